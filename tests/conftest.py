@@ -1,0 +1,49 @@
+"""The `xp` fixture: every array library, in both precisions."""
+
+import os
+
+import pytest
+
+from .libraries import LIBRARIES, REQUESTED
+
+# Compiling dominates the tests on JAX, and their arrays are too small to repay optimised code.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "only(*names): narrow `xp` to these libraries, precisions or 'library-precision's",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "xp" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker("only")
+    wanted = set(marker.args if marker else ())
+    precisions = wanted & {"float32", "float64"}
+    cases = [
+        f"{name}-{dtype}"
+        for name in LIBRARIES
+        for dtype in sorted(precisions or ("float32", "float64"))
+        if wanted == precisions or wanted & {name, f"{name}-{dtype}"}
+    ]
+    metafunc.parametrize("xp", cases, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """With libraries requested, run only what tests them."""
+    if REQUESTED:
+        case = lambda item: getattr(item, "callspec", None) and item.callspec.params.get("xp")  # noqa: E731
+        items[:] = [item for item in items if (case(item) or "").partition("-")[0] in REQUESTED]
+
+
+@pytest.fixture
+def xp(request):
+    name, dtype = request.param.split("-")
+    if reason := LIBRARIES[name].missing():
+        (pytest.fail if REQUESTED else pytest.skip)(reason)
+    library = LIBRARIES[name](dtype)
+    with library.context():
+        yield library

@@ -1,0 +1,92 @@
+"""The only layer that names array libraries. Each is imported when one of its arrays arrives."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+import array_api_compat as compat
+import numpy as np
+
+from .numpy_backend import NumpyBackend
+from .portable import Backend, Limits
+from .records import Record, register_records, static
+from .trees import Array, DType, Tree, leaves, tree_map
+
+__all__ = [
+    "HOST",
+    "Array",
+    "Backend",
+    "DType",
+    "Limits",
+    "Record",
+    "Tree",
+    "backend_of",
+    "common_backend",
+    "leaves",
+    "staged",
+    "static",
+    "tree_map",
+]
+
+HOST = NumpyBackend()
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def staged(function: Function) -> Function:
+    """Compile ``function(backend, *arrays, **options)`` on libraries that compile."""
+
+    @wraps(function)
+    def call(be: Backend, *arrays: Tree, **options: Any) -> Tree:
+        return be.stage(function, *arrays, **options)
+
+    return cast(Function, call)
+
+
+@cache
+def _jax() -> Backend:
+    from .jax_backend import JaxBackend
+
+    register_records()
+    return JaxBackend()
+
+
+def backend_of(value: Any) -> Backend:
+    """The back end of an array. Anything that is no library's array belongs to the host."""
+    if isinstance(value, np.ndarray) or not compat.is_array_api_obj(value):
+        return HOST
+    if compat.is_jax_array(value):
+        return _jax()
+    if compat.is_dask_array(value):
+        raise TypeError("Dask arrays are not supported. Call `.compute()` first, if it fits.")
+    xp, device = compat.array_namespace(value), compat.device(value)
+    if compat.is_cupy_array(value):
+        from .cupy_backend import CupyBackend
+
+        return CupyBackend(xp, device)
+    if compat.is_torch_array(value):
+        from .torch_backend import TorchBackend
+
+        return TorchBackend(xp, device)
+    return HOST if isinstance(value, np.generic) else Backend(xp, device)
+
+
+def common_backend(**arguments: Tree) -> Backend:
+    """The one back end of a call. NumPy arrays give way to any other library."""
+    found: Backend = HOST
+    owner = ""
+    for name, tree in arguments.items():
+        for array in leaves(tree):
+            be = backend_of(array)
+            if found is HOST:
+                found, owner = be, name
+            elif be is not HOST and be.xp is not found.xp:
+                raise TypeError(
+                    f"`{owner}` is a {_library(found)} array and `{name}` is a {_library(be)} "
+                    "array. Convert one of them, so that the call uses one library."
+                )
+    return found
+
+
+def _library(be: Backend) -> str:
+    return be.xp.__name__.removeprefix("array_api_compat.").partition(".")[0]

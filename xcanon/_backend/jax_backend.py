@@ -1,0 +1,242 @@
+"""JAX: compiled stages, derivative rules, and repair inside a trace."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from . import elimination
+from .portable import Backend
+from .trees import Array, DType, Tree
+
+_SMALL = 8
+"""Matrices up to this size are factorised by elimination, which beats one LAPACK call each."""
+
+_REPAIR_ROUNDS = 64
+"""Repair takes the flagged entries in chunks of a fixed shape, at most this many."""
+
+
+class JaxBackend(Backend):
+    differentiable = True
+
+    def __init__(self) -> None:
+        # No device: constants follow the data, whose "device" may be a sharding.
+        super().__init__(jnp)
+
+    def context(self) -> AbstractContextManager[Any]:
+        # The default on NVIDIA cards is TF32, which keeps ten bits.
+        return jax.default_matmul_precision("highest")
+
+    def to_numpy(self, array: Array) -> Array:
+        return np.asarray(array)
+
+    def float_type(self, bits: int | None = None) -> DType:
+        return jax.dtypes.canonicalize_dtype(super().float_type(bits or 64))
+
+    def on_host(self, array: Array) -> bool:
+        return not self.is_lazy(array) and all(at.platform == "cpu" for at in array.devices())
+
+    def is_lazy(self, *arrays: Tree) -> bool:
+        return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arrays))
+
+    def any(self, flags: Array) -> bool | None:
+        # On the host, so that the answer is a value even while something else is being traced.
+        return None if self.is_lazy(flags) else bool(np.asarray(flags).any())
+
+    def keep_apart(self, tree: Tree) -> Tree:
+        return lax.optimization_barrier(tree)
+
+    def stage(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
+        return _compiled(self, function, tuple(options.items()))(*arrays)
+
+    def with_rule(
+        self,
+        function: Callable[..., Tree],
+        rule: Callable[..., Tree],
+        *arrays: Tree,
+        **options: Any,
+    ) -> Tree:
+        return _ruled(self, function, rule, tuple(options.items()))(*arrays)
+
+    def with_derivative_of(
+        self,
+        function: Callable[..., Tree],
+        twin: Callable[..., Tree],
+        *arrays: Tree,
+        **options: Any,
+    ) -> Tree:
+        return self.with_rule(function, _rule_from(twin), *arrays, **options)
+
+    def constant(self, tree: Tree) -> Tree:
+        return lax.stop_gradient(tree)
+
+    def loop(self, count: int, step: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
+        return lax.fori_loop(0, count, step, state) if count else state
+
+    def loop_while(
+        self, unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree
+    ) -> Tree:
+        return lax.while_loop(lambda state: jnp.any(unfinished(state)), step, state)
+
+    def map_range(self, function: Callable[[Any], Tree], count: int) -> Tree:
+        # The checkpoint keeps a gradient from storing every step's intermediates.
+        stacked = lax.map(jax.checkpoint(function), jnp.arange(count))
+        return jax.tree.map(lambda array: jnp.moveaxis(array, 0, -1), stacked)
+
+    def map_blocks(
+        self,
+        function: Callable[..., Tree],
+        arrays: tuple[Tree, ...],
+        *,
+        axis: int = 0,
+        cost: int,
+        at_least: int = 1,
+    ) -> Tree:
+        return function(*arrays)
+
+    def repair(
+        self,
+        flags: Array,
+        results: Tree,
+        function: Callable[..., Tree],
+        arrays: tuple[Tree, ...],
+        shared: tuple[Tree, ...] = (),
+        **options: Any,
+    ) -> Tree:
+        if flags.size == 0 or self.any(flags) is False:
+            return results
+        mender = _compiled(self, function, tuple(options.items()))
+        return self.stage(_repair_in_chunks, flags, results, arrays, shared, mender=mender)
+
+    def cholesky(self, gram: Array) -> tuple[Array, Array]:
+        if gram.shape[-1] <= _SMALL:
+            return elimination.cholesky(self, gram)
+        upper = _each(lambda matrix: lax.linalg.cholesky(matrix).mT, gram)
+        return upper, self.invert_upper(upper)
+
+    def invert_upper(self, upper: Array) -> Array:
+        if upper.shape[-1] <= _SMALL:
+            return elimination.invert_upper(self, upper)
+
+        def invert(matrix: Array) -> Array:
+            identity = jnp.broadcast_to(self.eye(matrix.shape[-1], matrix.dtype), matrix.shape)
+            return lax.linalg.triangular_solve(matrix, identity, left_side=True)
+
+        return _each(invert, upper)
+
+    def triangle(self, matrix: Array) -> Array:
+        if matrix.shape[-2] <= _SMALL:
+            return elimination.triangle(self, matrix)
+        return _each(partial(jnp.linalg.qr, mode="r"), matrix)
+
+    def svd(self, matrix: Array) -> tuple[Array, Array]:
+        return _each(super().svd, matrix)
+
+    def singular_values(self, matrix: Array) -> Array:
+        return self.with_derivative_of(_singular_values, _smooth_singular_values, matrix)
+
+    def eigh(self, symmetric: Array) -> tuple[Array, Array]:
+        return _each(super().eigh, symmetric)
+
+
+Options = tuple[tuple[str, Any], ...]
+
+
+@cache
+def _compiled(be: Backend, function: Callable[..., Tree], options: Options) -> Any:
+    return jax.jit(partial(function, be, **dict(options)))
+
+
+@cache
+def _ruled(
+    be: Backend, function: Callable[..., Tree], rule: Callable[..., Tree], options: Options
+) -> Any:
+    # A rule may be traced long after the call has returned, so both parts enter the context.
+    @jax.custom_jvp
+    def ruled(*arrays: Tree) -> Tree:
+        with be.context():
+            return function(be, *arrays, **dict(options))
+
+    @ruled.defjvp
+    def jvp(arrays: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        result = ruled(*arrays)  # calling the ruled function gives every higher order too
+        with be.context():
+            change = rule(be, arrays, tangents, result, **dict(options))
+        return result, jax.tree.map(_or_zero, change, result, is_leaf=lambda node: node is None)
+
+    return ruled
+
+
+def _or_zero(tangent: Array | None, value: Tree) -> Tree:
+    if tangent is None:
+        return jax.tree.map(jax.custom_derivatives.zero_from_primal, value)
+    return tangent
+
+
+@cache
+def _rule_from(twin: Callable[..., Tree]) -> Callable[..., Tree]:
+    def rule(be: Backend, arrays: Tree, tangents: Tree, result: Tree, **options: Any) -> Tree:
+        return jax.jvp(_compiled(be, twin, tuple(options.items())), arrays, tangents)[1]
+
+    return rule
+
+
+def _repair_in_chunks(
+    be: Backend, flags: Array, results: Tree, arrays: Tree, shared: Tree, *, mender: Any
+) -> Tree:
+    # Under vmap a cond would run both branches; a while loop runs only if some entry needs it.
+    total = flags.shape[0]
+    size = -(-total // _REPAIR_ROUNDS)
+    (chosen,) = jnp.nonzero(flags, size=total + size, fill_value=total)
+
+    def mend(state: Tree) -> Tree:
+        start, results = state
+        chunk = lax.dynamic_slice_in_dim(chosen, start, size)
+        source = jnp.where(chunk < total, chunk, chunk[0])
+        mended = mender(*jax.tree.map(lambda array: array[source], arrays), *shared)
+        put = lambda old, new: old.at[chunk].set(new.astype(old.dtype), mode="drop")  # noqa: E731
+        return start + size, jax.tree.map(put, results, mended)
+
+    return lax.while_loop(lambda state: chosen[state[0]] < total, mend, (0, results))[1]
+
+
+def _in_turn(function: Callable[[Array], Tree], stack: Array) -> Tree:
+    results = lax.map(function, stack.reshape(-1, *stack.shape[-2:]))
+    return jax.tree.map(lambda array: array.reshape(stack.shape[:-2] + array.shape[1:]), results)
+
+
+def _each(function: Callable[[Array], Tree], stack: Array) -> Tree:
+    """Call LAPACK one matrix at a time on a CPU, under vmap too.
+
+    JAX 0.10 shares a batch among its own threads, and two such calls can wait for each other.
+    """
+    one_by_one = partial(_in_turn, jax.custom_batching.sequential_vmap(function))
+    return lax.platform_dependent(stack, cpu=one_by_one, default=function)
+
+
+def _singular_values(be: Backend, matrix: Array) -> Array:
+    return _each(jnp.linalg.svdvals, matrix)
+
+
+def _smooth_singular_values(be: Backend, matrix: Array) -> Array:
+    return _in_turn(jnp.linalg.svdvals, matrix)
+
+
+def register_record(kind: type, arrays: list[str], static: list[str]) -> None:
+    """Let instances of a record class pass through jit and vmap."""
+
+    def flatten(record: Any) -> tuple[list[Tree], tuple[Any, ...]]:
+        values = vars(record)
+        return [values[name] for name in arrays], tuple(values[name] for name in static)
+
+    def unflatten(metadata: tuple[Any, ...], children: Any) -> Any:
+        record: Any = object.__new__(kind)
+        vars(record).update(zip([*arrays, *static], [*children, *metadata], strict=True))
+        return record
+
+    jax.tree_util.register_pytree_node(kind, flatten, unflatten)

@@ -1,0 +1,52 @@
+"""Immutable records of arrays that pickle and that JAX sees as pytrees."""
+
+import sys
+import threading
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, ClassVar, Self, dataclass_transform
+
+_unregistered: list[type["Record"]] = []
+_lock = threading.Lock()
+
+
+def static(**options: Any) -> Any:
+    """Declare a field that holds hashable metadata instead of arrays."""
+    return field(metadata={"static": True}, **options)
+
+
+def register_records() -> None:
+    """Tell JAX of every record class, if the user has imported JAX."""
+    if not _unregistered or "jax" not in sys.modules:
+        return
+    from .jax_backend import register_record
+
+    with _lock:
+        while _unregistered:
+            kind = _unregistered[-1]
+            arrays = [item.name for item in fields(kind) if not item.metadata]
+            register_record(kind, arrays, [item.name for item in fields(kind) if item.metadata])
+            _unregistered.pop()
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field, static))
+class Record:
+    """Base of frozen dataclasses whose fields are trees of arrays, or `static`.
+
+    A subclass may write its own ``__init__``, and fill its fields with `_fill`.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
+    def __init_subclass__(cls) -> None:
+        own = vars(cls)
+        dataclass(frozen=True, eq=False, init="__init__" not in own, repr="__repr__" not in own)(
+            cls
+        )
+        _unregistered.append(cls)
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        register_records()  # unpickling comes this way too
+        return super().__new__(cls)
+
+    def _fill(self, **values: Any) -> None:
+        vars(self).update(values)

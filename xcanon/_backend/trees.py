@@ -1,0 +1,26 @@
+"""Nested tuples of arrays, the form in which the core and the back ends exchange values."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any
+DType: TypeAlias = Any
+Tree: TypeAlias = Any
+"""An array, ``None``, or a tuple or named tuple of trees."""
+
+
+def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `function` to the corresponding arrays of trees that have one structure."""
+    if tree is None:
+        return None
+    if not isinstance(tree, tuple):
+        return function(tree, *others)
+    mapped = [tree_map(function, *nodes) for nodes in zip(tree, *others, strict=True)]
+    return type(tree)(*mapped) if hasattr(tree, "_fields") else tuple(mapped)
+
+
+def leaves(tree: Tree) -> list[Array]:
+    """The arrays of a tree, in order."""
+    if isinstance(tree, tuple):
+        return [leaf for node in tree for leaf in leaves(node)]
+    return [] if tree is None else [tree]

@@ -1,0 +1,1 @@
+"""Ellison (1965): classification by least distance to linear manifolds."""

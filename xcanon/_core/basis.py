@@ -1,0 +1,92 @@
+"""The orthonormal basis of each data set's own rows, by the fastest route that is right."""
+
+from typing import Any, Literal, NamedTuple
+
+from .._backend import Array, Backend, Tree
+from .factor import factor
+from .frame import Frame, apply, blur
+from .orientation import orientation
+from .tolerances import Tolerance, limits
+
+Orientation = Literal["any", "rows", "variables"]
+
+
+class Basis(NamedTuple):
+    z: Array
+    """``(b, n, k)``, or ``(b, n, p)`` when it follows the variables."""
+    rank: Array | None
+    """``(b,)``; None when every data set is known to be finite and of rank p."""
+    blur: Array | None
+    """``(b,)``: how far apart equal rows may be, over their length; None when they are equal."""
+
+
+def basis(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Array | None = None,
+    *,
+    tolerance: Tolerance,
+    follow: Orientation,
+    with_blur: bool = False,
+) -> Basis:
+    """Orthonormalise the centred columns: to W if `follow` is "rows", stepwise if "variables"."""
+    options: dict[str, Any] = {"tolerance": tolerance, "follow": follow, "with_blur": with_blur}
+    b, n, p = x.shape
+    fused = None
+    if weights is None and ridge is None and n > p and b > 0:
+        fused = be.fused_basis(x, limits(be, x, tolerance), orient=follow == "rows")
+    if fused is None:
+        return _in_blocks(be, x, weights, ridge, **options)
+    z, doubtful = fused
+    if not be.any(doubtful):
+        return Basis(z, None, None)
+    start = Basis(z, be.full((b,), p), be.full((b,), 0.0, x.dtype) if with_blur else None)
+    return be.repair(doubtful, start, _in_blocks, (x, None), (None,), **options)
+
+
+def _in_blocks(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Array | None,
+    *,
+    tolerance: Tolerance,
+    follow: Orientation,
+    with_blur: bool,
+) -> Basis:
+    def portable(x: Array, weights: Array | None) -> Basis:
+        frame = factor(
+            be, x, weights, ridge, tolerance=tolerance, by_variable=follow == "variables"
+        )
+        if follow == "variables":
+            z = be.with_derivative_of(_stepwise, _stepwise_from_pivots, x, frame)
+        elif follow == "rows":
+            rotation = orientation(be, x, weights, frame, tolerance=tolerance)
+            z = apply(be, x, frame, frame.transform @ rotation)
+        else:
+            z = apply(be, x, frame, frame.transform)
+        return Basis(z, frame.rank, blur(be, be.constant(frame)) if with_blur else None)
+
+    b, n, p = x.shape
+    if b < 8:  # few data sets share the threads better by rows
+        return portable(x, weights)
+    # A block of data sets passes through many small steps, so it should be a large one.
+    return be.map_blocks(portable, (x, weights), cost=n * p // 4)
+
+
+def place(z: Array, frame: Frame) -> Array:
+    """Put each column of a basis that follows the variables in its variable's place."""
+    assert frame.relations is not None
+    placement = frame.relations.placement
+    return z if placement is None else z @ placement.mT
+
+
+def _stepwise(be: Backend, x: Array, frame: Frame) -> Tree:
+    return place(apply(be, x, frame, frame.transform), frame)
+
+
+def _stepwise_from_pivots(be: Backend, x: Array, frame: Frame) -> Tree:
+    """The same from the variables that add something, so that no other gets a gradient."""
+    assert frame.relations is not None
+    return place(apply(be, x, frame, frame.relations.response), frame)

@@ -1,0 +1,123 @@
+"""The careful route: QR and SVD, for data that are singular, nearly so, or of extreme size."""
+
+from .._backend import Array, Backend
+from .echelon import walk
+from .frame import Frame, Relations, centred, reciprocal, uncentred_length
+from .moments import gram_of, mean_of, total_weight, triangle_of
+from .tolerances import ROUNDING, Tolerance, precision
+
+
+def locate(be: Backend, x: Array, weights: Array | None, *, centre: bool = True) -> Frame:
+    """A frame with only its centring filled in, on a scale at which no square overflows."""
+    xp = be.xp
+    peak = xp.max(xp.abs(x), axis=1, keepdims=True)
+    scale = 1 / xp.where(peak > precision(be, x).tiny, peak, 1.0)
+    count = total_weight(be, x, weights)
+    shift = mean = xp.zeros_like(scale)
+    scale = be.constant(scale)
+    if centre:
+        shift = be.constant(mean_of(be, lambda x: x * scale, x, weights, count) / scale)
+        mean = mean_of(be, lambda x: (x - shift) * scale, x, weights, count)
+    return Frame(shift, scale, mean, count, None, None, None, None)
+
+
+def without_constants(
+    be: Backend, frame: Frame, length: Array, tolerance: Tolerance
+) -> tuple[Frame, Array]:
+    """Record the column lengths, as 0 where only rounding varies, and return that rounding."""
+    levels = [max(level, ROUNDING * precision(be, length).eps) for level in tolerance.stored]
+    rounding = be.asarray(levels, length.dtype) * uncentred_length(
+        be, frame._replace(length=length)
+    )
+    return frame._replace(length=be.xp.where(length > rounding, length, 0.0)), rounding
+
+
+def careful_frame(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Array | None,
+    *,
+    tolerance: Tolerance,
+    by_variable: bool,
+    centre: bool,
+) -> Frame:
+    """The frame of finite data sets, at any rank.
+
+    Each column is divided by its noise: its rounding, or what `rtol` makes of its length if that
+    is more. The directions to keep are then those whose singular value exceeds 1.
+    """
+    xp = be.xp
+    n, p = x.shape[1:]
+    width = p if ridge is not None else max(min(p, n - centre), 1)
+    frame = locate(be, x, weights, centre=centre)
+    triangle = triangle_of(be, lambda x: centred(be, x, frame), x, weights)
+    length = xp.linalg.vector_norm(triangle, axis=1, keepdims=True)
+    frame, rounding = without_constants(be, frame, length, tolerance)
+    live = frame.length > 0
+
+    def with_ridge(rows: Array, matrix: Array) -> Array:
+        """A ridge acts as p more rows, here mapped by `matrix` like the others."""
+        if ridge is None:
+            return rows
+        return xp.concat([rows, xp.sqrt(ridge) * frame.length.mT * matrix], axis=1)
+
+    if ridge is not None:
+        triangle = be.triangle(with_ridge(triangle, be.eye(p, x.dtype)))
+    largest = be.singular_values(triangle * reciprocal(be, length, live))[:, :1, None]
+    # Rounding in a factorisation grows with the largest singular value of y / (uncentred length).
+    whole = uncentred_length(be, frame)
+    share = xp.max(frame.length * reciprocal(be, whole, live), axis=-1, keepdims=True)
+    computed = ROUNDING * precision(be, x).eps * largest * share * whole
+    noise = xp.maximum(xp.maximum(rounding, computed), tolerance.rtol * largest * frame.length)
+    per_noise = reciprocal(be, noise, live)
+
+    # One QR leaves tens of eps in a null direction. Factoring again, with the directions already
+    # separated, leaves only the data's own rounding.
+    _, span = be.svd(triangle * per_noise)
+    rough = per_noise.mT * span
+    triangle = triangle_of(be, lambda x: centred(be, x, frame) @ rough, x, weights)
+    values, correction = be.svd(with_ridge(triangle, rough))
+    values, span = values[:, None, :width], (span @ correction)[:, :, :width]
+    span = xp.where(live.mT, span, 0.0)
+    kept = values > 1
+    root = (span * values * noise.mT).mT
+    transform = per_noise.mT * span * reciprocal(be, values, kept)
+
+    # One Cholesky pass makes the basis orthonormal to working precision.
+    gram = gram_of(be, lambda x: centred(be, x, frame) @ transform, x, weights)
+    extra = with_ridge(xp.astype(~kept, x.dtype) * be.eye(width, x.dtype), transform)
+    upper, inverse = be.cholesky(gram + extra.mT @ extra)
+    frame = frame._replace(
+        transform=transform @ inverse,
+        loadings=upper @ xp.where(kept.mT, root, 0.0),
+        rank=xp.count_nonzero(kept[:, 0, :], axis=-1),
+    )
+    if not by_variable:
+        return frame
+    least = xp.min(xp.where(kept, values, xp.inf), axis=(1, 2))
+    relations = Relations(None, None, root, xp.where(kept, span, 0.0), noise)
+    return _follow_variables(be, frame, relations, per_noise, least)
+
+
+def _follow_variables(
+    be: Backend, frame: Frame, relations: Relations, per_noise: Array, least: Array
+) -> Frame:
+    """Rotate the basis so that each column is what one variable adds (Lemma 3.1)."""
+    xp = be.xp
+    p, width = frame.transform.shape[1:]
+    variables = (frame.loadings * per_noise).mT
+    # Under the cap, the variables skipped cannot between them hold a direction that was kept.
+    found = walk(be, variables, xp.ones_like(per_noise[:, 0, :]), least / (2 * p**0.5), frame.rank)
+    owns = (be.arange(p)[:, None] == found.pivots[:, None, :]) & (
+        be.arange(width) < frame.rank[:, None, None]
+    )
+    placement = xp.astype(owns, variables.dtype)
+    rotation, response = found.rotation, (per_noise.mT * placement) @ found.inverse.mT
+    if width == p:
+        rotation, response, placement = rotation @ placement.mT, response @ placement.mT, None
+    return frame._replace(
+        transform=frame.transform @ rotation,
+        loadings=rotation.mT @ frame.loadings,
+        relations=relations._replace(response=response, placement=placement),
+    )

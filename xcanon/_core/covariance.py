@@ -1,0 +1,98 @@
+"""Maps that whiten a given covariance matrix. They work on correlations, so units do not matter."""
+
+from typing import NamedTuple
+
+from .._backend import Array, Backend, Tree, staged
+from .frame import reciprocal
+from .tangents import cholesky_tangent, inverse_root_tangent
+from .tolerances import ROUNDING, Tolerance, precision
+
+
+def _plain_cholesky(be: Backend, gram: Array) -> Tree:
+    return be.cholesky(gram)
+
+
+def cholesky(be: Backend, gram: Array) -> tuple[Array, Array]:
+    """Differentiable R and inverse of R, with ``R.mT @ R = gram``; not finite on failure."""
+    return be.with_rule(_plain_cholesky, cholesky_tangent, gram)
+
+
+class Correlation(NamedTuple):
+    matrix: Array  # (..., p, p), symmetric; the identity where `finite` is false
+    spread: Array  # (..., 1, p), standard deviations
+    finite: Array  # (...)
+    symmetric: Array  # (...)
+    signed: Array  # (...): no variance is negative, and none of 0 has a covariance
+
+
+@staged
+def correlation(be: Backend, covariance: Array, *, tolerance: Tolerance) -> Correlation:
+    """Take a covariance apart, and say what is wrong with it."""
+    xp = be.xp
+    finite = xp.all(xp.isfinite(covariance), axis=(-2, -1))
+    identity = be.eye(covariance.shape[-1], covariance.dtype)
+    covariance = xp.where(finite[..., None, None], covariance, identity)
+    variance = xp.linalg.diagonal(covariance)[..., None, :]
+    live = variance > 0
+    spread = be.constant(xp.sqrt(xp.where(live, variance, 0.0)))
+    scale = reciprocal(be, spread, live)
+    matrix = covariance * scale * scale.mT
+    allowed = _rounding(be, covariance, tolerance) ** 0.5
+    symmetric = xp.all(xp.abs(matrix - matrix.mT) <= allowed, axis=(-2, -1))
+    signed = xp.all((live & live.mT) | (covariance == 0), axis=(-2, -1))
+    return Correlation((matrix + matrix.mT) / 2, spread, finite, symmetric, signed)
+
+
+def _rounding(be: Backend, matrix: Array, tolerance: Tolerance) -> float:
+    return max(ROUNDING * precision(be, matrix).eps, *tolerance.stored)
+
+
+class Root(NamedTuple):
+    """``root.mT @ root`` is the covariance, and ``rows @ inverse`` whitens."""
+
+    root: Array
+    inverse: Array
+    log_det: Array
+    definite: Array  # (...); where false, the rest is that of the identity
+
+
+@staged
+def definite_root(be: Backend, parts: Correlation, *, tolerance: Tolerance) -> Root:
+    """Factor a covariance that should be positive definite by more than its rounding."""
+    xp, p = be.xp, parts.matrix.shape[-1]
+    _, trial = be.cholesky(be.constant(parts.matrix))
+    definite = xp.sum(trial * trial, axis=(-2, -1)) * _rounding(be, trial, tolerance) < 1
+    usable = definite[..., None, None]
+    upper, inverse = cholesky(be, xp.where(usable, parts.matrix, be.eye(p, trial.dtype)))
+    spread = xp.where(usable, parts.spread, 1.0)
+    root = upper * spread
+    log_det = 2 * xp.sum(xp.log(xp.linalg.diagonal(root)), axis=-1)
+    return Root(root, inverse / spread.mT, log_det, definite)
+
+
+class SingularRoot(NamedTuple):
+    """For rows already divided by the standard deviations."""
+
+    inverse: Array  # (..., p, p), whitens the part inside the span
+    null: Array  # (..., p, p), orthonormal basis of the dropped directions, or zeros
+    cut: Array  # (...), the variance under which a direction is dropped
+    semidefinite: Array  # (...)
+
+
+def singular_root(be: Backend, matrix: Array, tolerance: Tolerance) -> SingularRoot:
+    """Factor a correlation matrix of any rank. Differentiable at constant rank."""
+    return SingularRoot(
+        *be.with_rule(_by_eigenvalues, inverse_root_tangent, matrix, tolerance=tolerance)
+    )
+
+
+@staged
+def _by_eigenvalues(be: Backend, matrix: Array, *, tolerance: Tolerance) -> Tree:
+    xp = be.xp
+    values, vectors = be.eigh(matrix)
+    rounding = _rounding(be, matrix, tolerance)
+    cut = max(2 * rounding, tolerance.rtol**2) * values[..., -1]
+    kept = (values > cut[..., None])[..., None, :]
+    inverse = vectors * reciprocal(be, xp.sqrt(xp.abs(values[..., None, :])), kept)
+    semidefinite = values[..., 0] >= -(rounding**0.5) * values[..., -1]
+    return inverse, xp.where(kept, 0.0, vectors), cut, semidefinite

@@ -1,0 +1,91 @@
+"""The rotation that makes a list of vectors triangular, skipping those that add no direction."""
+
+from typing import NamedTuple
+
+from .._backend import Array, Backend
+
+
+class Echelon(NamedTuple):
+    """``vectors[pivots] @ rotation`` is lower triangular with a positive diagonal.
+
+    Beyond the rank, `rotation` and `inverse` are zero and `pivots` means nothing.
+    """
+
+    rotation: Array  # (b, m, m)
+    inverse: Array  # (b, m, m), of that triangle
+    pivots: Array  # (b, m)
+
+
+class _Walk(NamedTuple):
+    echelon: Echelon
+    noise: Array  # (b, m), of the pivots
+    found: Array  # (b,), pivots so far
+    position: Array  # (b,), of the next vector to look at
+
+
+def take_rows(be: Backend, rows: Array, indices: Array) -> Array:
+    """Rows ``(b, k)`` of each ``(b, n, p)`` matrix."""
+    return be.xp.take_along_axis(rows, indices[:, :, None], axis=1)
+
+
+def untied(be: Backend, vectors: Array) -> tuple[Array, Array]:
+    """The rotation and inverse of `Echelon` for m independent vectors, ``(b, m, m)``."""
+    xp, m = be.xp, vectors.shape[-1]
+    identity = xp.zeros_like(vectors) + be.eye(m, vectors.dtype)
+    reduced = be.triangle(xp.concat([vectors.mT, identity], axis=-1))  # [R, Q.mT]
+    reduced = reduced * xp.sign(xp.linalg.diagonal(reduced[:, :, :m]))[:, :, None]
+    return reduced[:, :, m:].mT, be.invert_upper(reduced[:, :, :m]).mT
+
+
+def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> Echelon:
+    """Take `rank` pivots from ``(b, n, m)`` vectors, first to last.
+
+    A vector is skipped when its residual from the pivots so far is within the noise of that
+    residual, and under `cap`. The noise counts its own `noise` ``(b, n)``, and that of each pivot
+    times its coefficient. Each step looks at a window of vectors and accepts at most one.
+    """
+    xp = be.xp
+    b, n, m = vectors.shape
+    size = min(n, max(8, n // (4 * m)))
+    window, slots = be.arange(size), be.arange(m)
+
+    def unfinished(state: _Walk) -> Array:
+        return (state.found < rank) & (state.position < n)
+
+    def step(state: _Walk) -> _Walk:
+        rotation, inverse, pivots = state.echelon
+        at = state.position[:, None] + window
+        inside = (at < n) & unfinished(state)[:, None]
+        at = xp.where(inside, at, 0)
+        own_noise = xp.take_along_axis(noise, at, axis=1)
+        residual = take_rows(be, vectors, at)
+        along = residual @ rotation
+        residual = residual - along @ rotation.mT
+        residual = residual - (residual @ rotation) @ rotation.mT
+        coefficients = along @ inverse
+        inherited = coefficients * state.noise[:, None, :]
+        allowed = xp.minimum(own_noise**2 + be.squares(inherited), cap[:, None] ** 2)
+        new = inside & (be.squares(residual) > allowed)
+
+        accepted = xp.any(new, axis=1)
+        first = xp.argmax(xp.astype(new, xp.int8), axis=1, keepdims=True)
+        axis = take_rows(be, residual, first)
+        axis = axis - (axis @ rotation) @ rotation.mT
+        norm = xp.linalg.vector_norm(axis, axis=-1, keepdims=True)
+        slot = (slots == state.found[:, None]) & accepted[:, None]
+        row = xp.astype(slot, vectors.dtype)[:, None, :] - take_rows(be, coefficients, first)
+        echelon = Echelon(
+            xp.where(slot[:, None, :], (axis / norm).mT, rotation),
+            xp.where(slot[:, :, None], row / norm, inverse),
+            xp.where(slot, xp.take_along_axis(at, first, axis=1), pivots),
+        )
+        return _Walk(
+            echelon,
+            xp.where(slot, xp.take_along_axis(own_noise, first, axis=1), state.noise),
+            xp.where(accepted, state.found + 1, state.found),
+            state.position + xp.where(accepted, first[:, 0] + 1, size),
+        )
+
+    zeros, none = be.full((b, m, m), 0.0, vectors.dtype), be.full((b,), 0, window.dtype)
+    start = Echelon(zeros, zeros, be.full((b, m), 0, window.dtype))
+    return be.loop_while(unfinished, step, _Walk(start, zeros[:, 0, :], none, none)).echelon

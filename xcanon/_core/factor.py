@@ -1,0 +1,164 @@
+"""The one factorisation under everything: quick by Cholesky, repaired where that is in doubt."""
+
+from typing import Any
+
+from .._backend import Array, Backend, Tree, staged
+from .careful import careful_frame
+from .frame import Frame, amplification, centred, uncentred_length, with_full_rank_relations
+from .moments import gram_of, guess_mean, or_ones, sum_products, total_weight, weigh
+from .tangents import frame_tangent
+from .tolerances import Tolerance, limits, usable
+
+
+def factor(
+    be: Backend,
+    x: Array,
+    weights: Array | None = None,
+    ridge: Array | None = None,
+    *,
+    tolerance: Tolerance,
+    by_variable: bool = False,
+    centre: bool = True,
+) -> Frame:
+    """Find the frame of each data set. Differentiable at constant rank.
+
+    With `by_variable`, column j of the basis is what variable j adds to those before it, and
+    the frame has `relations`; otherwise the basis has no particular orientation. `ridge` is a
+    0-d array. Without `centre`, the basis is of the columns as they stand.
+    """
+    options = {"tolerance": tolerance, "by_variable": by_variable, "centre": centre}
+    return be.with_rule(_factor, frame_tangent, x, weights, ridge, **options)
+
+
+def _factor(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Array | None,
+    *,
+    tolerance: Tolerance,
+    by_variable: bool,
+    centre: bool,
+) -> Frame:
+    n, p = x.shape[1:]
+    options = {"tolerance": tolerance, "by_variable": by_variable, "centre": centre}
+    if ridge is None and n - centre < p:  # wide: the Gram matrix is singular, and may be huge
+        return _careful_where_finite(be, x, weights, ridge, **options)
+
+    frame, rough, doubtful = _first_pass(be, x, weights, ridge, tolerance=tolerance, centre=centre)
+    settled = be.any(rough | doubtful) is False
+    if not settled:
+        frame, doubtful = be.repair(
+            rough,
+            (frame, doubtful),
+            _second_pass,
+            (x, weights, frame),
+            (ridge,),
+            tolerance=tolerance,
+        )
+    if by_variable:
+        frame = with_full_rank_relations(be, frame)
+    if settled or be.any(doubtful) is False:
+        return frame
+    frame, doubtful = _set_aside_unusable(be, x, frame, doubtful)
+    return be.repair(doubtful, frame, careful_frame, (x, weights), (ridge,), **options)
+
+
+def _finite_sets(be: Backend, x: Array) -> Array:
+    return be.xp.all(usable(be, x), axis=(1, 2))
+
+
+@staged
+def _set_aside_unusable(be: Backend, x: Array, frame: Frame, doubtful: Array) -> Tree:
+    """Mark the data sets that no route can help, and give the frame a scale to repair."""
+    finite = _finite_sets(be, x)
+    rank = be.xp.where(doubtful & ~finite, -1, frame.rank)
+    return frame._replace(rank=rank, scale=be.xp.ones_like(frame.mean)), doubtful & finite
+
+
+@staged
+def _careful_where_finite(be: Backend, x: Array, *others: Array | None, **options: Any) -> Frame:
+    finite = _finite_sets(be, x)
+    frame = careful_frame(be, be.xp.where(finite[:, None, None], x, 0.0), *others, **options)
+    return frame._replace(rank=be.xp.where(finite, frame.rank, -1))
+
+
+@staged
+def _first_pass(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Array | None,
+    *,
+    tolerance: Tolerance,
+    centre: bool,
+) -> tuple[Frame, Array, Array]:
+    """One Cholesky pass; flags for the data sets that need a second, and for the doubtful."""
+    xp = be.xp
+    b, _, p = x.shape
+    count = total_weight(be, x, weights)
+    shift = guess_mean(be, x, weights, count) if centre else be.full((b, 1, p), 0.0, x.dtype)
+
+    def factors(x: Array, weights: Array | None) -> Tree:
+        y = x - shift
+        return [(or_ones(be, weights, y), y), (weigh(y, weights), y)]
+
+    total, raw = sum_products(be, factors, x, weights)
+    mean = total / count if centre else xp.zeros_like(total)
+    gram = raw - total.mT * mean
+    raw_squares = xp.linalg.diagonal(raw)[:, None, :]
+    squares = xp.linalg.diagonal(gram)[:, None, :]
+    if ridge is not None:
+        gram = gram + be.eye(p, x.dtype) * (ridge * squares)
+    # Cholesky needs no equilibration: scaling the columns does not change its rounding.
+    loadings, transform = be.cholesky(gram)
+    frame = Frame(shift, None, mean, count, xp.sqrt(squares), transform, loadings, be.full((b,), p))
+
+    bound = limits(be, x, tolerance)
+    # The eigenvalues of a correlation matrix sum to p, so this bounds 1 / (the least of them).
+    condition = amplification(be, xp.sqrt(raw_squares), transform) - (p - 2)
+    in_range = (squares * bound.drift > raw_squares) & (squares > bound.floor)
+    doubtful = ~(xp.all(in_range, axis=(1, 2)) & _has_full_rank(be, x, frame, tolerance))
+    return frame, (condition > bound.one_pass) & ~doubtful, doubtful
+
+
+def _second_pass(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    frame: Frame,
+    ridge: Array | None,
+    *,
+    tolerance: Tolerance,
+) -> tuple[Frame, Array]:
+    """Factor the nearly orthonormal result of the first pass; flags for the doubtful."""
+    gram = gram_of(be, lambda x: centred(be, x, frame) @ frame.transform, x, weights)
+    if ridge is not None:
+        scaled = frame.length.mT * frame.transform
+        gram = gram + ridge * (scaled.mT @ scaled)
+    upper, inverse = be.cholesky(gram)
+    frame = frame._replace(transform=frame.transform @ inverse, loadings=upper @ frame.loadings)
+    error = be.xp.sum((gram - be.eye(gram.shape[-1], gram.dtype)) ** 2, axis=(1, 2))
+    return frame, ~((error < 0.25) & _has_full_rank(be, x, frame, tolerance))
+
+
+def _has_full_rank(be: Backend, x: Array, frame: Frame, tolerance: Tolerance) -> Array:
+    """True only where the careful route would keep every direction too."""
+    bound = limits(be, x, tolerance)
+    noise = bound.rtol * frame.length + bound.rounding * uncentred_length(be, frame)
+    return amplification(be, noise, frame.transform) < 1
+
+
+def orthonormal(be: Backend, columns: Array, tolerance: Tolerance) -> tuple[Array, Array, Array]:
+    """Orthonormalise finite ``(..., p, r)`` columns: the basis, the map to it, and the rank.
+
+    The basis has ``min(p, r)`` columns, of which those beyond the rank are zero.
+    """
+    xp = be.xp
+    *batch, p, r = columns.shape
+    if r == 0:
+        return columns, be.full((*batch, 0, 0), 0.0, columns.dtype), be.full(tuple(batch), 0)
+    frame = factor(be, xp.reshape(columns, (-1, p, r)), tolerance=tolerance, centre=False)
+    transform = frame.transform if frame.scale is None else frame.scale.mT * frame.transform
+    transform = xp.reshape(transform, (*batch, r, min(p, r)))
+    return columns @ transform, transform, xp.reshape(frame.rank, tuple(batch))

@@ -1,0 +1,105 @@
+"""The affine map that takes a data set to an orthonormal basis of its centred columns."""
+
+from typing import NamedTuple
+
+from .._backend import Array, Backend, staged
+from .moments import over_rows
+from .tolerances import ROUNDING, precision
+
+
+class Relations(NamedTuple):
+    """What a frame that follows the variables knows of the dependence among them."""
+
+    response: Array
+    """``(b, p, m)``: gives the same basis as `transform`, from the variables that add something."""
+    placement: Array | None
+    """``(b, p, m)``: 1 where a variable owns a column of the basis. None if it owns its own."""
+    root: Array
+    """``(b, ·, p)``: has the Gram matrix of y, dropped directions included."""
+    span: Array | None
+    """``(b, p, m)``: orthonormal basis of the rows of ``y / noise``. None if a ridge fills it."""
+    noise: Array
+    """``(b, 1, p)``: the length under which a column of y counts as zero."""
+
+
+class Frame(NamedTuple):
+    """With ``y = (x - shift) * scale - mean``, the basis is ``z = y @ transform``.
+
+    Its m columns are orthonormal under the weights, or zero, and ``y = z @ loadings``.
+    """
+
+    shift: Array  # (b, 1, p)
+    scale: Array | None  # (b, 1, p); None stands for 1
+    mean: Array  # (b, 1, p)
+    count: Array  # (b, 1, 1), the sum of the weights
+    length: Array  # (b, 1, p), of the columns of y; 0 for a constant
+    transform: Array  # (b, p, m)
+    loadings: Array  # (b, m, p)
+    rank: Array  # (b,)
+    relations: Relations | None = None
+
+
+def reciprocal(be: Backend, values: Array, wanted: Array) -> Array:
+    """``1 / values`` where `wanted`, else 0, with no NaN in the derivative."""
+    return be.xp.where(wanted, 1 / be.xp.where(wanted, values, 1.0), 0.0)
+
+
+def centred(be: Backend, x: Array, frame: Frame) -> Array:
+    """The rows y of `x`."""
+    y = x - frame.shift
+    return (y if frame.scale is None else y * frame.scale) - be.keep_apart(frame.mean)
+
+
+def uncentred_length(be: Backend, frame: Frame) -> Array:
+    """Column lengths before centring, on the scale of y. They set the size of its rounding."""
+    location = (frame.shift if frame.scale is None else frame.shift * frame.scale) + frame.mean
+    return be.xp.sqrt(frame.length * frame.length + frame.count * (location * location))
+
+
+def amplification(be: Backend, length: Array, transform: Array) -> Array:
+    """Squared Frobenius norm of the map to the basis from columns scaled by `length`, ``(b,)``."""
+    b, p, m = transform.shape
+    scaled = be.xp.reshape(length.mT * transform, (b, p * m))
+    return be.squares(scaled)
+
+
+def blur(be: Backend, frame: Frame) -> Array:
+    """How far rounding in a product can set equal rows apart, over their length, ``(b,)``."""
+    growth = be.xp.sqrt(amplification(be, frame.length, frame.transform)) + 1
+    return 2 * precision(be, growth).eps * frame.length.shape[-1] ** 0.5 * growth
+
+
+@staged
+def apply(be: Backend, x: Array, frame: Frame, matrix: Array) -> Array:
+    """``y @ matrix`` for the rows of `x`."""
+    return over_rows(be, lambda x: centred(be, x, frame) @ matrix, x)
+
+
+def with_full_rank_relations(be: Backend, frame: Frame) -> Frame:
+    """Fill in the relations of a frame of rank p: there are none to break."""
+    span = be.xp.zeros_like(frame.transform) + be.eye(frame.length.shape[-1], frame.mean.dtype)
+    # Copies, since repair may write into each field.
+    relations = Relations(frame.transform * 1, None, frame.loadings * 1, span, frame.length * 1)
+    return frame._replace(relations=relations)
+
+
+@staged
+def leaves_span(be: Backend, x: Array, frame: Frame, leverage: Array) -> Array:
+    """Flags for the rows of `x` that break a relation of the fitted data, ``(..., n)``."""
+    xp, relations = be.xp, frame.relations
+    assert relations is not None
+    y, live = centred(be, x, frame), frame.length > 0
+    size = xp.abs(x if frame.scale is None else x * frame.scale)
+    rounding = ROUNDING * precision(be, x).eps * size
+    moved = xp.any(~live & (xp.abs(y) > relations.noise + rounding), axis=-1)
+    if relations.span is None:
+        return moved
+
+    per_noise = reciprocal(be, relations.noise, live)
+    y = y * per_noise
+    residual = y - (y @ relations.span) @ relations.span.mT
+    # A relation known to within the noise is less certain far from the data.
+    reach = xp.sqrt(xp.where(leverage > 1, leverage, 1.0))
+    allowed = reach + xp.linalg.vector_norm(rounding * per_noise, axis=-1)
+    related = frame.rank < xp.count_nonzero(live, axis=-1)[..., 0]
+    return moved | (related[..., None] & (xp.linalg.vector_norm(residual, axis=-1) > allowed))

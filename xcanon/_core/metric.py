@@ -1,0 +1,90 @@
+"""A fitted data set's metric, applied to any rows. Leading axes broadcast here."""
+
+from typing import NamedTuple
+
+from .._backend import Array, Backend, staged
+from .basis import place
+from .factor import factor
+from .frame import Frame, apply, blur, reciprocal
+from .tolerances import Tolerance, precision
+from .wide_ridge import WideRidge, fit_wide, is_wide, unit_columns, unwhiten_wide, whiten_wide
+
+
+class Metric(NamedTuple):
+    """A frame that follows the variables; for wide data with a ridge, `wide` holds its maps."""
+
+    frame: Frame
+    wide: WideRidge | None = None
+
+
+def fit_metric(
+    be: Backend, x: Array, weights: Array | None, ridge: Array | None, tolerance: Tolerance
+) -> Metric:
+    if ridge is not None and is_wide(*x.shape[1:]):
+        return Metric(*fit_wide(be, x, weights, ridge, tolerance=tolerance))
+    frame = factor(be, x, weights, ridge, tolerance=tolerance, by_variable=True)
+    return Metric(
+        frame._replace(scale=be.xp.ones_like(frame.mean)) if frame.scale is None else frame
+    )
+
+
+def coordinates(be: Backend, x: Array, metric: Metric) -> Array:
+    """The rows of `x` in the orthonormal basis, in as few columns as hold it."""
+    if metric.wide is not None:
+        return whiten_wide(be, x, metric.frame, metric.wide)
+    return apply(be, x, metric.frame, metric.frame.transform)
+
+
+def by_variable(be: Backend, x: Array, metric: Metric) -> Array:
+    """The same, with one column for each variable."""
+    return place(coordinates(be, x, metric), metric.frame)
+
+
+def from_variables(be: Backend, z: Array, metric: Metric) -> Array:
+    """The centred rows y whose `by_variable` is `z`."""
+    frame = metric.frame
+    if metric.wide is not None:
+        return unwhiten_wide(be, z, frame, metric.wide)
+    assert frame.relations is not None
+    placement = frame.relations.placement
+    return (z if placement is None else z @ placement) @ frame.loadings
+
+
+def metric_blur(be: Backend, metric: Metric) -> Array:
+    """How far apart `coordinates` can set equal rows, over their length."""
+    frame, wide = be.constant(metric)
+    if wide is None:
+        return blur(be, frame)
+    return (
+        8 * precision(be, wide.ridge).eps * be.xp.sqrt(wide.upper.shape[-1] / wide.ridge[:, 0, 0])
+    )
+
+
+@staged
+def sums_of_products(be: Backend, metric: Metric) -> Array:
+    """S on the scale of y, with any ridge, ``(..., p, p)``."""
+    frame, wide = metric
+    if wide is None:
+        assert frame.relations is not None
+        return frame.relations.root.mT @ frame.relations.root
+    unit = unit_columns(be, frame, wide)
+    ridge = wide.ridge * be.eye(unit.shape[-1], unit.dtype)
+    return (unit.mT @ unit + ridge) * frame.length * frame.length.mT
+
+
+@staged
+def relative_singular_values(be: Backend, metric: Metric) -> Array:
+    """Those of the centred data in unit columns, with any ridge, over the largest."""
+    xp = be.xp
+    frame, wide = metric
+    usable = (frame.rank >= 0)[..., None, None]
+    if wide is None:
+        assert frame.relations is not None
+        live = (frame.length > 0) & usable
+        root = xp.where(live, frame.relations.root, 0.0)
+        squares = xp.where(live, xp.sum(root * root, axis=-2, keepdims=True), 1.0)
+        values = be.singular_values(root / xp.sqrt(squares))
+    else:
+        values = be.singular_values(xp.where(usable, unit_columns(be, frame, wide), 0.0))
+        values = xp.sqrt(values * values + wide.ridge[..., 0])
+    return values * reciprocal(be, values[..., :1], values[..., :1] > 0)

@@ -1,0 +1,114 @@
+"""Passes over the rows of data sets, in blocks, with sums that stay accurate for any n."""
+
+from collections.abc import Callable
+
+from .._backend import Array, Backend, Tree, tree_map
+
+_SAMPLE = 32
+"""Rows averaged for a first guess at the mean."""
+
+
+def _run_length(p: int) -> int:
+    """Rows summed in one product: few enough to round little, enough to dwarf a p x p result."""
+    return max(1024, 32 * p)
+
+
+def over_rows(be: Backend, function: Callable[..., Tree], x: Array, *others: Tree) -> Tree:
+    """Apply `function` to blocks of the rows of `x` and `others`, and join the results."""
+    *batch, n, p = x.shape
+    if n <= 1024:
+        return function(x, *others)
+    cost = p
+    for size in batch:
+        cost *= size
+    return be.map_blocks(
+        function, (x, *others), axis=len(batch), cost=cost, at_least=_run_length(p)
+    )
+
+
+def _tree_sum(be: Backend, terms: Array) -> Array:
+    """Sum over axis 1 by halves. Libraries add along such an axis one term at a time."""
+    while (count := terms.shape[1]) > 8:
+        half = count // 2
+        folded = terms[:, :half, ...] + terms[:, half : 2 * half, ...]
+        terms = be.xp.concat([folded, terms[:, 2 * half :, ...]], axis=1) if count % 2 else folded
+    return terms[:, 0, ...] if count == 1 else be.xp.sum(terms, axis=1)
+
+
+def _products_by_run(be: Backend, left: Array, right: Array) -> Array:
+    """``left.mT @ right`` for each run of rows, along axis 1."""
+    xp = be.xp
+    b, n, p = right.shape
+    run = _run_length(p)
+    if n <= 2 * run:
+        return (left.mT @ right)[:, None, :, :]
+    whole = n - n % run
+    runs = [xp.reshape(a[:, :whole, :], (b, n // run, run, a.shape[-1])) for a in (left, right)]
+    rest = left[:, whole:, :].mT @ right[:, whole:, :]
+    return (_tree_sum(be, runs[0].mT @ runs[1]) + rest)[:, None, :, :]
+
+
+def sum_products(be: Backend, factors: Callable[..., Tree], x: Array, *others: Tree) -> Tree:
+    """Sum ``left.mT @ right`` over all rows, for each pair in ``factors(x, *others)``."""
+
+    def products(*block: Tree) -> Tree:
+        return tuple(_products_by_run(be, left, right) for left, right in factors(*block))
+
+    return tree_map(lambda terms: _tree_sum(be, terms), over_rows(be, products, x, *others))
+
+
+def or_ones(be: Backend, weights: Array | None, rows: Array) -> Array:
+    """The weights of `rows` as a column, all 1 if there are none."""
+    return be.full((*rows.shape[:-1], 1), 1.0, rows.dtype) if weights is None else weights
+
+
+def weigh(rows: Array, weights: Array | None) -> Array:
+    return rows if weights is None else rows * weights
+
+
+def total_weight(be: Backend, x: Array, weights: Array | None) -> Array:
+    """The number that stands for n, ``(b, 1, 1)``."""
+    if weights is None:
+        return be.full((x.shape[0], 1, 1), x.shape[1], x.dtype)
+    return _tree_sum(be, weights)[:, None, :]
+
+
+def mean_of(
+    be: Backend, rows: Callable[[Array], Array], x: Array, weights: Array | None, count: Array
+) -> Array:
+    """The weighted mean of ``rows(x)``, ``(b, 1, p)``; 0 where no row has weight."""
+    (total,) = sum_products(be, lambda x, w: [(or_ones(be, w, x), rows(x))], x, weights)
+    return total / be.xp.where(count > 0, count, 1.0)
+
+
+def guess_mean(be: Backend, x: Array, weights: Array | None, count: Array) -> Array:
+    """A point near the mean. Differences from it are exact where an offset is large."""
+    if weights is not None:
+        return mean_of(be, lambda x: x, x, weights, count)
+    # An odd stride does not keep meeting the same phase of data that alternate.
+    sample = x[:, :: (x.shape[1] // _SAMPLE) | 1, :]
+    return be.full((1, sample.shape[1]), 1 / sample.shape[1], x.dtype) @ sample
+
+
+def gram_of(be: Backend, rows: Callable[[Array], Array], x: Array, weights: Array | None) -> Array:
+    """The weighted sums of squares and products of ``rows(x)``."""
+
+    def factors(x: Array, weights: Array | None) -> Tree:
+        y = rows(x)
+        return [(weigh(y, weights), y)]
+
+    return sum_products(be, factors, x, weights)[0]
+
+
+def triangle_of(
+    be: Backend, rows: Callable[[Array], Array], x: Array, weights: Array | None
+) -> Array:
+    """At most p rows with the Gram matrix of ``rows(x)``, by QR, which squares nothing."""
+
+    def reduce(y: Array) -> Array:
+        return be.triangle(y) if y.shape[1] > y.shape[2] else y
+
+    def reduce_block(x: Array, weights: Array | None) -> Array:
+        return reduce(weigh(rows(x), None if weights is None else be.xp.sqrt(weights)))
+
+    return reduce(over_rows(be, reduce_block, x, weights))

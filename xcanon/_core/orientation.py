@@ -1,0 +1,70 @@
+"""Obenchain's orientation (2.11): the echelon rotation of the rows, last first."""
+
+from .._backend import Array, Backend, Limits, Tree, staged
+from .echelon import Echelon, take_rows, untied, walk
+from .frame import Frame, amplification, apply, centred, uncentred_length
+from .tangents import echelon_tangent
+from .tolerances import Tolerance, limits
+
+
+def orientation(
+    be: Backend, x: Array, weights: Array | None, frame: Frame, *, tolerance: Tolerance
+) -> Array:
+    """The ``(b, m, m)`` rotation of the frame's basis to W. Differentiable while pivots stay."""
+    data = be.constant((x, weights, frame))
+    echelon, tied = _from_last_rows(be, *data, tolerance=tolerance)
+    echelon = be.repair(tied, echelon, _from_all_rows, data, tolerance=tolerance)
+    if not be.is_lazy(x, frame):
+        return echelon.rotation
+    rows = apply(be, take_rows(be, x, echelon.pivots), frame, frame.transform)
+    return be.with_rule(_already_found, echelon_tangent, rows, echelon.rotation, echelon.inverse)[0]
+
+
+def _already_found(be: Backend, rows: Array, rotation: Array, inverse: Array) -> Tree:
+    return rotation, inverse
+
+
+def _squared_noise(be: Backend, z: Array, frame: Frame, bound: Limits) -> Array:
+    """The squared rounding of each row of the basis: that of a typical row, or more if far out."""
+    xp = be.xp
+    typical = amplification(be, uncentred_length(be, frame), frame.transform) / frame.count[:, 0, 0]
+    growth = amplification(be, frame.length, frame.transform) / z.shape[-1]
+    return bound.tie**2 * xp.maximum(typical[:, None], growth[:, None] * be.squares(z))
+
+
+@staged
+def _from_last_rows(
+    be: Backend, x: Array, weights: Array | None, frame: Frame, *, tolerance: Tolerance
+) -> tuple[Echelon, Array]:
+    """Take the last m rows as the pivots, and flag the data sets where one might be a tie."""
+    xp = be.xp
+    b, n, _ = x.shape
+    m = frame.transform.shape[-1]
+    if weights is None:
+        pivots = be.full((b, 1), n - 1) - be.arange(m)
+        rows = xp.flip(x[:, n - m :, :], axis=1)
+    else:
+        absent = xp.astype(xp.flip(weights[:, :, 0], axis=1) == 0, xp.int8)
+        pivots = n - 1 - xp.argsort(absent, axis=1, stable=True)[:, :m]
+        rows = take_rows(be, x, pivots)
+    z = centred(be, rows, frame) @ frame.transform
+    rotation, inverse = untied(be, z)
+    # Row j of the inverse holds pivot j's coefficients over its residual, so this sums the
+    # squared ratios of tolerance to residual.
+    ratios = xp.vecdot(
+        inverse, inverse * _squared_noise(be, z, frame, limits(be, x, tolerance))[:, None, :]
+    )
+    clear = xp.all(ratios < 0.25, axis=-1) & (frame.rank == m)
+    return Echelon(rotation, inverse, pivots), ~clear & (frame.rank >= 0)
+
+
+def _from_all_rows(
+    be: Backend, x: Array, weights: Array | None, frame: Frame, *, tolerance: Tolerance
+) -> Echelon:
+    xp, bound = be.xp, limits(be, x, tolerance)
+    z = apply(be, x, frame, frame.transform)
+    z = xp.flip(z if weights is None else xp.where(weights > 0, z, 0.0), axis=1)
+    noise = xp.sqrt(_squared_noise(be, z, frame, bound))
+    # Each direction has a sum of squares of 1, so rows under the cap cannot hide one.
+    found = walk(be, z, noise, bound.tie_cap / xp.sqrt(frame.count[:, 0, 0]), frame.rank)
+    return found._replace(pivots=x.shape[1] - 1 - found.pivots)

@@ -1,0 +1,1 @@
+"""Obenchain (1969): the canonical form, and what follows from it."""

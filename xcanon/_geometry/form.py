@@ -1,0 +1,213 @@
+"""W, P, D² and their relatives, for a data set's own rows."""
+
+import math
+from typing import Any
+
+from .._backend import Array
+from .._core.basis import Basis, Orientation, basis
+from .._core.distances import distances
+from .._core.factor import factor
+from .._core.metric import by_variable, fit_metric, metric_blur
+from .._core.wide_ridge import is_wide
+from .._inputs.checks import NanPolicy, check_memory
+from .._inputs.data import DataSets, read_data
+
+
+def own_basis(data: DataSets, follow: Orientation, *, with_blur: bool = False) -> Basis:
+    """The basis of checked data, with zeros in the rows that have no weight."""
+    be, arrays = data.be, (data.x, data.weights, data.ridge)
+    if data.ridge is not None and is_wide(*data.x.shape[1:]):
+        metric = fit_metric(be, *arrays, data.tolerance)
+        found = Basis(by_variable(be, data.x, metric), metric.frame.rank, metric_blur(be, metric))
+    else:
+        found = basis(be, *arrays, tolerance=data.tolerance, follow=follow, with_blur=with_blur)
+    data.settle(found.rank)
+    return found._replace(z=data.without_absent(found.z))
+
+
+def check_pairs(data: DataSets, what: str) -> None:
+    """Refuse an n x n result that cannot fit in memory."""
+    n = data.x.shape[1]
+    remedy = "Work from the n x k array `canonical_form(x)`, a block of rows at a time."
+    check_memory(data.be, data.x, (*data.batch, n, n), what, remedy)
+
+
+def apart_if_absent(data: DataSets, result: Array) -> Array:
+    """Put each row that has no weight at distance inf from the others."""
+    be = data.be
+    if data.weights is None or be.any(absent := data.weights == 0) is False:
+        return result
+    index = be.arange(result.shape[-1])
+    return be.xp.where((absent | absent.mT) & (index[:, None] != index), math.inf, result)
+
+
+def canonical_form(
+    x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
+) -> Array:
+    """Obenchain's canonical form W: all that is left of the data without units or coordinates.
+
+    W is the same for ``x @ B + a`` as for `x`, whatever the nonsingular B. It is oriented by his
+    (2.11): the last row lies on the first axis, the one before it in the plane of the first two,
+    and so on. A row that adds no direction is skipped, so W is unique for tied data too, though
+    it jumps there. For features and losses use `whiten`, which does not jump.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+        Individuals in rows. Leading axes are independent data sets.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        Directions whose singular value, with the centred columns scaled to unit length, is under
+        `rtol` times the largest are dropped. The default is ``eps ** 0.75``.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or fit without those rows and give
+        them NaN. Under a JAX trace, "raise" acts as "propagate".
+
+    Returns
+    -------
+    array, shape (..., n, min(p, n - 1))
+        ``W.mT @ W`` is the identity on the first `rank` columns; the rest are 0.
+
+    Warns
+    -----
+    SaturatedWarning
+        At rank n - 1, where every data set has the same form.
+
+    Examples
+    --------
+    >>> xc.canonical_form([[-2, 1], [-3, -1], [1, 1], [2, -1], [3, 2]])[:4].round(3)
+    array([[-0.076, -0.601],
+           [-0.672, -0.139],
+           [ 0.23 , -0.046],
+           [-0.163,  0.786]])
+    """
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    with data.be.context():
+        w = own_basis(data, "rows").z
+        return data.by_row(w[:, :, :0] if w.shape[1] == 1 else w)
+
+
+def projection(
+    x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
+) -> Array:
+    """The projection ``P = W @ W.mT`` onto the centred columns (2.3). Affine invariant.
+
+    Takes the arguments of `canonical_form`, and returns shape ``(..., n, n)``.
+
+    Examples
+    --------
+    >>> xc.projection([[0], [1], [5]]).round(2)
+    array([[ 0.29,  0.14, -0.43],
+           [ 0.14,  0.07, -0.21],
+           [-0.43, -0.21,  0.64]])
+    """
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    check_pairs(data, "The projection")
+    with data.be.context():
+        z = own_basis(data, "any").z
+        return data.by_pair(z @ z.mT)
+
+
+def squared_distances(
+    x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
+) -> Array:
+    """D²: squared distances between rows, in the metric of their sums of squares and products.
+
+    These are Obenchain's (3.8), and are affine invariant. They are exactly symmetric, never
+    negative, and exactly 0 between equal rows. A row of weight 0 is at ``inf`` from the others.
+    For the usual scale, which is ``n - 1`` times this, see `pairwise_mahalanobis`.
+
+    Takes the arguments of `canonical_form`, and returns shape ``(..., n, n)``.
+
+    Examples
+    --------
+    >>> xc.squared_distances([[0], [1], [5]]).round(2)
+    array([[0.  , 0.07, 1.79],
+           [0.07, 0.  , 1.14],
+           [1.79, 1.14, 0.  ]])
+    """
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    check_pairs(data, "The distances")
+    with data.be.context():
+        z, _, blur = own_basis(data, "any", with_blur=True)
+        return data.by_pair(apart_if_absent(data, distances(data.be, z, z, blur)))
+
+
+def centered_leverage(
+    x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
+) -> Array:
+    """The diagonal of P: each row's squared distance from the mean (3.10). Affine invariant.
+
+    A regression's hat value is this plus ``1 / n``. Takes the arguments of `canonical_form`, and
+    returns shape ``(..., n)``.
+
+    Examples
+    --------
+    >>> xc.centered_leverage([[0], [1], [5]]).round(2)
+    array([0.29, 0.07, 0.64])
+    """
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    with data.be.context():
+        return data.by_row(data.be.squares(own_basis(data, "any").z))
+
+
+def rank(
+    x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
+) -> Array:
+    """The number of dimensions that the centred data span. It depends on neither units nor n.
+
+    Takes the arguments of `canonical_form`, and returns integers of shape ``(...)``: -1 for a
+    data set that gets NaN elsewhere.
+
+    Examples
+    --------
+    >>> int(xc.rank([[1.0, 0.1, 2.0], [2.0, 0.1, 4.0], [4.0, 0.1, 8.0], [0.0, 0.1, 0.0]]))
+    1
+    """
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    be = data.be
+    with be.context():
+        found = factor(be, *be.constant((data.x, data.weights)), tolerance=data.tolerance).rank
+        data.settle(found, saturation=False)
+        return data.unflatten(data.marked_rank(found))
+
+
+def whiten(
+    x: Any,
+    *,
+    ridge: float = 0.0,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """Uncorrelated columns of unit variance (divisor n - 1), one for each variable.
+
+    Column j is variable j made uncorrelated with those before it, or 0 if it adds nothing; such
+    a variable gets a gradient of 0. The result is affine invariant only up to a rotation, but it
+    is free of the jumps of `canonical_form`, which makes it the choice for features and losses.
+
+    Parameters
+    ----------
+    x, weights, rtol, nan_policy
+        As for `canonical_form`.
+    ridge : float
+        Multiplies each variance by ``1 + ridge``. Units still do not matter.
+
+    Returns
+    -------
+    array, shape (..., n, p)
+
+    Examples
+    --------
+    >>> xc.whiten([[0, 0], [1, 2], [2, 4]]).round(2) + 0
+    array([[-1.,  0.],
+           [ 0.,  0.],
+           [ 1.,  0.]])
+    """
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge)
+    with data.be.context():
+        divisor = data.require_spread()
+        z = own_basis(data, "variables").z
+        z *= data.be.xp.sqrt(divisor)
+        return data.by_row(z)

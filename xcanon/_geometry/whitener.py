@@ -1,0 +1,258 @@
+"""A fitted data set's coordinates, for new rows."""
+
+import math
+from typing import Any, NamedTuple
+
+from .._backend import Array, Backend, Record, backend_of, common_backend, static, tree_map
+from .._core.frame import apply, leaves_span
+from .._core.metric import (
+    Metric,
+    by_variable,
+    coordinates,
+    fit_metric,
+    from_variables,
+    relative_singular_values,
+    sums_of_products,
+)
+from .._core.orientation import orientation
+from .._core.parts import Parts, difference, split, total
+from .._inputs.arrays import receive, working_type
+from .._inputs.checks import NanPolicy, broadcast_batches, check_memory, check_rows, either
+from .._inputs.data import read_data
+from .._inputs.rows import mark, move, read_rows
+from .._inputs.tables import Columns
+
+
+def fit(
+    x: Any,
+    *,
+    ridge: float = 0.0,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> "Whitener":
+    """Fit the coordinates of `x` once, to apply them to new rows.
+
+    Takes the arguments of `whiten`.
+
+    Examples
+    --------
+    >>> whitener = xc.fit([[0.0, 7.0], [1.0, 7.0], [2.0, 7.0]])
+    >>> whitener
+    Whitener(p=2, count=3.0, rank=1)
+    >>> whitener.off_span([[3.0, 7.0], [3.0, 8.0]])
+    array([False,  True])
+    """
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge)
+    be, k = data.be, min(data.x.shape[2], data.x.shape[1] - 1)
+    with be.context():
+        data.require_spread()
+        frame, wide = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
+        data.settle(frame.rank)
+        rotation = None
+        if data.ridge is None:
+            rotation = orientation(be, data.x, data.weights, frame, tolerance=data.tolerance)
+            rotation = rotation[:, :, :k]
+        metric = Metric(frame._replace(rank=data.marked_rank(frame.rank)), wide)
+        # A copy of the origin, which is a view of the caller's array or keeps a large one alive.
+        origin = tuple(part * 1 for part in data.origin)
+        metric, rotation, origin = tree_map(data.unflatten, (metric, rotation, origin))
+    return Whitener(metric, rotation, origin, k, data.columns)
+
+
+class _Call(NamedTuple):
+    """A whitener and some rows, in the library and dtype of the rows."""
+
+    be: Backend
+    rows: Array
+    metric: Metric
+    rotation: Array | None
+    origin: Parts
+    bad: Array | None
+
+
+class Whitener(Record):
+    """The affine map from a fitted data set's variables to its invariant coordinates.
+
+    Made by `fit`. Each method takes rows ``(..., m, p)``, whose leading axes broadcast with the
+    fitted batch, and a `nan_policy` whose unit is the row. A row that breaks a linear relation of
+    the fitted data (see `off_span`) gets the coordinates of its part inside their span.
+
+    Attributes
+    ----------
+    columns : tuple or None
+        The names of a fitted table. Later tables are matched to them.
+    """
+
+    _metric: Metric
+    _rotation: Array | None
+    _origin: Parts
+    _k: int = static()
+    columns: Columns | None = static()
+
+    def __repr__(self) -> str:
+        frame = self._metric.frame
+        if not hasattr(frame.mean, "shape"):  # JAX prints trees of placeholders
+            return "Whitener(...)"
+        be, p, batch = backend_of(frame.mean), frame.mean.shape[-1], tuple(frame.rank.shape)
+        if batch or be.is_lazy(frame):
+            return f"Whitener(p={p}, batch={batch})"
+        return f"Whitener(p={p}, count={be.to_numpy(self.count)}, rank={be.to_numpy(self.rank)})"
+
+    @property
+    def rank(self) -> Array:
+        """Dimensions kept, ``(...)``; -1 for a data set that could not be fitted.
+
+        With a ridge, that is the number of variables that are not constant.
+        """
+        return self._metric.frame.rank + 0
+
+    @property
+    def count(self) -> Array:
+        """The number of rows, or the sum of their weights, ``(...)``."""
+        return self._marked(self._metric.frame.count[..., 0, 0] + 0)
+
+    @property
+    def mean(self) -> Array:
+        """The mean of each variable, ``(..., p)``."""
+        frame = self._metric.frame
+        with backend_of(frame.mean).context():
+            mean = total((frame.mean / frame.scale, frame.shift, *reversed(self._origin)))
+        return self._marked(mean[..., 0, :])
+
+    @property
+    def covariance(self) -> Array:
+        """The covariance with divisor ``count - 1`` and any ridge, ``(..., p, p)``."""
+        frame = self._metric.frame
+        be, p = backend_of(frame.mean), frame.mean.shape[-1]
+        remedy = "The other members work without it."
+        check_memory(be, frame.mean, (*frame.rank.shape, p, p), "The covariance", remedy)
+        with be.context():
+            assert frame.scale is not None
+            products = sums_of_products(be, self._metric) / (frame.count - 1)
+            return self._marked(products / (frame.scale * frame.scale.mT))
+
+    @property
+    def singular_values(self) -> Array:
+        """Singular values on the scale of `rtol`, ``(..., k)``, descending from 1.
+
+        Those of dropped directions are there too. A gap shows noise that passes for a dimension.
+        """
+        be = backend_of(self._metric.frame.mean)
+        with be.context():
+            return self._marked(relative_singular_values(be, self._metric)[..., : self._k])
+
+    def canonical_form(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        """Coordinates on the axes of the fitted W, ``(..., m, k)``. Not with a ridge."""
+        self._require_no_ridge("canonical_form")
+        be, x, (frame, _), rotation, _, bad = self._call(new, "new", nan_policy)
+        with be.context():
+            return mark(be, apply(be, x, frame, frame.transform @ rotation), bad)
+
+    def from_canonical(self, w: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        """The rows ``(..., m, p)`` in the fitted span that have these canonical coordinates."""
+        self._require_no_ridge("from_canonical")
+        call = self._call(w, "w", nan_policy, width=self._k)
+        assert call.rotation is not None
+        with call.be.context():
+            return _uncentred(call, call.rows @ (call.rotation.mT @ call.metric.frame.loadings))
+
+    def whiten(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        """The coordinates that `xcanon.whiten` gives the fitted rows, ``(..., m, p)``."""
+        be, x, metric, _, _, bad = self._call(new, "new", nan_policy)
+        with be.context():
+            return mark(be, by_variable(be, x, metric) * _spread(be, metric), bad)
+
+    def unwhiten(self, z: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        """The rows ``(..., m, p)`` in the fitted span that have these whitened coordinates."""
+        call = self._call(z, "z", nan_policy, width=self._metric.frame.mean.shape[-1])
+        be, metric = call.be, call.metric
+        with be.context():
+            return _uncentred(call, from_variables(be, call.rows / _spread(be, metric), metric))
+
+    def centered_leverage(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        """Squared distances from the mean in the metric of S, ``(..., m)``; inf off the span."""
+        call = self._call(new, "new", nan_policy)
+        with call.be.context():
+            leverage, off = _leverage(call)
+            return mark(call.be, call.be.xp.where(off, math.inf, leverage), call.bad)
+
+    def off_span(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        """Flags ``(..., m)`` for the rows that break a linear relation of the fitted data.
+
+        The break must exceed the level at which that direction was dropped. A row that would get
+        NaN elsewhere gets False.
+        """
+        call = self._call(new, "new", nan_policy)
+        with call.be.context():
+            return mark(call.be, _leverage(call)[1], call.bad, False)
+
+    def _marked(self, result: Array) -> Array:
+        return mark(backend_of(result), result, self._metric.frame.rank < 0)
+
+    def _require_no_ridge(self, method: str) -> None:
+        if self._rotation is None:
+            raise ValueError(
+                f"`{method}` is not defined with a `ridge`, which gives up affine invariance. "
+                "Use `whiten` and `unwhiten`, or fit without a ridge."
+            )
+
+    def _call(
+        self, value: Any, name: str, nan_policy: NanPolicy, width: int | None = None
+    ) -> _Call:
+        """Read rows of the variables or, given their `width`, of coordinates."""
+        fitted = self._metric.frame
+        given = receive(value, name, self.columns if width is None else None)
+        check_rows(given, name)
+        be = common_backend(**{name: given.parts, "whitener": fitted.mean})
+        batch = broadcast_batches(**{name: given.shape[:-2], "whitener": tuple(fitted.rank.shape)})
+        dtype, p = working_type(be, given), fitted.mean.shape[-1]
+        with be.context():
+            parts, bad = read_rows(
+                be, given, name, dtype, p if width is None else width, nan_policy
+            )
+            shape = (*batch, *given.shape[-2:])
+            check_memory(be, parts[0], (*shape[:-1], p), "The result", "Pass fewer rows at a time.")
+            metric, rotation = move(be, (self._metric, self._rotation), dtype)
+            origin = split(be, self._origin, dtype)
+            # Digits of the shift that a narrower dtype cannot hold go to the mean.
+            shift, *rest = split(be, (fitted.shift,), dtype)
+            frame = metric.frame._replace(shift=shift)
+            if rest:
+                frame = frame._replace(mean=frame.mean + rest[0] * frame.scale)
+            if width is not None:
+                rows = total(parts)
+            elif len(parts) > 1 and not origin:  # integers keep their differences from the shift
+                rows, origin = difference(be, parts, (shift,)), (shift,)
+                frame = frame._replace(shift=shift * 0)
+            else:
+                rows = difference(be, parts, origin)
+            bad = either(bad, (frame.rank < 0)[..., None])
+            assert bad is not None
+            bad = be.xp.broadcast_to(bad, shape[:-1])
+            return _Call(
+                be,
+                be.xp.broadcast_to(rows, shape),
+                Metric(frame, metric.wide),
+                rotation,
+                origin,
+                bad,
+            )
+
+
+def _spread(be: Backend, metric: Metric) -> Array:
+    """The length of a column of unit variance."""
+    count = metric.frame.count
+    return be.xp.sqrt(be.xp.where(count > 1, count - 1, 1.0))
+
+
+def _leverage(call: _Call) -> tuple[Array, Array]:
+    be = call.be
+    leverage = be.squares(coordinates(be, call.rows, call.metric))
+    return leverage, leaves_span(be, *be.constant((call.rows, call.metric.frame, leverage)))
+
+
+def _uncentred(call: _Call, y: Array) -> Array:
+    frame = call.metric.frame
+    rows = total(((y + frame.mean) / frame.scale, frame.shift, *reversed(call.origin)))
+    return mark(call.be, rows, call.bad)

@@ -1,0 +1,1 @@
+"""What users hand in: conversion, checks, and the messages that name what is wrong."""

@@ -1,0 +1,148 @@
+"""Checks that every function shares. A check on values raises if it can, and else gives flags."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from .._backend import Array, Backend, DType, backend_of
+from .._core.tolerances import Tolerance
+from .arrays import Received, as_float, receive, stored_rounding
+from .tables import Columns
+
+NanPolicy: TypeAlias = Literal["raise", "propagate", "omit"]
+Index: TypeAlias = tuple[int, ...]
+
+
+def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
+    if not (isinstance(value, str) and value in choices):
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_nan_policy(nan_policy: Any) -> None:
+    check_choice(nan_policy, "nan_policy", get_args(NanPolicy))
+
+
+def check_rows(x: Received, name: str) -> None:
+    """Require ``(..., n, p)``."""
+    if len(x.shape) < 2:
+        raise ValueError(
+            f"`{name}` must have shape (..., n, p), with individuals in rows; got {x.shape}. "
+            f"Use `{name}[:, None]` for one variable, or `{name}[None, :]` for one individual."
+        )
+
+
+def broadcast_batches(**shapes: Index) -> Index:
+    """The batch shape that the named arguments' leading axes broadcast to."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = ", ".join(f"`{name}` has {shape}" for name, shape in shapes.items() if shape)
+        raise ValueError(
+            f"The leading (batch) axes do not broadcast: {listed}. "
+            "Give each the same length, or length 1."
+        ) from None
+
+
+def flatten_batch(be: Backend, array: Array, batch: Index, core: int) -> Array:
+    """Broadcast all but the last `core` axes to `batch`, and make them one axis."""
+    tail = tuple(array.shape[array.ndim - core :])
+    if tuple(array.shape) != batch + tail:
+        array = be.xp.broadcast_to(array, batch + tail)
+    return be.xp.reshape(array, (math.prod(batch), *tail))
+
+
+def require(be: Backend, bad: Array, message: Callable[[Index], str]) -> Array | None:
+    """Raise for the first flag that is set. Under a trace, hand the flags back to mask with."""
+    found = be.any(bad)
+    if found:
+        flags = be.to_numpy(bad)
+        raise ValueError(message(tuple(map(int, np.unravel_index(flags.argmax(), flags.shape)))))
+    return bad if found is None else None
+
+
+def either(*flags: Array | None) -> Array | None:
+    """The union of those flags that are given."""
+    union = None
+    for flag in flags:
+        if flag is not None:
+            union = flag if union is None else union | flag
+    return union
+
+
+def in_data_set(index: Index) -> str:
+    """Words for a place in a batch, or none if there is no batch."""
+    return f" in data set {index[0] if len(index) == 1 else index}" if index else ""
+
+
+def not_finite(be: Backend, x: Array, index: Index, name: str, columns: Columns | None) -> str:
+    """The message for an entry of ``(..., n, p)`` data that cannot be used."""
+    *batch, row, column = index
+    value = float(be.to_numpy(x[index]))
+    what = "NaN (a missing value)" if math.isnan(value) else f"{value:g}"
+    cause = "which is too large to compute with" if math.isfinite(value) else "which is not finite"
+    return (
+        f"`{name}` holds {what}{in_data_set(tuple(batch))} at row {row}, column "
+        f"{columns[column] if columns else column!r}, {cause}. Mend it, or pass "
+        "nan_policy='omit' to leave such rows out, or nan_policy='propagate' for NaN results."
+    )
+
+
+def tolerance_for(be: Backend, dtype: DType, rtol: Any, *stored: Received) -> Tolerance:
+    """Check `rtol`, and note how coarsely the arguments that decide a rank were stored."""
+    eps = float(be.xp.finfo(dtype).eps)
+    if rtol is None:
+        rtol = eps**0.75
+    elif not isinstance(rtol, numbers.Real):
+        raise TypeError(f"`rtol` must be a plain number or None; got {type(rtol).__name__}.")
+    elif not 0 <= float(rtol) < 1:
+        raise ValueError(
+            f"`rtol` is a ratio of singular values and must lie in [0, 1); got {rtol}."
+        )
+    levels = [stored_rounding(argument) for argument in stored]
+    return Tolerance(
+        float(rtol), levels[0] if len(levels) == 1 else (max(map(max, levels), default=0.0),)
+    )
+
+
+def check_ridge(be: Backend, ridge: Any, dtype: DType, least: float = 0.0) -> tuple[Array, Array]:
+    """The ridge as a 0-d array, or None if it is 0; and under a trace, a flag for a bad one."""
+    if isinstance(ridge, int | float) and ridge == 0:
+        return None, None
+    received = receive(ridge, "ridge")
+    if received.shape:
+        raise ValueError(f"`ridge` must be one number; got shape {received.shape}.")
+    given = received.parts[0]
+    source = backend_of(given)
+    if source.any(given != 0) is False:
+        return None, None
+
+    def message(_: Index) -> str:
+        value = float(source.to_numpy(given))
+        if 0 < value < least:
+            return (
+                f"`ridge` is {value:g}, which is lost in rounding for data this wide in {dtype}. "
+                f"Use at least {least:.1g}, a wider dtype, or no ridge."
+            )
+        return f"`ridge` must be finite and not negative; got {value:g}."
+
+    value = as_float(source, received, source.float_type(64))
+    bad = require(source, ~((value >= least) & source.xp.isfinite(value)), message)
+    ridge = as_float(be, received, dtype)
+    return (ridge if bad is None else be.xp.where(bad, 1.0, ridge)), bad
+
+
+def check_memory(be: Backend, like: Array, shape: Index, what: str, remedy: str) -> None:
+    """Refuse at once a result on the host that the machine could never hold."""
+    size = math.prod(shape) * (be.xp.finfo(like.dtype).bits // 8)
+    if size < 2**28 or not be.on_host(like):
+        return
+    import psutil
+
+    if size > (memory := psutil.virtual_memory().total):
+        raise MemoryError(
+            f"{what} of shape {shape} would take {size / 1e9:,.1f} GB, and this machine has "
+            f"{memory / 1e9:,.1f} GB. {remedy}"
+        )

@@ -1,0 +1,59 @@
+"""New rows to score against something already fitted. The unit of `nan_policy` is the row."""
+
+import math
+from typing import NamedTuple
+
+from .._backend import Array, Backend, DType, Tree, backend_of, tree_map
+from .._core.parts import Parts, split
+from .arrays import Received
+from .checks import NanPolicy, check_nan_policy, not_finite, require
+
+
+class Rows(NamedTuple):
+    parts: Parts  # (..., m, p), with zeros in the bad rows
+    bad: Array | None  # (..., m)
+
+
+def read_rows(
+    be: Backend, rows: Received, name: str, dtype: DType, p: int, nan_policy: NanPolicy
+) -> Rows:
+    """Move ``(..., m, p)`` rows to `be`, and apply the policy."""
+    check_nan_policy(nan_policy)
+    if rows.shape[-1:] != (p,):
+        raise ValueError(
+            f"`{name}` must have {p} columns, one for each variable; got shape {rows.shape}. "
+            "Put individuals in rows and variables in columns."
+        )
+    xp, parts = be.xp, split(be, rows.parts, dtype)
+    x = be.constant(parts[0])
+    # A row's mean cannot overflow, and takes one pass with no array of flags.
+    bad = ~xp.isfinite(x @ be.full((p,), 0.5 / max(p, 1), dtype))
+    found = be.any(bad)
+    if found is False:
+        return Rows(parts, None)
+    if found and nan_policy == "raise":
+        require(be, ~xp.isfinite(x), lambda index: not_finite(be, x, index, name, rows.columns))
+    return Rows(tuple(xp.where(bad[..., None], 0.0, part) for part in parts), bad)
+
+
+def mark(be: Backend, result: Array, bad: Array | None, value: float = math.nan) -> Array:
+    """Overwrite the flagged entries; flags line up with the leading axes of `result`."""
+    if bad is None or be.any(bad) is False:
+        return result
+    return be.xp.where(bad[(..., *[None] * (result.ndim - bad.ndim))], value, result)
+
+
+def move(be: Backend, tree: Tree, dtype: DType) -> Tree:
+    """A record's arrays on the library of a call, with the floating ones in `dtype`."""
+
+    def move_one(array: Array) -> Array:
+        source = backend_of(array)
+        if not source.xp.isdtype(array.dtype, "real floating"):
+            return be.asarray(array)
+        with source.context():
+            narrowed = source.xp.astype(
+                array, source.float_type(be.xp.finfo(dtype).bits), copy=False
+            )
+        return be.asarray(narrowed, dtype)
+
+    return tree_map(move_one, tree)
