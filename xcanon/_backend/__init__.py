@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import array_api_compat as compat
 import numpy as np
 
+from .draws import Draws
 from .numpy_backend import NumpyBackend
 from .portable import Backend, Limits
 from .records import Record, register_records, static
@@ -17,6 +18,7 @@ __all__ = [
     "Array",
     "Backend",
     "DType",
+    "Draws",
     "Limits",
     "Record",
     "Tree",

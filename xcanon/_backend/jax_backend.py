@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from . import elimination
+from .draws import Draws
 from .portable import Backend
 from .trees import Array, DType, Tree
 
@@ -142,6 +143,37 @@ class JaxBackend(Backend):
 
     def eigh(self, symmetric: Array) -> tuple[Array, Array]:
         return _each(super().eigh, symmetric)
+
+    def call_on_host(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        if not self.is_lazy(arrays):
+            return super().call_on_host(function, *arrays)
+        arrays = tuple(jnp.broadcast_arrays(*lax.stop_gradient(arrays)))
+        like = jax.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype)
+
+        def in_double(*values: Array) -> Array:
+            with np.errstate(all="ignore"):
+                result = function(*(np.asarray(value, np.float64) for value in values))
+                return np.asarray(result, like.dtype)
+
+        return jax.pure_callback(in_double, like, *arrays, vmap_method="broadcast_all")
+
+    def draws(self, rng: Any) -> Draws:
+        return KeyDraws(self, rng) if isinstance(rng, jax.Array) else super().draws(rng)
+
+
+class KeyDraws(Draws):
+    """Draws from a JAX key, which may be traced."""
+
+    def _key(self) -> Array:
+        self.source, key = jax.random.split(self.source)
+        return key
+
+    def normal(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return jax.random.normal(self._key(), shape, dtype)
+
+    def permutations(self, count: int, n: int) -> Array:
+        rows = jnp.broadcast_to(jnp.arange(n), (count, n))
+        return jax.random.permutation(self._key(), rows, axis=1, independent=True)
 
 
 Options = tuple[tuple[str, Any], ...]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import elimination
+from .draws import Draws
 from .trees import Array, DType, Tree, leaves, tree_map
 
 
@@ -232,6 +233,26 @@ class Backend:
         """Eigenvalues, ascending, and eigenvectors as columns. Finite input only."""
         values, vectors = self.xp.linalg.eigh(symmetric)
         return values, vectors
+
+    # Special functions and random draws
+
+    def call_on_host(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """Apply an elementwise NumPy function in float64. The result is like the first array.
+
+        It has no derivative.
+        """
+        values = function(*(self.to_numpy(array).astype(np.float64) for array in arrays))
+        return self.asarray(np.asarray(values), arrays[0].dtype)
+
+    def special(self, name: str, *arrays: Array) -> Array:
+        """`call_on_host` for a function of `scipy.special`, on the device if that can be."""
+        import scipy.special
+
+        return self.call_on_host(getattr(scipy.special, name), *arrays)
+
+    def draws(self, rng: Any) -> Draws:
+        """The source of random numbers that a seed or a NumPy generator stands for."""
+        return Draws(self, np.random.default_rng(rng))
 
     # Fused kernels. Each returns None for work that it leaves to its portable twin.
 

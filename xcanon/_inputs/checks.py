@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from .._backend import Array, Backend, DType, backend_of
+from .._backend import Array, Backend, Draws, DType, Tree, backend_of
 from .._core.tolerances import Tolerance
 from .arrays import Received, as_float, receive, stored_rounding
 from .tables import Columns
@@ -132,6 +132,22 @@ def check_ridge(be: Backend, ridge: Any, dtype: DType, least: float = 0.0) -> tu
     bad = require(source, ~((value >= least) & source.xp.isfinite(value)), message)
     ridge = as_float(be, received, dtype)
     return (ridge if bad is None else be.xp.where(bad, 1.0, ridge)), bad
+
+
+def read_rng(be: Backend, rng: Any, *arrays: Tree) -> Draws:
+    """The draws for a call on `arrays`: from a seed, a NumPy generator or, on JAX, a key."""
+    if rng is None and be.is_lazy(*arrays):
+        raise ValueError(
+            "`rng` is None under a JAX trace, which would freeze the draws into the compiled "
+            "function. Pass a JAX key, or a seed if fixed draws are what you want."
+        )
+    try:
+        return be.draws(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            "`rng` must be a seed that is not negative, a numpy.random.Generator or, with JAX "
+            f"arrays, a JAX key; got {rng!r}."
+        ) from error
 
 
 def check_memory(be: Backend, like: Array, shape: Index, what: str, remedy: str) -> None:

@@ -32,6 +32,16 @@ def read_table(value: Any, name: str) -> tuple[Columns, list[Array]] | None:
     return tuple(table.columns), arrays
 
 
+def read_series(value: Any) -> Array | None:
+    """The values of a pandas or polars series, with nulls masked; None for anything else."""
+    if type(value).__name__ != "Series":
+        return None
+    import narwhals as nw
+
+    series = nw.from_native(value, series_only=True)
+    return np.ma.array(series.to_numpy(), mask=series.is_null().to_numpy())
+
+
 def match_columns(names: Columns, wanted: Columns, name: str) -> list[int]:
     """The position in `names` of each wanted column."""
     position = {column: at for at, column in enumerate(names)}

@@ -1,0 +1,72 @@
+"""Times a workload beside its peers, after checking that they all give one answer."""
+
+import gc
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass
+class Race:
+    """Calls that do one job. Each takes no arguments, and returns when its result is ready."""
+
+    ours: Callable
+    peers: dict[str, Callable]
+    agree: Callable
+    """``agree(our result, a peer's result)`` raises unless they are the same answer."""
+    share: dict[str, float] = field(default_factory=dict)
+    """For a slow peer that does only a share of a job made of equal parts, that share."""
+
+
+@dataclass
+class Workload:
+    name: str
+    build: Callable[[], Race]
+    """Makes the data; called only if the workload is run."""
+    target: float | None = None
+    """The least ratio wanted over the fastest peer; None for a neighbouring shape."""
+
+
+def seconds(call):
+    start = time.perf_counter()
+    result = call()
+    elapsed = time.perf_counter() - start
+    del result
+    return elapsed
+
+
+def median_seconds(calls, rounds=5):
+    """The median time of each call. They take turns, so that a slow spell falls on all alike."""
+    times = {name: [] for name in calls}
+    for turn in range(rounds):
+        for name, call in calls.items():
+            if turn and times[name][0] > max(1.0, 3 * min(own[0] for own in times.values())):
+                continue  # too slow to matter, or to wait for
+            gc.collect()
+            time.sleep(0.05)  # the last call's idle threads stop spinning
+            first = seconds(call)
+            repeats = min(200, int(0.05 / first))
+            times[name].append(statistics.median([first, *(seconds(call) for _ in range(repeats))]))
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def peak_bytes(call):
+    """The most that NumPy holds during `call`, and the size of its result if that is one array."""
+    tracemalloc.start()
+    try:
+        result = call()
+        return tracemalloc.get_traced_memory()[1], getattr(result, "nbytes", 0)
+    finally:
+        tracemalloc.stop()
+
+
+def assert_close(ours, theirs, tolerance):
+    """Agreement relative to the largest entry."""
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    assert ours.shape == theirs.shape, (ours.shape, theirs.shape)
+    error = np.max(np.abs(ours - theirs)) / np.max(np.abs(theirs))
+    assert error <= tolerance, f"the answers differ by {error:.1e}"
