@@ -20,6 +20,8 @@ class Race:
     """``agree(our result, a peer's result)`` raises unless they are the same answer."""
     share: dict[str, float] = field(default_factory=dict)
     """For a slow peer that does only a share of a job made of equal parts, that share."""
+    copy: Callable | None = None
+    """Copies the data, or fills an array like the result: the floor under any method."""
 
 
 @dataclass
@@ -70,3 +72,51 @@ def assert_close(ours, theirs, tolerance):
     assert ours.shape == theirs.shape, (ours.shape, theirs.shape)
     error = np.max(np.abs(ours - theirs)) / np.max(np.abs(theirs))
     assert error <= tolerance, f"the answers differ by {error:.1e}"
+
+
+@dataclass
+class Result:
+    first: float  # seconds for our first call, with any compilation
+    ours: float
+    peers: dict[str, float]  # for the whole job
+    copy: float | None
+
+    @property
+    def fastest(self):
+        return min(self.peers, key=self.peers.get)
+
+    @property
+    def ratio(self):
+        return self.peers[self.fastest] / self.ours
+
+
+def run(race):
+    """Check the answers, then time every call."""
+    first = seconds(race.ours)
+    ours = race.ours()
+    for name, peer in race.peers.items():
+        try:
+            race.agree(ours, peer())
+        except AssertionError as error:
+            raise AssertionError(f"{name}: {error}") from error
+    del ours
+    times = median_seconds(
+        {"ours": race.ours, **race.peers, **({"copy": race.copy} if race.copy else {})}
+    )
+    peers = {name: times[name] / race.share.get(name, 1) for name in race.peers}
+    return Result(first, times["ours"], peers, times.get("copy"))
+
+
+def table_row(*cells):
+    """A line of a Markdown table."""
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def ms(seconds):
+    return (
+        ""
+        if seconds is None
+        else f"{seconds * 1e3:.3g}"
+        if seconds < 1
+        else f"{seconds * 1e3:,.0f}"
+    )

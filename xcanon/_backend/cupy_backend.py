@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import elimination
-from .portable import Backend
+from .portable import Backend, Limits
 from .trees import Array, DType
 
 
@@ -62,3 +62,19 @@ class CupyBackend(Backend):
         if matrix.size > n * p * min(n, p):
             return elimination.triangle(self, matrix)
         return self.xp.linalg.qr(matrix, mode="r")
+
+    def fused_basis(
+        self, x: Array, limits: Limits, *, orient: bool, gain: float
+    ) -> tuple[Array, Array] | None:
+        from . import cuda
+
+        if x.shape[-1] > cuda.MOST_VARIABLES:
+            return None
+        return cuda.basis(x, limits, orient=orient, gain=gain)
+
+    def fused_distances(
+        self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
+    ) -> Array | None:
+        from . import cuda
+
+        return cuda.distances(a, b, slack_a, slack_b, root=root)

@@ -256,11 +256,13 @@ class Backend:
 
     # Fused kernels. Each returns None for work that it leaves to its portable twin.
 
-    def fused_basis(self, x: Array, limits: Limits, *, orient: bool) -> tuple[Array, Array] | None:
+    def fused_basis(
+        self, x: Array, limits: Limits, *, orient: bool, gain: float
+    ) -> tuple[Array, Array] | None:
         """An orthonormal basis of each centred ``(n, p)`` data set, and flags for the doubtful.
 
-        The basis is W if `orient`, and otherwise triangular in the variables. Equal rows get
-        equal bits. The basis of a doubtful data set is meaningless.
+        The basis is W if `orient`, and otherwise triangular in the variables; it comes multiplied
+        by `gain`. Equal rows get equal bits. The basis of a doubtful data set is meaningless.
         """
         return None
 

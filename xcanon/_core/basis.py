@@ -29,13 +29,22 @@ def basis(
     tolerance: Tolerance,
     follow: Orientation,
     with_blur: bool = False,
+    gain: float = 1.0,
 ) -> Basis:
-    """Orthonormalise the centred columns: to W if `follow` is "rows", stepwise if "variables"."""
-    options: dict[str, Any] = {"tolerance": tolerance, "follow": follow, "with_blur": with_blur}
+    """Orthonormalise the centred columns: to W if `follow` is "rows", stepwise if "variables".
+
+    The result is multiplied by `gain`, at no cost.
+    """
+    options: dict[str, Any] = {
+        "tolerance": tolerance,
+        "follow": follow,
+        "with_blur": with_blur,
+        "gain": gain,
+    }
     b, n, p = x.shape
     fused = None
     if weights is None and ridge is None and n > p and b > 0:
-        fused = be.fused_basis(x, limits(be, x, tolerance), orient=follow == "rows")
+        fused = be.fused_basis(x, limits(be, x, tolerance), orient=follow == "rows", gain=gain)
     if fused is None:
         return _in_blocks(be, x, weights, ridge, **options)
     z, doubtful = fused
@@ -54,18 +63,19 @@ def _in_blocks(
     tolerance: Tolerance,
     follow: Orientation,
     with_blur: bool,
+    gain: float,
 ) -> Basis:
     def portable(x: Array, weights: Array | None) -> Basis:
         frame = factor(
             be, x, weights, ridge, tolerance=tolerance, by_variable=follow == "variables"
         )
         if follow == "variables":
-            z = be.with_derivative_of(_stepwise, _stepwise_from_pivots, x, frame)
+            z = be.with_derivative_of(_stepwise, _stepwise_from_pivots, x, frame, gain=gain)
         elif follow == "rows":
             rotation = orientation(be, x, weights, frame, tolerance=tolerance)
-            z = apply(be, x, frame, frame.transform @ rotation)
+            z = apply(be, x, frame, frame.transform @ rotation * gain)
         else:
-            z = apply(be, x, frame, frame.transform)
+            z = apply(be, x, frame, frame.transform * gain)
         return Basis(z, frame.rank, blur(be, be.constant(frame)) if with_blur else None)
 
     b, n, p = x.shape
@@ -82,11 +92,11 @@ def place(z: Array, frame: Frame) -> Array:
     return z if placement is None else z @ placement.mT
 
 
-def _stepwise(be: Backend, x: Array, frame: Frame) -> Tree:
-    return place(apply(be, x, frame, frame.transform), frame)
+def _stepwise(be: Backend, x: Array, frame: Frame, *, gain: float) -> Tree:
+    return place(apply(be, x, frame, frame.transform * gain), frame)
 
 
-def _stepwise_from_pivots(be: Backend, x: Array, frame: Frame) -> Tree:
+def _stepwise_from_pivots(be: Backend, x: Array, frame: Frame, *, gain: float) -> Tree:
     """The same from the variables that add something, so that no other gets a gradient."""
     assert frame.relations is not None
-    return place(apply(be, x, frame, frame.relations.response), frame)
+    return place(apply(be, x, frame, frame.relations.response * gain), frame)

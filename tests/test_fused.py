@@ -1,0 +1,140 @@
+"""Each fused kernel against its portable twin, and against NumPy's QR."""
+
+import numpy as np
+import pytest
+
+import xcanon as xc
+from xcanon._backend import backend_of
+from xcanon._core.distances import summed_differences
+from xcanon._core.tolerances import Tolerance, limits
+
+pytestmark = pytest.mark.only("numpy", "cupy")
+
+SHAPES = [(900, 20, 4), (4001, 17, 1), (203, 50, 7), (70, 100, 16), (37, 61, 32), (19, 1100, 5)]
+SHAPES += [(1, 70_001, 3), (2, 9_000, 32)]
+
+
+def kernel(xp, x, orient):
+    x = xp.array(x)
+    be = backend_of(x)
+    with be.context():
+        bound = limits(be, x, Tolerance(xp.eps**0.75))
+        fused = be.fused_basis(x, bound, orient=orient, gain=1.0)
+    assert fused is not None, "no kernel took this shape"
+    return xp.host(fused)
+
+
+@pytest.fixture
+def portable(xp, monkeypatch):
+    """Calls a function with the kernels turned off."""
+
+    def call(*arguments, **options):
+        with monkeypatch.context() as patch:
+            kind = type(backend_of(xp.array(0.0)))
+            patch.setattr(kind, "fused_basis", lambda *_, **__: None)
+            patch.setattr(kind, "fused_distances", lambda *_, **__: None)
+            return xp(*arguments, **options)
+
+    return call
+
+
+def leverages(x):
+    q = np.linalg.qr(x - x.mean(-2, keepdims=True))[0]
+    return np.sum(q * q, axis=-1)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_basis_matches_its_twin(xp, portable, shape):
+    x = np.random.default_rng(0).standard_normal(shape) + 3
+    z, doubtful = kernel(xp, x, orient=False)
+    assert not doubtful.any()
+    twin = portable(xc.whiten, x) / (shape[1] - 1) ** 0.5
+    np.testing.assert_allclose(z, twin, rtol=0, atol=xp.floor * np.abs(twin).max())
+
+    w, doubtful = kernel(xp, x, orient=True)
+    assert doubtful.mean() < 0.01
+    twin = portable(xc.canonical_form, x)
+    # The orientation is as uncertain as the last rows are dependent.
+    last = twin[:, ::-1][:, : shape[2] - 1]
+    growth = np.linalg.cond(last) if shape[2] > 1 else 1.0
+    error = np.abs(w - twin).max(axis=(1, 2)) / np.abs(twin).max() / growth
+    assert error[~doubtful].max() < xp.floor
+
+
+@pytest.mark.parametrize("shape", SHAPES[2:], ids=str)
+def test_second_pass_keeps_the_promise(xp, shape):
+    rng = np.random.default_rng(1)
+    b, _, p = shape
+    spread = np.logspace(0, -4 if xp.double else -2, p)
+    mixing = np.linalg.qr(rng.standard_normal((b, p, p)))[0]
+    x = xp.stored(rng.standard_normal(shape) * spread @ mixing)
+    z, doubtful = kernel(xp, x, orient=False)
+    assert not doubtful.any()
+    y = x - x.mean(1, keepdims=True)
+    promise = np.maximum(xp.floor, 20 * xp.eps * np.linalg.cond(y / y.std(1, keepdims=True)))
+    z, expected = z.astype(float), leverages(x)
+    assert np.all(np.abs(z.mT @ z - np.eye(p)).max(axis=(1, 2)) <= promise)
+    assert np.all(np.abs(np.sum(z * z, -1) - expected).max(1) <= promise * expected.max(1))
+
+
+@pytest.mark.parametrize("shape", [(900, 20, 4), (19, 1100, 5)], ids=str)
+def test_hard_data_sets_are_repaired_and_touch_no_other(xp, portable, shape):
+    rng = np.random.default_rng(2)
+    clean = rng.standard_normal(shape)
+    x = clean.copy()
+    x[0, :, 1] = 0.1
+    x[1, :, 2] = x[1, :, 0] - x[1, :, 1]
+    x[2, 3, 0] = np.nan
+    x[3] *= 1e200 if xp.double else 1e25
+    x[4] *= 1e-200 if xp.double else 1e-25
+    x[5, -2] = x[5, -1]
+    x[6] = rng.integers(0, 2, shape[1:])
+    x[7, :, 1] = x[7, :, 0] + 0.02 * x[7, :, 1]
+    x[8, -1] = x[8, :-1].mean(0)
+    assert kernel(xp, x, orient=True)[1][:5].all()
+    w = xp(xc.canonical_form, x, nan_policy="propagate")
+    twin = portable(xc.canonical_form, x[:9], nan_policy="propagate")
+    np.testing.assert_allclose(w[:9], twin, rtol=0, atol=20 * xp.floor)
+    np.testing.assert_array_equal(w[9:], xp(xc.canonical_form, clean)[9:])
+    with pytest.raises(ValueError, match="data set 2 at row 3, column 0"):
+        xp(xc.canonical_form, x)
+
+
+def test_binary_data_get_the_same_pivots_as_the_twin(xp, portable):
+    x = np.random.default_rng(3).integers(0, 2, (900, 20, 4)).astype(float)
+    np.testing.assert_allclose(
+        xp(xc.canonical_form, x), portable(xc.canonical_form, x), rtol=0, atol=xp.floor
+    )
+
+
+def test_strided_input(xp):
+    x = np.random.default_rng(4).standard_normal((900, 4, 40))
+    view = xp.array(x).mT[:, ::2, :]
+    found = xp.host(xc.centered_leverage(view))
+    np.testing.assert_allclose(found, leverages(xp.stored(x).mT[:, ::2]), rtol=0, atol=xp.floor)
+
+
+@pytest.mark.parametrize("root", [False, True])
+@pytest.mark.parametrize("shape", [(1, 701, 533, 5), (2, 333, 701, 37), (5000, 9, 13, 3)], ids=str)
+def test_distances_match_their_twin(xp, shape, root):
+    rng = np.random.default_rng(5)
+    sets, n, m, k = shape
+    a, b = rng.standard_normal((sets, n, k)), rng.standard_normal((sets, m, k))
+    b[:, 0] = a[:, 1] + 1e-3
+    arrays = [xp.array(array) for array in (a, b, np.full((sets, n), 1e-4), np.zeros((sets, m)))]
+    be = backend_of(arrays[0])
+    with be.context():
+        fused = xp.host(be.fused_distances(*arrays, root=root))
+        twin = xp.host(summed_differences(be, *arrays, root=root))
+    assert np.all(fused[:, 1, 0] == 0)
+    np.testing.assert_allclose(fused, twin, rtol=8 * xp.eps, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(901, 5), (900, 20, 4)], ids=str)
+def test_distances_are_exactly_symmetric_and_zero_between_equal_rows(xp, shape):
+    x = np.random.default_rng(6).standard_normal(shape)
+    x[..., -1, :] = x[..., 2, :]
+    d = xp(xc.squared_distances, x)
+    np.testing.assert_array_equal(d, d.mT)
+    assert np.all(d[..., 2, -1] == 0)
+    assert np.count_nonzero(d == 0) == d.size // shape[-2] + 2 * d[..., 0, 0].size
