@@ -4,11 +4,12 @@ from typing import Any
 
 from .._backend import Array, Backend, DType, common_backend, tree_map
 from .._core.covariance import Root
-from .._core.parts import Parts, split
-from .._core.tolerances import Tolerance, usable
-from .._inputs.arrays import Received, as_float, receive, working_type
+from .._core.parts import Parts, split, total
+from .._core.tolerances import ROUNDING, Tolerance, precision, usable
+from .._inputs.arrays import Received, as_float, receive, stored_rounding, working_type
 from .._inputs.checks import Index, broadcast_batches, require, tolerance_for
 from .._inputs.covariance import at_index, check_square, read_definite
+from .._inputs.tables import Columns
 
 Ragged = Received | list[Received]
 """One array with an axis for the manifolds, or a list of arrays, one for each."""
@@ -22,7 +23,33 @@ def receive_ragged(value: Any, name: str, core: int) -> Ragged:
         items = [receive(item, f"{name}[{at}]") for at, item in enumerate(value)]
         if all(len(item.shape) <= core for item in items):
             return items
+        if len({item.shape for item in items}) > 1:
+            raise ValueError(
+                f"The entries of `{name}` differ in shape, and have more than {core} axes. A list "
+                "cannot hold batches: pass one array, padded with zeros."
+            )
     return receive(value, name)
+
+
+def receive_tables(value: Any, name: str) -> Received:
+    """Receive an array. A list of tables is stacked, and keeps the names of their columns."""
+    if not (isinstance(value, list | tuple) and any(hasattr(type(v), "columns") for v in value)):
+        return receive(value, name)
+    items = [receive(item, f"{name}[{at}]") for at, item in enumerate(value)]
+    columns = _shared_columns([(f"{name}[{at}]", item) for at, item in enumerate(items)])
+    return receive([total(item.parts) for item in items], name)._replace(columns=columns)
+
+
+def _shared_columns(named: list[tuple[str, Received]]) -> Columns | None:
+    tables = [(name, item.columns) for name, item in named if item.columns is not None]
+    for name, columns in tables:
+        if columns != tables[0][1]:
+            raise ValueError(
+                f"The tables in `{tables[0][0]}` and `{name}` have different columns: "
+                f"{list(tables[0][1])} and {list(columns)}. Give every argument the same "
+                "variables, in the same order."
+            )
+    return tables[0][1] if tables else None
 
 
 class Arguments:
@@ -46,6 +73,16 @@ class Arguments:
 
     def tolerance(self, rtol: Any, *names: str) -> Tolerance:
         return tolerance_for(self.be, self.dtype, rtol, *self.items(*names)).coarsest()
+
+    def columns(self, *names: str) -> Columns | None:
+        """The names of the variables, from those of these arguments that are tables."""
+        return _shared_columns([(name, item) for name in names for item in self.items(name)])
+
+    def rounding(self, name: str, parts: Parts) -> Array:
+        """How far rounding may have moved each entry of argument `name`, held as `parts`."""
+        held = ROUNDING * precision(self.be, parts[0]).eps ** min(len(parts), 2)
+        stored = [level for item in self.items(name) for level in stored_rounding(item)]
+        return max([held, *stored]) * self.be.xp.abs(total(parts))
 
     def stacked(self, name: str, layout: tuple[str, ...], ragged: int) -> Array:
         """An argument of shape ``(..., c, *layout)``; a list is padded along axis `ragged`."""

@@ -1,47 +1,19 @@
 """Ellison's rule: decide in which of several linear manifolds a normal mean lies."""
 
-import math
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
-from .._backend import HOST, Array, Backend, Record, backend_of, common_backend, tree_map
+from .._backend import HOST, Array, Record, backend_of, static
 from .._core import nearest
 from .._core.covariance import Root
 from .._core.manifolds import Manifolds, prepare, solve_constraints
-from .._core.parts import Parts, split, total
+from .._core.parts import Parts, total
 from .._core.tolerances import Tolerance
-from .._inputs.arrays import Received, receive, working_type
-from .._inputs.checks import (
-    Index,
-    NanPolicy,
-    broadcast_batches,
-    check_choice,
-    check_memory,
-    either,
-    flatten_batch,
-    in_data_set,
-    require,
-)
-from .._inputs.rows import mark, move, read_rows
-from .arguments import Arguments, receive_ragged
-
-
-class _Call(NamedTuple):
-    """Rows and manifolds in the library and dtype of the rows, flattened for the core."""
-
-    be: Backend
-    x: Parts
-    manifolds: Manifolds
-    shape: Index  # of a result with one value for each row
-    bad: Array  # of that shape: rows that are not finite, or whose manifolds are invalid
-
-    def flat(self, array: Array) -> Array:
-        """One value for each row, laid out like `x`."""
-        xp = self.be.xp
-        return xp.reshape(xp.broadcast_to(array, self.shape), self.x[0].shape[:-1])
-
-    def finish(self, result: Array, value: float = math.nan) -> Array:
-        tail = result.shape[self.x[0].ndim - 1 :]
-        return mark(self.be, self.be.xp.reshape(result, (*self.shape, *tail)), self.bad, value)
+from .._inputs.arrays import Received, receive
+from .._inputs.checks import Index, NanPolicy, check_choice, either, in_data_set, require
+from .._inputs.rows import mark
+from .._inputs.tables import Columns
+from .arguments import Arguments, receive_ragged, receive_tables
+from .manifold_call import Call, read_call, read_labels
 
 
 class ManifoldClassifier(Record):
@@ -69,6 +41,12 @@ class ManifoldClassifier(Record):
     rtol : float, optional
         Decides which columns are dependent, as in `canonical_form`.
 
+    Attributes
+    ----------
+    columns : tuple or None
+        The names of the variables, if offsets, covariances or constraints came as tables. Later
+        tables are matched to them.
+
     Examples
     --------
     >>> axes = xc.ManifoldClassifier([[[1.0], [0.0]], [[0.0], [1.0]]])
@@ -82,6 +60,7 @@ class ManifoldClassifier(Record):
     _manifolds: Manifolds
     _dims: Array  # (..., c); -1 where the arguments were invalid
     _nested: Array  # (...); see `first_nested`
+    columns: Columns | None = static()
 
     def __init__(
         self,
@@ -109,7 +88,8 @@ class ManifoldClassifier(Record):
                 points = given.shaped("offsets", c, p)
             metric, ignored = _common_arguments(given, c, p)
             bases, points = given.broadcast(bases, "bases"), given.broadcast(points, "offsets")
-            self._prepare(given, bases, points, ignored, metric, tolerance)
+            blur = given.rounding("offsets", points)
+            self._prepare(given, bases, points, blur, ignored, metric, tolerance)
 
     @classmethod
     def from_constraints(
@@ -162,7 +142,7 @@ class ManifoldClassifier(Record):
                         f"manifolds have {rows} rows, and {counts} values."
                     )
             metric, ignored = _common_arguments(given, c, p)
-            bases, points, solvable = solve_constraints(
+            bases, points, blur, solvable = solve_constraints(
                 be,
                 given.broadcast(constraints, "constraints"),
                 given.broadcast(targets, "values"),
@@ -180,7 +160,7 @@ class ManifoldClassifier(Record):
             if empty is not None:
                 given.invalid.append(be.xp.any(empty, axis=-1))
             classifier = cls.__new__(cls)
-            classifier._prepare(given, bases, (points,), ignored, metric, tolerance)
+            classifier._prepare(given, bases, (points,), blur, ignored, metric, tolerance)
         return classifier
 
     def _prepare(
@@ -188,6 +168,7 @@ class ManifoldClassifier(Record):
         given: Arguments,
         bases: Array,
         offsets: Parts,
+        blur: Array,
         nuisance: Array,
         metric: tuple[Root | None, Array | None],
         tolerance: Tolerance,
@@ -195,11 +176,12 @@ class ManifoldClassifier(Record):
         be, own = given.be, "class_covariances" in given.given
         offsets = tuple(part * 1 for part in offsets)  # not a view of the caller's array
         manifolds, dims, nested = prepare(
-            be, bases, offsets, nuisance, *metric, own_covariances=own, tolerance=tolerance
+            be, bases, offsets, blur, nuisance, *metric, own_covariances=own, tolerance=tolerance
         )
         if (invalid := either(*given.invalid)) is not None:
             dims = be.xp.where(invalid[..., None], -1, dims)
-        self._fill(_manifolds=manifolds, _dims=dims, _nested=nested)
+        columns = given.columns("offsets", "constraints", "covariance", "class_covariances")
+        self._fill(_manifolds=manifolds, _dims=dims, _nested=nested, columns=columns)
 
     def __repr__(self) -> str:
         axes = self._manifolds.axes
@@ -220,9 +202,7 @@ class ManifoldClassifier(Record):
 
         They stay accurate far along a manifold, where the expanded square would cancel.
         """
-        call = self._call(x, nan_policy)
-        shape = (*call.shape, self._dims.shape[-1])
-        check_memory(call.be, call.x[0], shape, "The distances", "Use `predict`, or fewer rows.")
+        call = self._call(x, nan_policy, width=self._dims.shape[-1])
         with call.be.context():
             return call.finish(nearest.squared_distances(call.be, call.x, call.manifolds))
 
@@ -256,17 +236,18 @@ class ManifoldClassifier(Record):
     ) -> Array:
         """The estimated means ``(..., n, p)``: each row's nearest point on its manifold.
 
-        `labels` ``(..., n)`` names the manifolds, and is by default ``predict(x)``. A label of
-        -1 gives NaN.
+        `labels` ``(..., n)`` names the manifolds, and is by default ``predict(x)``. A label
+        that names none, such as -1, gives NaN.
         """
         given = None if labels is None else receive(labels, "labels")
-        call = self._call(x, nan_policy, choosing=given is None, labels=given)
-        be, xp, c = call.be, call.be.xp, self._dims.shape[-1]
+        c, p = self._manifolds.axes.shape[-3:-1]
+        call = self._call(x, nan_policy, choosing=given is None, width=p, labels=given)
+        be, xp = call.be, call.be.xp
         with be.context():
             if given is None:
                 labels = nearest.nearest(be, call.x, call.manifolds, likelihood=True)
             else:
-                labels = call.flat(_checked_labels(be, given, c))
+                labels = call.flat(read_labels(be, given, c))
             unknown = (labels < 0) | (labels >= c)
             points = nearest.nearest_points(
                 be, call.x, xp.where(unknown, 0, labels), call.manifolds
@@ -294,46 +275,19 @@ class ManifoldClassifier(Record):
         nan_policy: NanPolicy,
         *,
         choosing: bool = False,
+        width: int = 1,
         labels: Received | None = None,
-    ) -> _Call:
-        given, own = receive(x, "x"), self._manifolds
-        *fitted, _, p, _ = own.axes.shape
-        be = common_backend(x=given.parts, classifier=own.axes, labels=labels and labels.parts)
-        xp, dtype, single = be.xp, working_type(be, given), len(given.shape) == 1
-        if single:
-            given = given._replace(parts=tuple(part[None, :] for part in given.parts))
-        nested = self._refuse_nested() if choosing else None
-        with be.context():
-            parts, bad = read_rows(be, given, "x", dtype, p, nan_policy)
-            batch = broadcast_batches(x=given.shape[:-2], classifier=tuple(fitted))
-            shape = batch if single else (*batch, given.shape[-2])
-            if labels is not None:
-                if not single and labels.shape[-1:] not in ((), (1,), shape[-1:]):
-                    raise ValueError(
-                        f"`labels` must have shape (..., {shape[-1]}), one for each row of `x`; "
-                        f"got {labels.shape}."
-                    )
-                shape = broadcast_batches(x=shape, labels=labels.shape)
-                batch = shape if single else shape[:-1]
-            manifolds = move(be, own, dtype)._replace(offsets=split(be, own.offsets, dtype))
-            if own.screen is not None:
-                screen = manifolds.screen._replace(centre=split(be, own.screen.centre, dtype))
-                manifolds = manifolds._replace(screen=screen)
-            parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
-            if fitted:
-                manifolds = tree_map(
-                    lambda a: flatten_batch(be, a, batch, a.ndim - len(fitted)), manifolds
-                )
-            else:
-                parts = tuple(xp.reshape(part, (math.prod(shape), p)) for part in parts)
-            invalid = either(be.asarray(self._dims)[..., 0] < 0, nested)
-            assert invalid is not None
-            bad = xp.broadcast_to(either(bad, invalid[..., None]), (*batch, given.shape[-2]))
-        return _Call(be, parts, manifolds, shape, xp.reshape(bad, shape))
+    ) -> Call:
+        rows = receive(x, "x", self.columns)
+        with backend_of(self._dims).context():
+            invalid = self._dims[..., 0] < 0, self._refuse_nested() if choosing else None
+        return read_call(rows, self._manifolds, invalid, nan_policy, width=width, labels=labels)
 
 
 def _gather(ragged: dict[str, Any], **others: Any) -> Arguments:
-    given = {name: receive(value, name) for name, value in others.items() if value is not None}
+    given = {
+        name: receive_tables(value, name) for name, value in others.items() if value is not None
+    }
     return Arguments(**ragged, **given)
 
 
@@ -347,20 +301,3 @@ def _common_arguments(given: Arguments, c: int, p: int) -> tuple[Any, Array]:
     metric = given.metric(c, p)
     name = "covariance" if "covariance" in given.given else "class_covariances"
     return given.broadcast(metric, name), given.broadcast(nuisance, "nuisance")
-
-
-def _checked_labels(be: Backend, given: Received, c: int) -> Array:
-    labels = given.parts[0]
-    source = backend_of(labels)
-    if not source.xp.isdtype(labels.dtype, "integral"):
-        raise TypeError(f"`labels` must be integers, as `predict` gives; got dtype {labels.dtype}.")
-    labels = source.xp.astype(labels, source.arange(0).dtype)
-    require(
-        source,
-        (labels < -1) | (labels >= c),
-        lambda at: (
-            f"`labels` holds {int(source.to_numpy(labels)[at])}, and there are {c} "
-            f"manifolds. Use 0 to {c - 1}, or -1 for none."
-        ),
-    )
-    return be.asarray(labels)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._backend import Array, Backend, staged, tree_map
 from .covariance import Root
 from .factor import orthonormal
-from .parts import Parts, difference, total
+from .parts import Parts, difference
 from .tolerances import ROUNDING, Tolerance, precision
 
 _KEEP_ALL = Tolerance(0.0)
@@ -38,6 +38,7 @@ def prepare(
     be: Backend,
     bases: Array,
     offsets: Parts,
+    blur: Array,
     nuisance: Array,
     root: Root | None,
     spread: Array | None,
@@ -47,8 +48,9 @@ def prepare(
 ) -> tuple[Manifolds, Array, Array]:
     """The manifolds, their dimensions ``(..., c)`` and the code of `first_nested` ``(...)``.
 
-    `bases` is ``(..., c, p, r)`` and `nuisance` ``(..., p, q)``. `root` and the standard deviations
-    `spread` have an axis of length 1 or c for the manifolds.
+    `bases` is ``(..., c, p, r)`` and `nuisance` ``(..., p, q)``. `blur` is the rounding of the
+    offsets. `root` and the standard deviations `spread` have an axis of length 1 or c for the
+    manifolds.
     """
     xp = be.xp
     *batch, c, p, _ = bases.shape
@@ -63,7 +65,7 @@ def prepare(
         return manifolds, dims, be.full(tuple(batch), -1)
     _, ignored, _ = _orthonormalise(be, nuisance[..., None, :, :], root, spread, tolerance)
     screen = _screen(be, *be.constant((offsets, whiten, axes, ignored)))
-    nested = first_nested(be, *be.constant((spans, offsets, spread)), tolerance=tolerance)
+    nested = first_nested(be, *be.constant((spans, offsets, blur, spread)), tolerance=tolerance)
     return Manifolds(offsets, whiten, axes, directions, None, screen), dims, nested
 
 
@@ -114,25 +116,32 @@ def of_manifold(be: Backend, array: Array, index: int, axis: int) -> Array:
 
 @staged
 def first_nested(
-    be: Backend, spans: Array, offsets: Parts, spread: Array | None, *, tolerance: Tolerance
+    be: Backend,
+    spans: Array,
+    offsets: Parts,
+    blur: Array,
+    spread: Array | None,
+    *,
+    tolerance: Tolerance,
 ) -> Array:
     """``i * c + j`` for the first manifold i that lies inside another, j; or -1."""
     xp = be.xp
     *batch, c, _, _ = spans.shape
     unit = 1.0 if spread is None else spread[..., 0, :, :]
-    rounding = max(ROUNDING * precision(be, spans).eps, *tolerance.stored)
-    allowed = max(rounding, tolerance.rtol)
-    size = xp.max(xp.abs(total(offsets)) / unit, axis=-1)
+    allowed = max(ROUNDING * precision(be, spans).eps, *tolerance.stored, tolerance.rtol)
 
     def inside(j: int) -> Array:
         outer = of_manifold(be, spans, j, -3)
         leak = off_axes(spans.mT, outer[..., None, :, :])
         origin = tree_map(lambda part: of_manifold(be, part, j, -2)[..., None, :], offsets)
         gap = difference(be, offsets, origin) / unit
-        slack = allowed * xp.max(xp.abs(gap), axis=-1) + rounding * (size + size[..., j][..., None])
+        # Each variable answers for its own rounding, so that a large one hides no gap in another.
+        moved = xp.where(gap == 0, 0.0, blur + of_manifold(be, blur, j, -2)[..., None, :]) / unit
+        slack = moved + (moved @ xp.abs(outer)) @ xp.abs(outer).mT
+        slack = slack + allowed * xp.max(xp.abs(gap), axis=-1, keepdims=True)
         return (
             xp.all(xp.abs(leak) <= allowed, axis=(-2, -1))
-            & (xp.max(xp.abs(off_axes(gap, outer)), axis=-1) <= slack)
+            & xp.all(xp.abs(off_axes(gap, outer)) <= slack, axis=-1)
             & (be.arange(c) != j)
         )
 
@@ -142,8 +151,8 @@ def first_nested(
 
 def solve_constraints(
     be: Backend, constraints: Array, values: Array, spread: Array | None, tolerance: Tolerance
-) -> tuple[Array, Array, Array]:
-    """Bases and offsets for ``constraints @ mean = values``, and flags ``(..., c)`` for solvable.
+) -> tuple[Array, Array, Array, Array]:
+    """Solve ``constraints @ mean = values``: bases, offsets, their rounding, and flags if solved.
 
     `constraints` is ``(..., c, m, p)``, `values` ``(..., c, m)`` and `spread` ``(..., ·, 1, p)``.
     """
@@ -152,6 +161,8 @@ def solve_constraints(
     rough, first, rank = orthonormal(be, scaled.mT, tolerance)
     normals, second, _ = orthonormal(be, rough, _KEEP_ALL)
     point = values[..., None, :] @ first @ second @ normals.mT
+    # One refinement leaves a residual of the size of rounding, however ill conditioned the rows.
+    point = point + (values[..., None, :] - point @ scaled.mT) @ first @ second @ normals.mT
 
     # Projecting a fixed basis of the complement makes it follow the constraints smoothly.
     fixed = be.constant(normals)
@@ -165,6 +176,8 @@ def solve_constraints(
     miss = xp.abs((point @ scaled.mT)[..., 0, :] - values)
     size = xp.sum(xp.abs(scaled), axis=-1) * xp.max(xp.abs(point), axis=-1) + xp.abs(values)
     solvable = xp.all(miss <= max(tolerance.rtol, precision(be, point).eps ** 0.5) * size, axis=-1)
+    largest = xp.max(xp.abs(point), axis=-1, keepdims=True)
+    blur = xp.broadcast_to(max(tolerance.rtol, *tolerance.stored) * largest, point.shape)
     if spread is not None:
-        free, point = free * spread, point * spread
-    return free.mT, point[..., 0, :], solvable
+        free, point, blur = free * spread, point * spread, blur * spread
+    return free.mT, point[..., 0, :], blur[..., 0, :], solvable
