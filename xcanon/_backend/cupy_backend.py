@@ -61,7 +61,7 @@ class CupyBackend(Backend):
         n, p = matrix.shape[-2:]
         if matrix.size > n * p * min(n, p):
             return elimination.triangle(self, matrix)
-        return self.xp.linalg.qr(matrix, mode="r")
+        return super().triangle(matrix)
 
     def fused_basis(
         self, x: Array, limits: Limits, *, orient: bool, gain: float
