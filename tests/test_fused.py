@@ -11,7 +11,8 @@ from xcanon._core.tolerances import Tolerance, limits
 pytestmark = pytest.mark.only("numpy", "cupy")
 
 SHAPES = [(900, 20, 4), (4001, 17, 1), (203, 50, 7), (70, 100, 16), (37, 61, 32), (19, 1100, 5)]
-SHAPES += [(1, 70_001, 3), (2, 9_000, 32)]
+SHAPES += [(1, 50, 4), (5, 40, 16)]
+LONG = [(1, 200_001, 3), (2, 9_001, 32), (1, 80_003, 19), (3, 700_001, 1)]
 
 
 def kernel(xp, x, orient):
@@ -31,8 +32,8 @@ def portable(xp, monkeypatch):
     def call(*arguments, **options):
         with monkeypatch.context() as patch:
             kind = type(backend_of(xp.array(0.0)))
-            patch.setattr(kind, "fused_basis", lambda *_, **__: None)
-            patch.setattr(kind, "fused_distances", lambda *_, **__: None)
+            for name in ("basis", "moments", "apply", "distances"):
+                patch.setattr(kind, f"fused_{name}", lambda *_, **__: None)
             return xp(*arguments, **options)
 
     return call
@@ -77,7 +78,27 @@ def test_second_pass_keeps_the_promise(xp, shape):
     assert np.all(np.abs(np.sum(z * z, -1) - expected).max(1) <= promise * expected.max(1))
 
 
-@pytest.mark.parametrize("shape", [(900, 20, 4), (19, 1100, 5)], ids=str)
+@pytest.mark.parametrize("least", [1, 0.01])
+@pytest.mark.parametrize("shape", LONG, ids=str)
+def test_long_data_sets_match_the_twin(xp, portable, shape, least):
+    rng = np.random.default_rng(7)
+    p = shape[2]
+    mixing = (
+        np.logspace(0, np.log10(least), p)[:, None] * np.linalg.qr(rng.standard_normal((p, p)))[0]
+    )
+    x = xp.stored(rng.standard_normal(shape) @ mixing + 3)
+    twin = portable(xc.whiten, x)
+    promise = max(xp.floor, 20 * xp.eps / least)
+    np.testing.assert_allclose(xp(xc.whiten, x), twin, rtol=0, atol=promise * np.abs(twin).max())
+    w, expected = xp(xc.canonical_form, x).astype(float), leverages(x)
+    assert np.abs(w.mT @ w - np.eye(p)).max() <= promise
+    assert np.abs(np.sum(w * w, -1) - expected).max() <= promise * expected.max()
+    last = w[:, : -p - 1 : -1] / np.abs(w).max()
+    assert np.abs(np.triu(last, 1)).max() <= promise
+    assert np.all(np.diagonal(last, axis1=1, axis2=2) > 0)
+
+
+@pytest.mark.parametrize("shape", [(900, 20, 4), (19, 1100, 5), (12, 20, 4)], ids=str)
 def test_hard_data_sets_are_repaired_and_touch_no_other(xp, portable, shape):
     rng = np.random.default_rng(2)
     clean = rng.standard_normal(shape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .draws import Draws
 from .numpy_backend import NumpyBackend
-from .portable import Backend, Limits
+from .portable import Backend, Limits, RowMap
 from .records import Record, register_records, static
 from .trees import Array, DType, Tree, leaves, tree_map
 
@@ -21,6 +21,7 @@ __all__ = [
     "Draws",
     "Limits",
     "Record",
+    "RowMap",
     "Tree",
     "backend_of",
     "common_backend",

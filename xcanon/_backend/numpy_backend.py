@@ -1,14 +1,19 @@
 """NumPy: blocks that stay in cache, threads, and Numba kernels for large inputs."""
 
-import threading
+import importlib.util
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.linalg import _umath_linalg as lapack
 
-from .portable import Backend
-from .threads import run_tasks
-from .trees import Array, Tree, leaves, tree_map
+from . import small
+from .portable import Backend, Limits, RowMap
+from .threads import borrowed_threads, map_and_join
+from .trees import Array, Tree
+
+_WORTH_A_KERNEL = 2**16
+"""Smaller jobs take about a millisecond without Numba, and so never wait for it to load."""
 
 
 class NumpyBackend(Backend):
@@ -16,6 +21,7 @@ class NumpyBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__(np, "cpu")
+        self.has_numba = importlib.util.find_spec("numba") is not None
 
     def to_numpy(self, array: Array) -> Array:
         return np.asarray(array)
@@ -35,32 +41,11 @@ class NumpyBackend(Backend):
         blocks = self._blocks(arrays, axis, cost, at_least)
         if len(blocks) <= 1:
             return function(*arrays)
-        # Each result is copied into place while it is still in cache. The last block may be short,
-        # so it sets the total length, with whichever full block finishes first.
-        last = function(*blocks.pop())
-        before = (slice(None),) * axis
-        lock = threading.Lock()
-        joined = None
-
-        def allocate(full: Array, short: Array) -> Array:
-            start = full.shape[axis] * len(blocks)
-            shape = (*full.shape[:axis], start + short.shape[axis], *full.shape[axis + 1 :])
-            whole = np.empty(shape, full.dtype)
-            whole[(*before, slice(start, None))] = short
-            return whole
-
-        def run_block(index: int) -> None:
-            nonlocal joined
-            result = function(*blocks[index])
-            with lock:
-                if joined is None:
-                    joined = tree_map(allocate, result, last)
-            for whole, part in zip(leaves(joined), leaves(result), strict=True):
-                size = part.shape[axis]
-                whole[(*before, slice(index * size, (index + 1) * size))] = part
-
-        run_tasks(run_block, len(blocks))
-        return joined
+        # Freeing one large array teaches glibc to keep the blocks' temporaries, instead of
+        # returning their pages to the system after each block.
+        np.empty(2**24, np.uint8)
+        with borrowed_threads():
+            return map_and_join(function, blocks, axis)
 
     def _gather(self, array: Array, chosen: Array) -> Array:
         return array[chosen]
@@ -84,3 +69,38 @@ class NumpyBackend(Backend):
 
     def triangle(self, matrix: Array) -> Array:
         return np.linalg.qr(matrix, mode="r")
+
+    def _kernels(self, work: int, p: int = 0) -> Any:
+        """The Numba kernels, if they are installed and this job is one for them."""
+        # With more variables than this, BLAS's products are the faster.
+        if not self.has_numba or work < _WORTH_A_KERNEL or p > 48:
+            return None
+        from . import numba
+
+        return numba
+
+    def _row_kernels(self, x: Array, row_map: RowMap) -> Any:
+        *batch, n, p = x.shape
+        square = row_map.matrix is None or row_map.matrix.shape[-1] == p
+        # A single pass must be long to repay the threads and the spreading of its matrix.
+        return self._kernels(x.size // 8, p) if len(batch) == 1 and n >= 512 and square else None
+
+    def fused_basis(
+        self, x: Array, limits: Limits, *, orient: bool, gain: float
+    ) -> tuple[Array, Array] | None:
+        kernels = small if x.size <= small.MOST_NUMBERS else self._kernels(x.size, x.shape[-1])
+        return kernels and kernels.basis(x, limits, orient=orient, gain=gain)
+
+    def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
+        kernels = self._row_kernels(x, row_map)
+        return kernels and kernels.moments(x, row_map)
+
+    def fused_apply(self, x: Array, row_map: RowMap) -> Array | None:
+        kernels = self._row_kernels(x, row_map)
+        return kernels and kernels.apply(x, row_map)
+
+    def fused_distances(
+        self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
+    ) -> Array | None:
+        kernels = self._kernels(a.size * b.shape[1] // 16)
+        return kernels and kernels.distances(a, b, slack_a, slack_b, root=root)

@@ -23,6 +23,15 @@ class Limits(NamedTuple):
     tie_cap: float  # no row is a tie whose residual exceeds tie_cap / sqrt(n)
 
 
+class RowMap(NamedTuple):
+    """Takes rows x to ``((x - shift) * scale - mean) @ matrix``. None leaves a step out."""
+
+    shift: Array
+    scale: Array | None = None
+    mean: Array | None = None
+    matrix: Array | None = None
+
+
 class Backend:
     """One array library on one device. Subclasses override what their library does better.
 
@@ -264,6 +273,14 @@ class Backend:
         The basis is W if `orient`, and otherwise triangular in the variables; it comes multiplied
         by `gain`. Equal rows get equal bits. The basis of a doubtful data set is meaningless.
         """
+        return None
+
+    def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
+        """The column sums ``(b, 1, p)`` and the Gram matrix of the mapped rows."""
+        return None
+
+    def fused_apply(self, x: Array, row_map: RowMap) -> Array | None:
+        """The mapped rows."""
         return None
 
     def fused_distances(

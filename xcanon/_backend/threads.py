@@ -9,7 +9,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
+
+from .trees import Array, Tree, leaves, tree_map
 
 _in_worker = contextvars.ContextVar("in_worker", default=False)
 
@@ -45,7 +48,8 @@ class _BlasLoan:
                     self._limiter.restore_original_limits()
 
 
-_loan = _BlasLoan()
+borrowed_threads = _BlasLoan().threads
+"""Within this context BLAS wakes no thread, which would spin on a core long after its job."""
 
 
 def run_tasks(task: Callable[[int], None], count: int) -> None:
@@ -65,7 +69,7 @@ def run_tasks(task: Callable[[int], None], count: int) -> None:
             for _ in pending:  # after an error or an interrupt, leave the others nothing to do
                 pass
 
-    with _loan.threads() as threads, ThreadPoolExecutor(threads) as pool:
+    with borrowed_threads() as threads, ThreadPoolExecutor(threads) as pool:
         # Each thread gets a copy of the context, which holds NumPy's error state.
         others = [
             pool.submit(contextvars.copy_context().run, work)
@@ -74,3 +78,38 @@ def run_tasks(task: Callable[[int], None], count: int) -> None:
         contextvars.copy_context().run(work)
         for other in others:
             other.result()
+
+
+def map_and_join(function: Callable[..., Tree], blocks: list[Tree], axis: int) -> Tree:
+    """Join ``function(*block)`` along `axis`. All results but the last have one shape."""
+    if len(blocks) <= 8:
+        results: dict[int, Tree] = {}
+        run_tasks(lambda index: results.update({index: function(*blocks[index])}), len(blocks))
+        ordered = [results[index] for index in range(len(blocks))]
+        return tree_map(lambda *parts: np.concatenate(parts, axis=axis), *ordered)
+
+    # Each result is copied into place while it is still in cache, and none is kept.
+    count, before = len(blocks) - 1, (slice(None),) * axis
+    last, joined, lock = function(*blocks[count]), None, threading.Lock()
+
+    def allocate(full: Array, short: Array) -> Array:
+        start = full.shape[axis] * count
+        shape = (*full.shape[:axis], start + short.shape[axis], *full.shape[axis + 1 :])
+        whole = np.empty(shape, full.dtype)
+        whole[(*before, slice(start, None))] = short
+        return whole
+
+    def run_blocks(task: int) -> None:
+        nonlocal joined
+        for index in range(task * run, min((task + 1) * run, count)):
+            result = function(*blocks[index])
+            with lock:
+                joined = tree_map(allocate, result, last) if joined is None else joined
+            for whole, part in zip(leaves(joined), leaves(result), strict=True):
+                size = part.shape[axis]
+                whole[(*before, slice(index * size, (index + 1) * size))] = part
+
+    # Threads take runs of blocks, so that they seldom wait for the same fresh page.
+    run = min(16, max(1, count // 16))
+    run_tasks(run_blocks, -(-count // run))
+    return joined

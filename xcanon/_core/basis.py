@@ -70,7 +70,7 @@ def _in_blocks(
             be, x, weights, ridge, tolerance=tolerance, by_variable=follow == "variables"
         )
         if follow == "variables":
-            z = be.with_derivative_of(_stepwise, _stepwise_from_pivots, x, frame, gain=gain)
+            z = stepwise_basis(be, x, frame, gain)
         elif follow == "rows":
             rotation = orientation(be, x, weights, frame, tolerance=tolerance)
             z = apply(be, x, frame, frame.transform @ rotation * gain)
@@ -79,7 +79,7 @@ def _in_blocks(
         return Basis(z, frame.rank, blur(be, be.constant(frame)) if with_blur else None)
 
     b, n, p = x.shape
-    if b < 8:  # few data sets share the threads better by rows
+    if b < 8 or n * p > be.block_size // 2:  # then the threads are better shared by rows
         return portable(x, weights)
     # A block of data sets passes through many small steps, so it should be a large one.
     return be.map_blocks(portable, (x, weights), cost=n * p // 4)
@@ -90,6 +90,11 @@ def place(z: Array, frame: Frame) -> Array:
     assert frame.relations is not None
     placement = frame.relations.placement
     return z if placement is None else z @ placement.mT
+
+
+def stepwise_basis(be: Backend, x: Array, frame: Frame, gain: float = 1.0) -> Array:
+    """What each variable adds to those before it, ``(b, n, p)``, for a frame that follows them."""
+    return be.with_derivative_of(_stepwise, _stepwise_from_pivots, x, frame, gain=gain)
 
 
 def _stepwise(be: Backend, x: Array, frame: Frame, *, gain: float) -> Tree:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._backend import Array, Backend, Tree, staged
+from .._backend import Array, Backend, RowMap, Tree, staged
 from .careful import careful_frame
 from .frame import Frame, amplification, centred, uncentred_length, with_full_rank_relations
 from .moments import gram_of, guess_mean, or_ones, sum_products, total_weight, weigh
@@ -103,7 +103,8 @@ def _first_pass(
         y = x - shift
         return [(or_ones(be, weights, y), y), (weigh(y, weights), y)]
 
-    total, raw = sum_products(be, factors, x, weights)
+    fused = be.fused_moments(x, RowMap(shift)) if weights is None else None
+    total, raw = fused or sum_products(be, factors, x, weights)
     mean = total / count if centre else xp.zeros_like(total)
     gram = raw - total.mT * mean
     raw_squares = xp.linalg.diagonal(raw)[:, None, :]
@@ -132,7 +133,11 @@ def _second_pass(
     tolerance: Tolerance,
 ) -> tuple[Frame, Array]:
     """Factor the nearly orthonormal result of the first pass; flags for the doubtful."""
-    gram = gram_of(be, lambda x: centred(be, x, frame) @ frame.transform, x, weights)
+    row_map = RowMap(frame.shift, None, frame.mean, frame.transform)
+    if weights is None and (fused := be.fused_moments(x, row_map)):
+        gram = fused[1]
+    else:
+        gram = gram_of(be, lambda x: centred(be, x, frame) @ frame.transform, x, weights)
     if ridge is not None:
         scaled = frame.length.mT * frame.transform
         gram = gram + ridge * (scaled.mT @ scaled)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, staged
+from .._backend import Array, Backend, RowMap, staged
 from .moments import over_rows
 from .tolerances import ROUNDING, precision
 
@@ -72,7 +72,8 @@ def blur(be: Backend, frame: Frame) -> Array:
 @staged
 def apply(be: Backend, x: Array, frame: Frame, matrix: Array) -> Array:
     """``y @ matrix`` for the rows of `x`."""
-    return over_rows(be, lambda x: centred(be, x, frame) @ matrix, x)
+    fused = be.fused_apply(x, RowMap(frame.shift, frame.scale, frame.mean, matrix))
+    return over_rows(be, lambda x: centred(be, x, frame) @ matrix, x) if fused is None else fused
 
 
 def with_full_rank_relations(be: Backend, frame: Frame) -> Frame:

@@ -1,5 +1,6 @@
 """Passes over the rows of data sets, in blocks, with sums that stay accurate for any n."""
 
+import math
 from collections.abc import Callable
 
 from .._backend import Array, Backend, Tree, tree_map
@@ -18,12 +19,8 @@ def over_rows(be: Backend, function: Callable[..., Tree], x: Array, *others: Tre
     *batch, n, p = x.shape
     if n <= 1024:
         return function(x, *others)
-    cost = p
-    for size in batch:
-        cost *= size
-    return be.map_blocks(
-        function, (x, *others), axis=len(batch), cost=cost, at_least=_run_length(p)
-    )
+    cost, least = math.prod(batch) * p, _run_length(p)
+    return be.map_blocks(function, (x, *others), axis=len(batch), cost=cost, at_least=least)
 
 
 def _tree_sum(be: Backend, terms: Array) -> Array:

@@ -60,6 +60,7 @@ class DataSets:
     nan_policy: NanPolicy
     omitted: Array | None = None  # (b, n)
     invalid: Array | None = None  # (b,): data sets whose results are NaN
+    name: str = "x"  # of the argument, for messages
 
     @property
     def count(self) -> Array:
@@ -83,7 +84,7 @@ class DataSets:
         be = self.be
         if rank is not None and be.any(rank < 0) is not False:
             if self.nan_policy == "raise" and not be.is_lazy(rank):
-                _require_finite(be, self.unflatten(self.x), None, self.columns)
+                _require_finite(self, self.x, None)
             self.invalid = either(self.invalid, rank < 0)
         if saturation and self.ridge is None:
             self._warn_if_saturated(rank)
@@ -100,8 +101,8 @@ class DataSets:
         saturated = saturated & (self.count[:, 0, 0] < xp.astype(rows, self.x.dtype) + 0.5)
         if be.any(saturated if self.invalid is None else saturated & ~self.invalid):
             warn(
-                "`x` has rank n - 1, where every data set has the same form: the result says "
-                "nothing about the data. Use more rows, fewer variables, or a `ridge`.",
+                f"`{self.name}` has rank n - 1, where every data set has the same form: the result "
+                "says nothing about the data. Use more rows, fewer variables, or a `ridge`.",
                 SaturatedWarning,
             )
 
@@ -111,7 +112,9 @@ class DataSets:
         count = self.count
         if self.weights is None:
             if self.x.shape[1] == 1:
-                raise ValueError("`x` has 1 row, and a variance needs at least 2. Add rows.")
+                raise ValueError(
+                    f"`{self.name}` has 1 row, and a variance needs at least 2. Add rows."
+                )
             return count - 1
         # Weights that were scaled to sum to 1 do so only up to rounding.
         few = count[:, 0, 0] <= 1 + 16 * precision(be, count).eps
@@ -167,26 +170,29 @@ def read_data(
     ridge: Any = 0.0,
     beside: dict[str, Tree] | None = None,
     fitted: bool = True,
+    name: str = "x",
 ) -> DataSets:
     """Check the arguments of a fit. `beside` names the call's other arrays, to find its library.
 
     Unless the data will be `fitted` and then settled, they are searched for bad values here.
     """
     check_nan_policy(nan_policy)
-    data = x if isinstance(x, Received) else receive(x, "x")
-    check_rows(data, "x")
+    data = x if isinstance(x, Received) else receive(x, name)
+    check_rows(data, name)
     batch, (n, p) = data.shape[:-2], data.shape[-2:]
     if n == 0 or p == 0:
-        raise ValueError(f"`x` needs at least one row and one column; got shape {data.shape}.")
+        raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
     given = None if weights is None else receive(weights, "weights")
-    be = common_backend(x=data.parts, weights=given and given.parts, ridge=ridge, **beside or {})
+    arrays = {name: data.parts, "weights": given and given.parts, "ridge": ridge}
+    be = common_backend(**arrays, **beside or {})
     dtype = working_type(be, data)
     if given is not None:
         if given.shape[-1:] != (n,):
             raise ValueError(
-                f"`weights` must have shape (..., {n}), one for each row of `x`; got {given.shape}."
+                f"`weights` must have shape (..., {n}), one for each row of `{name}`; "
+                f"got {given.shape}."
             )
-        batch = broadcast_batches(x=batch, weights=given.shape[:-1])
+        batch = broadcast_batches(**{name: batch}, weights=given.shape[:-1])
     least = float(be.xp.finfo(dtype).eps) ** 0.6 if fitted and is_wide(n, p) else 0.0
     ridge, bad_ridge = check_ridge(be, ridge, dtype, least)
     tolerance = tolerance_for(be, dtype, rtol, data)
@@ -194,6 +200,7 @@ def read_data(
     with be.context():
         parts = tuple(flatten_batch(be, part, batch, 2) for part in split(be, data.parts, dtype))
         sets = DataSets(be, parts[0], None, ridge, tolerance, batch, (), data.columns, nan_policy)
+        sets.name = name
         if bad_ridge is not None:
             sets.invalid = be.xp.broadcast_to(bad_ridge, parts[0].shape[:1])
         if given is not None:
@@ -207,12 +214,13 @@ def read_data(
     return sets
 
 
-def _require_finite(be: Backend, x: Array, present: Array | None, columns: Columns | None) -> None:
+def _require_finite(sets: DataSets, x: Array, present: Array | None) -> None:
+    be, x = sets.be, sets.unflatten(x)
     bad = ~usable(be, x)
     require(
         be,
-        bad if present is None else bad & present,
-        lambda at: not_finite(be, x, at, "x", columns),
+        bad if present is None else bad & sets.unflatten(present),
+        lambda at: not_finite(be, x, at, sets.name, sets.columns),
     )
 
 
@@ -242,7 +250,7 @@ def _screen(sets: DataSets, parts: Parts) -> Parts:
 
     found = be.any(bad)
     if found and sets.nan_policy == "raise":
-        _require_finite(be, sets.unflatten(parts[0]), sets.unflatten(bad), sets.columns)
+        _require_finite(sets, parts[0], bad)
     if found is not False and sets.nan_policy == "omit":
         sets.omitted = bad[:, :, 0]
         if weights is None:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend, DType, Tree, backend_of, tree_map
+from .._core.moments import over_rows
 from .._core.parts import Parts, split
 from .arrays import Received
 from .checks import NanPolicy, check_nan_policy, not_finite, require
@@ -27,7 +28,8 @@ def read_rows(
     xp, parts = be.xp, split(be, rows.parts, dtype)
     x = be.constant(parts[0])
     # A row's mean cannot overflow, and takes one pass with no array of flags.
-    bad = ~xp.isfinite(x @ be.full((p,), 0.5 / max(p, 1), dtype))
+    share = be.full((p,), 0.5 / max(p, 1), dtype)
+    bad = ~xp.isfinite(over_rows(be, lambda x: x @ share, x))
     found = be.any(bad)
     if found is False:
         return Rows(parts, None)

@@ -1,0 +1,128 @@
+"""Shares work among threads for the Numba kernels in this folder."""
+
+import math
+from itertools import pairwise, product
+
+import numpy as np
+
+from ..portable import Limits, RowMap
+from ..threads import run_tasks
+from ..trees import Array, DType
+from . import basis as kernels
+from . import passes
+from .distances import between
+from .lanes import LINE
+
+_TASK = 2**19
+"""Numbers in one thread's task: a few huge pages, so that two threads seldom wait for one."""
+
+
+def _vectors(rows: int, columns: int, dtype: DType) -> Array:
+    """A matrix of zero vectors, each on a cache line of its own."""
+    raw = np.zeros((rows * columns + 1) * LINE, np.uint8)
+    start = -raw.ctypes.data % LINE
+    return raw[start : start - LINE].view(dtype).reshape(rows, columns, -1)
+
+
+def _padded(p: int) -> int:
+    """Columns for p variables: whole fours, and one more so that rows spread over the cache."""
+    return 4 * math.ceil(p / 4) + 1
+
+
+def _spans(length: int, cost: int, at_least: int) -> list[slice]:
+    """Equal shares of an axis, none shorter than `at_least` unless the axis is."""
+    count = max(1, min(max(2, length * cost // _TASK), length // at_least))
+    return [slice(*ends) for ends in pairwise(length * at // count for at in range(count + 1))]
+
+
+def _read_only(array: Array) -> Array:
+    """One layout for every input, so that a kernel is compiled once."""
+    view = np.require(array, requirements="CA").view()
+    view.flags.writeable = False
+    return view
+
+
+def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array, Array] | None:
+    """`Backend.fused_basis`."""
+    sets, n, p = x.shape
+    lanes, padded = LINE // x.itemsize, _padded(p)
+    if sets < lanes or n * p > 2**15:
+        return None
+    flat = x.reshape(sets, n * p)
+    out, doubtful = np.empty(flat.shape, x.dtype), np.empty(sets, bool)
+    spans = _spans(sets, n * p, lanes)
+
+    def task(index: int) -> None:
+        span = spans[index]
+        work = [_vectors(rows, padded, x.dtype) for rows in (n, n, p + 1, p, 8, 2)]
+        arrays = _read_only(flat[span]), out[span], doubtful[span]
+        kernels.short_sets(*arrays, p, limits, orient, float(gain), *work)
+
+    run_tasks(task, len(spans))
+    return out.reshape(x.shape), doubtful
+
+
+def _packed(x: Array, row_map: RowMap) -> Array:
+    """The `maps` that the passes take."""
+    sets, _, p = x.shape
+    maps = np.zeros((sets, 3 + p, p), x.dtype)
+    shift, scale, mean, matrix = row_map
+    maps[:, :1], maps[:, 1:2] = shift, 1 if scale is None else scale
+    if matrix is not None:
+        maps[:, 2:3], maps[:, 3:] = mean, matrix
+    return maps
+
+
+def moments(x: Array, row_map: RowMap) -> tuple[Array, Array]:
+    """`Backend.fused_moments`."""
+    sets, n, p = x.shape
+    maps, mapped, spans = (
+        _packed(x, row_map),
+        row_map.matrix is not None,
+        _spans(n, p, _TASK // 4 // p),
+    )
+    shares = list(product(_spans(sets, n * p, 1), enumerate(spans)))
+    sums = np.zeros((len(spans), sets, p + 1, p))
+    tile = max(16, 256 // _padded(p))
+
+    def task(index: int) -> None:
+        own, (at, rows) = shares[index]
+        work = [_vectors(size, _padded(p), x.dtype) for size in (tile, tile, p + 1, p, 8)]
+        data = _read_only(x[own, rows])
+        passes.sum_moments(data, maps[own], mapped, sums[at, own], *work)
+
+    run_tasks(task, len(shares))
+    total = sums.sum(axis=0).astype(x.dtype)
+    return total[:, p:], total[:, :p] + np.tril(total[:, :p], -1).mT
+
+
+def apply(x: Array, row_map: RowMap) -> Array:
+    """`Backend.fused_apply`."""
+    sets, n, p = x.shape
+    maps, out = _packed(x, row_map), np.empty(x.shape, x.dtype)
+    shares = list(product(_spans(sets, n * p, 1), _spans(n, p, _TASK // 4 // p)))
+
+    def task(index: int) -> None:
+        own, rows = shares[index]
+        work = _vectors(math.ceil(p * x.itemsize / LINE), p, x.dtype), np.empty((4, p), x.dtype)
+        passes.apply(_read_only(x[own, rows]), maps[own], rows.start, out[own], *work)
+
+    run_tasks(task, len(shares))
+    return out
+
+
+def distances(a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool) -> Array:
+    """`Backend.fused_distances`."""
+    (sets, n, k), m = a.shape, b.shape[1]
+    arrays = [_read_only(array) for array in (a, b, slack_a, slack_b)]
+    out = np.empty((sets, n, m), a.dtype)
+    shares = list(product(_spans(sets, n * m, 1), _spans(n, m, 64)))
+    vectors = min(math.ceil(m * a.itemsize / LINE), max(1, 2**12 // (k + 1)))
+
+    def task(index: int) -> None:
+        span, rows = shares[index]
+        panel = _vectors(vectors, k + 1, a.dtype)
+        between(*(array[span] for array in arrays), root, out[span], rows.start, rows.stop, panel)
+
+    run_tasks(task, len(shares))
+    return out

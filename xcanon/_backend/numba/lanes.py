@@ -1,0 +1,186 @@
+"""A SIMD vector type for Numba, whose own vectoriser cannot keep sums in registers.
+
+A vector is one cache line of floats. LLVM maps it to whatever registers the processor has.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LINE = 64
+"""Bytes in a vector."""
+
+_INT = ir.IntType(32)
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        self.count = LINE * 8 // dtype.bitwidth
+        super().__init__(f"Lanes({dtype})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        scalar = manager.lookup(kind.dtype).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(scalar, kind.count))
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, *index: Any) -> Any:
+    """Of an array's entry. Missing indices are 0, and none is checked."""
+    zeros = [context.get_constant(types.intp, 0)] * (kind.ndim - len(index))
+    array = context.make_array(kind)(context, builder, array)
+    return cgutils.get_item_pointer(context, builder, kind, array, [*index, *zeros])
+
+
+def _vector_address(context: Any, builder: Any, kind: Any, *place: Any) -> Any:
+    vector = context.get_value_type(Lanes(kind.dtype))
+    return builder.bitcast(_address(context, builder, kind, *place), vector.as_pointer())
+
+
+@intrinsic
+def load(typing: Any, array: Any, i: Any, j: Any) -> Any:
+    """The vector that starts at ``array[i, j]``."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_vector_address(context, builder, array, *values), align=1)
+
+    return Lanes(array.dtype)(array, types.intp, types.intp), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, i: Any, j: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[3], _vector_address(context, builder, array, *values[:3]), align=1)
+
+    return types.void(array, types.intp, types.intp, vector), emit
+
+
+@intrinsic
+def store_first(typing: Any, array: Any, i: Any, j: Any, vector: Any, count: Any) -> Any:
+    """Store no more than the first `count` lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        *place, lanes, wanted = values
+        with builder.if_else(builder.icmp_signed(">=", wanted, wanted.type(vector.count))) as cases:
+            with cases[0]:
+                builder.store(lanes, _vector_address(context, builder, array, *place), align=1)
+            with cases[1]:
+                start = _address(context, builder, array, *place)
+                for lane in range(vector.count - 1):
+                    with builder.if_then(builder.icmp_signed(">", wanted, wanted.type(lane))):
+                        value = builder.extract_element(lanes, _INT(lane))
+                        builder.store(value, builder.gep(start, [_INT(lane)]))
+
+    return types.void(array, types.intp, types.intp, vector, types.intp), emit
+
+
+def _column(context: Any, builder: Any, kind: Any, array: Any, i: Any, j: Any) -> list[Any]:
+    rows = [builder.add(i, i.type(lane)) for lane in range(Lanes(kind.dtype).count)]
+    return [_address(context, builder, kind, array, row, j) for row in rows]
+
+
+@intrinsic
+def gather(typing: Any, array: Any, i: Any, j: Any) -> Any:
+    """The vector ``array[i:, j]``."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)(None)
+        for lane, address in enumerate(_column(context, builder, array, *values)):
+            vector = builder.insert_element(vector, builder.load(address), _INT(lane))
+        return vector
+
+    return Lanes(array.dtype)(array, types.intp, types.intp), emit
+
+
+@intrinsic
+def scatter(typing: Any, array: Any, i: Any, j: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for lane, address in enumerate(_column(context, builder, array, *values[:3])):
+            builder.store(builder.extract_element(values[3], _INT(lane)), address)
+
+    return types.void(array, types.intp, types.intp, vector), emit
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, i: Any, j: Any) -> Any:
+    """Ask for the cache line of ``array[i, j]``, which may lie past the end."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, *values), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(2), _INT(1)])  # read, keep in L2, data
+
+    return types.void(array, types.intp, types.intp), emit
+
+
+@intrinsic
+def splat(typing: Any, like: Any, value: Any) -> Any:
+    """`value` in every lane, in the dtype of the array `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        first = builder.insert_element(vector(None), values[1], _INT(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(_INT, vector.count)(None))
+
+    return Lanes(like.dtype)(like, like.dtype), emit
+
+
+def _call(builder: Any, name: str, kind: Lanes, values: Any) -> Any:
+    signature = ir.FunctionType(values[0].type, [value.type for value in values])
+    name = f"llvm.{name}.v{kind.count}f{kind.dtype.bitwidth}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+@intrinsic
+def sqrt(typing: Any, a: Any) -> Any:
+    return a(a), lambda context, builder, signature, values: _call(builder, "sqrt", a, values)
+
+
+@intrinsic
+def copysign(typing: Any, a: Any, b: Any) -> Any:
+    return a(a, a), lambda context, builder, signature, values: _call(
+        builder, "copysign", a, values
+    )
+
+
+@intrinsic
+def add_product(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """``a * b + c``, fused where the processor can."""
+    return a(a, a, a), lambda context, builder, _, values: _call(builder, "fmuladd", a, values)
+
+
+@intrinsic
+def if_less(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """`then` in the lanes where ``a < b``, which is false for NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *values[:2]), *values[2:])
+
+    return a(a, a, a, a), emit
+
+
+def _define(operations: tuple[Callable[..., Any], ...], instruction: str) -> None:
+    @intrinsic
+    def apply(typing: Any, a: Any, b: Any) -> Any:
+        return a(a, a), lambda context, builder, _, values: getattr(builder, instruction)(*values)
+
+    def choose(a, b):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+        # Numba wants this signature to be the same as that of the lambda.
+        return (lambda a, b: apply(a, b)) if isinstance(a, Lanes) and a == b else None
+
+    for operation in operations:
+        overload(operation)(choose)
+
+
+_define((operator.add, operator.iadd), "fadd")
+_define((operator.sub, operator.isub), "fsub")
+_define((operator.mul, operator.imul), "fmul")
+_define((operator.truediv,), "fdiv")
