@@ -8,6 +8,10 @@ N, C, P, R, Q = 12, 3, 6, 2, 1
 """The sizes that most tests share, so that JAX compiles each program once."""
 
 
+QUICK = ("numpy", "strict", "torch", "cupy")
+"""The libraries on which a new shape costs no compiling."""
+
+
 def problem(seed=0, batch=(), metric="covariance"):
     """Rows `x`, and the constructor's arguments."""
     normal = np.random.default_rng(seed).standard_normal

@@ -12,6 +12,7 @@ import scipy.sparse
 import xcanon as xc
 
 from .manifold_problems import (
+    QUICK,
     C,
     N,
     P,
@@ -23,7 +24,7 @@ from .manifold_problems import (
     problem,
     stored,
 )
-from .test_manifolds import QUICK, methods
+from .test_manifolds import methods
 
 CASE = problem()
 NAMES = list("abcdef")

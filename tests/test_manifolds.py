@@ -7,6 +7,7 @@ from scipy.linalg import null_space
 import xcanon as xc
 
 from .manifold_problems import (
+    QUICK,
     C,
     N,
     P,
@@ -22,9 +23,6 @@ from .manifold_problems import (
     problem,
     stored,
 )
-
-QUICK = ("numpy", "strict", "torch", "cupy")
-"""The libraries on which a new shape costs no compiling."""
 
 
 def test_one_covariance_matches_least_squares(xp):

@@ -24,16 +24,23 @@ from .test_manifolds import as_constraints, methods
 jax = pytest.importorskip("jax")
 
 WEIGHTS = np.random.default_rng(0).standard_normal((N, C + P))
+PRIOR = {"spread": np.array([0.5, 3.0, 20.0]), "priors": np.array([2.0, 3.0, 5.0])}
 
 
 def loss(case):
     """One number that depends on every floating result. It runs on NumPy too."""
-    given = {name: case[name] for name in case if name != "x"}
+    given = {name: case[name] for name in case if name not in ("x", *PRIOR)}
+    prior = {name: case[name] for name in PRIOR}
     kind = xc.ManifoldClassifier
     classifier = kind(**given) if "bases" in case else kind.from_constraints(**given)
     squares = classifier.squared_distances(case["x"], nan_policy="omit")
     points = classifier.nearest_points(case["x"], np.arange(N) % C, nan_policy="omit")
-    return (squares * WEIGHTS[:, :C]).sum() + (points * WEIGHTS[:, C:]).sum()
+    scores = classifier.log_scores(case["x"], **prior, nan_policy="omit")
+    return (
+        (squares * WEIGHTS[:, :C]).sum()
+        + (points * WEIGHTS[:, C:]).sum()
+        + (scores * WEIGHTS[:, -C:]).sum()
+    )
 
 
 @jax.jit
@@ -51,6 +58,7 @@ def directions(case, seed):
 
 def assert_derivatives(xp, case):
     """Compare with central differences on NumPy, for each argument and each pair of them."""
+    case = case | PRIOR
     first, second = directions(case, 1), directions(case, 2)
 
     def slope(case, name, step):
@@ -96,7 +104,9 @@ def test_derivatives_with_constraints_and_class_covariances(xp):
 def test_a_bad_row_puts_no_nan_in_the_gradient(xp):
     case = problem()
     case["x"][3, 1] = np.nan
-    gradient, _ = jax.device_get(derivatives(*jax.tree.map(xp.array, (case, problem(1)))))
+    gradient, _ = jax.device_get(
+        derivatives(*jax.tree.map(xp.array, (case | PRIOR, problem(1) | PRIOR)))
+    )
     assert all(np.isfinite(part).all() for part in gradient.values())
     np.testing.assert_array_equal(np.all(gradient["x"] == 0, axis=1), np.arange(N) == 3)
 
@@ -165,5 +175,5 @@ def test_every_product_on_cuda_asks_for_full_precision(xp):
     send = partial(jax.tree.map, xp.array)
     assert_full_precision(lambda case: measure(**case), send(problem()))
     own = as_constraints(problem(metric="class_covariances"))
-    assert_full_precision(jax.grad(jax.jit(loss)), send(own))
-    assert_full_precision(jax.grad(jax.jit(loss)), send(problem()))
+    assert_full_precision(jax.grad(jax.jit(loss)), send(own | PRIOR))
+    assert_full_precision(jax.grad(jax.jit(loss)), send(problem() | PRIOR))

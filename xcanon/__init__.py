@@ -1,5 +1,6 @@
 """Multivariate statistics that do not depend on units or coordinates, on NumPy, CuPy and JAX."""
 
+from ._classify.manifold_rules import Confusion, Decision
 from ._classify.manifolds import ManifoldClassifier
 from ._geometry.form import (
     canonical_form,
@@ -16,6 +17,8 @@ from ._inputs.data import SaturatedWarning
 __version__ = "0.1.0"
 
 __all__ = [
+    "Confusion",
+    "Decision",
     "ManifoldClassifier",
     "SaturatedWarning",
     "Whitener",

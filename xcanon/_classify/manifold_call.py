@@ -25,13 +25,24 @@ class Call(NamedTuple):
     be: Backend
     x: Parts  # (n, p) for one set of manifolds, else (b, n, p)
     manifolds: Manifolds
-    shape: Index  # of a result with one value for each row
+    batch: Index
+    shape: Index  # of a result with one value for each row: the batch, then any axis for rows
     bad: Array  # of that shape: rows that are not finite, or whose manifolds are invalid
+    leading: int  # batch axes of the classifier
 
     def flat(self, array: Array) -> Array:
         """One value for each row, laid out like `x`."""
         xp = self.be.xp
         return xp.reshape(xp.broadcast_to(array, self.shape), self.x[0].shape[:-1])
+
+    def fitted(self, tree: Tree) -> Tree:
+        """More of the classifier's arrays, laid out like `manifolds`."""
+        moved = move(self.be, tree, self.x[0].dtype)
+        return _for_batch(self.be, moved, self.batch, self.leading) if self.leading else moved
+
+    def for_rows(self, array: Array) -> Array:
+        """Values ``(..., c)``, lined up with a result for each row and manifold."""
+        return array if self.shape == self.batch else array[..., None, :]
 
     def unflat(self, result: Array) -> Array:
         """A result laid out like `x`, with the caller's leading axes."""
@@ -48,17 +59,20 @@ def read_call(
     invalid: tuple[Array | None, ...],
     nan_policy: NanPolicy,
     *,
+    name: str = "x",
     width: int = 1,
-    labels: Received | None = None,
+    **others: Received | None,
 ) -> Call:
     """Check rows ``(..., n, p)`` or ``(p,)``, each of which is to have `width` results.
 
-    `invalid` holds flags ``(...)`` for the sets of manifolds that can give no result.
+    `invalid` holds flags ``(...)`` for the sets of manifolds that can give no result. `others` are
+    the call's other arrays, of which `labels` has one entry for each row.
     """
     *fitted, _, p, _ = manifolds.axes.shape
-    be = common_backend(x=x.parts, classifier=manifolds.axes, labels=labels and labels.parts)
+    given = {key: value.parts for key, value in {name: x, **others}.items() if value is not None}
+    be, labels = common_backend(**given, classifier=manifolds.axes), others.get("labels")
     xp, dtype, single = be.xp, working_type(be, x), len(x.shape) == 1
-    batch = broadcast_batches(x=x.shape[:-2], classifier=tuple(fitted))
+    batch = broadcast_batches(**{name: x.shape[:-2]}, classifier=tuple(fitted))
     shape = (*batch, *x.shape[-2:-1])
     if labels is not None:
         if not single and labels.shape[-1:] not in ((), (1,), shape[-1:]):
@@ -73,18 +87,18 @@ def read_call(
     with be.context():
         manifolds = _moved(be, manifolds, dtype)
         check_memory(be, manifolds.axes, (*shape, width), "A result", "Pass fewer rows at a time.")
-        parts, bad = read_rows(be, x, "x", dtype, p, nan_policy)
+        parts, bad = read_rows(be, x, name, dtype, p, nan_policy)
         bad = either(bad, *(be.asarray(flags)[..., None] for flags in invalid if flags is not None))
         bad = xp.reshape(xp.broadcast_to(bad, (*batch, x.shape[-2])), shape)
         parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
         if fitted:
-            manifolds = for_batch(be, manifolds, batch, len(fitted))
+            manifolds = _for_batch(be, manifolds, batch, len(fitted))
         else:
             parts = tuple(xp.reshape(part, (math.prod(shape), p)) for part in parts)
-    return Call(be, parts, manifolds, shape, bad)
+    return Call(be, parts, manifolds, batch, shape, bad, len(fitted))
 
 
-def for_batch(be: Backend, tree: Tree, batch: Index, leading: int) -> Tree:
+def _for_batch(be: Backend, tree: Tree, batch: Index, leading: int) -> Tree:
     """Broadcast the `leading` axes of each array to `batch`, and make them one axis."""
     return tree_map(lambda array: flatten_batch(be, array, batch, array.ndim - leading), tree)
 

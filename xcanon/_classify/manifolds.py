@@ -1,6 +1,6 @@
 """Ellison's rule: decide in which of several linear manifolds a normal mean lies."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from .._backend import HOST, Array, Record, backend_of, static
 from .._core import nearest
@@ -12,8 +12,12 @@ from .._inputs.arrays import Received, receive
 from .._inputs.checks import Index, NanPolicy, check_choice, either, in_data_set, require
 from .._inputs.rows import mark
 from .._inputs.tables import Columns
+from . import manifold_rules as rules
 from .arguments import Arguments, receive_ragged, receive_tables
 from .manifold_call import Call, read_call, read_labels
+from .manifold_rules import Confusion, Decision, Noise
+
+Rule = Literal["likelihood", "distance"]
 
 
 class ManifoldClassifier(Record):
@@ -33,7 +37,8 @@ class ManifoldClassifier(Record):
     offsets : array, shape (..., c, p), optional
         A point on each manifold; by default the origin.
     covariance : array, shape (..., p, p), optional
-        Symmetric positive definite. With no covariance, distances are Euclidean.
+        Symmetric positive definite. With no covariance, distances are Euclidean, and
+        `log_scores`, `decide` and `confusion`, which need the true scale, refuse.
     class_covariances : array, shape (..., c, p, p), optional
         One for each manifold, in place of `covariance`.
     nuisance : array, shape (..., p, q), optional
@@ -59,7 +64,9 @@ class ManifoldClassifier(Record):
 
     _manifolds: Manifolds
     _dims: Array  # (..., c); -1 where the arguments were invalid
-    _nested: Array  # (...); see `first_nested`
+    _nested: Array  # (...); see `nesting`
+    _noise: Noise | None
+    _constrained: bool = static()  # if so, the offsets are any solutions, not the user's choice
     columns: Columns | None = static()
 
     def __init__(
@@ -175,13 +182,20 @@ class ManifoldClassifier(Record):
     ) -> None:
         be, own = given.be, "class_covariances" in given.given
         offsets = tuple(part * 1 for part in offsets)  # not a view of the caller's array
-        manifolds, dims, nested = prepare(
+        manifolds, dims, nested, repeats = prepare(
             be, bases, offsets, blur, nuisance, *metric, own_covariances=own, tolerance=tolerance
         )
         if (invalid := either(*given.invalid)) is not None:
             dims = be.xp.where(invalid[..., None], -1, dims)
         columns = given.columns("offsets", "constraints", "covariance", "class_covariances")
-        self._fill(_manifolds=manifolds, _dims=dims, _nested=nested, columns=columns)
+        self._fill(
+            _manifolds=manifolds,
+            _dims=dims,
+            _nested=nested,
+            _noise=metric[0] and Noise(metric[0].root, metric[0].log_det, repeats),
+            _constrained="constraints" in given.given,
+            columns=columns,
+        )
 
     def __repr__(self) -> str:
         axes = self._manifolds.axes
@@ -209,7 +223,7 @@ class ManifoldClassifier(Record):
     def predict(
         self,
         x: Any,
-        rule: Literal["likelihood", "distance"] = "likelihood",
+        rule: Rule = "likelihood",
         *,
         nan_policy: NanPolicy = "raise",
     ) -> Array:
@@ -223,7 +237,7 @@ class ManifoldClassifier(Record):
         ValueError
             If, with one covariance, a manifold lies inside another and so could never win.
         """
-        check_choice(rule, "rule", ("likelihood", "distance"))
+        check_choice(rule, "rule", get_args(Rule))
         call = self._call(x, nan_policy, choosing=True)
         with call.be.context():
             labels = nearest.nearest(
@@ -239,7 +253,7 @@ class ManifoldClassifier(Record):
         `labels` ``(..., n)`` names the manifolds, and is by default ``predict(x)``. A label
         that names none, such as -1, gives NaN.
         """
-        given = None if labels is None else receive(labels, "labels")
+        given = _optional(labels, "labels")
         c, p = self._manifolds.axes.shape[-3:-1]
         call = self._call(x, nan_policy, choosing=given is None, width=p, labels=given)
         be, xp = call.be, call.be.xp
@@ -253,6 +267,105 @@ class ManifoldClassifier(Record):
                 be, call.x, xp.where(unknown, 0, labels), call.manifolds
             )
             return call.finish(mark(be, points, unknown))
+
+    def log_scores(
+        self, x: Any, *, spread: Any, priors: Any = None, nan_policy: NanPolicy = "raise"
+    ) -> Array:
+        """The log of Ellison's (4), ``(..., n, c)``: the joint density of the row and the class.
+
+        The largest is the Bayes rule, and their softmax the posterior, for a mean that is normal
+        about its manifold's offset. After `from_constraints`, which has no offsets, the prior is
+        centred on the manifold's nearest point to the origin. Manifolds may be nested.
+
+        Parameters
+        ----------
+        spread : float, or array of shape (..., c)
+            λ >= 0: the variance of the mean along the manifold, over that of the noise.
+        priors : array, shape (..., c), optional
+            ξ >= 0: the chances of the classes, scaled here to sum to 1. By default equal.
+
+        Examples
+        --------
+        >>> shift = xc.ManifoldClassifier([[[0.0]], [[1.0]]], covariance=[[1.0]])
+        >>> shift.log_scores([[1.0], [3.0]], spread=100).round(2)
+        array([[-2.11, -3.92],
+               [-6.11, -3.96]])
+        """
+        noise, spread = self._known_noise("log_scores"), receive(spread, "spread")
+        priors = _optional(priors, "priors")
+        call = self._call(x, nan_policy, width=self._dims.shape[-1], spread=spread, priors=priors)
+        with call.be.context():
+            return rules.log_scores(
+                call, self._dims, noise, spread, priors, about_origin=self._constrained
+            )
+
+    def decide(self, x: Any, *, alpha: Any = 0.01, nan_policy: NanPolicy = "raise") -> Decision:
+        """Choose the simplest manifold that fits: the rule for nested hypotheses.
+
+        Each squared distance is tested at level `alpha` against χ² on ``p - dims`` degrees of
+        freedom. A manifold that fills the space always passes. The p-values have no derivative.
+
+        Examples
+        --------
+        >>> faults = xc.ManifoldClassifier([[[0], [0]], [[1], [0]]], covariance=np.eye(2))
+        >>> faults.decide([[1.0, 0.5], [9.0, 0.5], [9.0, 9.0]]).label
+        array([ 0,  1, -1])
+        """
+        noise, alpha = self._known_noise("decide"), receive(alpha, "alpha")
+        call = self._call(x, nan_policy, width=self._dims.shape[-1], alpha=alpha)
+        with call.be.context():
+            return rules.decide(call, self._dims, noise, alpha)
+
+    def confusion(
+        self,
+        means: Any,
+        *,
+        n_samples: int = 10_000,
+        alpha: Any = None,
+        rule: Rule = "likelihood",
+        rng: Any = None,
+        nan_policy: NanPolicy = "raise",
+    ) -> Confusion:
+        """Simulate the chance of each decision when the true means are `means`.
+
+        Parameters
+        ----------
+        means : array, shape (..., c, p)
+            Row j is observed with the noise of class j. It need not lie in manifold j.
+        n_samples : int
+            Observations about each mean. The data sets of a batch share their draws.
+        alpha : float, optional
+            If given, the decisions are those of `decide`; otherwise of `predict`, by `rule`.
+        rng : int, numpy.random.Generator or JAX key, optional
+            Required under a JAX trace.
+
+        Examples
+        --------
+        >>> two = xc.ManifoldClassifier(np.zeros((2, 1, 0)), offsets=[[0], [2]], covariance=[[1]])
+        >>> two.confusion([[0], [2]], n_samples=100_000, rng=0).probabilities.round(2)
+        array([[0.84, 0.16],
+               [0.16, 0.84]])
+        """
+        check_choice(rule, "rule", get_args(Rule))
+        noise, (c, p) = self._known_noise("confusion"), self._manifolds.axes.shape[-3:-1]
+        means, alpha = receive(means, "means", self.columns), _optional(alpha, "alpha")
+        if means.shape[-2:] != (c, p):
+            raise ValueError(
+                f"`means` must have shape (..., {c}, {p}), a true mean for each manifold; got "
+                f"{means.shape}. Stack several such sets along a leading axis."
+            )
+        invalid = self._invalid(choosing=alpha is None)
+        call = read_call(means, self._manifolds, invalid, nan_policy, name="means", alpha=alpha)
+        with call.be.context():
+            return rules.confusion(call, self._dims, noise, alpha, n_samples, rng, rule)
+
+    def _known_noise(self, method: str) -> Noise:
+        if self._noise is None:
+            raise ValueError(
+                f"`{method}` needs the true scale of the noise, and this classifier has none. "
+                "Make it with `covariance` or `class_covariances`."
+            )
+        return self._noise
 
     def _refuse_nested(self) -> Array | None:
         be, c = backend_of(self._nested), self._dims.shape[-1]
@@ -269,19 +382,19 @@ class ManifoldClassifier(Record):
             return self._nested >= 0
         return require(HOST, be.to_numpy(self._nested) >= 0, message)
 
-    def _call(
-        self,
-        x: Any,
-        nan_policy: NanPolicy,
-        *,
-        choosing: bool = False,
-        width: int = 1,
-        labels: Received | None = None,
-    ) -> Call:
-        rows = receive(x, "x", self.columns)
+    def _invalid(self, *, choosing: bool) -> tuple[Array | None, ...]:
         with backend_of(self._dims).context():
-            invalid = self._dims[..., 0] < 0, self._refuse_nested() if choosing else None
-        return read_call(rows, self._manifolds, invalid, nan_policy, width=width, labels=labels)
+            return self._dims[..., 0] < 0, self._refuse_nested() if choosing else None
+
+    def _call(
+        self, x: Any, nan_policy: NanPolicy, *, choosing: bool = False, **options: Any
+    ) -> Call:
+        rows, invalid = receive(x, "x", self.columns), self._invalid(choosing=choosing)
+        return read_call(rows, self._manifolds, invalid, nan_policy, **options)
+
+
+def _optional(value: Any, name: str) -> Received | None:
+    return None if value is None else receive(value, name)
 
 
 def _gather(ragged: dict[str, Any], **others: Any) -> Arguments:

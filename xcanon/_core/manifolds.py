@@ -45,8 +45,8 @@ def prepare(
     *,
     own_covariances: bool,
     tolerance: Tolerance,
-) -> tuple[Manifolds, Array, Array]:
-    """The manifolds, their dimensions ``(..., c)`` and the code of `first_nested` ``(...)``.
+) -> tuple[Manifolds, Array, Array, Array]:
+    """The manifolds, their dimensions ``(..., c)`` and the two results of `nesting`.
 
     `bases` is ``(..., c, p, r)`` and `nuisance` ``(..., p, q)``. `blur` is the rounding of the
     offsets. `root` and the standard deviations `spread` have an axis of length 1 or c for the
@@ -62,11 +62,11 @@ def prepare(
     if own_covariances:
         assert root is not None
         manifolds = Manifolds(offsets, whiten, axes, directions, root.log_det, None)
-        return manifolds, dims, be.full(tuple(batch), -1)
+        return manifolds, dims, be.full(tuple(batch), -1), be.full((*batch, c), False)
     _, ignored, _ = _orthonormalise(be, nuisance[..., None, :, :], root, spread, tolerance)
     screen = _screen(be, *be.constant((offsets, whiten, axes, ignored)))
-    nested = first_nested(be, *be.constant((spans, offsets, blur, spread)), tolerance=tolerance)
-    return Manifolds(offsets, whiten, axes, directions, None, screen), dims, nested
+    nested = nesting(be, *be.constant((spans, offsets, blur, spread)), tolerance=tolerance)
+    return Manifolds(offsets, whiten, axes, directions, None, screen), dims, *nested
 
 
 def _orthonormalise(
@@ -115,7 +115,7 @@ def of_manifold(be: Backend, array: Array, index: int, axis: int) -> Array:
 
 
 @staged
-def first_nested(
+def nesting(
     be: Backend,
     spans: Array,
     offsets: Parts,
@@ -123,8 +123,11 @@ def first_nested(
     spread: Array | None,
     *,
     tolerance: Tolerance,
-) -> Array:
-    """``i * c + j`` for the first manifold i that lies inside another, j; or -1."""
+) -> tuple[Array, Array]:
+    """The first nested pair ``(...)``, and flags ``(..., c)`` for repeats of an earlier manifold.
+
+    The pair is ``i * c + j`` if manifold i lies inside manifold j, and -1 if there is none.
+    """
     xp = be.xp
     *batch, c, _, _ = spans.shape
     unit = 1.0 if spread is None else spread[..., 0, :, :]
@@ -145,8 +148,10 @@ def first_nested(
             & (be.arange(c) != j)
         )
 
-    pairs = xp.reshape(be.map_range(inside, c), (*batch, c * c))
-    return xp.where(xp.any(pairs, axis=-1), xp.argmax(xp.astype(pairs, xp.int8), axis=-1), -1)
+    within, index = be.map_range(inside, c), be.arange(c)
+    pairs = xp.reshape(within, (*batch, c * c))
+    first = xp.where(xp.any(pairs, axis=-1), xp.argmax(xp.astype(pairs, xp.int8), axis=-1), -1)
+    return first, xp.any(within & within.mT & (index < index[:, None]), axis=-1)
 
 
 def solve_constraints(
