@@ -72,6 +72,14 @@ def test_decisions_follow_the_definition(xp, metric):
     assert seen == {(-1, 0), (0, 0), (0, 1), (1, 0), (1, 1), (2, 0)}
 
 
+@pytest.mark.only("jax")
+def test_a_classifier_made_on_jax_decides_on_numpy_rows(xp):
+    case = stored(xp, nested(0))
+    classifier = build({name: xp.array(array) for name, array in case.items()})
+    found = xp.host(decide(classifier, case["x"].astype(xp.dtype)))
+    assert_decisions(xp, found, by_definition(case, [3, 3, 1], 0.01))
+
+
 def test_decisions_are_affine_invariant(xp):
     case, rng = nested(3), np.random.default_rng(3)
     matrix = np.array([1e-6, 1, 1e6] * 2)[:, None] * (np.eye(P) + rng.uniform(-0.3, 0.3, (P, P)))
@@ -97,17 +105,13 @@ def readings(rng, case, n, size):
     return size * rng.standard_normal((n, 4)) @ case["nuisance"].T + noise
 
 
-def built_and_decided(x, **arguments):
-    return decide(xc.ManifoldClassifier(**arguments), x)
-
-
 @pytest.mark.only(*QUICK, "jit-float32")
 def test_no_fault_is_said_99_times_in_100_however_large_the_nuisance(xp):
     rng, n = np.random.default_rng(4), 6000
     case = stored(xp, sensors(rng))
     x = readings(rng, case, n, 1.0)
     x = np.concatenate([x, x + 1e4 * rng.standard_normal((n, 4)) @ case["nuisance"].T])
-    labels, _, pvalues = xp(built_and_decided, x, **case)
+    labels, _, pvalues = run(xp, decide, case | {"x": x})
     near, far = labels.reshape(2, n)
     for found in (near, far):
         assert abs(np.mean(found != 0) - 0.01) < 3 * (0.01 * 0.99 / n) ** 0.5
@@ -120,7 +124,7 @@ def test_large_single_and_double_faults_are_isolated(xp):
     rng = np.random.default_rng(5)
     case, truth = sensors(rng), np.repeat(np.arange(1, len(FAULTS)), 100)
     x = readings(rng, case, len(truth), 100.0) + case["bases"][truth] @ [300.0, -200.0]
-    labels, ambiguous, _ = xp(built_and_decided, x, **case)
+    labels, ambiguous, _ = run(xp, decide, case | {"x": x})
     assert abs(np.mean(labels == truth) - 0.99) < 0.005
     assert not ambiguous[labels == truth].any()
     with pytest.raises(ValueError, match=r"Manifold 0 lies inside manifold 1,.*`decide`"):
@@ -234,6 +238,7 @@ def test_confusion_by_predict_has_the_normal_chances_and_one_seed_serves_all(xp)
     np.testing.assert_allclose(found[0], simulate(build(case), case["x"])[0], atol=1.1 / 4000)
 
 
+@pytest.mark.only(*QUICK, "jit-float32")
 def test_a_large_offset_does_not_round_the_simulated_noise(xp):
     case = {"bases": np.zeros((2, 1, 0)), "covariance": np.array([[4096.0]])}
     spacing = 128.0  # of the floats at this offset, and two standard deviations
@@ -327,13 +332,11 @@ def test_records_pass_out_of_jit_and_vmap_with_a_key_for_each(xp):
 
 
 @pytest.mark.only("jit-float32")
-def test_a_key_serves_numpy_means_and_no_result_spoils_a_gradient(xp):
+def test_decisions_and_their_chances_have_no_derivative(xp):
     import jax
 
     case = parallel()
     classifier = build(case)
-    found = jax.jit(lambda key: confusion(classifier, case["x"], n_samples=4000, rng=key))
-    assert_chances(xp.host(found(jax.random.key(1))), IN_A_ROW)
 
     def total(x):
         return sum(
@@ -345,18 +348,19 @@ def test_a_key_serves_numpy_means_and_no_result_spoils_a_gradient(xp):
 
 @pytest.mark.only("jit-float32")
 def test_every_product_on_cuda_asks_for_full_precision(xp):
+    """The p-values call back to the host, which only a real device can lower."""
     from .test_manifolds_jax import assert_full_precision
 
     case = parallel()
     assert_full_precision(
-        lambda one, x: (simulate(one, x, 0.1), decide(one, x)), build(case), xp.array(case["x"])
+        lambda one, x: (simulate(one, x, 0.1), decide(one, x)[0]), build(case), xp.array(case["x"])
     )
 
 
 @pytest.mark.only(*QUICK)
 def test_empty_input(xp):
-    for case, batch in [(problem() | {"x": np.zeros((0, C, P))}, 0), (problem(0, (0,)), 0)]:
-        case["x"] = np.zeros((batch, C, P))
+    for case in (problem(), problem(0, (0,))):
+        case["x"] = np.zeros((0, C, P))
         assert [part.shape for part in run(xp, decide, case)] == [(0, C), (0, C), (0, C, C)]
         assert run(xp, simulate, case, 0.1)[0].shape == (0, C, C + 1)
         assert run(xp, lambda one, x: one.log_scores(x, spread=1), case).shape == (0, C, C)

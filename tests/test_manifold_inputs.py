@@ -107,6 +107,7 @@ def test_lists_of_tables_name_the_variables_too():
     x = pd.DataFrame({"b": [3.0], "a": [1.0]})
     lines = xc.ManifoldClassifier.from_constraints([pd.DataFrame({"a": [1], "b": [0]})])
     np.testing.assert_allclose(lines.squared_distances(x), [[1]])
+    np.testing.assert_allclose(lines.squared_distances(x.iloc[0]), [1])
     spreads = [pd.DataFrame({"a": [1, 0], "b": [0, 9]})]
     point = xc.ManifoldClassifier(np.zeros((1, 2, 0)), class_covariances=spreads)
     np.testing.assert_allclose(point.squared_distances(x), [[2]])

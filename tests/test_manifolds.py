@@ -1,5 +1,7 @@
 """The manifold classifier's distances, labels and nearest points."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy.linalg import null_space
@@ -328,6 +330,23 @@ def test_many_rows_pass_through_blocks(xp, batch):
         assert_close(xp, found[1][at], squares, 4)
         assert_close(xp, squares[chosen], squares.min(axis=1))
         assert_close(xp, found[3][at], points[chosen])
+
+
+@pytest.mark.only("numpy")
+def test_many_variables_need_no_square_matrix(xp):
+    p, normal = 4000, np.random.default_rng(0).standard_normal
+    case = {"bases": normal((C, p, R)), "nuisance": normal((p, Q)), "offsets": normal((C, p))}
+    case = stored(xp, case | {"x": normal((N, p)) + np.arange(N)[:, None] * case["nuisance"].T})
+    tracemalloc.start()
+    _, squares, labels, _ = xp(measure, **case)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < p * p
+    points = case["offsets"][:, None] - case["x"]
+    spans = [np.linalg.qr(np.hstack([basis, case["nuisance"]]))[0] for basis in case["bases"]]
+    expected = np.sum((points - points @ spans @ np.array(spans).mT) ** 2, axis=-1).T
+    assert_close(xp, squares, expected)
+    np.testing.assert_array_equal(labels, expected.argmin(axis=1))
 
 
 def constrained(x, constraints, values=None, **others):

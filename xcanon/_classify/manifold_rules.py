@@ -182,7 +182,7 @@ def confusion(
     (c, p, r), b = axes.shape[-3:], math.prod(call.batch)
     if alpha is not None:
         call, test = _fit_test(call, dims, noise, alpha)
-    draws = read_rng(be, rng, call.x, call.manifolds, test)
+    draws = read_rng(be, rng, call.x, call.manifolds, call.bad)
     means = tuple(xp.reshape(part, (b, c, p)) for part in call.x)
     means, *model = be.constant((means, call.fitted(noise.root), call.manifolds, test))
 

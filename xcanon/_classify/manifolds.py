@@ -14,7 +14,7 @@ from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from . import manifold_rules as rules
 from .arguments import Arguments, receive_ragged, receive_tables
-from .manifold_call import Call, read_call, read_labels
+from .manifold_call import Call, read_call, read_labels, receive_rows
 from .manifold_rules import Confusion, Decision, Noise
 
 Rule = Literal["likelihood", "distance"]
@@ -389,7 +389,7 @@ class ManifoldClassifier(Record):
     def _call(
         self, x: Any, nan_policy: NanPolicy, *, choosing: bool = False, **options: Any
     ) -> Call:
-        rows, invalid = receive(x, "x", self.columns), self._invalid(choosing=choosing)
+        rows, invalid = receive_rows(x, self.columns), self._invalid(choosing=choosing)
         return read_call(rows, self._manifolds, invalid, nan_policy, **options)
 
 

@@ -11,7 +11,6 @@ from . import nearest
 from .manifolds import Manifolds, of_manifold
 from .moments import over_rows
 from .parts import Parts, difference
-from .tails import chi2_tail
 from .tolerances import precision
 
 
@@ -87,10 +86,12 @@ def choose(be: Backend, squares: Array, test: FitTest) -> tuple[Array, Array]:
 def pvalues(be: Backend, squares: Array, dims: Array, p: int) -> Array:
     """The chance of a larger squared distance, for `dims` of shape ``(..., 1, c)``."""
     xp = be.xp
-    freedom = xp.astype(p - dims, squares.dtype)
-    return over_rows(
-        be, lambda squares: xp.where(freedom == 0, 1.0, chi2_tail(be, squares, freedom)), squares
-    )
+    half = xp.astype(p - dims, squares.dtype) / 2
+
+    def rows(squares: Array) -> Array:
+        return xp.where(half == 0, 1.0, be.special("gammaincc", half, squares / 2))
+
+    return over_rows(be, rows, squares)
 
 
 @staged

@@ -100,7 +100,9 @@ def _screen(
     points = off_axes(points[..., None, :], axes)[..., 0, :]
     by_axis = xp.reshape(xp.moveaxis(axes, -1, -3), (*batch, r * c, p))
     stacked = xp.concat([by_axis, 2 * points], axis=-2)
-    if ignored.shape[-1]:
+    # The axes hold the nuisance too, so removing it first only saves repairs. That is not worth
+    # a p x p matrix to wide data that have none.
+    if ignored.shape[-1] and (whiten is not None or p <= max(stacked.shape[-2], 64)):
         whiten = off_axes(
             be.eye(p, axes.dtype) if whiten is None else whiten, ignored[..., 0, :, :]
         )
