@@ -12,6 +12,7 @@ import scipy.sparse
 import xcanon as xc
 
 from .manifold_problems import (
+    QUICK,
     C,
     N,
     P,
@@ -23,7 +24,7 @@ from .manifold_problems import (
     problem,
     stored,
 )
-from .test_manifolds import QUICK, methods
+from .test_manifolds import methods
 
 CASE = problem()
 NAMES = list("abcdef")
@@ -106,6 +107,7 @@ def test_lists_of_tables_name_the_variables_too():
     x = pd.DataFrame({"b": [3.0], "a": [1.0]})
     lines = xc.ManifoldClassifier.from_constraints([pd.DataFrame({"a": [1], "b": [0]})])
     np.testing.assert_allclose(lines.squared_distances(x), [[1]])
+    np.testing.assert_allclose(lines.squared_distances(x.iloc[0]), [1])
     spreads = [pd.DataFrame({"a": [1, 0], "b": [0, 9]})]
     point = xc.ManifoldClassifier(np.zeros((1, 2, 0)), class_covariances=spreads)
     np.testing.assert_allclose(point.squared_distances(x), [[2]])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.manifolds import Manifolds
 from .._core.parts import Parts, split
-from .._inputs.arrays import Received, working_type
+from .._inputs.arrays import Received, receive, working_type
 from .._inputs.checks import (
     Index,
     NanPolicy,
@@ -17,6 +17,7 @@ from .._inputs.checks import (
     require,
 )
 from .._inputs.rows import mark, move, read_rows
+from .._inputs.tables import Columns, match_columns
 
 
 class Call(NamedTuple):
@@ -25,13 +26,24 @@ class Call(NamedTuple):
     be: Backend
     x: Parts  # (n, p) for one set of manifolds, else (b, n, p)
     manifolds: Manifolds
-    shape: Index  # of a result with one value for each row
+    batch: Index
+    shape: Index  # of a result with one value for each row: the batch, then any axis for rows
     bad: Array  # of that shape: rows that are not finite, or whose manifolds are invalid
+    leading: int  # batch axes of the classifier
 
     def flat(self, array: Array) -> Array:
         """One value for each row, laid out like `x`."""
         xp = self.be.xp
         return xp.reshape(xp.broadcast_to(array, self.shape), self.x[0].shape[:-1])
+
+    def fitted(self, tree: Tree) -> Tree:
+        """More of the classifier's arrays, laid out like `manifolds`."""
+        moved = move(self.be, tree, self.x[0].dtype)
+        return _for_batch(self.be, moved, self.batch, self.leading) if self.leading else moved
+
+    def for_rows(self, array: Array) -> Array:
+        """Values ``(..., c)``, lined up with a result for each row and manifold."""
+        return array if self.shape == self.batch else array[..., None, :]
 
     def unflat(self, result: Array) -> Array:
         """A result laid out like `x`, with the caller's leading axes."""
@@ -42,23 +54,33 @@ class Call(NamedTuple):
         return mark(self.be, self.unflat(result), self.bad, value)
 
 
+def receive_rows(x: Any, columns: Columns | None) -> Received:
+    """Receive `x`. One row of a pandas table is matched by name, as the table would be."""
+    if columns is not None and hasattr(x, "iloc") and x.ndim == 1:
+        x = x.iloc[match_columns(tuple(x.index), columns, "x")]
+    return receive(x, "x", columns)
+
+
 def read_call(
     x: Received,
     manifolds: Manifolds,
     invalid: tuple[Array | None, ...],
     nan_policy: NanPolicy,
     *,
+    name: str = "x",
     width: int = 1,
-    labels: Received | None = None,
+    **others: Received | None,
 ) -> Call:
     """Check rows ``(..., n, p)`` or ``(p,)``, each of which is to have `width` results.
 
-    `invalid` holds flags ``(...)`` for the sets of manifolds that can give no result.
+    `invalid` holds flags ``(...)`` for the sets of manifolds that can give no result. `others` are
+    the call's other arrays, of which `labels` has one entry for each row.
     """
     *fitted, _, p, _ = manifolds.axes.shape
-    be = common_backend(x=x.parts, classifier=manifolds.axes, labels=labels and labels.parts)
+    given = {key: value.parts for key, value in {name: x, **others}.items() if value is not None}
+    be, labels = common_backend(**given, classifier=manifolds.axes), others.get("labels")
     xp, dtype, single = be.xp, working_type(be, x), len(x.shape) == 1
-    batch = broadcast_batches(x=x.shape[:-2], classifier=tuple(fitted))
+    batch = broadcast_batches(**{name: x.shape[:-2]}, classifier=tuple(fitted))
     shape = (*batch, *x.shape[-2:-1])
     if labels is not None:
         if not single and labels.shape[-1:] not in ((), (1,), shape[-1:]):
@@ -73,18 +95,18 @@ def read_call(
     with be.context():
         manifolds = _moved(be, manifolds, dtype)
         check_memory(be, manifolds.axes, (*shape, width), "A result", "Pass fewer rows at a time.")
-        parts, bad = read_rows(be, x, "x", dtype, p, nan_policy)
+        parts, bad = read_rows(be, x, name, dtype, p, nan_policy)
         bad = either(bad, *(be.asarray(flags)[..., None] for flags in invalid if flags is not None))
         bad = xp.reshape(xp.broadcast_to(bad, (*batch, x.shape[-2])), shape)
         parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
         if fitted:
-            manifolds = for_batch(be, manifolds, batch, len(fitted))
+            manifolds = _for_batch(be, manifolds, batch, len(fitted))
         else:
             parts = tuple(xp.reshape(part, (math.prod(shape), p)) for part in parts)
-    return Call(be, parts, manifolds, shape, bad)
+    return Call(be, parts, manifolds, batch, shape, bad, len(fitted))
 
 
-def for_batch(be: Backend, tree: Tree, batch: Index, leading: int) -> Tree:
+def _for_batch(be: Backend, tree: Tree, batch: Index, leading: int) -> Tree:
     """Broadcast the `leading` axes of each array to `batch`, and make them one axis."""
     return tree_map(lambda array: flatten_batch(be, array, batch, array.ndim - leading), tree)
 
@@ -102,7 +124,7 @@ def read_labels(be: Backend, given: Received, c: int) -> Array:
     """Indices of manifolds on `be`. Those of -1 and -2 name none."""
     labels: Any = given.parts[0]
     source = backend_of(labels)
-    if not source.xp.isdtype(labels.dtype, "integral"):
+    if 0 not in given.shape and not source.xp.isdtype(labels.dtype, "integral"):
         raise TypeError(f"`labels` must be integers, as `predict` gives; got dtype {labels.dtype}.")
     with source.context():
         labels = source.xp.astype(labels, source.arange(0).dtype)
