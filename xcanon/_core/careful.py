@@ -76,6 +76,9 @@ def careful_frame(
     # separated, leaves only the data's own rounding.
     _, span = be.svd(triangle * per_noise)
     rough = per_noise.mT * span
+    if centre:  # so too for the mean, whose error on sorted rows would pass for a direction
+        left = mean_of(be, lambda x: centred(be, x, frame) @ rough, x, weights, frame.count)
+        frame = frame._replace(mean=frame.mean + xp.where(live, (left @ span.mT) * noise, 0.0))
     triangle = triangle_of(be, lambda x: centred(be, x, frame) @ rough, x, weights)
     values, correction = be.svd(with_ridge(triangle, rough))
     values, span = values[:, None, :width], (span @ correction)[:, :, :width]
