@@ -252,6 +252,9 @@ def _each(function: Callable[[Array], Tree], stack: Array) -> Tree:
 
 
 def _singular_values(be: Backend, matrix: Array) -> Array:
+    # JAX sets aside a square of each side, even for the values alone.
+    if matrix.shape[-2] != matrix.shape[-1]:
+        matrix = be.triangle(matrix if matrix.shape[-2] > matrix.shape[-1] else matrix.mT)
     return _each(jnp.linalg.svdvals, matrix)
 
 
