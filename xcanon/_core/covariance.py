@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, staged
+from .distances import distances
 from .frame import reciprocal
 from .tangents import cholesky_tangent, inverse_root_tangent
 from .tolerances import ROUNDING, Tolerance, precision
@@ -96,3 +97,40 @@ def _by_eigenvalues(be: Backend, matrix: Array, *, tolerance: Tolerance) -> Tree
     inverse = vectors * reciprocal(be, xp.sqrt(xp.abs(values[..., None, :])), kept)
     semidefinite = values[..., 0] >= -(rounding**0.5) * values[..., -1]
     return inverse, xp.where(kept, 0.0, vectors), cut, semidefinite
+
+
+class Side(NamedTuple):
+    """Rows on one side of a table of distances. Each field is ``(b, ·, p)``."""
+
+    rows: Array
+    standard: Array  # less a common centre, over the standard deviations
+    rounding: Array  # of the rows
+
+
+def differences_leave_span(
+    be: Backend, left: Side, right: Side, squares: Array, spread: Array, null: Array, cut: Array
+) -> Array:
+    """Flags ``(b, n, m)`` for the pairs that differ in a direction of no variance.
+
+    `squares` holds their squared distances within the span; `null` and `cut` are those of a
+    `SingularRoot`.
+    """
+    xp, live = be.xp, spread > 0
+    # Rounding in the covariance turns its span a little, which shows over a long difference.
+    allowed = cut[:, None, None] * (32 + squares)
+    first, second = (be.squares(s.rounding * reciprocal(be, spread, live)) for s in (left, right))
+    outside = distances(be, left.standard @ null, right.standard @ null, None)
+    apart = outside > allowed + first[:, :, None] + second[:, None, :]
+
+    # A variable of no variance has no scale, so only its own rounding can excuse a difference.
+    def compare_one(state: Tree) -> Tree:
+        waiting, apart = state
+        at = xp.argmax(xp.astype(waiting, xp.int8), axis=-1, keepdims=True)
+        a, b, slack_a, slack_b, wanted = (
+            xp.take_along_axis(array, at, axis=-1)
+            for array in (left.rows, right.rows, left.rounding, right.rounding, waiting)
+        )
+        differs = wanted & (xp.abs(a - b.mT) > slack_a + slack_b.mT)
+        return waiting & (be.arange(live.shape[-1]) != at), apart | differs
+
+    return be.loop_while(lambda state: state[0], compare_one, (~live, apart))[1]

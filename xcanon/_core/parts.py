@@ -33,10 +33,10 @@ def _split(source: Backend, array: Array, bits: int, digits: int) -> list[Array]
     if xp.isdtype(array.dtype, "integral"):
         signed = xp.isdtype(array.dtype, "signed integer")
         for low_bits in range(xp.iinfo(array.dtype).bits - digits, 0, -digits):
-            low = array % 2**low_bits
+            low = array & (2**low_bits - 1)  # PyTorch has no arithmetic on wide unsigned types
             if signed:  # towards zero, so that a small negative number stays in one part
                 low = xp.where((array < 0) & (low > 0), low - 2**low_bits, low)
-            parts.append(array - low)
+            parts.append(array - low if signed else array ^ low)
             array = low
     return [xp.astype(part, narrow, copy=False) for part in [*parts, array]]
 

@@ -10,7 +10,7 @@ from .._core.factor import factor
 from .._core.metric import by_variable, fit_metric, metric_blur
 from .._core.wide_ridge import is_wide
 from .._inputs.checks import NanPolicy, check_memory
-from .._inputs.data import DataSets, read_data
+from .._inputs.data import SMALLER_BATCH, DataSets, read_data
 
 
 def own_basis(data: DataSets, follow: Orientation, *, with_blur: bool = False) -> Basis:
@@ -23,6 +23,12 @@ def own_basis(data: DataSets, follow: Orientation, *, with_blur: bool = False) -
         found = basis(be, *arrays, tolerance=data.tolerance, follow=follow, with_blur=with_blur)
     data.settle(found.rank)
     return found._replace(z=data.without_absent(found.z))
+
+
+def check_rows_fit(data: DataSets) -> None:
+    """Refuse coordinates that cannot fit in memory, as those of a mapped file may not."""
+    shape = (*data.batch, *data.x.shape[1:])
+    check_memory(data.be, data.x, shape, "The coordinates", SMALLER_BATCH)
 
 
 def check_pairs(data: DataSets, what: str) -> None:
@@ -83,6 +89,7 @@ def canonical_form(
            [-0.163,  0.786]])
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    check_rows_fit(data)
     with data.be.context():
         w = own_basis(data, "rows").z
         return data.by_row(w[:, :, :0] if w.shape[1] == 1 else w)
@@ -206,6 +213,7 @@ def whiten(
            [ 1.,  0.]])
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge)
+    check_rows_fit(data)
     with data.be.context():
         divisor = data.require_spread()
         z = own_basis(data, "variables").z

@@ -1,14 +1,14 @@
 """Mahalanobis distances between all pairs of rows."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, tree_map
-from .._core.covariance import singular_root
+from .._core.covariance import Side, differences_leave_span, singular_root
 from .._core.distances import distances
 from .._core.frame import leaves_span, reciprocal
 from .._core.metric import coordinates, fit_metric, metric_blur
-from .._core.parts import Parts, difference
+from .._core.parts import difference
 from .._core.tolerances import ROUNDING, precision
 from .._inputs.arrays import Received, as_float, receive
 from .._inputs.checks import (
@@ -22,9 +22,9 @@ from .._inputs.checks import (
     require,
     tolerance_for,
 )
-from .._inputs.covariance import at_index, check_square, read_correlation
+from .._inputs.covariance import at_index, check_square, read_correlation, receive_covariance
 from .._inputs.data import DataSets, read_data
-from .._inputs.rows import Rows, mark, read_rows
+from .._inputs.rows import entry_rounding, mark, read_rows
 from .form import apart_if_absent, own_basis
 
 
@@ -73,7 +73,9 @@ def pairwise_mahalanobis(
     """
     first = receive(x, "x")
     second = None if y is None else receive(y, "y", first.columns)
-    given = None if covariance is None else receive(covariance, "covariance", first.columns)
+    given = None
+    if covariance is not None:
+        given = receive_covariance(covariance, "covariance", first.columns)
     data = read_data(
         first,
         weights=weights,
@@ -96,7 +98,7 @@ def pairwise_mahalanobis(
     check_memory(be, data.x, (*batch, n, m), "The distances", "Pass blocks of the rows as `y`.")
 
     with be.context():
-        rows = second and read_rows(be, second, "y", data.x.dtype, p, nan_policy)
+        rows = second and _read_queries(data, second, batch)
         if given:
             result = _with_covariance(data, rows, given, batch, rtol, root=not squared)
         elif rows:
@@ -116,13 +118,21 @@ def pairwise_mahalanobis(
         return data.by_row(result)
 
 
-def _from_origin(data: DataSets, rows: Rows, batch: Index) -> Array:
-    """New rows, measured from the origin of the data, ``(*batch, m, p)``."""
-    y = difference(data.be, rows.parts, tuple(map(data.unflatten, data.origin)))
-    return data.be.xp.broadcast_to(y, (*batch, *y.shape[-2:]))
+class _Queries(NamedTuple):
+    y: Array  # (*batch, m, p), measured from the origin of the data
+    rounding: Array  # (..., m, p)
+    bad: Array | None  # (..., m)
 
 
-def _to_new_rows(data: DataSets, rows: Rows, batch: Index, *, root: bool) -> Array:
+def _read_queries(data: DataSets, given: Received, batch: Index) -> _Queries:
+    be = data.be
+    parts, bad = read_rows(be, given, "y", data.x.dtype, data.x.shape[-1], data.nan_policy)
+    y = difference(be, parts, tuple(map(data.unflatten, data.origin)))
+    y = be.xp.broadcast_to(y, (*batch, *y.shape[-2:]))
+    return _Queries(y, entry_rounding(be, given, parts), bad)
+
+
+def _to_new_rows(data: DataSets, rows: _Queries, batch: Index, *, root: bool) -> Array:
     be = data.be
     spread = be.xp.sqrt(data.require_spread())
     metric = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
@@ -130,7 +140,7 @@ def _to_new_rows(data: DataSets, rows: Rows, batch: Index, *, root: bool) -> Arr
     own = data.without_absent(coordinates(be, data.x, metric)) * spread
     blur = metric_blur(be, metric)
 
-    metric, y = tree_map(data.unflatten, metric), _from_origin(data, rows, batch)
+    metric, y = tree_map(data.unflatten, metric), rows.y
     z = coordinates(be, y, metric)
     off = leaves_span(be, *be.constant((y, metric.frame, be.squares(z))))
     result = distances(
@@ -144,7 +154,7 @@ def _to_new_rows(data: DataSets, rows: Rows, batch: Index, *, root: bool) -> Arr
 
 
 def _with_covariance(
-    data: DataSets, rows: Rows | None, given: Received, batch: Index, rtol: Any, *, root: bool
+    data: DataSets, rows: _Queries | None, given: Received, batch: Index, rtol: Any, *, root: bool
 ) -> Array:
     be, xp, p = data.be, data.be.xp, data.x.shape[-1]
     covariance = as_float(be, given, data.x.dtype)
@@ -165,40 +175,34 @@ def _with_covariance(
     def flat(array: Array, core: int = 2) -> Array:
         return flatten_batch(be, array, batch, core)
 
-    spread, inverse, null, cut = (
-        flat(parts.spread),
-        flat(factor.inverse),
-        flat(factor.null),
-        flat(factor.cut, 0),
-    )
+    spread, inverse = flat(parts.spread), flat(factor.inverse)
     per_spread = reciprocal(be, spread, spread > 0)
-    x = flat(data.unflatten(data.x))
-    sides = (x, flat(_from_origin(data, rows, batch))) if rows else (x,)
+    sides = [flat(data.unflatten(data.x))]
+    if rows:
+        sides.append(flat(rows.y))
     centre = flat(data.unflatten(_median(be, *be.constant((data.x, data.weights)))))
-    standard = tuple((side - centre) * per_spread for side in sides)
-    growth = be.constant(xp.linalg.matrix_norm(inverse))
-    blur = 2 * precision(be, x).eps * p**0.5 * (growth + 1)
-    result = _between(be, tuple(side @ inverse for side in standard), blur, root=root)
+    standard = [(side - centre) * per_spread for side in sides]
+    whitened = [side @ inverse for side in standard]
+    eps = precision(be, inverse).eps
+    blur = 2 * eps * p**0.5 * (be.constant(xp.linalg.matrix_norm(inverse)) + 1)
+    result = distances(be, whitened[0], whitened[-1], blur, root=root)
 
-    if be.any(xp.any(null != 0, axis=(1, 2))) is not False:
-        sides, standard, squares = be.constant((sides, standard, result**2 if root else result))
-        rounding = ROUNDING * precision(be, x).eps
-        # Rounding in the covariance turns its span a little, which shows over a long difference.
-        allowed = cut[:, None, None] * (32 + squares)
-        sizes = [rounding**2 * be.squares(side * per_spread) for side in sides]
-        allowed = allowed + sizes[0][:, :, None] + sizes[-1][:, None, :]
-        apart = _between(be, tuple(side @ null for side in standard), None) > allowed
-        # Variables of no variance have no scale but their own size.
-        size = xp.where(centre == 0, 1.0, xp.abs(centre))
-        fixed = tuple(xp.where(spread > 0, 0.0, side / size) for side in sides)
-        apart = apart | (_between(be, fixed, xp.full_like(cut, rounding)) != 0)
+    null = flat(factor.null)
+    singular = xp.any(null != 0, axis=(1, 2))
+    if be.any(singular) is not False:
+        levels = [max(level, ROUNDING * eps) for level in data.tolerance.stored]
+        left = right = Side(
+            sides[0], standard[0], be.asarray(levels, null.dtype) * xp.abs(sides[0])
+        )
+        if rows:
+            rounding = ROUNDING * eps * xp.abs(sides[1]) + flat(rows.rounding)
+            right = Side(sides[1], standard[1], rounding)
+        arrays = (left, right, result**2 if root else result, spread, null, flat(factor.cut, 0))
+        apart = be.full(result.shape, False)
+        apart = be.repair(singular, apart, differences_leave_span, be.constant(arrays))
         result = xp.where(apart, math.inf, result)
     bad = either(bad, indefinite)
     return mark(be, result, None if bad is None else flat(bad, 0))
-
-
-def _between(be: Backend, sides: Parts, blur: Array | None, *, root: bool = False) -> Array:
-    return distances(be, sides[0], sides[-1], blur, root=root)
 
 
 def _median(be: Backend, x: Array, weights: Array | None) -> Array:

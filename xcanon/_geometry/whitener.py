@@ -208,11 +208,11 @@ class Whitener(Record):
         batch = broadcast_batches(**{name: given.shape[:-2], "whitener": tuple(fitted.rank.shape)})
         dtype, p = working_type(be, given), fitted.mean.shape[-1]
         with be.context():
+            shape, like = (*batch, *given.shape[-2:]), be.full((), 0.0, dtype)
+            check_memory(be, like, (*shape[:-1], p), "The result", "Pass fewer rows at a time.")
             parts, bad = read_rows(
                 be, given, name, dtype, p if width is None else width, nan_policy
             )
-            shape = (*batch, *given.shape[-2:])
-            check_memory(be, parts[0], (*shape[:-1], p), "The result", "Pass fewer rows at a time.")
             metric, rotation = move(be, (self._metric, self._rotation), dtype)
             origin = split(be, self._origin, dtype)
             # Digits of the shift that a narrower dtype cannot hold go to the mean.

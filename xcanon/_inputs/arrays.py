@@ -1,5 +1,8 @@
 """From whatever the user passed to real arrays of one library."""
 
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +10,7 @@ import numpy as np
 from .._backend import HOST, Array, Backend, DType, backend_of, common_backend
 from .._core.parts import Parts, split, total
 from .._core.tolerances import ROUNDING
-from .tables import Columns, match_columns, read_table
+from .tables import Columns, is_table, read_series, read_table
 
 
 class Received(NamedTuple):
@@ -38,24 +41,19 @@ def receive(value: Any, name: str, columns: Columns | None = None) -> Received:
     if be is HOST and type(value) is not np.ndarray:
         if hasattr(value, "tocsr") or hasattr(value, "todense"):
             raise _sparse(name)
-        if table := read_table(value, name):
-            names, arrays = table
-            if columns is not None:
-                names, arrays = columns, [arrays[at] for at in match_columns(names, columns, name)]
+        if is_table(value):
+            names, arrays = read_table(value, name, columns)
             return _from_columns(arrays, name, names)
+        if isinstance(value, list | tuple) and value and all(map(is_table, value)):
+            return _from_tables(value, name, columns)
+        value = _from_container(value, name)
         if isinstance(value, np.ma.MaskedArray):
             return _from_masked(value, name)
-        if (
-            isinstance(value, list | tuple)
-            and (be := common_backend(**{name: tuple(value)})) is not HOST
-        ):
-            value = be.xp.stack([be.asarray(item) for item in value])
-        else:
-            value = _from_sequence(value, name)
-    elif getattr(value, "is_sparse", False):
+        be = backend_of(value)
+    elif be is not HOST and (hasattr(value, "todense") or getattr(value, "is_sparse", False)):
         raise _sparse(name)
     if be is HOST and value.dtype == object:
-        value = _from_objects(value, name)
+        return _from_objects(value, name)
     if not be.xp.isdtype(value.dtype, ("real floating", "integral", "bool")):
         raise _not_real(name, value.dtype)
     floating = be.xp.isdtype(value.dtype, "real floating")
@@ -76,9 +74,9 @@ def _not_real(name: str, dtype: DType) -> TypeError:
     return TypeError(f"`{name}` holds {kind}, and must hold real numbers. Convert or encode it.")
 
 
-def _from_sequence(value: Any, name: str) -> Array:
+def _stacked(stack: Callable[[Any], Array], entries: Any, name: str) -> Array:
     try:
-        return np.asarray(value)
+        return stack(entries)
     except ValueError as error:
         raise ValueError(
             f"`{name}` is ragged: its entries differ in length. "
@@ -86,29 +84,56 @@ def _from_sequence(value: Any, name: str) -> Array:
         ) from error
 
 
-def _from_objects(array: Array, name: str) -> Array:
-    typed = np.asarray([np.nan if item is None else item for item in array.flat])
-    if typed.size != array.size:
-        raise _not_real(name, array.dtype)
-    return typed.reshape(array.shape)
+def _from_container(value: Any, name: str) -> Array:
+    """An array of the library of the entries, masked if they can hold nulls."""
+    if isinstance(value, np.ma.MaskedArray):
+        return value
+    if (series := read_series(value)) is not None:
+        return series
+    if isinstance(value, list | tuple):
+        if any(isinstance(item, np.ma.MaskedArray) for item in value):
+            return _stacked(np.ma.stack, value, name)
+        if (be := common_backend(**{name: tuple(value)})) is not HOST:
+            return _stacked(be.xp.stack, [be.asarray(item) for item in value], name)
+    return _stacked(np.asarray, value, name)
+
+
+def _from_objects(array: Array, name: str) -> Received:
+    items = [float(item) if isinstance(item, Decimal | Fraction) else item for item in array.flat]
+    for kind in dict.fromkeys(map(type, items)):
+        if not issubclass(kind, int | float | complex | str | np.generic | None):
+            raise _not_real(name, f"object ({kind.__name__})")
+    typed = np.asarray([False if item is None else item for item in items])
+    if typed.dtype == object:
+        raise TypeError(
+            f"`{name}` holds integers beyond 64 bits. Subtract an offset, or make them floats."
+        )
+    masked = np.ma.array(typed, mask=[item is None for item in items])
+    return _from_masked(masked.reshape(array.shape), name)
 
 
 def _from_masked(masked: Array, name: str) -> Received:
-    plain = receive(np.asarray(masked.data), name)
+    plain = receive(np.asarray(masked.filled(0) if masked.dtype == object else masked.data), name)
     high, *rest = split(HOST, plain.parts, working_type(HOST, plain))
     return plain._replace(parts=(np.where(np.ma.getmaskarray(masked), np.nan, high), *rest))
 
 
+def _from_tables(tables: Sequence[Any], name: str, columns: Columns | None) -> Received:
+    """A batch of tables, each matched by name to the first."""
+    columns, first = read_table(tables[0], name, columns)
+    others = [read_table(table, name, columns)[1] for table in tables[1:]]
+    arrays = [_stacked(np.ma.stack, column, name) for column in zip(first, *others, strict=True)]
+    return _from_columns(arrays, name, columns)
+
+
 def _from_columns(arrays: list[Array], name: str, columns: Columns) -> Received:
-    if not arrays:
-        raise ValueError(f"`{name}` is a table with no columns. Select at least one.")
     received = [_from_masked(array, name) for array in arrays]
     bits = tuple(column.bits[0] for column in received)
     dtype = np.float32 if all(0 < width <= 32 for width in bits) else np.float64
-    parts = np.zeros((max(len(c.parts) for c in received), len(arrays), len(arrays[0])), dtype)
+    parts = np.zeros((max(len(c.parts) for c in received), len(arrays), *arrays[0].shape), dtype)
     for at, column in enumerate(received):
         parts[: len(column.parts), at] = column.parts
-    return Received(tuple(parts.mT), bits, columns)
+    return Received(tuple(np.moveaxis(parts, 1, -1)), bits, columns)
 
 
 def working_type(be: Backend, *arguments: Received) -> DType:

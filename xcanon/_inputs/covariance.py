@@ -1,10 +1,22 @@
 """Covariance matrices that the user gives."""
 
+from typing import Any
+
 from .._backend import Array, Backend
 from .._core.covariance import Correlation, Root, correlation, definite_root
 from .._core.tolerances import Tolerance
-from .arrays import Received
+from .arrays import Received, receive
 from .checks import Index, either, require
+from .tables import Columns, is_table, match_columns
+
+
+def receive_covariance(value: Any, name: str, columns: Columns | None) -> Received:
+    """A table's rows follow its columns, so both axes are put in the order of `columns`."""
+    given = receive(value, name, columns)
+    if columns is None or not is_table(value) or given.shape[0] != len(value.columns):
+        return given
+    order = match_columns(tuple(value.columns), columns, name)
+    return given._replace(parts=tuple(part[order] for part in given.parts))
 
 
 def check_square(covariance: Received, name: str, p: int) -> None:

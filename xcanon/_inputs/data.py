@@ -16,6 +16,7 @@ from .checks import (
     Index,
     NanPolicy,
     broadcast_batches,
+    check_memory,
     check_nan_policy,
     check_ridge,
     check_rows,
@@ -27,6 +28,8 @@ from .checks import (
     tolerance_for,
 )
 from .tables import Columns
+
+SMALLER_BATCH = "Pass a part of the batch at a time, or `fit` once and map blocks of rows."
 
 
 class SaturatedWarning(UserWarning):
@@ -198,7 +201,10 @@ def read_data(
     tolerance = tolerance_for(be, dtype, rtol, data)
 
     with be.context():
-        parts = tuple(flatten_batch(be, part, batch, 2) for part in split(be, data.parts, dtype))
+        parts = split(be, data.parts, dtype)
+        if given is not None:
+            check_memory(be, parts[0], (*batch, n, p), "The weighted data", SMALLER_BATCH)
+        parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
         sets = DataSets(be, parts[0], None, ridge, tolerance, batch, (), data.columns, nan_policy)
         sets.name = name
         if bad_ridge is not None:
@@ -235,10 +241,11 @@ def _screen(sets: DataSets, parts: Parts) -> Parts:
         def bad_weight(index: Index) -> str:
             return (
                 f"`weights` holds {float(be.to_numpy(shaped[index])):g}{in_data_set(index[:-1])} "
-                f"at row {index[-1]}. Weights are frequencies: make them finite and not negative."
+                f"at row {index[-1]}. Weights are frequencies: make them finite, not negative, and "
+                "not too large to sum."
             )
 
-        unknown = ~xp.isfinite(weights)
+        unknown = ~usable(be, weights * weights.shape[1])
         refused = (
             (weights < 0) | unknown if sets.nan_policy == "raise" else (weights < 0) & ~unknown
         )

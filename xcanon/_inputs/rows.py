@@ -6,7 +6,8 @@ from typing import NamedTuple
 from .._backend import Array, Backend, DType, Tree, backend_of, tree_map
 from .._core.moments import over_rows
 from .._core.parts import Parts, split
-from .arrays import Received
+from .._core.tolerances import ROUNDING, precision
+from .arrays import Received, stored_rounding
 from .checks import NanPolicy, check_nan_policy, not_finite, require
 
 
@@ -36,6 +37,15 @@ def read_rows(
     if found and nan_policy == "raise":
         require(be, ~xp.isfinite(x), lambda index: not_finite(be, x, index, name, rows.columns))
     return Rows(tuple(xp.where(bad[..., None], 0.0, part) for part in parts), bad)
+
+
+def entry_rounding(be: Backend, rows: Received, parts: Parts) -> Array:
+    """How far rounding may have moved each entry, in the dtype in which it arrived."""
+    levels = [
+        max(level, ROUNDING * precision(be, parts[0]).eps) if bits else 0.0
+        for level, bits in zip(stored_rounding(rows), rows.bits, strict=True)
+    ]
+    return be.asarray(levels, parts[0].dtype) * be.xp.abs(be.constant(parts[0]))
 
 
 def mark(be: Backend, result: Array, bad: Array | None, value: float = math.nan) -> Array:

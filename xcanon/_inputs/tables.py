@@ -1,5 +1,6 @@
 """pandas and polars tables, and their column names."""
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any, TypeAlias
 
@@ -10,26 +11,40 @@ from .._backend import Array
 Columns: TypeAlias = tuple[Hashable, ...]
 
 
-def read_table(value: Any, name: str) -> tuple[Columns, list[Array]] | None:
-    """The names and columns of a table, with nulls masked; None if `value` is no table."""
-    if not hasattr(type(value), "columns"):
-        return None
+def is_table(value: Any) -> bool:
+    return hasattr(type(value), "columns")
+
+
+def read_table(value: Any, name: str, wanted: Columns | None) -> tuple[Columns, list[Array]]:
+    """The names and columns of a table, with nulls masked: all of them, or the `wanted` ones."""
     import narwhals as nw
 
-    table = nw.from_native(value, eager_only=True)
+    try:
+        table = nw.from_native(value)
+    except nw.exceptions.DuplicateError as error:
+        repeated = [column for column, count in Counter(value.columns).items() if count > 1]
+        raise ValueError(f"`{name}` repeats the column names {repeated}. Rename them.") from error
+    if not isinstance(table, nw.DataFrame):
+        raise TypeError(f"`{name}` is a lazy table. Call its `collect()` first.")
+    names, columns = tuple(table.columns), list(table.iter_columns())
+    if wanted is not None:
+        names, columns = wanted, [columns[at] for at in match_columns(names, wanted, name)]
+    if not columns:
+        raise ValueError(f"`{name}` is a table with no columns. Select at least one.")
     arrays = []
-    for column in table.iter_columns():
+    for column in columns:
         if not (column.dtype.is_numeric() or column.dtype == nw.Boolean):
+            kind = column.to_native().dtype if column.dtype == nw.Unknown else column.dtype
             raise TypeError(
-                f"Column {column.name!r} of `{name}` holds {column.dtype} values (text, or another "
-                "kind that is not a real number). Drop the column, or encode it as numbers."
+                f"Column {column.name!r} of `{name}` holds {kind} values (text, or another kind "
+                "that is not a plain real number). Drop the column, or encode it as numbers."
             )
         if column.dtype == nw.Boolean:
             column = column.cast(nw.UInt8) if not column.null_count() else column.cast(nw.Float64)
         elif not (column.dtype.is_integer() or column.dtype.is_float()):
             column = column.cast(nw.Float64)
         arrays.append(np.ma.array(column.fill_null(0).to_numpy(), mask=column.is_null().to_numpy()))
-    return tuple(table.columns), arrays
+    return names, arrays
 
 
 def read_series(value: Any) -> Array | None:
