@@ -1,6 +1,7 @@
 """The `xp` fixture: every array library, in both precisions."""
 
 import os
+from functools import cache
 
 import pytest
 
@@ -17,6 +18,12 @@ def pytest_configure(config):
     )
 
 
+@cache
+def _offered():
+    """A missing library is skipped once, in test_libraries.py, unless it was requested."""
+    return [name for name, kind in LIBRARIES.items() if name in REQUESTED or not kind.missing()]
+
+
 def pytest_generate_tests(metafunc):
     if "xp" not in metafunc.fixturenames:
         return
@@ -25,7 +32,7 @@ def pytest_generate_tests(metafunc):
     precisions = wanted & {"float32", "float64"}
     cases = [
         f"{name}-{dtype}"
-        for name in LIBRARIES
+        for name in _offered()
         for dtype in sorted(precisions or ("float32", "float64"))
         if wanted == precisions or wanted & {name, f"{name}-{dtype}"}
     ]
@@ -43,7 +50,7 @@ def pytest_collection_modifyitems(config, items):
 def xp(request):
     name, dtype = request.param.split("-")
     if reason := LIBRARIES[name].missing():
-        (pytest.fail if REQUESTED else pytest.skip)(reason)
+        pytest.fail(reason)
     library = LIBRARIES[name](dtype)
     with library.context():
         yield library

@@ -8,6 +8,8 @@ from functools import partial
 import array_api_compat as compat
 import numpy as np
 
+from . import cupy_standin
+
 REQUESTED = [name for name in os.environ.get("XCANON_TEST_LIBRARIES", "").split(",") if name]
 """Libraries to test instead of all that are present. One that is missing then fails."""
 
@@ -184,8 +186,26 @@ class Cupy(Library):
         return array.get()
 
 
+class StandIn(Library):
+    """CuPy's back end and CuPy's ways of failing, on the CPU."""
+
+    name = "standin"
+
+    def context(self):
+        return cupy_standin.taken_for_cupy()
+
+    def send(self, value):
+        return cupy_standin.Array(super().send(value))
+
+    def fetch(self, array):
+        return array.get()
+
+
 def _not_installed(module):
     return None if importlib.util.find_spec(module) else f"{module} is not installed"
 
 
-LIBRARIES = {kind.name: kind for kind in (Library, Strict, Jax, Jit, Torch, Cupy)}
+LIBRARIES = {kind.name: kind for kind in (Library, Strict, Jax, Jit, Torch, Cupy, StandIn)}
+
+UNCOMPILED = ("numpy", "strict", "torch", "cupy", "standin")
+"""The libraries on which a new shape costs nothing."""
