@@ -26,7 +26,8 @@ def read_table(value: Any, name: str, wanted: Columns | None) -> tuple[Columns, 
         raise ValueError(f"`{name}` repeats the column names {repeated}. Rename them.") from error
     if not isinstance(table, nw.DataFrame):
         raise TypeError(f"`{name}` is a lazy table. Call its `collect()` first.")
-    names, columns = tuple(table.columns), list(table.iter_columns())
+    names: Columns = tuple(table.columns)
+    columns = list(table.iter_columns())
     if wanted is not None:
         names, columns = wanted, [columns[at] for at in match_columns(names, wanted, name)]
     if not columns:
