@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xcanon as xc
-from xcanon._backend import backend_of
+from xcanon._backend import HOST, backend_of
 from xcanon._core.distances import summed_differences
 from xcanon._core.tolerances import Tolerance, limits
 
@@ -160,3 +160,18 @@ def test_distances_are_exactly_symmetric_and_zero_between_equal_rows(xp, shape):
     np.testing.assert_array_equal(d, d.mT)
     assert np.all(d[..., 2, -1] == 0)
     assert np.count_nonzero(d == 0) == d.size // shape[-2] + 2 * d[..., 0, 0].size
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize("shape", [(901, 5), (900, 20, 4), (200_001, 3), (9, 3000, 7)], ids=str)
+def test_without_numba_the_answers_are_the_same(xp, monkeypatch, shape):
+    x = np.random.default_rng(8).standard_normal(shape)
+    x[..., -1, :] = x[..., 2, :]
+    function = xc.squared_distances if shape[-2] < 1000 else xc.canonical_form
+    with_numba = xp(function, x)
+    monkeypatch.setattr(HOST, "has_numba", False)
+    without = xp(function, x)
+    np.testing.assert_allclose(without, with_numba, rtol=0, atol=xp.floor * with_numba.max())
+    if function is xc.squared_distances:
+        np.testing.assert_array_equal(without == 0, with_numba == 0)
+        np.testing.assert_array_equal(without, without.mT)

@@ -412,3 +412,15 @@ def test_one_plane_by_two_sets_of_constraints_is_nested(xp):
     rows = np.array([[[1.0, 0, 0], [0, 1, 1]], [[0.3, 0.7, 0.7], [-1.1, 0.1, 0.1]]])
     with pytest.raises(ValueError, match="Manifold 0 lies inside manifold 1"):
         xp(constrained, np.zeros(3), rows, rows @ [0.0, 5, 5])
+
+
+@pytest.mark.only("numpy-float32")
+@pytest.mark.parametrize("metric", ["covariance", "class_covariances"])
+def test_predict_survives_squares_that_leave_the_range(xp, metric):
+    case = problem(0, metric=metric)
+    expected = build(case).predict(case["x"])
+    for unit in (1e-30, 1e30):
+        moved = mapped(case, np.eye(P) * unit)
+        np.testing.assert_array_equal(xp(build(moved).predict, moved["x"]), expected)
+    far = build(case).predict(case["x"] * 1e25)  # in float64, which holds these squares
+    np.testing.assert_array_equal(xp(build(case).predict, case["x"] * 1e25), far)

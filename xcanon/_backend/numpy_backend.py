@@ -1,6 +1,7 @@
 """NumPy: blocks that stay in cache, threads, and Numba kernels for large inputs."""
 
 import importlib.util
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.linalg import _umath_linalg as lapack
 
 from . import small
 from .portable import Backend, Limits, RowMap
-from .threads import borrowed_threads, map_and_join
+from .threads import borrowed_threads, map_and_join, run_tasks
 from .trees import Array, Tree
 
 _WORTH_A_KERNEL = 2**16
@@ -88,7 +89,9 @@ class NumpyBackend(Backend):
     def fused_basis(
         self, x: Array, limits: Limits, *, orient: bool, gain: float
     ) -> tuple[Array, Array] | None:
-        kernels = small if x.size <= small.MOST_NUMBERS else self._kernels(x.size, x.shape[-1])
+        if x.size <= small.MOST_NUMBERS:
+            return small.basis(x, limits, orient=orient, gain=gain)
+        kernels = self._kernels(x.size, x.shape[-1])
         return kernels and kernels.basis(x, limits, orient=orient, gain=gain)
 
     def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
@@ -102,5 +105,25 @@ class NumpyBackend(Backend):
     def fused_distances(
         self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
     ) -> Array | None:
-        kernels = self._kernels(a.size * b.shape[1] // 16)
-        return kernels and kernels.distances(a, b, slack_a, slack_b, root=root)
+        work = a.size * b.shape[1]
+        if kernels := self._kernels(work // 16):
+            return kernels.distances(a, b, slack_a, slack_b, root=root)
+        if work < 16 * _WORTH_A_KERNEL or work < len(a) * 2**12:
+            return None
+        from scipy.spatial.distance import cdist
+
+        out = np.empty((len(a), a.shape[1], b.shape[1]), a.dtype)
+        step = max(1, 2**18 // b.shape[1])
+        shares = list(itertools.product(range(len(a)), range(0, a.shape[1], step)))
+
+        def task(index: int) -> None:
+            at, top = shares[index]
+            rows = slice(top, top + step)
+            total = cdist(a[at, rows], b[at], "sqeuclidean")
+            bound = np.fmax.reduce(slack_a[at, rows]) + np.fmax.reduce(slack_b[at])
+            i, j = np.divmod(np.flatnonzero(total < bound), total.shape[1])
+            total[i, j] *= total[i, j] >= slack_a[at, top + i] + slack_b[at, j]
+            out[at, rows] = np.sqrt(total) if root else total
+
+        run_tasks(task, len(shares))
+        return out

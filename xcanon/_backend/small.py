@@ -24,7 +24,7 @@ def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array
     """`Backend.fused_basis`."""
     sets, n, p = x.shape
     y = x.astype(np.float64, order="C")
-    whole = np.vecdot(y, y, axis=1)
+    whole = np.vecdot(y.mT, y.mT)
     y -= np.add.reduce(y, 1, keepdims=True) / n
     y -= np.add.reduce(y, 1, keepdims=True) / n
     index = np.arange(p)

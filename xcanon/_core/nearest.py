@@ -12,11 +12,17 @@ from .parts import Parts, difference, total
 from .tolerances import precision
 
 
-def _magnitude(be: Backend, y: Array, whiten: Array | None) -> Array:
-    """The size of the terms that whitening adds up for each row, which sets its rounding."""
+def _per_unit(be: Backend, whiten: Array | None) -> Array | None:
+    """The length that a unit of each variable has after whitening, ``(..., 1, p)``."""
     if whiten is None:
-        return be.xp.sqrt(be.squares(y))
-    return be.xp.sqrt(((y * y) @ be.squares(whiten)[..., None])[..., 0])
+        return None
+    peak = be.xp.max(be.xp.abs(whiten), axis=-1, keepdims=True)  # its square may be out of range
+    return peak.mT * be.xp.sqrt(be.squares(whiten / peak))[..., None, :]
+
+
+def _magnitude(be: Backend, y: Array, per_unit: Array | None) -> Array:
+    """The size of the terms that whitening adds up for each row, which sets its rounding."""
+    return be.xp.sqrt(be.squares(y if per_unit is None else y * per_unit))
 
 
 def _over_rows(be: Backend, function: Callable[[Parts], Tree], x: Parts) -> Tree:
@@ -47,7 +53,8 @@ def _residual_squares(
         whiten = None if manifolds.whiten is None else of_manifold(be, manifolds.whiten, j, -3)
         z = y if whiten is None else y @ whiten
         residual = off_axes(z, of_manifold(be, manifolds.axes, j, -3))
-        return be.squares(residual), _magnitude(be, *be.constant((y, whiten)))
+        y, whiten = be.constant((y, whiten))
+        return be.squares(residual), _magnitude(be, y, _per_unit(be, whiten))
 
     return be.map_range(to_manifold, manifolds.axes.shape[-3])
 
@@ -118,7 +125,7 @@ def _quick_nearest(be: Backend, x: Parts, manifolds: Manifolds) -> Tree:
     xp, screen = be.xp, manifolds.screen
     assert screen is not None
     eps, tiny, _ = precision(be, x[0])
-    whiten = None if manifolds.whiten is None else manifolds.whiten[..., 0, :, :]
+    per_unit = _per_unit(be, None if manifolds.whiten is None else manifolds.whiten[..., 0, :, :])
     index = be.arange(screen.constant.shape[-2])
     tally = xp.astype(xp.stack([xp.ones_like(index), index]), x[0].dtype)
 
@@ -126,7 +133,7 @@ def _quick_nearest(be: Backend, x: Parts, manifolds: Manifolds) -> Tree:
         y = difference(be, x, screen.centre)
         gains, captured = _gains(be, y, screen)
         size = xp.sqrt(xp.max(captured, axis=-2)) + screen.reach
-        error = 16 * eps * (_magnitude(be, y, whiten) + screen.reach) * size + tiny / eps
+        error = 16 * eps * (_magnitude(be, y, per_unit) + screen.reach) * size + tiny / eps
         close = gains >= (xp.max(gains, axis=-2) - error)[..., None, :]
         found = tally @ xp.astype(close, y.dtype)  # how many are close, and which if only one
         return xp.astype(found[..., 1, :], index.dtype), found[..., 0, :] != 1
@@ -138,19 +145,23 @@ def _quick_nearest(be: Backend, x: Parts, manifolds: Manifolds) -> Tree:
 def _exact_nearest(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     xp, eps = be.xp, precision(be, x[0]).eps
 
+    furthest = xp.max(xp.abs(manifolds.offsets[0]), axis=-2, keepdims=True)
+    per_unit = _per_unit(be, manifolds.whiten)
+
     def rows(x: Parts) -> Array:
-        unit = None
-        if manifolds.whiten is None:  # nothing else keeps Euclidean squares in range
-            unit = xp.max(xp.abs(x[0]), axis=-1, keepdims=True)
-            unit = unit + xp.max(xp.abs(manifolds.offsets[0]), axis=(-2, -1), keepdims=True)
+        # Each row gets a unit of length that keeps its squares in range.
+        size = xp.abs(x[0]) + furthest
+        if per_unit is None:
+            unit = xp.max(size, axis=-1, keepdims=True)
             unit = xp.where(unit > 0, unit, 1.0)
+        else:
+            unit = 1 + xp.max(size * xp.max(per_unit, axis=-3), axis=-1, keepdims=True)
         scores, magnitude = _residual_squares(be, x, manifolds, unit)
         slack = 2 * eps * magnitude * (2 * xp.sqrt(scores) + 2 * eps * magnitude)
         if manifolds.log_det is not None:
-            scores = scores + manifolds.log_det[..., None, :]
-        best = (scores - slack <= xp.min(scores + slack, axis=-1, keepdims=True)) & xp.isfinite(
-            scores
-        )
+            scores = scores + manifolds.log_det[..., None, :] / unit / unit
+        least = xp.min(scores + slack, axis=-1, keepdims=True)
+        best = (scores - slack <= least) & xp.isfinite(scores)
         return xp.where(xp.any(best, axis=-1), xp.argmax(xp.astype(best, xp.int8), axis=-1), -1)
 
     return _over_rows(be, rows, x)

@@ -37,7 +37,7 @@ def _spans(length: int, cost: int, at_least: int) -> list[slice]:
 
 def _read_only(array: Array) -> Array:
     """One layout for every input, so that a kernel is compiled once."""
-    view = np.require(array, requirements="CA").view()
+    view = np.require(array, requirements=["C", "A"]).view()
     view.flags.writeable = False
     return view
 

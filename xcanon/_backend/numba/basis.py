@@ -52,7 +52,7 @@ def write(y: Array, out: Array, first: int, p: int) -> None:
 
 @kernel
 def moments(y: Array, gram: Array, p: int) -> None:
-    """Add the products of the columns of y to the lower triangle of `gram`, and their sums to row p."""
+    """Add the products of y's columns to the lower triangle of `gram`, and their sums to row p."""
     n, zero = y.shape[0], splat(y, 0)
     run = max(16, 256 // y.shape[1])  # rows that stay in the first cache
     for start in range(0, n, run):
@@ -255,7 +255,7 @@ def short_sets(
     columns: Array,
     flags: Array,
 ) -> None:
-    """Everything for data sets that fit the cache, one in each row of `x`. From y on: work space."""
+    """All steps for data sets that fit the cache, one in each row of `x`. From y on: work space."""
     n, _, lanes = y.shape
     for start in range(0, len(x), lanes):
         first = min(start, len(x) - lanes)  # the last few overlap those before
