@@ -122,7 +122,7 @@ def levels(dtype, kappa):
 
 
 @pytest.mark.only("numpy", "torch-float32", "cupy", "standin-float32", "jit-float32")
-@pytest.mark.parametrize("kappa", [1, 12, 300, 1e4])
+@pytest.mark.parametrize("kappa", [1, 4, 12, 300, 1e4])
 def test_the_promise_holds_for_many_sorted_discrete_rows(xp, kappa):
     rows, counts, leverage = levels(xp.dtype, kappa)
     x = np.repeat(rows, counts, axis=0)

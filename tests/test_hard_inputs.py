@@ -52,6 +52,7 @@ def hard_inputs(dtype):
         "rounded sum": (rounded_sum(x), 3, 1e3),
         "sorted one-hot": (np.eye(4)[np.repeat(np.arange(4), [20, 70, 50, 60])], 3, 1),
         "repeated last row": (tied, 4, 1),
+        "last row at the mean": (centred, 4, 1),
         "binary": ((four > 0.8) * 1.0, 4, 1),
     }
 
@@ -147,7 +148,7 @@ def test_integers_neither_wrap_nor_lose_their_differences(xp):
 @uncompiled
 def test_ties_in_the_last_rows_give_one_form_for_every_image(xp):
     inputs, rng = hard_inputs(xp.dtype), np.random.default_rng(0)
-    for kind in ("repeated last row", "binary"):
+    for kind in ("repeated last row", "last row at the mean", "binary"):
         x = xp.stored(inputs[kind][0])
         images = affine_image(np.stack([x] * 20), rng)
         close(xp(xc.canonical_form, images), np.stack([Exact(x).form] * 20), 10 * xp.floor)

@@ -147,6 +147,14 @@ def test_timestamps_on_both_sides(given):
     close(found, scipy(x[:8], x[8:], covariance), 1e-12)
 
 
+@pytest.mark.parametrize("given", [False, True])
+def test_rows_of_a_narrower_type_stay_in_the_span(given):
+    x = X[:, :2] @ SINGULAR + 100
+    covariance = SINGULAR.T @ SINGULAR if given else None
+    found = xc.pairwise_mahalanobis(x, x.astype("f4"), covariance=covariance)
+    close(found, xc.pairwise_mahalanobis(x, covariance=covariance), 5e-5)
+
+
 def test_integers_that_differ_in_a_variable_of_no_variance():
     x = np.array([[0, 2**60], [1, 2**60], [1, 2**60 + 1]])
     found = xc.pairwise_mahalanobis(x, covariance=np.diag([1.0, 0]))

@@ -216,6 +216,15 @@ def test_rows_in_float32_meet_a_fit_beyond_its_range():
     assert not fitted.off_span(x.astype("f4")).any()
 
 
+def test_rounding_to_a_narrower_type_breaks_no_relation():
+    x = normal(50, 2)
+    x = np.c_[x, 0.3 * x[:, 0] + 1.7 * x[:, 1], np.full(50, 0.1)]
+    fitted = xc.fit(x)
+    for dtype in ("f4", "f2"):
+        assert not fitted.off_span(x.astype(dtype)).any()
+        assert fitted.off_span((x + np.eye(4)[2] / 2).astype(dtype)).all()
+
+
 def test_timestamps_keep_their_differences():
     x = np.c_[1_700_000_000_000_000_000 + np.arange(12) ** 2, np.arange(12) % 5]
     fitted = xc.fit(x[:9])

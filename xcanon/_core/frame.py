@@ -85,13 +85,19 @@ def with_full_rank_relations(be: Backend, frame: Frame) -> Frame:
 
 
 @staged
-def leaves_span(be: Backend, x: Array, frame: Frame, leverage: Array) -> Array:
-    """Flags for the rows of `x` that break a relation of the fitted data, ``(..., n)``."""
+def leaves_span(
+    be: Backend, x: Array, frame: Frame, leverage: Array, stored: Array | None = None
+) -> Array:
+    """Flags for the rows of `x` that break a relation of the fitted data, ``(..., n)``.
+
+    `stored` is the rounding that the entries had when they arrived.
+    """
     xp, relations = be.xp, frame.relations
     assert relations is not None
     y, live = centred(be, x, frame), frame.length > 0
-    size = xp.abs(x if frame.scale is None else x * frame.scale)
-    rounding = ROUNDING * precision(be, x).eps * size
+    rounding = ROUNDING * precision(be, x).eps * xp.abs(x)
+    rounding = rounding if stored is None else xp.maximum(rounding, stored)
+    rounding = rounding if frame.scale is None else rounding * frame.scale
     moved = xp.any(~live & (xp.abs(y) > relations.noise + rounding), axis=-1)
     if relations.span is None:
         return moved

@@ -10,8 +10,11 @@ _SAMPLE = 32
 
 
 def _run_length(p: int) -> int:
-    """Rows summed in one product: few enough to round little, enough to dwarf a p x p result."""
-    return max(1024, 32 * p)
+    """Rows summed in one product: few enough to round little, enough to dwarf a p x p result.
+
+    Equal rows all round the same way, so on sorted data the error grows with the run itself.
+    """
+    return max(128, 8 * p)
 
 
 def over_rows(be: Backend, function: Callable[..., Tree], x: Array, *others: Tree) -> Tree:
@@ -19,11 +22,11 @@ def over_rows(be: Backend, function: Callable[..., Tree], x: Array, *others: Tre
     *batch, n, p = x.shape
     if n <= 1024:
         return function(x, *others)
-    cost, least = math.prod(batch) * p, _run_length(p)
+    cost, least = math.prod(batch) * p, max(1024, 32 * p)
     return be.map_blocks(function, (x, *others), axis=len(batch), cost=cost, at_least=least)
 
 
-def _tree_sum(be: Backend, terms: Array) -> Array:
+def tree_sum(be: Backend, terms: Array) -> Array:
     """Sum over axis 1 by halves. Libraries add along such an axis one term at a time."""
     while (count := terms.shape[1]) > 8:
         half = count // 2
@@ -37,12 +40,12 @@ def _products_by_run(be: Backend, left: Array, right: Array) -> Array:
     xp = be.xp
     b, n, p = right.shape
     run = _run_length(p)
-    if n <= 2 * run:
+    if n <= run:
         return (left.mT @ right)[:, None, :, :]
     whole = n - n % run
     runs = [xp.reshape(a[:, :whole, :], (b, n // run, run, a.shape[-1])) for a in (left, right)]
     rest = left[:, whole:, :].mT @ right[:, whole:, :]
-    return (_tree_sum(be, runs[0].mT @ runs[1]) + rest)[:, None, :, :]
+    return (tree_sum(be, runs[0].mT @ runs[1]) + rest)[:, None, :, :]
 
 
 def sum_products(be: Backend, factors: Callable[..., Tree], x: Array, *others: Tree) -> Tree:
@@ -51,7 +54,7 @@ def sum_products(be: Backend, factors: Callable[..., Tree], x: Array, *others: T
     def products(*block: Tree) -> Tree:
         return tuple(_products_by_run(be, left, right) for left, right in factors(*block))
 
-    return tree_map(lambda terms: _tree_sum(be, terms), over_rows(be, products, x, *others))
+    return tree_map(lambda terms: tree_sum(be, terms), over_rows(be, products, x, *others))
 
 
 def or_ones(be: Backend, weights: Array | None, rows: Array) -> Array:
@@ -67,7 +70,7 @@ def total_weight(be: Backend, x: Array, weights: Array | None) -> Array:
     """The number that stands for n, ``(b, 1, 1)``."""
     if weights is None:
         return be.full((x.shape[0], 1, 1), x.shape[1], x.dtype)
-    return _tree_sum(be, weights)[:, None, :]
+    return tree_sum(be, weights)[:, None, :]
 
 
 def mean_of(

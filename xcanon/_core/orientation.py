@@ -3,6 +3,7 @@
 from .._backend import Array, Backend, Limits, Tree, staged
 from .echelon import Echelon, take_rows, untied, walk
 from .frame import Frame, amplification, apply, centred, uncentred_length
+from .moments import tree_sum, weigh
 from .tangents import echelon_tangent
 from .tolerances import Tolerance, limits
 
@@ -54,7 +55,8 @@ def _from_last_rows(
     ratios = xp.vecdot(
         inverse, inverse * _squared_noise(be, z, frame, limits(be, x, tolerance))[:, None, :]
     )
-    clear = xp.all(ratios < 0.25, axis=-1) & (frame.rank == m)
+    # The margin is for the error of the mean, which the walk removes before it decides.
+    clear = xp.all(ratios < 1e-3, axis=-1) & (frame.rank == m)
     return Echelon(rotation, inverse, pivots), ~clear & (frame.rank >= 0)
 
 
@@ -63,6 +65,8 @@ def _from_all_rows(
 ) -> Echelon:
     xp, bound = be.xp, limits(be, x, tolerance)
     z = apply(be, x, frame, frame.transform)
+    # A mean that is good enough for the basis can still move a row off a tie.
+    z = z - tree_sum(be, weigh(z, weights))[:, None, :] / frame.count
     z = xp.flip(z if weights is None else xp.where(weights > 0, z, 0.0), axis=1)
     noise = xp.sqrt(_squared_noise(be, z, frame, bound))
     # Each direction has a sum of squares of 1, so rows under the cap cannot hide one.

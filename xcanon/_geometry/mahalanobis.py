@@ -142,7 +142,7 @@ def _to_new_rows(data: DataSets, rows: _Queries, batch: Index, *, root: bool) ->
 
     metric, y = tree_map(data.unflatten, metric), rows.y
     z = coordinates(be, y, metric)
-    off = leaves_span(be, *be.constant((y, metric.frame, be.squares(z))))
+    off = leaves_span(be, *be.constant((y, metric.frame, be.squares(z), rows.rounding)))
     result = distances(
         be,
         flatten_batch(be, data.unflatten(own), batch, 2),

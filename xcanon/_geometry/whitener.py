@@ -1,6 +1,8 @@
 """A fitted data set's coordinates, for new rows."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, backend_of, common_backend, static, tree_map
@@ -19,7 +21,7 @@ from .._core.parts import Parts, difference, split, total
 from .._inputs.arrays import receive, working_type
 from .._inputs.checks import NanPolicy, broadcast_batches, check_memory, check_rows, either
 from .._inputs.data import read_data
-from .._inputs.rows import mark, move, read_rows
+from .._inputs.rows import entry_rounding, mark, move, read_rows
 from .._inputs.tables import Columns
 
 
@@ -69,6 +71,7 @@ class _Call(NamedTuple):
     rotation: Array | None
     origin: Parts
     bad: Array | None
+    rounding: Callable[[], Array]  # of the rows as they arrived
 
 
 class Whitener(Record):
@@ -145,7 +148,7 @@ class Whitener(Record):
     def canonical_form(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         """Coordinates on the axes of the fitted W, ``(..., m, k)``. Not with a ridge."""
         self._require_no_ridge("canonical_form")
-        be, x, (frame, _), rotation, _, bad = self._call(new, "new", nan_policy)
+        be, x, (frame, _), rotation, _, bad, _ = self._call(new, "new", nan_policy)
         with be.context():
             return mark(be, apply(be, x, frame, frame.transform @ rotation), bad)
 
@@ -159,7 +162,7 @@ class Whitener(Record):
 
     def whiten(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         """The coordinates that `xcanon.whiten` gives the fitted rows, ``(..., m, p)``."""
-        be, x, metric, _, _, bad = self._call(new, "new", nan_policy)
+        be, x, metric, _, _, bad, _ = self._call(new, "new", nan_policy)
         with be.context():
             return mark(be, by_variable(be, x, metric) * _spread(be, metric), bad)
 
@@ -237,6 +240,7 @@ class Whitener(Record):
                 rotation,
                 origin,
                 bad,
+                partial(entry_rounding, be, given, parts),
             )
 
 
@@ -249,7 +253,8 @@ def _spread(be: Backend, metric: Metric) -> Array:
 def _leverage(call: _Call) -> tuple[Array, Array]:
     be = call.be
     leverage = be.squares(coordinates(be, call.rows, call.metric))
-    return leverage, leaves_span(be, *be.constant((call.rows, call.metric.frame, leverage)))
+    arrays = be.constant((call.rows, call.metric.frame, leverage))
+    return leverage, leaves_span(be, *arrays, call.rounding())
 
 
 def _uncentred(call: _Call, y: Array) -> Array:
