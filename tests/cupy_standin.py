@@ -180,6 +180,7 @@ namespace.linalg = Namespace(
 @contextlib.contextmanager
 def taken_for_cupy():
     """Have xcanon give these arrays its CuPy back end, without the kernels that need a GPU."""
+    from xcanon._backend import Backend
     from xcanon._backend.cupy_backend import CupyBackend
 
     kernels = {
@@ -189,6 +190,6 @@ def taken_for_cupy():
     }
     with (
         mock.patch.object(compat, "is_cupy_array", lambda value: isinstance(value, Array)),
-        mock.patch.multiple(CupyBackend, **kernels),
+        mock.patch.multiple(CupyBackend, special=Backend.special, **kernels),
     ):
         yield

@@ -63,6 +63,12 @@ class CupyBackend(Backend):
             return elimination.triangle(self, matrix)
         return super().triangle(matrix)
 
+    def special(self, name: str, *arrays: Array) -> Array:
+        import cupyx.scipy.special
+
+        function = getattr(cupyx.scipy.special, name)
+        return function(*(array.astype(np.float64) for array in arrays)).astype(arrays[0].dtype)
+
     def fused_basis(
         self, x: Array, limits: Limits, *, orient: bool, gain: float
     ) -> tuple[Array, Array] | None:

@@ -63,10 +63,19 @@ class NumpyBackend(Backend):
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
         upper = lapack.cholesky_up(gram)
-        return upper, lapack.inv(upper)
+        return upper, self.invert_upper(upper)
 
     def invert_upper(self, upper: Array) -> Array:
-        return lapack.inv(upper)
+        # NumPy has no triangular inverse, and LU would do eight times the work. By halves, nearly
+        # all of it is products.
+        half = upper.shape[-1] // 2
+        if half < 12:
+            return lapack.inv(upper)
+        inverse = np.zeros_like(upper)
+        first = inverse[..., :half, :half] = self.invert_upper(upper[..., :half, :half])
+        second = inverse[..., half:, half:] = self.invert_upper(upper[..., half:, half:])
+        inverse[..., :half, half:] = -(first @ upper[..., :half, half:]) @ second
+        return inverse
 
     def triangle(self, matrix: Array) -> Array:
         return np.linalg.qr(matrix, mode="r")

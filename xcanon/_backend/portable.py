@@ -21,6 +21,7 @@ class Limits(NamedTuple):
     rounding: float  # ... and rounding * |diag(uncentred lengths) T| < 1
     tie: float  # rounding of a row's coordinates, over their size
     tie_cap: float  # no row is a tie whose residual exceeds tie_cap / sqrt(n)
+    clear: float  # a pivot is surely no tie if its squared residual is this many times the noise
 
 
 class RowMap(NamedTuple):

@@ -35,7 +35,7 @@ def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array
     if orient:
         last = (y[:, : -p - 1 : -1] @ transform).mT
         inverse = lapack.inv(last).reshape(sets, p * p)
-        risk += noise * np.vecdot(inverse, inverse) * (2 * limits.tie) ** 2
+        risk += noise * np.vecdot(inverse, inverse) * (limits.clear * limits.tie**2)
         transform = _reduce(np.concatenate((last, transform.mT), axis=2))[:, :, p:].mT
     # Unlike BLAS, einsum takes every row through the same instructions.
     z = np.einsum("snp,spk->snk", y, np.multiply(transform, gain, order="C"))

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 from .._backend import Array, Backend, Tree
 from .factor import factor
 from .frame import Frame, apply, blur
+from .moments import SHORT
 from .orientation import orientation
 from .tolerances import Tolerance, limits
 
@@ -79,10 +80,10 @@ def _in_blocks(
         return Basis(z, frame.rank, blur(be, be.constant(frame)) if with_blur else None)
 
     b, n, p = x.shape
-    if b < 8 or n * p > be.block_size // 2:  # then the threads are better shared by rows
+    if b < 8 or n > max(SHORT, be.block_size // (2 * p)):  # threads are better shared by rows
         return portable(x, weights)
     # A block of data sets passes through many small steps, so it should be a large one.
-    return be.map_blocks(portable, (x, weights), cost=n * p // 4)
+    return be.map_blocks(portable, (x, weights), cost=n * p // 4 + 100)
 
 
 def place(z: Array, frame: Frame) -> Array:

@@ -28,13 +28,16 @@ def take_rows(be: Backend, rows: Array, indices: Array) -> Array:
     return be.xp.take_along_axis(rows, indices[:, :, None], axis=1)
 
 
-def untied(be: Backend, vectors: Array) -> tuple[Array, Array]:
-    """The rotation and inverse of `Echelon` for m independent vectors, ``(b, m, m)``."""
+def untied(be: Backend, vectors: Array, rank: Array) -> tuple[Array, Array]:
+    """The rotation and inverse of `Echelon`, if the first `rank` of m vectors are its pivots."""
     xp, m = be.xp, vectors.shape[-1]
-    identity = xp.zeros_like(vectors) + be.eye(m, vectors.dtype)
+    identity = xp.broadcast_to(be.eye(m, vectors.dtype), vectors.shape)
     reduced = be.triangle(xp.concat([vectors.mT, identity], axis=-1))  # [R, Q.mT]
-    reduced = reduced * xp.sign(xp.linalg.diagonal(reduced[:, :, :m]))[:, :, None]
-    return reduced[:, :, m:].mT, be.invert_upper(reduced[:, :, :m]).mT
+    used = be.arange(m)[:, None] < rank[:, None, None]
+    signs = xp.sign(xp.linalg.diagonal(reduced[:, :, :m]))[:, :, None]
+    reduced = reduced * xp.where(used, signs, 0.0)
+    inverse = be.invert_upper(xp.where(used.mT, reduced[:, :, :m], identity))
+    return reduced[:, :, m:].mT, xp.where(used, inverse.mT, 0.0)
 
 
 def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> Echelon:

@@ -47,7 +47,10 @@ def reciprocal(be: Backend, values: Array, wanted: Array) -> Array:
 def centred(be: Backend, x: Array, frame: Frame) -> Array:
     """The rows y of `x`."""
     y = x - frame.shift
-    return (y if frame.scale is None else y * frame.scale) - be.keep_apart(frame.mean)
+    if frame.scale is not None:
+        y *= frame.scale
+    y -= be.keep_apart(frame.mean)
+    return y
 
 
 def uncentred_length(be: Backend, frame: Frame) -> Array:

@@ -5,6 +5,9 @@ from collections.abc import Callable
 
 from .._backend import Array, Backend, Tree, tree_map
 
+SHORT = 1024
+"""Data sets of up to this many rows are never split."""
+
 _SAMPLE = 32
 """Rows averaged for a first guess at the mean."""
 
@@ -17,12 +20,17 @@ def _run_length(p: int) -> int:
     return max(128, 8 * p)
 
 
-def over_rows(be: Backend, function: Callable[..., Tree], x: Array, *others: Tree) -> Tree:
-    """Apply `function` to blocks of the rows of `x` and `others`, and join the results."""
+def over_rows(
+    be: Backend, function: Callable[..., Tree], x: Array, *others: Tree, reduces: bool = False
+) -> Tree:
+    """Apply `function` to blocks of the rows of `x` and `others`, and join the results.
+
+    If it `reduces` each block to about p x p numbers, the blocks are long enough to dwarf those.
+    """
     *batch, n, p = x.shape
-    if n <= 1024:
+    if n <= SHORT:
         return function(x, *others)
-    cost, least = math.prod(batch) * p, max(1024, 32 * p)
+    cost, least = math.prod(batch) * p, max(SHORT, 16 * p if reduces else 0)
     return be.map_blocks(function, (x, *others), axis=len(batch), cost=cost, at_least=least)
 
 
@@ -44,8 +52,10 @@ def _products_by_run(be: Backend, left: Array, right: Array) -> Array:
         return (left.mT @ right)[:, None, :, :]
     whole = n - n % run
     runs = [xp.reshape(a[:, :whole, :], (b, n // run, run, a.shape[-1])) for a in (left, right)]
-    rest = left[:, whole:, :].mT @ right[:, whole:, :]
-    return (tree_sum(be, runs[0].mT @ runs[1]) + rest)[:, None, :, :]
+    total = tree_sum(be, runs[0].mT @ runs[1])
+    if whole < n:
+        total = total + left[:, whole:, :].mT @ right[:, whole:, :]
+    return total[:, None, :, :]
 
 
 def sum_products(be: Backend, factors: Callable[..., Tree], x: Array, *others: Tree) -> Tree:
@@ -54,7 +64,8 @@ def sum_products(be: Backend, factors: Callable[..., Tree], x: Array, *others: T
     def products(*block: Tree) -> Tree:
         return tuple(_products_by_run(be, left, right) for left, right in factors(*block))
 
-    return tree_map(lambda terms: tree_sum(be, terms), over_rows(be, products, x, *others))
+    terms = over_rows(be, products, x, *others, reduces=True)
+    return tree_map(lambda own: tree_sum(be, own), terms)
 
 
 def or_ones(be: Backend, weights: Array | None, rows: Array) -> Array:
@@ -111,4 +122,4 @@ def triangle_of(
     def reduce_block(x: Array, weights: Array | None) -> Array:
         return reduce(weigh(rows(x), None if weights is None else be.xp.sqrt(weights)))
 
-    return reduce(over_rows(be, reduce_block, x, weights))
+    return reduce(over_rows(be, reduce_block, x, weights, reduces=True))

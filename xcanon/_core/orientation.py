@@ -37,7 +37,7 @@ def _squared_noise(be: Backend, z: Array, frame: Frame, bound: Limits) -> Array:
 def _from_last_rows(
     be: Backend, x: Array, weights: Array | None, frame: Frame, *, tolerance: Tolerance
 ) -> tuple[Echelon, Array]:
-    """Take the last m rows as the pivots, and flag the data sets where one might be a tie."""
+    """Take the last rows as the pivots, and flag the data sets where one might be a tie."""
     xp = be.xp
     b, n, _ = x.shape
     m = frame.transform.shape[-1]
@@ -49,14 +49,12 @@ def _from_last_rows(
         pivots = n - 1 - xp.argsort(absent, axis=1, stable=True)[:, :m]
         rows = take_rows(be, x, pivots)
     z = centred(be, rows, frame) @ frame.transform
-    rotation, inverse = untied(be, z)
-    # Row j of the inverse holds pivot j's coefficients over its residual, so this sums the
-    # squared ratios of tolerance to residual.
-    ratios = xp.vecdot(
-        inverse, inverse * _squared_noise(be, z, frame, limits(be, x, tolerance))[:, None, :]
-    )
-    # The margin is for the error of the mean, which the walk removes before it decides.
-    clear = xp.all(ratios < 1e-3, axis=-1) & (frame.rank == m)
+    rotation, inverse = untied(be, z, frame.rank)
+    # Row j of the inverse holds pivot j's coefficients over its residual, so these are the
+    # squared ratios of noise to residual.
+    bound = limits(be, x, tolerance)
+    ratios = xp.vecdot(inverse, inverse * _squared_noise(be, z, frame, bound)[:, None, :])
+    clear = xp.all(ratios * bound.clear < 1, axis=-1)
     return Echelon(rotation, inverse, pivots), ~clear & (frame.rank >= 0)
 
 

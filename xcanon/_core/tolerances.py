@@ -60,4 +60,6 @@ def limits(be: Backend, x: Array, tolerance: Tolerance) -> Limits:
         # large, so only float64 can afford to allow for rounding in earlier steps.
         tie=(16 if double else 3) * eps,
         tie_cap=0.25,
+        # The margin is for the error of the mean, which the walk removes before it decides.
+        clear=1e3,
     )

@@ -13,16 +13,24 @@ from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.data import SMALLER_BATCH, DataSets, read_data
 
 
-def own_basis(data: DataSets, follow: Orientation, *, with_blur: bool = False) -> Basis:
+def own_basis(
+    data: DataSets, follow: Orientation, *, with_blur: bool = False, unit_variance: bool = False
+) -> Basis:
     """The basis of checked data, with zeros in the rows that have no weight."""
     be, arrays = data.be, (data.x, data.weights, data.ridge)
+    divisor, gain = data.require_spread() if unit_variance else None, 1.0
     if data.ridge is not None and is_wide(*data.x.shape[1:]):
         metric = fit_metric(be, *arrays, data.tolerance)
         found = Basis(by_variable(be, data.x, metric), metric.frame.rank, metric_blur(be, metric))
     else:
-        found = basis(be, *arrays, tolerance=data.tolerance, follow=follow, with_blur=with_blur)
+        if unit_variance and data.weights is None:  # one known factor, which costs no pass
+            divisor, gain = None, math.sqrt(data.x.shape[1] - 1)
+        found = basis(
+            be, *arrays, tolerance=data.tolerance, follow=follow, with_blur=with_blur, gain=gain
+        )
     data.settle(found.rank)
-    return found._replace(z=data.without_absent(found.z))
+    z = found.z if divisor is None else found.z * be.xp.sqrt(divisor)
+    return found._replace(z=data.without_absent(z))
 
 
 def check_rows_fit(data: DataSets) -> None:
@@ -215,7 +223,4 @@ def whiten(
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge)
     check_rows_fit(data)
     with data.be.context():
-        divisor = data.require_spread()
-        z = own_basis(data, "variables").z
-        z *= data.be.xp.sqrt(divisor)
-        return data.by_row(z)
+        return data.by_row(own_basis(data, "variables", unit_variance=True).z)

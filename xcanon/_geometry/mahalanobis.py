@@ -104,9 +104,7 @@ def pairwise_mahalanobis(
         elif rows:
             result = _to_new_rows(data, rows, batch, root=not squared)
         else:
-            spread = be.xp.sqrt(data.require_spread())
-            z, _, blur = own_basis(data, "any", with_blur=True)
-            z = z * spread
+            z, _, blur = own_basis(data, "any", with_blur=True, unit_variance=True)
             result = distances(be, z, z, blur, root=not squared)
         data = data.broadcast(batch)
         if not rows:

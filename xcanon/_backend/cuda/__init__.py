@@ -15,7 +15,7 @@ MOST_VARIABLES = 32
 
 _THREADS = 128
 _RUN = 512
-"""The most rows that are summed in the data's own precision."""
+"""The most rows that are summed in the data's own precision: 64 tiles."""
 _TEAMS = 8192
 """Enough teams to fill a card."""
 

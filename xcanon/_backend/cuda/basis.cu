@@ -18,9 +18,12 @@ constexpr int USED = (G > ROWS ? G : ROWS) * STRIDE;
 constexpr int BOARD = (USED + BANKS - 1) / BANKS * BANKS + (G < BANKS ? G : PACK);
 struct alignas(16) Pack { real at[PACK]; };
 
-struct Limits { real one_pass, drift, floor, rtol, rounding, tie, tie_cap, gain; };
+struct Limits { real one_pass, drift, floor, rtol, rounding, tie, tie_cap, clear, gain; };
 
-struct Moments { real gram[P], sum, squares; };
+struct Moments {
+    real gram[P], squares;
+    double sum;  // an error in the mean would move rows off their ties
+};
 
 struct Frame {
     real transform[P], shift, mean, length, whole;  // `whole` is the uncentred length
@@ -110,13 +113,22 @@ struct Team {
                 UNROLLED for (int i = 0; i < ROWS; i++) y[i] = row_times(i, frame.transform);
                 post(y);
             }
-            UNROLLED for (int i = 0; i < ROWS; i++) {
-                real row[P];
-                read(i, row);
-                UNROLLED for (int a = 0; a < P; a++) m.gram[a] += row[a] * y[i];
-                m.sum += y[i];
-                m.squares += y[i] * y[i];
+            // Each tile is summed apart, so that no sum has many terms.
+            UNROLLED for (int a = 0; a < P; a += PACK) {
+                real part[PACK] = {};
+                UNROLLED for (int i = 0; i < ROWS; i++) {
+                    const Pack pack = *(const Pack*)(board + i * STRIDE + a);
+                    UNROLLED for (int c = 0; c < PACK; c++) part[c] += pack.at[c] * y[i];
+                }
+                UNROLLED for (int c = 0; c < PACK; c++) if (a + c < P) m.gram[a + c] += part[c];
             }
+            real sum = 0, squares = 0;
+            UNROLLED for (int i = 0; i < ROWS; i++) {
+                sum += y[i];
+                squares += y[i] * y[i];
+            }
+            m.sum += sum;
+            m.squares += squares;
         });
         return m;
     }
@@ -149,12 +161,13 @@ struct Team {
     }
 
     DEVICE void first_pass(Frame& frame, Moments m, const Limits& limits) const {
-        frame.mean = m.sum / n;
-        const real squares = m.squares - m.sum * frame.mean, location = frame.shift + frame.mean;
+        const real sum = m.sum;
+        frame.mean = sum / n;
+        const real squares = m.squares - sum * frame.mean, location = frame.shift + frame.mean;
         frame.length = sqrt(squares);
         frame.whole = sqrt(squares + n * location * location);
         UNROLLED for (int a = 0; a < P; a++) {
-            m.gram[a] -= from_lane(m.sum, a) * frame.mean;
+            m.gram[a] -= from_lane(sum, a) * frame.mean;
             frame.transform[a] = a == j;
         }
         eliminate(m.gram, frame.transform);

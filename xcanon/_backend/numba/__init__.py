@@ -46,7 +46,8 @@ def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array
     """`Backend.fused_basis`."""
     sets, n, p = x.shape
     lanes, padded = LINE // x.itemsize, _padded(p)
-    if sets < lanes or n * p > 2**15:
+    # Longer data sets would leave the cache, and give a sum too many terms.
+    if sets < lanes or n * p > 2**15 or n > 2**11:
         return None
     flat = x.reshape(sets, n * p)
     out, doubtful = np.empty(flat.shape, x.dtype), np.empty(sets, bool)

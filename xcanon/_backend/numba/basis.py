@@ -206,7 +206,7 @@ def orient(
             allowed += load(z, pivot, c) * load(z, pivot, c)
         for c in range(s, p):
             residual += load(z, pivot, c) * load(z, pivot, c)
-        doubtful = if_less(splat(t, 4) * allowed, residual, doubtful, one)
+        doubtful = if_less(splat(t, limits.clear) * allowed, residual, doubtful, one)
 
         # Reflect the pivot onto axis s, and make it point the positive way.
         flip, norm = zero - copysign(one, head), copysign(sqrt(residual), head)
