@@ -136,7 +136,12 @@ class JaxBackend(Backend):
         return _each(partial(jnp.linalg.qr, mode="r"), matrix)
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
-        return _each(super().svd, matrix)
+        if matrix.shape[-1] <= matrix.shape[-2]:
+            return _each(super().svd, matrix)
+        # On a GPU, JAX's SVD can set aside a square of the longer side.
+        basis, upper = _each(lambda wide: tuple(jnp.linalg.qr(wide.mT)), matrix)
+        values, vectors = self.svd(upper.mT)
+        return values, basis @ vectors
 
     def singular_values(self, matrix: Array) -> Array:
         return self.with_derivative_of(_singular_values, _smooth_singular_values, matrix)
@@ -148,14 +153,21 @@ class JaxBackend(Backend):
         if not self.is_lazy(arrays):
             return super().call_on_host(function, *arrays)
         arrays = tuple(jnp.broadcast_arrays(*lax.stop_gradient(arrays)))
-        like = jax.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype)
+        dtype = arrays[0].dtype
+        # Values cross as 32-bit words: the callback's thread knows nothing of a caller's
+        # `jax.enable_x64`, and would narrow float64 in both directions.
+        words = [lax.bitcast_convert_type(array.astype(dtype), jnp.uint32) for array in arrays]
 
-        def in_double(*values: Array) -> Array:
+        def in_double(*words: Array) -> Array:
+            own = words[0].shape[:-1] if dtype.itemsize == 8 else words[0].shape
+            values = (np.ravel(np.asarray(word)).view(dtype).reshape(own) for word in words)
             with np.errstate(all="ignore"):
-                result = function(*(np.asarray(value, np.float64) for value in values))
-                return np.asarray(result, like.dtype)
+                result = function(*(value.astype(np.float64) for value in values))
+                return np.ravel(np.asarray(result, dtype)).view(np.uint32).reshape(words[0].shape)
 
-        return jax.pure_callback(in_double, like, *arrays, vmap_method="broadcast_all")
+        like = jax.ShapeDtypeStruct(words[0].shape, jnp.uint32)
+        result = jax.pure_callback(in_double, like, *words, vmap_method="broadcast_all")
+        return lax.bitcast_convert_type(result, dtype)
 
     def draws(self, rng: Any) -> Draws:
         return KeyDraws(self, rng) if isinstance(rng, jax.Array) else super().draws(rng)
