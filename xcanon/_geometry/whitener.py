@@ -133,7 +133,9 @@ class Whitener(Record):
         with be.context():
             assert frame.scale is not None
             products = sums_of_products(be, self._metric) / (frame.count - 1)
-            return self._marked(products / (frame.scale * frame.scale.mT))
+            # The product of two scales may leave the range, and their order affects rounding.
+            products, index = be.keep_apart(products / frame.scale) / frame.scale.mT, be.arange(p)
+            return self._marked(be.xp.where(index[:, None] < index, products, products.mT))
 
     @property
     def singular_values(self) -> Array:
