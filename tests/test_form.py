@@ -1,5 +1,7 @@
 """W, P, D², leverage, rank and whitening of a data set's own rows."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -71,11 +73,22 @@ def test_lemma_3_5_saturated_data_have_one_form(xp, n, p):
     with pytest.warns(xc.SaturatedWarning, match="rank n - 1.*more rows") as caught:
         found = results(xp, np.eye(n, p) + 0.2 * normal(n, p))
     assert len(caught) == 5  # the rank itself says something
-    assert {warning.filename.rpartition("/")[2] for warning in caught} == {"geometry.py"}
+    assert {Path(warning.filename).name for warning in caught} == {"geometry.py"}
     assert found.rank == n - 1
     close(found.form, -helmert(n)[::-1].T, xp.floor)
     close(found.projection, np.eye(n) - 1 / n, xp.floor)
     close(found.squared_distances, 2 - 2 * np.eye(n), xp.floor)
+
+
+@uncompiled
+def test_one_saturated_data_set_is_enough_to_warn(xp):
+    x = normal(3, 4, 3)
+    x[:2, 0] = x[:2, 1]
+    for function in (xc.whiten, xc.fit, xc.pairwise_mahalanobis):
+        function(xp.array(x[:2]))
+        function(xp.array(x), ridge=0.1)
+        with pytest.warns(xc.SaturatedWarning):
+            function(xp.array(x))
 
 
 @uncompiled
@@ -139,6 +152,20 @@ def test_one_bad_data_set_leaves_the_bits_of_the_others(xp, fault):
         x[0, -1] = x[0, -2]
         for old, new in zip(before, results(xp, x, **options), strict=True):
             close(new[1:], old[1:], error)
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize("shape", [(2, 20, 4), (20_000, 12, 4), (3, 50_000, 4)])
+@pytest.mark.parametrize("nan_policy", ["propagate", "omit"])
+def test_bad_data_sets_leave_the_others_in_jobs_of_any_size(xp, shape, nan_policy):
+    # An omitted row sends the whole batch down the weighted route, which rounds differently.
+    x, error = normal(*shape), xp.floor * (nan_policy == "omit")
+    for function in (xc.canonical_form, xc.whiten):
+        before = xp(function, x, nan_policy=nan_policy)
+        for value in (np.nan, 1e30):
+            spoiled = x.copy()
+            spoiled[0, 0, :2] = value
+            close(xp(function, spoiled, nan_policy=nan_policy)[1:], before[1:], error)
 
 
 @uncompiled

@@ -57,6 +57,13 @@ def hard_inputs(dtype):
     }
 
 
+def answer(xp, kind):
+    """The exact results, which are those of the independent columns, and the error allowed."""
+    x, rank, lost = hard_inputs(xp.dtype)[kind]
+    # Dropping a direction leaves the others uncertain by the rounding of the stored numbers.
+    return Exact(xp.stored(x) * (np.arange(4) < rank)), max(xp.floor, 20 * xp.eps * lost)
+
+
 _found = {}
 
 
@@ -65,12 +72,18 @@ def test_hard_input(xp, kind):
     inputs = hard_inputs(xp.dtype)
     if (case := (xp.name, xp.dtype)) not in _found:
         _found[case] = results(xp, np.stack([x for x, _, _ in inputs.values()]))
-    x, rank, lost = inputs[kind]
-    x = xp.stored(x)
-    x[:, rank:] = 0  # the answer is that of the other columns
-    # Dropping a direction leaves the others uncertain by the rounding of the stored numbers.
-    error = max(xp.floor, 20 * xp.eps * lost)
-    agree(_found[case].of(list(inputs).index(kind)), Exact(x), error)
+    agree(_found[case].of(list(inputs).index(kind)), *answer(xp, kind))
+
+
+@pytest.mark.only("numpy", "cupy")
+@pytest.mark.parametrize("copies", [(200, 1), (1, 200)], ids=["many data sets", "many rows"])
+def test_hard_inputs_in_large_jobs(xp, copies):
+    inputs = hard_inputs(xp.dtype)
+    large = np.tile(np.stack([x for x, _, _ in inputs.values()]), (*copies, 1))
+    found = xp(xc.canonical_form, large)[-len(inputs) :, -200:] * copies[1] ** 0.5
+    for w, kind in zip(found, inputs, strict=True):
+        exact, error = answer(xp, kind)
+        close(w, exact.form, error)
 
 
 @uncompiled

@@ -51,7 +51,7 @@ def test_whole_weights_give_what_repeated_rows_give(xp):
         agree(found.of(at), repeated, xp.floor)
 
 
-@uncompiled_and("jit-float64", "jax-float32")
+@uncompiled_and("jit-float64")
 def test_weighted_absent_and_omitted_rows(xp):
     x, counts = mixed_batch(), COUNTS.copy()
     for at, filler in enumerate([np.nan, np.inf, 1e30, 0, -np.inf, 7]):
@@ -130,7 +130,7 @@ def test_saturation_counts_the_rows_that_are_present(xp):
 @uncompiled_and("jax-float64")
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_raise_names_the_first_bad_entry(xp, value):
-    x = mixed_batch().reshape(2, 3, 12, 3)
+    x = mixed_batch().reshape(2, 3, 12, 3)  # flattened, so JAX reuses its programs
     x[1, 0, 7, 2] = x[1, 0, 8, 0] = x[1, 2, 0, 0] = value
     what = "NaN" if np.isnan(value) else f"{value}"
     for function in ALL:

@@ -72,6 +72,26 @@ def test_attributes_with_weights_and_omitted_rows(xp):
 
 
 @uncompiled
+def test_the_covariance_is_symmetric_and_overflows_only_if_it_must(xp):
+    large = float(np.finfo(xp.dtype).max) ** 0.5
+    x = xp.stored(np.c_[normal(12, 2), np.full(12, large**1.5), large * (100 + normal(12) / 10)])
+    covariance, units = xp(attributes, x)[3], np.array([1, 1, 1, large / 10])
+    assert_array_equal(covariance, covariance.T)
+    close(covariance / units / units[:, None], np.cov(((x - x[0]) / units).T), xp.floor)
+
+
+@uncompiled
+def test_one_row_that_counts_three_times(xp):
+    x = xp.stored(normal(1, 2))
+    fitted = xc.fit(xp.array(x), weights=[3])
+    assert repr(fitted) == "Whitener(p=2, count=3.0, rank=0)"
+    w = xp(fitted.canonical_form, x)
+    assert w.shape == (1, 0)
+    close(xp(fitted.from_canonical, w), x, xp.eps)
+    assert xp(fitted.off_span, x + np.array([[0], [1]])).tolist() == [False, True]
+
+
+@uncompiled
 def test_singular_values_show_what_rtol_dropped(xp):
     x = normal(50, 3)
     x[:, 2] = x[:, 0] + 1e-3 * x[:, 2]

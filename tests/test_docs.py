@@ -1,0 +1,44 @@
+"""Every example in a docstring, the README and the manual runs."""
+
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xcanon as xc
+
+ROOT = Path(__file__).parents[1]
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted((ROOT / "xcanon").rglob("*.py"))
+    if ">>>" in path.read_text(encoding="utf-8")
+]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    path.relative_to(ROOT).as_posix()
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if BLOCK.search(path.read_text(encoding="utf-8"))
+]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstring_examples(name):
+    failed, tried = doctest.testmod(importlib.import_module(name), globs={"np": np, "xc": xc})
+    assert tried and not failed
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = (ROOT / page).read_text(encoding="utf-8"), {"np": np, "xc": xc}
+    for block in BLOCK.finditer(text):
+        line = text.count("\n", 0, block.start(1))
+        if block[1].startswith(">>>"):
+            session = doctest.DocTestParser().get_doctest(block[1], names, page, page, line)
+            assert not doctest.DocTestRunner().run(session, clear_globs=False).failed
+            names = session.globs
+        else:  # blank lines first, so that a traceback gives the line of the page
+            exec(compile("\n" * line + block[1], ROOT / page, "exec"), names)
