@@ -3,7 +3,7 @@
     python backends/cupy/check.py [cupy] [jax] [bench] [--report FILE]
 
 Each part takes under eight minutes. The environment needs xcanon's dependencies, CuPy, JAX for
-CUDA, pytest with its timeout and xdist plug-ins, scikit-learn, pandas, mpmath and, as a peer in
+CUDA, pytest with its timeout and xdist plug-ins, scikit-learn, pandas, polars, mpmath and, as a peer in
 the benchmarks, PyTorch.
 """
 

@@ -34,7 +34,7 @@ def _ceil(total: int, size: int) -> int:
 
 def _blocks(p: int, itemsize: int) -> int:
     """Blocks to fit on a multiprocessor, which caps the registers that the compiler may take."""
-    return max(2, min(12, 512 // (32 + 3 * p * itemsize // 4)))
+    return max(2, 512 // (64 + 13 * p * itemsize // 16))
 
 
 def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array, Array]:
