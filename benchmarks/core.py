@@ -1,4 +1,4 @@
-"""W, D² and the manifold classifier on the CPU, in float64 with default options."""
+"""W, D² and the manifold classifier on the CPU, with default options."""
 
 import importlib.util
 from functools import partial
@@ -13,15 +13,15 @@ from sklearn.metrics.pairwise import euclidean_distances
 import xcanon as xc
 
 from . import by_hand
-from .harness import Race, Workload, assert_close
+from .harness import TOLERANCE, Race, Workload, assert_close
 
 jax.config.update("jax_enable_x64", True)
 
 METHODS = {"Cholesky": by_hand.cholesky, "QR": by_hand.qr}
 
 
-def normal(shape):
-    return np.random.default_rng(0).standard_normal(shape)
+def normal(shape, dtype):
+    return np.random.default_rng(0).standard_normal(shape, dtype)
 
 
 def on_jax(method, x):
@@ -29,80 +29,128 @@ def on_jax(method, x):
     return lambda: compiled(x).block_until_ready()
 
 
-def form(*shape, by_hand_too=True):
-    x, peers = normal(shape), {}
-    if x.ndim == 2:
-        peers["scikit-learn PCA"] = lambda: PCA(whiten=True).fit_transform(x)
-    for name, method in METHODS.items() if by_hand_too else ():
-        peers[f"NumPy {name}"] = partial(method, np, x)
-        if x.ndim == 3:
-            peers[f"JAX {name}"] = on_jax(method, x)
-        if x.ndim == 3 and importlib.util.find_spec("torch"):
+def by_hand_peers(x, methods, *, jax_too=True):
+    peers = {}
+    for name in methods:
+        peers[f"NumPy {name}"] = partial(METHODS[name], np, x)
+        if x.ndim == 3 and jax_too:
+            peers[f"JAX {name}"] = on_jax(METHODS[name], x)
+        if (x.ndim == 3 or name == "QR") and importlib.util.find_spec("torch"):
             import torch
 
-            peers[f"PyTorch {name}"] = partial(method, torch, torch.from_numpy(x))
-    agree = partial(by_hand.same_span, tolerance=1e-9)
+            peers[f"PyTorch {name}"] = partial(METHODS[name], torch, torch.from_numpy(x))
+    return peers
+
+
+def form_race(x, peers, agree=by_hand.same_span):
+    agree = partial(agree, tolerance=TOLERANCE[x.dtype.name])
     return Race(partial(xc.canonical_form, x), peers, agree, copy=x.copy)
 
 
-def distances(n, p):
-    x = normal((n, p))
+def form(shape, dtype, methods=tuple(METHODS)):
+    x = normal(shape, dtype)
+    pca = {"scikit-learn PCA": lambda: PCA(whiten=True).fit_transform(x)} if x.ndim == 2 else {}
+    return form_race(x, pca | by_hand_peers(x, methods))
 
-    def by_cdist():
-        white = by_hand.cholesky(np, x)
-        return cdist(white, white, "sqeuclidean")
 
+def ill_conditioned(shape, condition):
+    """Only QR is as accurate here."""
+    p = shape[-1]
+    rotation = np.linalg.qr(normal((p, p), "float64"))[0]
+    x = normal(shape, "float64") @ (np.logspace(0, -np.log10(condition), p)[:, None] * rotation)
+    return form_race(x, by_hand_peers(x, ["QR"]))
+
+
+def some_singular(shape, every):
+    """Cholesky fails here. QR invents an axis for the singular, so only the others can agree."""
+    x = normal(shape, "float64")
+    x[::every, :, -1] = x[::every, :, 0] - x[::every, :, 1]
+
+    def agree(ours, theirs, tolerance):
+        assert not ours[::every, :, -1].any()
+        by_hand.same_span(ours[1:every], theirs[1:every], tolerance)
+
+    return form_race(x, by_hand_peers(x, ["QR"]), agree)
+
+
+def distances(n, p, dtype):
+    x = normal((n, p), dtype)
+    white = partial(by_hand.cholesky, np, x)
     peers = {
-        "whiten, euclidean_distances": lambda: euclidean_distances(
-            by_hand.cholesky(np, x), squared=True
-        ),
-        "whiten, SciPy cdist": by_cdist,
+        "whiten, euclidean_distances": lambda: euclidean_distances(white(), squared=True),
+        "whiten, SciPy cdist": lambda: cdist(*[white()] * 2, "sqeuclidean"),
     }
-    agree = partial(assert_close, tolerance=1e-9)
-    return Race(partial(xc.squared_distances, x), peers, agree, copy=partial(np.ones, (n, n)))
+    agree = partial(assert_close, tolerance=TOLERANCE[dtype])
+    fill = partial(np.ones, (n, n), dtype)
+    return Race(partial(xc.squared_distances, x), peers, agree, copy=fill)
 
 
-def predict(n, p, c, r):
+def on_manifolds(n, p, c, r, dtype):
+    """Noisy rows on random subspaces, their labels, and the subspaces' axes."""
     rng = np.random.default_rng(0)
-    axes, labels = by_hand.manifold_problem(rng, c, p, r), np.arange(n) % c
-    x = normal((n, p)) + np.einsum("npr,nr->np", axes[labels], 30 * rng.standard_normal((n, r)))
-    qda = QuadraticDiscriminantAnalysis().fit(x, labels)
+    axes, x = by_hand.manifold_problem(rng, c, p, r).astype(dtype), normal((n, p), dtype)
+    for j in range(c):
+        x[j::c] += 30 * rng.standard_normal((len(x[j::c]), r), dtype) @ axes[j].T
+    return x, np.arange(n) % c, axes
+
+
+def predict(n, p, c, r, dtype):
+    x, labels, axes = on_manifolds(n, p, c, r, dtype)
     peers = {
         "NumPy, one manifold at a time": partial(by_hand.one_manifold_at_a_time, np, x, axes),
-        "scikit-learn QDA": partial(qda.predict, x),
+        "scikit-learn QDA": partial(QuadraticDiscriminantAnalysis().fit(x, labels).predict, x),
     }
     # QDA estimates its classes, so it may differ on the few rows near the origin.
     agree = partial(by_hand.same_labels, share=0.002)
     return Race(partial(xc.ManifoldClassifier(axes).predict, x), peers, agree, copy=x.copy)
 
 
-def form_workload(shape, target=None):
-    size = f"{shape[0]:,} x " + (
-        f"{shape[1]}" if len(shape) == 2 else f"({shape[1]:,} x {shape[2]})"
-    )
-    return Workload(f"W, {size}", partial(form, *shape), target)
+def _workload(name, build, target, dtype):
+    name = name if dtype == "float64" else f"{name}, {dtype}"
+    return Workload(name, partial(*build, dtype=dtype), target)
 
 
-def distance_workload(n, p, target=None):
-    return Workload(f"D², {n:,} x {p}", partial(distances, n, p), target)
+def form_name(shape):
+    rest = f"{shape[1]}" if len(shape) == 2 else f"({shape[1]:,} x {shape[2]})"
+    return f"W, {shape[0]:,} x {rest}"
 
 
-def predict_workload(n, p, c, r, target=None):
+def form_workload(shape, target=None, dtype="float64"):
+    return _workload(form_name(shape), (form, shape), target, dtype)
+
+
+def small_workload(n, p, target=None, dtype="float64"):
+    return _workload(f"W, one {n} x {p}", (partial(form, methods=()), (n, p)), target, dtype)
+
+
+def distance_workload(n, p, target=None, dtype="float64"):
+    return _workload(f"D², {n:,} x {p}", (distances, n, p), target, dtype)
+
+
+def predict_workload(n, p, c, r, target=None, dtype="float64"):
     name = f"predict, {n:,} x {p}, {c} manifolds of dimension {r}"
-    return Workload(name, partial(predict, n, p, c, r), target)
+    return _workload(name, (predict, n, p, c, r), target, dtype)
 
 
-def small_workload(n, p, target=None):
-    return Workload(f"W, one {n} x {p}", partial(form, n, p, by_hand_too=False), target)
+def core_workloads(dtype):
+    return [
+        form_workload((1_000_000, 32), 1.5, dtype),
+        form_workload((100_000, 32, 4), 2.5, dtype),
+        form_workload((10_000, 100, 16), 1.3, dtype),
+        distance_workload(6_000, 16, 1.5, dtype),
+        predict_workload(100_000, 64, 32, 4, 6, dtype),
+        small_workload(50, 4, 2, dtype),
+    ]
 
 
 WORKLOADS = [
-    form_workload((1_000_000, 32), 1.5),
-    form_workload((100_000, 32, 4), 2.5),
-    form_workload((10_000, 100, 16), 1.3),
-    distance_workload(6_000, 16, 1.5),
-    predict_workload(100_000, 64, 32, 4, 6),
-    small_workload(50, 4, 2),
+    *core_workloads("float64"),
+    *core_workloads("float32"),
+    Workload("W, 1,000,000 x 32, condition 1e4", partial(ill_conditioned, (1_000_000, 32), 1e4), 3),
+    Workload(
+        "W, 100,000 x (32 x 4), 1% singular", partial(some_singular, (100_000, 32, 4), 100), 2.5
+    ),
+    # Neighbouring shapes
     *map(form_workload, [(700_000, 25), (500_000, 50), (4_000_000, 5)]),
     *map(form_workload, [(80_000, 27, 5), (150_000, 20, 3), (3_000, 32, 4)]),
     *map(form_workload, [(8_000, 90, 19), (2_000, 300, 24), (100, 10_000, 10)]),

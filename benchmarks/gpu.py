@@ -10,12 +10,10 @@ import torch
 import xcanon as xc
 
 from . import by_hand
-from .harness import Race, Workload, assert_close
+from .harness import TOLERANCE, Race, Workload, assert_close
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_default_matmul_precision", "highest")
-
-TOLERANCE = {"float32": 2e-3, "float64": 1e-9}
 
 
 def finished(function, *arguments):

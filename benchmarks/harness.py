@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+TOLERANCE = {"float32": 2e-3, "float64": 1e-9}
+"""For agreement with the peers, which in float32 are the less accurate."""
+
 
 @dataclass
 class Race:
@@ -90,7 +93,7 @@ class Result:
         return self.peers[self.fastest] / self.ours
 
 
-def run(race):
+def run(race, rounds=5):
     """Check the answers, then time every call."""
     first = seconds(race.ours)
     ours = race.ours()
@@ -101,7 +104,7 @@ def run(race):
             raise AssertionError(f"{name}: {error}") from error
     del ours
     times = median_seconds(
-        {"ours": race.ours, **race.peers, **({"copy": race.copy} if race.copy else {})}
+        {"ours": race.ours, **race.peers, **({"copy": race.copy} if race.copy else {})}, rounds
     )
     peers = {name: times[name] / race.share.get(name, 1) for name in race.peers}
     return Result(first, times["ours"], peers, times.get("copy"))

@@ -3,8 +3,8 @@
     python backends/cupy/check.py [cupy] [jax] [bench] [--report FILE]
 
 Each part takes under eight minutes. The environment needs xcanon's dependencies, CuPy, JAX for
-CUDA, pytest with its timeout and xdist plug-ins, scikit-learn, pandas, polars, mpmath and, as a peer in
-the benchmarks, PyTorch.
+CUDA, pytest with its timeout and xdist plug-ins, scikit-learn, pandas, polars, mpmath and, as a
+peer in the benchmarks, PyTorch.
 """
 
 import argparse
