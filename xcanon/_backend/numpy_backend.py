@@ -23,6 +23,9 @@ class NumpyBackend(Backend):
     def __init__(self) -> None:
         super().__init__(np, "cpu")
         self.has_numba = importlib.util.find_spec("numba") is not None
+        # Freeing one large array teaches glibc to keep the blocks' temporaries, instead of
+        # returning their pages to the system after each block.
+        np.empty(2**24, np.uint8)
 
     def to_numpy(self, array: Array) -> Array:
         return np.asarray(array)
@@ -42,9 +45,6 @@ class NumpyBackend(Backend):
         blocks = self._blocks(arrays, axis, cost, at_least)
         if len(blocks) <= 1:
             return function(*arrays)
-        # Freeing one large array teaches glibc to keep the blocks' temporaries, instead of
-        # returning their pages to the system after each block.
-        np.empty(2**24, np.uint8)
         with borrowed_threads():
             return map_and_join(function, blocks, axis)
 
