@@ -1,8 +1,12 @@
-"""The jobs under backends/numpy and backends/jax run, and print what they should."""
+"""The jobs under backends/ run, and print what they should."""
 
+import importlib
 import math
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -53,3 +57,20 @@ def test_training_with_jax(xp, capsys):
     for rule in ("mean", "manifold"):
         before, after = map(float, shown[f"held-out accuracy of the nearest {rule}"])
         assert before < 0.9 and after > 0.95
+
+
+@pytest.mark.only("numpy-float32", "cupy-float32")
+def test_the_batch_of_sensor_windows(xp, capsys):
+    job = runpy.run_path(str(BACKENDS / "cupy/windows.py"))
+    job["main"](importlib.import_module(xp.name), 20_000)
+    shown = dict(re.split(r"  +", line) for line in capsys.readouterr().out.splitlines())
+    assert shown["with a stuck sensor"] == shown["of which simulated"] == "80"
+    assert shown["with a glitch"] == shown["of which planted"] == "200"
+
+
+def test_the_gpu_check_fails_without_a_gpu():
+    command = [sys.executable, BACKENDS / "cupy/check.py", "bench"]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, env=hidden, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "needs a GPU" in done.stderr

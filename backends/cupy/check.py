@@ -24,11 +24,14 @@ sys.path.insert(0, str(ROOT))
 
 
 def describe(commit):
-    import cupy
-    import jax
-
+    none = "This check needs a GPU that both CuPy and JAX can use"
+    try:
+        import cupy
+        import jax
+    except ImportError as error:
+        sys.exit(f"{none}: {error}.")
     if not cupy.cuda.is_available() or jax.default_backend() != "gpu":
-        sys.exit("This check needs a GPU that both CuPy and JAX can use, and found none.")
+        sys.exit(f"{none}, and found none.")
     card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     versions = [f"Python {platform.python_version()}", f"CuPy {cupy.__version__}"]
     versions += [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "torch", "numpy")]
