@@ -1,7 +1,10 @@
 """Multivariate statistics that do not depend on units or coordinates, on NumPy, CuPy and JAX."""
 
+from ._classify.designs import two_way_design
+from ._classify.joint import JointPrediction, NodeLimitWarning
 from ._classify.manifold_rules import Confusion, Decision
 from ._classify.manifolds import ManifoldClassifier
+from ._classify.populations import PopulationClassifier
 from ._geometry.form import (
     canonical_form,
     centered_leverage,
@@ -19,7 +22,10 @@ __version__ = "0.1.0"
 __all__ = [
     "Confusion",
     "Decision",
+    "JointPrediction",
     "ManifoldClassifier",
+    "NodeLimitWarning",
+    "PopulationClassifier",
     "SaturatedWarning",
     "Whitener",
     "canonical_form",
@@ -29,5 +35,6 @@ __all__ = [
     "projection",
     "rank",
     "squared_distances",
+    "two_way_design",
     "whiten",
 ]

@@ -1,0 +1,195 @@
+"""Class means and the covariance within classes, from rows ``(b, n, p)`` and their codes."""
+
+from typing import NamedTuple
+
+from .._backend import Array, Backend, Tree, staged
+from .._core.covariance import cholesky
+from .._core.distances import safe_root
+from .._core.frame import Frame, reciprocal
+from .._core.metric import Metric, fit_metric
+from .._core.moments import gram_of, or_ones, over_rows, sum_products, weigh
+from .._core.parts import Parts, difference
+from .._core.tolerances import Tolerance
+
+
+class Sharp(NamedTuple):
+    """The directions that vary between classes and not within them."""
+
+    axes: Array  # (..., p, k): maps to coordinates of unit variance over the fitted rows, or to 0
+    blur: Array  # (...): the rounding of those coordinates
+
+
+class Scatter(NamedTuple):
+    """The covariance of one individual, as maps to and from coordinates where it is I."""
+
+    whiten: Array | None  # (..., p, m)
+    root: Array | None  # (..., m, p)
+    kept: Array  # (..., m): 1 for a coordinate in use, 0 for one that is always 0
+    wide: Metric | None = None  # stands for both maps, for wide data with a ridge
+    freedom: Array | None = None  # (...), if the covariance is an estimate
+    sharp: Sharp | None = None
+
+
+def _members(be: Backend, codes: Array, like: Array, c: int) -> Array:
+    """Indicators ``(b, n, c)`` from codes ``(b, n, 1)``."""
+    return be.xp.astype(codes == be.arange(c), like.dtype)
+
+
+@staged
+def class_means(
+    be: Backend, x: Array, weights: Array | None, codes: Array, *, c: int
+) -> tuple[Parts, Array]:
+    """The means ``(b, c, p)`` as a first guess and its correction, and the counts ``(b, c)``."""
+
+    def count(x: Array, weights: Array | None, codes: Array) -> Tree:
+        return [(_members(be, codes, x, c), or_ones(be, weights, x))]
+
+    (counts,) = sum_products(be, count, x, weights, codes)
+    share = reciprocal(be, counts, counts > 0).mT
+
+    def mean_from(guess: Array | None) -> Array:
+        def factors(x: Array, weights: Array | None, codes: Array) -> Tree:
+            members = _members(be, codes, x, c)
+            return [(weigh(members, weights) * share, x if guess is None else x - members @ guess)]
+
+        return sum_products(be, factors, x, weights, codes)[0]
+
+    guess = be.constant(mean_from(None))
+    return (guess, mean_from(guess)), counts[:, :, 0]
+
+
+@staged
+def _residuals(
+    be: Backend, x: Array, codes: Array, means: Parts, counts: Array
+) -> tuple[Array, Array]:
+    """Each row less its class's mean; and the same moved out to the size of the stored numbers."""
+    xp, c = be.xp, counts.shape[-1]
+
+    def rows(x: Array, codes: Array) -> Array:
+        members = _members(be, codes, x, c)
+        return difference(be, (x,), tuple(members @ part for part in means))
+
+    residuals = over_rows(be, rows, x, codes)
+    peak = xp.max(xp.abs(means[0]), axis=1, keepdims=True)
+    relative = means[0] * reciprocal(be, peak, peak > 0)
+    size = peak * xp.sqrt(_shares(be, counts).mT @ (relative * relative))
+    return residuals, be.constant(residuals + size)
+
+
+def _shares(be: Backend, counts: Array) -> Array:
+    whole = be.xp.sum(counts, axis=-1, keepdims=True)
+    return (counts * reciprocal(be, whole, whole > 0))[..., None]
+
+
+def pool(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    codes: Array,
+    means: Parts,
+    counts: Array,
+    freedom: Array,
+    ridge: Array | None,
+    tolerance: Tolerance,
+) -> tuple[Scatter, Array, Array]:
+    """The pooled covariance, its rank (-1 for data that are not finite), and the rank of `x`.
+
+    Residuals carry the rounding of the stored numbers without their size, so the directions to
+    keep are chosen with that size put back. The residuals themselves then give the metric.
+    """
+    xp = be.xp
+    residuals, moved = _residuals(be, x, codes, means, counts)
+    frame, wide = fit_metric(be, *be.constant((moved, weights, ridge)), tolerance)
+    rank, live = frame.rank, frame.length > 0
+    if wide is None:
+        scatter = _polished(be, residuals, weights, ridge, frame, freedom)
+    else:
+        own, wide = fit_metric(be, xp.where(live, residuals, 0.0), weights, ridge, tolerance)
+        zero, scale = xp.zeros_like(own.mean), own.scale * xp.sqrt(freedom)[:, None, None]
+        metric = Metric(own._replace(shift=zero, mean=zero, scale=scale), wide)
+        scatter = Scatter(None, None, xp.astype(live[:, 0, :], x.dtype), metric, freedom)
+    if be.any(rank < x.shape[-1]) is False:
+        return scatter, rank, rank
+
+    sharp, found = _sharp(be, *be.constant((means, counts)), frame)
+    if be.any(found > 0) is False:
+        return scatter, rank, rank
+    if ridge is None:
+        scatter = scatter._replace(whiten=_apart_from(be, scatter.whiten, sharp, means, counts))
+    return scatter._replace(sharp=sharp), rank, rank + found
+
+
+@staged
+def _polished(
+    be: Backend,
+    residuals: Array,
+    weights: Array | None,
+    ridge: Array | None,
+    frame: Frame,
+    freedom: Array,
+) -> Scatter:
+    """One Cholesky pass in the directions that `frame` kept. All derivatives come from here."""
+    xp, transform, scale = be.xp, frame.transform, frame.scale
+    assert scale is not None
+    kept = xp.astype(xp.any(transform != 0, axis=1), transform.dtype)
+    gram = gram_of(be, lambda rows: (rows * scale) @ transform, residuals, weights)
+    if ridge is not None:
+
+        def squares(rows: Array, weights: Array | None) -> Tree:
+            return [((rows * scale) ** 2, or_ones(be, weights, rows))]
+
+        (diagonal,) = sum_products(be, squares, residuals, weights)
+        gram = gram + ridge * ((diagonal * transform).mT @ transform)
+    upper, inverse = cholesky(be, gram + (1 - kept[:, None, :]) * be.eye(kept.shape[1], kept.dtype))
+    length = xp.sqrt(freedom)[:, None, None]
+    whiten, root = transform @ inverse * length, upper @ frame.loadings / length
+    return Scatter(scale.mT * whiten, root / scale, kept, None, freedom)
+
+
+def _among(be: Backend, means: Parts, counts: Array) -> Array:
+    """Rows ``(b, c, p)`` whose Gram matrix is the covariance of the class means."""
+    shares = _shares(be, counts)
+    gaps = difference(be, means, (be.constant(shares.mT @ means[0]),))
+    return safe_root(be, shares) * (gaps - shares.mT @ gaps)
+
+
+@staged
+def _sharp(be: Backend, means: Parts, counts: Array, frame: Frame) -> tuple[Sharp, Array]:
+    """What the class means hold beyond the span of the residuals, and its rank."""
+    xp, relations = be.xp, frame.relations
+    assert relations is not None
+    assert frame.scale is not None
+    live, fitted = frame.length > 0, (frame.rank >= 0)[:, None, None]
+    scale = frame.scale * xp.sqrt(frame.count)  # from standard deviations to the frame's lengths
+    among = _among(be, means, counts)
+    per_noise = scale * reciprocal(be, relations.noise, relations.noise > 0)
+    varies = be.squares(among * per_noise, axis=-2)[:, None, :] > 1
+    wanted = varies & ~live
+    if relations.span is not None:
+        # A relation known to within the noise is less certain as far out as the means lie.
+        reach = xp.sqrt(xp.sum(((among * scale) @ frame.transform) ** 2, axis=(1, 2)))
+        per_noise = xp.where(live, per_noise / (1 + reach[:, None, None]), per_noise)
+        related = frame.rank < xp.count_nonzero(live[:, 0, :], axis=-1)
+        wanted = wanted | (live & related[:, None, None])
+    per_noise = xp.where(wanted, per_noise, 0.0)
+
+    def off_span(rows: Array) -> Array:
+        span = relations.span
+        return rows if span is None else rows - (rows @ span) @ span.mT
+
+    values, vectors = be.svd(xp.where(fitted, off_span(among * per_noise), 0.0))
+    kept = values > 1
+    inverse = reciprocal(be, values, kept)
+    axes = xp.where(fitted, (off_span(vectors.mT) * per_noise).mT * inverse[:, None, :], 0.0)
+    blur = xp.max(inverse, axis=-1)
+    return Sharp(axes, xp.where(blur < 0.25, blur, 0.25)), xp.count_nonzero(kept, axis=-1)
+
+
+@staged
+def _apart_from(be: Backend, whiten: Array, sharp: Sharp, means: Parts, counts: Array) -> Array:
+    """Make the whitened coordinates uncorrelated with the sharp ones over all the rows.
+
+    Adding sharp coordinates to them changes no residual. This choice is the affine invariant one.
+    """
+    among = _among(be, means, counts)
+    return whiten - sharp.axes @ ((among @ sharp.axes).mT @ (among @ whiten))

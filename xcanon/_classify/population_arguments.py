@@ -1,0 +1,370 @@
+"""The arguments of `PopulationClassifier`, checked and turned into a fit."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
+from .._core.covariance import Root, singular_root
+from .._core.parts import Parts, split
+from .._core.tolerances import precision, usable
+from .._inputs.arrays import Received, as_float, receive, working_type
+from .._inputs.checks import (
+    Index,
+    NanPolicy,
+    broadcast_batches,
+    check_rows,
+    either,
+    flatten_batch,
+    in_data_set,
+    require,
+    tolerance_for,
+)
+from .._inputs.covariance import at_index, check_square, read_correlation, read_definite
+from .._inputs.data import DataSets, read_data
+from .._inputs.labels import read_groups
+from .._inputs.tables import Columns, match_columns
+from .class_labels import ClassLabels
+from .designs import Design, Means, factor_design, fit_means, least_determined
+from .pooled import Scatter, class_means, pool
+
+
+class Fit(NamedTuple):
+    """Every array has the whole batch shape."""
+
+    scatter: Scatter
+    means: Means
+    invalid: Array  # (...)
+    labels: ClassLabels
+    columns: Columns | None
+
+
+def parts_of(**given: Received | None) -> dict[str, Tree]:
+    return {name: value and value.parts for name, value in given.items()}
+
+
+def receive_covariance(value: Any, name: str, p: int, columns: Columns | None) -> Received | None:
+    """A table's rows are taken to be in the order of its columns."""
+    if value is None:
+        return None
+    given = receive(value, name)
+    check_square(given, name, p)
+    if columns is None or given.columns is None:
+        return given
+    order = match_columns(given.columns, columns, name)
+    return given._replace(parts=tuple(part[np.ix_(order, order)] for part in given.parts))
+
+
+def _receive_design(value: Any, c: int, remedy: str = "") -> Received | None:
+    if value is None:
+        return None
+    design = receive(value, "design")
+    if design.shape[-2:-1] != (c,) or design.shape[-1] == 0:
+        raise ValueError(
+            f"`design` must have shape ({c}, q), a row for each of the {c} classes and at least "
+            f"one column; got {design.shape}.{remedy}"
+        )
+    return design
+
+
+def receive_by_class(value: Any, name: str, c: int) -> Received | None:
+    if value is None:
+        return None
+    given = receive(value, name)
+    if given.shape[-1:] != (c,):
+        raise ValueError(
+            f"`{name}` must have shape (..., {c}), one number for each class; got {given.shape}."
+        )
+    return given
+
+
+def batch_of(given: Received | None, core: int) -> Index:
+    return () if given is None else given.shape[:-core]
+
+
+def _broadcast(be: Backend, tree: Tree, own: Index, batch: Index) -> Tree:
+    return tree_map(lambda a: be.xp.broadcast_to(a, (*batch, *a.shape[len(own) :])), tree)
+
+
+def read_by_class(
+    be: Backend, given: Received, name: str, dtype: DType
+) -> tuple[Array, Array | None]:
+    """Counts or priors; under a trace, also flags ``(...)`` for those that are invalid."""
+    xp, values = be.xp, as_float(be, given, dtype)
+    bad = require(
+        be,
+        ~((values >= 0) & usable(be, values)),
+        lambda at: (
+            f"{at_index(name, at)} is {float(be.to_numpy(values)[at]):g}. "
+            f"Make the {name} finite and not negative."
+        ),
+    )
+    if bad is None:
+        return values, None
+    return xp.where(bad, 1.0, values), xp.any(bad, axis=-1)
+
+
+def read_priors(be: Backend, given: Received, dtype: DType) -> tuple[Array, Array | None]:
+    priors, bad = read_by_class(be, given, "priors", dtype)
+    none = require(
+        be,
+        be.xp.all(priors == 0, axis=-1),
+        lambda at: f"{at_index('priors', at)} is all 0. Give some class a chance.",
+    )
+    return priors if none is None else be.xp.where(none[..., None], 1.0, priors), either(bad, none)
+
+
+def read_share(be: Backend, count: Received, dtype: DType) -> tuple[Array, Array | None]:
+    """``1 / count``; under a trace, also a flag for a bad count."""
+    if count.shape:
+        raise ValueError(
+            f"`count` must be one number, the size of the sample that each row is the mean of; got "
+            f"shape {count.shape}. Classify rows of different counts in separate calls."
+        )
+    source = backend_of(count.parts[0])
+    value = as_float(source, count, source.float_type(64))
+    limit = float(be.xp.finfo(dtype).max) / 8
+    bad = require(
+        source,
+        ~((value > 1 / limit) & (value < limit)),
+        lambda _: f"`count` must be positive and finite; got {float(source.to_numpy(value)):g}.",
+    )
+    return be.asarray(1 / (value if bad is None else source.xp.where(bad, 1.0, value)), dtype), bad
+
+
+def read_error(be: Backend, given: Received, dtype: DType) -> tuple[Array, Array | None]:
+    """A covariance that may be singular; under a trace, also flags for those that are invalid."""
+    name, xp = "error_covariance", be.xp
+    error, tolerance = as_float(be, given, dtype), tolerance_for(be, dtype, None, given).coarsest()
+    parts, bad = read_correlation(be, be.constant(error), name, tolerance)
+    indefinite = require(
+        be,
+        ~(parts.signed & singular_root(be, parts.matrix, tolerance).semidefinite),
+        lambda at: (
+            f"{at_index(name, at)} is not positive semidefinite: some combination of the variables "
+            "has a negative variance. Pass a covariance matrix, with 0 for exact variables."
+        ),
+    )
+    bad = either(bad, indefinite)
+    return (error if bad is None else xp.where(bad[..., None, None], 0.0, error)), bad
+
+
+def _read_root(
+    be: Backend, given: Received, name: str, dtype: DType, ridge: Array | None = None
+) -> tuple[Root, Array | None]:
+    matrices = as_float(be, given, dtype)
+    if ridge is not None:
+        matrices = matrices * (1 + ridge * be.eye(given.shape[-1], dtype))
+    tolerance = tolerance_for(be, dtype, None, given).coarsest()
+    root, _, bad = read_definite(be, matrices, name, tolerance)
+    return root, bad
+
+
+def _known(be: Backend, root: Root) -> Scatter:
+    return Scatter(root.inverse, root.root, be.full(root.root.shape[:-1], 1.0, root.root.dtype))
+
+
+def _read_design(
+    be: Backend,
+    given: Received | None,
+    counts: Array,
+    labels: ClassLabels,
+    rtol: Any,
+    excused: Array | None = None,
+) -> tuple[Design | None, Array | None]:
+    """Require that every mean is determined. Flags the data sets that are excused, or traced."""
+    xp, dtype = be.xp, counts.dtype
+    design = bad = None
+    if given is None:
+        undetermined = xp.any(counts == 0, axis=-1)
+    else:
+        matrix = as_float(be, given, dtype)
+        bad = require(
+            be, ~usable(be, matrix), lambda at: f"{at_index('design', at)} is not finite. Mend it."
+        )
+        if bad is not None:
+            matrix, bad = xp.where(bad, 0.0, matrix), xp.any(bad, axis=(-2, -1))
+        matrix = xp.broadcast_to(matrix, (*counts.shape, matrix.shape[-1]))
+        tolerance = tolerance_for(be, dtype, rtol, given).coarsest()
+        design = factor_design(be, matrix, counts, tolerance)
+        undetermined = ~design.determined
+
+    def message(at: Index) -> str:
+        own = be.to_numpy(counts)[at]
+        if given is None:
+            return (
+                f"Class {labels.values[own.argmin()]!r} has a count of 0{in_data_set(at)}, which "
+                "leaves its mean undetermined. Drop the class, or give a `design` that ties its "
+                "mean to the others."
+            )
+        label = labels.values[least_determined(be.to_numpy(matrix)[at], own)]
+        return (
+            f"`design` leaves the mean of class {label!r} undetermined{in_data_set(at)}: its count "
+            "is 0, and its row is no combination of the rows of the classes that have a count. "
+            "Observe that class, drop it, or use a design with fewer columns."
+        )
+
+    require(be, undetermined if excused is None else undetermined & ~excused, message)
+    return design, either(bad, undetermined)
+
+
+def _invalid(be: Backend, batch: Index, *flags: Array | None) -> Array:
+    return either(be.full(batch, False, be.xp.bool), *flags)
+
+
+def from_means(
+    means: Any, covariance: Any, counts: Any, mean_covariances: Any, design: Any, rtol: Any
+) -> Fit:
+    means = receive(means, "means")
+    if len(means.shape) < 2 or 0 in means.shape[-2:]:
+        raise ValueError(
+            f"`means` must have shape (..., c, p), a row for each class and a column for each "
+            f"variable; got {means.shape}. Use `means[:, None]` for one variable."
+        )
+    if covariance is None:
+        raise ValueError("`covariance` is None. Give it, or estimate it with `from_samples`.")
+    if counts is not None and mean_covariances is not None:
+        raise ValueError("Give `counts` or `mean_covariances`, not both.")
+    c, p = means.shape[-2:]
+    covariance = receive_covariance(covariance, "covariance", p, means.columns)
+    separate = receive_covariance(mean_covariances, "mean_covariances", p, means.columns)
+    if separate is not None and separate.shape[-3:-2] != (c,):
+        raise ValueError(
+            f"`mean_covariances` must have shape (..., {c}, {p}, {p}), a matrix for each class; "
+            f"got {separate.shape}."
+        )
+    counts, design = receive_by_class(counts, "counts", c), _receive_design(design, c)
+    given = {"means": means, "covariance": covariance, "mean_covariances": separate}
+    be = common_backend(**parts_of(**given, counts=counts, design=design))
+    xp, dtype = be.xp, working_type(be, *(value for value in given.values() if value))
+    tolerance_for(be, dtype, rtol)
+    batch = broadcast_batches(
+        means=batch_of(means, 2),
+        covariance=batch_of(covariance, 2),
+        mean_covariances=batch_of(separate, 3),
+        counts=batch_of(counts, 1),
+        design=batch_of(design, 2),
+    )
+    labels = ClassLabels.of(np.arange(c))
+
+    with be.context():
+        sizes, bad_counts = be.full((c,), 1.0, dtype), None
+        if counts is not None:
+            sizes, bad_counts = read_by_class(be, counts, "counts", dtype)
+        observed, bad_means = _read_means(be, means, sizes, batch)
+        sizes = xp.broadcast_to(sizes, (*batch, c)) * 1  # not a view of the caller's array
+        root, bad_root = _read_root(be, covariance, "covariance", dtype)
+        scatter = _broadcast(be, _known(be, root), batch_of(covariance, 2), batch)
+        own = bad_own = None
+        if separate is not None:
+            own, bad_own = _read_root(be, separate, "mean_covariances", dtype)
+            own = _broadcast(be, own, batch_of(separate, 3), batch)
+            bad_own = None if bad_own is None else xp.any(bad_own, axis=-1)
+        design, bad_design = _read_design(be, design, sizes, labels, rtol)
+        fitted = fit_means(be, observed, sizes, own, design, scatter)
+        invalid = _invalid(be, batch, bad_counts, bad_means, bad_root, bad_own, bad_design)
+    return Fit(scatter, fitted, invalid, labels, means.columns)
+
+
+def _read_means(
+    be: Backend, means: Received, counts: Array, batch: Index
+) -> tuple[Parts, Array | None]:
+    """The mean of a class with no count is absent, whatever it holds."""
+    xp, present = be.xp, counts[..., None] > 0
+    parts = _broadcast(be, split(be, means.parts, counts.dtype), batch_of(means, 2), batch)
+    finite = usable(be, parts[0])
+    bad = require(
+        be,
+        present & ~finite,
+        lambda at: (
+            f"`means` is not finite{in_data_set(at[:-2])} at row {at[-2]}, column "
+            f"{means.columns[at[-1]] if means.columns else at[-1]!r}. Mend it, or give that class "
+            "a count of 0 and a `design`."
+        ),
+    )
+    parts = tuple(xp.where(present & finite, part, 0.0) for part in parts)
+    return parts, None if bad is None else xp.any(bad, axis=(-2, -1))
+
+
+def from_rows(
+    x: Any,
+    groups: Any,
+    *,
+    covariance: Any,
+    design: Any,
+    n_groups: int | None,
+    rtol: Any,
+    nan_policy: NanPolicy,
+    **options: Any,
+) -> Fit:
+    x = receive(x, "x")
+    check_rows(x, "x")
+    n, p = x.shape[-2:]
+    covariance = receive_covariance(covariance, "covariance", p, x.columns)
+    source = backend_of(groups)
+    codes, classes, bad_codes = read_groups(source, groups, n, n_groups)
+    c, labels = len(classes), ClassLabels.of(classes)
+    design = _receive_design(
+        design, c, " For empty cells, pass `groups` as codes from 0, with `n_groups`."
+    )
+    if codes.ndim > 1:
+        batch = broadcast_batches(x=x.shape[:-2], groups=tuple(codes.shape[:-1]))
+        x = x._replace(parts=_broadcast(backend_of(x.parts[0]), x.parts, x.shape[:-2], batch))
+    beside = {"groups": codes, **parts_of(covariance=covariance, design=design)}
+    data = read_data(
+        x, rtol=rtol, nan_policy=nan_policy, beside=beside, fitted=covariance is None, **options
+    )
+    be, dtype = data.be, data.x.dtype
+    batch = broadcast_batches(
+        x=data.batch, covariance=batch_of(covariance, 2), design=batch_of(design, 2)
+    )
+
+    with be.context():
+        codes = flatten_batch(be, be.asarray(codes), data.batch, 1)[:, :, None]
+        if bad_codes is not None:
+            data.invalid = either(data.invalid, flatten_batch(be, bad_codes, data.batch, 0))
+        means, counts = class_means(be, data.x, data.weights, codes, c=c)
+        if covariance is None:
+            scatter, bad_root = _estimated(data, codes, means, counts), None
+            scatter = _broadcast(be, tree_map(data.unflatten, scatter), data.batch, batch)
+        else:
+            root, bad_root = _read_root(be, covariance, "covariance", dtype, data.ridge)
+            scatter = _broadcast(be, _known(be, root), batch_of(covariance, 2), batch)
+        origin = tuple(part + be.xp.zeros_like(means[0]) for part in data.origin)
+        own = ((*origin, *means), counts, _excused(data), data.invalid)
+        observed, counts, excused, bad_data = _broadcast(
+            be, tree_map(data.unflatten, own), data.batch, batch
+        )
+        design, bad_design = _read_design(be, design, counts, labels, rtol, excused)
+        fitted = fit_means(be, observed, counts, None, design, scatter)
+        invalid = _invalid(be, batch, bad_data, bad_root, bad_design)
+    return Fit(scatter, fitted, invalid, labels, data.columns)
+
+
+def _excused(data: DataSets) -> Array | None:
+    """Data sets that `nan_policy` has left short of rows get NaN, and do not stop the batch."""
+    omitted = None if data.omitted is None else data.be.xp.any(data.omitted, axis=1)
+    return either(data.invalid, omitted)
+
+
+def _estimated(data: DataSets, codes: Array, means: Parts, counts: Array) -> Scatter:
+    be, xp = data.be, data.be.xp
+    whole = xp.sum(counts, axis=-1)
+    freedom = whole - xp.sum(xp.astype(counts > 0, counts.dtype), axis=-1)
+    few, excused = freedom <= 16 * precision(be, whole).eps * whole, _excused(data)
+    require(
+        be,
+        data.unflatten(few if excused is None else few & ~excused),
+        lambda at: (
+            f"`x` has no more rows than classes{in_data_set(at)}, counting any `weights` as "
+            "frequencies, and the pooled covariance divides by the difference. Add rows, or give "
+            "`covariance`."
+        ),
+    )
+    freedom = xp.where(few, 1.0, freedom)
+    scatter, within, rank = pool(
+        be, data.x, data.weights, codes, means, counts, freedom, data.ridge, data.tolerance
+    )
+    data.invalid = either(data.invalid, few)
+    data.settle(xp.where(within < 0, within, rank))
+    return scatter

@@ -1,0 +1,290 @@
+"""Distances from new rows to fitted population means, and the decisions that follow.
+
+Rows are ``(n, p)`` with one classifier, or ``(b, n, p)`` with a classifier for each.
+"""
+
+import math
+from typing import NamedTuple
+
+from .._backend import Array, Backend, Tree, staged, tree_map
+from .._core import nearest
+from .._core.covariance import cholesky
+from .._core.manifolds import Manifolds, Screen
+from .._core.metric import coordinates
+from .._core.moments import over_rows
+from .._core.parts import Parts, difference, total
+from .._core.tolerances import ROUNDING, precision
+from .designs import Means
+from .pooled import Scatter, Sharp
+
+
+class Problem(NamedTuple):
+    """A classifier, and how the new rows vary about their true mean."""
+
+    scatter: Scatter
+    means: Means
+    share: Array  # 0-d: 1 / count, which is Ellison's λ
+    error: Array | None  # (..., p, p)
+
+
+class Space(NamedTuple):
+    """The coordinates ``x @ whiten`` in which a problem is solved."""
+
+    x: Parts
+    points: Parts  # (..., c, p), the fitted means
+    whiten: Array | None  # (..., p, m); None if `x` and `points` are whitened already
+    within: Array  # (..., m): an individual's variance, 1 or 0
+    row_covariance: Array | None  # (..., m, m); None stands for share * I
+    sharp: Sharp | None  # the directions in which nothing varies, the error included
+
+
+def centre_of(be: Backend, points: Parts) -> Parts:
+    """A point among the means. One far mean does not move it."""
+    c = points[0].shape[-2]
+    return (be.xp.sort(be.constant(total(points)), axis=-2)[..., c // 2 : c // 2 + 1, :],)
+
+
+def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
+    (whiten, _, kept, wide, _, sharp), means, share, error = problem
+    xp, points = be.xp, means.fitted
+    if error is None and means.error_root is None:
+        if wide is not None:
+            centre = centre_of(be, points)
+            x, points = (
+                (coordinates(be, difference(be, rows, centre), wide),) for rows in (x, points)
+            )
+        return Space(x, points, whiten, kept, None, sharp)
+
+    if wide is not None:  # the caller has given a p x p matrix
+        assert error is not None
+        whiten = coordinates(be, xp.zeros_like(error) + be.eye(error.shape[-1], error.dtype), wide)
+    within = used = kept
+    if sharp is not None:
+        blurred, sharp, noisy = _blurred_by(be, sharp, be.constant(error))
+        whiten = xp.concat([whiten, blurred], axis=-1)
+        within, used = (xp.concat([kept, more], axis=-1) for more in (0 * noisy, noisy))
+    covariance = diagonal(be, share * within + (1 - used))
+    if error is not None:
+        covariance = covariance + whiten.mT @ error @ whiten
+    return Space(x, points, whiten, within, covariance, sharp)
+
+
+def diagonal(be: Backend, entries: Array) -> Array:
+    return entries[..., None, :] * be.eye(entries.shape[-1], entries.dtype)
+
+
+def _blurred_by(be: Backend, sharp: Sharp, error: Array) -> tuple[Array, Sharp, Array]:
+    """Split the sharp axes into those that the error gives a variance, and those it leaves."""
+    xp = be.xp
+    variances, rotation = be.eigh(sharp.axes.mT @ error @ sharp.axes)
+    terms = xp.sqrt(xp.linalg.diagonal(error))[..., None, :] @ xp.abs(sharp.axes)
+    rounding = ROUNDING * precision(be, error).eps * be.squares(terms)
+    noisy = xp.astype(variances > rounding + sharp.blur[..., None] ** 2, error.dtype)
+    axes = sharp.axes @ rotation
+    blurred = axes * noisy[..., None, :]
+    return blurred, Sharp(axes - blurred, sharp.blur), noisy
+
+
+def ruled_out(
+    be: Backend, x: Parts, points: Parts, sharp: Sharp | None, priors: Array | None = None
+) -> Array | None:
+    """Flags ``(..., n, c)`` for the classes that are not the nearest in the sharp directions."""
+    if sharp is None:
+        return None
+    xp = be.xp
+    x, points, (axes, blur) = be.constant((x, points, sharp))
+    centre = centre_of(be, points)
+    places = difference(be, points, centre) @ axes
+
+    def rows(*x: Array) -> Array:
+        place = difference(be, x, centre) @ axes
+        gaps = be.map_range(
+            lambda j: xp.sqrt(be.squares(place - places[..., j, :][..., None, :])), places.shape[-2]
+        )
+        if priors is not None:
+            gaps = xp.where(priors[..., None, :] > 0, gaps, math.inf)
+        least = xp.min(gaps, axis=-1, keepdims=True)
+        return gaps > least * (1 + ROUNDING * precision(be, gaps).eps) + blur[..., None, None]
+
+    return over_rows(be, rows, *x)
+
+
+def _screen(be: Backend, points: Parts, whiten: Array | None) -> Screen:
+    xp = be.xp
+    points, whiten = be.constant((points, whiten))
+    centre = centre_of(be, points)
+    white = difference(be, points, centre)
+    white = white if whiten is None else white @ whiten
+    squares = be.squares(white)
+    stacked = 2 * (white if whiten is None else white @ whiten.mT)
+    reach = xp.sqrt(xp.max(squares, axis=-1, keepdims=True))
+    return Screen(centre, whiten, stacked, squares[..., None], reach)
+
+
+def _distances(
+    be: Backend, x: Parts, problem: Problem, priors: Array | None = None
+) -> tuple[Array, Array, Array | None]:
+    """Squared distances, the log determinants ``(..., c)`` of their metrics, and `ruled_out`."""
+    xp, means, space = be.xp, problem.means, space_of(be, x, problem)
+    excluded = ruled_out(be, x, means.fitted, space.sharp, priors)
+    # A mean is a manifold with no axes.
+    axes = be.full((*means.leverage.shape, space.within.shape[-1], 0), 0.0, x[0].dtype)
+    if space.row_covariance is None:
+        whiten = None if space.whiten is None else space.whiten[..., None, :, :]
+        screen = _screen(be, space.points, space.whiten)
+        points = Manifolds(space.points, whiten, axes, axes.mT, None, screen)
+        variance = problem.share + means.leverage
+        log_det = xp.sum(space.within, axis=-1, keepdims=True) * xp.log(variance)
+        squares = nearest.squared_distances(be, space.x, points) / variance[..., None, :]
+        return squares, log_det, excluded
+
+    if means.error_root is None:
+        of_means = diagonal(be, means.leverage[..., None] * space.within[..., None, :])
+    else:
+        of_means = means.error_root @ means.error_root.mT
+    upper, inverse = cholesky(be, space.row_covariance[..., None, :, :] + of_means)
+    assert space.whiten is not None
+    whiten = space.whiten[..., None, :, :] @ inverse
+    points = Manifolds(space.points, whiten, axes, axes.mT, None, None)
+    log_det = 2 * xp.sum(xp.log(xp.linalg.diagonal(upper)), axis=-1)
+    return nearest.squared_distances(be, space.x, points), log_det, excluded
+
+
+@staged
+def squared_distances(be: Backend, x: Parts, problem: Problem) -> Array:
+    """``(..., n, c)``. Differentiable."""
+    squares, _, excluded = _distances(be, x, problem)
+    return squares if excluded is None else be.xp.where(excluded, math.inf, squares)
+
+
+@staged
+def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None) -> Array:
+    """The posterior ``(..., n, c)`` for flat priors on the means. Differentiable."""
+    xp, scatter = be.xp, problem.scatter
+    squares, log_det, excluded = _distances(be, x, problem, priors)
+    offset, possible = -log_det / 2, None
+    if priors is not None:
+        possible = priors[..., None, :] > 0
+        offset = offset + xp.log(xp.where(priors > 0, priors, 1.0))
+    if scatter.freedom is not None:
+        freedom = scatter.freedom[..., None, None]
+        # Only a ridge can give more dimensions than degrees of freedom; the law must stay proper.
+        power = 1 + xp.maximum(freedom, xp.sum(scatter.kept, axis=-1)[..., None, None])
+
+    def rows(squares: Array, excluded: Array | None) -> Array:
+        if scatter.freedom is not None:
+            squares = power * xp.log1p(squares / freedom)
+        logs = offset[..., None, :] - squares / 2
+        if possible is not None:
+            logs = xp.where(possible, logs, -math.inf)
+        if excluded is not None:
+            logs = xp.where(excluded, -math.inf, logs)
+        odds = xp.exp(logs - be.constant(xp.max(logs, axis=-1, keepdims=True)))
+        return odds / xp.sum(odds, axis=-1, keepdims=True)
+
+    return over_rows(be, rows, squares, excluded)
+
+
+def nearest_class(be: Backend, x: Parts, problem: Problem) -> Array:
+    """The position of the nearest class ``(..., n)``; -1 for a row that is not finite."""
+    x, problem = be.constant((x, problem))
+    scatter = problem.scatter
+    if any(
+        extra is not None
+        for extra in (problem.error, problem.means.error_root, scatter.wide, scatter.sharp)
+    ):
+        return _by_distances(be, x, problem)
+    quick, doubt = _by_one_product(be, x, problem)
+    if doubt.ndim == 1:
+        return be.repair(doubt, quick, _by_distances, (x,), (problem,))
+    own = (x, problem._replace(share=None))
+    return be.repair(be.xp.any(doubt, axis=-1), quick, _by_data_set, own, (problem.share,))
+
+
+def _by_data_set(be: Backend, x: Parts, problem: Problem, share: Array) -> Array:
+    return _by_distances(be, x, problem._replace(share=share))
+
+
+@staged
+def _by_distances(be: Backend, x: Parts, problem: Problem) -> Array:
+    """The first of the classes that tie up to rounding."""
+    xp = be.xp
+
+    def rows(squares: Array) -> Array:
+        least = xp.min(squares, axis=-1, keepdims=True)
+        best = squares <= least * (1 + ROUNDING * precision(be, squares).eps)
+        return xp.where(xp.isfinite(least[..., 0]), xp.argmax(xp.astype(best, xp.int8), axis=-1), -1)
+
+    return over_rows(be, rows, squared_distances(be, x, problem))
+
+
+@staged
+def _by_one_product(be: Backend, x: Parts, problem: Problem) -> Tree:
+    """Positions from the expanded squares, and flags for the rows where rounding could matter."""
+    xp, whiten = be.xp, problem.scatter.whiten
+    assert whiten is not None
+    screen, m = _screen(be, problem.means.fitted, whiten), whiten.shape[-1]
+    weight = 1 / (problem.share + problem.means.leverage)[..., None]
+    stacked = xp.concat([whiten.mT, screen.stacked], axis=-2)
+    slack = 16 * precision(be, whiten).eps * xp.max(weight, axis=-2)
+    index = be.arange(weight.shape[-2])
+    tally = xp.astype(xp.stack([xp.ones_like(index), index]), whiten.dtype)
+
+    def rows(*x: Array) -> Tree:
+        product = stacked @ difference(be, x, screen.centre).mT  # (..., m + c, n)
+        whole = be.squares(product[..., :m, :], axis=-2)
+        squares = (whole[..., None, :] - product[..., m:, :] + screen.constant) * weight
+        limit = xp.min(squares, axis=-2) + slack * (whole + screen.reach**2)
+        found = tally @ xp.astype(squares <= limit[..., None, :], whole.dtype)
+        doubt = (found[..., 0, :] != 1) | ~xp.isfinite(limit)
+        return xp.astype(found[..., 1, :], index.dtype), doubt
+
+    return over_rows(be, rows, *x)
+
+
+class Joint(NamedTuple):
+    """Simultaneous classification, in coordinates where a new row has covariance I.
+
+    The variables fall into g independent blocks, each of e columns of d numbers. The columns of a
+    block are independent too, and share one covariance.
+    """
+
+    rows: Array  # (..., n, g, d, e)
+    means: Array  # (..., c, g, d, e)
+    covariance: Array  # (..., g, c, d, c, d), of one column of the means
+    excluded: Array | None  # (..., n, c)
+
+
+@staged
+def joint_problem(be: Backend, x: Parts, problem: Problem) -> Joint:
+    xp, means, space = be.xp, problem.means, space_of(be, x, problem)
+    *batch, c = means.leverage.shape
+    centre, m = centre_of(be, space.points), space.within.shape[-1]
+    white = tuple(difference(be, rows, centre) for rows in (space.x, space.points))
+    if space.whiten is not None:
+        white = tree_map(lambda rows: rows @ space.whiten, white)
+    hat = diagonal(be, means.leverage)
+    if means.hat_root is not None:
+        hat = means.hat_root @ means.hat_root.mT
+
+    if space.row_covariance is None:
+        white = tree_map(lambda rows: rows / xp.sqrt(problem.share), white)
+        layout, covariance = (1, 1, m), hat / problem.share
+    else:
+        _, inverse = cholesky(be, space.row_covariance)
+        if means.error_root is None:  # one rotation makes both covariances diagonal
+            sound = xp.where(xp.isfinite(inverse), inverse, 0.0)
+            variances, rotation = be.eigh((space.within[..., None] * sound).mT @ sound)
+            inverse, layout = inverse @ rotation, (m, 1, 1)
+            covariance = xp.abs(variances)[..., None, None] * hat[..., None, :, :]
+        else:
+            root = inverse.mT[..., None, :, :] @ means.error_root
+            if means.hat_root is None:
+                root = root[..., :, :, None, :] * be.eye(c, root.dtype)[:, None, :, None]
+            root = xp.reshape(root, (*batch, c * m, -1))
+            layout, covariance = (1, m, 1), root @ root.mT
+        white = tree_map(lambda rows: rows @ inverse, white)
+    g, d, _ = layout
+    rows, points = tree_map(lambda rows: xp.reshape(rows, (*rows.shape[:-1], *layout)), white)
+    excluded = ruled_out(be, x, means.fitted, space.sharp)
+    return Joint(rows, points, xp.reshape(covariance, (*batch, g, c, d, c, d)), excluded)

@@ -1,0 +1,456 @@
+"""Ellison's section 6: classification into populations that are known only from samples."""
+
+import math
+import numbers
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from .._backend import HOST, Array, Backend, Record, backend_of, common_backend, static, tree_map
+from .._core.metric import sums_of_products
+from .._core.parts import Parts, split, total
+from .._inputs.arrays import Received, receive, working_type
+from .._inputs.checks import (
+    Index,
+    NanPolicy,
+    broadcast_batches,
+    check_memory,
+    check_nan_policy,
+    either,
+    flatten_batch,
+    in_data_set,
+    require,
+)
+from .._inputs.data import warn
+from .._inputs.rows import mark, move, read_rows
+from .._inputs.tables import Columns
+from . import population_arguments as arguments
+from . import population_scores as scores
+from .class_labels import ClassLabels
+from .designs import Means
+from .joint import JointPrediction, NodeLimitWarning, search
+from .manifolds import ManifoldClassifier
+from .pooled import Scatter
+from .population_arguments import batch_of, parts_of
+from .stacked import stacked_manifolds
+
+
+class _Call(NamedTuple):
+    """A call's arrays in the library and dtype of its rows, flattened for the core."""
+
+    be: Backend
+    given: Received  # the rows as they came, with an axis for them
+    x: Parts
+    problem: scores.Problem
+    priors: Array | None
+    batch: Index
+    shape: Index  # of a result with one value for each row
+    bad: Array | None  # (..., n): rows that are not finite
+    invalid: Array  # (...): data sets whose classifier or options are invalid
+
+    def finish(self, result: Array, value: float = math.nan) -> Array:
+        xp, tail = self.be.xp, result.shape[self.x[0].ndim - 1 :]
+        result = xp.reshape(result, (*self.batch, self.given.shape[-2], *tail))
+        for flags in (self.bad, self.invalid[..., None]):
+            if flags is not None:
+                flags = xp.broadcast_to(flags, (*self.batch, flags.shape[-1]))
+                result = mark(self.be, result, flags, value)
+        return xp.reshape(result, (*self.shape, *tail))
+
+
+class PopulationClassifier(Record):
+    """Classify into normal populations whose means are known only from samples (Ellison, 1965).
+
+    A row's squared distance to class j allows for the error of that class's fitted mean: it is
+    measured in the row's own covariance plus that of the mean. Results do not change when the data
+    and the covariances change coordinates together.
+
+    Each method takes `x` of shape ``(..., n, p)``, or one observation ``(p,)``, whose results then
+    have no axis for rows. Each row has covariance ``covariance / count + error_covariance``: it may
+    be the mean of `count` individuals, and carry measurement error. The unit of `nan_policy` is
+    the row. Leading axes of all arguments broadcast. Under a JAX trace, arguments that would be an
+    error give NaN, or a value that is no class.
+
+    Parameters
+    ----------
+    means : array, shape (..., c, p)
+        The observed means. The classes are 0 to c - 1.
+    covariance : array, shape (..., p, p)
+        Of one individual; symmetric positive definite.
+    counts : array, shape (..., c), optional
+        Mean j has covariance ``covariance / counts[j]``; by default each count is 1. A count may
+        be 0 where the design determines that mean, whose row of `means` is then ignored.
+    mean_covariances : array, shape (..., c, p, p), optional
+        The covariance of each mean, in place of `counts`.
+    design : array, shape (..., c, q), optional
+        Restricts the true means to ``design @ coefficients``. Columns may be dependent.
+    rtol : float, optional
+        Decides the rank of the design, as in `canonical_form`.
+
+    Attributes
+    ----------
+    columns : tuple or None
+        The names of a fitted table. Later tables are matched to them.
+
+    Examples
+    --------
+    >>> two = xc.PopulationClassifier([[0.0], [10.0]], covariance=[[1.0]], counts=[1, 4])
+    >>> two.squared_distances([[4.0], [5.5]]).round(3)
+    array([[ 8.   , 28.8  ],
+           [15.125, 16.2  ]])
+    >>> two.predict([[4.0], [5.5], [6.0]])
+    array([0, 0, 1])
+    """
+
+    _scatter: Scatter
+    _means: Means
+    _invalid: Array
+    _labels: ClassLabels = static()
+    columns: Columns | None = static()
+
+    def __init__(
+        self,
+        means: Any,
+        *,
+        covariance: Any,
+        counts: Any = None,
+        mean_covariances: Any = None,
+        design: Any = None,
+        rtol: float | None = None,
+    ) -> None:
+        self._hold(arguments.from_means(means, covariance, counts, mean_covariances, design, rtol))
+
+    @classmethod
+    def from_samples(
+        cls,
+        x: Any,
+        groups: Any,
+        *,
+        covariance: Any = None,
+        design: Any = None,
+        ridge: float = 0.0,
+        weights: Any = None,
+        n_groups: int | None = None,
+        rtol: float | None = None,
+        nan_policy: NanPolicy = "raise",
+    ) -> Self:
+        """Take the means, the counts and by default the covariance from labelled rows.
+
+        An estimated covariance may be singular. Directions that are constant over all rows are
+        ignored. Those that vary only between classes decide first: a class that is not the nearest
+        in them is at distance inf.
+
+        Parameters
+        ----------
+        x : array, shape (..., n, p)
+        groups : array, shape (n,)
+            Labels of any sortable kind. With `n_groups`, integer codes ``(..., n)``, which may be
+            traced and may leave cells empty.
+        covariance : array, shape (..., p, p), optional
+            By default the pooled one, with divisor n less the number of classes that have rows.
+        design : array, shape (..., c, q), optional
+            As for the class, with rows in the order of `classes`.
+        ridge : float
+            Multiplies each variance within classes by ``1 + ridge``.
+        weights, rtol, nan_policy
+            As for `canonical_form`.
+
+        Warns
+        -----
+        SaturatedWarning
+            If the covariance is estimated, without a ridge, from data of rank n - 1.
+
+        Examples
+        --------
+        >>> x, groups = [[0.0], [2.0], [7.0], [9.0]], ["low", "low", "high", "high"]
+        >>> xc.PopulationClassifier.from_samples(x, groups).predict([[3.0], [6.0]]).tolist()
+        ['low', 'high']
+        """
+        classifier = cls.__new__(cls)
+        classifier._hold(
+            arguments.from_rows(
+                x,
+                groups,
+                covariance=covariance,
+                design=design,
+                ridge=ridge,
+                weights=weights,
+                n_groups=n_groups,
+                rtol=rtol,
+                nan_policy=nan_policy,
+            )
+        )
+        return classifier
+
+    def _hold(self, fit: arguments.Fit) -> None:
+        scatter, means, invalid, labels, columns = fit
+        self._fill(_scatter=scatter, _means=means, _invalid=invalid, _labels=labels, columns=columns)
+
+    def __repr__(self) -> str:
+        means = self._means.fitted[0]
+        if not hasattr(means, "shape"):  # JAX prints trees of placeholders
+            return "PopulationClassifier(...)"
+        *batch, c, p = means.shape
+        covariance = "known" if self._scatter.freedom is None else "estimated"
+        words = f", batch={tuple(batch)}" if batch else ""
+        return f"PopulationClassifier(c={c}, p={p}, covariance={covariance!r}{words})"
+
+    @property
+    def classes(self) -> Array:
+        """The sorted labels ``(c,)``. Those that are not numbers come as NumPy."""
+        return self._labels.table(backend_of(self._means.counts))[0]
+
+    @property
+    def counts(self) -> Array:
+        """The size of each class's sample, ``(..., c)``."""
+        return self._marked(lambda be: self._means.counts + 0)
+
+    @property
+    def means(self) -> Array:
+        """The observed means ``(..., c, p)``; 0 for a class with no count."""
+        observed, counts = self._means.observed, self._means.counts
+        return self._marked(lambda be: be.xp.where(counts[..., None] > 0, total(observed), 0.0))
+
+    @property
+    def fitted_means(self) -> Array:
+        """The generalised least squares fit of the means to the design, ``(..., c, p)``."""
+        return self._marked(lambda be: total(self._means.fitted) + 0)
+
+    @property
+    def covariance(self) -> Array:
+        """The covariance of one individual, given or pooled, with any ridge, ``(..., p, p)``."""
+        means, (_, root, _, wide, *_) = self._means.fitted[0], self._scatter
+        shape = (*means.shape[:-2], means.shape[-1], means.shape[-1])
+        check_memory(backend_of(means), means, shape, "The covariance", "The methods do without it.")
+        if wide is None:
+            assert root is not None
+            return self._marked(lambda be: root.mT @ root)
+        scale = wide.frame.scale
+        assert scale is not None
+        return self._marked(lambda be: sums_of_products(be, wide) / (scale * scale.mT))
+
+    def squared_distances(
+        self,
+        x: Any,
+        *,
+        count: float = 1,
+        error_covariance: Any = None,
+        nan_policy: NanPolicy = "raise",
+    ) -> Array:
+        """Squared distances ``(..., n, c)``: those of `as_manifolds`, less their common part.
+
+        That part is the misfit of the observed means to the design.
+        """
+        call = self._call(x, count, error_covariance, nan_policy, "The distances")
+        with call.be.context():
+            return call.finish(scores.squared_distances(call.be, call.x, call.problem))
+
+    def predict(
+        self,
+        x: Any,
+        *,
+        count: float = 1,
+        error_covariance: Any = None,
+        nan_policy: NanPolicy = "raise",
+    ) -> Array:
+        """Ellison's rule: the label ``(..., n)`` of the nearest class, the first on ties.
+
+        An invalid row gets a value that is no class: -1 for integers (or one less than the least
+        class, if that is negative), NaN for floats, NaT for times, and otherwise None.
+        """
+        # The rule itself finds the rows that are not finite, which saves a pass over them.
+        call = self._call(x, count, error_covariance, nan_policy, screen=False)
+        be, given = call.be, call.given
+        with be.context():
+            positions = scores.nearest_class(be, call.x, call.problem)
+            if nan_policy == "raise" and be.any(positions < 0):
+                read_rows(be, given, "x", call.x[0].dtype, given.shape[-1], nan_policy)
+            return self._labels.at(be, call.finish(positions, -1))
+
+    def predict_proba(
+        self,
+        x: Any,
+        *,
+        priors: Any = None,
+        count: float = 1,
+        error_covariance: Any = None,
+        nan_policy: NanPolicy = "raise",
+    ) -> Array:
+        """The posterior probability of each class ``(..., n, c)``, for flat priors on the means.
+
+        It is calibrated for a known covariance. For an estimated one it comes from the Student t
+        predictive law. With unequal counts its largest entry can differ from `predict`, since an
+        uncertain mean spreads its class more thinly. `priors` ``(..., c)`` are the frequencies of
+        the classes among new rows, on any scale; by default they are equal.
+
+        Examples
+        --------
+        >>> two = xc.PopulationClassifier([[0.0], [2.0]], covariance=[[1.0]])
+        >>> two.predict_proba([1.0], priors=[3, 1]).round(12)
+        array([0.75, 0.25])
+        """
+        call = self._call(x, count, error_covariance, nan_policy, "The probabilities", priors)
+        with call.be.context():
+            return call.finish(scores.probabilities(call.be, call.x, call.problem, call.priors))
+
+    def predict_jointly(
+        self,
+        x: Any,
+        *,
+        max_nodes: int | None = None,
+        count: float = 1,
+        error_covariance: Any = None,
+        nan_policy: NanPolicy = "raise",
+    ) -> JointPrediction:
+        """Label all the rows at once, letting each inform the means for the others.
+
+        The labels minimise the distance of all the observations from their manifold, by branch and
+        bound on the host. This cannot be traced. The worst case is exponential in n, so the search
+        of each data set stops after `max_nodes` partial labellings; the default is
+        about ``2**30 / (n * c * p)``, which takes some seconds. Invalid rows take no part.
+
+        Warns
+        -----
+        NodeLimitWarning
+            If a search stopped there. It gives the best labels found, with ``optimal=False``.
+
+        Examples
+        --------
+        >>> two = xc.PopulationClassifier([[0.0], [10.0]], covariance=[[1.0]])
+        >>> two.predict([[4.0], [5.5]]), two.predict_jointly([[4.0], [5.5]]).labels
+        (array([0, 1]), array([0, 0]))
+        """
+        if not (max_nodes is None or (isinstance(max_nodes, numbers.Integral) and max_nodes >= 1)):
+            raise ValueError(f"`max_nodes` must be a positive integer or None; got {max_nodes!r}.")
+        call = self._call(x, count, error_covariance, nan_policy)
+        be, batch, n = call.be, call.batch, call.given.shape[-2]
+        with be.context():
+            joint = scores.joint_problem(be, call.x, call.problem)
+            if be.is_lazy(joint):
+                raise TypeError(
+                    "`predict_jointly` searches on the host and cannot run under a JAX trace. Call "
+                    "it outside jit, vmap and grad; it takes batches as they are."
+                )
+            present = be.to_numpy(call.finish(be.full(call.x[0].shape[:-1], 1), 0)) > 0
+        joint, b = tree_map(be.to_numpy, joint), math.prod(batch)
+        invalid = np.broadcast_to(be.to_numpy(call.invalid), batch).reshape(b)
+        with HOST.context():
+            found = search(joint, present.reshape(b, n), invalid, max_nodes)
+        positions, objective, optimal = found
+        if stopped := np.count_nonzero(~optimal & ~np.isnan(objective)):
+            warn(
+                f"`predict_jointly` reached `max_nodes`{f' in {stopped} data sets' if batch else ''}"
+                " before proving its labels optimal; they are the best that it found. Raise "
+                "`max_nodes`, or pass fewer rows.",
+                NodeLimitWarning,
+            )
+        with be.context():
+            return JointPrediction(
+                self._labels.at(be, be.asarray(positions.reshape(call.shape))),
+                be.asarray(objective.reshape(batch), call.x[0].dtype),
+                be.asarray(optimal.reshape(batch)),
+            )
+
+    def as_manifolds(self, *, count: float = 1, error_covariance: Any = None) -> ManifoldClassifier:
+        """The general rule, on the stacked vector ``(new, mean_1, ..., mean_c)``.
+
+        On manifold j the means obey the design, and the new row has the true mean of class j. The
+        entries of a class with no count are free, so any finite values will do for them.
+
+        Raises
+        ------
+        ValueError
+            If an estimated covariance is singular, which the general rule does not allow.
+
+        Examples
+        --------
+        >>> two = xc.PopulationClassifier([[0.0], [10.0]], covariance=[[1.0]], counts=[1, 4])
+        >>> two.as_manifolds().squared_distances([4.0, 0.0, 10.0]).round(9)
+        array([ 8. , 28.8])
+        """
+        like, kept = self._means.fitted[0], self._scatter.kept
+        own, p = backend_of(like), like.shape[-1]
+        count = receive(count, "count")
+        error = arguments.receive_covariance(error_covariance, "error_covariance", p, self.columns)
+        be = common_backend(classifier=like, **parts_of(count=count, error_covariance=error))
+        batch = broadcast_batches(
+            classifier=tuple(self._invalid.shape), error_covariance=batch_of(error, 2)
+        )
+        with be.context():
+            singular = require(
+                own,
+                (own.xp.sum(kept, axis=-1) < p) & ~self._invalid,
+                lambda at: (
+                    f"The pooled covariance is singular{in_data_set(at)}, and a manifold classifier "
+                    "needs a positive definite one. Drop the variables that are constant or "
+                    "redundant within classes."
+                ),
+            )
+            dtype = be.float_type(own.xp.finfo(like.dtype).bits)
+            share, bad = arguments.read_share(be, count, dtype)
+            extra, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
+            covariance, means = move(be, (self.covariance, self._means), dtype)
+            invalid = either(be.asarray(self._invalid), singular, bad, bad_error)
+            return stacked_manifolds(be, covariance, means, share, extra, invalid, batch)
+
+    def _marked(self, compute: Any) -> Array:
+        be = backend_of(self._means.counts)
+        with be.context():
+            return mark(be, compute(be), self._invalid)
+
+    def _call(
+        self,
+        x: Any,
+        count: Any,
+        error: Any,
+        nan_policy: NanPolicy,
+        result: str | None = None,
+        priors: Any = None,
+        *,
+        screen: bool = True,
+    ) -> _Call:
+        """Read a method's arguments. `result` names an array with an entry for each class."""
+        check_nan_policy(nan_policy)
+        *fitted, c, p = self._means.fitted[0].shape
+        given, count = receive(x, "x", self.columns), receive(count, "count")
+        error = arguments.receive_covariance(error, "error_covariance", p, self.columns)
+        priors = arguments.receive_by_class(priors, "priors", c)
+        be = common_backend(
+            **parts_of(x=given, count=count, error_covariance=error, priors=priors),
+            classifier=self._means.counts,
+        )
+        xp, dtype, single = be.xp, working_type(be, given), len(given.shape) == 1
+        if single:
+            given = given._replace(parts=tuple(part[None, :] for part in given.parts))
+        others = {
+            "classifier": tuple(fitted),
+            "error_covariance": batch_of(error, 2),
+            "priors": batch_of(priors, 1),
+        }
+        batch = broadcast_batches(x=given.shape[:-2], **others)
+
+        with be.context():
+            if screen or given.shape[-1:] != (p,):
+                parts, bad = read_rows(be, given, "x", dtype, p, nan_policy)
+            else:
+                parts, bad = split(be, given.parts, dtype), None
+            shape = batch if single else (*batch, given.shape[-2])
+            if result:
+                check_memory(be, parts[0], (*shape, c), result, "Use `predict`, or fewer rows.")
+            share, bad_count = arguments.read_share(be, count, dtype)
+            error, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
+            priors, bad_priors = arguments.read_priors(be, priors, dtype) if priors else (None, None)
+            invalid = either(be.asarray(self._invalid), bad_count, bad_error, bad_priors)
+            means = self._means._replace(observed=(), fitted=(), covariances=None)
+            scatter, means = move(be, (self._scatter._replace(root=None), means), dtype)
+            model = (scatter, means._replace(fitted=split(be, self._means.fitted, dtype)))
+
+            parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
+            if any(others.values()):
+                model = tree_map(lambda a: flatten_batch(be, a, batch, a.ndim - len(fitted)), model)
+                error = None if error is None else flatten_batch(be, error, batch, 2)
+                priors = None if priors is None else flatten_batch(be, priors, batch, 1)
+            else:
+                parts = tuple(xp.reshape(part, (math.prod(shape), p)) for part in parts)
+        problem = scores.Problem(*model, share, error)
+        return _Call(be, given, parts, problem, priors, batch, shape, bad, invalid)
