@@ -1,4 +1,4 @@
-"""Distances from new rows to fitted population means, and the decisions that follow.
+"""Distances from new rows to fitted population means, and the posterior that follows.
 
 Rows are ``(n, p)`` with one classifier, or ``(b, n, p)`` with a classifier for each.
 """
@@ -6,7 +6,7 @@ Rows are ``(n, p)`` with one classifier, or ``(b, n, p)`` with a classifier for 
 import math
 from typing import NamedTuple
 
-from .._backend import Array, Backend, Tree, staged, tree_map
+from .._backend import Array, Backend, staged, tree_map
 from .._core import nearest
 from .._core.covariance import cholesky
 from .._core.manifolds import Manifolds, Screen
@@ -109,7 +109,7 @@ def ruled_out(
     return over_rows(be, rows, *x)
 
 
-def _screen(be: Backend, points: Parts, whiten: Array | None) -> Screen:
+def screen_of(be: Backend, points: Parts, whiten: Array | None) -> Screen:
     xp = be.xp
     points, whiten = be.constant((points, whiten))
     centre = centre_of(be, points)
@@ -131,7 +131,7 @@ def _distances(
     axes = be.full((*means.leverage.shape, space.within.shape[-1], 0), 0.0, x[0].dtype)
     if space.row_covariance is None:
         whiten = None if space.whiten is None else space.whiten[..., None, :, :]
-        screen = _screen(be, space.points, space.whiten)
+        screen = screen_of(be, space.points, space.whiten)
         points = Manifolds(space.points, whiten, axes, axes.mT, None, screen)
         variance = problem.share + means.leverage
         log_det = xp.sum(space.within, axis=-1, keepdims=True) * xp.log(variance)
@@ -183,63 +183,6 @@ def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None)
         return odds / xp.sum(odds, axis=-1, keepdims=True)
 
     return over_rows(be, rows, squares, excluded)
-
-
-def nearest_class(be: Backend, x: Parts, problem: Problem) -> Array:
-    """The position of the nearest class ``(..., n)``; -1 for a row that is not finite."""
-    x, problem = be.constant((x, problem))
-    scatter = problem.scatter
-    if any(
-        extra is not None
-        for extra in (problem.error, problem.means.error_root, scatter.wide, scatter.sharp)
-    ):
-        return _by_distances(be, x, problem)
-    quick, doubt = _by_one_product(be, x, problem)
-    if doubt.ndim == 1:
-        return be.repair(doubt, quick, _by_distances, (x,), (problem,))
-    own = (x, problem._replace(share=None))
-    return be.repair(be.xp.any(doubt, axis=-1), quick, _by_data_set, own, (problem.share,))
-
-
-def _by_data_set(be: Backend, x: Parts, problem: Problem, share: Array) -> Array:
-    return _by_distances(be, x, problem._replace(share=share))
-
-
-@staged
-def _by_distances(be: Backend, x: Parts, problem: Problem) -> Array:
-    """The first of the classes that tie up to rounding."""
-    xp = be.xp
-
-    def rows(squares: Array) -> Array:
-        least = xp.min(squares, axis=-1, keepdims=True)
-        best = squares <= least * (1 + ROUNDING * precision(be, squares).eps)
-        return xp.where(xp.isfinite(least[..., 0]), xp.argmax(xp.astype(best, xp.int8), axis=-1), -1)
-
-    return over_rows(be, rows, squared_distances(be, x, problem))
-
-
-@staged
-def _by_one_product(be: Backend, x: Parts, problem: Problem) -> Tree:
-    """Positions from the expanded squares, and flags for the rows where rounding could matter."""
-    xp, whiten = be.xp, problem.scatter.whiten
-    assert whiten is not None
-    screen, m = _screen(be, problem.means.fitted, whiten), whiten.shape[-1]
-    weight = 1 / (problem.share + problem.means.leverage)[..., None]
-    stacked = xp.concat([whiten.mT, screen.stacked], axis=-2)
-    slack = 16 * precision(be, whiten).eps * xp.max(weight, axis=-2)
-    index = be.arange(weight.shape[-2])
-    tally = xp.astype(xp.stack([xp.ones_like(index), index]), whiten.dtype)
-
-    def rows(*x: Array) -> Tree:
-        product = stacked @ difference(be, x, screen.centre).mT  # (..., m + c, n)
-        whole = be.squares(product[..., :m, :], axis=-2)
-        squares = (whole[..., None, :] - product[..., m:, :] + screen.constant) * weight
-        limit = xp.min(squares, axis=-2) + slack * (whole + screen.reach**2)
-        found = tally @ xp.astype(squares <= limit[..., None, :], whole.dtype)
-        doubt = (found[..., 0, :] != 1) | ~xp.isfinite(limit)
-        return xp.astype(found[..., 1, :], index.dtype), doubt
-
-    return over_rows(be, rows, *x)
 
 
 class Joint(NamedTuple):

@@ -30,6 +30,7 @@ from .class_labels import ClassLabels
 from .designs import Means
 from .joint import JointPrediction, NodeLimitWarning, search
 from .manifolds import ManifoldClassifier
+from .nearest_class import nearest_class
 from .pooled import Scatter
 from .population_arguments import batch_of, parts_of
 from .stacked import stacked_manifolds
@@ -262,7 +263,7 @@ class PopulationClassifier(Record):
         call = self._call(x, count, error_covariance, nan_policy, screen=False)
         be, given = call.be, call.given
         with be.context():
-            positions = scores.nearest_class(be, call.x, call.problem)
+            positions = nearest_class(be, call.x, call.problem)
             if nan_policy == "raise" and be.any(positions < 0):
                 read_rows(be, given, "x", call.x[0].dtype, given.shape[-1], nan_policy)
             return self._labels.at(be, call.finish(positions, -1))
