@@ -28,9 +28,7 @@ def predict(n, p, c, *, dtype=np.float64, trained=20_000, unequal=False):
         allowed = 1e-3 if unequal else 1e-5
         assert np.mean(mine != other) <= allowed, f"{np.sum(mine != other)} labels differ"
 
-    return Race(
-        lambda: ours.predict(new), {"scikit-learn LDA": lambda: theirs.predict(new)}, agree
-    )
+    return Race(lambda: ours.predict(new), {"scikit-learn LDA": lambda: theirs.predict(new)}, agree)
 
 
 WORKLOADS = [

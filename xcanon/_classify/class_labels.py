@@ -22,7 +22,7 @@ class ClassLabels(NamedTuple):
         """The labels, then if asked a value that is no class; and whether `be` holds them."""
         labels = np.fromiter(self.values, self.dtype, len(self.values))
         kind = labels.dtype.kind
-        if with_none and kind in "biu" and (labels[0] > -(2**63) and labels[-1] < 2**63):
+        if with_none and kind in "biu" and max(-int(labels[0]), int(labels[-1])) < 2**63:
             none = min(int(labels[0]), 0) - 1
             dtype = np.promote_types(labels.dtype, np.min_scalar_type(none))
             labels = np.array([*self.values, none], dtype if dtype.kind == "i" else np.int64)
@@ -42,7 +42,9 @@ class ClassLabels(NamedTuple):
             return positions
         table, on_device = self.table(be, with_none=with_none)
         if on_device:
-            flat = xp.reshape(xp.where(positions < 0, c, positions) if with_none else positions, (-1,))
+            flat = xp.reshape(
+                xp.where(positions < 0, c, positions) if with_none else positions, (-1,)
+            )
             return xp.reshape(xp.take(table, flat), positions.shape)
         if be.is_lazy(positions):
             raise TypeError(

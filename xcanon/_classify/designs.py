@@ -35,11 +35,17 @@ def two_way_design(rows: int, columns: int) -> Array:
     """
     for name, levels in (("rows", rows), ("columns", columns)):
         if not isinstance(levels, numbers.Integral):
-            raise TypeError(f"`{name}` is a number of levels and must be an integer; got {levels!r}.")
+            raise TypeError(
+                f"`{name}` is a number of levels and must be an integer; got {levels!r}."
+            )
         if levels < 1:
-            raise ValueError(f"`{name}` is a number of levels and must be at least 1; got {levels}.")
+            raise ValueError(
+                f"`{name}` is a number of levels and must be at least 1; got {levels}."
+            )
     row, column = np.divmod(np.arange(int(rows) * int(columns))[:, None], int(columns))
-    return np.hstack([np.ones(row.shape), row == np.arange(1, rows), column == np.arange(1, columns)])
+    return np.hstack(
+        [np.ones(row.shape), row == np.arange(1, rows), column == np.arange(1, columns)]
+    )
 
 
 class Design(NamedTuple):

@@ -324,20 +324,22 @@ def from_rows(
         if bad_codes is not None:
             data.invalid = either(data.invalid, flatten_batch(be, bad_codes, data.batch, 0))
         means, counts = class_means(be, data.x, data.weights, codes, c=c)
+
+        def spread(tree: Tree) -> Tree:
+            return _broadcast(be, tree_map(data.unflatten, tree), data.batch, batch)
+
+        origin = tuple(part + be.xp.zeros_like(means[0]) for part in data.origin)
+        observed, sizes, excused = spread(((*origin, *means), counts, _excused(data)))
+        design, bad_design = _read_design(be, design, sizes, labels, rtol, excused)
+        if design is None:
+            data.invalid = either(data.invalid, be.xp.any(counts == 0, axis=-1))
         if covariance is None:
-            scatter, bad_root = _estimated(data, codes, means, counts), None
-            scatter = _broadcast(be, tree_map(data.unflatten, scatter), data.batch, batch)
+            scatter, bad_root = spread(_estimated(data, codes, means, counts)), None
         else:
             root, bad_root = _read_root(be, covariance, "covariance", dtype, data.ridge)
             scatter = _broadcast(be, _known(be, root), batch_of(covariance, 2), batch)
-        origin = tuple(part + be.xp.zeros_like(means[0]) for part in data.origin)
-        own = ((*origin, *means), counts, _excused(data), data.invalid)
-        observed, counts, excused, bad_data = _broadcast(
-            be, tree_map(data.unflatten, own), data.batch, batch
-        )
-        design, bad_design = _read_design(be, design, counts, labels, rtol, excused)
-        fitted = fit_means(be, observed, counts, None, design, scatter)
-        invalid = _invalid(be, batch, bad_data, bad_root, bad_design)
+        fitted = fit_means(be, observed, sizes, None, design, scatter)
+        invalid = _invalid(be, batch, spread(data.invalid), bad_root, bad_design)
     return Fit(scatter, fitted, invalid, labels, data.columns)
 
 

@@ -185,7 +185,9 @@ class PopulationClassifier(Record):
 
     def _hold(self, fit: arguments.Fit) -> None:
         scatter, means, invalid, labels, columns = fit
-        self._fill(_scatter=scatter, _means=means, _invalid=invalid, _labels=labels, columns=columns)
+        self._fill(
+            _scatter=scatter, _means=means, _invalid=invalid, _labels=labels, columns=columns
+        )
 
     def __repr__(self) -> str:
         means = self._means.fitted[0]
@@ -222,7 +224,9 @@ class PopulationClassifier(Record):
         """The covariance of one individual, given or pooled, with any ridge, ``(..., p, p)``."""
         means, (_, root, _, wide, *_) = self._means.fitted[0], self._scatter
         shape = (*means.shape[:-2], means.shape[-1], means.shape[-1])
-        check_memory(backend_of(means), means, shape, "The covariance", "The methods do without it.")
+        check_memory(
+            backend_of(means), means, shape, "The covariance", "The methods do without it."
+        )
         if wide is None:
             assert root is not None
             return self._marked(lambda be: root.mT @ root)
@@ -440,7 +444,9 @@ class PopulationClassifier(Record):
                 check_memory(be, parts[0], (*shape, c), result, "Use `predict`, or fewer rows.")
             share, bad_count = arguments.read_share(be, count, dtype)
             error, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
-            priors, bad_priors = arguments.read_priors(be, priors, dtype) if priors else (None, None)
+            priors, bad_priors = (
+                arguments.read_priors(be, priors, dtype) if priors else (None, None)
+            )
             invalid = either(be.asarray(self._invalid), bad_count, bad_error, bad_priors)
             means = self._means._replace(observed=(), fitted=(), covariances=None)
             scatter, means = move(be, (self._scatter._replace(root=None), means), dtype)
