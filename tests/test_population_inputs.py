@@ -22,7 +22,7 @@ CODES = np.array([0, 0, 0, 1, 1, 1])
     [
         ({"means": MEANS[0]}, r"`means` must have shape \(\.\.\., c, p\).*means\[:, None\]"),
         ({"means": MEANS[:0]}, "`means` must have shape"),
-        ({"means": MEANS + [0, np.inf]}, "`means` is not finite at row 0, column 1"),
+        ({"means": np.add(MEANS, [0, np.inf])}, "`means` is not finite at row 0, column 1"),
         ({"covariance": None}, "`covariance` is None.*from_samples"),
         ({"covariance": np.eye(3)}, r"`covariance` must end in shape \(2, 2\)"),
         ({"covariance": np.ones((2, 2))}, "`covariance` is not positive definite"),

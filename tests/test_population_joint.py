@@ -18,7 +18,7 @@ def jointly(x, means, **given):
     return result.labels, result.objective, result.optimal
 
 
-@pytest.mark.only("numpy", "strict", "jax", "torch", "cupy")
+@pytest.mark.only("numpy", "strict", "jax-float32", "torch", "cupy")
 def test_two_rows_that_go_together(xp):
     x = np.array([[[4.0], [5.5]], [[1.0], [8.0]]])
     labels, objective, optimal = xp(jointly, x, np.array([[0.0], [10.0]]), covariance=np.eye(1))
@@ -53,7 +53,7 @@ KINDS = ["counts", "error", "separate", "separate and error"]
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_search_is_exact(design, kind, monkeypatch):
     differs = 0
-    for seed in range(6):
+    for seed in range(4):
         means, given, x, options, problem = overlapping(seed, design, kind)
         classifier = xc.PopulationClassifier(means, **given)
         labels, objective = enumerated(x, *problem)

@@ -42,6 +42,7 @@ def beside(z, column):
     return np.concatenate([z, np.broadcast_to(column, z.shape[:-1])[..., None]], axis=-1)
 
 
+@pytest.mark.only(*EAGER, "jit", "jax-float32")
 def test_hard_inputs_in_one_batch(xp):
     """Each case holds the fitted and the new rows, and says which columns give the answer."""
     z, full = sample(0), sample(1, 4)
@@ -75,6 +76,7 @@ def test_hard_inputs_in_one_batch(xp):
     assert (labels[-1] == -1).all()
 
 
+@pytest.mark.only(*EAGER, "jit", "jax-float32")
 def test_signal_without_spread_decides_first(xp):
     z, rng = sample(2), np.random.default_rng(2)
     flagged = beside(z, GROUPS == 2)

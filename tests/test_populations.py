@@ -36,6 +36,7 @@ def stacked(x, means):
     return np.c_[x, np.tile(means.ravel(), (len(x), 1))]
 
 
+@pytest.mark.only("numpy", "strict", "torch", "cupy", "jit", "jax-float64")
 def test_a_batch_with_unequal_and_empty_cells(xp):
     means, x, covariance, *_ = map(xp.stored, problem(0, (3,)))
     counts = np.array([[1, 1, 1, 1, 1, 1], [1, 50, 2, 3, 9, 4], [0, 2, 5, 1, 7, 0]])

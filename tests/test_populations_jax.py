@@ -117,7 +117,7 @@ def test_records_pass_through_vmap_and_bad_values_give_nan(xp):
     classifiers = fit(groups, xp.array(covariances))
     assert repr(classifiers) == "PopulationClassifier(c=3, p=2, covariance='known', batch=(5,))"
     squares, labels = xp.host(score(classifiers, xp.array(new), xp.array(counts)))
-    gaps = new[0, :, None] - [x[GROUPS == j].mean(axis=0) for j in range(3)]
+    gaps = new[0, :, None] - [x[j == GROUPS].mean(axis=0) for j in range(3)]
     expected = np.sum(gaps @ np.linalg.inv(covariances[0]) * gaps, axis=-1) / 1.25
     assert_close(xp, squares[0], expected)
     np.testing.assert_array_equal(

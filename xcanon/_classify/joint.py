@@ -12,10 +12,10 @@ import numpy as np
 from .._backend import Array, Record, tree_map
 from .population_scores import Joint
 
-_WORK = 2**30
-"""Multiplications that a search may spend on bounds, unless it is given a limit on nodes."""
+_WORK = 2**32
+"""Array elements that a search may touch, unless it is given a limit on nodes."""
 
-_BLOCK = 2**17
+_BLOCK = 2**18
 """Array elements that one step of the search should touch."""
 
 _TIE = 1e-12
@@ -81,22 +81,42 @@ def _observe(nodes: _Nodes, j: int, row: Array, weight: float = 1.0) -> _Nodes:
     )
 
 
-def _costs(nodes: _Nodes, rows: Array, sharing: int) -> Array:
-    """The cost ``(n, c, k)`` of each row in each class, if `sharing` rows pay for moving a mean.
-
-    Each row then moves the means as suits it alone, at its share of the price, so that the sum of
-    the least costs of `sharing` rows is a lower bound on their joint cost.
-    """
+def _precisions(nodes: _Nodes, sharing: int) -> Array:
+    """The metric of each class, if `sharing` rows pay equal parts of the price of moving a mean."""
     own = np.arange(len(nodes.means))
-    precision = _precision(sharing * nodes.covariance[own, own], 1.0)
-    gaps = rows[:, None] - nodes.means
-    if gaps.shape[-3] == 1:
-        squares = np.einsum("ncgdek,ncgdek->ncgk", gaps, gaps)
-        return np.sum(squares * precision[:, :, 0, 0], axis=2)
-    gaps = np.moveaxis(gaps, (0, -1), (-1, 0))  # (k, c, g, d, e, n)
-    flat = gaps.reshape(*gaps.shape[:4], -1)
-    squares = (flat * (np.moveaxis(precision, -1, 0) @ flat)).reshape(gaps.shape)
-    return np.sum(squares, axis=(2, 3, 4)).T
+    return _precision(sharing * nodes.covariance[own, own], 1.0)
+
+
+def _costs(nodes: _Nodes, rows: Array) -> Array:
+    """What each class would add ``(k, c)``, for rows ``(g, d, e, k)`` that go with the nodes."""
+    gaps = rows - nodes.means
+    return np.sum(gaps * _times(_precisions(nodes, 1), gaps), axis=(1, 2, 3)).T
+
+
+def _monomials(rows: Array) -> Array:
+    """For each row, the terms of which its squared distances are linear combinations."""
+    n, rows = len(rows), rows[..., 0]
+    return np.hstack([(rows @ rows.mT).reshape(n, -1), rows.reshape(n, -1), np.ones((n, 1))])
+
+
+def _bound(nodes: _Nodes, monomials: Array, barred: Array) -> Array:
+    """At most what any labels of the remaining rows would add, ``(k,)``.
+
+    Each row moves the means as suits it alone, and pays only its share of the price.
+    """
+    c, *_, k = nodes.means.shape
+    precision = _precisions(nodes, len(monomials))
+    pulled = _times(precision, nodes.means).reshape(c, -1, k)
+    constant = np.einsum("cak,cak->ck", pulled, nodes.means.reshape(c, -1, k))[:, None]
+    # Expanded squares cancel, so each is lowered by more than its rounding.
+    terms = [precision.reshape(c, -1, k) * (1 - _TIE), -2 * pulled, constant * (1 - _TIE)]
+    costs = monomials @ np.concatenate(terms, axis=1)  # (c, n, k)
+    costs[barred.T] = np.inf
+    return np.sum(np.maximum(np.min(costs, axis=0), 0.0), axis=0)
+
+
+def _side_by_side(rows: Array) -> Array:
+    return np.moveaxis(rows[..., 0], 0, -1)
 
 
 def _fitted(root: _Nodes, rows: Array, labels: Array) -> _Nodes:
@@ -114,10 +134,10 @@ def _improved(root: _Nodes, rows: Array, barred: Array, labels: Array) -> tuple[
     """Move rows until no single move lowers the objective."""
     node, index = _fitted(root, rows, labels), np.arange(len(rows))
     while True:
-        costs = barred[:, :, 0].copy()
+        costs = np.where(barred, np.inf, 0.0)
         for j in np.unique(labels):
-            members = np.swapaxes(rows[labels == j], 0, -1)
-            costs[labels == j] += _costs(_observe(node, j, members[0], -1.0), members, 1)[0].T
+            members = _side_by_side(rows[labels == j])
+            costs[labels == j] += _costs(_observe(node, j, members, -1.0), members)
         best = np.argmin(costs, axis=1)
         savings = costs[index, labels] - costs[index, best]
         # Moves made together can undo each other, so fall back on fewer, down to the best alone.
@@ -158,17 +178,18 @@ def search(
 
 
 def _search_one(problem: Joint, max_nodes: int | None) -> tuple[Array, float, bool]:
-    n, c = len(problem.rows), len(problem.means)
+    n = len(problem.rows)
     if n == 0:
         return np.zeros(0, int), 0.0, True
     rows = problem.rows[..., None].astype(float)
     covariance = problem.covariance.transpose(1, 3, 0, 2, 4)[..., None].astype(float)
     root = _Nodes(problem.means[..., None].astype(float), covariance, np.zeros(1))
-    barred = np.where(problem.excluded, np.inf, 0.0)[:, :, None]
-    alone = (_costs(root, rows, 1) + barred)[:, :, 0]
+    barred = problem.excluded
+    assert barred is not None
+    alone = np.where(barred, np.inf, _costs(root, _side_by_side(rows)))
     labels, objective = _improved(root, rows, barred, np.argmin(alone, axis=1))
     if max_nodes is None:
-        max_nodes = max(_WORK // (n * root.means.size + covariance.size), n * c)
+        max_nodes = _WORK // _size(root, n)
 
     # The rows furthest from every class raise the cost soonest.
     order = np.argsort(-np.min(alone, axis=1))
@@ -178,11 +199,16 @@ def _search_one(problem: Joint, max_nodes: int | None) -> tuple[Array, float, bo
     return labels, objective, proved
 
 
+def _size(root: _Nodes, left: int) -> int:
+    """The array elements that one node touches, with `left` rows still to label."""
+    return left * len(root.means) + 4 * (root.means.size + root.covariance.size)
+
+
 def _branch(
     root: _Nodes, rows: Array, barred: Array, best: float, max_nodes: int
 ) -> tuple[Array | None, bool]:
     """The best labels found with an objective under `best`, and whether the search finished."""
-    n, found = len(rows), None
+    n, found, monomials = len(rows), None, _monomials(rows)
     stack = [(root, np.zeros((0, 1), np.int32), np.zeros(1))]  # nodes, labels, ascending bounds
     while stack:
         group = stack.pop()
@@ -190,9 +216,8 @@ def _branch(
         if not len(alive):
             continue
         depth = len(group[1])
-        choices, left = np.flatnonzero(barred[depth] == 0), n - depth - 1
-        touched = left * root.means.size + root.covariance.size
-        size = min(max(_BLOCK // touched, 1), max_nodes // len(choices), len(alive))
+        choices, left = np.flatnonzero(~barred[depth]).tolist(), n - depth - 1
+        size = min(max(_BLOCK // _size(root, left), 1), max_nodes // len(choices), len(alive))
         if size == 0:
             return found, False
         max_nodes -= size * len(choices)
@@ -203,8 +228,7 @@ def _branch(
         children = []
         for j in choices:
             nodes = _observe(parents, j, rows[depth])
-            rest = _costs(nodes, rows[depth + 1 :], left) + barred[depth + 1 :]
-            bounds = nodes.cost + np.sum(np.min(rest, axis=1), axis=0)
+            bounds = nodes.cost + _bound(nodes, monomials[depth + 1 :], barred[depth + 1 :])
             child = (nodes, np.vstack([labels, np.full(size, j, labels.dtype)]), bounds)
             children.append(_select(child, np.flatnonzero(bounds < best * (1 - _TIE))))
         group = tree_map(lambda *parts: np.concatenate(parts, axis=-1), *children)

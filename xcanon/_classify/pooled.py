@@ -99,7 +99,7 @@ def pool(
     """
     xp = be.xp
     residuals, moved = _residuals(be, x, codes, means, counts)
-    frame, wide = fit_metric(be, *be.constant((moved, weights, ridge)), tolerance)
+    frame, wide = fit_metric(be, moved, be.constant(weights), be.constant(ridge), tolerance)
     rank, live = frame.rank, frame.length > 0
     if wide is None:
         scatter = _polished(be, residuals, weights, ridge, frame, freedom)
@@ -111,7 +111,7 @@ def pool(
     if be.any(rank < x.shape[-1]) is False:
         return scatter, rank, rank
 
-    sharp, found = _sharp(be, *be.constant((means, counts)), frame)
+    sharp, found = _sharp(be, be.constant(means), be.constant(counts), frame)
     if be.any(found > 0) is False:
         return scatter, rank, rank
     if ridge is None:

@@ -58,6 +58,7 @@ def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
     if wide is not None:  # the caller has given a p x p matrix
         assert error is not None
         whiten = coordinates(be, xp.zeros_like(error) + be.eye(error.shape[-1], error.dtype), wide)
+    assert whiten is not None
     within = used = kept
     if sharp is not None:
         blurred, sharp, noisy = _blurred_by(be, sharp, be.constant(error))

@@ -2,22 +2,20 @@
 
 import math
 import numbers
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
 from .._backend import HOST, Array, Backend, Record, backend_of, common_backend, static, tree_map
 from .._core.metric import sums_of_products
-from .._core.parts import Parts, split, total
-from .._inputs.arrays import Received, receive, working_type
+from .._core.parts import total
+from .._inputs.arrays import receive
 from .._inputs.checks import (
-    Index,
     NanPolicy,
     broadcast_batches,
     check_memory,
-    check_nan_policy,
     either,
-    flatten_batch,
     in_data_set,
     require,
 )
@@ -33,30 +31,8 @@ from .manifolds import ManifoldClassifier
 from .nearest_class import nearest_class
 from .pooled import Scatter
 from .population_arguments import batch_of, parts_of
+from .population_call import read_call
 from .stacked import stacked_manifolds
-
-
-class _Call(NamedTuple):
-    """A call's arrays in the library and dtype of its rows, flattened for the core."""
-
-    be: Backend
-    given: Received  # the rows as they came, with an axis for them
-    x: Parts
-    problem: scores.Problem
-    priors: Array | None
-    batch: Index
-    shape: Index  # of a result with one value for each row
-    bad: Array | None  # (..., n): rows that are not finite
-    invalid: Array  # (...): data sets whose classifier or options are invalid
-
-    def finish(self, result: Array, value: float = math.nan) -> Array:
-        xp, tail = self.be.xp, result.shape[self.x[0].ndim - 1 :]
-        result = xp.reshape(result, (*self.batch, self.given.shape[-2], *tail))
-        for flags in (self.bad, self.invalid[..., None]):
-            if flags is not None:
-                flags = xp.broadcast_to(flags, (*self.batch, flags.shape[-1]))
-                result = mark(self.be, result, flags, value)
-        return xp.reshape(result, (*self.shape, *tail))
 
 
 class PopulationClassifier(Record):
@@ -246,7 +222,7 @@ class PopulationClassifier(Record):
 
         That part is the misfit of the observed means to the design.
         """
-        call = self._call(x, count, error_covariance, nan_policy, "The distances")
+        call = read_call(self._fit, x, count, error_covariance, nan_policy, "The distances")
         with call.be.context():
             return call.finish(scores.squared_distances(call.be, call.x, call.problem))
 
@@ -264,7 +240,7 @@ class PopulationClassifier(Record):
         class, if that is negative), NaN for floats, NaT for times, and otherwise None.
         """
         # The rule itself finds the rows that are not finite, which saves a pass over them.
-        call = self._call(x, count, error_covariance, nan_policy, screen=False)
+        call = read_call(self._fit, x, count, error_covariance, nan_policy, screen=False)
         be, given = call.be, call.given
         with be.context():
             positions = nearest_class(be, call.x, call.problem)
@@ -294,7 +270,9 @@ class PopulationClassifier(Record):
         >>> two.predict_proba([1.0], priors=[3, 1]).round(12)
         array([0.75, 0.25])
         """
-        call = self._call(x, count, error_covariance, nan_policy, "The probabilities", priors)
+        call = read_call(
+            self._fit, x, count, error_covariance, nan_policy, "The probabilities", priors
+        )
         with call.be.context():
             return call.finish(scores.probabilities(call.be, call.x, call.problem, call.priors))
 
@@ -311,8 +289,8 @@ class PopulationClassifier(Record):
 
         The labels minimise the distance of all the observations from their manifold, by branch and
         bound on the host. This cannot be traced. The worst case is exponential in n, so the search
-        of each data set stops after `max_nodes` partial labellings; the default is
-        about ``2**30 / (n * c * p)``, which takes some seconds. Invalid rows take no part.
+        of each data set stops after `max_nodes` partial labellings; by default after
+        a fixed amount of work, which takes some seconds. Invalid rows take no part.
 
         Warns
         -----
@@ -327,7 +305,7 @@ class PopulationClassifier(Record):
         """
         if not (max_nodes is None or (isinstance(max_nodes, numbers.Integral) and max_nodes >= 1)):
             raise ValueError(f"`max_nodes` must be a positive integer or None; got {max_nodes!r}.")
-        call = self._call(x, count, error_covariance, nan_policy)
+        call = read_call(self._fit, x, count, error_covariance, nan_policy)
         be, batch, n = call.be, call.batch, call.given.shape[-2]
         with be.context():
             joint = scores.joint_problem(be, call.x, call.problem)
@@ -343,10 +321,10 @@ class PopulationClassifier(Record):
             found = search(joint, present.reshape(b, n), invalid, max_nodes)
         positions, objective, optimal = found
         if stopped := np.count_nonzero(~optimal & ~np.isnan(objective)):
+            where = f" in {stopped} of {b} data sets" if batch else ""
             warn(
-                f"`predict_jointly` reached `max_nodes`{f' in {stopped} data sets' if batch else ''}"
-                " before proving its labels optimal; they are the best that it found. Raise "
-                "`max_nodes`, or pass fewer rows.",
+                f"`predict_jointly` reached `max_nodes`{where} before proving its labels optimal; "
+                "they are the best that it found. Raise `max_nodes`, or pass fewer rows.",
                 NodeLimitWarning,
             )
         with be.context():
@@ -375,9 +353,9 @@ class PopulationClassifier(Record):
         """
         like, kept = self._means.fitted[0], self._scatter.kept
         own, p = backend_of(like), like.shape[-1]
-        count = receive(count, "count")
+        size = receive(count, "count")
         error = arguments.receive_covariance(error_covariance, "error_covariance", p, self.columns)
-        be = common_backend(classifier=like, **parts_of(count=count, error_covariance=error))
+        be = common_backend(classifier=like, **parts_of(count=size, error_covariance=error))
         batch = broadcast_batches(
             classifier=tuple(self._invalid.shape), error_covariance=batch_of(error, 2)
         )
@@ -386,78 +364,23 @@ class PopulationClassifier(Record):
                 own,
                 (own.xp.sum(kept, axis=-1) < p) & ~self._invalid,
                 lambda at: (
-                    f"The pooled covariance is singular{in_data_set(at)}, and a manifold classifier "
-                    "needs a positive definite one. Drop the variables that are constant or "
-                    "redundant within classes."
+                    f"The pooled covariance is singular{in_data_set(at)}, and a manifold "
+                    "classifier needs a positive definite one. Drop the variables that are "
+                    "constant or redundant within classes."
                 ),
             )
             dtype = be.float_type(own.xp.finfo(like.dtype).bits)
-            share, bad = arguments.read_share(be, count, dtype)
+            share, bad = arguments.read_share(be, size, dtype)
             extra, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
             covariance, means = move(be, (self.covariance, self._means), dtype)
             invalid = either(be.asarray(self._invalid), singular, bad, bad_error)
             return stacked_manifolds(be, covariance, means, share, extra, invalid, batch)
 
-    def _marked(self, compute: Any) -> Array:
+    @property
+    def _fit(self) -> arguments.Fit:
+        return arguments.Fit(self._scatter, self._means, self._invalid, self._labels, self.columns)
+
+    def _marked(self, compute: Callable[[Backend], Array]) -> Array:
         be = backend_of(self._means.counts)
         with be.context():
             return mark(be, compute(be), self._invalid)
-
-    def _call(
-        self,
-        x: Any,
-        count: Any,
-        error: Any,
-        nan_policy: NanPolicy,
-        result: str | None = None,
-        priors: Any = None,
-        *,
-        screen: bool = True,
-    ) -> _Call:
-        """Read a method's arguments. `result` names an array with an entry for each class."""
-        check_nan_policy(nan_policy)
-        *fitted, c, p = self._means.fitted[0].shape
-        given, count = receive(x, "x", self.columns), receive(count, "count")
-        error = arguments.receive_covariance(error, "error_covariance", p, self.columns)
-        priors = arguments.receive_by_class(priors, "priors", c)
-        be = common_backend(
-            **parts_of(x=given, count=count, error_covariance=error, priors=priors),
-            classifier=self._means.counts,
-        )
-        xp, dtype, single = be.xp, working_type(be, given), len(given.shape) == 1
-        if single:
-            given = given._replace(parts=tuple(part[None, :] for part in given.parts))
-        others = {
-            "classifier": tuple(fitted),
-            "error_covariance": batch_of(error, 2),
-            "priors": batch_of(priors, 1),
-        }
-        batch = broadcast_batches(x=given.shape[:-2], **others)
-
-        with be.context():
-            if screen or given.shape[-1:] != (p,):
-                parts, bad = read_rows(be, given, "x", dtype, p, nan_policy)
-            else:
-                parts, bad = split(be, given.parts, dtype), None
-            shape = batch if single else (*batch, given.shape[-2])
-            if result:
-                check_memory(be, parts[0], (*shape, c), result, "Use `predict`, or fewer rows.")
-            share, bad_count = arguments.read_share(be, count, dtype)
-            error, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
-            priors, bad_priors = (
-                arguments.read_priors(be, priors, dtype) if priors else (None, None)
-            )
-            invalid = either(be.asarray(self._invalid), bad_count, bad_error, bad_priors)
-            means = self._means._replace(observed=(), fitted=(), covariances=None)
-            scatter, means = move(be, (self._scatter._replace(root=None), means), dtype)
-            model = (scatter, means._replace(fitted=split(be, self._means.fitted, dtype)))
-
-            parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
-            if any(others.values()):
-                model = tree_map(lambda a: flatten_batch(be, a, batch, a.ndim - len(fitted)), model)
-                error = None if error is None else flatten_batch(be, error, batch, 2)
-                priors = None if priors is None else flatten_batch(be, priors, batch, 1)
-            else:
-                parts = tuple(xp.reshape(part, (math.prod(shape), p)) for part in parts)
-        problem = scores.Problem(*model, share, error)
-        return _Call(be, given, parts, problem, priors, batch, shape, bad, invalid)

@@ -36,7 +36,8 @@ def stacked_manifolds(
         of_means = covariance[..., None, :, :] / xp.where(counts > 0, counts, 1.0)[..., None, None]
     blocks = joined(of_new[..., None, :, :], of_means, (c, p, p), -3)
     stacked = blocks[..., :, :, None, :] * be.eye(c + 1, dtype)[:, None, :, None]
-    stacked = xp.where(invalid[..., None, None], xp.nan, xp.reshape(stacked, (*batch, size, size)))
+    stacked = xp.reshape(stacked, (*batch, size, size))
+    stacked = xp.where(invalid[..., None, None], be.eye(size, dtype), stacked)
 
     design = be.eye(c, dtype) if means.hat_root is None else means.hat_root
     bases = joined(design[..., :, None, :], design[..., None, :, :], (c, c, design.shape[-1]), -2)
@@ -44,4 +45,9 @@ def stacked_manifolds(
     if be.any(counts == 0) is not False:
         empty = xp.astype(counts == 0, dtype)[..., None, :]
         nuisance = by_variable(be.eye(c + 1, dtype)[:, 1:] * empty)
-    return ManifoldClassifier(by_variable(bases), covariance=stacked, nuisance=nuisance)
+    classifier = ManifoldClassifier(by_variable(bases), covariance=stacked, nuisance=nuisance)
+    classifier._fill(
+        _dims=xp.where(invalid[..., None], -1, classifier._dims),
+        _nested=xp.where(invalid, -1, classifier._nested),
+    )
+    return classifier
