@@ -10,6 +10,8 @@ import pytest
 
 import xcanon as xc
 
+from .libraries import UNCOMPILED
+
 Classifier = xc.PopulationClassifier
 MEANS = np.array([[0.0, 0.0], [4.0, 0.0], [0.0, 4.0], [4.0, 4.0]])
 EYE, SQUARE = np.eye(2), xc.two_way_design(2, 2)
@@ -155,7 +157,7 @@ def test_labels_come_back_as_they_went_in(classes, none):
     np.testing.assert_equal(labels[1], none)
 
 
-@pytest.mark.only("strict-float64", "torch-float64", "cupy")
+@pytest.mark.only("strict-float64", "torch-float64", "cupy", "standin-float64")
 def test_only_numbers_are_labels_on_the_device(xp):
     numbered, named = (Classifier.from_samples(xp.array(X), g) for g in (CODES + 5, list("aaabbb")))
     np.testing.assert_array_equal(xp(numbered.predict, X), CODES + 5)
@@ -167,7 +169,7 @@ def test_only_numbers_are_labels_on_the_device(xp):
     )
 
 
-@pytest.mark.only("numpy", "strict", "torch", "cupy")
+@pytest.mark.only(*UNCOMPILED)
 def test_results_follow_the_rows(xp):
     classifier = Classifier(MEANS + 1e9, covariance=EYE)  # float64, on the host
     x = xp.stored([[1e9, 1e9], [np.nan, 0.0]])

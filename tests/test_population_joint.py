@@ -8,6 +8,7 @@ import pytest
 import xcanon as xc
 from xcanon._classify import joint
 
+from .libraries import UNCOMPILED
 from .population_problems import definite, enumerated, from_counts, stacked_misfit
 
 TREND = np.c_[np.ones(3), [0.0, 1.0, 3.0]]
@@ -18,7 +19,7 @@ def jointly(x, means, **given):
     return result.labels, result.objective, result.optimal
 
 
-@pytest.mark.only("numpy", "strict", "jax-float32", "torch", "cupy")
+@pytest.mark.only(*UNCOMPILED, "jax-float32")
 def test_two_rows_that_go_together(xp):
     x = np.array([[[4.0], [5.5]], [[1.0], [8.0]]])
     labels, objective, optimal = xp(jointly, x, np.array([[0.0], [10.0]]), covariance=np.eye(1))
@@ -75,7 +76,7 @@ def test_the_search_is_exact(design, kind, monkeypatch):
     assert differs  # or labelling the rows one at a time would pass
 
 
-@pytest.mark.only("numpy-float32", "strict-float64", "torch-float64", "cupy")
+@pytest.mark.only("numpy-float32", "strict-float64", "torch-float64", "cupy", "standin-float64")
 @pytest.mark.parametrize("kind", ["error", "separate"])
 def test_full_covariances_on_other_libraries(xp, kind):
     means, given, x, options, problem = overlapping(0, None, kind)

@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 import xcanon as xc
 
+from .libraries import UNCOMPILED
 from .population_problems import (
     ADDITIVE,
     assert_close,
@@ -22,7 +23,6 @@ from .population_problems import (
 )
 
 from_samples = xc.PopulationClassifier.from_samples
-EAGER = ("numpy", "strict", "torch", "cupy")
 GROUPS = np.repeat([0, 1, 2], [12, 30, 18])
 
 
@@ -42,7 +42,7 @@ def beside(z, column):
     return np.concatenate([z, np.broadcast_to(column, z.shape[:-1])[..., None]], axis=-1)
 
 
-@pytest.mark.only(*EAGER, "jit", "jax-float32")
+@pytest.mark.only(*UNCOMPILED, "jit-float64", "jax-float32")
 def test_hard_inputs_in_one_batch(xp):
     """Each case holds the fitted and the new rows, and says which columns give the answer."""
     z, full = sample(0), sample(1, 4)
@@ -76,7 +76,7 @@ def test_hard_inputs_in_one_batch(xp):
     assert (labels[-1] == -1).all()
 
 
-@pytest.mark.only(*EAGER, "jit", "jax-float32")
+@pytest.mark.only(*UNCOMPILED, "jit-float64", "jax-float32")
 def test_signal_without_spread_decides_first(xp):
     z, rng = sample(2), np.random.default_rng(2)
     flagged = beside(z, GROUPS == 2)
@@ -111,7 +111,7 @@ def test_a_class_without_prior_cannot_win_on_a_sharp_direction():
     np.testing.assert_array_equal(proba, np.eye(3)[np.minimum(GROUPS, 1)])
 
 
-@pytest.mark.only(*EAGER)
+@pytest.mark.only(*UNCOMPILED)
 @pytest.mark.parametrize("blurs", [False, True])
 def test_measurement_error_can_blur_a_sharp_direction(xp, blurs):
     x, new = xp.stored(beside(sample(4), GROUPS))
@@ -126,7 +126,7 @@ def test_measurement_error_can_blur_a_sharp_direction(xp, blurs):
     assert_close(xp, squares, np.where(blurs | (gaps[..., 3] == 0), expected, np.inf))
 
 
-@pytest.mark.only(*EAGER)
+@pytest.mark.only(*UNCOMPILED)
 def test_a_constant_direction_is_ignored_in_new_rows(xp):
     x, new = xp.stored(sample(5))
     squares = xp(results, beside(x, 0.1), GROUPS, beside(new, 1e6))[0]
@@ -151,7 +151,7 @@ def test_integers_keep_their_differences(xp):
     assert_close(xp, xp.fetch(squares)[0], expected)
 
 
-@pytest.mark.only(*EAGER)
+@pytest.mark.only(*UNCOMPILED)
 def test_weights_and_omitted_rows_are_repeats(xp):
     x, new = xp.stored(sample(8))
     weights = np.arange(60) % 3
@@ -164,7 +164,7 @@ def test_weights_and_omitted_rows_are_repeats(xp):
     assert_close(xp, proba, student_posterior(*repeated))
 
 
-@pytest.mark.only(*EAGER)
+@pytest.mark.only(*UNCOMPILED)
 def test_each_data_set_may_have_its_own_groups(xp):
     x, new = xp.stored(sample(9))
     groups = np.stack([GROUPS, np.arange(60) % 3])
@@ -172,7 +172,7 @@ def test_each_data_set_may_have_its_own_groups(xp):
     assert_close(xp, squares, [sampled_distances(x, codes, new) for codes in groups])
 
 
-@pytest.mark.only(*EAGER)
+@pytest.mark.only(*UNCOMPILED)
 @pytest.mark.parametrize("known", [False, True])
 def test_a_design_with_an_empty_cell(xp, known):
     present = np.repeat(np.arange(5), [4, 9, 1, 6, 5])
@@ -191,7 +191,7 @@ def test_a_design_with_an_empty_cell(xp, known):
         assert_close(xp, actual, wanted)
 
 
-@pytest.mark.only(*EAGER)
+@pytest.mark.only(*UNCOMPILED)
 @pytest.mark.parametrize("p", [3, 70, 150])
 def test_a_ridge_multiplies_the_variances(xp, p):
     x, new = xp.stored(sample(11, p))
@@ -242,7 +242,7 @@ def test_wide_data_take_little_memory(xp):
 
 def test_predict_holds_far_less_than_the_rows():
     classifier = from_samples(sample(14, 32)[0], GROUPS)
-    new = np.random.default_rng(14).normal(size=(200_000, 32))
+    new = np.random.default_rng(14).normal(size=(400_000, 32))
     with threadpool_limits(1):
         assert peak_bytes(lambda: classifier.predict(new))[1] < new.nbytes / 4
 
@@ -276,7 +276,7 @@ R_POSTERIORS = {
 }
 
 
-@pytest.mark.only(*EAGER)
+@pytest.mark.only(*UNCOMPILED)
 def test_equal_groups_agree_with_r(xp):
     x, species = datasets.load_iris(return_X_y=True)
     estimated = from_samples(xp.array(x), species)
@@ -334,3 +334,15 @@ def test_stated_chances_come_true(counts, known):
         near = np.abs(stated - level) < 0.05
         assert near.sum() > 2000
         assert abs(true[near].mean() - stated[near].mean()) < 4 * (0.25 / near.sum()) ** 0.5
+
+
+def test_stated_chances_come_true_over_many_fits():
+    """Class sizes 1 and 50, with the true means drawn first, from a wide prior."""
+    rng, fits, counts = np.random.default_rng(1), 100_000, np.array([1, 50])
+    truth = rng.uniform(-15, 15, size=(fits, 2, 1))
+    means = truth + rng.normal(size=truth.shape) / counts[:, None] ** 0.5
+    classifier = xc.PopulationClassifier(means, covariance=[[1.0]], counts=counts)
+    stated = classifier.predict_proba(truth + rng.normal(size=truth.shape))[..., 0]
+    near = np.abs(stated - 0.6) < 0.05
+    assert near.sum() > 2000
+    assert abs(near[:, 0].sum() / near.sum() - stated[near].mean()) < 4 * (0.25 / near.sum()) ** 0.5

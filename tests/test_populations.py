@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import linalg, special, stats
 
 import xcanon as xc
 
+from .libraries import UNCOMPILED
 from .population_problems import ADDITIVE, assert_close, definite, from_counts, general_rule
 
 DESIGNS = {
@@ -36,7 +37,7 @@ def stacked(x, means):
     return np.c_[x, np.tile(means.ravel(), (len(x), 1))]
 
 
-@pytest.mark.only("numpy", "strict", "torch", "cupy", "jit", "jax-float64")
+@pytest.mark.only(*UNCOMPILED, "jit-float32", "jax-float64")
 def test_a_batch_with_unequal_and_empty_cells(xp):
     means, x, covariance, *_ = map(xp.stored, problem(0, (3,)))
     counts = np.array([[1, 1, 1, 1, 1, 1], [1, 50, 2, 3, 9, 4], [0, 2, 5, 1, 7, 0]])
@@ -56,7 +57,7 @@ def test_a_batch_with_unequal_and_empty_cells(xp):
         assert_close(xp, proba[at], special.softmax([law.logpdf(x[at]) for law in laws], axis=0).T)
 
 
-@pytest.mark.only("numpy", "strict", "torch", "cupy", "jit-float32")
+@pytest.mark.only(*UNCOMPILED, "jit-float32")
 def test_a_batch_with_every_covariance_its_own(xp):
     means, x, covariance, own, error = map(xp.stored, problem(1, (2,)))
     options = {"covariance": covariance[0], "mean_covariances": own, "design": ADDITIVE}
@@ -98,7 +99,7 @@ def through_manifolds(vectors, means, **given):
     return xc.PopulationClassifier(means, **given).as_manifolds().squared_distances(vectors)
 
 
-@pytest.mark.only("numpy", "strict", "torch", "cupy", "jit-float64")
+@pytest.mark.only(*UNCOMPILED, "jit-float64")
 def test_as_manifolds_of_a_batch(xp):
     means, x, covariance, *_ = map(xp.stored, problem(3, (2,)))
     means, x, covariance = means[:, :2], x, covariance[0]
@@ -146,7 +147,7 @@ def test_two_way_design_spans_the_additive_tables(rows, columns):
     np.testing.assert_allclose(design @ np.linalg.lstsq(design, table)[0], table, atol=1e-12)
 
 
-@pytest.mark.only("numpy", "strict", "torch", "cupy")
+@pytest.mark.only(*UNCOMPILED)
 @pytest.mark.parametrize("design", [None, ADDITIVE])
 def test_an_offset_costs_no_digits(xp, design):
     means, x, covariance, *_ = problem(6)
@@ -157,7 +158,7 @@ def test_an_offset_costs_no_digits(xp, design):
     assert_close(xp, squares, expected)
 
 
-@pytest.mark.only("numpy", "strict", "torch", "cupy")
+@pytest.mark.only(*UNCOMPILED)
 def test_a_far_class_does_not_blur_the_near_ones(xp):
     far = 1e9 if xp.double else 1e4
     means = np.array([[0.0], [1.0], [2.0], [far], [far + 1]])
@@ -178,6 +179,9 @@ def test_many_rows_get_the_nearest_class(xp, counts):
         mixing = np.geomspace(smallest, 1, p)[:, None] * stats.ortho_group.rvs(p, random_state=rng)
         means, x = (xp.stored(rng.normal(size=(m, p)) @ mixing + offset) for m in (c, n))
         x[::1000] = xp.stored((x[::1000] - offset) * 100 + offset)
+        # Far out at right angles to the means, the least difference of counts decides.
+        aside = linalg.null_space((means[1:] - means[0]) @ np.linalg.inv(mixing))[:, 0]
+        x[1::375] = xp.stored(x[1::375] + 300 * aside @ mixing)
         x[5, 3], x[-1, 0] = np.nan, np.inf
         covariance = xp.stored(mixing.T @ mixing)
         classifier = xc.PopulationClassifier(xp.array(means), covariance=covariance, counts=counts)
