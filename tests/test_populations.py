@@ -178,7 +178,7 @@ def test_many_rows_get_the_nearest_class(xp, counts):
     for smallest, offset in [(1.0, 0.0), (0.05, 3.0), (1.0, 1e13 if xp.double else 1e4)]:
         mixing = np.geomspace(smallest, 1, p)[:, None] * stats.ortho_group.rvs(p, random_state=rng)
         means, x = (xp.stored(rng.normal(size=(m, p)) @ mixing + offset) for m in (c, n))
-        x[::1000] = xp.stored((x[::1000] - offset) * 100 + offset)
+        x[7::1000] = xp.stored((x[7::1000] - offset) * 100 + offset)
         # Far out at right angles to the means, the least difference of counts decides.
         aside = linalg.null_space((means[1:] - means[0]) @ np.linalg.inv(mixing))[:, 0]
         x[1::375] = xp.stored(x[1::375] + 300 * aside @ mixing)
