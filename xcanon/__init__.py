@@ -1,7 +1,9 @@
 """Multivariate statistics that do not depend on units or coordinates, on NumPy, CuPy and JAX."""
 
+from . import laws
 from ._classify.manifold_rules import Confusion, Decision
 from ._classify.manifolds import ManifoldClassifier
+from ._geometry.affine import AffineMap, affine_map, equivalent
 from ._geometry.form import (
     canonical_form,
     centered_leverage,
@@ -10,24 +12,45 @@ from ._geometry.form import (
     squared_distances,
     whiten,
 )
+from ._geometry.groups import GroupDistances, Scatter, center, group_distances, scatter
 from ._geometry.mahalanobis import pairwise_mahalanobis
+from ._geometry.rebuild import form_from_distances, helmert
+from ._geometry.shapes import Matches, match
+from ._geometry.variables import Contributions, block_form, contributions, stepwise
 from ._geometry.whitener import Whitener, fit
 from ._inputs.data import SaturatedWarning
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AffineMap",
     "Confusion",
+    "Contributions",
     "Decision",
+    "GroupDistances",
     "ManifoldClassifier",
+    "Matches",
     "SaturatedWarning",
+    "Scatter",
     "Whitener",
+    "affine_map",
+    "block_form",
     "canonical_form",
+    "center",
     "centered_leverage",
+    "contributions",
+    "equivalent",
     "fit",
+    "form_from_distances",
+    "group_distances",
+    "helmert",
+    "laws",
+    "match",
     "pairwise_mahalanobis",
     "projection",
     "rank",
+    "scatter",
     "squared_distances",
+    "stepwise",
     "whiten",
 ]

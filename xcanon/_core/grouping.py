@@ -1,0 +1,84 @@
+"""Sums and means within groups, in memory that is linear in n for any number of groups.
+
+`codes` is ``(1, n)`` when the batch shares them, and otherwise ``(b, n)``.
+"""
+
+from typing import NamedTuple
+
+from .._backend import Array, Backend, Tree
+from .echelon import take_rows
+from .frame import reciprocal
+from .moments import or_ones, sum_products
+from .tolerances import precision
+
+_FEW = 32
+"""Up to this many groups are summed by a product with their indicators."""
+
+
+def group_sums(be: Backend, rows: Array, codes: Array, c: int) -> Array:
+    """The sum of the finite ``(b, n, p)`` rows in each of c groups, ``(b, c, p)``."""
+    if c > _FEW:
+        return _sums_by_sorting(be, rows, codes, c)
+
+    def factors(rows: Array, codes: Array) -> Tree:
+        members = be.xp.astype(codes == be.arange(c), rows.dtype)
+        return [(be.xp.broadcast_to(members, (*rows.shape[:2], c)), rows)]
+
+    return sum_products(be, factors, rows, codes[:, :, None])[0]
+
+
+def _sums_by_sorting(be: Backend, rows: Array, codes: Array, c: int) -> Array:
+    """Bring each group together, then add rows 1, 2, 4, ... apart while they are in one group."""
+    xp = be.xp
+    sets, n = codes.shape
+    order = xp.argsort(codes, axis=1, stable=True)
+    codes, sums = xp.take_along_axis(codes, order, axis=1), take_rows(be, rows, order)
+    for gap in (2**step for step in range((n - 1).bit_length())):
+        together = codes[:, gap:] == codes[:, : n - gap]
+        if be.any(together) is False:
+            break
+        earlier = xp.where(together[:, :, None], sums[:, : n - gap, :], 0.0)
+        sums = xp.concat([sums[:, :gap, :], sums[:, gap:, :] + earlier], axis=1)
+    # The last row of each group now holds its sum. One search finds them in every data set.
+    start = be.arange(sets)[:, None]
+    ends = xp.searchsorted(xp.reshape(codes + c * start, (-1,)), be.arange(sets * c), side="right")
+    last = xp.reshape(ends, (sets, c)) - 1 - n * start
+    last = xp.where(last < 0, 0, last)
+    found = xp.take_along_axis(codes, last, axis=1) == be.arange(c)
+    return xp.where(found[:, :, None], take_rows(be, sums, last), 0.0)
+
+
+def of_own_group(be: Backend, values: Array, codes: Array) -> Array:
+    """For each row, its group's entry of the ``(b, c, p)`` values; it broadcasts to the rows."""
+    if values.shape[1] == 1:
+        return values
+    if codes.shape[0] == 1:
+        return be.xp.take(values, codes[0, :], axis=1)
+    return take_rows(be, values, codes)
+
+
+class Centred(NamedTuple):
+    """Rows about their own group's mean, which is ``shift + mean``, or 0 for an empty group."""
+
+    rows: Array  # (b, n, p), 0 where there is no weight
+    shift: Array  # (b, c, p)
+    mean: Array  # (b, c, p)
+    counts: Array  # (b, c, 1)
+
+
+def centre_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c: int) -> Centred:
+    """Centre each group in two passes, so that no group's offset costs digits in any."""
+    xp = be.xp
+    counts = group_sums(be, or_ones(be, weights, x), codes, c)
+    # Shares, since a sum of the rows themselves could overflow.
+    share = of_own_group(be, reciprocal(be, counts, counts > 0), codes)
+    share = share if weights is None else share * weights
+    shift = be.constant(group_sums(be, x * share, codes, c))
+    y = x - of_own_group(be, shift, codes)
+    mean = group_sums(be, y * share, codes, c)
+    own = of_own_group(be, be.keep_apart(mean), codes)
+    y = y - own
+    # All that is left of a constant column is the rounding of that last mean.
+    rounding = xp.abs(y) <= 64 * precision(be, x).eps * xp.abs(own)
+    y = y - be.constant(xp.where(rounding, y, 0.0))
+    return Centred(y if weights is None else xp.where(weights > 0, y, 0.0), shift, mean, counts)

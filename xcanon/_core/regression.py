@@ -1,0 +1,53 @@
+"""Least squares on an orthonormal basis, and a target made ready for it."""
+
+from typing import NamedTuple
+
+from .._backend import Array, Backend
+from .careful import locate, without_constants
+from .frame import Frame, centred
+from .moments import or_ones, sum_products, weigh
+from .tolerances import Tolerance
+
+
+def column_squares(be: Backend, rows: Array, weights: Array | None) -> Array:
+    """The weighted sum of squares of each column, ``(b, 1, p)``."""
+    return sum_products(be, lambda x, w: [(or_ones(be, w, x), x * x)], rows, weights)[0]
+
+
+def present_rows(be: Backend, rows: Array, weights: Array | None) -> Array:
+    """Put 0 in the rows that have no weight."""
+    return rows if weights is None else be.xp.where(weights > 0, rows, 0.0)
+
+
+def regress(be: Backend, z: Array, y: Array, weights: Array | None) -> tuple[Array, Array]:
+    """The coefficients ``(b, m, q)`` of y on z, and the residual sums of squares ``(b, 1, q)``.
+
+    The residuals are formed, since a difference of sums of squares cancels for a close fit. The
+    second pass removes what the first leaves because z is orthonormal only up to rounding.
+    """
+    coefficients = 0
+    for _ in range(2):
+        (step,) = sum_products(be, lambda z, y, w: [(weigh(z, w), y)], z, y, weights)
+        coefficients, y = coefficients + step, y - z @ step
+    return coefficients, column_squares(be, y, weights)
+
+
+class Target(NamedTuple):
+    frame: Frame  # only its centring and lengths
+    rows: Array  # (b, n, q): the rows y, with 0 for a column in which only rounding varies
+    share: Array  # (b, 1, q): scales them to the original proportions and a sum of squares of 1
+
+
+def as_target(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) -> Target:
+    """Centre finite data, on a scale at which no square overflows."""
+    xp = be.xp
+    frame = locate(be, x, weights)
+    y = present_rows(be, centred(be, x, frame), weights)
+    squares = column_squares(be, y, weights)
+    frame, _ = without_constants(be, frame, xp.sqrt(be.constant(squares)), tolerance)
+    live, scale = frame.length > 0, frame.scale
+    least = xp.min(xp.where(live, scale, xp.inf), axis=-1, keepdims=True)
+    share = xp.where(live, least / scale, 0.0)
+    whole = xp.sum(squares * share * share, axis=-1, keepdims=True)
+    share = share / xp.sqrt(xp.where(whole > 0, whole, 1.0))
+    return Target(be.constant(frame)._replace(mean=frame.mean), xp.where(live, y, 0.0), share)

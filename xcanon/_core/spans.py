@@ -1,0 +1,66 @@
+"""Orthonormal bases for spans whose dimension is already known. No rank is decided here."""
+
+from typing import NamedTuple
+
+from .._backend import Array, Backend
+from .covariance import cholesky
+from .echelon import take_rows, walk
+from .moments import gram_of, triangle_of
+
+
+class Span(NamedTuple):
+    basis: Array  # (b, n, m), 0 in the columns that are not live
+    log_det: Array  # (b,), of the Gram matrix of the live columns
+
+
+def independent_columns(
+    be: Backend, columns: Array, live: Array, weights: Array | None = None
+) -> Span:
+    """Gram-Schmidt on the `live` ``(b, 1, m)`` of ``(b, n, m)`` columns. Differentiable.
+
+    QR does the work without squaring anything, and a Cholesky pass carries the derivative.
+    """
+    xp = be.xp
+    columns = xp.where(live, columns, 0.0)
+    dead = xp.astype(~live, columns.dtype) * be.eye(columns.shape[-1], columns.dtype)
+    rows = triangle_of(be, lambda x: x, *be.constant((columns, weights)))
+    rough = be.triangle(xp.concat([rows, dead], axis=1))
+    rough = rough * xp.sign(xp.linalg.diagonal(rough))[:, :, None]
+    columns = xp.where(live, columns @ be.invert_upper(rough), 0.0)
+    upper, inverse = cholesky(be, gram_of(be, lambda x: x, columns, weights) + dead)
+    pivots = xp.linalg.diagonal(upper) * xp.linalg.diagonal(rough)
+    return Span(columns @ inverse, 2 * xp.sum(xp.log(pivots), axis=-1))
+
+
+def complement(be: Backend, basis: Array, dimension: Array) -> Array:
+    """Orthonormal columns at right angles to `basis` ``(b, p, m)``, padded with 0 to p of them.
+
+    They come from the first coordinate axes that stand well clear, so they depend on the span
+    alone. `dimension` ``(b,)`` is how many are wanted.
+    """
+    p = basis.shape[1]
+    projector = be.eye(p, basis.dtype) - basis @ basis.mT
+    # While a direction is missing, some row has a residual of 1 / sqrt(p) or more.
+    clear = be.full(projector.shape[:2], 0.45 / p**0.5, basis.dtype)
+    pivots = walk(be, be.constant(projector), clear, clear[:, 0], dimension).pivots
+    live = be.arange(p) < dimension[:, None, None]
+    return independent_columns(be, take_rows(be, projector, pivots).mT, live).basis
+
+
+def spanning_columns(be: Backend, gram: Array, rank: int) -> Array:
+    """L ``(b, n, rank)`` with ``L @ L.mT = gram``, by Cholesky with the largest pivot first.
+
+    The work is ``n * rank**2``. Columns beyond the true rank of `gram` are 0 or rounding.
+    """
+    xp = be.xp
+    b, n, _ = gram.shape
+    diagonal, slots = xp.linalg.diagonal(gram), be.arange(rank)
+
+    def step(j: int, lower: Array) -> Array:
+        left = diagonal - be.squares(lower)
+        at = xp.argmax(left, axis=1, keepdims=True)
+        pivot = xp.take_along_axis(left, at, axis=1)[:, :, None]
+        column = take_rows(be, gram, at).mT - lower @ take_rows(be, lower, at).mT
+        return xp.where((slots == j) & (pivot > 0), column / xp.sqrt(pivot), lower)
+
+    return be.loop(rank, step, be.full((b, n, rank), 0.0, gram.dtype))

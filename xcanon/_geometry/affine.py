@@ -1,0 +1,230 @@
+"""Theorem 2.1 as a tool: whether two data sets lie on one orbit, and the map between them."""
+
+import math
+from typing import Any, NamedTuple
+
+from .._backend import Array, Backend, Record, Tree, staged
+from .._core.factor import factor
+from .._core.frame import Frame, apply, centred, reciprocal, uncentred_length
+from .._core.parts import total
+from .._core.regression import as_target, present_rows, regress
+from .._core.spans import complement, independent_columns
+from .._core.tolerances import ROUNDING, Tolerance, precision
+from .._inputs.checks import NanPolicy, check_memory
+from .._inputs.data import DataSets
+from .._inputs.rows import mark
+from .._inputs.together import read_pair
+
+
+class AffineMap(Record):
+    """The fit ``target ≈ source @ matrix.mT + offset``. Made by `affine_map`.
+
+    Attributes
+    ----------
+    matrix : array, shape (..., q, p)
+    offset : array, shape (..., q)
+        For a batch, add ``offset[..., None, :]`` to the rows.
+    residual : array, shape (...)
+        The share of the target's centred sum of squares that is left, from 0 to 1. It is 0 for a
+        constant target.
+    unique : array of booleans, shape (...)
+        Whether the source has rank p, so that no other matrix fits as well. False in a data set
+        that gets NaN elsewhere.
+    """
+
+    matrix: Array
+    offset: Array
+    residual: Array
+    unique: Array
+
+
+def affine_map(
+    source: Any,
+    target: Any,
+    *,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> AffineMap:
+    """The affine map that takes the rows of `source` nearest to those of `target`.
+
+    For equivalent data with as many columns, the matrix is nonsingular at any rank: the
+    directions that the source lacks go to those that the target lacks, as in (2.16). In other
+    cases of a source of low rank, it is the shortest solution in columns of unit length.
+
+    Parameters
+    ----------
+    source : array, shape (..., n, p)
+    target : array, shape (..., n, q)
+    weights, rtol, nan_policy
+        As for `canonical_form`. A row that is omitted from either is omitted from both.
+
+    Examples
+    --------
+    >>> fit = xc.affine_map([[0, 0], [1, 0], [0, 1], [1, 1]], [[5, 1], [7, 1], [6, 4], [8, 4]])
+    >>> fit.matrix.round(6) + 0, fit.offset.round(6)
+    (array([[2., 1.],
+           [0., 3.]]), array([5., 1.]))
+    """
+    data, goal = read_pair(
+        {"source": source, "target": target}, weights=weights, rtol=rtol, nan_policy=nan_policy
+    )
+    be, xp, p, q = data.be, data.be.xp, data.x.shape[2], goal.x.shape[2]
+    check_memory(be, data.x, (*data.batch, q, p), "The matrix", "Fit a few columns at a time.")
+    with be.context():
+        frame = _frame(data)
+        matrix, residual, centre = _fit(
+            be, data.x, goal.x, data.weights, frame, tolerance=goal.tolerance
+        )
+        unique = frame.rank == p
+        if be.any(~unique) is not False:
+            chosen = _choose(be, matrix, frame, _frame(goal) if p == q else None)
+            matrix = xp.where(unique[:, None, None], matrix, chosen)
+        offset = _mean(be, centre, goal.origin) - _mean(be, frame, data.origin) @ matrix
+        invalid = data.count[:, 0, 0] == 0
+        invalid = invalid if data.invalid is None else invalid | data.invalid
+        fields = [mark(be, field, invalid) for field in (matrix.mT, offset[:, 0, :], residual)]
+        return AffineMap(*map(data.unflatten, (*fields, mark(be, unique, invalid, False))))
+
+
+def equivalent(
+    x: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """Whether two data sets have the same canonical form, up to rounding (Theorem 2.1).
+
+    They do when they have the same rank, and each variable of either is an affine function of the
+    other's, within the rounding of the stored numbers and `rtol` of the variables' lengths.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+    y : array, shape (..., n, q)
+    weights, rtol, nan_policy
+        As for `canonical_form`. A row that is omitted from either is omitted from both.
+
+    Returns
+    -------
+    array of booleans, shape (...)
+        False for a data set that would get NaN elsewhere.
+
+    Examples
+    --------
+    >>> square = [[0, 0], [1, 0], [0, 1], [1, 1]]
+    >>> xc.equivalent(square, [[[5, 1], [7, 1], [6, 4], [8, 4]], [[5, 1], [7, 1], [6, 4], [9, 4]]])
+    array([ True, False])
+    """
+    first, second = read_pair({"x": x, "y": y}, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    be = first.be
+    with be.context():
+        sides = []
+        for data in (first, second):
+            rows, frame = be.constant((data.x, _frame(data)))
+            data.settle(frame.rank, saturation=data is first)
+            sides.append(_side(be, rows, frame, tolerance=data.tolerance, rtol=_rtol(data, rtol)))
+        same = _same_span(be, *sides, be.constant(first.weights))
+        return first.unflatten(mark(be, same, first.invalid, False))
+
+
+def _frame(data: DataSets) -> Frame:
+    frame = factor(data.be, data.x, data.weights, tolerance=data.tolerance)
+    return frame._replace(scale=data.be.xp.ones_like(frame.mean)) if frame.scale is None else frame
+
+
+def _mean(be: Backend, frame: Frame, origin: Tree) -> Array:
+    return total((frame.mean / frame.scale, frame.shift, *reversed(origin)))
+
+
+@staged
+def _fit(
+    be: Backend, x: Array, y: Array, weights: Array | None, frame: Frame, *, tolerance: Tolerance
+) -> Tree:
+    """A least-squares matrix ``(b, p, q)``, the residual, and the target's centring."""
+    assert frame.scale is not None
+    target = as_target(be, y, weights, tolerance)
+    z = present_rows(be, apply(be, x, frame, frame.transform), weights)
+    coefficients, squares = regress(be, z, target.rows, weights)
+    matrix = (frame.transform @ coefficients) * (frame.scale.mT / target.frame.scale)
+    residual = be.xp.sum(squares * target.share**2, axis=(1, 2))
+    excess = be.constant(be.xp.where(residual > 1, residual - 1, 0.0))
+    return matrix, residual - excess, target.frame
+
+
+@staged
+def _choose(be: Backend, matrix: Array, source: Frame, target: Frame | None) -> Array:
+    """Of the matrices that fit alike, the shortest; completed to (2.16) where the ranks agree."""
+    unit, span = _span_of_rows(be, source)
+    chosen = span @ (span.mT @ (unit.mT * matrix))
+    if target is not None:
+        its_unit, its_span = _span_of_rows(be, target)
+        lacking = be.xp.where(source.rank == target.rank, span.shape[1] - source.rank, 0)
+        pairing = complement(be, span, lacking) @ complement(be, its_span, lacking).mT
+        chosen = chosen + pairing * its_unit
+    return chosen / unit.mT
+
+
+def _span_of_rows(be: Backend, frame: Frame) -> tuple[Array, Array]:
+    """A unit ``(b, 1, p)`` for each variable, and in those units a basis of the centred rows.
+
+    The unit is the standard deviation. A constant has none, and takes the geometric mean of the
+    others' or its own size, whichever is more.
+    """
+    xp, live = be.xp, frame.length > 0
+    length = xp.sqrt(xp.where(live, be.squares(frame.loadings, -2)[:, None, :], 1.0))
+    count = xp.where(frame.count > 0, frame.count, 1.0)
+    unit = xp.where(live, length / xp.sqrt(count) / frame.scale, 1.0)
+    varying = xp.sum(xp.astype(live, unit.dtype), axis=-1, keepdims=True)
+    logs = xp.sum(xp.log(unit), axis=-1, keepdims=True)
+    typical = xp.exp(logs * reciprocal(be, varying, varying > 0))
+    unit = xp.where(live, unit, xp.maximum(typical, xp.abs(_mean(be, frame, ()))))
+    rows = xp.where(live, frame.loadings / length, 0.0)
+    kept = be.arange(rows.shape[1]) < frame.rank[:, None, None]
+    return unit, independent_columns(be, rows.mT, kept).basis
+
+
+def _rtol(data: DataSets, given: float | None) -> float:
+    """By default, allow for earlier steps in the precision in which the data were stored."""
+    stored = max(data.tolerance.stored) / ROUNDING
+    return max(data.tolerance.rtol, stored**0.75) if given is None else data.tolerance.rtol
+
+
+class _Side(NamedTuple):
+    rows: Array  # (b, n, p), centred
+    transform: Array  # (b, p, m)
+    length: Array  # (b, 1, p)
+    noise: Array  # (b, 1, p): how long a change to each column could be rounding
+    rank: Array  # (b,)
+
+
+@staged
+def _side(be: Backend, x: Array, frame: Frame, *, tolerance: Tolerance, rtol: float) -> _Side:
+    levels = [max(level, ROUNDING * precision(be, x).eps) for level in tolerance.stored]
+    rounding = be.asarray(levels, x.dtype) * uncentred_length(be, frame)
+    # The largest singular value of unit columns is at most sqrt(p).
+    noise = rounding + rtol * math.sqrt(min(x.shape[1:])) * frame.length
+    return _Side(centred(be, x, frame), frame.transform, frame.length, noise, frame.rank)
+
+
+@staged
+def _same_span(be: Backend, first: _Side, second: _Side, weights: Array | None) -> Array:
+    """Judge variable by variable, so that one ill-determined direction excuses no other."""
+    xp = be.xp
+
+    def explains(source: _Side, target: _Side) -> Array:
+        z = present_rows(be, source.rows @ source.transform, weights)
+        coefficients, squares = regress(be, z, present_rows(be, target.rows, weights), weights)
+        # The source's noise reaches the target through the coefficients. The triangle has their
+        # lengths without a p x q array.
+        carried = be.triangle(source.noise.mT * source.transform) @ coefficients
+        # Each column of z has its own rounding too, which does not cancel between columns.
+        rounding = ROUNDING * precision(be, z).eps * source.length.mT * source.transform
+        computed = be.squares(rounding, -2)[:, None, :] @ coefficients**2
+        allowed = target.noise**2 + be.squares(carried, -2)[:, None, :] + computed
+        close = squares <= xp.minimum(allowed, target.length**2 / 4)
+        return xp.all(close | (target.length == 0), axis=(1, 2))
+
+    return (first.rank == second.rank) & explains(first, second) & explains(second, first)

@@ -1,0 +1,222 @@
+"""Several populations: centring, sums of squares and products, and mean distances."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+from .._backend import Array, Backend, Record, Tree, staged, static
+from .._core.distances import distances
+from .._core.frame import reciprocal
+from .._core.grouping import centre_groups, group_sums
+from .._core.moments import gram_of, or_ones, weigh
+from .._core.parts import total
+from .._core.tolerances import precision
+from .._inputs.checks import NanPolicy, check_memory
+from .._inputs.data import read_data
+from .._inputs.labels import Groups
+from .._inputs.rows import mark
+from .._inputs.together import read_grouped
+from .form import own_basis
+
+
+class Scatter(Record):
+    """Sums of squares and products, with no divisor. Made by `scatter`.
+
+    Attributes
+    ----------
+    total, within, among : array, shape (..., p, p)
+        (2.4), (2.5) and (2.7). The first is the sum of the other two.
+    by_group : array, shape (..., c, p, p)
+        Each group's part of `within`.
+    means : array, shape (..., c, p)
+        (2.6). NaN for a group with no rows.
+    counts : array, shape (..., c)
+        The number of rows, or the sum of their weights.
+    classes : tuple
+        The labels, sorted.
+    """
+
+    total: Array
+    within: Array
+    among: Array
+    by_group: Array
+    means: Array
+    counts: Array
+    classes: tuple[Hashable, ...] = static()
+
+
+class GroupDistances(Record):
+    """Lemma 3.6, on the scale of D². Made by `group_distances`.
+
+    Attributes
+    ----------
+    mean_squared : array, shape (..., c, c)
+        The mean of D² over the pairs of distinct rows from two groups (3.14) or from one (3.13).
+        NaN where there is no such pair, as within a group of one.
+    to_origin : array, shape (..., c)
+        The sum of each group's squared distances to the origin (3.15). They add up to the rank.
+    counts : array, shape (..., c)
+        The number of rows, or the sum of their weights.
+    classes : tuple
+        The labels, sorted.
+    """
+
+    mean_squared: Array
+    to_origin: Array
+    counts: Array
+    classes: tuple[Hashable, ...] = static()
+
+
+def center(
+    x: Any,
+    groups: Any = None,
+    *,
+    n_groups: int | None = None,
+    weights: Any = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """Subtract the mean of all rows (2.1), or with `groups` that of each row's own group (2.2).
+
+    An offset costs no digits, and a column that is constant becomes exactly 0. Takes the
+    arguments of `scatter`, and returns shape ``(..., n, p)``.
+
+    Examples
+    --------
+    >>> xc.center([[1], [3], [10], [20]], ["a", "a", "b", "b"]).ravel()
+    array([-1.,  1., -5.,  5.])
+    """
+    options: dict[str, Any] = {"weights": weights, "rtol": None, "nan_policy": nan_policy}
+    if groups is None:
+        if n_groups is not None:
+            raise ValueError("`n_groups` is given without `groups`. Pass both, or neither.")
+        data = read_data(x, fitted=False, **options)
+        codes, c = data.be.full((1, data.x.shape[1]), 0), 1
+    else:
+        data, labels = read_grouped(x, groups, n_groups, **options)
+        codes, c = labels.codes, len(labels.classes)
+    with data.be.context():
+        return data.by_row(_centred_rows(data.be, data.x, data.weights, codes, c=c))
+
+
+def scatter(
+    x: Any,
+    groups: Any,
+    *,
+    n_groups: int | None = None,
+    weights: Any = None,
+    nan_policy: NanPolicy = "raise",
+) -> Scatter:
+    """Split the sums of squares and products into those within and among groups, (2.4) to (2.7).
+
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+    groups : labels, shape (n,)
+        Of any sortable kind. With `n_groups`, integer codes from 0 of shape ``(..., n)``.
+    n_groups : int, optional
+        The number of groups, for codes that are traced or differ between data sets.
+    weights, nan_policy
+        As for `canonical_form`.
+
+    Examples
+    --------
+    >>> parts = xc.scatter([[1], [3], [10], [20]], ["a", "a", "b", "b"])
+    >>> parts.total, parts.within, parts.among
+    (array([[221.]]), array([[52.]]), array([[169.]]))
+    """
+    data, labels = read_grouped(
+        x, groups, n_groups, weights=weights, rtol=None, nan_policy=nan_policy
+    )
+    be, c, p = data.be, len(labels.classes), data.x.shape[2]
+    remedy = "`center(x, groups)` gives the rows whose products these are."
+    check_memory(be, data.x, (*data.batch, c + 3, p, p), "The sums of products", remedy)
+    with be.context():
+        fields = _scatter(be, data.x, data.weights, labels.codes, data.origin, c=c)
+        shaped = [data.unflatten(mark(be, field, data.invalid)) for field in fields]
+    return Scatter(*shaped, classes=_classes(labels))
+
+
+def group_distances(
+    x: Any,
+    groups: Any,
+    *,
+    n_groups: int | None = None,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> GroupDistances:
+    """Mean squared distances within and between groups (Lemma 3.6). Affine invariant.
+
+    No distance between two rows is formed, so time and memory are linear in n. Takes the
+    arguments of `scatter`, and the `rtol` of `canonical_form`.
+
+    Examples
+    --------
+    >>> xc.group_distances([[0], [1], [5]], ["a", "a", "b"]).mean_squared.round(2)
+    array([[0.07, 1.46],
+           [1.46,  nan]])
+    """
+    data, labels = read_grouped(
+        x, groups, n_groups, weights=weights, rtol=rtol, nan_policy=nan_policy
+    )
+    be, c = data.be, len(labels.classes)
+    check_memory(be, data.x, (*data.batch, c, c), "The mean distances", "Use fewer groups.")
+    with be.context():
+        fields = _group_distances(be, own_basis(data, "any").z, data.weights, labels.codes, c=c)
+        shaped = [data.unflatten(mark(be, field, data.invalid)) for field in fields]
+    return GroupDistances(*shaped, classes=_classes(labels))
+
+
+def _classes(labels: Groups) -> tuple[Hashable, ...]:
+    # NumPy would turn the finest dates and times into integers.
+    return tuple(labels.classes if labels.classes.dtype.kind in "mM" else labels.classes.tolist())
+
+
+@staged
+def _centred_rows(be: Backend, x: Array, weights: Array | None, codes: Array, *, c: int) -> Array:
+    return centre_groups(be, x, weights, codes, c).rows
+
+
+@staged
+def _scatter(
+    be: Backend, x: Array, weights: Array | None, codes: Array, origin: Tree, *, c: int
+) -> Tree:
+    xp, p = be.xp, x.shape[2]
+    y, shift, mean, counts = centre_groups(be, x, weights, codes, c)
+    # Whichever takes fewer passes over the rows, and never an array of n outer products.
+    if c <= p:
+        present = or_ones(be, weights, y)
+
+        def of_group(at: Any) -> Array:
+            return gram_of(be, lambda y: y, y, xp.where(codes[:, :, None] == at, present, 0.0))
+
+        by_group = xp.moveaxis(be.map_range(of_group, c), -1, 1)
+    else:
+        weighed = weigh(y, weights)
+        by_group = be.map_range(lambda j: group_sums(be, weighed * y[..., j, None], codes, c), p)
+    by_group = by_group / 2 + by_group.mT / 2
+
+    everyone = be.full((1, c), 0)
+    apart = sum(centre_groups(be, part, counts, everyone, 1).rows for part in (shift, mean))
+    among = gram_of(be, lambda rows: rows, apart, counts)
+    among = among / 2 + among.mT / 2
+    within = xp.sum(by_group, axis=1)
+    means = xp.where(counts > 0, total((mean, shift, *reversed(origin))), math.nan)
+    return within + among, within, among, by_group, means, counts[:, :, 0]
+
+
+@staged
+def _group_distances(be: Backend, z: Array, weights: Array | None, codes: Array, *, c: int) -> Tree:
+    xp = be.xp
+    y, shift, mean, counts = centre_groups(be, z, weights, codes, c)
+    means = shift + mean
+    # The metric of S is the identity here, so each trace is a sum of squares.
+    traces = group_sums(be, weigh(be.squares(y)[:, :, None], weights), codes, c)
+    present, several = counts > 0, counts > 1 + 16 * precision(be, z).eps
+    spread = traces * reciprocal(be, counts, present)
+    between = (spread + spread.mT) + distances(be, means, means, None)
+    between = xp.where(present & present.mT, between, math.nan)
+    within = xp.where(several, 2 * traces * reciprocal(be, counts - 1, several), math.nan)
+    own = be.arange(c)[:, None] == be.arange(c)
+    counts = counts[:, :, 0]
+    return xp.where(own, within, between), traces[:, :, 0] + counts * be.squares(means), counts

@@ -1,0 +1,249 @@
+"""What each variable adds to the form: Lemma 3.1, and sections 5 and 6."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from .._backend import Array, Backend, Record, Tree, backend_of, staged, static
+from .._core.basis import stepwise_basis
+from .._core.factor import factor
+from .._core.frame import Frame, apply, reciprocal
+from .._core.tolerances import Tolerance
+from .._inputs.arrays import Received, receive
+from .._inputs.checks import NanPolicy, check_rows, either
+from .._inputs.columns import column_name, read_columns, read_disjoint_sets, select
+from .._inputs.data import DataSets, read_data
+from .._inputs.rows import mark
+from .._inputs.tables import Columns
+from .form import own_basis
+
+
+class Contributions(Record):
+    """What each variable adds to some of the others. Made by `stepwise` and `contributions`.
+
+    Attributes
+    ----------
+    axes : array, shape (..., n, p)
+        Column j is the part of variable j that those others do not explain, scaled to a sum of
+        squares of 1 (3.6); or 0 if there is none.
+    kept : array of booleans, shape (..., p)
+        Whether there is such a part. False in a data set that gets NaN elsewhere.
+    share : array, shape (..., p)
+        That part's share of the variable's centred sum of squares: 1 - R².
+    columns : tuple or None
+        The names of a table's columns.
+    """
+
+    axes: Array
+    kept: Array
+    share: Array
+    columns: Columns | None = static()
+
+
+def stepwise(
+    x: Any,
+    order: Any = None,
+    *,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Contributions:
+    """Build the form one variable at a time (Lemma 3.1), each after those that enter before it.
+
+    As many variables are kept as the rank, and ``axes @ axes.mT`` is P in every order. Results
+    stand in the columns of `x`, whatever the order.
+
+    Parameters
+    ----------
+    x, weights, rtol, nan_policy
+        As for `canonical_form`.
+    order : list or array, shape (p,), optional
+        Every column once, by position or by a table's names. By default, left to right. If it is
+        traced and is no permutation of 0 to p - 1, the results are NaN.
+
+    Examples
+    --------
+    >>> x = [[0, 1, 1], [1, 0, 1], [2, 2, 4], [3, 0, 3]]  # the third column is the sum
+    >>> xc.stepwise(x).kept
+    array([ True,  True, False])
+    >>> xc.stepwise(x, order=[2, 1, 0]).share.round(2)
+    array([0.  , 0.73, 1.  ])
+    """
+    given = receive(x, "x")
+    data = read_data(
+        given, weights=weights, rtol=rtol, nan_policy=nan_policy, beside={"order": order}
+    )
+    be, xp = data.be, data.be.xp
+    with be.context():
+        if order is None:
+            return _result(data, _in_blocks(data, _in_turn, data.x, data.tolerance))
+        order, tolerance = _read_order(data, order, given)
+        *fields, rank = _in_blocks(data, _in_turn, xp.take(data.x, order, axis=-1), tolerance)
+        back = xp.argsort(order)
+        return _result(data, (*(xp.take(field, back, axis=-1) for field in fields), rank))
+
+
+def contributions(
+    x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
+) -> Contributions:
+    """What each variable adds after all the others (section 5), from one factorisation.
+
+    A variable is kept if the rank would fall without it. Every variable of a linear relation is
+    not, though only one of them can go: `stepwise` chooses a set that keeps the rank. `share` is
+    one over the variance inflation factor. Takes the arguments of `canonical_form`.
+
+    Examples
+    --------
+    >>> x = [[0, 0, 1], [1, 2, 0], [2, 4, 2], [3, 6, 0]]  # the second column is twice the first
+    >>> xc.contributions(x).share.round(2)
+    array([0.  , 0.  , 0.98])
+    """
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    with data.be.context():
+        return _result(data, _in_blocks(data, _after_the_others, data.x, data.tolerance))
+
+
+def block_form(
+    x: Any,
+    column_sets: Any,
+    *,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """The canonical forms of several sets of variables, side by side (section 6).
+
+    It is unchanged by affine maps that mix variables only within a set.
+
+    Parameters
+    ----------
+    x, weights, rtol, nan_policy
+        As for `canonical_form`. Columns in no set are ignored, whatever they hold.
+    column_sets : list of lists
+        Columns by position or by a table's names. No column may be listed twice.
+
+    Returns
+    -------
+    array, shape (..., n, k)
+        Each set takes ``min(len(set), n - 1)`` columns, in the order of the sets.
+
+    Examples
+    --------
+    >>> xc.block_form([[0, 1], [1, 0], [5, 2]], [[0], [1]]).round(2) + 0
+    array([[-0.53,  0.  ],
+           [-0.27, -0.71],
+           [ 0.8 ,  0.71]])
+    """
+    given = receive(x, "x")
+    check_rows(given, "x")
+    sets = read_disjoint_sets(column_sets, given)
+    chosen = select(given, [position for positions in sets for position in positions])
+    data = read_data(chosen, weights=weights, rtol=rtol, nan_policy=nan_policy, fitted=False)
+    forms, start = [], 0
+    with data.be.context():
+        for positions in sets:
+            own = range(start, start := start + len(positions))
+            tolerance = _for_columns(data.tolerance, own)
+            block = replace(data, x=data.x[:, :, own.start : own.stop], tolerance=tolerance)
+            forms.append(own_basis(block, "rows").z[:, :, : min(len(own), data.x.shape[1] - 1)])
+        return data.by_row(data.be.xp.concat(forms, axis=-1))
+
+
+def _for_columns(tolerance: Tolerance, positions: Any) -> Tolerance:
+    if len(tolerance.stored) == 1:
+        return tolerance
+    return tolerance._replace(stored=tuple(tolerance.stored[at] for at in positions))
+
+
+def _read_order(data: DataSets, order: Any, x: Received) -> tuple[Array, Tolerance]:
+    """The order as an array, and the tolerance for the columns in that order."""
+    be, xp, p = data.be, data.be.xp, x.shape[-1]
+    wanted = f"`order` must be a permutation of the {p} columns of `x`"
+    if backend_of(order).is_lazy(order):
+        if order.shape != (p,) or not xp.isdtype(order.dtype, "integral"):
+            raise ValueError(f"{wanted}; got {order.dtype} of shape {order.shape}.")
+        bad = xp.any(xp.sort(order) != be.arange(p))
+        data.invalid = either(data.invalid, xp.broadcast_to(bad, data.x.shape[:1]))
+        return xp.where(bad, be.arange(p), order), data.tolerance.coarsest()
+    positions = read_columns(order, "order", x)
+    times = Counter(positions)
+    for at in range(p):
+        if times[at] != 1:
+            fault = "is repeated" if times[at] else "is missing"
+            raise ValueError(f"{wanted}, but column {column_name(x, at)} {fault}. List each once.")
+    return be.asarray(positions), _for_columns(data.tolerance, positions)
+
+
+def _in_blocks(data: DataSets, fields: Callable[..., Tree], x: Array, tolerance: Tolerance) -> Tree:
+    """The fields of `Contributions` and the ranks, for a block of data sets at a time."""
+    be, (b, n, p) = data.be, x.shape
+
+    def of_block(x: Array, weights: Array | None) -> Tree:
+        frame = factor(be, x, weights, tolerance=tolerance, by_variable=True)
+        return (*fields(be, x, frame), frame.rank)
+
+    if b < 8:  # few data sets share the threads better by rows
+        return of_block(x, data.weights)
+    return be.map_blocks(of_block, (x, data.weights), cost=n * p // 4)
+
+
+def _result(data: DataSets, fields: Tree) -> Contributions:
+    axes, kept, share, rank = fields
+    data.settle(rank)
+    # Rounding can pass 1. Removing the excess as a constant leaves the derivatives alone.
+    share = share - data.be.constant(data.be.xp.where(share > 1, share - 1, 0.0))
+    return Contributions(
+        data.by_row(data.without_absent(axes)),
+        data.unflatten(mark(data.be, kept, data.invalid, False)),
+        data.unflatten(mark(data.be, share, data.invalid)),
+        data.columns,
+    )
+
+
+@staged
+def _in_turn(be: Backend, x: Array, frame: Frame) -> Tree:
+    xp, relations = be.xp, frame.relations
+    assert relations is not None
+    kept = xp.any(relations.response != 0, axis=-1)
+    if relations.placement is None:
+        new = xp.linalg.diagonal(frame.loadings)
+    else:
+        new = xp.sum(relations.placement.mT * frame.loadings, axis=1)
+    share = new * new * reciprocal(be, be.squares(frame.loadings, -2), kept)
+    return stepwise_basis(be, x, frame), kept, share
+
+
+@staged
+def _after_the_others(be: Backend, x: Array, frame: Frame) -> Tree:
+    """Row j of the transform is at right angles to the loadings of every other variable."""
+    xp = be.xp
+    kept = _indispensable(be, be.constant(frame))
+    rows = frame.transform * frame.length.mT
+    squares = xp.where(kept, be.squares(rows), 1.0)
+    directions = xp.where(kept[:, :, None], rows / xp.sqrt(squares)[:, :, None], 0.0)
+    # `frame.length` has no derivative, and cancels; the loadings carry the true length's.
+    lengths = be.squares(frame.loadings * reciprocal(be, frame.length, frame.length > 0), -2)
+    share = reciprocal(be, squares * lengths, kept)
+    return apply(be, x, frame, frame.transform) @ directions.mT, kept, share
+
+
+def _indispensable(be: Backend, frame: Frame) -> Array:
+    """Flags ``(b, p)`` for the variables that take no part in any relation, beyond its noise.
+
+    Let A be the data over their noise, whose directions are kept above a singular value of 1.
+    Without variable j, the least of those falls to about the distance of axis j from the span of
+    A's rows, over the length of row j of A's pseudo-inverse.
+    """
+    xp, relations = be.xp, frame.relations
+    assert relations is not None and relations.span is not None
+    span, placement = relations.span, relations.placement
+    # Such a variable is kept in every order, so only the axes of those that were need a look.
+    outside = be.eye(span.shape[1], span.dtype) if placement is None else placement
+    for _ in range(2):
+        outside = outside - span @ (span.mT @ outside)
+    distance = be.squares(outside, -2)
+    if placement is not None:
+        distance = (placement @ distance[:, :, None])[:, :, 0]
+    reach = be.squares(relations.noise.mT * frame.transform)
+    return xp.any(relations.response != 0, axis=-1) & (distance <= reach)

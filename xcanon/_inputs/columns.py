@@ -1,0 +1,72 @@
+"""Lists of columns: by position, or for a table by name."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .._backend import backend_of
+from .arrays import Received
+
+
+def _as_list(value: Any, name: str, wanted: str) -> list[Any]:
+    be = backend_of(value)
+    if be.is_lazy(value):
+        raise TypeError(f"`{name}` sets the shape of the result, so it cannot be traced.")
+    if hasattr(value, "shape"):
+        value = be.to_numpy(value).tolist()
+    if isinstance(value, str | set | frozenset) or not isinstance(value, Iterable):
+        raise TypeError(f"`{name}` must be a list of {wanted}; got {value!r}.")
+    return list(value)
+
+
+def read_columns(value: Any, name: str, x: Received) -> list[int]:
+    """The positions of the listed columns of `x`. An integer is a position, never a name."""
+    p, positions = x.shape[-1], []
+    names = {column: at for at, column in enumerate(x.columns or ())}
+    for item in _as_list(value, name, "columns"):
+        if isinstance(item, numbers.Integral) and not isinstance(item, bool):
+            if not -p <= int(item) < p:
+                raise ValueError(f"`{name}` holds {item}, but `x` has only columns 0 to {p - 1}.")
+            positions.append(int(item) % p)
+        elif not isinstance(item, bool | np.bool_ | list) and item in names:
+            positions.append(names[item])
+        else:
+            known = f", or the names {list(names)}" if names else ""
+            raise ValueError(
+                f"`{name}` holds {item!r}, which is no column of `x`. Use integer positions{known}."
+            )
+    return positions
+
+
+def column_name(x: Received, position: int) -> str:
+    return repr(x.columns[position] if x.columns else position)
+
+
+def read_disjoint_sets(column_sets: Any, x: Received) -> list[list[int]]:
+    """At least one list of columns, none of them empty, and no column in two places."""
+    lists = _as_list(column_sets, "column_sets", "lists of columns")
+    sets = [read_columns(item, f"column_sets[{at}]", x) for at, item in enumerate(lists)]
+    if not sets or not all(sets):
+        empty = f"column_sets[{sets.index([])}]" if sets else "column_sets"
+        raise ValueError(f"`{empty}` is empty. List at least one column in at least one set.")
+    owners: dict[int, int] = {}
+    for at, positions in enumerate(sets):
+        for position in positions:
+            if position in owners:
+                raise ValueError(
+                    f"`column_sets` overlap: column {column_name(x, position)} is in set "
+                    f"{owners[position]} and again in set {at}. List each column once."
+                )
+            owners[position] = at
+    return sets
+
+
+def select(x: Received, positions: list[int]) -> Received:
+    """Those columns of `x`. They keep their names or positions for messages."""
+    be = backend_of(x.parts[0])
+    with be.context():
+        parts = tuple(be.xp.take(part, be.asarray(positions), axis=-1) for part in x.parts)
+    bits = x.bits if len(x.bits) == 1 else tuple(x.bits[at] for at in positions)
+    return Received(parts, bits, tuple(x.columns[at] if x.columns else at for at in positions))

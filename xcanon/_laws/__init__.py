@@ -1,0 +1,1 @@
+"""What `xcanon.laws` exports."""

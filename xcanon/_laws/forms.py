@@ -1,0 +1,284 @@
+"""The law of the whole of W: uniform for one normal population, and its density for several."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._backend import HOST, Array, Backend, staged
+from .._core.basis import basis
+from .._core.grouping import group_sums
+from .._core.moments import mean_of, or_ones, total_weight, weigh
+from .._core.spans import independent_columns
+from .._inputs.arrays import as_float, receive
+from .._inputs.checks import (
+    NanPolicy,
+    broadcast_batches,
+    check_memory,
+    either,
+    flatten_batch,
+    in_data_set,
+    read_rng,
+    require,
+    tolerance_for,
+)
+from .._inputs.data import DataSets, read_data
+from .._inputs.rows import mark
+from .._inputs.sizes import read_count, read_like
+from .._inputs.together import read_grouped, spread_to
+from .arguments import evaluate, read_parameter, read_sizes, too_few_rows
+
+_TERMS = 129
+"""Terms taken from Kummer's series: ten standard deviations or more on each side of its peak."""
+
+
+def sample_forms(
+    n: int, p: int, *, size: int | tuple[int, ...] = (), rng: Any = None, like: Any = None
+) -> Array:
+    """Draw W from the uniform law (4.12), which it has in any one normal population.
+
+    Parameters
+    ----------
+    n, p : int
+        The numbers of rows and variables, with ``n > p + 1``.
+    size : int or tuple of ints
+        The batch shape.
+    rng : seed, numpy.random.Generator or JAX key, optional
+        A seed gives the same draws on every library.
+    like : array, optional
+        Gives the library, device and dtype: by default NumPy's float64, or JAX's for a key.
+
+    Returns
+    -------
+    array, shape (*size, n, p)
+
+    Examples
+    --------
+    >>> w = xc.laws.sample_forms(6, 2, size=1000, rng=0)
+    >>> w.shape, np.allclose(w.mT @ w, np.eye(2))
+    ((1000, 6, 2), True)
+    """
+    n, p = read_sizes(read_count(n, "n"), read_count(p, "p"))
+    lengths = size if isinstance(size, tuple | list) else (size,)
+    batch = tuple(read_count(length, "size", least=0) for length in lengths)
+    be, empty = read_like(like, rng=rng)
+    draws = read_rng(be, rng, like, empty)
+    check_memory(be, empty, (*batch, n, p), "The sample", "Draw fewer at a time.")
+    with be.context():
+        x = draws.normal((math.prod(batch), n, p), empty.dtype)
+        w = basis(be, x, None, tolerance=tolerance_for(be, x.dtype, 0.0), follow="rows").z
+        return be.xp.reshape(w, (*batch, n, p))
+
+
+def log_uniform_density(n: Any, p: Any) -> Array:
+    """log K of (4.12): the constant density of W in one normal population.
+
+    K is one over the volume of the p-planes in n - 1 dimensions. Takes the arguments of
+    `centered_leverage`.
+
+    Examples
+    --------
+    >>> round(float(np.exp(-xc.laws.log_uniform_density(3, 1))), 5)
+    3.14159
+    """
+
+    def on_host(n: Array, p: Array) -> Array:
+        from scipy.special import gammaln
+
+        result = -p * (n - p - 1) / 2 * math.log(math.pi)
+        for i in range(1, int(np.nanmax(p, initial=0)) + 1):
+            result += np.where(i <= p, gammaln((n - i) / 2) - gammaln(i / 2), 0.0)
+        return result
+
+    n, p = read_sizes(n, p)
+    return evaluate(on_host, n=n, p=p)
+
+
+def log_ratio_location(
+    w: Any,
+    groups: Any,
+    noncentrality: Any,
+    *,
+    n_groups: int | None = None,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """Log density of W over the uniform law, for two normal groups that differ in mean.
+
+    It is ``log 1F1((n - 1)/2; p/2; δ² V/2) - δ²/2``, for Pillai's trace V and rank p.
+
+    Parameters
+    ----------
+    w : array, shape (..., n, p)
+        The canonical form, or any data that have it, with ``n > p + 1``.
+    groups, n_groups
+        Labels of two groups, as for `xcanon.scatter`.
+    noncentrality : number or array, shape (...)
+        δ²: ``n₁ n₂ / n`` times the squared Mahalanobis distance between the true means.
+    weights, rtol, nan_policy
+        As for `xcanon.canonical_form`.
+
+    Returns
+    -------
+    array, shape (...)
+        NaN for a data set of rank 0, or one with no rows left in a group.
+
+    Examples
+    --------
+    >>> w = xc.canonical_form([[0.0], [1.0], [5.0]])
+    >>> xc.laws.log_ratio_location(w, [0, 0, 1], [0.0, 1.5]).round(3)
+    array([0.   , 0.472])
+    """
+    strength = receive(
+        read_parameter(noncentrality, "noncentrality", lambda d: d >= 0, "finite and not negative"),
+        "noncentrality",
+    )
+    options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy, "name": "w"}
+    data, labels = read_grouped(
+        w, groups, n_groups, beside={"noncentrality": strength.parts}, **options
+    )
+    if len(labels.classes) != 2:
+        raise ValueError(
+            f"`groups` must name two groups, which `noncentrality` sets apart; it has "
+            f"{len(labels.classes)}. Keep the rows of two groups."
+        )
+    be = data.be
+    broadcast_batches(w=data.batch, noncentrality=strength.shape)
+    with be.context():
+        z, rank = _basis_and_rank(data, by_shape=weights is None)
+        trace = mark(be, _pillai(be, z, labels.codes, data.weights), data.invalid)
+        arrays = map(data.unflatten, (trace, data.count[:, 0, 0], rank))
+        sizes = dict(zip(("trace", "n", "p"), arrays, strict=True))
+        return evaluate(_log_location, **sizes, strength=strength.parts[0])
+
+
+def log_ratio_dispersion(
+    w: Any,
+    row_variances: Any,
+    *,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> Array:
+    """Log density of W over the uniform law, for normal rows of one mean that differ in scale.
+
+    Row i has covariance ``row_variances[i]`` times a common matrix, so only their ratios matter.
+
+    Parameters
+    ----------
+    w : array, shape (..., n, p)
+        The canonical form, or any data that have it, with ``n > p + 1``.
+    row_variances : array, shape (..., n)
+        Finite and positive.
+    weights, rtol, nan_policy
+        As for `xcanon.canonical_form`.
+
+    Returns
+    -------
+    array, shape (...)
+        NaN for a data set of rank 0.
+
+    Examples
+    --------
+    >>> w = xc.canonical_form([[-2, 1], [-3, -1], [1, 1], [2, -1], [3, 2]])
+    >>> round(float(np.exp(xc.laws.log_ratio_dispersion(w, [1, 1, 1, 4, 4]))), 5)
+    1.35152
+    """
+    given = receive(row_variances, "row_variances")
+    options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy, "name": "w"}
+    data = read_data(w, beside={"row_variances": given.parts}, fitted=False, **options)
+    be, xp, n = data.be, data.be.xp, data.x.shape[1]
+    if given.shape[-1:] != (n,):
+        raise ValueError(
+            f"`row_variances` must have shape (..., {n}), one for each row of `w`; "
+            f"got {given.shape}."
+        )
+    with be.context():
+        data = spread_to(data, broadcast_batches(w=data.batch, row_variances=given.shape[:-1]))
+        variances = flatten_batch(be, as_float(be, given, data.x.dtype), data.batch, 1)
+        if data.weights is not None:
+            variances = xp.where(data.weights[:, :, 0] > 0, variances, 1.0)
+        shaped = data.unflatten(variances)
+        bad = require(
+            be,
+            ~(xp.isfinite(shaped) & (shaped > 0)),
+            lambda at: (
+                f"`row_variances` holds {float(be.to_numpy(shaped)[at]):g}{in_data_set(at[:-1])} "
+                f"at row {at[-1]}. Make each variance finite and positive."
+            ),
+        )
+        if bad is not None:
+            bad = flatten_batch(be, bad, data.batch, 1)
+            data.invalid = either(data.invalid, xp.any(bad, axis=1))
+            variances = xp.where(bad, 1.0, variances)
+        z, rank = _basis_and_rank(data, by_shape=weights is None)
+        result = _log_dispersion(be, z, rank, variances[:, :, None], data.weights)
+        return data.unflatten(mark(be, result, data.invalid))
+
+
+def _basis_and_rank(data: DataSets, *, by_shape: bool) -> tuple[Array, Array]:
+    """An orthonormal basis of each form and its rank. Those that have no law are marked."""
+    be, xp = data.be, data.be.xp
+    b, n, p = data.x.shape
+    if by_shape and n <= p + 1:
+        raise ValueError(too_few_rows(n, p))
+    z, rank, _ = basis(be, data.x, data.weights, tolerance=data.tolerance, follow="any")
+    rank = xp.astype(be.full((b,), p) if rank is None else rank, z.dtype)
+    count = data.count[:, 0, 0]
+    few = count <= rank + 1
+    excused = either(data.invalid, None if data.omitted is None else xp.any(data.omitted, axis=1))
+    require(
+        be,
+        few if excused is None else few & ~excused,
+        lambda at: too_few_rows(be.to_numpy(count)[at], be.to_numpy(rank)[at]),
+    )
+    data.invalid = either(data.invalid, few | (rank == 0))
+    return data.without_absent(z), rank
+
+
+@staged
+def _pillai(be: Backend, z: Array, codes: Array, weights: Array | None) -> Array:
+    counts = group_sums(be, or_ones(be, weights, z), codes, 2)
+    sums = group_sums(be, weigh(z, weights), codes, 2)
+    return be.xp.sum(sums * sums / counts, axis=(1, 2))
+
+
+def _log_location(trace: Array, n: Array, p: Array, strength: Array) -> Array:
+    x = strength * np.minimum(trace, 1) / 2
+    return HOST.map_blocks(_log_kummer, ((n - 1) / 2, p / 2, x), cost=_TERMS) - strength / 2
+
+
+def _log_kummer(a: Array, b: Array, x: Array) -> Array:
+    """``log 1F1(a; b; x)`` for a > b > 0 and x >= 0, where the function itself overflows.
+
+    The terms of its series are positive, and form a bell with a variance near the index of its
+    peak. Far from index 0, every few terms stand for the rest, as in the trapezoid rule.
+    """
+    from scipy.special import gammaln, logsumexp, xlogy
+
+    peak = (x - b + np.sqrt((x - b) ** 2 + 4 * a * x)) / 2
+    stride = np.maximum(np.floor(np.sqrt(peak) / 3), 1)
+    k = np.maximum(np.floor(peak) - _TERMS // 2 * stride, 0) + stride * np.arange(_TERMS)[:, None]
+    rising = (gammaln(a + k) - gammaln(a)) - (gammaln(b + k) - gammaln(b))
+    return logsumexp(rising + xlogy(k, x) - gammaln(k + 1), axis=0) + np.log(stride)
+
+
+@staged
+def _log_dispersion(
+    be: Backend, z: Array, rank: Array, variances: Array, weights: Array | None
+) -> Array:
+    """``-(p/2) log mean(u) - ((n - 1)/2) log det G``, for precisions u of geometric mean 1.
+
+    G holds the sums of squares and products of z about its mean, both weighted by u.
+    """
+    xp = be.xp
+    count = total_weight(be, z, weights)
+    logs = xp.log(variances)
+    precisions = weigh(xp.exp(mean_of(be, lambda x: x, logs, weights, count) - logs), weights)
+    total = total_weight(be, z, precisions)
+    y = z - be.constant(mean_of(be, lambda x: x, z, precisions, total))
+    y = y - mean_of(be, lambda x: x, y, precisions, total)
+    live = xp.any(z != 0, axis=1, keepdims=True)
+    log_det = independent_columns(be, y, live, precisions).log_det
+    return -(rank * xp.log(total / count)[:, 0, 0] + (count[:, 0, 0] - 1) * log_det) / 2
