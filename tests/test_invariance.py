@@ -155,10 +155,11 @@ def test_equivalent_allows_for_rounding_and_no_more(xp):
     assert xp(xc.equivalent, x + offset, x @ maps * [1e-20, 1, 1e20]).all()
     assert not xp(xc.equivalent, x + offset, x[:, ::-1] @ maps + offset).any()
     # Nearly singular data that differ only in their weak direction.
-    weak = np.array([[1, 1, 0], [0, 1e-10 if xp.double else 1e-4, 0], [0, 0, 1]])
     other = np.where([False, True, False], x[:, ::-1], x)
-    assert xp(xc.equivalent, x @ weak, x).all()
-    assert not xp(xc.equivalent, x @ weak, other @ weak).any()
+    for small in (1e-6, 1e-10) if xp.double else (1e-2, 1e-4):
+        weak = np.array([[1, 1, 0], [0, small, 0], [0, 0, 1]])
+        assert xp(xc.equivalent, x @ weak, x).all()
+        assert not xp(xc.equivalent, x @ weak, other @ weak).any()
     assert not xp(xc.equivalent, x, x * [1, 1, 0]).any()  # an image, but by a singular map
 
 
@@ -215,7 +216,7 @@ def test_form_from_distances_options():
     assert_near(xc.form_from_distances(d2, 2, nan_policy="omit"), [omitted, form(x)], 1e-12)
     found = xc.form_from_distances(d2, 2, nan_policy="propagate")
     assert_near(found, [omitted * np.nan, form(x)], 1e-12)
-    with pytest.raises(ValueError, match="`d2` holds NaN .* data set 0 at row 5"):
+    with pytest.raises(ValueError, match=r"`d2` holds NaN .* data set 0 at row 5"):
         xc.form_from_distances(d2, 2)
 
     printed = squared_distances(TABLE_2_1).round(3)
@@ -267,7 +268,7 @@ def test_helmert_sizes():
     assert xc.helmert(1).shape == (1, 0) and xc.helmert(2).dtype == np.float64
     with pytest.raises(ValueError, match="`n` must be at least 1"):
         xc.helmert(0)
-    with pytest.raises(TypeError, match="`n` .* must be one integer"):
+    with pytest.raises(TypeError, match=r"`n` .* must be one integer"):
         xc.helmert(2.5)
     with pytest.raises(MemoryError, match="Helmert"):
         xc.helmert(10**7)

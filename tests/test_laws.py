@@ -102,7 +102,7 @@ def test_log_tails_stay_accurate_where_the_tails_underflow():
 def test_a_law_needs_more_rows_than_p_plus_1(function):
     with pytest.raises(ValueError, match=r"n > p \+ 1; got n = 4 and p = 3"):
         function(4, 3)
-    with pytest.raises(ValueError, match="`p` must be .*at least 1; got 0"):
+    with pytest.raises(ValueError, match=r"`p` must be .*at least 1; got 0"):
         function(4, 0)
 
 

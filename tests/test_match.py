@@ -27,11 +27,10 @@ METRICS = ["residual", "projection"]
 def all_scores(queries, templates, metric, counts=None):
     """Every pair's score by its definition, with landmarks repeated as often as `counts` says."""
     if counts is not None:
-        pairs = [
-            (np.repeat(x, k, 0), np.repeat(templates, k, 1))
-            for x, k in zip(queries, counts, strict=True)
-        ]
-        return np.concatenate([all_scores(x[None], theirs, metric) for x, theirs in pairs])
+        rows = [np.repeat(np.arange(len(own)), own) for own in counts]
+        return np.concatenate(
+            [all_scores(queries[[i]][:, at], templates[:, at], metric) for i, at in enumerate(rows)]
+        )
     if metric == "projection":
         return ((projection(queries)[:, None] - projection(templates)) ** 2).sum((-2, -1)) / 2
     y = centred(queries)[:, None]
@@ -71,6 +70,20 @@ def test_scores_follow_their_definitions_at_any_rank(xp, metric, top):
     for theirs in (templates, templates[..., :1], library(p=3)[1]):
         found = xp(match, queries, theirs, top=top, metric=metric)
         assert_best(found, all_scores(queries, theirs, metric), xp.floor)
+
+
+@without_jax
+@pytest.mark.parametrize("weights", [None, np.arange(9) > 0])
+def test_an_exact_match_beats_templates_that_are_all_but_equal(xp, weights):
+    templates = normal(9, 2) + normal(40, 9, 2) * (1e-10 if xp.double else 1e-4)
+    found, _ = xp(match, templates @ [[1, 2], [0, -1]], templates, weights=weights)
+    assert found[:, 0].tolist() == list(range(40))
+
+
+def test_a_query_with_no_landmarks_matches_nothing():
+    queries, templates = library()
+    found = xc.match(queries, templates, top=2, weights=np.outer(np.arange(6), np.ones(9)))
+    assert found.indices[:, 0].tolist() == [-1, 1, 2, 3, 4, 5] and np.isnan(found.scores[0]).all()
 
 
 def test_the_residual_is_that_of_affine_map():
@@ -130,7 +143,7 @@ def test_missing_values(xp):
     visible[:, 5] = 0
     partial[:, 3] = all_scores(queries, templates[3:4], "residual", visible)[:, 0]
     templates[3, 5, 0] = np.nan
-    with pytest.raises(ValueError, match="`templates` holds NaN .* data set 3 at row 5"):
+    with pytest.raises(ValueError, match=r"`templates` holds NaN .* data set 3 at row 5"):
         xp(match, queries, templates)
     others = np.arange(6) != 1
     found = xp(match, queries[others], templates, top=4, nan_policy="omit")

@@ -166,7 +166,7 @@ def test_weights_and_missing_rows(xp, function):
     assert_near(xp(function, spoilt, nan_policy="omit"), [omitted, function(x)], xp.floor)
     expected = [omitted * np.nan, function(x)]
     assert_near(xp(function, spoilt, nan_policy="propagate"), expected, xp.floor)
-    with pytest.raises(ValueError, match="`x` holds NaN .* data set 0 at row 1, column 0"):
+    with pytest.raises(ValueError, match=r"`x` holds NaN .* data set 0 at row 1, column 0"):
         xp(function, spoilt)
 
 

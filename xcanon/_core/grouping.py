@@ -9,7 +9,6 @@ from .._backend import Array, Backend, Tree
 from .echelon import take_rows
 from .frame import reciprocal
 from .moments import or_ones, sum_products
-from .tolerances import precision
 
 _FEW = 32
 """Up to this many groups are summed by a product with their indicators."""
@@ -67,18 +66,17 @@ class Centred(NamedTuple):
 
 
 def centre_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c: int) -> Centred:
-    """Centre each group in two passes, so that no group's offset costs digits in any."""
+    """Centre each group from a point near its own mean, so that no offset costs digits."""
     xp = be.xp
     counts = group_sums(be, or_ones(be, weights, x), codes, c)
     # Shares, since a sum of the rows themselves could overflow.
     share = of_own_group(be, reciprocal(be, counts, counts > 0), codes)
     share = share if weights is None else share * weights
-    shift = be.constant(group_sums(be, x * share, codes, c))
+    shift = group_sums(be, x * share, codes, c)
+    # Once corrected, the shift is the nearest float to the mean: a constant column's own value.
+    shift = shift + group_sums(be, (x - of_own_group(be, shift, codes)) * share, codes, c)
+    shift = be.constant(shift)
     y = x - of_own_group(be, shift, codes)
     mean = group_sums(be, y * share, codes, c)
-    own = of_own_group(be, be.keep_apart(mean), codes)
-    y = y - own
-    # All that is left of a constant column is the rounding of that last mean.
-    rounding = xp.abs(y) <= 64 * precision(be, x).eps * xp.abs(own)
-    y = y - be.constant(xp.where(rounding, y, 0.0))
+    y = y - of_own_group(be, be.keep_apart(mean), codes)
     return Centred(y if weights is None else xp.where(weights > 0, y, 0.0), shift, mean, counts)

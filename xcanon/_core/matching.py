@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, staged, tree_map
 from .basis import basis
-from .regression import as_target, present_rows, regress
+from .regression import as_target, at_most_one, present_rows, regress
 from .tolerances import Tolerance, precision
 
-_BLOCK = 2**19
-"""The fewest array elements worth a block of queries."""
+_BLOCK = 2**19, 2**24
+"""The fewest and the most array elements for a block of queries."""
 
 _FEW = 8
 """Up to this many best scores are found by repeated search, and more by sorting."""
@@ -53,40 +53,44 @@ def _of_queries(be: Backend, shapes: Shapes, rule: Rule) -> Columns:
     return Columns(target.rows * target.share, be.full(shapes.x.shape[:1], 0.0, shapes.x.dtype))
 
 
-def _score(
-    be: Backend, query: Columns, template: Columns, weights: Array | None, rule: Rule
+def _on_columns(
+    be: Backend, query: Columns, template: Columns, rule: Rule, weights: Array | None = None
 ) -> tuple[Array, Array]:
     """The scores of pairs, and flags for those whose template would fit any query."""
     xp = be.xp
     score = xp.sum(regress(be, template.z, query.z, weights)[1], axis=(1, 2))
-    if rule.projection:
-        score = score + (template.rank - query.rank) / 2
-    else:
-        score = score - be.constant(xp.where(score > 1, score - 1, 0.0))
-    rows = query.z.shape[1]
-    if weights is not None:
-        rows = xp.sum(xp.astype(weights > 0, score.dtype), axis=(1, 2))
-    return score, template.rank >= rows - 1
+    score = score + (template.rank - query.rank) / 2 if rule.projection else at_most_one(be, score)
+    if weights is None:
+        return score, template.rank >= query.z.shape[1] - 1
+    rows = xp.sum(xp.astype(weights > 0, score.dtype), axis=(1, 2))
+    return xp.where(rows > 0, score, math.inf), template.rank >= rows - 1
 
 
-def _score_afresh(be: Backend, query: Shapes, template: Shapes, rule: Rule) -> tuple[Array, Array]:
-    """The same from the landmarks that both shapes of each pair have."""
+def _on_shapes(be: Backend, query: Shapes, template: Shapes, rule: Rule) -> tuple[Array, Array]:
+    """The same from the landmarks that both shapes of each pair have; inf if there are none."""
     weights = query.weights
     if template.weights is not None:
         weights = template.weights if weights is None else weights * template.weights
     query, template = (Shapes(present_rows(be, x, weights), weights) for x, _ in (query, template))
     columns = _of_queries(be, query, rule), _of_templates(be, template, rule.templates)
-    return _score(be, *columns, weights, rule)
+    return _on_columns(be, *columns, rule, weights)
 
 
 def _take(be: Backend, tree: Tree, indices: Array) -> Tree:
     return tree_map(lambda array: be.xp.take(array, indices, axis=0), tree)
 
 
-def _mend(
-    be: Backend, which: Array, against: Array, queries: Shapes, templates: Shapes, *, rule: Rule
-) -> Array:
-    return _score_afresh(be, _take(be, queries, which), _take(be, templates, against), rule)[0]
+def _score(
+    be: Backend, which: Array, against: Array, queries: Tree, templates: Tree, *, rule: Rule
+) -> tuple[Array, Array]:
+    """Score the listed pairs of `Shapes`, or of `Columns` if no landmark is hidden."""
+    scorer = _on_shapes if isinstance(queries, Shapes) else _on_columns
+    return scorer(be, _take(be, queries, which), _take(be, templates, against), rule)
+
+
+def _mend(be: Backend, *arguments: Tree, rule: Rule) -> Array:
+    scores = _score(be, *arguments, rule=rule)[0]
+    return be.xp.where(scores < math.inf, scores, precision(be, scores).largest)
 
 
 def _explained(be: Backend, y: Array, z: Array) -> Array:
@@ -164,47 +168,47 @@ def best_matches(
     q, t, n = queries.x.shape[0] // s, templates.x.shape[0] // s, queries.x.shape[1]
     hidden = queries.weights is not None or templates.weights is not None
     own, theirs = _of_queries(be, queries, rule), _of_templates(be, templates, rule.templates)
+    sides = (queries, templates) if hidden else (own, theirs)
     k, m = own.z.shape[2], theirs.z.shape[2]
     z = xp.permute_dims(xp.reshape(be.constant(theirs.z), (s, t, n, m)), (0, 2, 3, 1))
     z = xp.reshape(xp.reshape(z, (-1,)), z.shape)  # laid out once, for every block
 
     # With hidden landmarks, any pair might have to be scored afresh.
     cost = s * (t * (n * (k + m) // 4 if hidden else k * m) + top * n * (k + m))
-    blocks = -(-q // max(max(be.block_size, _BLOCK) // max(cost, 1), 1))
+    blocks = -(-q // max(min(max(be.block_size, _BLOCK[0]), _BLOCK[1]) // cost, 1))
     size = -(-q // blocks)
     search = be.arange(s)[:, None, None]
 
     def pairs(which: Array, against: Array) -> Tree:
-        return [
-            xp.reshape(side, (-1,)) for side in xp.broadcast_arrays(which, against + t * search)
-        ]
+        both = xp.broadcast_arrays(which, against + t * search)
+        return tuple(xp.reshape(side, (-1,)) for side in both)
 
     def screen(which: Array) -> Array:
-        """The scores less a constant for each query, ``(s, size, t)``."""
-        flat = xp.reshape(which, (-1,))
-        (y, rank), weights = _take(be, be.constant((own, queries.weights)), flat)
-        y = xp.reshape(y, (s, size, n, k)).mT
-        doubtful = None
-        if weights is None:
-            explained = _explained(be, y, z)
-        else:
-            weights = xp.reshape(weights, (s, size, n))
-            explained, doubtful = _explained_on_visible(be, y, z, weights)
-        if rule.projection:
-            scores = xp.reshape(theirs.rank, (s, 1, t)) / 2 - explained
-            common = xp.reshape(rank, (s, size, 1)) / 2
-        else:
-            scores, common = -explained, xp.astype(xp.any(y != 0, axis=(2, 3)), y.dtype)[..., None]
-        if not hidden:
-            return scores
-        if templates.weights is not None:
-            gaps = xp.reshape(xp.any(templates.weights == 0, axis=(1, 2)), (s, 1, t))
-            doubtful = gaps if doubtful is None else doubtful | gaps
-        flags = xp.reshape(xp.broadcast_to(doubtful, scores.shape), (-1,))
-        scores, shared = xp.reshape(scores + common, (-1,)), be.constant((queries, templates))
-        scores = be.repair(
-            flags, scores, _mend, tuple(pairs(which, be.arange(t))), shared, rule=rule
+        """The scores of a block of queries against all templates, ``(s, size, t)``."""
+        (y, rank), weights = _take(
+            be, be.constant((own, queries.weights)), xp.reshape(which, (-1,))
         )
+        y = xp.reshape(y, (s, size, n, k)).mT
+        if rule.projection:
+            whole = (xp.reshape(rank, (s, size, 1)) + xp.reshape(theirs.rank, (s, 1, t))) / 2
+        else:
+            whole = xp.astype(xp.any(y != 0, axis=(2, 3)), y.dtype)[..., None]
+        if weights is None:
+            explained, doubtful = _explained(be, y, z), None
+        else:
+            explained, doubtful = _explained_on_visible(be, y, z, xp.reshape(weights, (s, size, n)))
+        scores = whole - explained
+        # That difference cancels for a close match, and could not tell it from a closer one.
+        flags = scores < precision(be, y).eps ** 0.5 * whole
+        if doubtful is not None:
+            flags = flags | doubtful
+        if templates.weights is not None:
+            flags = flags | xp.reshape(xp.any(templates.weights == 0, axis=(1, 2)), (s, 1, t))
+        if be.any(flags) is False:
+            return scores
+        flags, scores = xp.reshape(flags, (-1,)), xp.reshape(scores, (-1,))
+        every = pairs(which, be.arange(t))
+        scores = be.repair(flags, scores, _mend, every, be.constant(sides), rule=rule)
         return xp.reshape(scores, (s, size, t))
 
     def block(index: Array) -> Tree:
@@ -215,11 +219,7 @@ def best_matches(
             scores = xp.where(xp.reshape(unusable, (s, 1, t)), precision(be, z).largest, scores)
         indices = _least(be, scores, top)
         left, right = pairs(which, indices)
-        if hidden:
-            found = _score_afresh(be, _take(be, queries, left), _take(be, templates, right), rule)
-        else:
-            found = _score(be, _take(be, own, left), _take(be, theirs, right), None, rule)
-        scores, saturated = found
+        scores, saturated = _score(be, left, right, *sides, rule=rule)
         if unusable is not None:
             scores = xp.where(xp.take(unusable, right), math.inf, scores)
         scores, saturated = (xp.reshape(field, indices.shape) for field in (scores, saturated))

@@ -19,14 +19,21 @@ def present_rows(be: Backend, rows: Array, weights: Array | None) -> Array:
     return rows if weights is None else be.xp.where(weights > 0, rows, 0.0)
 
 
-def regress(be: Backend, z: Array, y: Array, weights: Array | None) -> tuple[Array, Array]:
+def at_most_one(be: Backend, share: Array) -> Array:
+    """Remove what rounding adds beyond 1, as a constant, so that derivatives are left alone."""
+    return share - be.constant(be.xp.where(share > 1, share - 1, 0.0))
+
+
+def regress(
+    be: Backend, z: Array, y: Array, weights: Array | None, *, passes: int = 2
+) -> tuple[Array, Array]:
     """The coefficients ``(b, m, q)`` of y on z, and the residual sums of squares ``(b, 1, q)``.
 
-    The residuals are formed, since a difference of sums of squares cancels for a close fit. The
-    second pass removes what the first leaves because z is orthonormal only up to rounding.
+    The residuals are formed, since a difference of sums of squares cancels for a close fit. As z
+    is orthonormal only up to rounding, each pass leaves that share of what it should remove.
     """
     coefficients = 0
-    for _ in range(2):
+    for _ in range(passes):
         (step,) = sum_products(be, lambda z, y, w: [(weigh(z, w), y)], z, y, weights)
         coefficients, y = coefficients + step, y - z @ step
     return coefficients, column_squares(be, y, weights)

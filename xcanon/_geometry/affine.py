@@ -7,7 +7,7 @@ from .._backend import Array, Backend, Record, Tree, staged
 from .._core.factor import factor
 from .._core.frame import Frame, apply, centred, reciprocal, uncentred_length
 from .._core.parts import total
-from .._core.regression import as_target, present_rows, regress
+from .._core.regression import as_target, at_most_one, present_rows, regress
 from .._core.spans import complement, independent_columns
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._inputs.checks import NanPolicy, check_memory
@@ -150,8 +150,7 @@ def _fit(
     coefficients, squares = regress(be, z, target.rows, weights)
     matrix = (frame.transform @ coefficients) * (frame.scale.mT / target.frame.scale)
     residual = be.xp.sum(squares * target.share**2, axis=(1, 2))
-    excess = be.constant(be.xp.where(residual > 1, residual - 1, 0.0))
-    return matrix, residual - excess, target.frame
+    return matrix, at_most_one(be, residual), target.frame
 
 
 @staged
@@ -216,7 +215,9 @@ def _same_span(be: Backend, first: _Side, second: _Side, weights: Array | None) 
 
     def explains(source: _Side, target: _Side) -> Array:
         z = present_rows(be, source.rows @ source.transform, weights)
-        coefficients, squares = regress(be, z, present_rows(be, target.rows, weights), weights)
+        y = present_rows(be, target.rows, weights)
+        # At the default `rtol`, z may be as far as eps ** 0.25 from orthonormal.
+        coefficients, squares = regress(be, z, y, weights, passes=4)
         # The source's noise reaches the target through the coefficients. The triangle has their
         # lengths without a p x q array.
         carried = be.triangle(source.noise.mT * source.transform) @ coefficients

@@ -9,6 +9,7 @@ from .._backend import Array, Backend, Record, Tree, backend_of, staged, static
 from .._core.basis import stepwise_basis
 from .._core.factor import factor
 from .._core.frame import Frame, apply, reciprocal
+from .._core.regression import at_most_one
 from .._core.tolerances import Tolerance
 from .._inputs.arrays import Received, receive
 from .._inputs.checks import NanPolicy, check_rows, either
@@ -191,12 +192,10 @@ def _in_blocks(data: DataSets, fields: Callable[..., Tree], x: Array, tolerance:
 def _result(data: DataSets, fields: Tree) -> Contributions:
     axes, kept, share, rank = fields
     data.settle(rank)
-    # Rounding can pass 1. Removing the excess as a constant leaves the derivatives alone.
-    share = share - data.be.constant(data.be.xp.where(share > 1, share - 1, 0.0))
     return Contributions(
         data.by_row(data.without_absent(axes)),
         data.unflatten(mark(data.be, kept, data.invalid, False)),
-        data.unflatten(mark(data.be, share, data.invalid)),
+        data.unflatten(mark(data.be, at_most_one(data.be, share), data.invalid)),
         data.columns,
     )
 
