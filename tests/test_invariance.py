@@ -219,6 +219,8 @@ def test_form_from_distances_options():
     with pytest.raises(ValueError, match=r"`d2` holds NaN .* data set 0 at row 5"):
         xc.form_from_distances(d2, 2)
 
+    assert np.isnan(xc.form_from_distances(d2 * np.nan, 2, nan_policy="omit")).all()
+
     printed = squared_distances(TABLE_2_1).round(3)
     assert_near(xc.form_from_distances(printed, 2, rtol=1e-2), TABLE_2_1_W, 1e-3)
     assert xc.form_from_distances(np.zeros((4, 4)), 0).shape == (4, 0)

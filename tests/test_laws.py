@@ -21,6 +21,7 @@ from .obenchain import (
     projection,
     squared_distances,
     traced,
+    without_jax,
 )
 
 EDGE = (2 / 3) ** 0.5
@@ -253,6 +254,14 @@ def test_log_ratios_stay_finite_and_right_for_large_n(n):
     variances = np.exp(3 * normal(n))
     found = laws.log_ratio_dispersion(x, variances * [[1], [1e250]])
     assert_relative(found, [log_dispersion(x, variances)] * 2, 1e-10)
+
+
+@without_jax
+def test_n_does_not_multiply_the_rounding_of_the_dispersion_ratio(xp):
+    x = xp.stored(normal(100_000, 3))
+    variances = xp.stored(3 * np.exp(normal(100_000) * [[0], [0.01]]))
+    expected = [0, log_dispersion(np.linalg.qr(centred(x))[0], variances[1])]
+    assert_near(xp(laws.log_ratio_dispersion, x, variances), expected, 1e-9 if xp.double else 3e-4)
 
 
 @pytest.mark.parametrize(("n", "p"), [(5, 1), (8, 2), (9, 4)])

@@ -222,6 +222,8 @@ def test_orders_can_be_mapped_over(xp):
     assert isinstance(found, xc.Contributions)
     assert_near(found.axes[0], in_another_order(x)[0], 1e-12)
     assert np.isnan(found.share[1]).all()
+    with pytest.raises(TypeError, match="cannot be traced"):
+        jax.jit(xc.block_form)(x, [[0], [1]])
 
 
 @traced

@@ -118,6 +118,9 @@ def form_from_distances(
     allowed = max(precision(be, data.x).eps, *given.eps) ** (1 / 3) if rtol is None else rtol
     with be.context():
         w, error = _recover(be, data.x, data.weights, rank=rank)
+        if data.omitted is not None:  # too few may be left to have any form of this rank
+            left = n - be.xp.count_nonzero(data.omitted, axis=1)
+            data.invalid = either(data.invalid, left <= rank)
         bad = ~(error <= allowed)
         bad = bad if data.invalid is None else bad & ~data.invalid
         if require(be, data.unflatten(bad), lambda at: _fault(data, at, rank, allowed)) is not None:

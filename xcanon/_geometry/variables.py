@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .._backend import Array, Backend, Record, Tree, backend_of, staged, static
+from .._backend import Array, Backend, Record, Tree, staged, static
 from .._core.basis import stepwise_basis
 from .._core.factor import factor
 from .._core.frame import Frame, apply, reciprocal
@@ -161,7 +161,8 @@ def _read_order(data: DataSets, order: Any, x: Received) -> tuple[Array, Toleran
     """The order as an array, and the tolerance for the columns in that order."""
     be, xp, p = data.be, data.be.xp, x.shape[-1]
     wanted = f"`order` must be a permutation of the {p} columns of `x`"
-    if backend_of(order).is_lazy(order):
+    if be.is_lazy(order):
+        order = be.asarray(order)
         if order.shape != (p,) or not xp.isdtype(order.dtype, "integral"):
             raise ValueError(f"{wanted}; got {order.dtype} of shape {order.shape}.")
         bad = xp.any(xp.sort(order) != be.arange(p))

@@ -4,18 +4,19 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from .._backend import backend_of
 from .arrays import Received
 
 
 def _as_list(value: Any, name: str, wanted: str) -> list[Any]:
-    be = backend_of(value)
-    if be.is_lazy(value):
-        raise TypeError(f"`{name}` sets the shape of the result, so it cannot be traced.")
+    items = value if isinstance(value, list | tuple) else [value]
+    if any(backend_of(item).is_lazy(item) for item in items):
+        raise TypeError(
+            f"`{name}` sets the shape of the result, so it cannot be traced. "
+            "Close over it, or make it a static argument."
+        )
     if hasattr(value, "shape"):
-        value = be.to_numpy(value).tolist()
+        value = backend_of(value).to_numpy(value).tolist()
     if isinstance(value, str | set | frozenset) or not isinstance(value, Iterable):
         raise TypeError(f"`{name}` must be a list of {wanted}; got {value!r}.")
     return list(value)
@@ -26,11 +27,13 @@ def read_columns(value: Any, name: str, x: Received) -> list[int]:
     p, positions = x.shape[-1], []
     names = {column: at for at, column in enumerate(x.columns or ())}
     for item in _as_list(value, name, "columns"):
+        if getattr(item, "shape", None) == ():
+            item = backend_of(item).to_numpy(item).item()
         if isinstance(item, numbers.Integral) and not isinstance(item, bool):
             if not -p <= int(item) < p:
                 raise ValueError(f"`{name}` holds {item}, but `x` has only columns 0 to {p - 1}.")
             positions.append(int(item) % p)
-        elif not isinstance(item, bool | np.bool_ | list) and item in names:
+        elif not isinstance(item, bool | list) and item in names:
             positions.append(names[item])
         else:
             known = f", or the names {list(names)}" if names else ""

@@ -7,8 +7,9 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, staged
 from .._core.basis import basis
+from .._core.covariance import cholesky
 from .._core.grouping import group_sums
-from .._core.moments import mean_of, or_ones, total_weight, weigh
+from .._core.moments import gram_of, mean_of, or_ones, total_weight, weigh
 from .._core.spans import independent_columns
 from .._inputs.arrays import as_float, receive
 from .._inputs.checks import (
@@ -268,17 +269,31 @@ def _log_kummer(a: Array, b: Array, x: Array) -> Array:
 def _log_dispersion(
     be: Backend, z: Array, rank: Array, variances: Array, weights: Array | None
 ) -> Array:
-    """``-(p/2) log mean(u) - ((n - 1)/2) log det G``, for precisions u of geometric mean 1.
+    """``-(p/2) (log mean(u) - sum(log u)) - ((n - 1)/2) log det G``, for the rows' precisions u.
 
     G holds the sums of squares and products of z about its mean, both weighted by u.
     """
     xp = be.xp
     count = total_weight(be, z, weights)
     logs = xp.log(variances)
-    precisions = weigh(xp.exp(mean_of(be, lambda x: x, logs, weights, count) - logs), weights)
+    logs = be.constant(mean_of(be, lambda x: x, logs, weights, count)) - logs
+    precisions = weigh(xp.exp(logs), weights)
     total = total_weight(be, z, precisions)
-    y = z - be.constant(mean_of(be, lambda x: x, z, precisions, total))
+    centre = mean_of(be, lambda x: x, z, precisions, total)
+    y = z - centre
     y = y - mean_of(be, lambda x: x, y, precisions, total)
     live = xp.any(z != 0, axis=1, keepdims=True)
     log_det = independent_columns(be, y, live, precisions).log_det
-    return -(rank * xp.log(total / count)[:, 0, 0] + (count[:, 0, 0] - 1) * log_det) / 2
+
+    # For large n, G is near the identity, and n multiplies its rounding. So work from G - I.
+    excess = (
+        gram_of(be, lambda x: x, z, weigh(xp.expm1(logs), weights)) - total * centre.mT * centre
+    )
+    near = xp.sum(excess * excess, axis=(1, 2)) < 0.25
+    excess = xp.where(near[:, None, None], excess, 0.0)
+    upper, _ = cholesky(be, be.eye(z.shape[2], z.dtype) + excess)
+    pivots = xp.linalg.diagonal(excess) - be.squares(xp.triu(upper, k=1), -2)
+    log_det = xp.where(near, xp.sum(xp.log1p(pivots), axis=-1), log_det)
+
+    scale = xp.log(total / count) - total_weight(be, z, weigh(logs, weights))
+    return -(rank * scale[:, 0, 0] + (count[:, 0, 0] - 1) * log_det) / 2
