@@ -6,6 +6,8 @@ from functools import cache
 import numpy as np
 import pytest
 
+from .geometry import uncompiled_and
+
 TABLE_2_1 = np.array([[-2.0, 1], [-3, -1], [1, 1], [2, -1], [3, 2]])
 TABLE_2_1_W = np.array(
     [
@@ -14,14 +16,13 @@ TABLE_2_1_W = np.array(
     ]
 ).T
 
-PLAIN = ("numpy", "strict", "torch", "cupy", "standin")
 # JAX compiles each function anew for each precision, so it gets one eager and one traced.
-every_library = pytest.mark.only(*PLAIN, "jax-float64", "jit-float32")
-without_jax = pytest.mark.only(*PLAIN)
+every_library = uncompiled_and("jax-float64", "jit-float32")
 traced = pytest.mark.only("jit-float64")
 
 
 def normal(*shape, seed=0):
+    """Unlike the geometry's, draws of different shapes are independent."""
     return np.random.default_rng([seed, *shape]).standard_normal(shape)
 
 

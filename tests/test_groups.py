@@ -8,8 +8,8 @@ import pytest
 
 import xcanon as xc
 
+from .geometry import uncompiled, uncompiled_and
 from .obenchain import (
-    PLAIN,
     TABLE_2_1,
     arrays_of,
     assert_near,
@@ -20,7 +20,6 @@ from .obenchain import (
     projection,
     squared_distances,
     traced,
-    without_jax,
 )
 
 scatter, group_distances = arrays_of(xc.scatter), arrays_of(xc.group_distances)
@@ -117,7 +116,7 @@ def test_3_16_the_mean_distance_depends_only_on_the_rank():
     assert_near(found.mean_squared[:, 0, 0], 2 * np.array([1, 2, 3]) / 10, 1e-13)
 
 
-@pytest.mark.only(*PLAIN, "jit-float32")
+@uncompiled_and("jit-float32")
 @pytest.mark.parametrize(("function", "definition"), PAIRS[1:])
 def test_many_groups_that_differ_between_data_sets(xp, function, definition):
     x = normal(2, 90, 2)
@@ -138,7 +137,7 @@ def test_a_group_with_no_rows_spoils_no_other(c):
     assert_near(apart.mean_squared[1:3, 1:3], distances_by_definition(x, codes)[0], 1e-12)
 
 
-@without_jax
+@uncompiled
 def test_offsets_cost_no_digits_in_any_group(xp):
     x, codes = np.round(normal(3000, 2) * 16), np.arange(3000) // 1000
     far = x + (2.0**50 if xp.double else 2.0**22) * np.array([1, 0, -1])[codes, None]
@@ -161,7 +160,7 @@ def test_extreme_units_and_integers():
     assert_near(scatter(small, CODES), scatter_by_definition(small * 1.0, CODES), 1e-10)
 
 
-@without_jax
+@uncompiled
 @pytest.mark.parametrize(("function", "definition"), PAIRS)
 def test_weights_and_missing_rows(xp, function, definition):
     x, counts = normal(10, 2), np.array([2, 0, 1, 3, 1, 1, 2, 1, 1, 4])

@@ -5,6 +5,7 @@ import pytest
 
 import xcanon as xc
 
+from .geometry import uncompiled
 from .obenchain import (
     TABLE_2_1,
     TABLE_2_1_W,
@@ -18,7 +19,6 @@ from .obenchain import (
     projection,
     squared_distances,
     traced,
-    without_jax,
 )
 
 affine_map = arrays_of(xc.affine_map)
@@ -67,7 +67,7 @@ def test_maps_compose_and_invert_as_the_errata_say():
     assert_near(affine_map(x, y @ MAP - 1)[:2], (MAP.T @ MAP, MAP.T @ OFFSET - 1), 1e-12)
 
 
-@without_jax
+@uncompiled
 @pytest.mark.parametrize(("n", "rank", "p"), [(20, 2, 3), (20, 2, 6), (4, 3, 7), (5, 2, 9)])
 def test_affine_map_on_random_pairs_of_low_rank(xp, n, rank, p):
     latent = normal(60, n, rank)
@@ -78,7 +78,7 @@ def test_affine_map_on_random_pairs_of_low_rank(xp, n, rank, p):
     assert residual.max() < xp.floor and not unique.any()
 
 
-@without_jax
+@uncompiled
 @pytest.mark.parametrize("q", [1, 3, 4])
 def test_affine_map_is_least_squares(xp, q):
     source, target = of_every_rank(), normal(2, 1, 9, q) * np.arange(1, q + 1)
@@ -112,7 +112,7 @@ def test_affine_map_with_extreme_units_offsets_and_integers():
     )
 
 
-@without_jax
+@uncompiled
 def test_affine_map_with_weights_and_missing_rows(xp):
     x, y, counts = normal(9, 2), normal(9, 3), np.array([2, 0, 1, 3, 0, 1, 2, 1, 1])
     source, target = x.copy(), np.stack([y, y])
@@ -145,7 +145,7 @@ def test_equivalent_tells_the_orbits_apart(xp):
     assert not xp(xc.equivalent, x, y).any()
 
 
-@without_jax
+@uncompiled
 def test_equivalent_allows_for_rounding_and_no_more(xp):
     x, maps = normal(300, 20, 3), normal(300, 3, 3)
     offset = 1e9 if xp.double else 100
@@ -179,6 +179,8 @@ def test_equivalent_options():
         xc.equivalent(x, y[1:])
     with pytest.raises(ValueError, match=r"`source` has \(2,\), `target` has \(3,\)"):
         xc.affine_map(normal(2, 5, 2), normal(3, 5, 2))
+    with pytest.raises(MemoryError, match="The broadcast `x`"):
+        xc.equivalent(np.ones((10**6, 1, 4, 1)), np.ones((10**6, 4, 1)))
     with pytest.warns(xc.SaturatedWarning):
         assert xc.equivalent(x[:4], x[4:8])
 
@@ -191,7 +193,7 @@ def test_corollary_4_3_the_distances_give_back_the_form(xp):
     assert_near(found, [TABLE_2_1_W, *map(form, x[1:])], 2 * xp.floor)
 
 
-@without_jax
+@uncompiled
 def test_tied_and_ill_conditioned_data_come_back_from_their_distances(xp):
     x = 1.0 * (normal(150, 16, 3) > 0)
     x = x[np.linalg.matrix_rank(centred(x)) == 3]

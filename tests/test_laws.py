@@ -10,6 +10,7 @@ from scipy import integrate, special, stats
 import xcanon as xc
 from xcanon import laws
 
+from .geometry import uncompiled
 from .obenchain import (
     TABLE_2_1_W,
     assert_near,
@@ -21,7 +22,6 @@ from .obenchain import (
     projection,
     squared_distances,
     traced,
-    without_jax,
 )
 
 EDGE = (2 / 3) ** 0.5
@@ -256,7 +256,7 @@ def test_log_ratios_stay_finite_and_right_for_large_n(n):
     assert_relative(found, [log_dispersion(x, variances)] * 2, 1e-10)
 
 
-@without_jax
+@uncompiled
 def test_n_does_not_multiply_the_rounding_of_the_dispersion_ratio(xp):
     x = xp.stored(normal(100_000, 3))
     variances = xp.stored(3 * np.exp(normal(100_000) * [[0], [0.01]]))

@@ -7,8 +7,8 @@ import pytest
 
 import xcanon as xc
 
+from .geometry import uncompiled, uncompiled_and
 from .obenchain import (
-    PLAIN,
     arrays_of,
     assert_near,
     centred,
@@ -17,7 +17,6 @@ from .obenchain import (
     normal,
     projection,
     traced,
-    without_jax,
 )
 
 match = arrays_of(xc.match)
@@ -61,7 +60,7 @@ def test_match_ranks_templates_by_the_residual(xp):
     assert_best(found, all_scores(queries, templates, "residual"), xp.floor)
 
 
-@without_jax
+@uncompiled
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("top", [2, 15])
 def test_scores_follow_their_definitions_at_any_rank(xp, metric, top):
@@ -72,7 +71,7 @@ def test_scores_follow_their_definitions_at_any_rank(xp, metric, top):
         assert_best(found, all_scores(queries, theirs, metric), xp.floor)
 
 
-@without_jax
+@uncompiled
 @pytest.mark.parametrize("weights", [None, np.arange(9) > 0])
 def test_an_exact_match_beats_templates_that_are_all_but_equal(xp, weights):
     templates = normal(9, 2) + normal(40, 9, 2) * (1e-10 if xp.double else 1e-4)
@@ -104,7 +103,7 @@ def hidden_landmarks(p=2):
     return queries, templates, counts
 
 
-@pytest.mark.only(*PLAIN, "jit-float32")
+@uncompiled_and("jit-float32")
 def test_hidden_landmarks_may_hold_anything(xp):
     queries, templates, counts = hidden_landmarks()
     spoilt = np.where(counts[..., None] > 0, queries, [np.nan, 1e30])
@@ -113,7 +112,7 @@ def test_hidden_landmarks_may_hold_anything(xp):
     assert_best(found, all_scores(queries, templates, "residual", counts), xp.floor)
 
 
-@pytest.mark.only("numpy", "cupy")
+@uncompiled
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("p", [2, 3])
 def test_weights_are_frequencies_in_the_search_too(xp, metric, p):
@@ -125,7 +124,7 @@ def test_weights_are_frequencies_in_the_search_too(xp, metric, p):
         assert_best(found, scores, xp.floor)
 
 
-@without_jax
+@uncompiled
 def test_units_and_offsets_change_nothing(xp):
     queries, templates = np.round(normal(6, 9, 2) * 16), library()[1]
     unit = 2.0 ** (660 if xp.double else 100)
@@ -133,7 +132,7 @@ def test_units_and_offsets_change_nothing(xp):
     assert_best(xp(match, *moved, top=3), all_scores(queries, templates, "residual"), xp.floor)
 
 
-@without_jax
+@uncompiled
 def test_missing_values(xp):
     queries, templates = library()
     scores = all_scores(queries, templates, "residual")

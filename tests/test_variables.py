@@ -9,6 +9,7 @@ import pytest
 
 import xcanon as xc
 
+from .geometry import uncompiled
 from .obenchain import (
     arrays_of,
     assert_near,
@@ -19,7 +20,6 @@ from .obenchain import (
     normal,
     projection,
     traced,
-    without_jax,
 )
 
 stepwise, contributions = arrays_of(xc.stepwise), arrays_of(xc.contributions)
@@ -86,7 +86,7 @@ def test_section_5_the_bound_on_an_axis_is_attained():
     assert np.abs(xc.contributions(normal(500, 4, 2)).axes).max() <= (3 / 4) ** 0.5
 
 
-@without_jax
+@uncompiled
 @pytest.mark.parametrize("function", [stepwise, contributions])
 def test_units_and_offsets_change_nothing(xp, function):
     x = tables()
@@ -94,7 +94,7 @@ def test_units_and_offsets_change_nothing(xp, function):
     assert_near(xp(function, (x + 4096) * units), function(x), xp.floor)
 
 
-@without_jax
+@uncompiled
 @pytest.mark.parametrize("offset", [0, 30, 1e3])
 def test_a_rounded_relation_is_found_and_the_other_variables_are_kept(xp, offset):
     z = normal(200, 50, 4) + offset
@@ -139,7 +139,7 @@ def test_section_6_block_form_puts_the_forms_side_by_side(xp):
 
 def test_a_block_has_the_width_of_its_form():
     with pytest.warns(xc.SaturatedWarning):
-        w = xc.block_form(normal(4, 7), [range(6), [-1]])
+        w = xc.block_form(normal(4, 7), [np.arange(7) < 6, [-1]])
     assert_near(w, np.c_[xc.helmert(4), form(normal(4, 7)[:, 6:])], 1e-12)
     assert xc.block_form(normal(1, 2), [[0], [1]]).shape == (1, 0)
 
@@ -151,7 +151,7 @@ def only_axes(function):
 BY_ROW = [only_axes(xc.stepwise), only_axes(xc.contributions), two_blocks]
 
 
-@without_jax
+@uncompiled
 @pytest.mark.parametrize("function", BY_ROW)
 def test_weights_and_missing_rows(xp, function):
     x, counts = normal(9, 4), np.array([2, 0, 1, 3, 1, 1, 2, 1, 1])
@@ -205,7 +205,7 @@ def test_tables_are_addressed_by_name():
         (xc.block_form, [[0], []], ValueError, r"`column_sets\[1\]` is empty"),
         (xc.block_form, [], ValueError, "`column_sets` is empty"),
         (xc.block_form, [0, 1], TypeError, r"`column_sets\[0\]` must be a list of columns"),
-        (xc.block_form, [np.array([True, False, True])], ValueError, "True, which is no column"),
+        (xc.block_form, [np.array([True, False])], ValueError, "True, which is no column"),
     ],
 )
 def test_bad_columns_are_named(function, columns, error, message):

@@ -122,7 +122,7 @@ def block_form(
     x, weights, rtol, nan_policy
         As for `canonical_form`. Columns in no set are ignored, whatever they hold.
     column_sets : list of lists
-        Columns by position or by a table's names. No column may be listed twice.
+        Each holds positions or a table's names, or is a mask. No column may be listed twice.
 
     Returns
     -------

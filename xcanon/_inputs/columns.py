@@ -1,4 +1,4 @@
-"""Lists of columns: by position, or for a table by name."""
+"""Lists of columns: by position, by a mask, or for a table by name."""
 
 import numbers
 from collections.abc import Iterable
@@ -23,10 +23,12 @@ def _as_list(value: Any, name: str, wanted: str) -> list[Any]:
 
 
 def read_columns(value: Any, name: str, x: Received) -> list[int]:
-    """The positions of the listed columns of `x`. An integer is a position, never a name."""
-    p, positions = x.shape[-1], []
+    """The positions of the columns in a list or a mask. An integer is a position, never a name."""
+    p, positions, items = x.shape[-1], [], _as_list(value, name, "columns")
+    if len(items) == p and all(isinstance(item, bool) for item in items):
+        return [at for at, wanted in enumerate(items) if wanted]
     names = {column: at for at, column in enumerate(x.columns or ())}
-    for item in _as_list(value, name, "columns"):
+    for item in items:
         if getattr(item, "shape", None) == ():
             item = backend_of(item).to_numpy(item).item()
         if isinstance(item, numbers.Integral) and not isinstance(item, bool):

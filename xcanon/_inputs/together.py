@@ -6,7 +6,15 @@ from typing import Any
 from .._backend import Array, Backend, DType, Tree, common_backend, tree_map
 from .._core.parts import split
 from .arrays import Received, receive, working_type
-from .checks import Index, broadcast_batches, check_rows, either, flatten_batch, tolerance_for
+from .checks import (
+    Index,
+    broadcast_batches,
+    check_memory,
+    check_rows,
+    either,
+    flatten_batch,
+    tolerance_for,
+)
 from .data import DataSets, read_data
 from .labels import Groups, read_groups
 
@@ -15,6 +23,10 @@ def spread_to(data: DataSets, batch: Index) -> DataSets:
     """The data sets themselves, and not only their marks, repeated over a larger batch."""
     if batch == data.batch:
         return data
+    shape = (*batch, *data.x.shape[1:])
+    check_memory(
+        data.be, data.x, shape, f"The broadcast `{data.name}`", "Pass a part of the batch."
+    )
 
     def spread(array: Array) -> Array:
         return flatten_batch(data.be, data.unflatten(array), batch, 2)
