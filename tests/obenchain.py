@@ -1,10 +1,13 @@
 """The paper's quantities by their definitions, and what the tests of sections 2 to 6 share."""
 
+import tracemalloc
 from dataclasses import fields
 from functools import cache
 
 import numpy as np
 import pytest
+
+from xcanon._backend import HOST
 
 from .geometry import uncompiled_and
 
@@ -63,6 +66,17 @@ def arrays_of(function):
         return tuple(getattr(record, item.name) for item in fields(record) if not item.metadata)
 
     return call
+
+
+def with_peak_bytes(call):
+    """A call's result and the most memory it held, without the kernels, whose compiler counts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(HOST, "has_numba", False)
+        tracemalloc.start()
+        try:
+            return call(), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
 
 
 def assert_near(actual, expected, tolerance):

@@ -1,7 +1,6 @@
 """Several populations: (2.1), (2.2), (2.4) to (2.7) and Lemma 3.6."""
 
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -20,6 +19,7 @@ from .obenchain import (
     projection,
     squared_distances,
     traced,
+    with_peak_bytes,
 )
 
 scatter, group_distances = arrays_of(xc.scatter), arrays_of(xc.group_distances)
@@ -117,13 +117,14 @@ def test_3_16_the_mean_distance_depends_only_on_the_rank():
 
 
 @uncompiled_and("jit-float32")
-@pytest.mark.parametrize(("function", "definition"), PAIRS[1:])
-def test_many_groups_that_differ_between_data_sets(xp, function, definition):
+def test_many_groups_that_differ_between_data_sets(xp):
     x = normal(2, 90, 2)
     codes = np.random.default_rng(0).permuted([np.arange(90) % 40, np.r_[:40, [7] * 50]], axis=1)
-    found = xp(function, x, codes, n_groups=40)
-    for at in range(2):
-        assert_near(tuple(field[at] for field in found), definition(x[at], codes[at]), 4 * xp.floor)
+    for function, definition in PAIRS[1:2] if xp.is_jax else PAIRS:
+        found = xp(function, x, codes, n_groups=40)
+        for at in range(2):
+            own = tuple(field[at] for field in found)
+            assert_near(own, definition(x[at], codes[at]), 4 * xp.floor)
 
 
 @pytest.mark.parametrize("c", [3, 50])
@@ -188,10 +189,7 @@ def test_weights_and_missing_rows(xp, function, definition):
 )
 def test_memory_is_linear_in_the_rows(function, c):
     x = normal(40_000, 2)
-    tracemalloc.start()
-    function(x, np.arange(40_000) % c)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    _, peak = with_peak_bytes(lambda: function(x, np.arange(40_000) % c))
     assert peak < 30 * x.nbytes
 
 

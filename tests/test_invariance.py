@@ -264,6 +264,7 @@ def test_under_a_trace_any_other_matrix_gives_nan(xp):
     assert_near(found, [TABLE_2_1_W, *[TABLE_2_1_W * np.nan] * 3], xp.floor)
 
 
+@every_library
 def test_helmert_is_the_form_of_lemma_3_5(xp):
     assert_near(xp(xc.helmert, 6, like=np.zeros(1)), form(normal(6, 8)), xp.floor)
 

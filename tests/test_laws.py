@@ -160,19 +160,30 @@ def test_a_key_gives_jax_forms(xp):
 
 def test_theorem_4_1_the_form_is_uniform_and_independent_of_the_moments():
     n, p = 7, 3
-    x = normal(8000, n, p) @ normal(p, p) * [1, 10, 100] + [5, -2, 0]
+    mixing = normal(p, p) * [1, 10, 100]
+    x = normal(8000, n, p) @ mixing + [5, -2, 0]
     w, drawn = xc.canonical_form(x), laws.sample_forms(n, p, size=8000, rng=1)
     for sample in (w, drawn):
         for k in range(p):  # the pivots of the uniform law are roots of Beta variables
             pivots = sample[:, n - 1 - k, k] ** 2 * (n - k) / (n - k - 1)
             assert stats.kstest(pivots, stats.beta((p - k) / 2, (n - 1 - p) / 2).cdf).pvalue > 1e-3
-    total = centred(x).mT @ centred(x)
+    moments = xc.scatter(x, [0] * n)
+    mean, total, variance = moments.means[:, 0, 0], moments.total, mixing[:, 0] @ mixing[:, 0]
+    assert stats.kstest(mean, stats.norm(5, (variance / n) ** 0.5).cdf).pvalue > 1e-3  # (4.10)
+    assert stats.kstest(total[:, 0, 0] / variance, stats.chi2(n - 1).cdf).pvalue > 1e-3  # (4.11)
     rotation = w.mT @ centred(x) @ np.linalg.inv(np.linalg.cholesky(total)).mT
     assert stats.kstest(rotation[:, 1, 2], stats.uniform(-1, 2).cdf).pvalue > 1e-3  # (4.13)
-    parts = [x[:, :, 0].mean(axis=1), total[:, 0, 1], w[:, 0, 0], rotation[:, 0, 0]]
+    parts = [mean, total[:, 0, 1], w[:, 0, 0], rotation[:, 0, 0]]
     for power in (1, 2):  # (4.9)
         correlations = stats.spearmanr(np.transpose(parts) ** power).statistic
         assert_near(correlations, np.eye(4), 4 / 8000**0.5)
+
+
+def test_the_beta_law_of_a_coordinate_holds_for_unoriented_axes():
+    x, law = normal(8000, 7, 3), laws.centered_leverage(7, 1)
+    assert stats.kstest(xc.stepwise(x).axes[:, -1, 2] ** 2, law.cdf).pvalue > 1e-3
+    assert stats.kstest(xc.canonical_form(x[..., :1])[:, 2, 0] ** 2, law.cdf).pvalue > 1e-3
+    assert stats.kstest(xc.canonical_form(x)[:, -1, 0] ** 2, law.cdf).pvalue < 1e-9
 
 
 def test_corollary_4_2_turning_the_rows_leaves_the_law_alone():

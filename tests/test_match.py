@@ -1,7 +1,5 @@
 """Recognising shapes under unknown affine maps."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
@@ -17,6 +15,7 @@ from .obenchain import (
     normal,
     projection,
     traced,
+    with_peak_bytes,
 )
 
 match = arrays_of(xc.match)
@@ -175,10 +174,7 @@ def test_leading_axes_broadcast(weights):
 def test_memory_does_not_grow_with_queries_times_templates(weights):
     templates = normal(4000, 12, 2)
     queries = templates[:3001] @ [[1, 2], [0, -1]]
-    tracemalloc.start()
-    found = xc.match(queries, templates, weights=weights)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    found, peak = with_peak_bytes(lambda: xc.match(queries, templates, weights=weights))
     assert found.indices[:, 0].tolist() == list(range(3001))
     assert peak < 3001 * 4000 * 8 / 4
 

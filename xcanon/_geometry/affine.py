@@ -126,7 +126,7 @@ def equivalent(
             rows, frame = be.constant((data.x, _frame(data)))
             data.settle(frame.rank, saturation=data is first)
             sides.append(_side(be, rows, frame, tolerance=data.tolerance, rtol=_rtol(data, rtol)))
-        same = _same_span(be, *sides, be.constant(first.weights))
+        same = _same_span(be, sides[0], sides[1], be.constant(first.weights))
         return first.unflatten(mark(be, same, first.invalid, False))
 
 

@@ -12,7 +12,7 @@ from .._core.moments import gram_of, or_ones, weigh
 from .._core.parts import total
 from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, check_memory
-from .._inputs.data import read_data
+from .._inputs.data import DataSets, read_data
 from .._inputs.labels import Groups
 from .._inputs.rows import mark
 from .._inputs.together import read_grouped
@@ -132,8 +132,7 @@ def scatter(
     check_memory(be, data.x, (*data.batch, c + 3, p, p), "The sums of products", remedy)
     with be.context():
         fields = _scatter(be, data.x, data.weights, labels.codes, data.origin, c=c)
-        shaped = [data.unflatten(mark(be, field, data.invalid)) for field in fields]
-    return Scatter(*shaped, classes=_classes(labels))
+        return Scatter(*_marked(data, labels, fields))
 
 
 def group_distances(
@@ -163,13 +162,14 @@ def group_distances(
     check_memory(be, data.x, (*data.batch, c, c), "The mean distances", "Use fewer groups.")
     with be.context():
         fields = _group_distances(be, own_basis(data, "any").z, data.weights, labels.codes, c=c)
-        shaped = [data.unflatten(mark(be, field, data.invalid)) for field in fields]
-    return GroupDistances(*shaped, classes=_classes(labels))
+        return GroupDistances(*_marked(data, labels, fields))
 
 
-def _classes(labels: Groups) -> tuple[Hashable, ...]:
+def _marked(data: DataSets, labels: Groups, arrays: Tree) -> list[Any]:
+    """A record's fields: its arrays, marked and shaped, and then the classes."""
     # NumPy would turn the finest dates and times into integers.
-    return tuple(labels.classes if labels.classes.dtype.kind in "mM" else labels.classes.tolist())
+    classes = labels.classes if labels.classes.dtype.kind in "mM" else labels.classes.tolist()
+    return [*(data.unflatten(mark(data.be, one, data.invalid)) for one in arrays), tuple(classes)]
 
 
 @staged
