@@ -8,10 +8,10 @@ import numpy as np
 
 from xcanon._backend import HOST
 
-from . import core
+from . import core, populations, shapes
 from .harness import median_seconds, ms, peak_bytes, run, table_row
 
-SUBJECTS = [core]
+SUBJECTS = [core, populations, shapes]
 HEADINGS = ["Workload", "ms", "Fastest peer", "ms", "Ratio", "Target", "Without `fast`"]
 HEADINGS += ["Copies", "Peak MB", "Result MB", "First call, ms"]
 
