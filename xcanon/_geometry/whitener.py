@@ -255,8 +255,8 @@ def _spread(be: Backend, metric: Metric) -> Array:
 def _leverage(call: _Call) -> tuple[Array, Array]:
     be = call.be
     leverage = be.squares(coordinates(be, call.rows, call.metric))
-    arrays = be.constant((call.rows, call.metric.frame, leverage))
-    return leverage, leaves_span(be, *arrays, call.rounding())
+    arrays = be.constant((call.rows, call.metric.frame, leverage, call.rounding()))
+    return leverage, leaves_span(be, *arrays)
 
 
 def _uncentred(call: _Call, y: Array) -> Array:
