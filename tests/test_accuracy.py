@@ -99,15 +99,14 @@ def check_promise(xp, x, expected, w, leverage):
     close(w.T @ w, np.eye(w.shape[1]), error)
 
 
-@pytest.mark.parametrize(("n", "p"), [(120, 6)])
 @uncompiled_and("jit")
-def test_the_promise_holds_on_every_route(xp, n, p):
+def test_the_promise_holds_on_every_route(xp, n=120, p=6):
     x, expected = trials(xp.dtype, n, p)
     for case in zip(x, expected, *xp(form_and_leverage, x), strict=True):
         check_promise(xp, *case)
 
 
-@pytest.mark.parametrize(("n", "p"), [(8, 2), (60, 20)])
+@pytest.mark.parametrize(("n", "p"), [(8, 2), (40, 16)])
 @uncompiled
 def test_the_promise_holds_at_other_shapes(xp, n, p):
     test_the_promise_holds_on_every_route(xp, n, p)

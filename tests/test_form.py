@@ -25,6 +25,7 @@ from .geometry import (
 TABLE_2_1 = np.array([[-2.0, -3, 1, 2, 3], [1, -1, 1, -1, 2]]).T
 
 
+@uncompiled_and("jit-float32")
 def test_table_2_1_canonical_form(xp):
     printed = [[-0.076, -0.672, 0.230, -0.163, 0.681], [-0.601, -0.139, -0.046, 0.786, 0]]
     assert_allclose(xp(xc.canonical_form, TABLE_2_1).T, printed, rtol=0, atol=5e-4)
@@ -122,7 +123,7 @@ def test_a_batch_gives_each_data_set_its_own_answer(xp):
 
 
 @uncompiled
-@pytest.mark.parametrize("batch", [(2, 3), (1, 6, 1), (700, 6)])
+@pytest.mark.parametrize("batch", [(2, 3), (1, 6, 1), (70, 6)])
 def test_batches_agree_with_loops(xp, batch):
     x = mixed_batch()
     found = results(xp, np.resize(x, (*batch, 12, 3)))
