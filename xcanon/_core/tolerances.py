@@ -50,8 +50,8 @@ def limits(be: Backend, x: Array, tolerance: Tolerance) -> Limits:
     # The largest singular value of unit columns is at most sqrt(p); 2 is a margin.
     reach = 2 * x.shape[-1] ** 0.5
     return Limits(
-        # One pass errs by up to 16 eps κ², which must stay under the promised floor.
-        one_pass=(1e-12 if double else 5e-5) / (16 * eps),
+        # One pass errs by up to 24 eps κ², which must stay under the promised floor.
+        one_pass=(1e-12 if double else 5e-5) / (24 * eps),
         drift=16.0,
         floor=tiny / eps**2,
         rtol=tolerance.rtol * reach,
