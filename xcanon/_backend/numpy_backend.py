@@ -83,7 +83,7 @@ class NumpyBackend(Backend):
     def _kernels(self, work: int, p: int = 0) -> Any:
         """The Numba kernels, if they are installed and this job is one for them."""
         # With more variables than this, BLAS's products are the faster.
-        if not self.has_numba or work < _WORTH_A_KERNEL or p > 48:
+        if not self.has_numba or work < _WORTH_A_KERNEL or p > 80:
             return None
         from . import numba
 
