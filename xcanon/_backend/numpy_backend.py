@@ -3,6 +3,8 @@
 import importlib.util
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,10 @@ class NumpyBackend(Backend):
         with borrowed_threads():
             return map_and_join(function, blocks, axis)
 
+    def blockwise(self, x: Array) -> AbstractContextManager[Any]:
+        in_blocks = x.size > max(32 * x.shape[-1] ** 2, 4 * self.block_size)
+        return borrowed_threads() if in_blocks else nullcontext()
+
     def _gather(self, array: Array, chosen: Array) -> Array:
         return array[chosen]
 
@@ -78,7 +84,12 @@ class NumpyBackend(Backend):
         return inverse
 
     def triangle(self, matrix: Array) -> Array:
-        return np.linalg.qr(matrix, mode="r")
+        reduce = partial(np.linalg.qr, mode="r")
+        return (
+            self.map_blocks(reduce, (matrix,), cost=matrix[:1].size)
+            if matrix.ndim > 2
+            else reduce(matrix)
+        )
 
     def _kernels(self, work: int, p: int = 0) -> Any:
         """The Numba kernels, if they are installed and this job is one for them."""

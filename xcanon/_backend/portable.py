@@ -1,7 +1,7 @@
 """The seams between the mathematics and an array library, filled from the Array API alone."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -169,6 +169,10 @@ class Backend:
             return function(*arrays)
         results = [function(*block) for block in blocks]
         return tree_map(lambda *parts: self.xp.concat(parts, axis=axis), *results)
+
+    def blockwise(self, x: Array) -> AbstractContextManager[Any]:
+        """A context for several passes over `x` in blocks, with only small steps between them."""
+        return nullcontext()
 
     def _blocks(self, arrays: Tree, axis: int, cost: int, at_least: int) -> list[Tree]:
         length = leaves(arrays)[0].shape[axis]

@@ -81,7 +81,8 @@ def _in_blocks(
 
     b, n, p = x.shape
     if b < 8 or n > max(SHORT, be.block_size // (2 * p)):  # threads are better shared by rows
-        return portable(x, weights)
+        with be.blockwise(x):
+            return portable(x, weights)
     # A block of data sets passes through many small steps, so it should be a large one.
     return be.map_blocks(portable, (x, weights), cost=n * p // 4 + 100)
 
