@@ -21,6 +21,8 @@ from ._geometry.rebuild import form_from_distances, helmert
 from ._geometry.shapes import Matches, match
 from ._geometry.variables import Contributions, block_form, contributions, stepwise
 from ._geometry.whitener import Whitener, fit
+from ._inference.hotelling import hotelling
+from ._inference.linear import linear_test, manova
 from ._inputs.data import SaturatedWarning
 
 __version__ = "0.1.0"
@@ -50,7 +52,10 @@ __all__ = [
     "form_from_distances",
     "group_distances",
     "helmert",
+    "hotelling",
     "laws",
+    "linear_test",
+    "manova",
     "match",
     "pairwise_mahalanobis",
     "projection",

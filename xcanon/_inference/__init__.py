@@ -1,0 +1,1 @@
+"""Tests and related statistics that depend on the data only through their canonical form."""

@@ -1,0 +1,154 @@
+"""Angles between the spans of two bases: the roots from which every linear test is made.
+
+A basis is ``(b, n, ·)``, with columns that are orthonormal under the weights or zero. The squared
+cosines are the θ of Obenchain's section 3. ``1 - θ`` is never found by subtraction, which would
+leave no digit of a strong effect, but from residuals.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend import Array, Backend, Tree, staged
+from .._core.covariance import cholesky
+from .._core.distances import safe_root
+from .._core.frame import reciprocal
+from .._core.moments import sum_products, triangle_of, weigh
+from .._core.tolerances import ROUNDING, precision
+
+
+def products(be: Backend, left: Array, right: Array, weights: Array | None) -> Array:
+    """``left.mT @ diag(weights) @ right``."""
+    return sum_products(be, lambda a, b, w: [(weigh(a, w), b)], left, right, weights)[0]
+
+
+def column_squares(be: Backend, columns: Array, weights: Array | None) -> Array:
+    """The weighted sum of squares of each column, ``(b, m)``."""
+    ones = be.full((*columns.shape[:2], 1), 1.0, columns.dtype) if weights is None else weights
+    return products(be, ones, columns * columns, None)[:, 0, :]
+
+
+def live_columns(be: Backend, basis: Array, weights: Array | None) -> Array:
+    """Flags ``(b, m)`` for the columns that are not zero."""
+    return column_squares(be, *be.constant((basis, weights))) > 0.5
+
+
+def residual(be: Backend, columns: Array, basis: Array, weights: Array | None) -> Array:
+    """The part of `columns` outside the span. A second pass removes the first one's rounding."""
+    for _ in range(2):
+        columns = columns - basis @ products(be, basis, columns, weights)
+    return columns
+
+
+def vanishes(be: Backend, squared_sine: Array) -> Array:
+    """Flags for the angles that are only rounding: there one span holds a direction of the other."""
+    return squared_sine <= precision(be, squared_sine).eps ** 1.5
+
+
+def odds(be: Backend, squared_cosine: Array, squared_sine: Array) -> Array:
+    """``θ / (1 - θ)``, a root of ``inv(error) @ hypothesis``."""
+    xp, exact = be.xp, vanishes(be, squared_sine)
+    return xp.where(exact, xp.inf, squared_cosine / xp.where(exact, 1.0, squared_sine))
+
+
+def _narrow_first(one: Array, other: Array) -> tuple[Array, Array]:
+    return (one, other) if one.shape[-1] <= other.shape[-1] else (other, one)
+
+
+def _with_dead_rows(be: Backend, narrow: Array, wide: Array, weights: Array | None) -> Tree:
+    """The residual of the narrow basis, and rows that put its zero columns at a right angle."""
+    dead = be.xp.astype(~live_columns(be, narrow, weights), narrow.dtype)
+    return residual(be, narrow, wide, weights), dead[:, None, :] * be.eye(dead.shape[1], dead.dtype)
+
+
+@staged
+def roots(be: Backend, one: Array, other: Array, weights: Array | None) -> Array:
+    """Every ``θ / (1 - θ)``, descending, ``(b, m)`` for the narrower basis. Values only."""
+    xp = be.xp
+    narrow, wide = _narrow_first(one, other)
+    outside, dead = _with_dead_rows(be, narrow, wide, weights)
+    triangle = xp.concat([triangle_of(be, lambda rows: rows, outside, weights), dead], axis=1)
+    sines = xp.flip(be.singular_values(triangle), axis=-1)
+    cosines = be.singular_values(products(be, wide, narrow, weights))
+    return odds(be, cosines * cosines, sines * sines)
+
+
+def root_matrix(be: Backend, one: Array, other: Array, weights: Array | None) -> Tree:
+    """A matrix whose squared singular values are the `roots`, and the sum of their ``log1p``.
+
+    Less accurate, but smooth also where roots repeat.
+    """
+    xp = be.xp
+    narrow, wide = _narrow_first(one, other)
+    outside, dead = _with_dead_rows(be, narrow, wide, weights)
+    error = products(be, outside, outside, weights) + dead
+    # An infinite root has no derivative, and must not spoil that of a covariate which is shared.
+    sound = xp.all(xp.isfinite(be.cholesky(be.constant(error))[1]), axis=(1, 2), keepdims=True)
+    upper, inverse = cholesky(be, xp.where(sound, error, be.eye(error.shape[-1], error.dtype)))
+    log_sum = -2 * xp.sum(xp.log(xp.linalg.diagonal(upper)), axis=-1)
+    return products(be, wide, narrow, weights) @ inverse, log_sum
+
+
+def spectrum(be: Backend, tall: Array) -> tuple[Array, Array]:
+    """Squared singular values and right vectors. A repeated value spoils no other's derivative."""
+    return be.with_rule(_spectrum, _spectrum_tangent, tall)
+
+
+def _spectrum(be: Backend, tall: Array) -> Tree:
+    values, vectors = be.svd(tall)
+    return values * values, vectors
+
+
+def _spectrum_tangent(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tree:
+    xp = be.xp
+    squares, vectors = result
+    change = (arrays[0] @ vectors).mT @ (tangents[0] @ vectors)
+    change = change + change.mT
+    values = xp.sqrt(be.constant(squares))[:, None, :]
+    apart = xp.abs(values - values.mT) > ROUNDING * precision(be, values).eps * values[:, :, :1]
+    gaps = squares[:, None, :] - squares[:, :, None]
+    return xp.linalg.diagonal(change), vectors @ (change * reciprocal(be, gaps, apart))
+
+
+class Axes(NamedTuple):
+    """A singular value decomposition, zero beyond the smaller of the two ranks."""
+
+    left: Array  # (b, a, m)
+    cosines: Array  # (b, m)
+    right: Array  # (b, c, m)
+
+
+def principal_axes(be: Backend, cross: Array, live_rows: Array, live_columns: Array) -> Axes:
+    """Decompose the ``(b, a, c)`` products of two bases, with axes only in their live columns."""
+    xp = be.xp
+    if cross.shape[1] < cross.shape[2]:
+        return Axes(*reversed(principal_axes(be, cross.mT, live_columns, live_rows)))
+    squares, right = spectrum(be, cross)
+    cosines = safe_root(be, squares)
+    count = xp.minimum(*(xp.count_nonzero(live, axis=-1) for live in (live_rows, live_columns)))
+    wanted = be.arange(cross.shape[2]) < count[:, None]
+    found = (wanted & (cosines > 2 * ROUNDING * precision(be, cross).eps))[:, None, :]
+    left = (cross @ right) * reciprocal(be, cosines[:, None, :], found)
+    return Axes(
+        _completed(be, left, found, wanted, live_rows),
+        xp.where(wanted, cosines, 0.0),
+        _completed(be, right, found, wanted, live_columns),
+    )
+
+
+def _completed(be: Backend, axes: Array, found: Array, wanted: Array, live: Array) -> Array:
+    """Orthonormal axes, where a cosine of 0 leaves a free choice among the live directions."""
+    xp, m = be.xp, axes.shape[-1]
+    generic = be.asarray(np.random.default_rng(0).standard_normal(axes.shape[1:]), axes.dtype)
+    axes = xp.where(found, axes, xp.where(live[:, :, None] & wanted[:, None, :], generic, 0.0))
+    unwanted = xp.astype(~wanted, axes.dtype)[:, None, :] * be.eye(m, axes.dtype)
+    return axes @ cholesky(be, axes.mT @ axes + unwanted)[1]
+
+
+def leading_sign(be: Backend, values: Array) -> Array:
+    """For each column of ``(b, ·, m)``, the sign of its first entry that is clearly not 0."""
+    xp = be.xp
+    size = xp.abs(be.constant(values))
+    clear = size > 1e-3 * xp.max(size, axis=1, keepdims=True)
+    first = xp.argmax(xp.astype(clear, xp.int8), axis=1, keepdims=True)
+    return 1 - 2 * xp.astype(xp.take_along_axis(values, first, axis=1) < 0, values.dtype)

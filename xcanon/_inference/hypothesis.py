@@ -1,0 +1,252 @@
+"""What `manova`, `linear_test` and `hotelling` share, from checked data to the result."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend import Array, Backend, Draws, Record, Tree, staged, tree_map
+from .._core.tails import f_log_tail
+from .._inputs.arrays import Received
+from .._inputs.checks import Index, NanPolicy, read_rng, tolerance_for
+from .._inputs.data import DataSets
+from .arguments import backend_for, check_resampling, read_axes, read_beside, warn_saturated
+from .arrangements import Arrangements, repeated_rows
+from .column_sets import ColumnSets, Piece
+from .criteria import Dimensions, Score, degrees_of_freedom, f_ratio
+from .permutations import Panel, Shape, resample
+from .rescoring import Kernel, Table
+
+
+class LinearTest(Record):
+    """The outcome of `manova`, `linear_test` or `hotelling`.
+
+    Each field has the shape of the batch, with a last axis for the `column_sets` if there are
+    any. A data set that cannot be tested has NaN in all but `rank` and `count`.
+
+    Attributes
+    ----------
+    statistic : array
+        The criterion that `test` names, or Hotelling's T².
+    f, df1, df2 : array
+        Its F statistic and degrees of freedom. The law is exact for normal errors if the rank or
+        the hypothesis has one dimension. Otherwise it is an approximation, or Roy's upper bound.
+    pvalue, log_pvalue : array
+        From that law. The natural logarithm stays accurate where `pvalue` underflows.
+    rank : array
+        Dimensions of the responses that are left after the covariates; -1 for invalid input.
+    count : array
+        The number of rows used, or the sum of their weights.
+    permutation_pvalue : array or None
+        With `n_resamples`, the share of resamples whose statistic is at least as extreme.
+    fwer_pvalue : array or None
+        With `n_resamples` and a family, the share in which any member has as small a p-value.
+    """
+
+    statistic: Array
+    f: Array
+    df1: Array
+    df2: Array
+    pvalue: Array
+    log_pvalue: Array
+    rank: Array
+    count: Array
+    permutation_pvalue: Array | None
+    fwer_pvalue: Array | None
+
+
+@dataclass
+class Options:
+    """The keywords that every linear test takes."""
+
+    column_sets: Any
+    n_resamples: int
+    family_axis: Any
+    rng: Any
+    progress: bool | None
+    weights: Any
+    rtol: float | None
+    nan_policy: NanPolicy
+
+
+class Fit(NamedTuple):
+    """A piece of the data after its observed test. The bases are there only for resampling."""
+
+    score: Score
+    size: Dimensions
+    z: Array | None  # (b, n, k)
+    blur: Array | None  # (b,)
+    design: Array | None = None  # (b, n, q), or (1, n, q); None for sign flips
+
+
+@dataclass
+class Model:
+    """A hypothesis, apart from the responses."""
+
+    fit: Callable[[Piece], Fit]
+    arrange: Callable[[Array, Callable[[], Draws]], Arrangements]  # of these rows
+    test: str  # or "t2"
+    nuisance: int = 0
+    shared: bool = True  # whether all data sets have one design, but for the rows they lack
+
+    @property
+    def criterion(self) -> str:
+        return "hotelling_lawley" if self.test == "t2" else self.test
+
+
+def run_test(
+    x: Received,
+    others: dict[str, Any],
+    batches: dict[str, Index],
+    options: Options,
+    build: Callable[[DataSets], Model],
+) -> LinearTest:
+    """Read `x` beside `others`, whose leading axes are `batches`, and test the model on it."""
+    options.n_resamples = check_resampling(options.n_resamples, options.progress)
+    be = backend_for({"x": x, **others}, options.weights)
+    with be.context():
+        sets = None if options.column_sets is None else ColumnSets(be, options.column_sets, x)
+        data = read_beside(
+            x if sets is None else sets.filled(),
+            others,
+            batches,
+            weights=options.weights,
+            rtol=options.rtol,
+            nan_policy=options.nan_policy,
+        )
+        data.tolerance = tolerance_for(be, data.x.dtype, options.rtol, x)
+        family = None if options.family_axis is None else read_axes(options.family_axis, data.batch)
+        if sets is not None:
+            family = (*(family or ()), len(data.batch))
+        model = build(data)
+        plan = _plan(data, model, options) if options.n_resamples else None
+
+        pieces, fields, panels, shapes, saturated = [], [], [], [], []
+        for piece in [Piece(data)] if sets is None else sets.pieces(data):
+            fit, own = model.fit(piece), piece.data
+            found, testable, spent = _summarise(
+                be, fit.score, fit.size, own.count[:, 0, 0], own.invalid, test=model.test
+            )
+            pieces.append(own.batch)
+            fields.append(found)
+            saturated.append(spent)
+            if plan is not None:
+                panels.append(_panel(own, fit, testable, plan, shared=model.shared))
+                shapes.append(Shape(_kernel(panels[-1], model, plan), own.batch, family))
+        warn_saturated(be, be.xp.concat(saturated))
+
+        resampled: list[Tree] = [(None, None)] * len(pieces)
+        if plan is not None:
+            resampled = resample(be, panels, shapes, plan.arrangements, options.progress)
+        results = [
+            tree_map(lambda array, batch=batch: be.xp.reshape(array, batch), (*found, *more))
+            for batch, found, more in zip(pieces, fields, resampled, strict=True)
+        ]
+        return LinearTest(*(results[0] if sets is None else tree_map(sets.join, *results)))
+
+
+@staged
+def _summarise(
+    be: Backend, score: Score, size: Dimensions, count: Array, invalid: Array | None, *, test: str
+) -> Tree:
+    """The parametric fields; flags for the data sets that can be tested, and for the saturated."""
+    xp = be.xp
+    criterion = "hotelling_lawley" if test == "t2" else test
+    valid = xp.ones_like(count, dtype=xp.bool) if invalid is None else ~invalid
+    df1, df2 = degrees_of_freedom(be, criterion, size)
+    posed = valid & (size.hypothesis > 0)
+    saturated = posed & ((size.error < size.rank) | (size.error <= 0) | ((df1 > 0) & (df2 <= 0)))
+    testable = posed & (size.rank > 0) & ~saturated
+    f = f_ratio(be, criterion, score, size)
+    log_p = f_log_tail(be, f, df1, df2)
+    statistic = score.value
+    if test in ("wilks", "t2"):
+        statistic = xp.exp(-statistic) if test == "wilks" else size.error * statistic
+    fields = [statistic, f, df1, df2, xp.exp(log_p), log_p]
+    rank = xp.where(valid, xp.astype(size.rank, be.arange(0).dtype), -1)
+    marked = [xp.where(testable, field, math.nan) for field in fields]
+    return (*marked, rank, xp.where(valid, count, math.nan)), testable, saturated
+
+
+class _Plan(NamedTuple):
+    arrangements: Arrangements
+    copies: tuple[Array, Array] | None  # see `repeated_rows`
+
+
+def _plan(data: DataSets, model: Model, options: Options) -> _Plan:
+    be = data.be
+    copies = repeated_rows(be, data.weights)
+    rows = np.arange(data.x.shape[1]) if copies is None else copies[0]
+
+    def draws() -> Draws:
+        # Under jit even a new constant is traced, whichever argument brought the trace.
+        return read_rng(be, options.rng, data.x, data.weights, be.arange(1) + 0)
+
+    source = None if options.rng is None else draws()  # a bad `rng` fails even if it is not needed
+    return _Plan(model.arrange(rows, lambda: source or draws()), copies)
+
+
+def _kernel(panel: Panel, model: Model, plan: _Plan) -> Kernel:
+    # With one root the criteria rank arrangements alike, and Pillai's is the cheapest.
+    single = min(panel.z.shape[1], panel.table.columns.shape[1] - model.nuisance) == 1
+    test = "pillai" if single else model.criterion
+    return Kernel(test, model.nuisance, plan.arrangements.exhaustive)
+
+
+def _panel(data: DataSets, fit: Fit, testable: Array, plan: _Plan, *, shared: bool) -> Panel:
+    be, arrangements = data.be, plan.arrangements
+    fit, weights = be.constant((fit, data.weights))
+    z, design = fit.z, fit.design
+    if plan.copies is not None:
+        rows, serial = be.asarray(plan.copies[0]), be.asarray(plan.copies[1], data.x.dtype)
+        z, design, weights = tree_map(lambda a: be.xp.take(a, rows, axis=1), (z, design, weights))
+        weights = be.xp.astype(weights > serial[:, None], weights.dtype)
+    if weights is not None and be.any(weights != 1) is False:
+        weights, design = None, design[:1, ...] if shared and design is not None else design
+    return _arranged_panel(
+        be,
+        fit._replace(z=z, design=design),
+        weights,
+        testable,
+        arrangements.identity,
+        classes=arrangements.classes,
+        shared=shared,
+    )
+
+
+@staged
+def _arranged_panel(
+    be: Backend,
+    fit: Fit,
+    weights: Array | None,
+    testable: Array,
+    identity: Array,
+    *,
+    classes: int | None,
+    shared: bool,
+) -> Panel:
+    xp, z, design, absent = be.xp, fit.z, fit.design, None
+    assert z is not None
+    kept = testable[:, None, None]
+    if weights is not None:
+        absent = weights[:, :, 0] == 0
+        # Traced frequencies cannot be turned into repeated rows.
+        testable = testable & xp.all(absent | (weights[:, :, 0] == 1), axis=-1)
+        kept = testable[:, None, None] & (weights > 0)
+    b, n, k = z.shape
+    z = xp.reshape(xp.reshape(xp.where(kept, z, 0.0).mT, (b * k * n,)), (b, k, n))  # contiguous
+    if design is None:
+        signs = Table(be.asarray([[[1.0, -1.0]]], z.dtype))
+        return Panel(z, signs, testable, fit.size, fit.blur)
+    if classes is not None:
+        member = (identity[:, None] == be.arange(classes))[None, :, :]
+        member = member if absent is None else member & ~absent[:, :, None]
+        first = xp.argmax(xp.astype(member, xp.int8), axis=1)
+        design = xp.take_along_axis(design, first[:, :, None], axis=1)
+    table, usual = Table(design.mT, absent), None
+    if absent is not None and shared and b > 1:
+        fullest = xp.argmin(xp.count_nonzero(absent, axis=-1), keepdims=True)
+        usual = tree_map(lambda array: xp.take(array, fullest, axis=0), table)
+    return Panel(z, table, testable, fit.size, fit.blur, usual)

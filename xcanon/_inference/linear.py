@@ -1,0 +1,134 @@
+"""Multivariate analysis of variance, and its counterpart for numeric predictors."""
+
+from typing import Any
+
+from .._inputs.checks import NanPolicy, check_choice
+from .arguments import read_classes, receive_data, receive_side
+from .criteria import TESTS, Test
+from .design import fit_and_test
+from .hypothesis import LinearTest, Options
+
+
+def manova(
+    x: Any,
+    groups: Any,
+    *,
+    covariates: Any = None,
+    test: Test = "pillai",
+    column_sets: Any = None,
+    n_resamples: int = 0,
+    strata: Any = None,
+    family_axis: int | tuple[int, ...] | None = None,
+    rng: Any = None,
+    progress: bool | None = None,
+    n_groups: int | None = None,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> LinearTest:
+    """Test whether groups differ in their means, in each of many data sets.
+
+    Affine invariant. Degrees of freedom come from ranks, so a redundant column changes nothing.
+    Statistics and F approximations are those of R's ``summary.manova``.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+        Responses. Leading axes are independent data sets.
+    groups : labels, shape (n,)
+        Of any sortable kind. With `n_groups`, integer codes ``(..., n)``, which may be traced.
+    covariates : array, shape (..., n, q) or (n,), optional
+        Numeric variables to adjust for, with common slopes. An intercept is always fitted.
+        Permutations then move the residuals of `x` on them (Freedman and Lane).
+    test : {"pillai", "wilks", "hotelling_lawley", "roy"}
+    column_sets : list of lists, optional
+        Sets of columns, of any sizes, as positions, names or masks. Each is tested as a data set
+        of its own, and the results get a last axis for them.
+    n_resamples : int
+        Random permutations, shared by the batch: p is ``(1 + hits) / (1 + n_resamples)``, and a
+        tie up to rounding is a hit. If the rows of the design have no more distinct arrangements
+        than that, and are not traced, all are used once and p is exact.
+    strata : labels, shape (n,), optional
+        Rows are permuted only within a stratum. The F test does not use them.
+    family_axis : int or tuple of int, optional
+        Batch axes along which data sets form one family for `fwer_pvalue`. The `column_sets` of
+        a table always belong to one family.
+    rng : seed, numpy.random.Generator or JAX key, optional
+        One seed gives the same permutations on every library. Needed under a JAX trace.
+    progress : bool, optional
+        Whether to show a progress bar. By default long runs show one on a terminal.
+    n_groups : int, optional
+        The number of classes, if `groups` holds codes.
+    weights, rtol, nan_policy
+        As for `canonical_form`; `nan_policy` covers the covariates too. To be resampled, weights
+        must be whole numbers, and under a trace 0 or 1: others give a NaN p-value there.
+
+    Returns
+    -------
+    LinearTest
+        With NaN for a data set that is constant, has lost all groups but one, or leaves no
+        degrees of freedom. Such a data set stays out of the family-wise correction.
+
+    Raises
+    ------
+    ValueError
+        For a single group, groups that the covariates determine, or the wrong number of labels.
+
+    Warns
+    -----
+    SaturatedWarning
+        If a data set leaves no degrees of freedom.
+
+    Examples
+    --------
+    >>> x = [[1, 2], [2, 1], [3, 4], [2, 2], [6, 1], [7, 3], [8, 2], [7, 1]]
+    >>> result = xc.manova(x, list("aaaabbbb"), n_resamples=999)
+    >>> print(f"{result.statistic:.3f} {result.pvalue:.4f} {70 * result.permutation_pvalue:.0f}")
+    0.951 0.0005 2
+    """
+    check_choice(test, "test", TESTS)
+    data = receive_data(x, "x")
+    classes = read_classes(groups, data.shape[-2], n_groups)
+    options = Options(
+        column_sets, n_resamples, family_axis, rng, progress, weights, rtol, nan_policy
+    )
+    return fit_and_test(data, classes, groups, covariates, strata, test, options)
+
+
+def linear_test(
+    x: Any,
+    predictors: Any,
+    *,
+    covariates: Any = None,
+    test: Test = "pillai",
+    column_sets: Any = None,
+    n_resamples: int = 0,
+    strata: Any = None,
+    family_axis: int | tuple[int, ...] | None = None,
+    rng: Any = None,
+    progress: bool | None = None,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> LinearTest:
+    """Test whether numeric predictors, taken together, explain any of the responses `x`.
+
+    `predictors` has shape ``(..., n, q)``, or ``(n,)`` for one, and its rank after the covariates
+    gives the hypothesis its degrees of freedom. All else is as for `manova`.
+
+    Examples
+    --------
+    >>> x = [[1, 2], [2, 1], [3, 4], [2, 2], [6, 1], [7, 3], [8, 2], [7, 1]]
+    >>> result = xc.linear_test(x, np.arange(8))
+    >>> print(f"F({result.df1:.0f}, {result.df2:.0f}) = {result.f:.1f}")
+    F(2, 5) = 20.9
+    """
+    check_choice(test, "test", TESTS)
+    data = receive_data(x, "x")
+    given = receive_side(predictors, "predictors", data.shape[-2])
+    if given.shape[-1] == 0:
+        raise ValueError("`predictors` has no columns, so there is nothing to test. Give it one.")
+    options = Options(
+        column_sets, n_resamples, family_axis, rng, progress, weights, rtol, nan_policy
+    )
+    return fit_and_test(data, given, None, covariates, strata, test, options)
