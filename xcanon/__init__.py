@@ -21,42 +21,58 @@ from ._geometry.rebuild import form_from_distances, helmert
 from ._geometry.shapes import Matches, match
 from ._geometry.variables import Contributions, block_form, contributions, stepwise
 from ._geometry.whitener import Whitener, fit
+from ._inference.correlations import CanonicalCorrelations, canonical_correlations
+from ._inference.discriminant import Discriminant, discriminant
 from ._inference.hotelling import hotelling
+from ._inference.hypothesis import LinearTest
 from ._inference.linear import linear_test, manova
+from ._inference.normality import HenzeZirkler, Mardia, henze_zirkler, mardia
+from ._inference.outliers import Outliers, outliers
 from ._inputs.data import SaturatedWarning
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AffineMap",
+    "CanonicalCorrelations",
     "Confusion",
     "Contributions",
     "Decision",
+    "Discriminant",
     "GroupDistances",
+    "HenzeZirkler",
     "JointPrediction",
+    "LinearTest",
     "ManifoldClassifier",
+    "Mardia",
     "Matches",
     "NodeLimitWarning",
+    "Outliers",
     "PopulationClassifier",
     "SaturatedWarning",
     "Scatter",
     "Whitener",
     "affine_map",
     "block_form",
+    "canonical_correlations",
     "canonical_form",
     "center",
     "centered_leverage",
     "contributions",
+    "discriminant",
     "equivalent",
     "fit",
     "form_from_distances",
     "group_distances",
     "helmert",
+    "henze_zirkler",
     "hotelling",
     "laws",
     "linear_test",
     "manova",
+    "mardia",
     "match",
+    "outliers",
     "pairwise_mahalanobis",
     "projection",
     "rank",

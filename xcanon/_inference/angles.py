@@ -41,7 +41,7 @@ def residual(be: Backend, columns: Array, basis: Array, weights: Array | None) -
 
 
 def vanishes(be: Backend, squared_sine: Array) -> Array:
-    """Flags for the angles that are only rounding: there one span holds a direction of the other."""
+    """Flags for the angles that are only rounding: there the spans share a direction."""
     return squared_sine <= precision(be, squared_sine).eps ** 1.5
 
 

@@ -213,10 +213,10 @@ def as_count(be: Backend, flags: Array, dtype: DType) -> Array:
     return be.xp.sum(be.xp.astype(flags, dtype), axis=-1)
 
 
-def warn_saturated(be: Backend, flags: Array) -> None:
+def warn_saturated(be: Backend, flags: Array, outcome: str = "the test gives NaN") -> None:
     if be.any(flags):
         warn(
-            "The data leave the test no degrees of freedom: there are too few rows for this many "
-            "dimensions, and the result is NaN. Use more rows or fewer variables.",
+            "There are too few rows for data of this rank: no degrees of freedom are left, and "
+            f"{outcome}. Use more rows or fewer variables.",
             SaturatedWarning,
         )

@@ -19,7 +19,7 @@ from .arguments import set_aside
 
 @dataclass
 class Piece:
-    """The data sets of a call that have one width: each table's `columns`, one set after another."""
+    """A call's data sets of one width: each table's `columns`, one set after another."""
 
     data: DataSets
     columns: Array | None = None  # (s, width), on the host; the index p stands for a zero column

@@ -152,7 +152,7 @@ class _Design:
             design, taken, tested = self._basis(for_each(data, own(self.joined.values)), weights)
         known = None if self.covariates is None else for_each(data, own(self.covariates.values))
         (b, n, p), q = data.x.shape, design.shape[-1]
-        options = {"covariates": self.covariates, "tolerance": data.tolerance}
+        options: dict[str, Any] = {"covariates": self.covariates, "tolerance": data.tolerance}
         z, rank, blur = be.map_blocks(
             partial(_responses, be, **options),
             (data.x, known, weights),

@@ -178,7 +178,7 @@ def _fit_one(point: Parts, origin: Parts, bad: Array, resampled: bool, piece: Pi
     if origin:
         point = (difference(be, point, tuple(map(piece.pick, origin))),)
     # Digits of the point that its first float cannot hold go to the mean.
-    frame_at = frame._replace(mean=frame.mean - sum(point[1:]) * frame.scale)
+    frame_at = frame._replace(mean=frame.mean - sum(part * frame.scale for part in point[1:]))
     score, size, where, off = _distance(be, point[0], frame_at)
     if not resampled:
         return Fit(score, size, None, None)

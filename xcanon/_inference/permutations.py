@@ -194,7 +194,7 @@ def _add(
     found = _Tally(hits, skipped, None if least is None else _at_most(be, least, bar))
     return _Tally(
         *(
-            old if new is None else old + be.xp.astype(new, old.dtype)
+            old if old is None or new is None else old + be.xp.astype(new, old.dtype)
             for old, new in zip(tally, found, strict=True)
         )
     )

@@ -94,7 +94,7 @@ def _rearranged(
 
 
 def score(be: Backend, cross: Array, kernel: Kernel) -> Array:
-    """The score ``(b, r)`` from the ``(b, k, q, r)`` products with the covariates and hypothesis."""
+    """The score ``(b, r)`` from the ``(b, k, q, r)`` products with the design's columns."""
     xp = be.xp
     # Permuted residuals are not orthogonal to the covariates, so each takes its share again.
     for _ in range(kernel.nuisance):

@@ -1,0 +1,285 @@
+"""Resampling in the linear tests: against refits, and by the level that it holds."""
+
+import io
+import itertools
+import sys
+import tracemalloc
+from functools import partial
+
+import numpy as np
+import pytest
+import tqdm
+
+import xcanon as xc
+from xcanon._backend import HOST
+
+from .inference_cases import (
+    TESTS,
+    assert_level,
+    close,
+    eager,
+    eager_double,
+    every_library,
+    normal,
+    one_hot,
+    residuals,
+    run,
+    same_records,
+    textbook,
+)
+
+
+def drawn(seed, count, n):
+    return np.random.default_rng(seed).permuted(np.tile(np.arange(n), (count, 1)), axis=1)
+
+
+def within(order, keys):
+    """Rows of equal key trade places in the order in which the permutation lists them."""
+    result = order.copy()
+    for key in np.unique(keys):
+        result[keys == key] = order[keys[order] == key]
+    return result
+
+
+def refits(x, groups, z, orders, test):
+    """Freedman and Lane's statistics, larger if more extreme, with the observed one first."""
+    rows = ~np.isnan(x).any(axis=1)
+    left = np.zeros_like(x)
+    left[rows] = residuals(x[rows], z[rows])
+    found = [
+        textbook(left[rows], one_hot(groups)[order[rows]], [z[order[rows]]], test)
+        for order in [np.arange(len(x)), *orders]
+    ]
+    return np.array(found) * (-1 if test == "wilks" else 1)
+
+
+def share_as_large(values):
+    return np.mean(values >= values[0] - 1e-9)
+
+
+@eager_double
+@pytest.mark.parametrize("test", TESTS)
+def test_covariates_are_refitted_under_each_permutation(xp, test):
+    for c, p, q in [(2, 3, 2), (3, 3, 0), (4, 4, 3), (4, 2, 1)]:
+        x, z, groups = normal(3, 20, p), normal(20, q, seed=1), np.arange(20) % c
+        result = run(xp, xc.manova, x, groups, covariates=z, test=test, n_resamples=40, rng=7)
+        expected = [share_as_large(refits(one, groups, z, drawn(7, 40, 20), test)) for one in x]
+        close(xp, result.permutation_pvalue, expected)
+
+
+@every_library
+def test_strata_missing_rows_and_min_p_agree_with_refits(xp):
+    x, z = xp.stored(normal(4, 24, 2)), xp.stored(normal(24, 1, seed=1))
+    groups, strata = np.arange(24) % 3, np.arange(24) // 12
+    x[0] += 0.6 * (groups == 0)[:, None]
+    x[1, [2, 3, 20]], x[3] = np.nan, 0.1
+    options = {"n_resamples": 50, "rng": 3, "family_axis": 0, "nan_policy": "omit"}
+    result = run(xp, xc.manova, x, groups, n_groups=3, covariates=z, strata=strata, **options)
+
+    from scipy import stats
+
+    single, tails = [], []
+    for one in x[:3]:
+        absent = np.isnan(one[:, 0])
+        orders = [within(order, 2 * strata + absent) for order in drawn(3, 50, 24)]
+        found = refits(one, groups, z, orders, "pillai")
+        df2 = 2 * (20 - absent.sum())
+        single.append(share_as_large(found))
+        tails.append(stats.f.sf(found / (2 - found) * df2 / 4, 4, df2))
+    least = np.min(tails, axis=0)
+    close(xp, result.permutation_pvalue, [*single, np.nan])
+    close(xp, result.fwer_pvalue, [*(np.mean(least <= own[0]) for own in tails), np.nan])
+
+
+@eager
+def test_ties_are_hits(xp):
+    x = normal(50, 8, 2) + 10 * (np.arange(8) >= 4)[:, None]
+    for test in TESTS:
+        result = run(xp, xc.manova, x, np.arange(8) // 4, test=test, n_resamples=70)
+        close(xp, result.permutation_pvalue, 2 / 70)
+        result = run(xp, xc.manova, x[:, 1:7] * [1, 1e-3], [0, 0, 0, 1, 1, 1], n_resamples=9999)
+        close(xp, result.permutation_pvalue, 2 / 20)
+    far = normal(50, 9, 2) + 100 * one_hot(np.arange(9) // 3)[:, :2]
+    for test in TESTS[:3]:
+        result = run(xp, xc.manova, far, np.arange(9) // 3, test=test, n_resamples=1680)
+        close(xp, result.permutation_pvalue, 6 / 1680)
+
+
+@eager
+def test_discrete_data_tie_as_in_exact_arithmetic(xp):
+    counts = np.random.default_rng(0).integers(0, 3, (30, 10, 1))
+    result = run(xp, xc.manova, 0.1 * counts + 0.7, np.arange(10) // 5, n_resamples=252)
+    halves = np.array(list(itertools.combinations(range(10), 5)))
+    gaps = np.abs(2 * counts[:, halves, 0].sum(-1) - counts.sum(1))
+    close(xp, result.permutation_pvalue, np.mean(gaps >= gaps[:, :1], axis=1))
+
+
+def test_enumeration_visits_each_arrangement_once():
+    x, groups = normal(6, 2), np.array([0, 0, 1, 1, 1, 0])
+    z, strata = np.array([[0.0], [0], [0], [1], [1], [2]]), np.array([0, 1, 0, 1, 0, 0])
+    every = np.array(list(itertools.permutations(range(6))))
+    found = refits(x, groups, z, every, "pillai")
+    hits = found[1:] >= found[0] - 1e-9
+    call = partial(xc.manova, x, groups, covariates=z, rng=0)
+    assert call(n_resamples=180).permutation_pvalue == pytest.approx(hits.mean())
+    assert call(n_resamples=178).permutation_pvalue * 179 % 1 == pytest.approx(0, abs=1e-9)
+    allowed = (strata[every] == strata).all(axis=1)
+    exact = call(n_resamples=48, strata=strata).permutation_pvalue
+    assert exact == pytest.approx(hits[allowed].mean())
+
+
+@eager_double
+def test_enumeration_is_exact_with_missing_rows(xp):
+    x, groups = normal(3, 9, 2), np.arange(9) % 2
+    x[1, 0], x[2, [1, 4]] = np.nan, np.nan
+    result = run(xp, xc.manova, x, groups, n_resamples=200, nan_policy="omit", family_axis=0)
+    kept = ~np.isnan(x[:, :, 0])
+    alone = [xc.manova(one[k], groups[k], n_resamples=200) for one, k in zip(x, kept, strict=True)]
+    single = np.array([one.permutation_pvalue for one in alone])
+    close(xp, result.permutation_pvalue, single)
+    close(xp, result.fwer_pvalue, np.minimum(3 * single, 1))
+    options = {"n_resamples": 200, "column_sets": [[0], [1]], "nan_policy": "omit"}
+    result = run(xp, xc.manova, x[1], groups, **options)
+    same_records(result, xc.manova(x[1, 1:], groups[1:], **options))
+
+
+def test_each_data_set_may_have_its_own_design():
+    x, predictors = normal(3, 20, 2), normal(3, 20, 2, seed=1)
+    for n, count in [(20, 99), (5, 120)]:
+        options = {"n_resamples": count, "rng": 0, "column_sets": [[0], [1]]}
+        result = xc.linear_test(x[:, :n], predictors[:, :n], **options)
+        for at in range(3):
+            alone = xc.linear_test(x[at, :n], predictors[at, :n], **options)
+            np.testing.assert_allclose(result.fwer_pvalue[at], alone.fwer_pvalue)
+
+
+def test_families_run_along_the_named_axes():
+    x, groups = normal(2, 3, 4, 20, 2), np.arange(20) % 2
+    call = partial(xc.manova, groups=groups, n_resamples=99, rng=0)
+    assert call(x).fwer_pvalue is None
+    result = call(x, family_axis=(-1, 0))
+    for at in range(3):
+        alone = call(x[:, at].reshape(8, 20, 2), family_axis=0)
+        np.testing.assert_array_equal(result.fwer_pvalue[:, at].ravel(), alone.fwer_pvalue)
+    both = call(x[0, 0], family_axis=0, column_sets=[[0], [1]])
+    stacked = call(x[0, 0].mT.reshape(8, 20, 1), family_axis=0)
+    np.testing.assert_array_equal(both.fwer_pvalue.ravel(), stacked.fwer_pvalue)
+
+
+def test_what_cannot_be_tested_stays_out_of_the_family():
+    x, groups = np.c_[normal(12, 30), np.ones(12)], np.arange(12) % 2
+    sets, call = [[0, 1], [2, 3, 4]], partial(xc.manova, x, groups, n_resamples=99, rng=0)
+    with pytest.warns(xc.SaturatedWarning):
+        result = call(column_sets=[*sets, range(30), [30]])
+    expected = [*call(column_sets=sets).fwer_pvalue, np.nan, np.nan]
+    np.testing.assert_array_equal(result.fwer_pvalue, expected)
+
+
+def test_one_seed_gives_one_answer_whatever_the_block_size(monkeypatch):
+    x, groups = normal(40, 30, 3), np.arange(30) % 3
+    x[::7, 3] = np.nan
+    call = partial(xc.manova, x, groups, n_resamples=1100, family_axis=0, nan_policy="omit")
+    expected = call(rng=5)
+    monkeypatch.setattr(type(HOST), "block_size", 500)
+    monkeypatch.setattr("xcanon._inference.permutations._STEP", 32)
+    monkeypatch.setattr("xcanon._inference.arrangements._AT_ONCE", 64)
+    same_records(call(rng=np.random.default_rng(5)), expected)
+
+
+def repeated(trial, rounds=20):
+    """Data sets that share permutations err together, so the seed changes too."""
+    return np.concatenate([trial(np.random.default_rng(seed)) for seed in range(rounds)])
+
+
+@pytest.mark.parametrize("test", ["pillai", "wilks"])
+def test_level_with_six_covariates(test):
+    def trial(rng):
+        groups = np.arange(30) % 3
+        z = rng.standard_normal((30, 6)) + groups[:, None]
+        x = z @ rng.standard_normal((200, 6, 3)) + rng.standard_t(5, (200, 30, 3))
+        options = {"covariates": z, "test": test, "n_resamples": 99, "rng": rng}
+        return xc.manova(x, groups, **options).permutation_pvalue
+
+    assert_level(repeated(trial), 0.05)
+
+
+def test_level_within_strata():
+    strata = np.arange(40) // 20
+    groups = np.isin(np.arange(40), [0, 1, 2, 3, *range(20, 36)])
+
+    def trial(rng, strata_used=strata):
+        x = rng.exponential(size=(200, 40, 3)) + 3 * strata[:, None]
+        return xc.manova(x, groups, strata=strata_used, n_resamples=99, rng=rng).permutation_pvalue
+
+    assert_level(repeated(trial), 0.05)
+    assert np.mean(trial(np.random.default_rng(0), None) <= 0.05) > 0.5
+
+
+def test_level_with_missing_rows():
+    def trial(rng):
+        x, groups = rng.exponential(size=(200, 30, 3)), np.arange(30) // 15
+        x[rng.random((200, 30)) < 0.1 + 0.3 * groups] = np.nan
+        return xc.manova(x, groups, n_resamples=99, rng=rng, nan_policy="omit").permutation_pvalue
+
+    assert_level(repeated(trial), 0.05)
+
+
+def test_level_of_sign_flips():
+    def trial(rng):
+        x = rng.standard_t(2, (200, 15, 3)) + 4
+        return xc.hotelling(x, mean=4, n_resamples=99, rng=rng).permutation_pvalue
+
+    assert_level(repeated(trial), 0.05)
+
+
+SETS = [range(2), range(2, 7), range(5, 25), range(60), range(120)]
+
+
+def test_family_wise_level_over_sets_of_2_to_120_columns():
+    def trial(rng):
+        x, groups = rng.standard_normal((50, 150, 120)), np.arange(150) % 3
+        return xc.manova(x, groups, column_sets=SETS, n_resamples=99, rng=rng).fwer_pvalue
+
+    corrected = repeated(trial, rounds=16)
+    assert_level(corrected.min(axis=1), 0.1)
+    assert np.all(np.mean(corrected <= 0.1, axis=0) > 0.005)  # no size is shut out
+
+
+def test_a_small_set_keeps_its_power_beside_large_ones():
+    x, groups = normal(20, 150, 120), np.arange(150) % 3
+    x[:, groups == 0, :2] += 0.8
+    result = xc.manova(x, groups, column_sets=SETS, n_resamples=99, rng=0)
+    assert np.mean(result.fwer_pvalue[:, 0] <= 0.05) >= 0.9
+
+
+def test_memory_does_not_grow_with_the_permutations():
+    x, groups = normal(300, 60, 5), np.arange(60) % 3
+
+    def peak(count):
+        tracemalloc.start()
+        xc.manova(x, groups, n_resamples=count, family_axis=0, rng=0)
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(9)
+    assert peak(20_000) < 1.2 * peak(2_000)
+
+
+@pytest.mark.parametrize(
+    ("progress", "terminal", "shown"),
+    [(None, True, True), (None, False, False), (True, False, True), (False, True, False)],
+)
+def test_progress_bar(monkeypatch, progress, terminal, shown):
+    class Screen(io.StringIO):
+        def isatty(self):
+            return terminal
+
+    ticks = itertools.count()  # a clock on which every run is long
+    monkeypatch.setattr(tqdm.std, "time", lambda: float(next(ticks)))
+    monkeypatch.setattr(sys, "stderr", Screen())
+    xc.manova(normal(30, 2), np.arange(30) % 2, n_resamples=999, progress=progress)
+    assert ("/999" in sys.stderr.getvalue()) == shown
+    xc.mardia(normal(30, 2), n_resamples=77, progress=progress)
+    assert ("/77" in sys.stderr.getvalue()) == shown
