@@ -36,7 +36,9 @@ def run(xp, function, *arguments, **options):
 
     def arrays(*arguments, **options):
         record = function(*arguments, **options)
-        names[:] = [f.name for f in dataclasses.fields(record) if f.name[0] != "_" and not f.metadata]
+        names[:] = [
+            f.name for f in dataclasses.fields(record) if f.name[0] != "_" and not f.metadata
+        ]
         return tuple(getattr(record, name) for name in names)
 
     values = xp(arrays, *arguments, **options)

@@ -33,7 +33,9 @@ LABELLED = ["iris", "wine", "breast_cancer", "digits"]
 
 def assert_as_in_r(xp, result, expected, single=3e-4):
     ours = [result.statistic, result.f, result.df1, result.df2, result.log_pvalue]
-    close(xp, ours, [expected[key] for key in ("statistic", "F", "df1", "df2", "log_p")], 1e-8, single)
+    close(
+        xp, ours, [expected[key] for key in ("statistic", "F", "df1", "df2", "log_p")], 1e-8, single
+    )
     if xp.double:
         close(xp, result.pvalue, expected["p"], 1e-8)
 

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import tqdm
+from scipy import stats
 
 import xcanon as xc
 from xcanon._backend import HOST
@@ -76,8 +77,6 @@ def test_strata_missing_rows_and_min_p_agree_with_refits(xp):
     options = {"n_resamples": 50, "rng": 3, "family_axis": 0, "nan_policy": "omit"}
     result = run(xp, xc.manova, x, groups, n_groups=3, covariates=z, strata=strata, **options)
 
-    from scipy import stats
-
     single, tails = [], []
     for one in x[:3]:
         absent = np.isnan(one[:, 0])
@@ -97,8 +96,10 @@ def test_ties_are_hits(xp):
     for test in TESTS:
         result = run(xp, xc.manova, x, np.arange(8) // 4, test=test, n_resamples=70)
         close(xp, result.permutation_pvalue, 2 / 70)
-        result = run(xp, xc.manova, x[:, 1:7] * [1, 1e-3], [0, 0, 0, 1, 1, 1], n_resamples=9999)
-        close(xp, result.permutation_pvalue, 2 / 20)
+    same_split = np.ptp(drawn(0, 69, 8)[:, :4] // 4, axis=1) == 0
+    result = run(xp, xc.manova, x, np.arange(8) // 4, n_resamples=69, rng=0)
+    close(xp, result.permutation_pvalue, (1 + same_split.sum()) / 70)
+    assert same_split.any()
     far = normal(50, 9, 2) + 100 * one_hot(np.arange(9) // 3)[:, :2]
     for test in TESTS[:3]:
         result = run(xp, xc.manova, far, np.arange(9) // 3, test=test, n_resamples=1680)

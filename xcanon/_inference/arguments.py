@@ -54,7 +54,7 @@ def receive_side(value: Any, name: str, n: int) -> Received:
     return side
 
 
-def as_sent(received: Received, batch: Index) -> Received:
+def spread_over(received: Received, batch: Index) -> Received:
     """The same table for each data set of a batch."""
     shape = (*batch, *received.shape[-2:])
     if shape == received.shape:
@@ -86,7 +86,7 @@ def read_beside(
     ridge: Any = 0.0,
 ) -> DataSets:
     """Read `x` in the library of `others`, and for each entry of their `batches`."""
-    x = as_sent(x, broadcast_batches(x=x.shape[:-2], **batches))
+    x = spread_over(x, broadcast_batches(x=x.shape[:-2], **batches))
     return read_data(
         x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge, beside=_trees(others)
     )
@@ -98,13 +98,14 @@ def read_side(data: DataSets, given: Received, name: str, rtol: Any, ridge: Any 
     shared = math.prod(given.shape[:-2]) == 1
     parts = split(be, given.parts, dtype)
     batch = given.shape[:-2] if shared else data.batch
-    table = as_sent(Received(parts, tuple(width and 64 for width in given.bits)), batch)
+    table = spread_over(Received(parts, tuple(width and 64 for width in given.bits)), batch)
     present = None
     if data.weights is not None:
         present = data.weights[:, :, 0] > 0
         present = xp.any(present, axis=0) if shared else data.unflatten(present)
     if data.nan_policy == "raise":
-        refuse_missing(be, table.parts[0], present, name, given)
+        counted = None if present is None else present[..., None]
+        refuse_missing(be, table.parts[0], counted, name, given)
     side = read_data(table, weights=present, rtol=rtol, nan_policy="omit", ridge=ridge)
     if side.omitted is not None:
         set_aside(data, side.omitted)
@@ -112,12 +113,12 @@ def read_side(data: DataSets, given: Received, name: str, rtol: Any, ridge: Any 
 
 
 def refuse_missing(
-    be: Backend, values: Array, present: Array | None, name: str, given: Received
+    be: Backend, values: Array, counted: Array | None, name: str, given: Received
 ) -> None:
-    """Raise for the first entry that cannot be used, in the rows that are `present`."""
+    """Raise for the first entry that cannot be used, among those flagged as `counted`."""
     bad = ~usable(be, values)
-    if present is not None:
-        bad = bad & present[..., None]
+    if counted is not None:
+        bad = bad & counted
         values = be.xp.broadcast_to(values, bad.shape)
     require(be, bad, lambda at: not_finite(be, values, at, name, given.columns))
 

@@ -12,9 +12,9 @@ from .._backend import Array, Backend, backend_of, tree_map
 from .._core.parts import split
 from .._core.tolerances import usable
 from .._inputs.arrays import Received, working_type
-from .._inputs.checks import flatten_batch, not_finite, require
+from .._inputs.checks import flatten_batch
 from .._inputs.data import DataSets
-from .arguments import set_aside
+from .arguments import refuse_missing, set_aside
 
 
 @dataclass
@@ -50,7 +50,7 @@ class ColumnSets:
 
     def __init__(self, be: Backend, column_sets: Any, x: Received) -> None:
         self.be, self.given, self.p = be, x, x.shape[-1]
-        self.sets = _read_sets(column_sets, x)
+        self.sets = read_sets(column_sets, x)
         by_width = defaultdict(list)
         for position, columns in enumerate(self.sets):
             # Where every shape is compiled, sets are padded to within a factor of two.
@@ -77,7 +77,10 @@ class ColumnSets:
         be, xp = self.be, self.be.xp
         complete = be.any(self.missing) is False
         if not complete and data.nan_policy == "raise":
-            self._refuse_missing(data)
+            counted = be.asarray(in_any_set(self.sets, self.p))
+            if data.weights is not None:
+                counted = counted & data.unflatten(data.weights > 0)
+            refuse_missing(be, self.parts[0], counted, "x", self.given)
         for positions in self.groups:
             columns = np.full((len(positions), max(len(self.sets[at]) for at in positions)), self.p)
             for row, position in zip(columns, positions, strict=True):
@@ -93,21 +96,18 @@ class ColumnSets:
                 set_aside(own, xp.any(missing, axis=-1))
             yield piece
 
-    def _refuse_missing(self, data: DataSets) -> None:
-        be = self.be
-        bad = self.missing & be.asarray(np.isin(np.arange(self.p), np.concatenate(self.sets)))
-        if data.weights is not None:
-            bad = bad & data.unflatten(data.weights > 0)
-        values = be.xp.broadcast_to(self.parts[0], bad.shape)
-        require(be, bad, lambda at: not_finite(be, values, at, "x", self.given.columns))
-
     def join(self, *results: Array) -> Array:
         """One result for each piece, ``(..., s)``, as one in the order of the sets."""
         order = np.argsort(np.concatenate(self.groups))
         return self.be.xp.take(self.be.xp.concat(results, axis=-1), self.be.asarray(order), axis=-1)
 
 
-def _read_sets(column_sets: Any, x: Received) -> list[Array]:
+def in_any_set(sets: list[Array], p: int) -> Array:
+    """Flags for the columns that are tested."""
+    return np.isin(np.arange(p), np.concatenate(sets))
+
+
+def read_sets(column_sets: Any, x: Received) -> list[Array]:
     """Each set as positions from 0. It may come as positions, names or a mask."""
     p = x.shape[-1]
     if isinstance(column_sets, str | dict) or not isinstance(column_sets, Iterable):

@@ -172,7 +172,7 @@ def _correlate(
         terms = xp.flip(xp.log1p(roots(be, *be.constant((zx, zy, weights)))), axis=-1)
         score = Score(xp.flip(xp.cumulative_sum(terms, axis=-1), axis=-1))
         before = xp.astype(be.arange(cosines.shape[-1]), count.dtype)
-        size = Dimensions(p - before, q - before, count[:, None] - 1 - q + before)
+        size = Dimensions(p - before, q - before, count[:, None] - 1 - q)
         exists = (before < xp.minimum(p, q)) & ~saturated[:, None]
         log_p = xp.where(exists, log_pvalue(be, "wilks", score, size), math.nan)
 

@@ -13,9 +13,9 @@ from .._inputs.arrays import Received, receive, working_type
 from .._inputs.checks import NanPolicy, broadcast_batches, either, flatten_batch, require
 from .._inputs.data import DataSets
 from .._inputs.labels import Groups
-from .arguments import as_sent, backend_for, cleared, receive_data, refuse_missing
+from .arguments import spread_over, backend_for, cleared, receive_data, refuse_missing
 from .arrangements import sign_flips
-from .column_sets import Piece
+from .column_sets import Piece, in_any_set, read_sets
 from .criteria import Dimensions, Score
 from .design import fit_and_test
 from .hypothesis import Fit, LinearTest, Model, Options, run_test
@@ -110,14 +110,18 @@ def _stacked(first: Received, y: Any, options: Options) -> Received:
     batch = broadcast_batches(x=first.shape[:-2], y=second.shape[:-2])
     xp, dtype = be.xp, working_type(be, first)
     with be.context():
-        samples = [as_sent(sample, batch).parts for sample in (first, second)]
+        samples = [spread_over(sample, batch).parts for sample in (first, second)]
         halves = first.bits == second.bits == (16,) and first.eps == second.eps
         floats = [split(be, parts, dtype) for parts in samples]
         # Only its dtype tells which half-precision format a number was stored in.
         samples = [tuple(map(be.asarray, parts)) for parts in samples] if halves else floats
-        if options.nan_policy == "raise" and options.column_sets is None:
-            present = None if weights is None else be.asarray(weights.parts[0])[..., n:] != 0
-            refuse_missing(be, floats[1][0], present, "y", second)
+        if options.column_sets is not None:
+            options.column_sets = read_sets(options.column_sets, first)
+        if options.nan_policy == "raise":  # here, while the rows of `y` still have their name
+            counted = be.asarray(in_any_set(options.column_sets or [np.arange(p)], p))
+            if weights is not None:
+                counted = counted & (be.asarray(weights.parts[0])[..., n:, None] != 0)
+            refuse_missing(be, floats[1][0], counted, "y", second)
         parts = tuple(
             xp.concat(
                 [own[at] if at < len(own) else xp.zeros_like(own[0]) for own in samples], axis=-2

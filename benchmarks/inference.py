@@ -1,0 +1,96 @@
+"""Tests over many data sets, beside SciPy, statsmodels and pingouin."""
+
+from functools import partial
+
+import numpy as np
+from scipy import stats
+
+import xcanon as xc
+
+from .harness import Race, Workload, assert_close
+
+GROUPS = np.arange(60) % 3
+
+
+def data_sets(count):
+    return np.random.default_rng(0).standard_normal((count, 60, 5))
+
+
+def permutation_manova(*, covariates=0):
+    x, part = data_sets(2000), 100
+    z = np.random.default_rng(1).standard_normal((60, covariates))
+    reduced = np.c_[np.ones(60), z]
+    outside = np.eye(60) - reduced @ np.linalg.pinv(reduced)
+    effect = np.linalg.qr(outside @ (GROUPS[:, None] == [0, 1]))[0]
+
+    def by_scipy():
+        residuals = outside @ x[:part]
+
+        def pillai(rows, axis):
+            """For many orders of the rows and all data sets at once."""
+            y = residuals[:, rows]
+            y = outside @ y if covariates else y
+            among = effect.T @ y
+            return np.sum(among.mT * np.linalg.solve(y.mT @ y, among.mT), axis=(-2, -1))
+
+        return stats.permutation_test(
+            (np.arange(60),),
+            pillai,
+            permutation_type="pairings",
+            vectorized=True,
+            n_resamples=999,
+            batch=50,
+            alternative="greater",
+            rng=0,
+        )
+
+    def agree(ours, theirs):
+        assert_close(ours.statistic[:part], theirs.statistic, 1e-10)
+        assert_close(ours.permutation_pvalue[:part], theirs.pvalue, 0.1)  # other permutations
+
+    ours = partial(xc.manova, x, GROUPS, covariates=z, n_resamples=999, rng=0)
+    name = "SciPy permutation_test"
+    return Race(ours, {name: by_scipy}, agree, {name: part / len(x)})
+
+
+def parametric_manova(test, row):
+    from statsmodels.multivariate.manova import MANOVA
+
+    x, part = data_sets(2000), 40
+    design = np.c_[np.ones(60), GROUPS[:, None] == [1, 2]]
+    hypothesis = [("groups", np.eye(3)[1:])]
+
+    def loop():
+        tables = (MANOVA(one, design).mv_test(hypothesis)["groups"]["stat"] for one in x[:part])
+        return [table.loc[row, "Pr > F"] for table in tables]
+
+    return Race(
+        lambda: xc.manova(x, GROUPS, test=test).pvalue,
+        {"statsmodels loop": loop},
+        lambda ours, theirs: assert_close(ours[:part], theirs, 1e-8),
+        {"statsmodels loop": part / len(x)},
+    )
+
+
+def henze_zirkler():
+    import pingouin
+
+    x = np.random.default_rng(0).standard_normal((5000, 3))
+    return Race(
+        lambda: xc.henze_zirkler(x).pvalue,
+        {"pingouin": lambda: pingouin.multivariate_normality(x).pval},
+        partial(assert_close, tolerance=1e-8),
+    )
+
+
+WORKLOADS = [
+    Workload("MANOVA, 2,000 x (60 x 5), 999 permutations", permutation_manova, 50),
+    Workload("the same with 3 covariates", partial(permutation_manova, covariates=3)),
+    Workload(
+        "MANOVA, 2,000 x (60 x 5), Pillai's F",
+        partial(parametric_manova, "pillai", "Pillai's trace"),
+        100,
+    ),
+    Workload("the same with Wilks's F", partial(parametric_manova, "wilks", "Wilks' lambda")),
+    Workload("Henze-Zirkler, 5,000 x 3", henze_zirkler, 3),
+]

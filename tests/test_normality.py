@@ -1,0 +1,113 @@
+"""mardia and henze_zirkler."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import xcanon as xc
+
+from .inference_cases import (
+    R,
+    assert_level,
+    close,
+    eager,
+    eager_double,
+    every_library,
+    load,
+    normal,
+    run,
+    same_records,
+)
+
+both = pytest.mark.parametrize("function", [xc.mardia, xc.henze_zirkler])
+
+
+@eager
+@pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "linnerud", "digits"])
+def test_agreement_with_r(xp, name):
+    x, tiny = load(name)[0], float(np.finfo(xp.dtype).tiny)
+    result, expected = run(xp, xc.mardia, x), R[name]["mardia"]
+    close(xp, [result.skewness, result.kurtosis], [expected["b1p"], expected["b2p"]], 1e-8)
+    ours = [result.skewness_pvalue, result.kurtosis_pvalue]
+    close(xp, ours, [expected["skew_p"], expected["kurt_p"]], 1e-8, 3e-3, tiny)
+    result, expected = run(xp, xc.henze_zirkler, x), R[name]["henze_zirkler"]
+    close(xp, result.statistic, expected["statistic"], 1e-8)
+    close(xp, result.pvalue, expected["p"], 1e-8, 3e-3, tiny)
+    assert result.rank == R[name]["rank"]
+    assert np.isfinite(result.log_pvalue)
+
+
+def test_logarithms_go_on_where_pvalues_underflow():
+    result, expected = xc.mardia(load("digits")[0]), R["digits"]["mardia"]
+    deviate = (expected["b2p"] - 61 * 63) / np.sqrt(8 * 61 * 63 / 1797)
+    assert result.kurtosis_log_pvalue == pytest.approx(np.log(2) + stats.norm.logsf(deviate))
+    assert -1.2e6 < result.skewness_log_pvalue < -1e6  # near -n * b1 / 12
+
+
+def both_tests(x, n_resamples):
+    options = {"nan_policy": "omit", "n_resamples": n_resamples, "rng": 0}
+    first, second = xc.mardia(x, **options), xc.henze_zirkler(x, **options)
+    return first.skewness, first.kurtosis, second.statistic, first.kurtosis_pvalue, second.pvalue
+
+
+@every_library
+def test_images_and_seeds_give_one_answer_on_every_library(xp):
+    x = xp.stored(normal(30, 3))
+    wider = np.c_[x, x @ [0.3, 1.7, 0]]
+    batch = np.stack([wider, wider * [1e-6, 1, 1e6, 1], wider, wider * 0])
+    batch[2, :4] = np.nan
+    alone = [both_tests(one, 199) for one in (x, x, x[4:])]
+    close(xp, np.transpose(xp(both_tests, batch, 199)), [*alone, [np.nan] * 5])
+
+
+@eager_double
+@both
+@pytest.mark.parametrize("p", [2, 15])
+def test_weights_repeat_rows(xp, function, p):
+    x, counts = normal(140, p), np.arange(140) % 3
+    for count in (0, 19):
+        expected = function(np.repeat(x, counts, axis=0), n_resamples=count, rng=0)
+        same_records(run(xp, function, x, weights=counts, n_resamples=count, rng=0), expected)
+
+
+def test_simulated_pvalues_hold_their_level_in_small_samples():
+    x = normal(2000, 12, 3) @ normal(3, 3, seed=1)
+    first, second = (test(x, n_resamples=19_999, rng=1) for test in (xc.mardia, xc.henze_zirkler))
+    for pvalues in (first.skewness_pvalue, first.kurtosis_pvalue, second.pvalue):
+        assert_level(pvalues, 0.05)
+    assert np.mean(xc.mardia(x).skewness_pvalue <= 0.05) < 0.01  # the law for large n does not
+
+
+@pytest.mark.only("numpy-float32")
+def test_many_dimensions_in_single_precision(xp):
+    x = xp.stored(normal(20, 100, 40))
+    close(xp, run(xp, xc.henze_zirkler, x).pvalue, xc.henze_zirkler(x).pvalue, single=1e-3)
+
+
+@both
+def test_what_cannot_be_tested(function):
+    with pytest.warns(xc.SaturatedWarning):
+        assert np.isnan(next(iter(vars(function(normal(10, 500), n_resamples=9)).values())))
+    batch = np.stack([normal(20, 2), normal(20, 2) * np.nan])
+    assert function(batch, nan_policy="propagate").rank.tolist() == [2, -1]
+    with pytest.raises(ValueError, match="`x` holds NaN"):
+        function(batch)
+    with pytest.raises(ValueError, match="do not sum to a whole number"):
+        function(batch[0], weights=np.full(20, 1.01), n_resamples=9)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(xc.henze_zirkler, (20_000, 3)), (xc.mardia, (20_000, 3)), (xc.mardia, (4_000, 70))],
+)
+def test_memory_is_linear_in_the_rows(function, shape):
+    x = normal(*shape)
+    function(x[:200])
+    tracemalloc.start()
+    try:
+        function(x)
+        assert tracemalloc.get_traced_memory()[1] < 10 * x.nbytes + 1e7
+    finally:
+        tracemalloc.stop()
