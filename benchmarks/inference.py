@@ -17,7 +17,7 @@ def data_sets(count):
 
 
 def permutation_manova(*, covariates=0):
-    x, part = data_sets(2000), 100
+    x, part = data_sets(2000), 200
     z = np.random.default_rng(1).standard_normal((60, covariates))
     reduced = np.c_[np.ones(60), z]
     outside = np.eye(60) - reduced @ np.linalg.pinv(reduced)
@@ -31,7 +31,7 @@ def permutation_manova(*, covariates=0):
             y = residuals[:, rows]
             y = outside @ y if covariates else y
             among = effect.T @ y
-            return np.sum(among.mT * np.linalg.solve(y.mT @ y, among.mT), axis=(-2, -1))
+            return np.sum(among.mT * np.linalg.solve(y.mT @ y, among.mT), axis=(-2, -1)).T
 
         return stats.permutation_test(
             (np.arange(60),),
@@ -85,12 +85,17 @@ def henze_zirkler():
 
 WORKLOADS = [
     Workload("MANOVA, 2,000 x (60 x 5), 999 permutations", permutation_manova, 50),
-    Workload("the same with 3 covariates", partial(permutation_manova, covariates=3)),
+    Workload(
+        "MANOVA, 2,000 x (60 x 5), 999 permutations, 3 covariates",
+        partial(permutation_manova, covariates=3),
+    ),
     Workload(
         "MANOVA, 2,000 x (60 x 5), Pillai's F",
         partial(parametric_manova, "pillai", "Pillai's trace"),
         100,
     ),
-    Workload("the same with Wilks's F", partial(parametric_manova, "wilks", "Wilks' lambda")),
+    Workload(
+        "MANOVA, 2,000 x (60 x 5), Wilks's F", partial(parametric_manova, "wilks", "Wilks' lambda")
+    ),
     Workload("Henze-Zirkler, 5,000 x 3", henze_zirkler, 3),
 ]

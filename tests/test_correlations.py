@@ -202,6 +202,7 @@ X = normal(60, 3)
         (lambda: xc.canonical_correlations(X, X, ridge=-1), "`ridge` must be"),
         (lambda: xc.discriminant(X, THREE * 0), "single group"),
         (lambda: xc.discriminant(X, THREE, weights=THREE == 0), "single group"),
+        (lambda: xc.discriminant(X, THREE, weights=np.full(60, 1 / 60)), "sum to at most 1"),
         (lambda: xc.discriminant(X, THREE[:9]), "one label for each of the 60 rows"),
         (lambda: xc.discriminant(X, THREE).transform(X[:, :2]), "must have 3 columns"),
     ],

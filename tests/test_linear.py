@@ -315,6 +315,7 @@ HOLE = np.where(np.arange(200)[:, None] == 4, np.nan, X)
     [
         (lambda: xc.manova(X, TWO, covariates=3.0 * TWO + 1), "confounded with `covariates`"),
         (lambda: xc.manova(HOLE, TWO, covariates=TWO, nan_policy="omit"), "confounded"),
+        (lambda: xc.manova(X, TWO, covariates=HOLE * 0 + TWO[:, None], nan_policy="omit"), "confo"),
         (lambda: xc.linear_test(X, X[:, 0], covariates=X), "`predictors` are confounded"),
         (lambda: xc.linear_test(X, np.full(200, 0.1)), "`predictors` are constant"),
         (lambda: xc.linear_test(X, X[:, :0]), "`predictors` has no columns"),

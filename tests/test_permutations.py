@@ -101,7 +101,7 @@ def test_ties_are_hits(xp):
     close(xp, result.permutation_pvalue, (1 + same_split.sum()) / 70)
     assert same_split.any()
     far = normal(50, 9, 2) + 100 * one_hot(np.arange(9) // 3)[:, :2]
-    for test in TESTS[:3]:
+    for test in ("pillai", "wilks"):
         result = run(xp, xc.manova, far, np.arange(9) // 3, test=test, n_resamples=1680)
         close(xp, result.permutation_pvalue, 6 / 1680)
 
@@ -142,6 +142,21 @@ def test_enumeration_is_exact_with_missing_rows(xp):
     options = {"n_resamples": 200, "column_sets": [[0], [1]], "nan_policy": "omit"}
     result = run(xp, xc.manova, x[1], groups, **options)
     same_records(result, xc.manova(x[1, 1:], groups[1:], **options))
+
+
+@pytest.mark.only("numpy-float64", "jit-float32")
+def test_a_traced_design_is_enumerated_too(xp):
+    x, groups = normal(2, 8, 2) + 10 * (np.arange(8) >= 4)[:, None], np.arange(8) // 4
+    x[1, 0] = np.nan
+    result = run(xp, xc.manova, x, groups, n_groups=2, n_resamples=99, rng=0, nan_policy="omit")
+    close(xp, result.permutation_pvalue, [2 / 70, 1 / 35])
+
+
+@pytest.mark.only("numpy")
+def test_mirror_images_tie_in_collinear_data(xp):
+    x = normal(300, 8, 3) @ np.array([[1, 1, 1], [0, 1e-2, 0], [0, 0, 1e-3]]) + 5
+    result = run(xp, xc.manova, x, np.arange(8) // 4, n_resamples=70)
+    assert not np.any(np.round(70 * result.permutation_pvalue) % 2)
 
 
 def test_each_data_set_may_have_its_own_design():

@@ -14,6 +14,7 @@ from .._inputs.checks import (
     Index,
     NanPolicy,
     broadcast_batches,
+    check_memory,
     check_rows,
     either,
     flatten_batch,
@@ -30,6 +31,7 @@ class Side(NamedTuple):
 
     values: Array  # (b, n, q), or (1, n, q) if the batch shares them; finite
     tolerance: Tolerance
+    missing: Array | None = None  # (b, n) or (1, n): rows that hold zeros in place of values
 
 
 def receive_data(value: Any, name: str) -> Received:
@@ -109,7 +111,7 @@ def read_side(data: DataSets, given: Received, name: str, rtol: Any, ridge: Any 
     side = read_data(table, weights=present, rtol=rtol, nan_policy="omit", ridge=ridge)
     if side.omitted is not None:
         set_aside(data, side.omitted)
-    return Side(side.x, tolerance_for(be, dtype, rtol, given))
+    return Side(side.x, tolerance_for(be, dtype, rtol, given), side.omitted)
 
 
 def refuse_missing(
@@ -182,6 +184,8 @@ def indicators(data: DataSets, groups: Groups) -> Array:
         data.invalid = either(data.invalid, flatten_batch(be, groups.invalid, data.batch, 0))
     shared = math.prod(codes.shape[:-1]) == 1
     codes = flatten_batch(be, codes, tuple(codes.shape[:-1]) if shared else data.batch, 1)
+    remedy = "For a numeric variable, use `linear_test`."
+    check_memory(be, data.x, (*codes.shape, len(groups.classes)), "The groups' indicators", remedy)
     return be.xp.astype(codes[:, :, None] == be.arange(len(groups.classes))[1:], data.x.dtype)
 
 

@@ -1,47 +1,52 @@
 """The rearrangements of a resampling test: all the distinct ones, or random ones.
 
-An arrangement is ``(n,)`` integers that give each row of the data a row of a *table*. For random
-permutations the table is the design. Otherwise it has one row for each class of equal design
-rows or, for sign flips, for +1 and -1.
+An arrangement is ``(n,)`` integers that give each row of the data a row of a *table*: of the
+design or, for sign flips, of the column (+1, -1).
 """
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._backend import Array, Backend, Draws, backend_of
 from .._inputs.checks import require
 from .arguments import read_labels
+from .enumeration import enumeration, traced_enumeration
 
 _AT_ONCE = 1024
 """Arrangements made at a time. It is fixed, since a JAX key's draws depend on it."""
 
 
+class Layout(NamedTuple):
+    identity: Array  # (n,): the observed arrangement
+    strata: Array | None = None  # (n,)
+    listed: Array | None = None
+    """The number of arrangements if all are used; any after them are the identity. If they are
+    random, None, or 0 where a trace had to leave that open."""
+
+
 @dataclass
 class Arrangements:
     total: int
-    exhaustive: bool
-    identity: Array  # (n,): the observed arrangement
+    layout: Layout
     make: Callable[[int, int], Array]  # (start, count) -> (count, n), to be called in order
-    strata: Array | None = None  # (n,)
-    classes: int | None = None  # their number, if the table has a row for each
 
     @property
     def at_once(self) -> int:
         """A power of two."""
-        room = max(2**22 // self.identity.shape[0], 1)
+        room = max(2**22 // self.layout.identity.shape[0], 1)
         return min(_AT_ONCE, 2 ** (room.bit_length() - 1), 2 ** (self.total - 1).bit_length())
 
     def in_steps(self, be: Backend, size: int) -> Iterator[Array]:
         """Blocks ``(·, size, n)``. Copies of the identity fill the last."""
-        n = self.identity.shape[0]
+        identity = self.layout.identity
+        n = identity.shape[0]
         for start in range(0, self.total, self.at_once):
             block = self.make(start, min(self.at_once, self.total - start))
             if short := -block.shape[0] % size:
-                filler = be.xp.broadcast_to(be.xp.astype(self.identity, block.dtype), (short, n))
+                filler = be.xp.broadcast_to(be.xp.astype(identity, block.dtype), (short, n))
                 block = be.xp.concat([block, filler])
             yield be.xp.reshape(block, (-1, size, n))
 
@@ -104,27 +109,31 @@ def permutations(
     draws: Callable[[], Draws],
 ) -> Arrangements:
     """The arrangements of a design, given as ``(..., n, ·)`` arrays, over these of its rows."""
-    known = not any(backend_of(array).is_lazy(array) for array in [*design, strata])
-    if known:
-        codes = np.zeros(len(rows), int) if strata is None else strata[rows]
-        classes = _few_classes(design, codes, rows, n_resamples)
-        if classes is not None:
-            every = _Enumeration(classes, codes)
-            return Arrangements(
-                every.total,
-                True,
-                be.asarray(classes),
-                lambda start, count: be.asarray(every.between(start, start + count)),
-                classes=int(classes.max()) + 1,
-            )
+    xp, identity = be.xp, be.arange(len(rows))
+    keys = None if strata is None else xp.take(be.asarray(strata), be.asarray(rows))
+    listed = None
+    if any(backend_of(array).is_lazy(array) for array in [*design, strata]):
+        listed = traced_enumeration(be, design, keys, rows, n_resamples)
+    elif every := enumeration(
+        design, np.zeros(len(rows), int) if strata is None else strata[rows], rows, n_resamples
+    ):
+        return Arrangements(
+            every.total,
+            Layout(identity, keys, be.asarray(every.total)),
+            lambda start, count: be.asarray(every.between(start, start + count)),
+        )
     source = draws()
-    keys = None if strata is None else be.xp.take(be.asarray(strata), be.asarray(rows))
+    found = None if listed is None else xp.count_nonzero(listed[:, 0] >= 0)
 
-    def draw(_: int, count: int) -> Array:
+    def draw(start: int, count: int) -> Array:
         orders = source.permutations(count, len(rows))
-        return orders if keys is None else induced(be, orders, keys[None, :])[0, ...]
+        orders = orders if keys is None else induced(be, orders, keys[None, :])[0, ...]
+        if listed is None:
+            return orders
+        own = listed[start : start + count]
+        return xp.where(found == 0, orders, xp.where(own < 0, identity, own))
 
-    return Arrangements(n_resamples, False, be.arange(len(rows)), draw, keys)
+    return Arrangements(n_resamples, Layout(identity, keys, found), draw)
 
 
 def sign_flips(be: Backend, n: int, n_resamples: int, draws: Callable[[], Draws]) -> Arrangements:
@@ -135,61 +144,10 @@ def sign_flips(be: Backend, n: int, n_resamples: int, draws: Callable[[], Draws]
         def bits(start: int, count: int) -> Array:
             return be.asarray(np.arange(start, start + count)[:, None] >> np.arange(n) & 1)
 
-        return Arrangements(2**n, True, identity, bits)
+        return Arrangements(2**n, Layout(identity, listed=be.asarray(2**n)), bits)
     source = draws()
 
     def draw(_: int, count: int) -> Array:
         return be.xp.astype(source.normal((count, n), be.xp.float32) < 0, identity.dtype)
 
-    return Arrangements(n_resamples, False, identity, draw)
-
-
-def _few_classes(design: list[Array], strata: Array, rows: Array, limit: int) -> Array | None:
-    """Number the distinct rows of each stratum, if they have at most `limit` arrangements."""
-    from scipy.special import gammaln
-
-    classes = strata
-    shuffles = gammaln(np.bincount(strata) + 1).sum()
-    # The first data set of a batched design usually settles it, and spares copying the rest.
-    firsts = [array[(*[slice(0, 1)] * (array.ndim - 2), ...)] for array in design]
-    for array in [*firsts, *(array for array in design if array.ndim > 2)]:
-        values = np.moveaxis(backend_of(array).to_numpy(array), -2, 0)[rows]
-        codes = np.unique(values.ravel(), return_inverse=True)[1].reshape(len(rows), -1)
-        for column in np.unique(codes, axis=1).T if array.ndim > 2 else codes.T:
-            pairs = classes * (column.max() + 1) + column
-            classes = np.unique(pairs, return_inverse=True)[1]
-            if shuffles - gammaln(np.bincount(classes) + 1).sum() > math.log(limit + 0.5):
-                return None
-    return classes
-
-
-class _Enumeration:
-    """The arrangements of classes within strata, each found from its number in a fixed list."""
-
-    def __init__(self, classes: Array, strata: Array) -> None:
-        self.classes = classes
-        self.strata = []
-        by_stratum = np.argsort(strata, kind="stable")
-        for rows in np.split(by_stratum, np.cumsum(np.bincount(strata))[:-1]):
-            names, counts = np.unique(classes[rows], return_counts=True)
-            if len(names) > 1:
-                ways = math.prod(map(math.comb, np.cumsum(counts).tolist(), counts.tolist()))
-                self.strata.append((rows, names, counts, ways))
-        self.total = math.prod(ways for *_, ways in self.strata)
-
-    def between(self, start: int, stop: int) -> Array:
-        numbers, each = np.arange(start, stop), np.arange(stop - start)
-        result = np.tile(self.classes, (stop - start, 1))
-        for rows, names, counts, ways in self.strata:
-            numbers, number = np.divmod(numbers, ways)
-            left, completions = np.tile(counts, (len(each), 1)), np.full(len(each), ways)
-            for done, row in enumerate(rows):
-                # The completions fall into runs, one for each class that could come next.
-                runs = completions[:, None] * left // (len(rows) - done)
-                ends = np.cumsum(runs, axis=1)
-                chosen = np.argmax(ends > number[:, None], axis=1)
-                completions = runs[each, chosen]
-                number = number - ends[each, chosen] + completions
-                left[each, chosen] -= 1
-                result[:, row] = names[chosen]
-        return result
+    return Arrangements(n_resamples, Layout(identity), draw)

@@ -82,9 +82,10 @@ class ColumnSets:
                 counted = counted & data.unflatten(data.weights > 0)
             refuse_missing(be, self.parts[0], counted, "x", self.given)
         for positions in self.groups:
-            columns = np.full((len(positions), max(len(self.sets[at]) for at in positions)), self.p)
-            for row, position in zip(columns, positions, strict=True):
-                row[: len(self.sets[position])] = self.sets[position]
+            sets = [self.sets[position] for position in positions]
+            sizes = np.array([len(one) for one in sets])
+            columns = np.full((len(sets), sizes.max()), self.p)
+            columns[np.arange(sizes.max()) < sizes[:, None]] = np.concatenate(sets)
             piece = Piece(replace(data, batch=(*data.batch, len(positions))), columns)
             own = piece.data
             own.x, own.tolerance = piece.pick(data.x), data.tolerance.coarsest()
@@ -112,8 +113,13 @@ def read_sets(column_sets: Any, x: Received) -> list[Array]:
     p = x.shape[-1]
     if isinstance(column_sets, str | dict) or not isinstance(column_sets, Iterable):
         raise TypeError(f"`column_sets` must be a list of lists of columns; got {column_sets!r}.")
+    column_sets = _on_host(column_sets)
+    if isinstance(column_sets, np.ndarray) and column_sets.ndim == 2 and column_sets.size:
+        exact = column_sets.dtype.kind in "iu"
+        if exact and column_sets.min() >= 0 and column_sets.max() < p:  # spares a long loop
+            return list(column_sets)
     named = {name: position for position, name in enumerate(x.columns or ())}
-    sets = [_read_set(one, at, p, named) for at, one in enumerate(_on_host(column_sets))]
+    sets = [_read_set(one, at, p, named) for at, one in enumerate(column_sets)]
     if not sets:
         raise ValueError("`column_sets` is empty. List at least one set of columns, or pass None.")
     return sets

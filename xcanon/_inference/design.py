@@ -8,7 +8,7 @@ from .._backend import Array, Backend, Tree, staged
 from .._core.basis import Orientation, basis
 from .._core.tolerances import Tolerance
 from .._inputs.arrays import Received
-from .._inputs.checks import tolerance_for
+from .._inputs.checks import either, tolerance_for
 from .._inputs.data import DataSets
 from .._inputs.labels import Groups
 from .angles import live_columns
@@ -76,10 +76,11 @@ def _join(be: Backend, first: Side | None, second: Side) -> Side:
     values = [xp.broadcast_to(side.values, (b, *side.values.shape[1:])) for side in sides]
     stored = [
         level
-        for values, tolerance in sides
+        for values, tolerance, _ in sides
         for level in tolerance.stored * (values.shape[-1] // len(tolerance.stored))
     ]
-    return Side(xp.concat(values, axis=-1), first.tolerance._replace(stored=tuple(stored)))
+    tolerance = first.tolerance._replace(stored=tuple(stored))
+    return Side(xp.concat(values, axis=-1), tolerance, either(first.missing, second.missing))
 
 
 @dataclass
@@ -121,11 +122,13 @@ class _Design:
         else:
             # Rows that were omitted still count, unless the design itself lacks their values.
             rows = data.weights > 0
+            if data.omitted is not None:
+                rows = rows | data.omitted[:, :, None]
+            if self.joined.missing is not None:
+                rows = rows & ~self.joined.missing[:, :, None]
             if values.shape[0] == 1:
                 rows = xp.any(rows, axis=0, keepdims=True)
             ranks = self._basis(xp.where(rows, values, 0.0), xp.astype(rows, values.dtype))[2]
-            if data.omitted is not None and be.any(self.on_all_rows[2] > 0):
-                return
         if be.any(ranks > 0) is not False:
             return
         if self.covariates is not None:
@@ -134,7 +137,7 @@ class _Design:
                 "to test. Drop the covariates that determine them."
             )
         raise ValueError(
-            "`groups` holds a single group among the rows that have weight. Give weight to two."
+            "`groups` holds a single group among the rows that count. Keep rows of at least two."
             if name == "groups"
             else "`predictors` are constant, so there is nothing to test. Give one that varies."
         )
@@ -199,7 +202,7 @@ def _responses(
     """
     follow: Orientation = "any"
     if covariates is not None:
-        x, tolerance = _join(be, Side(known, covariates.tolerance), Side(x, tolerance))
+        x, tolerance, _ = _join(be, Side(known, covariates.tolerance), Side(x, tolerance))
         follow = "variables"
     z, rank, blur = basis(be, x, weights, tolerance=tolerance, follow=follow, with_blur=True)
     b, _, p = x.shape

@@ -136,6 +136,7 @@ def discriminant(
     be = data.be
     with be.context():
         columns = indicators(data, classes)
+        data.require_spread()
         columns = columns if data.weights is None else for_each(data, columns)
         exact = tolerance_for(be, columns.dtype, None)
         among = basis(be, columns, data.weights, tolerance=exact, follow="any").z

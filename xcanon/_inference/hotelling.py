@@ -13,7 +13,7 @@ from .._inputs.arrays import Received, receive, working_type
 from .._inputs.checks import NanPolicy, broadcast_batches, either, flatten_batch, require
 from .._inputs.data import DataSets
 from .._inputs.labels import Groups
-from .arguments import spread_over, backend_for, cleared, receive_data, refuse_missing
+from .arguments import backend_for, cleared, receive_data, refuse_missing, spread_over
 from .arrangements import sign_flips
 from .column_sets import Piece, in_any_set, read_sets
 from .criteria import Dimensions, Score

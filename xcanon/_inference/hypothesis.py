@@ -192,11 +192,11 @@ def _kernel(panel: Panel, model: Model, plan: _Plan) -> Kernel:
     # With one root the criteria rank arrangements alike, and Pillai's is the cheapest.
     single = min(panel.z.shape[1], panel.table.columns.shape[1] - model.nuisance) == 1
     test = "pillai" if single else model.criterion
-    return Kernel(test, model.nuisance, plan.arrangements.exhaustive)
+    return Kernel(test, model.nuisance, plan.arrangements.layout.listed is not None)
 
 
 def _panel(data: DataSets, fit: Fit, testable: Array, plan: _Plan, *, shared: bool) -> Panel:
-    be, arrangements = data.be, plan.arrangements
+    be = data.be
     fit, weights = be.constant((fit, data.weights))
     z, design = fit.z, fit.design
     if plan.copies is not None:
@@ -205,27 +205,12 @@ def _panel(data: DataSets, fit: Fit, testable: Array, plan: _Plan, *, shared: bo
         weights = be.xp.astype(weights > serial[:, None], weights.dtype)
     if weights is not None and be.any(weights != 1) is False:
         weights, design = None, design[:1, ...] if shared and design is not None else design
-    return _arranged_panel(
-        be,
-        fit._replace(z=z, design=design),
-        weights,
-        testable,
-        arrangements.identity,
-        classes=arrangements.classes,
-        shared=shared,
-    )
+    return _arranged_panel(be, fit._replace(z=z, design=design), weights, testable, shared=shared)
 
 
 @staged
 def _arranged_panel(
-    be: Backend,
-    fit: Fit,
-    weights: Array | None,
-    testable: Array,
-    identity: Array,
-    *,
-    classes: int | None,
-    shared: bool,
+    be: Backend, fit: Fit, weights: Array | None, testable: Array, *, shared: bool
 ) -> Panel:
     xp, z, design, absent = be.xp, fit.z, fit.design, None
     assert z is not None
@@ -236,15 +221,15 @@ def _arranged_panel(
         testable = testable & xp.all(absent | (weights[:, :, 0] == 1), axis=-1)
         kept = testable[:, None, None] & (weights > 0)
     b, n, k = z.shape
-    z = xp.reshape(xp.reshape(xp.where(kept, z, 0.0).mT, (b * k * n,)), (b, k, n))  # contiguous
+
+    def transposed(z: Array, kept: Array) -> Array:
+        flat = xp.reshape(xp.where(kept, z, 0.0).mT, (-1,))  # a copy, in the order that is read
+        return xp.reshape(flat, (z.shape[0], k, n))
+
+    z = be.map_blocks(transposed, (z, kept), cost=n * k // 2)
     if design is None:
         signs = Table(be.asarray([[[1.0, -1.0]]], z.dtype))
         return Panel(z, signs, testable, fit.size, fit.blur)
-    if classes is not None:
-        member = (identity[:, None] == be.arange(classes))[None, :, :]
-        member = member if absent is None else member & ~absent[:, :, None]
-        first = xp.argmax(xp.astype(member, xp.int8), axis=1)
-        design = xp.take_along_axis(design, first[:, :, None], axis=1)
     table, usual = Table(design.mT, absent), None
     if absent is not None and shared and b > 1:
         fullest = xp.argmin(xp.count_nonzero(absent, axis=-1), keepdims=True)

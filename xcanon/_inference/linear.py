@@ -47,7 +47,7 @@ def manova(
     n_resamples : int
         Random permutations, shared by the batch: p is ``(1 + hits) / (1 + n_resamples)``, and a
         tie up to rounding is a hit. If the rows of the design have no more distinct arrangements
-        than that, and are not traced, all are used once and p is exact.
+        than that, all are used once and p is exact (for a traced design, up to 32 rows).
     strata : labels, shape (n,), optional
         Rows are permuted only within a stratum. The F test does not use them.
     family_axis : int or tuple of int, optional

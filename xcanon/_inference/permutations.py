@@ -6,10 +6,10 @@ from typing import NamedTuple
 from .._backend import Array, Backend, Tree, staged, tree_map
 from .._core.tolerances import precision
 from .._inputs.checks import Index
-from .arrangements import Arrangements
+from .arrangements import Arrangements, Layout
 from .criteria import Dimensions, Score, log_pvalue
 from .progress import progress_bar
-from .rescoring import SKIPPED, Kernel, Layout, Table, cost_per_score, rescore, score
+from .rescoring import SKIPPED, Kernel, Table, cost_per_score, rescore, score
 
 _STEP = 256
 """The most arrangements scored at a time, so that memory does not grow with their number."""
@@ -57,7 +57,7 @@ def resample(
 ) -> list[tuple[Array, Array | None]]:
     """For each panel the permutation p-values and the family-wise ones, ``(b,)``."""
     xp = be.xp
-    layout = Layout(arrangements.identity, arrangements.strata)
+    layout = arrangements.layout
     pairs = list(zip(panels, shapes, strict=True))
     bars = [_bar(be, panel, layout.identity, shape=shape) for panel, shape in pairs]
     size = min(arrangements.at_once, *(_step_size(be, *pair) for pair in pairs))
@@ -79,7 +79,7 @@ def resample(
 
     tallies = tuple(_Tally(*tree_map(zeros, (bar.score, *bar))) for bar in bars)
     blocks = arrangements.in_steps(be, size)
-    if be.is_lazy(tuple(panels)):
+    if be.is_lazy(tuple(panels), layout):
         every = xp.concat(list(blocks))
         tallies = be.loop(every.shape[0], lambda at, state: step(every[at], state), tallies)
     else:
@@ -89,11 +89,13 @@ def resample(
                     tallies = step(block[at, ...], tallies)
                     shown.update(min(size, arrangements.total - shown.n))
 
-    # The copies of the identity that filled the last step were all hits.
-    extra = (0 if arrangements.exhaustive else 1) - (-arrangements.total % size)
-    total = arrangements.total + (0 if arrangements.exhaustive else 1)
-    counts = be.asarray([extra, total], layout.identity.dtype)
-    return list(_pvalues(be, tuple(panels), tallies, counts, shapes=tuple(shapes)))
+    # Random arrangements are joined by the observed one.
+    total = be.asarray(arrangements.total + 1, layout.identity.dtype)
+    if layout.listed is not None:
+        total = xp.where(layout.listed > 0, xp.astype(layout.listed, total.dtype), total)
+    # Those scored beyond that were copies of the identity, and so were hits.
+    extra = total - (arrangements.total + -arrangements.total % size)
+    return list(_pvalues(be, tuple(panels), tallies, layout, total, extra, shapes=tuple(shapes)))
 
 
 def _step_size(be: Backend, panel: Panel, shape: Shape) -> int:
@@ -129,11 +131,14 @@ def _bar(be: Backend, panel: Panel, identity: Array, *, shape: Shape) -> _Bar:
     """The observed score, lowered by its rounding so that a tie is a hit."""
     xp, kernel = be.xp, shape.kernel
     cross = panel.z @ xp.take(panel.table.columns, identity, axis=2).mT
-    slack = 2 * panel.blur + max(2 * precision(be, cross).eps ** 0.75, 1e-10)
+    rank, hypothesis, error = panel.size
+    # The blur bounds the error of a row in every direction at once; in a score these average out.
+    slack = 2 * panel.blur / xp.where(rank > 1, rank, 1.0) + max(
+        2 * precision(be, cross).eps ** 0.75, 1e-10
+    )
     slack = xp.where(slack < 1e-3, slack, 1e-3)
     # Shrinking the products, and not the score, allows for how steep a score is near θ = 1.
     lowered = score(be, (cross * (1 - slack[:, None, None]))[..., None], kernel)[:, 0]
-    rank, hypothesis, error = panel.size
     lowered = lowered - slack * rank * hypothesis / (hypothesis + error)
     lowered = xp.where(panel.testable & (lowered > 0), lowered, 0.0)
     if shape.family is None:
@@ -155,7 +160,7 @@ def _count(
         scores = be.repair(unusual, scores, rescore, own, (orders, layout), kernel=kernel)
     hits = xp.count_nonzero(scores >= bar[:, None], axis=-1)
     skipped = None
-    if kernel.exhaustive and absent is not None:
+    if kernel.may_enumerate and absent is not None:
         skipped = xp.count_nonzero(scores == SKIPPED, axis=-1)
     return hits, skipped, None if shape.family is None else _least(be, scores, panel, shape)
 
@@ -212,21 +217,28 @@ def _at_most(be: Backend, ascending: Array, limits: Array) -> Array:
 
 @staged
 def _pvalues(
-    be: Backend, panels: Tree, tallies: Tree, counts: Array, *, shapes: tuple[Shape, ...]
+    be: Backend,
+    panels: Tree,
+    tallies: Tree,
+    layout: Layout,
+    total: Array,
+    extra: Array,
+    *,
+    shapes: tuple[Shape, ...],
 ) -> Tree:
     xp, dtype = be.xp, panels[0].z.dtype
     uneven = _uneven_families(be, panels, shapes)
     results = []
     for panel, tally, shape in zip(panels, tallies, shapes, strict=True):
-        used = xp.astype(counts[1] - tally.skipped, dtype)
-        single, corrected = xp.astype(tally.hits + counts[0], dtype) / used, None
+        used = xp.astype(total - tally.skipped, dtype)
+        single, corrected = xp.astype(tally.hits + extra, dtype) / used, None
         if tally.family_hits is not None:
-            hits = _from_family(be, tally.family_hits + counts[0], shape)
+            hits = _from_family(be, tally.family_hits + extra, shape)
             corrected = xp.maximum(xp.astype(hits, dtype) / used, single)
             if uneven is not None:
                 members = _from_family(be, xp.broadcast_to(uneven, tally.family_hits.shape), shape)
                 bound = xp.where(members * single < 1, members * single, 1.0)
-                corrected = xp.where(members > 0, bound, corrected)
+                corrected = xp.where((members > 0) & (layout.listed != 0), bound, corrected)
         results.append(
             tree_map(
                 lambda p, kept=panel.testable: xp.where(kept, p, math.nan), (single, corrected)
@@ -241,7 +253,7 @@ def _uneven_families(be: Backend, panels: Tree, shapes: tuple[Shape, ...]) -> Ar
     Under enumeration such members use different arrangements, which leaves Bonferroni's bound.
     """
     xp = be.xp
-    if shapes[0].family is None or not shapes[0].kernel.exhaustive:
+    if shapes[0].family is None or not shapes[0].kernel.may_enumerate:
         return None
     if all(panel.table.absent is None for panel in panels):
         return None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend
 from .._core.tolerances import precision
-from .arrangements import induced
+from .arrangements import Layout, induced
 
 SKIPPED = -1.0
 """The score under an arrangement that a data set does not use."""
@@ -20,7 +20,12 @@ class Kernel(NamedTuple):
 
     test: str
     nuisance: int  # leading columns of the table that are covariates
-    exhaustive: bool
+    may_enumerate: bool
+
+    @property
+    def one_pass(self) -> bool:
+        """Whether the score is just the sum of the squared products."""
+        return self.test == "pillai" and not self.nuisance
 
 
 class Table(NamedTuple):
@@ -28,11 +33,6 @@ class Table(NamedTuple):
 
     columns: Array  # (d, q, ·)
     absent: Array | None = None  # (d, n)
-
-
-class Layout(NamedTuple):
-    identity: Array  # (n,)
-    strata: Array | None  # (n,)
 
 
 def rescore(
@@ -59,15 +59,16 @@ def rescore(
     if not shared:
         return be.map_blocks(with_own_table, (z, table), cost=cost // 4)
     moved, used = _rearranged(be, table, orders, layout, kernel)
-    # A product of fewer than about a hundred rows spends its time reading the other factor.
-    return be.map_blocks(lambda z: scores(z, moved, used), (z,), cost=cost, at_least=-(-128 // k))
+    # A product wants hundreds of rows, and many passes over its result want few.
+    least = -(-(512 if kernel.one_pass else 128) // k)
+    return be.map_blocks(lambda z: scores(z, moved, used), (z,), cost=cost, at_least=least)
 
 
 def cost_per_score(z: Array, table: Table, kernel: Kernel, *, shared: bool) -> int:
     """The array elements held for one data set under one arrangement."""
     (_, k, n), q = z.shape, table.columns.shape[1]
     own = 0 if shared else 4 * n * (q + 3)
-    return own + k * q * (1 if kernel.test == "pillai" and not kernel.nuisance else 2)
+    return own + k * q * (1 if kernel.one_pass else 2)
 
 
 def _rearranged(
@@ -77,13 +78,16 @@ def _rearranged(
     xp = be.xp
     (d, q, size), (r, n) = table.columns.shape, orders.shape
     used = None
-    if table.absent is None or kernel.exhaustive:
+    if table.absent is None:
         moved = xp.take(table.columns, xp.reshape(orders, (-1,)), axis=2)
-        if table.absent is not None:
-            # Those that leave the absent rows alone are all the arrangements of the others.
-            changed = xp.astype(orders != layout.identity, moved.dtype)
-            used = xp.astype(table.absent, moved.dtype) @ changed.mT == 0
     else:
+        if kernel.may_enumerate:
+            # Of all arrangements, those that leave the absent rows alone are all of the others'.
+            dtype = table.columns.dtype
+            touched = (
+                xp.astype(table.absent, dtype) @ xp.astype(orders != layout.identity, dtype).mT
+            )
+            used = (touched == 0) | (layout.listed == 0)
         keys = xp.astype(table.absent, orders.dtype)
         if layout.strata is not None:
             keys = keys + 2 * xp.astype(layout.strata, orders.dtype)
