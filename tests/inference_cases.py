@@ -10,14 +10,23 @@ import numpy as np
 import pytest
 from sklearn import datasets
 
+from xcanon._backend import HOST
+
+from .libraries import UNCOMPILED
+
 R = json.loads(Path(__file__).with_name("inference_from_r.json").read_text())
 TESTS = ("pillai", "wilks", "hotelling_lawley", "roy")
 
-_EAGER = ("numpy", "strict", "torch", "cupy")
-eager = pytest.mark.only(*_EAGER)
-eager_double = pytest.mark.only(*(f"{name}-float64" for name in _EAGER))
+eager = pytest.mark.only(*UNCOMPILED)
+eager_double = pytest.mark.only(*(f"{name}-float64" for name in UNCOMPILED))
 # JAX compiles for seconds, so its two modes take one precision each.
-every_library = pytest.mark.only(*_EAGER, "jax-float32", "jit-float64")
+every_library = pytest.mark.only(*UNCOMPILED, "jax-float32", "jit-float64")
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """Numba takes seconds to compile each width, and its kernels have tests of their own."""
+    monkeypatch.setattr(HOST, "has_numba", False)
 
 
 @cache

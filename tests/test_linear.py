@@ -20,6 +20,7 @@ from .inference_cases import (
     eager_double,
     every_library,
     load,
+    no_kernels,  # noqa: F401
     normal,
     one_hot,
     run,
@@ -186,6 +187,7 @@ def test_a_strong_effect_keeps_its_digits(xp):
 
 
 @eager
+@pytest.mark.usefixtures("no_kernels")
 def test_pvalues_are_right_for_many_rows(xp):
     x, groups = xp.stored(normal(200_000, 2)), np.arange(200_000) % 3
     wilks = textbook(x, one_hot(groups), test="wilks")
@@ -287,6 +289,13 @@ def test_integers_keep_their_differences():
     halves = np.c_[halves, halves[:, 0] + halves[:, 1]]
     result = xc.hotelling(halves[:90], halves[90:])
     assert (result.rank, result.statistic.dtype) == (3, np.float32)
+
+
+def test_samples_of_two_precisions_have_the_rank_of_the_coarser():
+    x = np.c_[X + 1e3, (X + 1e3) @ [0.3, 1.7, 0]]
+    single = x.astype(np.float32)
+    assert xc.hotelling(single[:90], x[90:]).rank == xc.hotelling(x[:90], single[90:]).rank == 3
+    assert xc.hotelling(x, mean=single[0]).rank == 3
 
 
 def test_batches_broadcast_and_may_be_empty():

@@ -16,11 +16,13 @@ from .inference_cases import (
     eager_double,
     every_library,
     load,
+    no_kernels,  # noqa: F401
     normal,
     run,
     same_records,
 )
 
+pytestmark = pytest.mark.usefixtures("no_kernels")
 both = pytest.mark.parametrize("function", [xc.mardia, xc.henze_zirkler])
 
 
@@ -108,6 +110,6 @@ def test_memory_is_linear_in_the_rows(function, shape):
     tracemalloc.start()
     try:
         function(x)
-        assert tracemalloc.get_traced_memory()[1] < 10 * x.nbytes + 1e7
+        assert tracemalloc.get_traced_memory()[1] < 10 * x.nbytes + 3e7  # n x n takes 1.3e8 or more
     finally:
         tracemalloc.stop()

@@ -123,6 +123,11 @@ def test_tables_integers_and_batches_of_new_rows():
     np.testing.assert_allclose(stacked.pvalue.ravel(), xc.outliers(X, X).pvalue)
 
 
+def test_new_rows_are_allowed_the_rounding_of_their_own_dtype():
+    x = np.c_[X + 1e3, (X + 1e3) @ [0.3, 1.7, 0]]
+    assert not xc.outliers(x, x.astype(np.float32)).off_span.any()
+
+
 def test_too_few_rows_give_nan():
     wide = normal(12, 300)
     for new in (None, wide[10:]):

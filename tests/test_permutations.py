@@ -21,6 +21,7 @@ from .inference_cases import (
     eager,
     eager_double,
     every_library,
+    no_kernels,  # noqa: F401
     normal,
     one_hot,
     residuals,
@@ -28,6 +29,8 @@ from .inference_cases import (
     same_records,
     textbook,
 )
+
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 
 def drawn(seed, count, n):

@@ -23,6 +23,8 @@ class Piece:
 
     data: DataSets
     columns: Array | None = None  # (s, width), on the host; the index p stands for a zero column
+    one_of_many: bool = False
+    """Whether it is small, and of one among many widths: a kernel compiled for it would not pay."""
 
     def spread(self, array: Array) -> Array:
         """Repeat what belongs to a table for each of its column sets."""
@@ -89,6 +91,7 @@ class ColumnSets:
             piece = Piece(replace(data, batch=(*data.batch, len(positions))), columns)
             own = piece.data
             own.x, own.tolerance = piece.pick(data.x), data.tolerance.coarsest()
+            piece.one_of_many = len(self.groups) > 3 and math.prod(own.x.shape) < 2**24
             own.weights, own.omitted, own.invalid = tree_map(
                 piece.spread, (data.weights, data.omitted, data.invalid)
             )

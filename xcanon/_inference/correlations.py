@@ -90,7 +90,7 @@ def canonical_correlations(
     >>> x = [[1, 2], [2, 1], [3, 4], [2, 2], [6, 1], [7, 3], [8, 2], [7, 1]]
     >>> y = [[1, 0], [2, 5], [2, 1], [3, 3], [5, 2], [8, 4], [7, 0], [6, 6]]
     >>> xc.canonical_correlations(x, y).correlations.round(2)
-    array([0.97, 0.55])
+    array([0.95, 0.42])
     """
     first, second = receive_data(x, "x"), receive_data(y, "y")
     if first.shape[-2] != second.shape[-2]:

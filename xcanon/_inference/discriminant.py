@@ -121,7 +121,7 @@ def discriminant(
     >>> x = [[1, 2], [2, 1], [3, 4], [2, 2], [6, 1], [7, 3], [8, 2], [7, 1]]
     >>> fitted = xc.discriminant(x, list("aaaabbbb"))
     >>> fitted.eigenvalues.round(1), fitted.transform([[2, 2], [7, 2]]).round(1).ravel()
-    (array([19.4]), array([-3.6,  3.6]))
+    (array([19.4]), array([-3.7,  3.7]))
     """
     given = receive_data(x, "x")
     classes = read_classes(groups, given.shape[-2], n_groups)

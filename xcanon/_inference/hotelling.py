@@ -8,11 +8,12 @@ import numpy as np
 from .._backend import Array, Backend, Tree, staged
 from .._core.frame import Frame, apply, blur, leaves_span
 from .._core.metric import fit_metric
-from .._core.parts import Parts, difference, split
+from .._core.parts import Parts, difference, split, total
 from .._inputs.arrays import Received, receive, working_type
 from .._inputs.checks import NanPolicy, broadcast_batches, either, flatten_batch, require
 from .._inputs.data import DataSets
 from .._inputs.labels import Groups
+from .._inputs.rows import entry_rounding
 from .arguments import backend_for, cleared, receive_data, refuse_missing, spread_over
 from .arrangements import sign_flips
 from .column_sets import Piece, in_any_set, read_sets
@@ -113,6 +114,8 @@ def _stacked(first: Received, y: Any, options: Options) -> Received:
         samples = [spread_over(sample, batch).parts for sample in (first, second)]
         halves = first.bits == second.bits == (16,) and first.eps == second.eps
         floats = [split(be, parts, dtype) for parts in samples]
+        if all(first.bits) and len(floats[0]) == 1:  # the rounding of `x` hides any further digits
+            floats[1] = (total(floats[1]),)
         # Only its dtype tells which half-precision format a number was stored in.
         samples = [tuple(map(be.asarray, parts)) for parts in samples] if halves else floats
         if options.column_sets is not None:
@@ -164,7 +167,14 @@ def _one_sample(x: Received, mean: Any, options: Options) -> LinearTest:
 
         point = tuple(flat(xp.where(bad, 0.0, part)) for part in parts)
         return Model(
-            partial(_fit_one, point, data.origin, flat(bad), options.n_resamples > 0),
+            partial(
+                _fit_one,
+                point,
+                entry_rounding(be, given, point),
+                data.origin,
+                flat(bad),
+                options.n_resamples > 0,
+            ),
             lambda rows, draws: sign_flips(be, len(rows), options.n_resamples, draws),
             "t2",
         )
@@ -172,7 +182,9 @@ def _one_sample(x: Received, mean: Any, options: Options) -> LinearTest:
     return run_test(x, {"mean": given}, {"mean": given.shape[:-1]}, options, build)
 
 
-def _fit_one(point: Parts, origin: Parts, bad: Array, resampled: bool, piece: Piece) -> Fit:
+def _fit_one(
+    point: Parts, stored: Array, origin: Parts, bad: Array, resampled: bool, piece: Piece
+) -> Fit:
     data = piece.data
     be = data.be
     frame = fit_metric(be, data.x, data.weights, None, data.tolerance).frame
@@ -183,7 +195,7 @@ def _fit_one(point: Parts, origin: Parts, bad: Array, resampled: bool, piece: Pi
         point = (difference(be, point, tuple(map(piece.pick, origin))),)
     # Digits of the point that its first float cannot hold go to the mean.
     frame_at = frame._replace(mean=frame.mean - sum(part * frame.scale for part in point[1:]))
-    score, size, where, off = _distance(be, point[0], frame_at)
+    score, size, where, off = _distance(be, point[0], piece.pick(stored), frame_at)
     if not resampled:
         return Fit(score, size, None, None)
     x, frame, where = be.constant((data.x, frame, where))
@@ -191,7 +203,7 @@ def _fit_one(point: Parts, origin: Parts, bad: Array, resampled: bool, piece: Pi
 
 
 @staged
-def _distance(be: Backend, point: Array, frame: Frame) -> Tree:
+def _distance(be: Backend, point: Array, stored: Array, frame: Frame) -> Tree:
     """The root and dimensions of the test; the point's coordinates, and whether it is off the span.
 
     Working about the sample's own mean keeps the rank right however far the point is.
@@ -199,7 +211,7 @@ def _distance(be: Backend, point: Array, frame: Frame) -> Tree:
     xp, count = be.xp, frame.count[:, 0, 0]
     where = apply(be, point, frame, frame.transform)
     leverage = be.squares(where)
-    off = leaves_span(be, *be.constant((point, frame, leverage)))[:, 0] & (frame.rank > 0)
+    off = leaves_span(be, *be.constant((point, frame, leverage, stored)))[:, 0] & (frame.rank > 0)
     rank = xp.astype(frame.rank, count.dtype) + xp.astype(off, count.dtype)
     root = xp.where(off, xp.inf, count * leverage[:, 0])
     return Score(root), Dimensions(rank, xp.ones_like(rank), count - 1), where, off

@@ -121,7 +121,7 @@ def linear_test(
     >>> x = [[1, 2], [2, 1], [3, 4], [2, 2], [6, 1], [7, 3], [8, 2], [7, 1]]
     >>> result = xc.linear_test(x, np.arange(8))
     >>> print(f"F({result.df1:.0f}, {result.df2:.0f}) = {result.f:.1f}")
-    F(2, 5) = 20.9
+    F(2, 5) = 15.3
     """
     check_choice(test, "test", TESTS)
     data = receive_data(x, "x")

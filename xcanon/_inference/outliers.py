@@ -19,7 +19,7 @@ from .._inputs.checks import (
     flatten_batch,
 )
 from .._inputs.data import DataSets, read_data
-from .._inputs.rows import mark, read_rows
+from .._inputs.rows import entry_rounding, mark, read_rows
 from .._inputs.tables import Columns
 from .angles import column_squares, vanishes
 from .arguments import warn_saturated
@@ -111,8 +111,8 @@ def outliers(
             bad, batch = data.unknown_rows(), data.batch
         else:
             batch = broadcast_batches(x=data.batch, new=given.shape[:-2])
-            rows, frame, bad = _read_new(data, frame, given, batch)
-            *fields, saturated = _new_rows(be, rows, frame)
+            rows, stored, frame, bad = _read_new(data, frame, given, batch)
+            *fields, saturated = _new_rows(be, rows, stored, frame)
         warn_saturated(be, saturated, "the p-values are NaN")
         blanks = (math.nan, math.nan, math.nan, False, math.nan)
         fields = [mark(be, field, bad, blank) for field, blank in zip(fields, blanks, strict=True)]
@@ -121,7 +121,7 @@ def outliers(
 
 
 def _read_new(data: DataSets, frame: Frame, given: Received, batch: tuple[int, ...]) -> Tree:
-    """The rows, the frame and flags for the rows that get NaN, on one flat batch axis."""
+    """The rows, their rounding, the frame and flags for NaN results, on one flat batch axis."""
     be, p = data.be, data.x.shape[2]
     parts, bad = read_rows(be, given, "new", data.x.dtype, p, data.nan_policy)
     shape = (*batch, *given.shape[-2:])
@@ -134,7 +134,7 @@ def _read_new(data: DataSets, frame: Frame, given: Received, batch: tuple[int, .
     if len(parts) > 1 and not origin:  # wider numbers keep their differences from the shift
         origin, frame = (frame.shift,), frame._replace(shift=frame.shift * 0)
     bad = either(bad if bad is None else flatten_batch(be, bad, batch, 1), frame.rank[:, None] < 0)
-    return difference(be, parts, origin), frame, bad
+    return difference(be, parts, origin), entry_rounding(be, given, parts), frame, bad
 
 
 def _sizes(be: Backend, frame: Frame) -> tuple[Array, Array]:
@@ -181,12 +181,12 @@ def _one_less_hat(
 
 
 @staged
-def _new_rows(be: Backend, rows: Array, frame: Frame) -> Tree:
+def _new_rows(be: Backend, rows: Array, stored: Array, frame: Frame) -> Tree:
     xp = be.xp
     z = apply(be, rows, frame, frame.transform)
     count, rank = _sizes(be, frame)
     leverage = be.squares(z)
-    still = be.constant((rows, frame, leverage))
+    still = be.constant((rows, frame, leverage, stored))
     off = leaves_span(be, *still)
     ratio = leverage * count / (count + 1)
     share = xp.where(ratio < math.inf, ratio / (1 + ratio), 1.0)
@@ -234,13 +234,18 @@ def _drop(be: Backend, z: Array, frame: Frame, redundant: Array) -> Array:
     return pull * pull * scale
 
 
-def _blamed(be: Backend, redundant: Array, rows: Array, frame: Frame, leverage: Array) -> Array:
+def _blamed(
+    be: Backend, redundant: Array, rows: Array, frame: Frame, leverage: Array, stored: Array
+) -> Array:
     """Flags ``(b, m, p)``: the constants that moved, and the best single causes of other breaks."""
     xp, relations = be.xp, frame.relations
     assert relations is not None and relations.span is not None
     y, live, eps = centred(be, rows, frame), frame.length > 0, precision(be, rows).eps
-    moved = ~live & (xp.abs(y) > relations.noise + ROUNDING * eps * xp.abs(rows * frame.scale))
-    broken = leaves_span(be, xp.where(moved, frame.shift, rows), frame, leverage)[:, :, None]
+    rounding = xp.maximum(ROUNDING * eps * xp.abs(rows), stored) * frame.scale
+    moved = ~live & (xp.abs(y) > relations.noise + rounding)
+    broken = leaves_span(be, xp.where(moved, frame.shift, rows), frame, leverage, stored)[
+        :, :, None
+    ]
     y = y * reciprocal(be, relations.noise, live)
     for _ in range(2):
         y = y - (y @ relations.span) @ relations.span.mT
