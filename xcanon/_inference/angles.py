@@ -1,8 +1,8 @@
 """Angles between the spans of two bases: the roots from which every linear test is made.
 
 A basis is ``(b, n, ·)``, with columns that are orthonormal under the weights or zero. The squared
-cosines are the θ of Obenchain's section 3. ``1 - θ`` is never found by subtraction, which would
-leave no digit of a strong effect, but from residuals.
+cosines are called θ. ``1 - θ`` is never found by subtraction, which would leave no digit of a
+strong effect, but from residuals.
 """
 
 from typing import NamedTuple

@@ -133,7 +133,7 @@ def henze_zirkler(
     rtol: float | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> HenzeZirkler:
-    """The Henze-Zirkler test of normality, which in time detects any departure. Affine invariant.
+    """The Henze-Zirkler test of normality, consistent against any departure. Affine invariant.
 
     The statistic is a distance between the characteristic functions of the whitened data and of
     the normal law, with the usual smoothing ``β = ((2 * rank + 1) * n / 4) ** (1 / (rank + 4)) /
