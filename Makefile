@@ -14,7 +14,7 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/dev.installed
+bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Uses the Python environment that already holds CuPy, and installs nothing.

@@ -98,6 +98,34 @@ def predict(n, p, c, r, dtype):
     )
 
 
+def manovas(sets, n, p, resamples, dtype):
+    """The peer is one matrix product for each block of permutations, on whitened data."""
+    x, groups = normal((sets, n, p), dtype), np.arange(n) % 3
+    contrasts = np.linalg.qr(np.eye(3)[groups] - 1 / 3)[0][:, :2]
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(n), (resamples + 1, 1)), axis=1)
+    orders[0] = np.arange(n)
+    designs = torch.from_dlpack(cupy.asarray(contrasts[orders], dtype))
+
+    def by_hand_in_torch():
+        z = by_hand.cholesky(torch, torch.from_dlpack(x)).mT.reshape(-1, n)
+
+        def pillai(designs):
+            products = z @ designs.permute(1, 2, 0).reshape(n, -1)
+            return products.square_().reshape(sets, 2 * p, -1).sum(1)
+
+        observed = pillai(designs[:1])
+        hits = sum((pillai(block) >= observed).sum(1) for block in designs[1:].split(250))
+        return (1 + hits) / (1 + resamples)
+
+    def agree(ours, theirs):  # the permutations differ, by a standard error of at most 0.007
+        assert np.abs(corner(ours) - corner(theirs)).max() < 0.03
+
+    def ours():
+        return xc.manova(x, groups, n_resamples=resamples, rng=0).permutation_pvalue
+
+    return Race(finished(ours), {"PyTorch by hand": finished(by_hand_in_torch)}, agree)
+
+
 WORKLOADS = [
     Workload(f"{name}, {dtype}", partial(*build, dtype), target)
     for name, build, target in [
@@ -106,6 +134,7 @@ WORKLOADS = [
         ("W, 20,000,000 x 32", (form, (20_000_000, 32)), 1),
         ("D², 40,000 x 16", (distances, 40_000, 16), 1.5),
         ("predict, 10,000,000 x 64, 32 manifolds", (predict, 10_000_000, 64, 32, 4), 3),
+        ("100,000 MANOVAs, 9,999 permutations", (manovas, 100_000, 60, 5, 9_999), None),
     ]
     for dtype in ("float32", "float64")
 ]
