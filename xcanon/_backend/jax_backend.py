@@ -10,16 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from . import elimination
+from . import elimination, jax_batches
 from .draws import Draws
 from .portable import Backend
 from .trees import Array, DType, Tree
 
 _SMALL = 8
 """Matrices up to this size are factorised by elimination, which beats one LAPACK call each."""
-
-_REPAIR_ROUNDS = 64
-"""Repair takes the flagged entries in chunks of a fixed shape, at most this many."""
 
 
 class JaxBackend(Backend):
@@ -112,7 +109,16 @@ class JaxBackend(Backend):
         if flags.size == 0 or self.any(flags) is False:
             return results
         mender = _compiled(self, function, tuple(options.items()))
-        return self.stage(_repair_in_chunks, flags, results, arrays, shared, mender=mender)
+        return self.stage(_repair, flags, results, arrays, shared, mender=mender)
+
+    def diagonal(self, matrix: Array) -> Array:
+        # JAX's own is a gather and two transposes, where this fuses with its neighbours.
+        return jnp.sum(jnp.where(self.eye(matrix.shape[-1], bool), matrix, 0), axis=-2)
+
+    def take_rows(self, rows: Array, indices: Array) -> Array:
+        if len(rows) != len(indices):
+            return super().take_rows(rows, indices)
+        return jax.vmap(jax_batches.take)(rows, indices)
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
         if gram.shape[-1] <= _SMALL:
@@ -230,28 +236,8 @@ def _rule_from(twin: Callable[..., Tree]) -> Callable[..., Tree]:
     return rule
 
 
-def _repair_in_chunks(
-    be: Backend, flags: Array, results: Tree, arrays: Tree, shared: Tree, *, mender: Any
-) -> Tree:
-    # Under vmap a cond would run both branches; a while loop runs only if some entry needs it.
-    total = flags.shape[0]
-    size = -(-total // _REPAIR_ROUNDS)
-    (chosen,) = jnp.nonzero(flags, size=total + size, fill_value=total)
-
-    def mend(state: Tree) -> Tree:
-        start, results = state
-        chunk = lax.dynamic_slice_in_dim(chosen, start, size)
-        source = jnp.where(chunk < total, chunk, chunk[0])
-        mended = mender(*jax.tree.map(lambda array: array[source], arrays), *shared)
-        put = lambda old, new: old.at[chunk].set(new.astype(old.dtype), mode="drop")  # noqa: E731
-        return start + size, jax.tree.map(put, results, mended)
-
-    return lax.while_loop(lambda state: chosen[state[0]] < total, mend, (0, results))[1]
-
-
-def _in_turn(function: Callable[[Array], Tree], stack: Array) -> Tree:
-    results = lax.map(function, stack.reshape(-1, *stack.shape[-2:]))
-    return jax.tree.map(lambda array: array.reshape(stack.shape[:-2] + array.shape[1:]), results)
+def _repair(be: Backend, *arguments: Tree, mender: Any) -> Tree:
+    return jax_batches.repair(mender, *arguments)
 
 
 def _each(function: Callable[[Array], Tree], stack: Array) -> Tree:
@@ -259,7 +245,7 @@ def _each(function: Callable[[Array], Tree], stack: Array) -> Tree:
 
     JAX 0.10 shares a batch among its own threads, and two such calls can wait for each other.
     """
-    one_by_one = partial(_in_turn, jax.custom_batching.sequential_vmap(function))
+    one_by_one = partial(jax_batches.strictly_in_turn, function)
     return lax.platform_dependent(stack, cpu=one_by_one, default=function)
 
 
@@ -271,7 +257,7 @@ def _singular_values(be: Backend, matrix: Array) -> Array:
 
 
 def _smooth_singular_values(be: Backend, matrix: Array) -> Array:
-    return _in_turn(jnp.linalg.svdvals, matrix)
+    return jax_batches.in_turn(jnp.linalg.svdvals, matrix)
 
 
 def register_record(kind: type, arrays: list[str], static: list[str]) -> None:

@@ -222,6 +222,14 @@ class Backend:
         """The sum of squares along a negative axis."""
         return self.xp.sum(array * array, axis=axis)
 
+    def diagonal(self, matrix: Array) -> Array:
+        """The diagonal of each square matrix."""
+        return self.xp.linalg.diagonal(matrix)
+
+    def take_rows(self, rows: Array, indices: Array) -> Array:
+        """Rows ``(b, k)`` of each ``(b, n, p)`` matrix. The indices lie from 0 to n - 1."""
+        return self.xp.take_along_axis(rows, indices[:, :, None], axis=1)
+
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
         """Upper triangular R with ``R.mT @ R = gram``, and its inverse, not finite on failure."""
         return elimination.cholesky(self, gram)

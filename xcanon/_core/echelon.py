@@ -34,7 +34,7 @@ def untied(be: Backend, vectors: Array, rank: Array) -> tuple[Array, Array]:
     identity = xp.broadcast_to(be.eye(m, vectors.dtype), vectors.shape)
     reduced = be.triangle(xp.concat([vectors.mT, identity], axis=-1))  # [R, Q.mT]
     used = be.arange(m)[:, None] < rank[:, None, None]
-    signs = xp.sign(xp.linalg.diagonal(reduced[:, :, :m]))[:, :, None]
+    signs = xp.sign(be.diagonal(reduced[:, :, :m]))[:, :, None]
     reduced = reduced * xp.where(used, signs, 0.0)
     inverse = be.invert_upper(xp.where(used.mT, reduced[:, :, :m], identity))
     return reduced[:, :, m:].mT, xp.where(used, inverse.mT, 0.0)
@@ -60,8 +60,8 @@ def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> 
         at = state.position[:, None] + window
         inside = (at < n) & unfinished(state)[:, None]
         at = xp.where(inside, at, 0)
-        own_noise = xp.take_along_axis(noise, at, axis=1)
-        residual = take_rows(be, vectors, at)
+        own_noise = be.take_rows(noise[:, :, None], at)[:, :, 0]
+        residual = be.take_rows(vectors, at)
         along = residual @ rotation
         residual = residual - along @ rotation.mT
         residual = residual - (residual @ rotation) @ rotation.mT
@@ -72,21 +72,24 @@ def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> 
 
         accepted = xp.any(new, axis=1)
         first = xp.argmax(xp.astype(new, xp.int8), axis=1, keepdims=True)
-        axis = take_rows(be, residual, first)
+        # One gather for all that is known of the vector, since each is a kernel to compile.
+        known = xp.concat([residual, coefficients, own_noise[:, :, None]], axis=-1)
+        known = be.take_rows(known, first)
+        axis, place = known[:, :, :m], state.position[:, None] + first
         axis = axis - (axis @ rotation) @ rotation.mT
         norm = xp.linalg.vector_norm(axis, axis=-1, keepdims=True)
         slot = (slots == state.found[:, None]) & accepted[:, None]
-        row = xp.astype(slot, vectors.dtype)[:, None, :] - take_rows(be, coefficients, first)
+        row = xp.astype(slot, vectors.dtype)[:, None, :] - known[:, :, m : 2 * m]
         echelon = Echelon(
             xp.where(slot[:, None, :], (axis / norm).mT, rotation),
             xp.where(slot[:, :, None], row / norm, inverse),
-            xp.where(slot, xp.take_along_axis(at, first, axis=1), pivots),
+            xp.where(slot, place, pivots),
         )
         return _Walk(
             echelon,
-            xp.where(slot, xp.take_along_axis(own_noise, first, axis=1), state.noise),
+            xp.where(slot, known[:, :, 2 * m], state.noise),
             xp.where(accepted, state.found + 1, state.found),
-            state.position + xp.where(accepted, first[:, 0] + 1, size),
+            xp.where(accepted, place[:, 0] + 1, state.position + size),
         )
 
     zeros, none = be.full((b, m, m), 0.0, vectors.dtype), be.full((b,), 0, window.dtype)

@@ -48,18 +48,22 @@ def _factor(
     frame, rough, doubtful = _first_pass(be, x, weights, ridge, tolerance=tolerance, centre=centre)
     settled = be.any(rough | doubtful) is False
     if not settled:
-        frame, doubtful = be.repair(
+        transform, loadings, doubtful = be.repair(
             rough,
-            (frame, doubtful),
+            (frame.transform, frame.loadings, doubtful),
             _second_pass,
             (x, weights, frame),
             (ridge,),
             tolerance=tolerance,
         )
+        frame = frame._replace(transform=transform, loadings=loadings)
     if by_variable:
         frame = with_full_rank_relations(be, frame)
     if settled or be.any(doubtful) is False:
         return frame
+    frame = frame._replace(scale=be.xp.ones_like(frame.mean))
+    if be.is_lazy(doubtful):  # nothing may be in doubt, so look at the data only on repair
+        return be.repair(doubtful, frame, _careful_where_finite, (x, weights), (ridge,), **options)
     frame, doubtful = _set_aside_unusable(be, x, frame, doubtful)
     return be.repair(doubtful, frame, careful_frame, (x, weights), (ridge,), **options)
 
@@ -70,10 +74,10 @@ def _finite_sets(be: Backend, x: Array) -> Array:
 
 @staged
 def _set_aside_unusable(be: Backend, x: Array, frame: Frame, doubtful: Array) -> Tree:
-    """Mark the data sets that no route can help, and give the frame a scale to repair."""
+    """Mark the data sets that no route can help."""
     finite = _finite_sets(be, x)
     rank = be.xp.where(doubtful & ~finite, -1, frame.rank)
-    return frame._replace(rank=rank, scale=be.xp.ones_like(frame.mean)), doubtful & finite
+    return frame._replace(rank=rank), doubtful & finite
 
 
 @staged
@@ -107,8 +111,8 @@ def _first_pass(
     total, raw = fused or sum_products(be, factors, x, weights)
     mean = total / count if centre else xp.zeros_like(total)
     gram = raw - total.mT * mean
-    raw_squares = xp.linalg.diagonal(raw)[:, None, :]
-    squares = xp.linalg.diagonal(gram)[:, None, :]
+    raw_squares = be.diagonal(raw)[:, None, :]
+    squares = be.diagonal(gram)[:, None, :]
     if ridge is not None:
         gram = gram + be.eye(p, x.dtype) * (ridge * squares)
     # Cholesky needs no equilibration: scaling the columns does not change its rounding.
@@ -131,8 +135,8 @@ def _second_pass(
     ridge: Array | None,
     *,
     tolerance: Tolerance,
-) -> tuple[Frame, Array]:
-    """Factor the nearly orthonormal result of the first pass; flags for the doubtful."""
+) -> tuple[Array, Array, Array]:
+    """Factor the result of the first pass: a better transform and loadings, and doubts."""
     row_map = RowMap(frame.shift, None, frame.mean, frame.transform)
     if weights is None and (fused := be.fused_moments(x, row_map)):
         gram = fused[1]
@@ -144,7 +148,8 @@ def _second_pass(
     upper, inverse = be.cholesky(gram)
     frame = frame._replace(transform=frame.transform @ inverse, loadings=upper @ frame.loadings)
     error = be.xp.sum((gram - be.eye(gram.shape[-1], gram.dtype)) ** 2, axis=(1, 2))
-    return frame, ~((error < 0.25) & _has_full_rank(be, x, frame, tolerance))
+    sound = (error < 0.25) & _has_full_rank(be, x, frame, tolerance)
+    return frame.transform, frame.loadings, ~sound
 
 
 def _has_full_rank(be: Backend, x: Array, frame: Frame, tolerance: Tolerance) -> Array:

@@ -1,7 +1,7 @@
 """Obenchain's orientation (2.11): the echelon rotation of the rows, last first."""
 
 from .._backend import Array, Backend, Limits, Tree, staged
-from .echelon import Echelon, take_rows, untied, walk
+from .echelon import Echelon, untied, walk
 from .frame import Frame, amplification, apply, centred, uncentred_length
 from .moments import tree_sum, weigh
 from .tangents import echelon_tangent
@@ -17,7 +17,7 @@ def orientation(
     echelon = be.repair(tied, echelon, _from_all_rows, data, tolerance=tolerance)
     if not be.is_lazy(x, frame):
         return echelon.rotation
-    rows = apply(be, take_rows(be, x, echelon.pivots), frame, frame.transform)
+    rows = apply(be, be.take_rows(x, echelon.pivots), frame, frame.transform)
     return be.with_rule(_already_found, echelon_tangent, rows, echelon.rotation, echelon.inverse)[0]
 
 
@@ -47,7 +47,7 @@ def _from_last_rows(
     else:
         absent = xp.astype(xp.flip(weights[:, :, 0], axis=1) == 0, xp.int8)
         pivots = n - 1 - xp.argsort(absent, axis=1, stable=True)[:, :m]
-        rows = take_rows(be, x, pivots)
+        rows = be.take_rows(x, pivots)
     z = centred(be, rows, frame) @ frame.transform
     rotation, inverse = untied(be, z, frame.rank)
     # Row j of the inverse holds pivot j's coefficients over its residual, so these are the

@@ -1,0 +1,152 @@
+"""JAX: loops over the entries of a batch, which survive vmap and stay on each entry's device."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .trees import Array, Tree
+
+_REPAIR_ROUNDS = 64
+"""Repair takes the flagged entries in chunks of a fixed shape, at most this many."""
+
+
+def take(array: Array, indices: Array) -> Array:
+    """Entries at indices that are in range. Checking them would cost several kernels."""
+    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def on_each_device(function: Callable[..., Tree], entries: Tree, *shared: Tree) -> Tree:
+    """``function(entries, *shared)``, on each device's own part of the first axis.
+
+    Left to itself, XLA gathers the whole batch on every device before it indexes that axis.
+    """
+    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(entries))
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    if mesh is None or mesh.manual_axes:
+        return function(entries, *shared)
+    total, axes = jax.tree.leaves(entries)[0].shape[0], mesh.auto_axes
+    devices = math.prod(mesh.shape[axis] for axis in axes)
+    if devices == 1 or total % devices:
+        return function(entries, *shared)
+    return jax.shard_map(
+        function,
+        mesh=mesh,
+        axis_names=set(axes),
+        in_specs=(jax.P(axes), *[jax.P()] * len(shared)),
+        out_specs=jax.P(axes),
+        check_vma=False,
+    )(entries, *shared)
+
+
+def _as_one_batch(function: Callable[..., Tree], entries: Tree, mapped: Tree, size: int) -> Tree:
+    """Call `function` with the axis of a vmap folded into the first axis of the entries."""
+
+    def fold(array: Array, is_mapped: bool) -> Array:
+        return lax.collapse(array if is_mapped else lax.broadcast(array, (size,)), 0, 2)
+
+    own = jax.tree.leaves(entries)[0].shape[int(jax.tree.leaves(mapped)[0])]
+    results = function(jax.tree.map(fold, entries, mapped))
+    return jax.tree.map(lambda array: array.reshape(size, own, *array.shape[1:]), results)
+
+
+def _all_mapped(results: Tree) -> tuple[Tree, Tree]:
+    return results, jax.tree.map(lambda _: True, results)
+
+
+def in_turn(function: Callable[[Array], Tree], stack: Array) -> Tree:
+    """Apply `function` to one matrix of a stack at a time. Under vmap, it sees several."""
+    return _over_stack(partial(on_each_device, partial(_mapped, function)), stack)
+
+
+def strictly_in_turn(function: Callable[[Array], Tree], stack: Array) -> Tree:
+    """The same, one at a time under vmap too, but with no reverse derivative."""
+
+    @jax.custom_batching.custom_vmap
+    def alone(stack: Array) -> Tree:
+        return in_turn(function, stack)
+
+    alone.def_vmap(lambda size, mapped, stack: _all_mapped(alone(stack)))
+    return alone(stack)
+
+
+def _over_stack(function: Callable[[Array], Tree], stack: Array) -> Tree:
+    results = function(stack.reshape(math.prod(stack.shape[:-2]), *stack.shape[-2:]))
+    return jax.tree.map(lambda array: array.reshape(stack.shape[:-2] + array.shape[1:]), results)
+
+
+def _mapped(function: Callable[[Array], Tree], stack: Array) -> Tree:
+    if len(stack) == 1:
+        return jax.tree.map(lambda array: array[None], function(stack[0]))
+    return lax.map(function, stack)
+
+
+def repair(mender: Any, flags: Array, results: Tree, arrays: Tree, shared: Tree) -> Tree:
+    """`Backend.repair`, at no cost if nothing is flagged."""
+
+    @jax.custom_batching.custom_vmap
+    def repaired(entries: Tree, shared: Tree) -> Tree:
+        return on_each_device(partial(_in_chunks, mender), entries, shared)
+
+    @repaired.def_vmap
+    def under_vmap(size: int, mapped: Tree, entries: Tree, shared: Tree) -> tuple[Tree, Tree]:
+        if not any(jax.tree.leaves(mapped[1])):
+            whole = lambda entries: repaired(entries, shared)  # noqa: E731
+            return _all_mapped(_as_one_batch(whole, entries, mapped[0], size))
+
+        # Each call has its own shared arrays, so whole calls become the entries to repair.
+        def spread(array: Array, is_mapped: bool) -> Array:
+            return array if is_mapped else lax.broadcast(array, (size,))
+
+        entries = jax.tree.map(spread, entries, mapped[0])
+        leaves, structure = jax.tree.flatten(shared)
+        is_own = jax.tree.leaves(mapped[1])
+        own = [leaf if flag else None for leaf, flag in zip(leaves, is_own, strict=True)]
+        common = [None if flag else leaf for leaf, flag in zip(leaves, is_own, strict=True)]
+
+        def one_call(entries: Tree, own: list[Array], *common: Array) -> Tree:
+            merged = [b if a is None else a for a, b in zip(own, common, strict=True)]
+            return _in_chunks(mender, entries, jax.tree.unflatten(structure, merged))
+
+        calls = jax.vmap(one_call, in_axes=(0, 0, *[None] * len(common)))
+        flags, results, _ = entries
+        return _all_mapped(repair(calls, flags.any(axis=1), results, (entries, own), common))
+
+    return repaired((flags, results, arrays), shared)
+
+
+def _in_chunks(mender: Any, entries: Tree, shared: Tree) -> Tree:
+    flags, results, arrays = entries
+    total = flags.shape[0]
+    size = -(-total // _REPAIR_ROUNDS)
+
+    def mended(arrays: Tree) -> Tree:
+        found = mender(*arrays, *shared)
+        return jax.tree.map(lambda old, new: new.astype(old.dtype), results, found)
+
+    if total == 1:  # XLA would lift the mender out of a loop, and run it whatever the flag
+        return lax.cond(flags[0], lambda: mended(arrays), lambda: results)
+
+    # One sort compiles many times faster than `nonzero`.
+    places = jnp.arange(total + size, dtype=jnp.int32)
+    chosen = lax.sort(jnp.where(jnp.pad(flags, (0, size)), places, total), is_stable=False)
+
+    def chunk_at(start: Array, size: int) -> Array:
+        return lax.dynamic_slice_in_dim(chosen, start, size, allow_negative_indices=False)
+
+    def mend(state: Tree) -> Tree:
+        start, results = state
+        chunk = chunk_at(start, size)
+        source = jnp.where(chunk < total, chunk, chunk[0])
+
+        def put(old: Array, new: Array) -> Array:
+            return old.at[chunk].set(new, mode="drop", wrap_negative_indices=False)
+
+        found = mended(jax.tree.map(lambda array: take(array, source), arrays))
+        return start + size, jax.tree.map(put, results, found)
+
+    return lax.while_loop(lambda state: chunk_at(state[0], 1)[0] < total, mend, (0, results))[1]
