@@ -1,0 +1,77 @@
+"""Repair and LAPACK under JAX: only where needed, under vmap too, and on the data's own devices."""
+
+import re
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import xcanon as xc
+from xcanon._backend import backend_of
+
+from .test_jax import run
+
+jax = pytest.importorskip("jax")
+pytestmark = pytest.mark.only("jit-float32")
+
+
+def shifted(be, x, shift):
+    return x + shift
+
+
+def repaired(flags, x, shift):
+    return backend_of(x).repair(flags, -x, shifted, (x,), (shift,))
+
+
+@pytest.mark.parametrize("total", [1, 150])
+@pytest.mark.parametrize("axes", [(0, 0, None), (0, None, 0), (None, None, 0)])
+def test_repair_under_vmap_mends_the_flagged_entries(xp, total, axes):
+    rng = np.random.default_rng(0)
+    flags = rng.random((3, total)) < np.array([[1], [0], [0.4]])
+    given = [flags, xp.stored(rng.random((3, total))), xp.stored(rng.random((3, 1)))]
+    given = [array if axis == 0 else array[0] for array, axis in zip(given, axes, strict=True)]
+    found = jax.jit(jax.vmap(repaired, axes))(*given)
+    flags, x, shift = given
+    assert_array_equal(found, np.where(flags, x + shift, -x).astype(found.dtype))
+
+
+def test_one_data_set_takes_the_careful_route_only_if_it_must(xp):
+    x = jax.device_put(np.zeros((12, 2), np.float32), jax.devices("cpu")[0])
+    text = jax.jit(xc.rank).lower(x).compile().as_text()
+    always = text[text.index("\nENTRY") :]
+    assert "gesdd" in text
+    assert not re.search("gesdd|geqrf", always)
+
+
+SHARDED = """
+import os
+os.environ["JAX_PLATFORMS"] = "cpu"
+import jax, numpy as np, xcanon as xc
+jax.config.update("jax_num_cpu_devices", 4)
+
+x = np.random.default_rng(0).standard_normal((8, 12, 2), np.float32)
+x[1, :, 0] = 0  # singular
+x[2, :, 1] = x[2, :, 0] + x[2, :, 1] / 100  # takes a second pass
+x[6, -2] = x[6, -1]  # tied
+sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "sets"), jax.P("sets"))
+there = jax.device_put(x, sharding)
+
+def check(found, expected):
+    assert found.sharding.is_equivalent_to(sharding, found.ndim), found.sharding
+    np.testing.assert_allclose(found, expected, atol=2e-3)
+
+check(xc.canonical_form(there), xc.canonical_form(x))
+check(jax.jit(jax.vmap(xc.canonical_form))(there), xc.canonical_form(x))
+check(jax.jit(xc.whiten)(there), xc.whiten(x))
+"""
+
+
+def test_a_sharded_batch_stays_sharded(xp, tmp_path, monkeypatch):
+    """XLA writes out every program that it compiles, those of an eager call included."""
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text")
+    run(SHARDED)
+    programs = [path.read_text() for path in tmp_path.glob("*after_optimizations.txt")]
+    assert sum("gesdd" in text for text in programs) == 3  # each call has a careful route
+    for text in programs:
+        assert not re.findall("all-gather|all-to-all|collective-permute", text)
+        assert not re.findall(r"f32\[.* all-reduce\(", text)
