@@ -1,4 +1,4 @@
-"""Repair and LAPACK under JAX: only where needed, under vmap too, and on the data's own devices."""
+"""Large, mapped and sharded batches under JAX."""
 
 import re
 
@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import xcanon as xc
 from xcanon._backend import backend_of
 
+from .geometry import close, mixed_batch, normal
 from .test_jax import run
 
 jax = pytest.importorskip("jax")
@@ -41,6 +42,35 @@ def test_one_data_set_takes_the_careful_route_only_if_it_must(xp):
     always = text[text.index("\nENTRY") :]
     assert "gesdd" in text
     assert not re.search("gesdd|geqrf", always)
+
+
+@pytest.mark.parametrize("inner", [3, 21])
+def test_tiny_products_and_their_derivatives(xp, inner):
+    left, right, outer = normal(2500, 5, inner), normal(inner, 2), normal(2500, 5, 2)
+
+    def pulled_back(left, right, outer):
+        value, back = jax.vjp(jax.vmap(backend_of(left).product, (0, None)), left, right)
+        return value, *back(outer)
+
+    expected = left @ right, outer @ right.T, (left.mT @ outer).sum(0)
+    for found, wanted in zip(jax.jit(pulled_back)(left, right, outer), expected, strict=True):
+        close(xp.host(found) / np.abs(wanted).max(), wanted / np.abs(wanted).max(), 20 * xp.eps)
+
+
+def test_a_batch_of_several_blocks_gives_each_data_set_its_own_result(xp):
+    """The blocks do not divide the batch, whose data sets take every route."""
+    few = xp.stored(mixed_batch())
+    picks = np.random.default_rng(0).choice(6, 30_001, p=[0.95] + [0.01] * 5)
+    picks[-6:] = range(6)
+    close(xp(jax.vmap(xc.whiten), few[picks]), xc.whiten(few)[picks], 10 * xp.floor)
+
+
+def test_products_traced_again_by_vmap_ask_for_full_precision(xp):
+    program = jax.jit(jax.vmap(jax.jit(xc.fit))).trace(np.zeros((2, 30, 9), np.float32))
+    lines = program.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert len(products) > 10
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
 
 
 SHARDED = """

@@ -12,7 +12,8 @@ from jax import lax
 
 from . import elimination, jax_batches
 from .draws import Draws
-from .portable import Backend
+from .jax_products import FEW_TERMS, product
+from .portable import Backend, RowMap
 from .trees import Array, DType, Tree
 
 _SMALL = 8
@@ -97,6 +98,18 @@ class JaxBackend(Backend):
     ) -> Tree:
         return function(*arrays)
 
+    def map_entries(
+        self,
+        function: Callable[..., Tree],
+        arrays: tuple[Tree, ...],
+        shared: tuple[Tree, ...] = (),
+        **options: Any,
+    ) -> Tree:
+        if not self.is_lazy(arrays):
+            return function(self, *arrays, *shared, **options)
+        compiled = _compiled(self, function, tuple(options.items()))
+        return jax_batches.in_cache(compiled, arrays, shared)
+
     def repair(
         self,
         flags: Array,
@@ -110,6 +123,9 @@ class JaxBackend(Backend):
             return results
         mender = _compiled(self, function, tuple(options.items()))
         return self.stage(_repair, flags, results, arrays, shared, mender=mender)
+
+    def product(self, left: Array, right: Array) -> Array:
+        return product(left, right)
 
     def diagonal(self, matrix: Array) -> Array:
         # JAX's own is a gather and two transposes, where this fuses with its neighbours.
@@ -178,6 +194,21 @@ class JaxBackend(Backend):
     def draws(self, rng: Any) -> Draws:
         return KeyDraws(self, rng) if isinstance(rng, jax.Array) else super().draws(rng)
 
+    def fused_mean(self, x: Array) -> Array | None:
+        return _column_sums(x) / x.shape[1] if x.shape[1] <= FEW_TERMS else None
+
+    def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
+        if x.shape[1] > FEW_TERMS:
+            return None
+        y = self.fused_apply(x, row_map)
+        return _column_sums(y), product(y.mT, y)
+
+    def fused_apply(self, x: Array, row_map: RowMap) -> Array:
+        shift, scale, mean, matrix = row_map
+        y = x - shift if scale is None else (x - shift) * scale
+        y = y if mean is None else y - self.keep_apart(mean)
+        return y if matrix is None else product(y, matrix)
+
 
 class KeyDraws(Draws):
     """Draws from a JAX key, which may be traced."""
@@ -199,7 +230,13 @@ Options = tuple[tuple[str, Any], ...]
 
 @cache
 def _compiled(be: Backend, function: Callable[..., Tree], options: Options) -> Any:
-    return jax.jit(partial(function, be, **dict(options)))
+    # Like a rule for derivatives, one for vmap may trace this after the call has returned.
+    def staged(*arrays: Tree) -> Tree:
+        with be.context():
+            return function(be, *arrays, **dict(options))
+
+    staged.__name__ = getattr(function, "__name__", "staged")
+    return jax.jit(staged)
 
 
 @cache
@@ -238,6 +275,10 @@ def _rule_from(twin: Callable[..., Tree]) -> Callable[..., Tree]:
 
 def _repair(be: Backend, *arguments: Tree, mender: Any) -> Tree:
     return jax_batches.repair(mender, *arguments)
+
+
+def _column_sums(x: Array) -> Array:
+    return product(jnp.ones((1, x.shape[1]), x.dtype), x)
 
 
 def _each(function: Callable[[Array], Tree], stack: Array) -> Tree:

@@ -14,6 +14,9 @@ from .trees import Array, Tree
 _REPAIR_ROUNDS = 64
 """Repair takes the flagged entries in chunks of a fixed shape, at most this many."""
 
+_BLOCK = 2**19
+"""Array elements in a block: few enough for the cache, and enough for XLA to use its threads."""
+
 
 def take(array: Array, indices: Array) -> Array:
     """Entries at indices that are in range. Checking them would cost several kernels."""
@@ -83,6 +86,54 @@ def _mapped(function: Callable[[Array], Tree], stack: Array) -> Tree:
     if len(stack) == 1:
         return jax.tree.map(lambda array: array[None], function(stack[0]))
     return lax.map(function, stack)
+
+
+def in_cache(function: Callable[..., Tree], entries: Tree, shared: Tree) -> Tree:
+    """``function(*entries, *shared)``, a block of the first axis at a time on a CPU.
+
+    There an intermediate for the whole batch costs more in fresh pages than in arithmetic.
+    """
+
+    def whole(entries: Tree, shared: Tree) -> Tree:
+        return function(*entries, *shared)
+
+    def by_platform(entries: Tree, shared: Tree) -> Tree:
+        first = jax.tree.leaves(entries)[0]
+        size = _BLOCK // max(math.prod(first.shape[1:]), 1)
+        if size < _REPAIR_ROUNDS or len(first) < 2 * size:
+            return whole(entries, shared)
+        blocks = partial(on_each_device, partial(_in_blocks, whole, size))
+        return lax.platform_dependent(entries, shared, cpu=blocks, default=whole)
+
+    blocked = jax.custom_batching.custom_vmap(by_platform)
+
+    @blocked.def_vmap
+    def under_vmap(size: int, mapped: Tree, entries: Tree, shared: Tree) -> tuple[Tree, Tree]:
+        if any(jax.tree.leaves(mapped[1])):
+            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+            return _all_mapped(jax.vmap(whole, axes)(entries, shared))
+        folded = _as_one_batch(lambda own: blocked(own, shared), entries, mapped[0], size)
+        return _all_mapped(folded)
+
+    return blocked(entries, shared)
+
+
+def _in_blocks(function: Callable[..., Tree], size: int, entries: Tree, shared: Tree) -> Tree:
+    total = len(jax.tree.leaves(entries)[0])
+    size = min(size, total)
+
+    def block(start: Array) -> Tree:
+        part = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
+        return function(jax.tree.map(part, entries), shared)
+
+    # A slice that would pass the end moves back, so the last block needs no program of its own.
+    def step(index: Array, results: Tree) -> Tree:
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=index * size, axis=0)
+        return jax.tree.map(put, results, block(index * size))
+
+    shapes = jax.eval_shape(block, 0)
+    empty = jax.tree.map(lambda like: jnp.empty((total, *like.shape[1:]), like.dtype), shapes)
+    return lax.fori_loop(0, -(-total // size), step, empty)
 
 
 def repair(mender: Any, flags: Array, results: Tree, arrays: Tree, shared: Tree) -> Tree:

@@ -183,6 +183,19 @@ class Backend:
         spans = [(*before, slice(at, min(at + size, length)), ...) for at in range(0, length, size)]
         return [tree_map(lambda array, span=span: array[span], arrays) for span in spans]
 
+    def map_entries(
+        self,
+        function: Callable[..., Tree],
+        arrays: tuple[Tree, ...],
+        shared: tuple[Tree, ...] = (),
+        **options: Any,
+    ) -> Tree:
+        """``function(self, *arrays, *shared)``, which a compiler may take in blocks.
+
+        `arrays` and the results run along their first axis. There is no derivative.
+        """
+        return function(self, *arrays, *shared, **options)
+
     def repair(
         self,
         flags: Array,
@@ -221,6 +234,10 @@ class Backend:
     def squares(self, array: Array, axis: int = -1) -> Array:
         """The sum of squares along a negative axis."""
         return self.xp.sum(array * array, axis=axis)
+
+    def product(self, left: Array, right: Array) -> Array:
+        """``left @ right`` for one dtype, where there may be very many tiny matrices."""
+        return left @ right
 
     def diagonal(self, matrix: Array) -> Array:
         """The diagonal of each square matrix."""
@@ -286,6 +303,10 @@ class Backend:
         The basis is W if `orient`, and otherwise triangular in the variables; it comes multiplied
         by `gain`. Equal rows get equal bits. The basis of a doubtful data set is meaningless.
         """
+        return None
+
+    def fused_mean(self, x: Array) -> Array | None:
+        """A point ``(b, 1, p)`` near the mean of each data set."""
         return None
 
     def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:

@@ -106,4 +106,7 @@ def _stepwise(be: Backend, x: Array, frame: Frame, *, gain: float) -> Tree:
 def _stepwise_from_pivots(be: Backend, x: Array, frame: Frame, *, gain: float) -> Tree:
     """The same from the variables that add something, so that no other gets a gradient."""
     assert frame.relations is not None
-    return place(apply(be, x, frame, frame.relations.response * gain), frame)
+    # The mean is small. Mapped on its own, it spares a gradient one array the size of x.
+    matrix = frame.relations.response * gain
+    shifted = apply(be, x, frame._replace(mean=be.xp.zeros_like(frame.mean)), matrix)
+    return place(shifted - be.product(frame.mean, matrix), frame)

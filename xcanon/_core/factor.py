@@ -27,7 +27,13 @@ def factor(
     0-d array. Without `centre`, the basis is of the columns as they stand.
     """
     options = {"tolerance": tolerance, "by_variable": by_variable, "centre": centre}
-    return be.with_rule(_factor, frame_tangent, x, weights, ridge, **options)
+    return be.with_rule(_factor_each, frame_tangent, x, weights, ridge, **options)
+
+
+def _factor_each(
+    be: Backend, x: Array, weights: Array | None, ridge: Array | None, **options: Any
+) -> Frame:
+    return be.map_entries(_factor, (x, weights), (ridge,), **options)
 
 
 def _factor(
@@ -101,7 +107,10 @@ def _first_pass(
     xp = be.xp
     b, _, p = x.shape
     count = total_weight(be, x, weights)
-    shift = guess_mean(be, x, weights, count) if centre else be.full((b, 1, p), 0.0, x.dtype)
+    if not centre:
+        shift = be.full((b, 1, p), 0.0, x.dtype)
+    elif weights is not None or (shift := be.fused_mean(x)) is None:
+        shift = guess_mean(be, x, weights, count)
 
     def factors(x: Array, weights: Array | None) -> Tree:
         y = x - shift

@@ -5,7 +5,7 @@ Each rule is written in terms of its function's own results, and so holds to any
 
 from .._backend import Array, Backend, Tree, staged
 from .frame import Frame, Relations, centred
-from .moments import or_ones, weigh
+from .moments import weigh
 from .tolerances import Tolerance
 
 
@@ -35,24 +35,23 @@ def frame_tangent(
     transform, relations = frame.transform, frame.relations
     response = transform if relations is None else relations.response
     y = centred(be, x, frame)
-    z = y @ transform
+    z = be.product(y, transform)
     dy = dx if frame.scale is None else dx * frame.scale
 
     dmean = dcount = None
     if weights is not None:
         dcount = xp.sum(dweights, axis=1, keepdims=True)
     if centre:
-        dtotal = or_ones(be, weights, y).mT @ dy
-        if weights is not None:
-            dtotal = dtotal + dweights.mT @ y
+        terms = dy if weights is None else dy * weights + y * dweights
+        dtotal = xp.sum(terms, axis=1, keepdims=True)
         dmean = dtotal / xp.where(frame.count > 0, frame.count, 1.0)
-        dy = dy - dmean
 
-    cross = weigh(z, weights).mT @ dy  # (b, m, p)
-    within = cross @ response  # (b, m, m)
+    # The mean of dy drops out of every sum below, since the columns of y and z sum to 0.
+    cross = be.product(weigh(z, weights).mT, dy)  # (b, m, p)
+    within = be.product(cross, response)  # (b, m, m)
     change = within + within.mT
     if weights is not None:
-        change = change + (z * dweights).mT @ z
+        change = change + be.product((z * dweights).mT, z)
     if ridge is not None:
         terms = weigh(y * (2 * ridge * dy + dridge * y), weights)
         if weights is not None:
@@ -60,13 +59,13 @@ def frame_tangent(
         change = change + (xp.sum(terms, axis=1)[:, :, None] * response).mT @ response
     omega = _upper_half(be, change)
 
-    dloadings = cross + (omega - within) @ frame.loadings
-    dtransform, drelations = -response @ omega, None
+    dloadings = cross + be.product(omega - within, frame.loadings)
+    dtransform, drelations = -be.product(response, omega), None
     if relations is not None:
         droot = (relations.root @ transform) @ dloadings
         drelations = Relations(dtransform, None, droot, None, None)
         # The transform gives the same basis as the response while the relations turn.
-        dtransform = transform @ (cross @ (response - transform) - omega)
+        dtransform = be.product(transform, be.product(cross, response - transform) - omega)
     return Frame(None, None, dmean, dcount, None, dtransform, dloadings, None, drelations)
 
 
