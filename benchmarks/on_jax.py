@@ -18,7 +18,7 @@ WIDTHS = [2, 4, 16, 64, 512]
 
 
 def whiten(shape, dtype, gradient, mapped):
-    x = jax.numpy.asarray(normal(shape), dtype)
+    x = jax.numpy.asarray(normal(shape, dtype))
     tolerance = 1e-9 if dtype == "float64" else 1e-3
 
     def compiled(function):

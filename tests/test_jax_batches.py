@@ -92,7 +92,19 @@ def check(found, expected):
 
 check(xc.canonical_form(there), xc.canonical_form(x))
 check(jax.jit(jax.vmap(xc.canonical_form))(there), xc.canonical_form(x))
-check(jax.jit(xc.whiten)(there), xc.whiten(x))
+
+def loss(x):
+    z = xc.whiten(x)
+    return (z[:, 0] ** 2).sum(), z
+
+explicit = jax.NamedSharding(jax.make_mesh((4,), ("sets",)), jax.P("sets"))
+gradient, z = jax.jit(jax.grad(loss, has_aux=True))(jax.device_put(x, explicit))
+check(z, xc.whiten(x))
+step = np.zeros(x.shape)
+step[7, 3, 1] = 1e-6
+slope = (loss(x + step)[0] - loss(x - step)[0]) / 2e-6
+assert gradient.sharding.spec[0] == "sets"
+assert abs(np.asarray(gradient)[7, 3, 1] - slope) < 1e-4, slope
 """
 
 

@@ -105,10 +105,11 @@ class JaxBackend(Backend):
         shared: tuple[Tree, ...] = (),
         **options: Any,
     ) -> Tree:
-        if not self.is_lazy(arrays):
+        # Step by step, an eager call compiles only the routes that its data take.
+        if not self.is_lazy(arrays) and not jax_batches.is_sharded(arrays):
             return function(self, *arrays, *shared, **options)
         compiled = _compiled(self, function, tuple(options.items()))
-        return jax_batches.in_cache(compiled, arrays, shared)
+        return self.stage(_map_entries, arrays, shared, compiled=compiled)
 
     def repair(
         self,
@@ -271,6 +272,10 @@ def _rule_from(twin: Callable[..., Tree]) -> Callable[..., Tree]:
         return jax.jvp(_compiled(be, twin, tuple(options.items())), arrays, tangents)[1]
 
     return rule
+
+
+def _map_entries(be: Backend, arrays: Tree, shared: Tree, *, compiled: Any) -> Tree:
+    return jax_batches.in_cache(compiled, arrays, shared)
 
 
 def _repair(be: Backend, *arguments: Tree, mender: Any) -> Tree:

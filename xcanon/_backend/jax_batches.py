@@ -23,27 +23,30 @@ def take(array: Array, indices: Array) -> Array:
     return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def is_sharded(arrays: Tree) -> bool:
+    return any(jax.typeof(array).sharding.mesh.size > 1 for array in jax.tree.leaves(arrays))
+
+
 def on_each_device(function: Callable[..., Tree], entries: Tree, *shared: Tree) -> Tree:
     """``function(entries, *shared)``, on each device's own part of the first axis.
 
     Left to itself, XLA gathers the whole batch on every device before it indexes that axis.
     """
-    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(entries))
-    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    shardings = [jax.typeof(array).sharding for array in jax.tree.leaves(entries)]
+    mesh = next((own.mesh for own in shardings if not own.mesh.empty), None)
     if mesh is None or mesh.manual_axes:
         return function(entries, *shared)
-    total, axes = jax.tree.leaves(entries)[0].shape[0], mesh.auto_axes
-    devices = math.prod(mesh.shape[axis] for axis in axes)
-    if devices == 1 or total % devices:
-        return function(entries, *shared)
-    return jax.shard_map(
-        function,
-        mesh=mesh,
-        axis_names=set(axes),
-        in_specs=(jax.P(axes), *[jax.P()] * len(shared)),
-        out_specs=jax.P(axes),
-        check_vma=False,
-    )(entries, *shared)
+    if mesh.explicit_axes:  # the types say how the batch is split
+        axes = next((own.spec[0] for own in shardings if own.spec[0]), None)
+        entries = jax.reshard(entries, jax.NamedSharding(mesh, jax.P(axes)))
+        shared = jax.reshard(shared, jax.NamedSharding(mesh, jax.P()))
+    else:
+        axes = mesh.axis_names
+        if mesh.size == 1 or len(jax.tree.leaves(entries)[0]) % mesh.size:
+            return function(entries, *shared)
+    specs = (jax.P(axes), *[jax.P()] * len(shared))
+    local = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+    return local(entries, *shared)
 
 
 def _as_one_batch(function: Callable[..., Tree], entries: Tree, mapped: Tree, size: int) -> Tree:
@@ -102,10 +105,12 @@ def in_cache(function: Callable[..., Tree], entries: Tree, shared: Tree) -> Tree
         size = _BLOCK // max(math.prod(first.shape[1:]), 1)
         if size < _REPAIR_ROUNDS or len(first) < 2 * size:
             return whole(entries, shared)
-        blocks = partial(on_each_device, partial(_in_blocks, whole, size))
+        blocks = partial(_in_blocks, whole, size)
         return lax.platform_dependent(entries, shared, cpu=blocks, default=whole)
 
-    blocked = jax.custom_batching.custom_vmap(by_platform)
+    blocked = jax.custom_batching.custom_vmap(
+        lambda entries, shared: on_each_device(by_platform, entries, shared)
+    )
 
     @blocked.def_vmap
     def under_vmap(size: int, mapped: Tree, entries: Tree, shared: Tree) -> tuple[Tree, Tree]:
@@ -120,7 +125,6 @@ def in_cache(function: Callable[..., Tree], entries: Tree, shared: Tree) -> Tree
 
 def _in_blocks(function: Callable[..., Tree], size: int, entries: Tree, shared: Tree) -> Tree:
     total = len(jax.tree.leaves(entries)[0])
-    size = min(size, total)
 
     def block(start: Array) -> Tree:
         part = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)

@@ -7,6 +7,7 @@ on the final shapes, after vmap, and made afresh for the products in its derivat
 
 from functools import partial, reduce
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
@@ -28,6 +29,8 @@ _product = Primitive("xcanon_product")
 
 def product(left: Array, right: Array) -> Array:
     """``left @ right`` in full precision, for stacks of one dtype."""
+    if any(jax.typeof(a).sharding.mesh.explicit_axes for a in (left, right)):
+        return _by_library(left, right)  # which knows how to shard its result
     batch = jnp.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     return _product.bind(*(jnp.broadcast_to(a, batch + a.shape[-2:]) for a in (left, right)))
 

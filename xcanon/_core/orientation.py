@@ -12,13 +12,16 @@ def orientation(
     be: Backend, x: Array, weights: Array | None, frame: Frame, *, tolerance: Tolerance
 ) -> Array:
     """The ``(b, m, m)`` rotation of the frame's basis to W. Differentiable while pivots stay."""
-    data = be.constant((x, weights, frame))
-    echelon, tied = _from_last_rows(be, *data, tolerance=tolerance)
-    echelon = be.repair(tied, echelon, _from_all_rows, data, tolerance=tolerance)
+    echelon = be.map_entries(_echelon, be.constant((x, weights, frame)), tolerance=tolerance)
     if not be.is_lazy(x, frame):
         return echelon.rotation
     rows = apply(be, be.take_rows(x, echelon.pivots), frame, frame.transform)
     return be.with_rule(_already_found, echelon_tangent, rows, echelon.rotation, echelon.inverse)[0]
+
+
+def _echelon(be: Backend, *data: Tree, tolerance: Tolerance) -> Echelon:
+    echelon, tied = _from_last_rows(be, *data, tolerance=tolerance)
+    return be.repair(tied, echelon, _from_all_rows, data, tolerance=tolerance)
 
 
 def _already_found(be: Backend, rows: Array, rotation: Array, inverse: Array) -> Tree:
