@@ -32,8 +32,8 @@ CODES = np.array([0, 0, 0, 1, 1, 1])
         ({"covariance": [[1, 0.5], [0, 1]]}, "`covariance` is not symmetric"),
         ({"covariance": [EYE] * 2, "counts": np.ones((3, 4))}, "do not broadcast.*`counts` has"),
         ({"counts": [1, 2]}, r"`counts` must have shape \(\.\.\., 4\)"),
-        ({"counts": [1, -2, 1, 1]}, r"`counts\[1\]` is -2"),
-        ({"counts": [1, 1, np.nan, 1]}, r"`counts\[2\]` is nan"),
+        ({"counts": [1, -2, 1, 1]}, r"`counts\[1\]` must be finite and not negative; got -2"),
+        ({"counts": [1, 1, np.nan, 1]}, r"`counts\[2\]` must be finite.*nan"),
         ({"counts": [1, 1, 0, 1]}, "Class 2 has a count of 0.*undetermined"),
         ({"counts": [1] * 4, "mean_covariances": [EYE] * 4}, "not both"),
         ({"mean_covariances": EYE}, r"`mean_covariances` must have shape \(\.\.\., 4, 2, 2\)"),
@@ -88,6 +88,7 @@ def test_bad_samples(change, message):
     [
         ({"x": np.ones((2, 3))}, "`x` must have 2 columns"),
         ({"x": 1.0}, "`x` must have 2 columns"),
+        ({"x": np.ones(5)}, r"`x` must have 2 columns.*got shape \(5,\)"),
         ({"x": [[[0, 0]], [[0, np.inf]]]}, "inf in data set 1 at row 0, column 1"),
         ({"count": 0}, "`count` must be positive"),
         ({"count": np.nan}, "`count` must be positive"),
@@ -105,7 +106,7 @@ def test_bad_rows_and_options(method, change, message):
 
 def test_other_refusals():
     classifier = Classifier(MEANS, covariance=EYE)
-    for priors, message in [([1, 1], "shape"), ([1, -1, 1, 1], "is -1"), ([0] * 4, "all 0")]:
+    for priors, message in [([1, 1], "shape"), ([1, -1, 1, 1], "got -1"), ([0] * 4, "all 0")]:
         with pytest.raises(ValueError, match=f"`priors.*{message}"):
             classifier.predict_proba(X, priors=priors)
     for max_nodes in (0, 2.5, "many"):
@@ -187,6 +188,40 @@ def test_tables_are_matched_by_name(table):
     np.testing.assert_array_equal(Classifier(frame, covariance=EYE).predict(swapped), np.arange(6))
     with pytest.raises(ValueError, match=r"lacks the fitted columns \['b'\]"):
         classifier.predict(table({"a": X[:, 0], "c": X[:, 1]}))
+
+
+def test_a_row_of_a_table_and_tables_of_covariances_are_matched_by_name():
+    frame, matrix = pd.DataFrame(X, columns=["a", "b"]), np.array([[2.0, 1.0], [1.0, 9.0]])
+    table = pd.DataFrame(matrix, columns=["a", "b"])
+    mirrored, swapped = table.iloc[::-1, ::-1], frame[["b", "a"]]
+    gaps = X[:, None] - X[:2]
+    expected = np.sum(gaps @ np.linalg.inv(2 * matrix) * gaps, axis=-1)
+    for classifier in (
+        Classifier(frame[:2], covariance=matrix),
+        Classifier(X[:2], covariance=table),
+        Classifier.from_samples(X[:2], [0, 1], covariance=table),
+        Classifier(frame[:2], covariance=matrix, mean_covariances=[mirrored, table]),
+        Classifier(X[:2], covariance=matrix, mean_covariances=[table, mirrored]),
+    ):
+        np.testing.assert_allclose(classifier.squared_distances(swapped), expected, atol=1e-12)
+        np.testing.assert_allclose(classifier.squared_distances(swapped.iloc[3]), expected[3])
+
+
+def test_a_series_of_priors_or_counts_is_matched_to_the_classes():
+    groups = pd.Series(list("aabbbb"))
+    sizes = groups.value_counts()  # "b" comes first
+    classifier = Classifier.from_samples(X, groups)
+    expected = classifier.predict_proba(X, priors=[2, 4])
+    for priors in (sizes, pd.Series([2, 4])):
+        np.testing.assert_array_equal(classifier.predict_proba(X, priors=priors), expected)
+    means = pd.DataFrame(X).groupby(groups).mean()
+    np.testing.assert_array_equal(Classifier(means, covariance=EYE, counts=sizes).counts, [2, 4])
+    with pytest.raises(ValueError, match=r"`counts` is a series with index \['b', 'a'\]"):
+        Classifier(means.to_numpy(), covariance=EYE, counts=sizes)
+
+    points = xc.ManifoldClassifier(np.zeros((2, 2, 0)), covariance=EYE)
+    scores = points.log_scores(X[0], spread=1, priors=pd.Series({1: 4, 0: 2}))
+    np.testing.assert_allclose(scores[1] - scores[0], np.log(2))
 
 
 def test_a_data_set_that_omission_empties_leaves_the_others_alone():

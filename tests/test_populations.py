@@ -224,3 +224,42 @@ def test_shapes_of_one_row_no_rows_and_one_class():
     alone = xc.PopulationClassifier(means[:1], covariance=covariance)
     np.testing.assert_array_equal(alone.predict_proba(x), np.ones((5, 1)))
     np.testing.assert_array_equal(alone.predict(x), np.zeros(5))
+
+
+@pytest.mark.only("numpy", "strict-float64", "standin-float64", "cupy")
+@pytest.mark.parametrize("counts", [[1, 1, 1], [1, 1, 50]])
+def test_rows_far_from_every_mean(xp, counts):
+    """Their squared distances round to one number, or overflow. The log odds are linear."""
+    classifier = xc.PopulationClassifier(
+        [[0, 0], [1, 0], [0, -1]], covariance=np.eye(2), counts=counts
+    )
+    far, beyond = (1e4, 1e30) if np.dtype(xp.dtype) == np.float32 else (1e9, 1e200)
+    x = xp.stored([[0.375, far], [0.5, far], [0.625, far], [-beyond, beyond], [beyond, beyond]])
+    np.testing.assert_array_equal(xp(classifier.predict, x), [0, 0, 1, 0, 1])
+    second = special.expit((x[:3, 0] - 0.5) / 2)
+    assert_close(xp, xp(classifier.predict_proba, x[:3]), np.c_[1 - second, second, 0 * second])
+
+
+@pytest.mark.only("numpy-float32", "jit-float32")
+def test_a_design_keeps_its_span_beside_float32_data(xp):
+    means, x, covariance = map(xp.stored, problem(0)[:3])
+    steps, counts = np.arange(6), np.array([3.0, 0, 2, 7, 1, 4])
+    # Rounded to float32, these timestamps would all be equal.
+    design = np.vander(1_700_000_000 + steps, 2)
+    expected, *_ = general_rule(
+        x, covariance, means, from_counts(covariance, counts), np.vander(steps, 2)
+    )
+
+    def distances(x, means, covariance):
+        given = {"covariance": covariance, "counts": counts, "design": design}
+        return xc.PopulationClassifier(means, **given).squared_distances(x)
+
+    assert_close(xp, xp(distances, x, means, covariance), expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_finer_design_still_leaves_a_mean_undetermined(seed):
+    design = ADDITIVE @ np.random.default_rng(seed).normal(size=(5, 5)) if seed else ADDITIVE
+    given = {"covariance": np.eye(1, dtype="f4"), "counts": [1, 1, 0, 1, 1, 0], "design": design}
+    with pytest.raises(ValueError, match=r"class [25] undetermined"):
+        xc.PopulationClassifier(np.ones((6, 1), "f4"), **given)

@@ -53,6 +53,7 @@ class Design(NamedTuple):
     hat_root: Array  # (..., c, k): G with G @ G.mT = H = A (A' diag(counts) A)⁺ A'
     off_ones: Array  # (..., c, 1): the part of a column of ones outside the span
     determined: Array  # (...): the classes with a count have the rank of the whole design
+    rounding: Array  # (...), of the entries of `span`
 
 
 class Means(NamedTuple):
@@ -92,7 +93,18 @@ def _from_frames(be: Backend, design: Array, frame: Frame, *, stored: float) -> 
     # With an intercept this must be exactly 0, since it multiplies the offset of the means.
     intercept = xp.max(xp.abs(off), axis=(-2, -1)) <= rounding[0, ...]
     off = off - be.constant(xp.where(intercept[..., None, None], off, 0.0))
-    return Design(span, bases[1, ...], off, rank[0, ...] == rank[1, ...])
+    return Design(span, bases[1, ...], off, rank[0, ...] == rank[1, ...], rounding[0, ...])
+
+
+def design_span(be: Backend, design: Array, tolerance: Tolerance) -> Array:
+    """Orthonormal columns with the same span. Entries that are only rounding become 0.
+
+    A column that held nothing else in the observed classes would pass for information on them.
+    """
+    xp = be.xp
+    own = factor_design(be, design, xp.ones_like(design[..., 0]), tolerance)
+    noise = xp.abs(own.span) <= own.rounding[..., None, None]
+    return own.span - be.constant(xp.where(noise, own.span, 0.0))
 
 
 def least_determined(design: Array, counts: Array) -> int:

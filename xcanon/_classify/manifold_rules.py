@@ -4,14 +4,13 @@ import math
 import numbers
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, DType, Record, backend_of
+from .._backend import Array, Record, backend_of
 from .._core import decisions, nearest
 from .._core.decisions import FitTest
-from .._core.tolerances import usable
 from .._inputs.arrays import Received, as_float
 from .._inputs.checks import broadcast_batches, check_memory, either, read_rng, require
-from .._inputs.covariance import at_index
 from .._inputs.rows import mark, move
+from .by_class import read_not_negative, read_priors
 from .manifold_call import Call
 
 _SIMULATED = 2**23
@@ -77,26 +76,15 @@ def log_scores(
             f"`spread` must be one number, or have shape (..., {c}) with one for each manifold; "
             f"got {spread.shape}."
         )
-    if priors is not None and priors.shape[-1:] != (c,):
-        raise ValueError(
-            f"`priors` must have shape (..., {c}), one for each manifold; got {priors.shape}."
-        )
     batch = broadcast_batches(
         x=call.batch, spread=spread.shape[:-1], priors=priors.shape[:-1] if priors else ()
     )
     shape = (*batch, *call.shape[len(call.batch) :])
     check_memory(be, manifolds.axes, (*shape, c), "A result", "Pass fewer rows at a time.")
-    spreads, invalid = _not_negative(be, spread, "spread", dtype)
-    chances = be.full((c,), 1.0, dtype)
+    spreads, bad_spread = read_not_negative(be, spread, "spread", dtype)
+    chances, bad_priors = be.full((c,), 1.0, dtype), None
     if priors is not None:
-        chances, negative = _not_negative(be, priors, "priors", dtype)
-        none = require(
-            be,
-            xp.all(chances == 0, axis=-1, keepdims=True),
-            lambda at: f"{at_index('priors', at[:-1])} is all 0. Make at least one positive.",
-        )
-        invalid = either(invalid, negative, none)
-        chances = chances if none is None else xp.where(none, 1.0, chances)
+        chances, bad_priors = read_priors(be, priors, dtype)
 
     off = nearest.squared_distances(be, call.x, manifolds)
     if about_origin:
@@ -106,25 +94,10 @@ def log_scores(
     scores = decisions.log_scores(
         be, call.unflat(off), call.unflat(along), *map(call.for_rows, by_class), p=p
     )
-    bad = call.bad if invalid is None else call.bad | xp.any(call.for_rows(invalid), axis=-1)
+    bad = call.bad
+    if (invalid := either(bad_spread, bad_priors)) is not None:
+        bad = bad | call.for_rows(invalid[..., None])[..., 0]
     return mark(be, scores, xp.broadcast_to(bad, shape))
-
-
-def _not_negative(be: Backend, given: Received, name: str, dtype: DType) -> tuple[Array, Any]:
-    """Values with at least one axis; under a trace, also flags for those that are invalid."""
-    values = as_float(be, given, dtype)
-    bad = require(
-        be,
-        ~((values >= 0) & usable(be, values)),
-        lambda at: (
-            f"{at_index(name, at)} must be finite and not negative; "
-            f"got {float(be.to_numpy(values)[at]):g}."
-        ),
-    )
-    shape = given.shape or (1,)
-    if bad is None:
-        return be.xp.reshape(values, shape), None
-    return be.xp.reshape(be.xp.where(bad, 1.0, values), shape), be.xp.reshape(bad, shape)
 
 
 def _fit_test(call: Call, dims: Array, noise: Noise, alpha: Received) -> tuple[Call, FitTest]:

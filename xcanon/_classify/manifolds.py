@@ -14,6 +14,7 @@ from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from . import manifold_rules as rules
 from .arguments import Arguments, receive_ragged, receive_tables
+from .by_class import receive_by_class
 from .manifold_call import Call, read_call, read_labels, receive_rows
 from .manifold_rules import Confusion, Decision, Noise
 
@@ -292,7 +293,7 @@ class ManifoldClassifier(Record):
                [-6.11, -3.96]])
         """
         noise, spread = self._known_noise("log_scores"), receive(spread, "spread")
-        priors = _optional(priors, "priors")
+        priors = receive_by_class(priors, "priors", range(self._dims.shape[-1]))
         call = self._call(x, nan_policy, width=self._dims.shape[-1], spread=spread, priors=priors)
         with call.be.context():
             return rules.log_scores(
@@ -391,6 +392,16 @@ class ManifoldClassifier(Record):
     ) -> Call:
         rows, invalid = receive_rows(x, self.columns), self._invalid(choosing=choosing)
         return read_call(rows, self._manifolds, invalid, nan_policy, **options)
+
+
+def voided(classifier: ManifoldClassifier, invalid: Array) -> ManifoldClassifier:
+    """Make the flagged data sets of a classifier that has just been built give no results."""
+    xp = backend_of(classifier._dims).xp
+    classifier._fill(
+        _dims=xp.where(invalid[..., None], -1, classifier._dims),
+        _nested=xp.where(invalid, -1, classifier._nested),
+    )
+    return classifier
 
 
 def _optional(value: Any, name: str) -> Received | None:

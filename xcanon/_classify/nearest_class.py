@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, staged
 from .._core.frame import reciprocal
-from .._core.moments import over_rows
 from .._core.parts import Parts, difference
-from .._core.tolerances import ROUNDING, precision
-from .population_scores import Problem, centre_of, screen_of, squared_distances
+from .._core.tolerances import precision
+from .population_scores import Problem, centre_of, first_nearest, screen_of
 
 _MANY = 2**18
 """Entries from which it pays to look for terms to leave out."""
@@ -35,32 +34,19 @@ def nearest_class(be: Backend, x: Parts, problem: Problem) -> Array:
     scatter = problem.scatter
     extras = (problem.error, problem.means.error_root, scatter.wide, scatter.sharp)
     if any(extra is not None for extra in extras):
-        return _by_distances(be, x, problem)
+        return first_nearest(be, x, problem)
     terms = _terms(be, x, problem)
     linear = len(x) == 1 and terms.leading.shape[-1] == 0 and terms.rest is None
     centred = not (linear and be.any(_rounding_of_offset(be, problem) < _MARGIN / 100))
     quick, doubt = _by_one_product(be, x, problem, terms, centred=centred)
     if doubt.ndim == 1:
-        return be.repair(doubt, quick, _by_distances, (x,), (problem,))
+        return be.repair(doubt, quick, first_nearest, (x,), (problem,))
     own = (x, problem._replace(share=None))
     return be.repair(be.xp.any(doubt, axis=-1), quick, _by_data_set, own, (problem.share,))
 
 
 def _by_data_set(be: Backend, x: Parts, problem: Problem, share: Array) -> Array:
-    return _by_distances(be, x, problem._replace(share=share))
-
-
-@staged
-def _by_distances(be: Backend, x: Parts, problem: Problem) -> Array:
-    """The first of the classes that tie up to rounding."""
-    xp = be.xp
-
-    def rows(squares: Array) -> Array:
-        least = xp.min(squares, axis=-1, keepdims=True)
-        best = xp.astype(squares <= least * (1 + ROUNDING * precision(be, least).eps), xp.int8)
-        return xp.where(xp.isfinite(least[..., 0]), xp.argmax(best, axis=-1), -1)
-
-    return over_rows(be, rows, squared_distances(be, x, problem))
+    return first_nearest(be, x, problem._replace(share=share))
 
 
 def _weights(problem: Problem) -> Array:

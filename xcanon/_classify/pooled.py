@@ -111,11 +111,20 @@ def pool(
     if be.any(rank < x.shape[-1]) is False:
         return scatter, rank, rank
 
+    if ridge is None:
+        arrays = scatter.root, scatter.whiten, residuals, weights, freedom
+        scatter = scatter._replace(root=be.with_derivative_of(_first, _turned_root, *arrays))
     sharp, found = _sharp(be, be.constant(means), be.constant(counts), frame)
     if be.any(found > 0) is False:
         return scatter, rank, rank
     if ridge is None:
-        scatter = scatter._replace(whiten=_apart_from(be, scatter.whiten, sharp, means, counts))
+        among = _among(be, means, counts)
+        axes = be.with_derivative_of(_first, _turned_axes, sharp.axes, scatter, among)
+        sharp = sharp._replace(axes=axes)
+        # Adding sharp coordinates to the whitened ones changes no residual. The affine invariant
+        # choice leaves the two uncorrelated over all the rows.
+        whiten = scatter.whiten - axes @ ((among @ axes).mT @ (among @ scatter.whiten))
+        scatter = scatter._replace(whiten=whiten)
     return scatter._replace(sharp=sharp), rank, rank + found
 
 
@@ -128,7 +137,7 @@ def _polished(
     frame: Frame,
     freedom: Array,
 ) -> Scatter:
-    """One Cholesky pass in the directions that `frame` kept. All derivatives come from here."""
+    """One Cholesky pass in the directions that `frame` kept. `frame` itself has no derivative."""
     xp, transform, scale = be.xp, frame.transform, frame.scale
     assert scale is not None
     kept = xp.astype(xp.any(transform != 0, axis=1), transform.dtype)
@@ -185,11 +194,21 @@ def _sharp(be: Backend, means: Parts, counts: Array, frame: Frame) -> tuple[Shar
     return Sharp(axes, xp.where(blur < 0.25, blur, 0.25)), xp.count_nonzero(kept, axis=-1)
 
 
-@staged
-def _apart_from(be: Backend, whiten: Array, sharp: Sharp, means: Parts, counts: Array) -> Array:
-    """Make the whitened coordinates uncorrelated with the sharp ones over all the rows.
+def _first(be: Backend, value: Array, *others: Tree) -> Array:
+    return value
 
-    Adding sharp coordinates to them changes no residual. This choice is the affine invariant one.
-    """
-    among = _among(be, means, counts)
-    return whiten - sharp.axes @ ((among @ sharp.axes).mT @ (among @ whiten))
+
+def _turned_root(
+    be: Backend, _: Array, whiten: Array, residuals: Array, weights: Array | None, freedom: Array
+) -> Array:
+    """The root again, in a form that follows the span of the residuals as it turns."""
+    return weigh(residuals @ whiten, weights).mT @ residuals / freedom[:, None, None]
+
+
+def _turned_axes(be: Backend, axes: Array, scatter: Scatter, among: Array) -> Array:
+    """The sharp axes again, kept free of the residuals and of unit variance as the data move."""
+    assert scatter.whiten is not None
+    unused = be.xp.astype(be.xp.all(axes == 0, axis=1, keepdims=True), axes.dtype)
+    axes = axes - scatter.whiten @ (scatter.root @ axes)
+    places = among @ axes
+    return axes @ cholesky(be, places.mT @ places + unused * be.eye(axes.shape[2], axes.dtype))[1]

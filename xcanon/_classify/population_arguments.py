@@ -6,8 +6,8 @@ import numpy as np
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.covariance import Root, singular_root
-from .._core.parts import Parts, split
-from .._core.tolerances import precision, usable
+from .._core.parts import Parts, split, total
+from .._core.tolerances import Tolerance, precision, usable
 from .._inputs.arrays import Received, as_float, receive, working_type
 from .._inputs.checks import (
     Index,
@@ -20,12 +20,20 @@ from .._inputs.checks import (
     require,
     tolerance_for,
 )
-from .._inputs.covariance import at_index, check_square, read_correlation, read_definite
+from .._inputs.covariance import (
+    at_index,
+    check_square,
+    read_correlation,
+    read_definite,
+    receive_covariance,
+)
 from .._inputs.data import DataSets, read_data
 from .._inputs.labels import read_groups
-from .._inputs.tables import Columns, match_columns
+from .._inputs.rows import move
+from .._inputs.tables import Columns, is_table
+from .by_class import index_of, read_not_negative, receive_by_class
 from .class_labels import ClassLabels
-from .designs import Design, Means, factor_design, fit_means, least_determined
+from .designs import Design, Means, design_span, factor_design, fit_means, least_determined
 from .pooled import Scatter, class_means, pool
 
 
@@ -43,16 +51,18 @@ def parts_of(**given: Received | None) -> dict[str, Tree]:
     return {name: value and value.parts for name, value in given.items()}
 
 
-def receive_covariance(value: Any, name: str, p: int, columns: Columns | None) -> Received | None:
-    """A table's rows are taken to be in the order of its columns."""
+def receive_square(value: Any, name: str, p: int, columns: Columns | None) -> Received | None:
+    """Covariances ``(..., p, p)``. Tables, one or a list, are matched to any `columns`."""
     if value is None:
         return None
-    given = receive(value, name)
+    if isinstance(value, list | tuple) and value and all(map(is_table, value)):
+        columns = columns or tuple(value[0].columns)
+        each = [total(receive_covariance(table, name, columns).parts) for table in value]
+        given = receive(each, name)._replace(columns=columns)
+    else:
+        given = receive_covariance(value, name, columns)
     check_square(given, name, p)
-    if columns is None or given.columns is None:
-        return given
-    order = match_columns(given.columns, columns, name)
-    return given._replace(parts=tuple(part[np.ix_(order, order)] for part in given.parts))
+    return given
 
 
 def _receive_design(value: Any, c: int, remedy: str = "") -> Received | None:
@@ -67,51 +77,12 @@ def _receive_design(value: Any, c: int, remedy: str = "") -> Received | None:
     return design
 
 
-def receive_by_class(value: Any, name: str, c: int) -> Received | None:
-    if value is None:
-        return None
-    given = receive(value, name)
-    if given.shape[-1:] != (c,):
-        raise ValueError(
-            f"`{name}` must have shape (..., {c}), one number for each class; got {given.shape}."
-        )
-    return given
-
-
 def batch_of(given: Received | None, core: int) -> Index:
     return () if given is None else given.shape[:-core]
 
 
 def _broadcast(be: Backend, tree: Tree, own: Index, batch: Index) -> Tree:
     return tree_map(lambda a: be.xp.broadcast_to(a, (*batch, *a.shape[len(own) :])), tree)
-
-
-def read_by_class(
-    be: Backend, given: Received, name: str, dtype: DType
-) -> tuple[Array, Array | None]:
-    """Counts or priors; under a trace, also flags ``(...)`` for those that are invalid."""
-    xp, values = be.xp, as_float(be, given, dtype)
-    bad = require(
-        be,
-        ~((values >= 0) & usable(be, values)),
-        lambda at: (
-            f"{at_index(name, at)} is {float(be.to_numpy(values)[at]):g}. "
-            f"Make the {name} finite and not negative."
-        ),
-    )
-    if bad is None:
-        return values, None
-    return xp.where(bad, 1.0, values), xp.any(bad, axis=-1)
-
-
-def read_priors(be: Backend, given: Received, dtype: DType) -> tuple[Array, Array | None]:
-    priors, bad = read_by_class(be, given, "priors", dtype)
-    none = require(
-        be,
-        be.xp.all(priors == 0, axis=-1),
-        lambda at: f"{at_index('priors', at)} is all 0. Give some class a chance.",
-    )
-    return priors if none is None else be.xp.where(none[..., None], 1.0, priors), either(bad, none)
 
 
 def read_share(be: Backend, count: Received, dtype: DType) -> tuple[Array, Array | None]:
@@ -164,6 +135,33 @@ def _known(be: Backend, root: Root) -> Scatter:
     return Scatter(root.inverse, root.root, be.full(root.root.shape[:-1], 1.0, root.root.dtype))
 
 
+def _design_matrix(
+    be: Backend, given: Received, dtype: DType, rtol: Any
+) -> tuple[Array, Tolerance, Array | None]:
+    """Columns in `dtype` that span the design, their tolerance, and under a trace flags ``(...)``.
+
+    Rounding a design of years or timestamps to float32 would change its span. So one that is
+    stored more finely than the data is first made orthonormal, where it is.
+    """
+    source = backend_of(given.parts[0])
+    with source.context():
+        own = working_type(source, given)
+        finer = source.xp.finfo(own).bits > be.xp.finfo(dtype).bits
+        if not finer:
+            source, own = be, dtype
+        matrix = as_float(source, given, own)
+        bad = require(
+            source,
+            ~usable(source, matrix),
+            lambda at: f"{at_index('design', at)} is not finite. Mend it.",
+        )
+        if bad is not None:
+            matrix, bad = source.xp.where(bad, 0.0, matrix), source.xp.any(bad, axis=(-2, -1))
+        if finer:
+            matrix = design_span(source, matrix, tolerance_for(source, own, rtol, given).coarsest())
+    return move(be, matrix, dtype), tolerance_for(be, dtype, rtol, given).coarsest(), bad
+
+
 def _read_design(
     be: Backend,
     given: Received | None,
@@ -178,14 +176,8 @@ def _read_design(
     if given is None:
         undetermined = xp.any(counts == 0, axis=-1)
     else:
-        matrix = as_float(be, given, dtype)
-        bad = require(
-            be, ~usable(be, matrix), lambda at: f"{at_index('design', at)} is not finite. Mend it."
-        )
-        if bad is not None:
-            matrix, bad = xp.where(bad, 0.0, matrix), xp.any(bad, axis=(-2, -1))
+        matrix, tolerance, bad = _design_matrix(be, given, dtype, rtol)
         matrix = xp.broadcast_to(matrix, (*counts.shape, matrix.shape[-1]))
-        tolerance = tolerance_for(be, dtype, rtol, given).coarsest()
         design = factor_design(be, matrix, counts, tolerance)
         undetermined = ~design.determined
 
@@ -215,7 +207,7 @@ def _invalid(be: Backend, batch: Index, *flags: Array | None) -> Array:
 def from_means(
     means: Any, covariance: Any, counts: Any, mean_covariances: Any, design: Any, rtol: Any
 ) -> Fit:
-    means = receive(means, "means")
+    index, means = index_of(means), receive(means, "means")
     if len(means.shape) < 2 or 0 in means.shape[-2:]:
         raise ValueError(
             f"`means` must have shape (..., c, p), a row for each class and a column for each "
@@ -226,14 +218,16 @@ def from_means(
     if counts is not None and mean_covariances is not None:
         raise ValueError("Give `counts` or `mean_covariances`, not both.")
     c, p = means.shape[-2:]
-    covariance = receive_covariance(covariance, "covariance", p, means.columns)
-    separate = receive_covariance(mean_covariances, "mean_covariances", p, means.columns)
+    covariance = receive_square(covariance, "covariance", p, means.columns)
+    columns = means.columns or covariance.columns
+    separate = receive_square(mean_covariances, "mean_covariances", p, columns)
     if separate is not None and separate.shape[-3:-2] != (c,):
         raise ValueError(
             f"`mean_covariances` must have shape (..., {c}, {p}, {p}), a matrix for each class; "
             f"got {separate.shape}."
         )
-    counts, design = receive_by_class(counts, "counts", c), _receive_design(design, c)
+    counts = receive_by_class(counts, "counts", index or range(c))
+    design = _receive_design(design, c)
     given = {"means": means, "covariance": covariance, "mean_covariances": separate}
     be = common_backend(**parts_of(**given, counts=counts, design=design))
     xp, dtype = be.xp, working_type(be, *(value for value in given.values() if value))
@@ -250,7 +244,7 @@ def from_means(
     with be.context():
         sizes, bad_counts = be.full((c,), 1.0, dtype), None
         if counts is not None:
-            sizes, bad_counts = read_by_class(be, counts, "counts", dtype)
+            sizes, bad_counts = read_not_negative(be, counts, "counts", dtype)
         observed, bad_means = _read_means(be, means, sizes, batch)
         sizes = xp.broadcast_to(sizes, (*batch, c)) * 1  # not a view of the caller's array
         root, bad_root = _read_root(be, covariance, "covariance", dtype)
@@ -263,7 +257,7 @@ def from_means(
         design, bad_design = _read_design(be, design, sizes, labels, rtol)
         fitted = fit_means(be, observed, sizes, own, design, scatter)
         invalid = _invalid(be, batch, bad_counts, bad_means, bad_root, bad_own, bad_design)
-    return Fit(scatter, fitted, invalid, labels, means.columns)
+    return Fit(scatter, fitted, invalid, labels, columns or (separate and separate.columns))
 
 
 def _read_means(
@@ -300,7 +294,7 @@ def from_rows(
     x = receive(x, "x")
     check_rows(x, "x")
     n, p = x.shape[-2:]
-    covariance = receive_covariance(covariance, "covariance", p, x.columns)
+    covariance = receive_square(covariance, "covariance", p, x.columns)
     source = backend_of(groups)
     codes, classes, bad_codes = read_groups(source, groups, n, n_groups)
     c, labels = len(classes), ClassLabels.of(classes)
@@ -340,7 +334,8 @@ def from_rows(
             scatter = _broadcast(be, _known(be, root), batch_of(covariance, 2), batch)
         fitted = fit_means(be, observed, sizes, None, design, scatter)
         invalid = _invalid(be, batch, spread(data.invalid), bad_root, bad_design)
-    return Fit(scatter, fitted, invalid, labels, data.columns)
+    columns = data.columns or (covariance and covariance.columns)
+    return Fit(scatter, fitted, invalid, labels, columns)
 
 
 def _excused(data: DataSets) -> Array | None:

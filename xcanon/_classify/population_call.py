@@ -18,6 +18,8 @@ from .._inputs.checks import (
 from .._inputs.rows import mark, move, read_rows
 from . import population_arguments as arguments
 from . import population_scores as scores
+from .by_class import read_priors, receive_by_class
+from .manifold_call import receive_rows
 from .population_arguments import batch_of, parts_of
 
 
@@ -58,15 +60,15 @@ def read_call(
     """Read a method's arguments. `result` names an array with an entry for each class."""
     check_nan_policy(nan_policy)
     *fitted, c, p = fit.means.fitted[0].shape
-    given, count = receive(x, "x", fit.columns), receive(count, "count")
-    error = arguments.receive_covariance(error, "error_covariance", p, fit.columns)
-    priors = arguments.receive_by_class(priors, "priors", c)
+    given, count = receive_rows(x, fit.columns), receive(count, "count")
+    error = arguments.receive_square(error, "error_covariance", p, fit.columns)
+    priors = receive_by_class(priors, "priors", fit.labels.values)
     be = common_backend(
         **parts_of(x=given, count=count, error_covariance=error, priors=priors),
         classifier=fit.means.counts,
     )
     xp, dtype, single = be.xp, working_type(be, given), len(given.shape) == 1
-    if single:
+    if given.shape == (p,):  # any other vector is refused below, with its own shape
         given = given._replace(parts=tuple(part[None, :] for part in given.parts))
     others = {
         "classifier": tuple(fitted),
@@ -85,7 +87,7 @@ def read_call(
             check_memory(be, parts[0], (*shape, c), result, "Use `predict`, or fewer rows.")
         share, bad_count = arguments.read_share(be, count, dtype)
         error, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
-        priors, bad_priors = arguments.read_priors(be, priors, dtype) if priors else (None, None)
+        priors, bad_priors = read_priors(be, priors, dtype) if priors else (None, None)
         invalid = either(be.asarray(fit.invalid), bad_count, bad_error, bad_priors)
         means = fit.means._replace(observed=(), fitted=(), covariances=None)
         scatter, means = move(be, (fit.scatter._replace(root=None), means), dtype)

@@ -6,7 +6,7 @@ Rows are ``(n, p)`` with one classifier, or ``(b, n, p)`` with a classifier for 
 import math
 from typing import NamedTuple
 
-from .._backend import Array, Backend, staged, tree_map
+from .._backend import Array, Backend, Tree, staged, tree_map
 from .._core import nearest
 from .._core.covariance import cholesky
 from .._core.manifolds import Manifolds, Screen
@@ -16,6 +16,9 @@ from .._core.parts import Parts, difference, total
 from .._core.tolerances import ROUNDING, precision
 from .designs import Means
 from .pooled import Scatter, Sharp
+
+_FAR = 256
+"""A squared distance beyond which its rounding starts to show in a probability."""
 
 
 class Problem(NamedTuple):
@@ -61,7 +64,7 @@ def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
     assert whiten is not None
     within = used = kept
     if sharp is not None:
-        blurred, sharp, noisy = _blurred_by(be, sharp, be.constant(error))
+        blurred, sharp, noisy = _blurred_by(be, sharp, error)
         whiten = xp.concat([whiten, blurred], axis=-1)
         within, used = (xp.concat([kept, more], axis=-1) for more in (0 * noisy, noisy))
     covariance = diagonal(be, share * within + (1 - used))
@@ -77,8 +80,9 @@ def diagonal(be: Backend, entries: Array) -> Array:
 def _blurred_by(be: Backend, sharp: Sharp, error: Array) -> tuple[Array, Sharp, Array]:
     """Split the sharp axes into those that the error gives a variance, and those it leaves."""
     xp = be.xp
-    variances, rotation = be.eigh(sharp.axes.mT @ error @ sharp.axes)
-    terms = xp.sqrt(xp.linalg.diagonal(error))[..., None, :] @ xp.abs(sharp.axes)
+    fixed, error = be.constant((sharp.axes, error))
+    variances, rotation = be.eigh(fixed.mT @ error @ fixed)
+    terms = xp.sqrt(xp.linalg.diagonal(error))[..., None, :] @ xp.abs(fixed)
     rounding = ROUNDING * precision(be, error).eps * be.squares(terms)
     noisy = xp.astype(variances > rounding + sharp.blur[..., None] ** 2, error.dtype)
     axes = sharp.axes @ rotation
@@ -158,6 +162,83 @@ def squared_distances(be: Backend, x: Parts, problem: Problem) -> Array:
     return squares if excluded is None else be.xp.where(excluded, math.inf, squares)
 
 
+def _less_common_part(
+    be: Backend, x: Parts, problem: Problem, squares: Array
+) -> tuple[Array, Array]:
+    """Squared distances up to a constant in each row, and the size of the terms that they sum.
+
+    Far from all the means, the distances are too large to hold their differences. Where the
+    classes' metrics are multiples of one, expanding the squares lets the large part cancel exactly.
+    """
+    if problem.error is not None or problem.means.error_root is not None:
+        return squares, squares
+    xp = be.xp
+    weight = 1 / (problem.share + problem.means.leverage)[..., None, :]
+    far = xp.min(squares, axis=-1, keepdims=True) > _FAR
+    if be.any(far) is False:
+        return squares, squares
+    space = space_of(be, x, problem)
+    centre = centre_of(be, space.points)
+
+    def whitened(rows: Parts) -> Array:
+        gaps = difference(be, rows, centre)
+        return gaps if space.whiten is None else gaps @ space.whiten
+
+    means = whitened(space.points)
+    own = be.squares(means)[..., None, :]
+    extra = weight - be.constant(xp.min(weight, axis=-1, keepdims=True))
+
+    def rows(squares: Array, far: Array, x: Parts) -> Tree:
+        z = whitened(x)
+        whole = be.squares(z)[..., None]
+        expanded = extra * whole + weight * (own - 2 * (z @ means.mT))
+        # Weights that differ may do so only by their rounding.
+        terms = weight * (own + xp.where(extra > 0, whole, 0.0))
+        terms = be.constant(terms + 2 * weight * (xp.abs(z) @ xp.abs(means).mT))
+        far = far & (whole > 4 * xp.max(own, axis=-1, keepdims=True))
+        return xp.where(far, expanded, squares), xp.where(far, terms, squares)
+
+    return over_rows(be, rows, squares, far, space.x)
+
+
+def _within_range(be: Backend, x: Parts, problem: Problem) -> Parts:
+    """Draw in the rows whose squares would overflow. Only their direction matters by then."""
+    xp, scatter, points = be.xp, problem.scatter, problem.means.fitted
+    if scatter.wide is None:
+        per_unit = xp.max(xp.abs(scatter.whiten), axis=-1)[..., None, :]
+    else:
+        per_unit = scatter.wide.frame.scale * scatter.kept[..., None, :]
+    eps, _, largest = precision(be, x[0])
+    centre = centre_of(be, points)
+    reach = xp.max(xp.abs(difference(be, points, centre)) * per_unit, axis=(-2, -1), keepdims=True)
+    limit = (largest**0.4 + reach / eps) / per_unit
+
+    def rows(*x: Array) -> Parts:
+        y = difference(be, x, centre)
+        share = xp.min(limit / xp.abs(y), axis=-1, keepdims=True)
+        first, *rest = x
+        drawn = xp.where(share < 1, centre[0] + share * y, first)
+        return drawn, *(xp.where(share < 1, 0.0, part) for part in rest)
+
+    return over_rows(be, rows, *x)
+
+
+@staged
+def first_nearest(be: Backend, x: Parts, problem: Problem) -> Array:
+    """The first of the nearest classes, up to rounding, ``(..., n)``; -1 for a row that is bad."""
+    xp, x = be.xp, _within_range(be, x, problem)
+    squares, _, excluded = _distances(be, x, problem)
+
+    def rows(scores: Array, terms: Array, excluded: Array | None) -> Array:
+        scores = scores if excluded is None else xp.where(excluded, math.inf, scores)
+        slack = ROUNDING / 2 * precision(be, scores).eps * terms
+        least = xp.min(scores + slack, axis=-1, keepdims=True)
+        best = xp.astype(scores - slack <= least, xp.int8)
+        return xp.where(xp.isfinite(least[..., 0]), xp.argmax(best, axis=-1), -1)
+
+    return over_rows(be, rows, *_less_common_part(be, x, problem, squares), excluded)
+
+
 @staged
 def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None) -> Array:
     """The posterior ``(..., n, c)`` for flat priors on the means. Differentiable."""
@@ -167,7 +248,9 @@ def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None)
     if priors is not None:
         possible = priors[..., None, :] > 0
         offset = offset + xp.log(xp.where(priors > 0, priors, 1.0))
-    if scatter.freedom is not None:
+    if scatter.freedom is None:
+        squares, _ = _less_common_part(be, x, problem, squares)
+    else:
         freedom = scatter.freedom[..., None, None]
         # Only a ridge can give more dimensions than degrees of freedom; the law must stay proper.
         power = 1 + xp.maximum(freedom, xp.sum(scatter.kept, axis=-1)[..., None, None])

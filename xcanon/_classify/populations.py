@@ -354,7 +354,7 @@ class PopulationClassifier(Record):
         like, kept = self._means.fitted[0], self._scatter.kept
         own, p = backend_of(like), like.shape[-1]
         size = receive(count, "count")
-        error = arguments.receive_covariance(error_covariance, "error_covariance", p, self.columns)
+        error = arguments.receive_square(error_covariance, "error_covariance", p, self.columns)
         be = common_backend(classifier=like, **parts_of(count=size, error_covariance=error))
         batch = broadcast_batches(
             classifier=tuple(self._invalid.shape), error_covariance=batch_of(error, 2)

@@ -3,7 +3,7 @@
 from .._backend import Array, Backend
 from .._inputs.checks import Index, check_memory
 from .designs import Means
-from .manifolds import ManifoldClassifier
+from .manifolds import ManifoldClassifier, voided
 
 
 def stacked_manifolds(
@@ -46,8 +46,4 @@ def stacked_manifolds(
         empty = xp.astype(counts == 0, dtype)[..., None, :]
         nuisance = by_variable(be.eye(c + 1, dtype)[:, 1:] * empty)
     classifier = ManifoldClassifier(by_variable(bases), covariance=stacked, nuisance=nuisance)
-    classifier._fill(
-        _dims=xp.where(invalid[..., None], -1, classifier._dims),
-        _nested=xp.where(invalid, -1, classifier._nested),
-    )
-    return classifier
+    return voided(classifier, invalid)

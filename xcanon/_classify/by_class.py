@@ -1,0 +1,67 @@
+"""Arguments that hold a number for each class: counts, priors and spreads."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from .._backend import Array, Backend, DType
+from .._core.tolerances import usable
+from .._inputs.arrays import Received, as_float, receive
+from .._inputs.checks import either, require
+from .._inputs.covariance import at_index
+
+
+def index_of(value: Any) -> tuple[Hashable, ...] | None:
+    """The row labels of a pandas series or table."""
+    return tuple(value.index) if hasattr(value, "iloc") else None
+
+
+def receive_by_class(value: Any, name: str, classes: Sequence[Hashable]) -> Received | None:
+    """Receive ``(..., c)``. A pandas series, as from `value_counts`, is matched by its index."""
+    if value is None:
+        return None
+    given, index, c = receive(value, name), index_of(value), len(classes)
+    if given.shape[-1:] != (c,):
+        raise ValueError(
+            f"`{name}` must have shape (..., {c}), one number for each class; got {given.shape}."
+        )
+    if index is None or len(given.shape) > 1 or index == tuple(classes):
+        return given
+    position = {label: at for at, label in enumerate(index)}
+    if len(position) == c and position.keys() == set(classes):
+        return receive(value.iloc[[position[label] for label in classes]], name)
+    if index != tuple(range(c)):
+        raise ValueError(
+            f"`{name}` is a series with index {list(index)}, and the classes are {list(classes)}. "
+            "Index it by class, or pass an array in their order."
+        )
+    return given
+
+
+def read_not_negative(
+    be: Backend, given: Received, name: str, dtype: DType
+) -> tuple[Array, Array | None]:
+    """Values ``(..., c)`` or ``(1,)``; under a trace, also flags ``(...)`` for the invalid."""
+    xp, values = be.xp, as_float(be, given, dtype)
+    bad = require(
+        be,
+        ~((values >= 0) & usable(be, values)),
+        lambda at: (
+            f"{at_index(name, at)} must be finite and not negative; "
+            f"got {float(be.to_numpy(values)[at]):g}."
+        ),
+    )
+    shape = given.shape or (1,)
+    if bad is None:
+        return xp.reshape(values, shape), None
+    return xp.reshape(xp.where(bad, 1.0, values), shape), xp.any(xp.reshape(bad, shape), axis=-1)
+
+
+def read_priors(be: Backend, given: Received, dtype: DType) -> tuple[Array, Array | None]:
+    """The same, for values of which at least one must be positive."""
+    priors, bad = read_not_negative(be, given, "priors", dtype)
+    none = require(
+        be,
+        be.xp.all(priors == 0, axis=-1),
+        lambda at: f"{at_index('priors', at)} is all 0. Make at least one positive.",
+    )
+    return priors if none is None else be.xp.where(none[..., None], 1.0, priors), either(bad, none)
