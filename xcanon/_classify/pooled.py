@@ -6,8 +6,9 @@ from .._backend import Array, Backend, Tree, staged
 from .._core.covariance import cholesky
 from .._core.distances import safe_root
 from .._core.frame import Frame, reciprocal
+from .._core.grouping import centre_groups
 from .._core.metric import Metric, fit_metric
-from .._core.moments import gram_of, or_ones, over_rows, sum_products, weigh
+from .._core.moments import gram_of, or_ones, sum_products, weigh
 from .._core.parts import Parts, difference
 from .._core.tolerances import Tolerance
 
@@ -30,50 +31,22 @@ class Scatter(NamedTuple):
     sharp: Sharp | None = None
 
 
-def _members(be: Backend, codes: Array, like: Array, c: int) -> Array:
-    """Indicators ``(b, n, c)`` from codes ``(b, n, 1)``."""
-    return be.xp.astype(codes == be.arange(c), like.dtype)
-
-
 @staged
-def class_means(
+def by_class(
     be: Backend, x: Array, weights: Array | None, codes: Array, *, c: int
-) -> tuple[Parts, Array]:
-    """The means ``(b, c, p)`` as a first guess and its correction, and the counts ``(b, c)``."""
-
-    def count(x: Array, weights: Array | None, codes: Array) -> Tree:
-        return [(_members(be, codes, x, c), or_ones(be, weights, x))]
-
-    (counts,) = sum_products(be, count, x, weights, codes)
-    share = reciprocal(be, counts, counts > 0).mT
-
-    def mean_from(guess: Array | None) -> Array:
-        def factors(x: Array, weights: Array | None, codes: Array) -> Tree:
-            members = _members(be, codes, x, c)
-            return [(weigh(members, weights) * share, x if guess is None else x - members @ guess)]
-
-        return sum_products(be, factors, x, weights, codes)[0]
-
-    guess = be.constant(mean_from(None))
-    return (guess, mean_from(guess)), counts[:, :, 0]
+) -> tuple[Array, Parts, Array]:
+    """Each row less its class's mean, the means ``(b, c, p)``, and the counts ``(b, c)``."""
+    residuals, shift, mean, counts = centre_groups(be, x, weights, codes, c)
+    return residuals, (shift, mean), counts[:, :, 0]
 
 
 @staged
-def _residuals(
-    be: Backend, x: Array, codes: Array, means: Parts, counts: Array
-) -> tuple[Array, Array]:
-    """Each row less its class's mean; and the same moved out to the size of the stored numbers."""
-    xp, c = be.xp, counts.shape[-1]
-
-    def rows(x: Array, codes: Array) -> Array:
-        members = _members(be, codes, x, c)
-        return difference(be, (x,), tuple(members @ part for part in means))
-
-    residuals = over_rows(be, rows, x, codes)
-    peak = xp.max(xp.abs(means[0]), axis=1, keepdims=True)
-    relative = means[0] * reciprocal(be, peak, peak > 0)
-    size = peak * xp.sqrt(_shares(be, counts).mT @ (relative * relative))
-    return residuals, be.constant(residuals + size)
+def _moved_out(be: Backend, residuals: Array, means: Array, counts: Array) -> Array:
+    """The residuals about a point as far from 0 as the stored numbers were."""
+    xp = be.xp
+    peak = xp.max(xp.abs(means), axis=1, keepdims=True)
+    relative = means * reciprocal(be, peak, peak > 0)
+    return be.constant(residuals + peak * xp.sqrt(_shares(be, counts).mT @ (relative * relative)))
 
 
 def _shares(be: Backend, counts: Array) -> Array:
@@ -83,22 +56,21 @@ def _shares(be: Backend, counts: Array) -> Array:
 
 def pool(
     be: Backend,
-    x: Array,
+    residuals: Array,
     weights: Array | None,
-    codes: Array,
     means: Parts,
     counts: Array,
     freedom: Array,
     ridge: Array | None,
     tolerance: Tolerance,
 ) -> tuple[Scatter, Array, Array]:
-    """The pooled covariance, its rank (-1 for data that are not finite), and the rank of `x`.
+    """The pooled covariance, its rank (-1 for data that are not finite), and that of the data.
 
     Residuals carry the rounding of the stored numbers without their size, so the directions to
     keep are chosen with that size put back. The residuals themselves then give the metric.
     """
     xp = be.xp
-    residuals, moved = _residuals(be, x, codes, means, counts)
+    moved = _moved_out(be, residuals, means[0], counts)
     frame, wide = fit_metric(be, moved, be.constant(weights), be.constant(ridge), tolerance)
     rank, live = frame.rank, frame.length > 0
     if wide is None:
@@ -107,8 +79,8 @@ def pool(
         own, wide = fit_metric(be, xp.where(live, residuals, 0.0), weights, ridge, tolerance)
         zero, scale = xp.zeros_like(own.mean), own.scale * xp.sqrt(freedom)[:, None, None]
         metric = Metric(own._replace(shift=zero, mean=zero, scale=scale), wide)
-        scatter = Scatter(None, None, xp.astype(live[:, 0, :], x.dtype), metric, freedom)
-    if be.any(rank < x.shape[-1]) is False:
+        scatter = Scatter(None, None, xp.astype(live[:, 0, :], residuals.dtype), metric, freedom)
+    if be.any(rank < residuals.shape[-1]) is False:
         return scatter, rank, rank
 
     if ridge is None:

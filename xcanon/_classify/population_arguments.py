@@ -34,7 +34,7 @@ from .._inputs.tables import Columns, is_table
 from .by_class import index_of, read_not_negative, receive_by_class
 from .class_labels import ClassLabels
 from .designs import Design, Means, design_span, factor_design, fit_means, least_determined
-from .pooled import Scatter, class_means, pool
+from .pooled import Scatter, by_class, pool
 
 
 class Fit(NamedTuple):
@@ -314,10 +314,12 @@ def from_rows(
     )
 
     with be.context():
-        codes = flatten_batch(be, be.asarray(codes), data.batch, 1)[:, :, None]
+        codes = be.asarray(codes)
         if bad_codes is not None:
             data.invalid = either(data.invalid, flatten_batch(be, bad_codes, data.batch, 0))
-        means, counts = class_means(be, data.x, data.weights, codes, c=c)
+            codes = be.xp.where(bad_codes[..., None], 0, codes)
+        codes = codes[None, :] if codes.ndim == 1 else flatten_batch(be, codes, data.batch, 1)
+        residuals, means, counts = by_class(be, data.x, data.weights, codes, c=c)
 
         def spread(tree: Tree) -> Tree:
             return _broadcast(be, tree_map(data.unflatten, tree), data.batch, batch)
@@ -328,7 +330,7 @@ def from_rows(
         if design is None:
             data.invalid = either(data.invalid, be.xp.any(counts == 0, axis=-1))
         if covariance is None:
-            scatter, bad_root = spread(_estimated(data, codes, means, counts)), None
+            scatter, bad_root = spread(_estimated(data, residuals, means, counts)), None
         else:
             root, bad_root = _read_root(be, covariance, "covariance", dtype, data.ridge)
             scatter = _broadcast(be, _known(be, root), batch_of(covariance, 2), batch)
@@ -344,7 +346,7 @@ def _excused(data: DataSets) -> Array | None:
     return either(data.invalid, omitted)
 
 
-def _estimated(data: DataSets, codes: Array, means: Parts, counts: Array) -> Scatter:
+def _estimated(data: DataSets, residuals: Array, means: Parts, counts: Array) -> Scatter:
     be, xp = data.be, data.be.xp
     whole = xp.sum(counts, axis=-1)
     freedom = whole - xp.sum(xp.astype(counts > 0, counts.dtype), axis=-1)
@@ -360,7 +362,7 @@ def _estimated(data: DataSets, codes: Array, means: Parts, counts: Array) -> Sca
     )
     freedom = xp.where(few, 1.0, freedom)
     scatter, within, rank = pool(
-        be, data.x, data.weights, codes, means, counts, freedom, data.ridge, data.tolerance
+        be, residuals, data.weights, means, counts, freedom, data.ridge, data.tolerance
     )
     data.invalid = either(data.invalid, few)
     data.settle(xp.where(within < 0, within, rank))
