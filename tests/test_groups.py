@@ -237,3 +237,8 @@ def test_derivatives_in_the_data_and_the_weights(xp):
         )
 
     check_derivatives(results, normal(10, 3), order=2)
+
+
+def test_a_number_and_its_text_are_not_one_label():
+    with pytest.raises(TypeError, match="mixes labels"):
+        xc.center(np.eye(4), [1, 1, "1", "1"])

@@ -66,6 +66,12 @@ def _present(groups: Any, name: str) -> Array:
             "Drop that row, or give it a label."
         ),
     )
+    if (
+        labels.dtype.kind == "U"
+        and items is not labels
+        and not all(isinstance(item, str) for item in items.flat)
+    ):
+        return items  # as text, 1 and "1" would be one label
     return labels
 
 
