@@ -7,6 +7,7 @@ from ._classify.manifold_rules import Confusion, Decision
 from ._classify.manifolds import ManifoldClassifier
 from ._classify.populations import PopulationClassifier
 from ._geometry.affine import AffineMap, affine_map, equivalent
+from ._geometry.chunks import fit_chunks
 from ._geometry.form import (
     canonical_form,
     centered_leverage,
@@ -62,6 +63,7 @@ __all__ = [
     "discriminant",
     "equivalent",
     "fit",
+    "fit_chunks",
     "form_from_distances",
     "group_distances",
     "helmert",

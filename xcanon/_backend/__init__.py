@@ -10,7 +10,7 @@ import numpy as np
 from .draws import Draws
 from .numpy_backend import NumpyBackend
 from .portable import Backend, Limits, RowMap
-from .records import Record, register_records, static
+from .records import Record, map_record, register_records, static
 from .trees import Array, DType, Tree, leaves, tree_map
 
 __all__ = [
@@ -25,7 +25,9 @@ __all__ = [
     "Tree",
     "backend_of",
     "common_backend",
+    "is_dask",
     "leaves",
+    "map_record",
     "staged",
     "static",
     "tree_map",
@@ -54,14 +56,23 @@ def _jax() -> Backend:
     return JaxBackend()
 
 
+def is_dask(value: Any) -> bool:
+    """Whether this is a Dask array. Those have no back end: each of their blocks has."""
+    return compat.is_dask_array(value)
+
+
 def backend_of(value: Any) -> Backend:
     """The back end of an array. Anything that is no library's array belongs to the host."""
     if isinstance(value, np.ndarray) or not compat.is_array_api_obj(value):
         return HOST
     if compat.is_jax_array(value):
         return _jax()
-    if compat.is_dask_array(value):
-        raise TypeError("Dask arrays are not supported. Call `.compute()` first, if it fits.")
+    if is_dask(value):
+        raise TypeError(
+            "A Dask array is not supported here, and using it would load all of it. Call its "
+            "`.compute()` first, if it fits in memory. Dask arrays go through `fit`, `whiten` and "
+            "their kin, and as rows through the methods of whiteners and classifiers."
+        )
     xp, device = compat.array_namespace(value), compat.device(value)
     if compat.is_cupy_array(value):
         from .cupy_backend import CupyBackend

@@ -2,8 +2,11 @@
 
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+from .trees import tree_map
 
 _unregistered: list[type["Record"]] = []
 _lock = threading.Lock()
@@ -50,3 +53,15 @@ class Record:
 
     def _fill(self, **values: Any) -> None:
         vars(self).update(values)
+
+
+AnyRecord = TypeVar("AnyRecord", bound=Record)
+
+
+def map_record(function: Callable[..., Any], record: AnyRecord, *others: AnyRecord) -> AnyRecord:
+    """`tree_map` for records. The static fields are those of the first."""
+    mapped = type(record).__new__(type(record))
+    for item in fields(record):
+        values = [getattr(each, item.name) for each in (record, *others)]
+        mapped._fill(**{item.name: values[0] if item.metadata else tree_map(function, *values)})
+    return mapped

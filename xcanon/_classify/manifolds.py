@@ -10,6 +10,7 @@ from .._core.parts import Parts, total
 from .._core.tolerances import Tolerance
 from .._inputs.arrays import Received, receive
 from .._inputs.checks import Index, NanPolicy, check_choice, either, in_data_set, require
+from .._inputs.lazy import takes_dask_rows
 from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from . import manifold_rules as rules
@@ -21,6 +22,10 @@ from .manifold_rules import Confusion, Decision, Noise
 Rule = Literal["likelihood", "distance"]
 
 
+@takes_dask_rows(
+    "squared_distances predict nearest_points log_scores decide",
+    batch=lambda self: self.dims.shape[:-1],
+)
 class ManifoldClassifier(Record):
     """Classify observations by their distance to linear manifolds (Ellison, 1965).
 

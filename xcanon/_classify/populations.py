@@ -20,6 +20,7 @@ from .._inputs.checks import (
     require,
 )
 from .._inputs.data import warn
+from .._inputs.lazy import takes_dask_rows
 from .._inputs.rows import mark, move, read_rows
 from .._inputs.tables import Columns
 from . import population_arguments as arguments
@@ -35,6 +36,7 @@ from .population_call import read_call
 from .stacked import stacked_manifolds
 
 
+@takes_dask_rows("squared_distances predict predict_proba", batch=lambda self: self._invalid.shape)
 class PopulationClassifier(Record):
     """Classify into normal populations whose means are known only from samples (Ellison, 1965).
 

@@ -1,5 +1,7 @@
 """The careful route: QR and SVD, for data that are singular, nearly so, or of extreme size."""
 
+from collections.abc import Callable
+
 from .._backend import Array, Backend
 from .echelon import walk
 from .frame import Frame, Relations, centred, reciprocal, uncentred_length
@@ -42,16 +44,34 @@ def careful_frame(
     by_variable: bool,
     centre: bool,
 ) -> Frame:
-    """The frame of finite data sets, at any rank.
+    """The frame of finite data sets, at any rank."""
+    frame = locate(be, x, weights, centre=centre)
+    options = {"by_variable": by_variable, "centre": centre}
+    return complete(be, frame, centred, x, weights, ridge, tolerance=tolerance, **options)
 
-    Each column is divided by its noise: its rounding, or what `rtol` makes of its length if that
-    is more. The directions to keep are then those whose singular value exceeds 1.
+
+def complete(
+    be: Backend,
+    frame: Frame,
+    rows: Callable[[Backend, Array, Frame], Array],
+    x: Array,
+    weights: Array | None,
+    ridge: Array | None,
+    *,
+    tolerance: Tolerance,
+    by_variable: bool,
+    centre: bool,
+) -> Frame:
+    """Decide the rank of a located frame, and fill in its basis.
+
+    ``rows(be, x, frame)`` is y or, without `centre`, any rows with the Gram matrix of y. Each
+    column is divided by its noise: its rounding, or what `rtol` makes of its length if that is
+    more. The directions to keep are then those whose singular value exceeds 1.
     """
     xp = be.xp
     n, p = x.shape[1:]
     width = p if ridge is not None else max(min(p, n - centre), 1)
-    frame = locate(be, x, weights, centre=centre)
-    triangle = triangle_of(be, lambda x: centred(be, x, frame), x, weights)
+    triangle = triangle_of(be, lambda x: rows(be, x, frame), x, weights)
     length = xp.linalg.vector_norm(triangle, axis=1, keepdims=True)
     frame, rounding = without_constants(be, frame, length, tolerance)
     live = frame.length > 0
@@ -77,9 +97,9 @@ def careful_frame(
     _, span = be.svd(triangle * per_noise)
     rough = per_noise.mT * span
     if centre:  # so too for the mean, whose error on sorted rows would pass for a direction
-        left = mean_of(be, lambda x: centred(be, x, frame) @ rough, x, weights, frame.count)
+        left = mean_of(be, lambda x: rows(be, x, frame) @ rough, x, weights, frame.count)
         frame = frame._replace(mean=frame.mean + xp.where(live, (left @ span.mT) * noise, 0.0))
-    triangle = triangle_of(be, lambda x: centred(be, x, frame) @ rough, x, weights)
+    triangle = triangle_of(be, lambda x: rows(be, x, frame) @ rough, x, weights)
     values, correction = be.svd(with_ridge(triangle, rough))
     values, span = values[:, None, :width], (span @ correction)[:, :, :width]
     span = xp.where(live.mT, span, 0.0)
@@ -88,7 +108,7 @@ def careful_frame(
     transform = per_noise.mT * span * reciprocal(be, values, kept)
 
     # One Cholesky pass makes the basis orthonormal to working precision.
-    gram = gram_of(be, lambda x: centred(be, x, frame) @ transform, x, weights)
+    gram = gram_of(be, lambda x: rows(be, x, frame) @ transform, x, weights)
     extra = with_ridge(xp.astype(~kept, x.dtype) * be.eye(width, x.dtype), transform)
     upper, inverse = be.cholesky(gram + extra.mT @ extra)
     frame = frame._replace(

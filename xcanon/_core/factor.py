@@ -132,7 +132,7 @@ def _first_pass(
     # The eigenvalues of a correlation matrix sum to p, so this bounds 1 / (the least of them).
     condition = amplification(be, xp.sqrt(raw_squares), transform) - (p - 2)
     in_range = (squares * bound.drift > raw_squares) & (squares > bound.floor)
-    doubtful = ~(xp.all(in_range, axis=(1, 2)) & _has_full_rank(be, x, frame, tolerance))
+    doubtful = ~(xp.all(in_range, axis=(1, 2)) & has_full_rank(be, x, frame, tolerance))
     return frame, (condition > bound.one_pass) & ~doubtful, doubtful
 
 
@@ -157,11 +157,11 @@ def _second_pass(
     upper, inverse = be.cholesky(gram)
     frame = frame._replace(transform=frame.transform @ inverse, loadings=upper @ frame.loadings)
     error = be.xp.sum((gram - be.eye(gram.shape[-1], gram.dtype)) ** 2, axis=(1, 2))
-    sound = (error < 0.25) & _has_full_rank(be, x, frame, tolerance)
+    sound = (error < 0.25) & has_full_rank(be, x, frame, tolerance)
     return frame.transform, frame.loadings, ~sound
 
 
-def _has_full_rank(be: Backend, x: Array, frame: Frame, tolerance: Tolerance) -> Array:
+def has_full_rank(be: Backend, x: Array, frame: Frame, tolerance: Tolerance) -> Array:
     """True only where the careful route would keep every direction too."""
     bound = limits(be, x, tolerance)
     noise = bound.rtol * frame.length + bound.rounding * uncentred_length(be, frame)

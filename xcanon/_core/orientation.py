@@ -24,6 +24,20 @@ def _echelon(be: Backend, *data: Tree, tolerance: Tolerance) -> Echelon:
     return be.repair(tied, echelon, _from_all_rows, data, tolerance=tolerance)
 
 
+def orientation_from_tail(be: Backend, tail: Array, frame: Frame, tolerance: Tolerance) -> Array:
+    """The same for one data set of which only some rows were kept, the last m among them."""
+    xp, m = be.xp, frame.transform.shape[-1]
+    if tail.shape[1] >= m:
+        echelon, tied = _from_last_rows(be, tail, None, frame, tolerance=tolerance)
+        if not be.any(tied):
+            return echelon.rotation
+    # Where a direction is barely above the rounding, every kept row may count as a tie in it.
+    # The basis's own axes, which the walk meets last, then complete the rotation.
+    axes = xp.where(xp.any(frame.transform != 0, axis=1, keepdims=True), be.eye(m, tail.dtype), 0.0)
+    z = xp.concat([axes, centred(be, tail, frame) @ frame.transform], axis=1)
+    return _walk_back(be, z, frame, tolerance).rotation
+
+
 def _already_found(be: Backend, rows: Array, rotation: Array, inverse: Array) -> Tree:
     return rotation, inverse
 
@@ -64,12 +78,18 @@ def _from_last_rows(
 def _from_all_rows(
     be: Backend, x: Array, weights: Array | None, frame: Frame, *, tolerance: Tolerance
 ) -> Echelon:
-    xp, bound = be.xp, limits(be, x, tolerance)
     z = apply(be, x, frame, frame.transform)
     # A mean that is good enough for the basis can still move a row off a tie.
     z = z - tree_sum(be, weigh(z, weights))[:, None, :] / frame.count
-    z = xp.flip(z if weights is None else xp.where(weights > 0, z, 0.0), axis=1)
+    z = z if weights is None else be.xp.where(weights > 0, z, 0.0)
+    return _walk_back(be, z, frame, tolerance)
+
+
+def _walk_back(be: Backend, z: Array, frame: Frame, tolerance: Tolerance) -> Echelon:
+    """The echelon rotation of rows of the frame's basis, last first, skipping ties."""
+    xp, bound = be.xp, limits(be, z, tolerance)
+    z = xp.flip(z, axis=1)
     noise = xp.sqrt(_squared_noise(be, z, frame, bound))
     # Each direction has a sum of squares of 1, so rows under the cap cannot hide one.
     found = walk(be, z, noise, bound.tie_cap / xp.sqrt(frame.count[:, 0, 0]), frame.rank)
-    return found._replace(pivots=x.shape[1] - 1 - found.pivots)
+    return found._replace(pivots=z.shape[1] - 1 - found.pivots)

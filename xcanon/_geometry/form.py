@@ -11,6 +11,7 @@ from .._core.metric import by_variable, fit_metric, metric_blur
 from .._core.wide_ridge import is_wide
 from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.data import SMALLER_BATCH, DataSets, read_data
+from .._inputs.lazy import diverted
 
 
 def own_basis(
@@ -55,6 +56,7 @@ def apart_if_absent(data: DataSets, result: Array) -> Array:
     return be.xp.where((absent | absent.mT) & (index[:, None] != index), math.inf, result)
 
 
+@diverted(".lazy_form", "by_row")
 def canonical_form(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -103,6 +105,7 @@ def canonical_form(
         return data.by_row(w[:, :, :0] if w.shape[1] == 1 else w)
 
 
+@diverted(".lazy_form", "by_pair")
 def projection(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -124,6 +127,7 @@ def projection(
         return data.by_pair(z @ z.mT)
 
 
+@diverted(".lazy_form", "by_pair")
 def squared_distances(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -149,6 +153,7 @@ def squared_distances(
         return data.by_pair(apart_if_absent(data, distances(data.be, z, z, blur)))
 
 
+@diverted(".lazy_form", "by_row")
 def centered_leverage(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -167,6 +172,7 @@ def centered_leverage(
         return data.by_row(data.be.squares(own_basis(data, "any").z))
 
 
+@diverted(".lazy_form", "rank")
 def rank(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -188,6 +194,7 @@ def rank(
         return data.unflatten(data.marked_rank(found))
 
 
+@diverted(".lazy_form", "by_row")
 def whiten(
     x: Any,
     *,

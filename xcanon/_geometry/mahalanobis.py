@@ -24,10 +24,12 @@ from .._inputs.checks import (
 )
 from .._inputs.covariance import at_index, check_square, read_correlation, receive_covariance
 from .._inputs.data import DataSets, read_data
+from .._inputs.lazy import diverted
 from .._inputs.rows import entry_rounding, mark, read_rows
 from .form import apart_if_absent, own_basis
 
 
+@diverted(".lazy_form", "by_pair")
 def pairwise_mahalanobis(
     x: Any,
     y: Any = None,

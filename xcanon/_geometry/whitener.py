@@ -20,11 +20,13 @@ from .._core.orientation import orientation
 from .._core.parts import Parts, difference, split, total
 from .._inputs.arrays import receive, working_type
 from .._inputs.checks import NanPolicy, broadcast_batches, check_memory, check_rows, either
-from .._inputs.data import read_data
+from .._inputs.data import DataSets, read_data
+from .._inputs.lazy import diverted, is_mapped_data_set, takes_dask_rows
 from .._inputs.rows import entry_rounding, mark, move, read_rows
 from .._inputs.tables import Columns
 
 
+@diverted(".lazy_whitener", "fit")
 def fit(
     x: Any,
     *,
@@ -35,7 +37,7 @@ def fit(
 ) -> "Whitener":
     """Fit the coordinates of `x` once, to apply them to new rows.
 
-    Takes the arguments of `whiten`.
+    Takes the arguments of `whiten`. A large memory-mapped array is read in blocks.
 
     Examples
     --------
@@ -45,10 +47,20 @@ def fit(
     >>> whitener.off_span([[3.0, 7.0], [3.0, 8.0]])
     array([False,  True])
     """
+    if is_mapped_data_set(x, weights, ridge):
+        from .chunks import fit_mapped
+
+        return fit_mapped(x, ridge, weights, rtol, nan_policy)
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge)
+    with data.be.context():
+        data.require_spread()
+    return whitener_of(data)
+
+
+def whitener_of(data: DataSets) -> "Whitener":
+    """The fit of checked data."""
     be, k = data.be, min(data.x.shape[2], data.x.shape[1] - 1)
     with be.context():
-        data.require_spread()
         frame, wide = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
         data.settle(frame.rank)
         rotation = None
@@ -74,6 +86,10 @@ class _Call(NamedTuple):
     rounding: Callable[[], Array]  # of the rows as they arrived
 
 
+@takes_dask_rows(
+    "canonical_form from_canonical whiten unwhiten centered_leverage off_span",
+    batch=lambda self: self.rank.shape,
+)
 class Whitener(Record):
     """The affine map from a fitted data set's variables to its invariant coordinates.
 

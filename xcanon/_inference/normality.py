@@ -13,11 +13,11 @@ from .._core.tails import chi2_log_tail, normal_log_tail
 from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, in_data_set, read_rng, require, tolerance_for
 from .._inputs.data import DataSets, read_data
+from .._inputs.progress import progress_bar
 from .._inputs.rows import mark
 from .angles import products
 from .arguments import check_resampling, cleared, warn_saturated
 from .pair_sums import pair_sum
-from .progress import progress_bar
 
 
 class Mardia(Record):

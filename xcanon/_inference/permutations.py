@@ -6,9 +6,9 @@ from typing import NamedTuple
 from .._backend import Array, Backend, Tree, staged, tree_map
 from .._core.tolerances import precision
 from .._inputs.checks import Index
+from .._inputs.progress import progress_bar
 from .arrangements import Arrangements, Layout
 from .criteria import Dimensions, Score, log_pvalue
-from .progress import progress_bar
 from .rescoring import SKIPPED, Kernel, Table, cost_per_score, rescore, score
 
 _STEP = 256

@@ -37,6 +37,8 @@ class Received(NamedTuple):
 
 def receive(value: Any, name: str, columns: Columns | None = None) -> Received:
     """Check that `value` holds real numbers. A table is put in the order of `columns`."""
+    if isinstance(value, Received):
+        return value
     be = backend_of(value)
     if be is HOST and type(value) is not np.ndarray:
         if hasattr(value, "tocsr") or hasattr(value, "todense"):

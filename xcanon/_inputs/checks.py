@@ -9,6 +9,7 @@ import numpy as np
 
 from .._backend import Array, Backend, Draws, DType, Tree, backend_of
 from .._core.tolerances import Tolerance
+from . import place
 from .arrays import Received, as_float, receive, stored_rounding
 from .tables import Columns
 
@@ -74,13 +75,14 @@ def either(*flags: Array | None) -> Array | None:
 
 def in_data_set(index: Index) -> str:
     """Words for a place in a batch, or none if there is no batch."""
+    index = place.of_data_set(index)
     return f" in data set {index[0] if len(index) == 1 else index}" if index else ""
 
 
 def not_finite(be: Backend, x: Array, index: Index, name: str, columns: Columns | None) -> str:
     """The message for an entry of ``(..., n, p)`` data that cannot be used."""
     *batch, row, column = index
-    value = float(be.to_numpy(x[index]))
+    row, value = place.of_row(name, row), float(be.to_numpy(x[index]))
     what = "NaN (a missing value)" if math.isnan(value) else f"{value:g}"
     cause = "which is too large to compute with" if math.isfinite(value) else "which is not finite"
     return (

@@ -5,6 +5,7 @@ from typing import Any
 from .._backend import Array, Backend
 from .._core.covariance import Correlation, Root, correlation, definite_root
 from .._core.tolerances import Tolerance
+from . import place
 from .arrays import Received, receive
 from .checks import Index, either, require
 from .tables import Columns, is_table, match_columns
@@ -29,6 +30,7 @@ def check_square(covariance: Received, name: str, p: int) -> None:
 
 def at_index(name: str, index: Index) -> str:
     """Words for one matrix of a stack."""
+    index = place.of_data_set(index)
     return f"`{name}[{', '.join(map(str, index))}]`" if index else f"`{name}`"
 
 

@@ -11,6 +11,7 @@ from .._core.moments import total_weight
 from .._core.parts import Parts, difference, split
 from .._core.tolerances import Tolerance, precision, usable
 from .._core.wide_ridge import is_wide
+from . import place
 from .arrays import Received, as_float, receive, working_type
 from .checks import (
     Index,
@@ -38,6 +39,8 @@ class SaturatedWarning(UserWarning):
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn from the nearest frame outside this package."""
+    if place.is_block():  # lazy input never warns
+        return
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "xcanon":
         level, frame = level + 1, frame.f_back
@@ -241,8 +244,8 @@ def _screen(sets: DataSets, parts: Parts) -> Parts:
         def bad_weight(index: Index) -> str:
             return (
                 f"`weights` holds {float(be.to_numpy(shaped[index])):g}{in_data_set(index[:-1])} "
-                f"at row {index[-1]}. Weights are frequencies: make them finite, not negative, and "
-                "not too large to sum."
+                f"at row {place.of_row(sets.name, index[-1])}. Weights are frequencies: make them "
+                "finite, not negative, and not too large to sum."
             )
 
         unknown = ~usable(be, weights * weights.shape[1])

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def progress_bar(total: int, progress: bool | None, unit: str) -> Any:
+def progress_bar(total: int | None, progress: bool | None, unit: str) -> Any:
     """A tqdm bar. With `progress` None it shows only on a terminal, and only after a second."""
     from tqdm import tqdm
 

@@ -1,0 +1,107 @@
+"""All that a fit needs of some rows of one data set, in a size that does not grow with them.
+
+Summaries merge associatively, in the order of their rows. They are always in float64 and on the
+host, and no rank is decided until the last is turned into a frame.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend import HOST, Array, Backend, DType, tree_map
+from .careful import complete
+from .factor import factor, has_full_rank
+from .frame import Frame, with_full_rank_relations
+from .last_rows import tail_of
+from .moments import guess_mean, total_weight
+from .parts import Parts, difference
+from .tolerances import Tolerance
+
+
+class Summary(NamedTuple):
+    """The mean is ``total(origin) + shift + mean``. Arrays have a leading axis of length 1."""
+
+    weight: float  # the count of the rows, which is positive
+    origin: Parts  # (1, 1, p); a row of the data in the columns that are exact, else 0
+    shift: Array  # (1, 1, p)
+    mean: Array  # (1, 1, p)
+    root: Array  # (1, at most p, p); ``root.mT @ root`` is S over the weight
+    tail: Array  # (1, ·, p), from the origin: the rows that may orient W
+
+
+def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Summary:
+    """Summarise finite float64 rows ``(1, n, p)`` of positive weight, measured from `origin`."""
+    count = total_weight(be, x, weights)
+    shift = guess_mean(be, x, weights, count)
+    # Without its offset, a column loses nothing that would be lost in rounding here but not
+    # among all the rows. The root keeps even the directions that this factor drops.
+    frame = factor(be, x - shift, weights, tolerance=Tolerance(0.0), by_variable=True)
+    assert frame.relations is not None
+    scale = be.xp.ones_like(shift) if frame.scale is None else frame.scale
+    root = frame.relations.root / be.xp.sqrt(count) / scale
+    tail = tail_of(be, x, frame._replace(shift=shift, mean=frame.mean + frame.shift * scale))
+    arrays = tree_map(be.to_numpy, (count, shift, frame.shift + frame.mean / scale, root, tail))
+    return Summary(arrays[0].item(), origin, *arrays[1:])
+
+
+def measured_from(summary: Summary, origin: Parts) -> Summary:
+    """The same summary about another origin."""
+    step = difference(HOST, summary.origin, origin)
+    shift = step + summary.shift
+    mean = summary.mean + difference(HOST, (step, summary.shift), (shift,))
+    return summary._replace(origin=origin, shift=shift, mean=mean, tail=summary.tail + step)
+
+
+def merge(summaries: Sequence[Summary]) -> Summary:
+    """The summary of the rows of all, in this order."""
+    if len(summaries) == 1:
+        return summaries[0]
+    origin = summaries[0].origin
+    counts, _, *fields = zip(*(measured_from(one, origin) for one in summaries), strict=True)
+    roots, tails = fields[2:]
+    shares = np.array(counts)[:, None] / sum(counts)
+    shifts, means = (np.concat(field, axis=1) for field in fields[:2])
+    shift = shares.T @ (shifts + means)
+    gaps = (shifts - shift) + means
+    mean = shares.T @ gaps
+    within = [root * share**0.5 for root, share in zip(roots, shares, strict=True)]
+    root = HOST.triangle(np.concat([*within, (gaps - mean) * shares**0.5], axis=1))
+    merged = Summary(sum(counts), origin, shift, mean, root, np.concat(tails, axis=1))
+    return merged._replace(tail=tail_of(HOST, merged.tail, _located(merged, np.float64)[0]))
+
+
+def _located(summary: Summary, dtype: DType) -> tuple[Frame, Array]:
+    """The centring and lengths of a frame in `dtype`, and p rows with the Gram matrix of its y."""
+    count, _, shift, mean, root, _ = summary
+    peak = np.abs(np.concat([shift, mean, root], axis=1)).max(axis=1, keepdims=True)
+    # A power of two rounds nothing.
+    scale = np.exp2(-np.floor(np.log2(np.where(peak > np.finfo(dtype).tiny, peak, 1.0))))
+    rounded = (shift + mean).astype(dtype)
+    mean = ((shift - rounded) + mean) * scale
+    rows = np.pad(root * scale * count**0.5, ((0, 0), (0, root.shape[2] - root.shape[1]), (0, 0)))
+    length = np.linalg.norm(rows, axis=1, keepdims=True)
+    arrays = (rounded, scale, mean, np.full((1, 1, 1), count), length, rows)
+    shift, scale, mean, total, length, rows = (array.astype(dtype) for array in arrays)
+    return Frame(shift, scale, mean, total, length, None, None, None), rows
+
+
+def frame_of(summary: Summary, ridge: Array | None, tolerance: Tolerance, dtype: DType) -> Frame:
+    """The frame, following the variables, of more than p rows that were stored in `dtype`."""
+    frame, rows = _located(summary, dtype)
+    extra = (
+        [] if ridge is None else [np.sqrt(ridge) * frame.length * HOST.eye(rows.shape[2], dtype)]
+    )
+    upper = HOST.triangle(np.concat([rows, *extra], axis=1))
+    upper = upper * np.sign(np.linalg.diagonal(upper))[:, :, None]
+    full = frame._replace(
+        transform=HOST.invert_upper(upper), loadings=upper, rank=np.full(1, rows.shape[2])
+    )
+    if has_full_rank(HOST, rows, full, tolerance).all():
+        return with_full_rank_relations(HOST, full)
+    options = {"by_variable": True, "centre": False}
+    return complete(HOST, frame, _as_they_are, rows, None, ridge, tolerance=tolerance, **options)
+
+
+def _as_they_are(be: Backend, rows: Array, frame: Frame) -> Array:
+    return rows
