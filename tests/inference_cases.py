@@ -25,7 +25,7 @@ every_library = pytest.mark.only(*UNCOMPILED, "jax-float32", "jit-float64")
 
 @pytest.fixture
 def no_kernels(monkeypatch):
-    """Numba takes seconds to compile each width, and its kernels have tests of their own."""
+    """Numba takes seconds to compile, and its kernels have tests of their own."""
     monkeypatch.setattr(HOST, "has_numba", False)
 
 

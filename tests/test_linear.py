@@ -264,6 +264,18 @@ def test_column_sets_are_data_sets_of_their_own(xp):
         run(xp, xc.manova, x, THREE[:30], column_sets=sets)
 
 
+def test_a_coarse_column_costs_the_others_in_its_table_no_rank():
+    coarse, fine = X[:, 0].astype("f4"), X[:, 1:] + 1e9
+    copy = coarse * np.float32(0.3)
+    frame = pd.DataFrame({"a": coarse, "b": fine[:, 0], "c": fine[:, 1], "d": copy})
+    sets = [{"b", "c"}, ["b", "a"], ["a", "c"], list(np.ones(4, bool))]
+    result = xc.manova(frame, THREE, column_sets=sets)
+    plain = np.c_[coarse, fine - 1e9]
+    expected = [textbook(plain[:, at], one_hot(THREE)) for at in ([1, 2], [0, 1], [0, 2], ...)]
+    np.testing.assert_allclose(result.statistic, expected, 1e-6)
+    assert result.rank.tolist() == [2, 2, 2, 3]
+
+
 @pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame])
 def test_tables_and_labels_of_any_kind(table):
     frame = table({"a": X[:, 0], "b": X[:, 1], "c": X[:, 2], "g": np.array(list("xyz"))[THREE]})
@@ -348,11 +360,11 @@ HOLE = np.where(np.arange(200)[:, None] == 4, np.nan, X)
         (lambda: xc.manova(X, TWO, n_resamples=9, weights=TWO + 0.5), "whole numbers"),
         (lambda: xc.manova(X, TWO, family_axis=0), r"batch has shape \(\)"),
         (lambda: xc.manova(X, TWO, progress="yes"), "`progress` must be"),
-        (lambda: xc.manova(X, TWO, column_sets=[0, 1]), "list of lists"),
+        (lambda: xc.manova(X, TWO, column_sets=[0, 1]), r"sets\[0\]` must be a list of columns"),
         (lambda: xc.manova(X, TWO, column_sets=[]), "`column_sets` is empty"),
-        (lambda: xc.manova(X, TWO, column_sets=[[0], []]), "Set 1 .* is empty"),
-        (lambda: xc.manova(X, TWO, column_sets=[[3]]), "holds column 3"),
-        (lambda: xc.manova(X, TWO, column_sets=[["a"]]), r"names \['a'\]"),
+        (lambda: xc.manova(X, TWO, column_sets=[[0], []]), r"`column_sets\[1\]` is empty"),
+        (lambda: xc.manova(X, TWO, column_sets=[[3]]), "holds 3, but `x` has only"),
+        (lambda: xc.manova(X, TWO, column_sets=[["a"]]), "holds 'a', which is no column"),
         (lambda: xc.hotelling(X, X[:, :2]), "`y` must have the 3 columns"),
         (lambda: xc.hotelling(X, HOLE), "`y` holds NaN .* row 4"),
         (lambda: xc.hotelling(X, HOLE, column_sets=[[1]]), "`y` holds NaN .* row 4, column 1"),

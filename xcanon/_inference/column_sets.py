@@ -2,17 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Set, ValuesView
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Backend, backend_of, tree_map
+from .._backend import HOST, Array, Backend, tree_map
 from .._core.parts import split
 from .._core.tolerances import usable
-from .._inputs.arrays import Received, working_type
+from .._inputs.arrays import Received, stored_rounding, working_type
 from .._inputs.checks import flatten_batch
+from .._inputs.columns import read_sets
 from .._inputs.data import DataSets
 from .arguments import refuse_missing, set_aside
 
@@ -24,7 +25,7 @@ class Piece:
     data: DataSets
     columns: Array | None = None  # (s, width), on the host; the index p stands for a zero column
     one_of_many: bool = False
-    """Whether it is small, and of one among many widths: a kernel compiled for it would not pay."""
+    """Whether it is small, and of one among many widths, for each of which a GPU would compile."""
 
     def spread(self, array: Array) -> Array:
         """Repeat what belongs to a table for each of its column sets."""
@@ -52,13 +53,20 @@ class ColumnSets:
 
     def __init__(self, be: Backend, column_sets: Any, x: Received) -> None:
         self.be, self.given, self.p = be, x, x.shape[-1]
-        self.sets = read_sets(column_sets, x)
-        by_width = defaultdict(list)
+        self.sets = read_unordered_sets(column_sets, x)
+        # A table's columns may differ in precision, and each must be judged by its own.
+        self.stored = np.broadcast_to(stored_rounding(x), self.p)
+        mixed = np.ptp(self.stored) > 0
+        alike = defaultdict(list)
         for position, columns in enumerate(self.sets):
-            # Where every shape is compiled, sets are padded to within a factor of two.
-            size = len(columns)
-            by_width[(size - 1).bit_length() if be.differentiable else size].append(position)
-        self.groups = list(by_width.values())
+            key: Any = len(columns)
+            if mixed:
+                columns.sort(key=self.stored.__getitem__)
+                key = tuple(self.stored[columns])
+            elif be.differentiable:  # every shape is compiled: pad to within a factor of two
+                key = (key - 1).bit_length()
+            alike[key].append(position)
+        self.groups = list(alike.values())
         self.parts = split(be, x.parts, working_type(be, x))
         self.missing = ~usable(be, self.parts[0])
 
@@ -90,8 +98,13 @@ class ColumnSets:
             columns[np.arange(sizes.max()) < sizes[:, None]] = np.concatenate(sets)
             piece = Piece(replace(data, batch=(*data.batch, len(positions))), columns)
             own = piece.data
-            own.x, own.tolerance = piece.pick(data.x), data.tolerance.coarsest()
-            piece.one_of_many = len(self.groups) > 3 and math.prod(own.x.shape) < 2**24
+            own.x = piece.pick(data.x)
+            stored = tuple(self.stored[sets[0]].tolist())
+            own.tolerance = data.tolerance._replace(
+                stored=stored if len(set(stored)) > 1 else stored[:1]
+            )
+            many = be is not HOST and len(self.groups) > 3
+            piece.one_of_many = many and math.prod(own.x.shape) < 2**24
             own.weights, own.omitted, own.invalid = tree_map(
                 piece.spread, (data.weights, data.omitted, data.invalid)
             )
@@ -106,59 +119,13 @@ class ColumnSets:
         return self.be.xp.take(self.be.xp.concat(results, axis=-1), self.be.asarray(order), axis=-1)
 
 
-def in_any_set(sets: list[Array], p: int) -> Array:
+def in_any_set(sets: list[list[int]], p: int) -> Array:
     """Flags for the columns that are tested."""
     return np.isin(np.arange(p), np.concatenate(sets))
 
 
-def read_sets(column_sets: Any, x: Received) -> list[Array]:
-    """Each set as positions from 0. It may come as positions, names or a mask."""
-    p = x.shape[-1]
-    if isinstance(column_sets, str | dict) or not isinstance(column_sets, Iterable):
-        raise TypeError(f"`column_sets` must be a list of lists of columns; got {column_sets!r}.")
-    column_sets = _on_host(column_sets)
-    if isinstance(column_sets, np.ndarray) and column_sets.ndim == 2 and column_sets.size:
-        exact = column_sets.dtype.kind in "iu"
-        if exact and column_sets.min() >= 0 and column_sets.max() < p:  # spares a long loop
-            return list(column_sets)
-    named = {name: position for position, name in enumerate(x.columns or ())}
-    sets = [_read_set(one, at, p, named) for at, one in enumerate(column_sets)]
-    if not sets:
-        raise ValueError("`column_sets` is empty. List at least one set of columns, or pass None.")
-    return sets
-
-
-def _on_host(value: Any) -> Any:
-    source = backend_of(value)
-    if source.is_lazy(value):
-        raise TypeError("`column_sets` decides shapes, so it cannot be traced. Pass plain lists.")
-    return source.to_numpy(value) if hasattr(value, "shape") else value
-
-
-def _read_set(one: Any, at: int, p: int, named: dict[Any, int]) -> Array:
-    one = _on_host(one)
-    listed = list(one) if isinstance(one, Iterable) and not isinstance(one, str) else None
-    columns = np.asarray(listed)
-    if columns.ndim != 1:
-        raise TypeError(
-            f"`column_sets` must be a list of lists of columns; entry {at} is {one!r}. "
-            "Put a single set in a list of its own."
-        )
-    if columns.dtype == bool and len(columns) == p:
-        columns = np.flatnonzero(columns)
-    if len(columns) == 0:
-        raise ValueError(f"Set {at} of `column_sets` is empty. Give it a column, or leave it out.")
-    if columns.dtype.kind not in "iu":
-        if unknown := [name for name in listed or () if name not in named]:
-            raise ValueError(
-                f"Set {at} of `column_sets` names {unknown}, which `x` does not have. "
-                "Use integer positions, a mask with one flag per column, or a table's names."
-            )
-        return np.array([named[name] for name in listed or ()])
-    columns = columns.astype(int)
-    if len(outside := columns[(columns < -p) | (columns >= p)]):
-        raise ValueError(
-            f"Set {at} of `column_sets` holds column {outside[0]}, and `x` has {p} columns. "
-            "Positions count from 0."
-        )
-    return columns % p
+def read_unordered_sets(column_sets: Any, x: Received) -> list[list[int]]:
+    """The order within a set is nothing to a test, so it may be a Python set too."""
+    if isinstance(column_sets, list | tuple | ValuesView | Iterator):
+        column_sets = [list(one) if isinstance(one, Set) else one for one in column_sets]
+    return read_sets(column_sets, x)

@@ -16,7 +16,7 @@ from .._inputs.labels import Groups
 from .._inputs.rows import entry_rounding
 from .arguments import backend_for, cleared, receive_data, refuse_missing, spread_over
 from .arrangements import sign_flips
-from .column_sets import Piece, in_any_set, read_sets
+from .column_sets import Piece, in_any_set, read_unordered_sets
 from .criteria import Dimensions, Score
 from .design import fit_and_test
 from .hypothesis import Fit, LinearTest, Model, Options, run_test
@@ -119,9 +119,9 @@ def _stacked(first: Received, y: Any, options: Options) -> Received:
         # Only its dtype tells which half-precision format a number was stored in.
         samples = [tuple(map(be.asarray, parts)) for parts in samples] if halves else floats
         if options.column_sets is not None:
-            options.column_sets = read_sets(options.column_sets, first)
+            options.column_sets = read_unordered_sets(options.column_sets, first)
         if options.nan_policy == "raise":  # here, while the rows of `y` still have their name
-            counted = be.asarray(in_any_set(options.column_sets or [np.arange(p)], p))
+            counted = be.asarray(in_any_set(options.column_sets or [list(range(p))], p))
             if weights is not None:
                 counted = counted & (be.asarray(weights.parts[0])[..., n:, None] != 0)
             refuse_missing(be, floats[1][0], counted, "y", second)

@@ -10,7 +10,7 @@ import numpy as np
 from .._backend import Array, Backend, Draws, Record, Tree, staged, tree_map
 from .._core.tails import f_log_tail
 from .._inputs.arrays import Received
-from .._inputs.checks import Index, NanPolicy, read_rng, tolerance_for
+from .._inputs.checks import Index, NanPolicy, read_rng
 from .._inputs.data import DataSets
 from .arguments import backend_for, check_resampling, read_axes, read_beside, warn_saturated
 from .arrangements import Arrangements, repeated_rows
@@ -116,7 +116,6 @@ def run_test(
             rtol=options.rtol,
             nan_policy=options.nan_policy,
         )
-        data.tolerance = tolerance_for(be, data.x.dtype, options.rtol, x)
         family = None if options.family_axis is None else read_axes(options.family_axis, data.batch)
         if sets is not None:
             family = (*(family or ()), len(data.batch))

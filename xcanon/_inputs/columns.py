@@ -10,7 +10,7 @@ from .arrays import Received
 
 def _as_list(value: Any, name: str, wanted: str) -> list[Any]:
     items = value if isinstance(value, list | tuple) else [value]
-    if any(backend_of(item).is_lazy(item) for item in items):
+    if any(backend_of(item).is_lazy(item) for item in items if hasattr(item, "shape")):
         raise TypeError(
             f"`{name}` sets the shape of the result, so it cannot be traced. "
             "Close over it, or make it a static argument."
@@ -24,13 +24,25 @@ def _as_list(value: Any, name: str, wanted: str) -> list[Any]:
 
 def read_columns(value: Any, name: str, x: Received) -> list[int]:
     """The positions of the columns in a list or a mask. An integer is a position, never a name."""
-    p, positions, items = x.shape[-1], [], _as_list(value, name, "columns")
+    return _positions(value, name, x.shape[-1], _names(x))
+
+
+def _names(x: Received) -> dict[Any, int]:
+    return {column: at for at, column in enumerate(x.columns or ())}
+
+
+def _positions(value: Any, name: str, p: int, names: dict[Any, int]) -> list[int]:
+    items = _as_list(value, name, "columns")
+    if all(type(item) is int and 0 <= item < p for item in items):  # the usual case, and quick
+        return items
+    items = [
+        backend_of(item).to_numpy(item).item() if getattr(item, "shape", None) == () else item
+        for item in items
+    ]
     if len(items) == p and all(isinstance(item, bool) for item in items):
         return [at for at, wanted in enumerate(items) if wanted]
-    names = {column: at for at, column in enumerate(x.columns or ())}
+    positions = []
     for item in items:
-        if getattr(item, "shape", None) == ():
-            item = backend_of(item).to_numpy(item).item()
         if isinstance(item, numbers.Integral) and not isinstance(item, bool):
             if not -p <= int(item) < p:
                 raise ValueError(f"`{name}` holds {item}, but `x` has only columns 0 to {p - 1}.")
@@ -49,13 +61,21 @@ def column_name(x: Received, position: int) -> str:
     return repr(x.columns[position] if x.columns else position)
 
 
-def read_disjoint_sets(column_sets: Any, x: Received) -> list[list[int]]:
-    """At least one list of columns, none of them empty, and no column in two places."""
-    lists = _as_list(column_sets, "column_sets", "lists of columns")
-    sets = [read_columns(item, f"column_sets[{at}]", x) for at, item in enumerate(lists)]
+def read_sets(column_sets: Any, x: Received) -> list[list[int]]:
+    """At least one list of columns, none of them empty."""
+    lists, names = _as_list(column_sets, "column_sets", "lists of columns"), _names(x)
+    sets = [
+        _positions(item, f"column_sets[{at}]", x.shape[-1], names) for at, item in enumerate(lists)
+    ]
     if not sets or not all(sets):
         empty = f"column_sets[{sets.index([])}]" if sets else "column_sets"
         raise ValueError(f"`{empty}` is empty. List at least one column in at least one set.")
+    return sets
+
+
+def read_disjoint_sets(column_sets: Any, x: Received) -> list[list[int]]:
+    """The same, with no column in two places."""
+    sets = read_sets(column_sets, x)
     owners: dict[int, int] = {}
     for at, positions in enumerate(sets):
         for position in positions:
