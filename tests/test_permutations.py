@@ -109,6 +109,41 @@ def test_ties_are_hits(xp):
         close(xp, result.permutation_pvalue, 6 / 1680)
 
 
+@pytest.mark.only("numpy", "cupy", "jit-float32")
+@pytest.mark.parametrize("test", ["hotelling_lawley", "roy"])
+def test_far_groups_do_not_blur_the_largest_root(xp, test):
+    groups, z = np.arange(9) // 3, normal(9, 1, seed=1)
+    x = xp.stored(normal(2, 9, 2) + 100 * one_hot(groups)[:, :2])
+    x[1, 4] = np.nan
+    options = {"covariates": z, "n_resamples": 300, "rng": 0, "nan_policy": "omit", "test": test}
+    strata = np.array([0, 0, 0, 0, 1, 1, 1, 1, 1])  # many of these keep a group intact
+    result = run(xp, xc.manova, x, groups, n_groups=3, strata=strata, **options)
+    for one, found in zip(x, result.permutation_pvalue, strict=True):
+        orders = [within(order, 2 * strata + np.isnan(one[:, 0])) for order in drawn(0, 300, 9)]
+        close(xp, found, share_as_large(refits(one, groups, z, orders, test)))
+
+
+@eager
+@pytest.mark.parametrize("test", ["hotelling_lawley", "roy"])
+def test_far_groups_tie_only_with_their_relabellings(xp, test):
+    groups = np.arange(9) // 3
+    x = xp.stored(normal(9, 2, seed=1) + (1e5 if xp.double else 100) * one_hot(groups)[:, 1:])
+    # The squared singular values of these, for each way to split the rows, are the roots.
+    splits = [
+        one_hot(np.isin(range(9), (0, *first)) + 2 * np.isin(range(9), second))
+        for first in itertools.combinations(range(1, 9), 2)
+        for second in itertools.combinations(sorted({*range(1, 9)} - {*first}), 3)
+    ]
+    found = []
+    for split in [one_hot(groups), *splits]:
+        error = residuals(x, split)
+        among = (residuals(x) - error) @ np.linalg.inv(np.linalg.qr(error, "r"))
+        found.append(np.linalg.norm(among, 2 if test == "roy" else "fro"))
+    expected = np.mean(np.array(found[1:]) >= found[0] * (1 - 1e-8))
+    result = run(xp, xc.manova, x, groups, test=test, n_resamples=1680)
+    close(xp, result.permutation_pvalue, expected)
+
+
 @eager
 def test_discrete_data_tie_as_in_exact_arithmetic(xp):
     counts = np.random.default_rng(0).integers(0, 3, (30, 10, 1))

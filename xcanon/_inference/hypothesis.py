@@ -9,6 +9,7 @@ import numpy as np
 
 from .._backend import Array, Backend, Draws, Record, Tree, staged, tree_map
 from .._core.tails import f_log_tail
+from .._core.tolerances import precision
 from .._inputs.arrays import Received
 from .._inputs.checks import Index, NanPolicy, read_rng
 from .._inputs.data import DataSets
@@ -18,6 +19,9 @@ from .column_sets import ColumnSets, Piece
 from .criteria import Dimensions, Score, degrees_of_freedom, f_ratio
 from .permutations import Panel, Shape, resample
 from .rescoring import Kernel, Table
+
+_FEW_ROWS = 32
+"""With more, arrangements that leave a far group intact are too rare to be worth telling apart."""
 
 
 class LinearTest(Record):
@@ -133,7 +137,7 @@ def run_test(
             saturated.append(spent)
             if plan is not None:
                 panels.append(_panel(own, fit, testable, plan, shared=model.shared))
-                shapes.append(Shape(_kernel(panels[-1], model, plan), own.batch, family))
+                shapes.append(Shape(_kernel(be, panels[-1], fit, model, plan), own.batch, family))
         warn_saturated(be, be.xp.concat(saturated))
 
         resampled: list[Tree] = [(None, None)] * len(pieces)
@@ -187,11 +191,16 @@ def _plan(data: DataSets, model: Model, options: Options) -> _Plan:
     return _Plan(model.arrange(rows, lambda: source or draws()), copies)
 
 
-def _kernel(panel: Panel, model: Model, plan: _Plan) -> Kernel:
+def _kernel(be: Backend, panel: Panel, fit: Fit, model: Model, plan: _Plan) -> Kernel:
     # With one root the criteria rank arrangements alike, and Pillai's is the cheapest.
     single = min(panel.z.shape[1], panel.table.columns.shape[1] - model.nuisance) == 1
     test = "pillai" if single else model.criterion
-    return Kernel(test, model.nuisance, plan.arrangements.layout.listed is not None)
+    careful = False
+    if test in ("hotelling_lawley", "roy") and panel.z.shape[2] <= _FEW_ROWS:
+        # These follow the largest root, whose rounding grows with its square.
+        steep = fit.score.value > 1e-3 * precision(be, panel.z).eps ** -0.75
+        careful = be.any(steep & panel.testable) is not False
+    return Kernel(test, model.nuisance, plan.arrangements.layout.listed is not None, careful)
 
 
 def _panel(data: DataSets, fit: Fit, testable: Array, plan: _Plan, *, shared: bool) -> Panel:
@@ -229,6 +238,7 @@ def _arranged_panel(
     if design is None:
         signs = Table(be.asarray([[[1.0, -1.0]]], z.dtype))
         return Panel(z, signs, testable, fit.size, fit.blur)
+    design = design if weights is None else xp.where(weights > 0, design, 0.0)
     table, usual = Table(design.mT, absent), None
     if absent is not None and shared and b > 1:
         fullest = xp.argmin(xp.count_nonzero(absent, axis=-1), keepdims=True)

@@ -9,7 +9,7 @@ from .._inputs.checks import Index
 from .._inputs.progress import progress_bar
 from .arrangements import Arrangements, Layout
 from .criteria import Dimensions, Score, log_pvalue
-from .rescoring import SKIPPED, Kernel, Table, cost_per_score, rescore, score
+from .rescoring import SKIPPED, Kernel, Table, cost_per_score, project, rescore, score
 
 _STEP = 256
 """The most arrangements scored at a time, so that memory does not grow with their number."""
@@ -130,15 +130,18 @@ def _from_family(be: Backend, array: Array, shape: Shape) -> Array:
 def _bar(be: Backend, panel: Panel, identity: Array, *, shape: Shape) -> _Bar:
     """The observed score, lowered by its rounding so that a tie is a hit."""
     xp, kernel = be.xp, shape.kernel
-    cross = panel.z @ xp.take(panel.table.columns, identity, axis=2).mT
+    cross, left = project(be, panel.z, xp.take(panel.table.columns, identity, axis=2), 1, kernel)
     rank, hypothesis, error = panel.size
     # The blur bounds the error of a row in every direction at once; in a score these average out.
     slack = 2 * panel.blur / xp.where(rank > 1, rank, 1.0) + max(
         2 * precision(be, cross).eps ** 0.75, 1e-10
     )
     slack = xp.where(slack < 1e-3, slack, 1e-3)
-    # Shrinking the products, and not the score, allows for how steep a score is near θ = 1.
-    lowered = score(be, (cross * (1 - slack[:, None, None]))[..., None], kernel)[:, 0]
+    if kernel.careful:  # here it is the sine of an angle that is blurred
+        found = score(be, cross, left, kernel)[:, 0]
+        lowered = 1 / ((1 + slack) / xp.sqrt(found) + slack) ** 2
+    else:  # shrinking the products, and not the score, allows for how steep it is near θ = 1
+        lowered = score(be, cross * (1 - slack[:, None, None, None]), None, kernel)[:, 0]
     lowered = lowered - slack * rank * hypothesis / (hypothesis + error)
     lowered = xp.where(panel.testable & (lowered > 0), lowered, 0.0)
     if shape.family is None:

@@ -21,6 +21,8 @@ class Kernel(NamedTuple):
     test: str
     nuisance: int  # leading columns of the table that are covariates
     may_enumerate: bool
+    careful: bool = False
+    """Whether ``1 - θ`` comes from residuals, and so keeps its digits under a huge effect."""
 
     @property
     def one_pass(self) -> bool:
@@ -39,16 +41,10 @@ def rescore(
     be: Backend, z: Array, table: Table, orders: Array, layout: Layout, *, kernel: Kernel
 ) -> Array:
     """The scores ``(b, r)`` of ``(b, k, n)`` bases under ``(r, n)`` arrangements."""
-    xp = be.xp
-    (_, k, n), q, r = z.shape, table.columns.shape[1], orders.shape[0]
+    xp, k, r = be.xp, z.shape[1], orders.shape[0]
 
     def scores(z: Array, moved: Array, used: Array | None) -> Array:
-        b = z.shape[0]
-        if moved.shape[0] == 1:
-            cross = xp.reshape(z, (b * k, n)) @ moved[0, ...].mT
-        else:
-            cross = z @ moved.mT
-        found = score(be, xp.reshape(cross, (b, k, q, r)), kernel)
+        found = score(be, *project(be, z, moved, r, kernel), kernel)
         return found if used is None else xp.where(used, found, SKIPPED)
 
     def with_own_table(z: Array, table: Table) -> Array:
@@ -68,7 +64,7 @@ def cost_per_score(z: Array, table: Table, kernel: Kernel, *, shared: bool) -> i
     """The array elements held for one data set under one arrangement."""
     (_, k, n), q = z.shape, table.columns.shape[1]
     own = 0 if shared else 4 * n * (q + 3)
-    return own + k * q * (1 if kernel.one_pass else 2)
+    return own + 4 * n * q * kernel.careful + k * q * (1 if kernel.one_pass else 2)
 
 
 def _rearranged(
@@ -97,23 +93,44 @@ def _rearranged(
     return xp.reshape(moved, (d, q * r, n)), used
 
 
-def score(be: Backend, cross: Array, kernel: Kernel) -> Array:
-    """The score ``(b, r)`` from the ``(b, k, q, r)`` products with the design's columns."""
+def project(
+    be: Backend, z: Array, moved: Array, r: int, kernel: Kernel
+) -> tuple[Array, Array | None]:
+    """The products ``(b, k, q, r)`` of the bases with ``(d, q * r, n)`` columns of the design.
+
+    For a careful kernel, also what the bases leave of those columns, ``(b, n, q, r)``.
+    """
+    xp, (b, k, n), q = be.xp, z.shape, moved.shape[1] // r
+    if moved.shape[0] == 1:
+        cross = xp.reshape(xp.reshape(z, (b * k, n)) @ moved[0, ...].mT, (b, k, q * r))
+    else:
+        cross = z @ moved.mT
+    left = None
+    if kernel.careful:
+        left = moved.mT - z.mT @ cross
+        left = xp.reshape(left - z.mT @ (z @ left), (b, n, q, r))
+    return xp.reshape(cross, (b, k, q, r)), left
+
+
+def score(be: Backend, cross: Array, left: Array | None, kernel: Kernel) -> Array:
+    """The score ``(b, r)`` from what `project` gives."""
     xp = be.xp
     # Permuted residuals are not orthogonal to the covariates, so each takes its share again.
     for _ in range(kernel.nuisance):
         cross = _regress_out(be, cross[:, :, :1, :], cross[:, :, 1:, :])[0]
     b, k, q, r = cross.shape
+    if left is not None:
+        cross = _over_residuals(be, cross, left)
     if kernel.test == "roy":
         largest = _largest_square(be, cross)
-        return largest / _complement(be, largest)
+        return largest / _complement(be, largest) if left is None else largest
     if kernel.test == "wilks":
         total = be.full((b, 1, 1, r), 0.0, cross.dtype)
         for _ in range(q):
             cross, share = _regress_out(be, cross[:, :, :1, :], cross[:, :, 1:, :])
             total = total + xp.log1p(share / _complement(be, share))
         return total[:, 0, 0, :]
-    if kernel.test == "hotelling_lawley":
+    if kernel.test == "hotelling_lawley" and left is None:
         for j in range(q):
             cross = _regress_out(be, cross[:, :, j : j + 1, :], cross)[0]
     return be.squares(xp.reshape(cross, (b, k * q, r)), axis=-2)
@@ -136,6 +153,25 @@ def _regress_out(be: Backend, column: Array, others: Array) -> tuple[Array, Arra
     root = xp.sqrt(_complement(be, share))
     along = xp.sum(column * others, axis=1, keepdims=True) / (root * (1 + root))
     return others + column * along, share
+
+
+def _over_residuals(be: Backend, cross: Array, left: Array) -> Array:
+    """Products whose squared singular values are ``θ / (1 - θ)``.
+
+    They follow the steps that make `left` orthonormal, after those for its leading covariates.
+    """
+    xp, done = be.xp, []
+    least = be.asarray(precision(be, left).eps ** 2, left.dtype)
+    while left.shape[2]:
+        column, left = left[:, :, :1, :], left[:, :, 1:, :]
+        length = xp.sqrt(xp.maximum(be.squares(column, axis=-3), least))[:, None, :, :]
+        column = column / length
+        along = xp.sum(column * left, axis=1, keepdims=True)
+        left = left - column * along
+        if left.shape[2] < cross.shape[2]:
+            done.append(cross[:, :, :1, :] / length)
+            cross = cross[:, :, 1:, :] - done[-1] * along
+    return xp.concat(done, axis=2)
 
 
 def _largest_square(be: Backend, cross: Array) -> Array:
