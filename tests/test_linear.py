@@ -354,6 +354,8 @@ HOLE = np.where(np.arange(200)[:, None] == 4, np.nan, X)
         (lambda: xc.manova(normal(2, 200, 3), TWO, covariates=normal(3, 200, 1)), "broadcast"),
         (lambda: xc.manova(X, TWO, strata=TWO[:9]), "`strata` must hold one label"),
         (lambda: xc.manova(X, TWO, strata=[TWO, TWO]), "shared by the batch"),
+        (lambda: xc.manova(X, TWO, strata=TWO, n_resamples=9), "constant within each of the `str"),
+        (lambda: xc.manova(X, TWO, covariates=pd.Series(THREE, dtype="category")), "categorical"),
         (lambda: xc.manova(X, TWO, n_resamples=-1), "must not be negative"),
         (lambda: xc.manova(X, TWO, n_resamples=1e3), "plain integer"),
         (lambda: xc.manova(X, TWO, n_resamples=9, rng="seed"), "`rng` must be"),

@@ -182,6 +182,17 @@ def test_enumeration_is_exact_with_missing_rows(xp):
     same_records(result, xc.manova(x[1, 1:], groups[1:], **options))
 
 
+@eager
+def test_padding_does_not_stop_an_enumeration(xp):
+    x, groups = normal(2, 20, 2) + 10 * (np.arange(20) % 2)[:, None], np.arange(20) % 2
+    weights = 1.0 * (np.arange(20) < [[8], [6]])
+    result = run(xp, xc.manova, x, groups, weights=weights, n_resamples=99)
+    close(xp, result.permutation_pvalue, [2 / 70, 2 / 20])
+    x[:, 6:] = np.nan
+    result = run(xp, xc.hotelling, x + 100, n_resamples=99, nan_policy="omit")
+    close(xp, result.permutation_pvalue, 2 / 64)
+
+
 @pytest.mark.only("numpy-float64", "jit-float32")
 def test_a_traced_design_is_enumerated_too(xp):
     x, groups = normal(2, 8, 2) + 10 * (np.arange(8) >= 4)[:, None], np.arange(8) // 4

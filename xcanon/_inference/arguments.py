@@ -45,6 +45,11 @@ def receive_data(value: Any, name: str) -> Received:
 
 def receive_side(value: Any, name: str, n: int) -> Received:
     """Require ``(..., n, q)``. One variable may come as ``(n,)``."""
+    if str(getattr(value, "dtype", "")) == "category":  # its labels could pass for measurements
+        raise TypeError(
+            f"`{name}` is categorical, and must be numeric. Pass a column of indicators for each "
+            "category, as from `pandas.get_dummies`."
+        )
     side = receive(value, name)
     given = side.shape
     if len(given) == 1:

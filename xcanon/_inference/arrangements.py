@@ -85,6 +85,14 @@ def repeated_rows(be: Backend, weights: Array | None) -> tuple[Array, Array] | N
     return rows, np.arange(len(rows)) - (np.cumsum(most) - most)[rows]
 
 
+def without_padding(be: Backend, weights: Array | None) -> tuple[Array, Array] | None:
+    """The same for the rows that some data set has, if there are others; else None."""
+    if weights is None or be.is_lazy(weights):
+        return None
+    rows = np.flatnonzero(be.to_numpy(be.xp.any(weights[:, :, 0] > 0, axis=0)))
+    return (rows, np.zeros_like(rows)) if 0 < len(rows) < weights.shape[1] else None
+
+
 def induced(be: Backend, orders: Array, keys: Array) -> Array:
     """What ``(r, n)`` permutations become when only rows of equal key may trade places.
 
@@ -117,6 +125,11 @@ def permutations(
     elif every := enumeration(
         design, np.zeros(len(rows), int) if strata is None else strata[rows], rows, n_resamples
     ):
+        if every.total == 1 and len(np.unique(strata[rows] if strata is not None else [])) > 1:
+            raise ValueError(
+                "The design is constant within each of the `strata`, so no permutation changes "
+                "it. Use strata that mix the groups, or test the strata's means as the rows."
+            )
         return Arrangements(
             every.total,
             Layout(identity, keys, be.asarray(every.total)),

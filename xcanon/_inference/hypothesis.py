@@ -14,7 +14,7 @@ from .._inputs.arrays import Received
 from .._inputs.checks import Index, NanPolicy, read_rng
 from .._inputs.data import DataSets
 from .arguments import backend_for, check_resampling, read_axes, read_beside, warn_saturated
-from .arrangements import Arrangements, repeated_rows
+from .arrangements import Arrangements, repeated_rows, without_padding
 from .column_sets import ColumnSets, Piece
 from .criteria import Dimensions, Score, degrees_of_freedom, f_ratio
 from .permutations import Panel, Shape, resample
@@ -180,15 +180,24 @@ class _Plan(NamedTuple):
 
 def _plan(data: DataSets, model: Model, options: Options) -> _Plan:
     be = data.be
-    copies = repeated_rows(be, data.weights)
-    rows = np.arange(data.x.shape[1]) if copies is None else copies[0]
 
     def draws() -> Draws:
         # Under jit even a new constant is traced, whichever argument brought the trace.
         return read_rng(be, options.rng, data.x, data.weights, be.arange(1) + 0)
 
     source = None if options.rng is None else draws()  # a bad `rng` fails even if it is not needed
-    return _Plan(model.arrange(rows, lambda: source or draws()), copies)
+
+    def over(copies: tuple[Array, Array] | None) -> _Plan:
+        rows = np.arange(data.x.shape[1]) if copies is None else copies[0]
+        return _Plan(model.arrange(rows, lambda: source or draws()), copies)
+
+    copies = repeated_rows(be, data.weights)
+    # Padding must not stop an enumeration. Random draws keep it, so as not to depend on the batch.
+    if copies is None and (used := without_padding(be, data.weights)) is not None:
+        plan = over(used)
+        if plan.arrangements.layout.listed is not None:
+            return plan
+    return over(copies)
 
 
 def _kernel(be: Backend, panel: Panel, fit: Fit, model: Model, plan: _Plan) -> Kernel:
