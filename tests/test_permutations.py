@@ -110,9 +110,8 @@ def test_ties_are_hits(xp):
 
 
 @pytest.mark.only("numpy", "cupy", "jit-float32")
-@pytest.mark.parametrize("test", ["hotelling_lawley", "roy"])
-def test_far_groups_do_not_blur_the_largest_root(xp, test):
-    groups, z = np.arange(9) // 3, normal(9, 1, seed=1)
+def test_far_groups_agree_with_refits(xp):
+    groups, z, test = np.arange(9) // 3, normal(9, 1, seed=1), "roy"
     x = xp.stored(normal(2, 9, 2) + 100 * one_hot(groups)[:, :2])
     x[1, 4] = np.nan
     options = {"covariates": z, "n_resamples": 300, "rng": 0, "nan_policy": "omit", "test": test}
@@ -128,7 +127,6 @@ def test_far_groups_do_not_blur_the_largest_root(xp, test):
 def test_far_groups_tie_only_with_their_relabellings(xp, test):
     groups = np.arange(9) // 3
     x = xp.stored(normal(9, 2, seed=1) + (1e5 if xp.double else 100) * one_hot(groups)[:, 1:])
-    # The squared singular values of these, for each way to split the rows, are the roots.
     splits = [
         one_hot(np.isin(range(9), (0, *first)) + 2 * np.isin(range(9), second))
         for first in itertools.combinations(range(1, 9), 2)

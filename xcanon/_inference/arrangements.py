@@ -66,6 +66,24 @@ def read_strata(strata: Any, n: int) -> Array | None:
     return read_labels(strata, n, None, "strata").codes
 
 
+def require_mixing(effect: list[Array], strata: Array | None, name: str) -> None:
+    """Refuse strata within which the ``(..., n, ·)`` arrays to be tested never vary."""
+    if strata is None or backend_of(strata).is_lazy(strata) or not strata.any():
+        return
+    first = np.unique(strata, return_index=True)[1][strata]
+    for array in effect:
+        own = backend_of(array)
+        if (
+            0 in array.shape
+            or own.any(own.xp.take(array, own.asarray(first), axis=-2) != array) is not False
+        ):
+            return
+    raise ValueError(
+        f"`{name}` are constant within each of the `strata`, so no permutation changes them. "
+        "Use strata in which they vary, or test the means of the strata as the rows."
+    )
+
+
 def repeated_rows(be: Backend, weights: Array | None) -> tuple[Array, Array] | None:
     """For frequencies above 1, the row and the serial number of each copy; else None."""
     if weights is None or be.is_lazy(weights):
@@ -125,11 +143,6 @@ def permutations(
     elif every := enumeration(
         design, np.zeros(len(rows), int) if strata is None else strata[rows], rows, n_resamples
     ):
-        if every.total == 1 and len(np.unique(strata[rows] if strata is not None else [])) > 1:
-            raise ValueError(
-                "The design is constant within each of the `strata`, so no permutation changes "
-                "it. Use strata that mix the groups, or test the strata's means as the rows."
-            )
         return Arrangements(
             every.total,
             Layout(identity, keys, be.asarray(every.total)),

@@ -126,6 +126,8 @@ def in_any_set(sets: list[list[int]], p: int) -> Array:
 
 def read_unordered_sets(column_sets: Any, x: Received) -> list[list[int]]:
     """The order within a set is nothing to a test, so it may be a Python set too."""
+    if isinstance(column_sets, dict):
+        raise TypeError("`column_sets` must be a list of lists of columns. Pass its `values()`.")
     if isinstance(column_sets, list | tuple | ValuesView | Iterator):
         column_sets = [list(one) if isinstance(one, Set) else one for one in column_sets]
     return read_sets(column_sets, x)

@@ -14,6 +14,7 @@ from .._inputs.data import DataSets
 from .._inputs.rows import mark
 from .angles import leading_sign, principal_axes, products, roots
 from .arguments import (
+    as_count,
     cleared,
     for_each,
     read_beside,
@@ -167,7 +168,7 @@ def _correlate(
 
     log_p, saturated = xp.full_like(cosines, math.nan), xp.zeros_like(count, dtype=xp.bool)
     if tested:
-        p, q = (xp.sum(xp.astype(flags, count.dtype), axis=-1, keepdims=True) for flags in live)
+        p, q = (as_count(be, flags, count.dtype)[:, None] for flags in live)
         saturated = (p + q > count[:, None] - 1)[:, 0] & (p * q > 0)[:, 0]
         terms = xp.flip(xp.log1p(roots(be, *be.constant((zx, zy, weights)))), axis=-1)
         score = Score(xp.flip(xp.cumulative_sum(terms, axis=-1), axis=-1))

@@ -27,6 +27,11 @@ class Score(NamedTuple):
     """For Pillai's V out of a possible s, ``V / (s - V)`` without cancellation."""
 
 
+def criterion(test: str) -> str:
+    """That of a test, which may also be "t2": Hotelling's T² is a multiple of this trace."""
+    return "hotelling_lawley" if test == "t2" else test
+
+
 def degrees_of_freedom(be: Backend, test: str, size: Dimensions) -> tuple[Array, Array]:
     xp = be.xp
     p, q, v = size

@@ -14,9 +14,9 @@ from .._inputs.data import DataSets
 from .._inputs.labels import Groups
 from .angles import live_columns
 from .arguments import Side, as_count, cleared, for_each, indicators, read_side, receive_side
-from .arrangements import permutations, read_strata
+from .arrangements import permutations, read_strata, require_mixing
 from .column_sets import Piece
-from .criteria import Dimensions, observed_score
+from .criteria import Dimensions, criterion, observed_score
 from .hypothesis import Fit, LinearTest, Model, Options, run_test
 
 
@@ -33,18 +33,18 @@ def fit_and_test(
     n = x.shape[-2]
     others: dict[str, Any] = {"strata": strata}
     if isinstance(effect, Groups):
-        name, arrays = "groups", [effect.codes[..., None]]
+        name, columns = "groups", [effect.codes[..., None]]
         others[name] = labels
     else:
-        name, arrays = "predictors", list(effect.parts)
+        name, columns = "predictors", list(effect.parts)
         others[name] = effect
-    batches = {name: tuple(arrays[0].shape[:-2])}
+    batches = {name: tuple(columns[0].shape[:-2])}
     nuisance = None if covariates is None else receive_side(covariates, "covariates", n)
     if nuisance is not None and nuisance.shape[-1] == 0:
         nuisance = None
     if nuisance is not None:
         others["covariates"], batches["covariates"] = nuisance, nuisance.shape[:-2]
-        arrays += nuisance.parts
+    arrays = [*columns, *(nuisance.parts if nuisance else ())]
     codes = read_strata(strata, n)
 
     def build(data: DataSets) -> Model:
@@ -57,6 +57,8 @@ def fit_and_test(
         known = None if nuisance is None else read_side(data, nuisance, "covariates", options.rtol)
         design = _Design(data, tested, known, test, options.n_resamples > 0)
         design.require_effect(name)
+        if options.n_resamples:
+            require_mixing(columns, codes, name)
         return Model(
             design.fit,
             lambda rows, draws: permutations(be, arrays, codes, rows, options.n_resamples, draws),
@@ -170,7 +172,7 @@ class _Design:
         size = Dimensions(rank, tested, data.count[:, 0, 0] - 1 - taken - tested)
 
         score = be.map_blocks(
-            partial(observed_score, be, test="roy" if self.test == "t2" else self.test),
+            partial(observed_score, be, test=criterion(self.test)),
             (
                 z,
                 xp.broadcast_to(design[:, :, self.nuisance :], (b, n, q - self.nuisance)),

@@ -24,6 +24,7 @@ from .angles import (
     vanishes,
 )
 from .arguments import (
+    as_count,
     cleared,
     for_each,
     indicators,
@@ -188,7 +189,7 @@ def _axes(
     exists = xp.any(axes != 0, axis=1)
     within = xp.where(exists, within, 1.0)
 
-    rank, contrasts = (xp.sum(xp.astype(flags, z.dtype), axis=-1)[:, None] for flags in live)
+    rank, contrasts = (as_count(be, flags, z.dtype)[:, None] for flags in live)
     total_df = count[:, :, 0] - 1
     exact = vanishes(be, within)
     precision = xp.where(exact, total_df, (total_df - contrasts) * reciprocal(be, within, ~exact))

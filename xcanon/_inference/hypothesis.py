@@ -16,7 +16,7 @@ from .._inputs.data import DataSets
 from .arguments import backend_for, check_resampling, read_axes, read_beside, warn_saturated
 from .arrangements import Arrangements, repeated_rows, without_padding
 from .column_sets import ColumnSets, Piece
-from .criteria import Dimensions, Score, degrees_of_freedom, f_ratio
+from .criteria import Dimensions, Score, criterion, degrees_of_freedom, f_ratio
 from .permutations import Panel, Shape, resample
 from .rescoring import Kernel, Table
 
@@ -95,10 +95,6 @@ class Model:
     nuisance: int = 0
     shared: bool = True  # whether all data sets have one design, but for the rows they lack
 
-    @property
-    def criterion(self) -> str:
-        return "hotelling_lawley" if self.test == "t2" else self.test
-
 
 def run_test(
     x: Received,
@@ -156,13 +152,12 @@ def _summarise(
 ) -> Tree:
     """The parametric fields; flags for the data sets that can be tested, and for the saturated."""
     xp = be.xp
-    criterion = "hotelling_lawley" if test == "t2" else test
     valid = xp.ones_like(count, dtype=xp.bool) if invalid is None else ~invalid
-    df1, df2 = degrees_of_freedom(be, criterion, size)
+    df1, df2 = degrees_of_freedom(be, criterion(test), size)
     posed = valid & (size.hypothesis > 0)
     saturated = posed & ((size.error < size.rank) | (size.error <= 0) | ((df1 > 0) & (df2 <= 0)))
     testable = posed & (size.rank > 0) & ~saturated
-    f = f_ratio(be, criterion, score, size)
+    f = f_ratio(be, criterion(test), score, size)
     log_p = f_log_tail(be, f, df1, df2)
     statistic = score.value
     if test in ("wilks", "t2"):
@@ -203,7 +198,7 @@ def _plan(data: DataSets, model: Model, options: Options) -> _Plan:
 def _kernel(be: Backend, panel: Panel, fit: Fit, model: Model, plan: _Plan) -> Kernel:
     # With one root the criteria rank arrangements alike, and Pillai's is the cheapest.
     single = min(panel.z.shape[1], panel.table.columns.shape[1] - model.nuisance) == 1
-    test = "pillai" if single else model.criterion
+    test = "pillai" if single else criterion(model.test)
     careful = False
     if test in ("hotelling_lawley", "roy") and panel.z.shape[2] <= _FEW_ROWS:
         # These follow the largest root, whose rounding grows with its square.

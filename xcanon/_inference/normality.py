@@ -82,8 +82,9 @@ def mardia(
     x : array, shape (..., n, p)
     n_resamples : int
         With 0, p-values come from the laws for large n: χ² for ``n * skewness / 6``, and normal
-        for the kurtosis. Otherwise they come from this many normal samples of the same size and
-        rank, which is exact for any n. Data sets that agree in both share one simulation.
+        for the kurtosis, which rejects far too often unless n is well above p². Otherwise they
+        come from this many normal samples of the same size and rank, which is exact for any n.
+        Data sets that agree in both share one simulation.
     rng, progress
         As for `manova`.
     weights, rtol, nan_policy

@@ -22,7 +22,7 @@ from .._inputs.data import DataSets, read_data
 from .._inputs.rows import entry_rounding, mark, read_rows
 from .._inputs.tables import Columns
 from .angles import column_squares, vanishes
-from .arguments import warn_saturated
+from .arguments import as_count, warn_saturated
 
 
 class Outliers(Record):
@@ -192,7 +192,7 @@ def _new_rows(be: Backend, rows: Array, stored: Array, frame: Frame) -> Tree:
     share = xp.where(ratio < math.inf, ratio / (1 + ratio), 1.0)
     log_p = beta_log_tail(be, share, rank / 2, (count - rank) / 2, rest=1 / (1 + ratio))
     # So few rows leave relations among the variables by chance, which any new row breaks.
-    varying = xp.sum(xp.astype(frame.length > 0, rank.dtype), axis=-1)
+    varying = as_count(be, frame.length > 0, rank.dtype)
     saturated = (rank > 0) & (rank >= count - 1) & (varying > rank)
     log_p = xp.where(saturated, math.nan, xp.where(off, -math.inf, log_p))
 
