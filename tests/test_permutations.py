@@ -109,9 +109,10 @@ def test_ties_are_hits(xp):
         close(xp, result.permutation_pvalue, 6 / 1680)
 
 
-@pytest.mark.only("numpy", "cupy", "jit-float32")
-def test_far_groups_agree_with_refits(xp):
-    groups, z, test = np.arange(9) // 3, normal(9, 1, seed=1), "roy"
+@eager
+@pytest.mark.parametrize("test", ["hotelling_lawley", "roy"])
+def test_far_groups_agree_with_refits(xp, test):
+    groups, z = np.arange(9) // 3, normal(9, 1, seed=1)
     x = xp.stored(normal(2, 9, 2) + 100 * one_hot(groups)[:, :2])
     x[1, 4] = np.nan
     options = {"covariates": z, "n_resamples": 300, "rng": 0, "nan_policy": "omit", "test": test}

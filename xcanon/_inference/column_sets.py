@@ -56,13 +56,12 @@ class ColumnSets:
         self.sets = read_unordered_sets(column_sets, x)
         # A table's columns may differ in precision, and each must be judged by its own.
         self.stored = np.broadcast_to(stored_rounding(x), self.p)
-        mixed = np.ptp(self.stored) > 0
+        self.mixed = np.ptp(self.stored) > 0
         alike = defaultdict(list)
         for position, columns in enumerate(self.sets):
             key: Any = len(columns)
-            if mixed:
-                columns.sort(key=self.stored.__getitem__)
-                key = tuple(self.stored[columns])
+            if self.mixed:
+                key = tuple(np.sort(self.stored[columns]))
             elif be.differentiable:  # every shape is compiled: pad to within a factor of two
                 key = (key - 1).bit_length()
             alike[key].append(position)
@@ -93,6 +92,8 @@ class ColumnSets:
             refuse_missing(be, self.parts[0], counted, "x", self.given)
         for positions in self.groups:
             sets = [self.sets[position] for position in positions]
+            if self.mixed:
+                sets = [sorted(one, key=self.stored.__getitem__) for one in sets]
             sizes = np.array([len(one) for one in sets])
             columns = np.full((len(sets), sizes.max()), self.p)
             columns[np.arange(sizes.max()) < sizes[:, None]] = np.concatenate(sets)
