@@ -13,7 +13,7 @@ import xcanon as xc
 from .exact import Exact
 from .geometry import FUNCTIONS, Results, affine_image, agree, close, mixed_batch, normal
 
-dask = pytest.importorskip("dask")
+dask = pytest.importorskip("dask", reason="needs the `dask` extra")
 da = pytest.importorskip("dask.array")
 
 
@@ -344,3 +344,51 @@ def test_a_source_that_changes_between_the_passes_is_an_error():
             computed(xc.canonical_form(x))
         w = computed(xc.canonical_form(x.persist(scheduler="sync")))
     close(w.T @ w, np.eye(2), 1e-12)
+
+
+CHANGES = {
+    "drawn again": lambda x: x + normal(20, 2, seed=5),
+    "moved": lambda x: x + 1,
+    "one inner row": lambda x: x + (np.arange(20) == 7)[:, None],
+    "reordered": lambda x: x[[0, *range(18, 0, -1), 19]],
+    "a row lost": lambda x: np.where((np.arange(20) == 7)[:, None], np.nan, x),
+}
+
+
+def read_twice(first, second):
+    """Two chunks that hold `first` until both have been read, and then `second`."""
+    reads = []
+
+    def load(at):
+        reads.append(at)
+        return first if len(reads) <= 2 else second
+
+    parts = [da.from_delayed(dask.delayed(load)(at), first.shape, first.dtype) for at in range(2)]
+    return da.concatenate(parts)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("offset", [0.0, 1e9, 2**60])
+def test_a_change_between_the_passes_is_seen_in_any_row_and_at_any_offset(change, offset):
+    x = (normal(20, 2) * 100).astype(int) + offset
+    with dask.config.set({"array.chunk-size": "100 B"}):
+        w = xc.canonical_form(read_twice(x, CHANGES[change](x)), nan_policy="omit")
+    with pytest.raises(ValueError, match="read a second time"):
+        computed(w)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_rounding_and_absent_rows_may_differ_between_the_passes(dtype):
+    x = (normal(20, 3) * [1, 1, 0] + [0, 10, 0.3]).astype(dtype)
+    again, weights = np.nextafter(x, dtype(99)), np.tile(np.arange(20) > 0, 2)
+    again[0] = 1e30
+    with dask.config.set({"array.chunk-size": "100 B"}):
+        w = xc.canonical_form(read_twice(x, again), weights=weights)
+    same(w, xc.canonical_form(np.tile(x, (2, 1)), weights=weights), 1e3 * np.finfo(dtype).eps)
+
+
+def test_chunks_coarser_than_the_declared_dtype_are_an_error():
+    x = (normal(40, 2) @ normal(2, 3)).astype(np.float32)
+    lazy = da.from_delayed(dask.delayed(x), x.shape, np.float64).rechunk((20, 3))
+    with pytest.raises(ValueError, match="declared as float64, but a chunk of it holds float32"):
+        computed(xc.rank(lazy))

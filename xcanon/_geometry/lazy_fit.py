@@ -8,10 +8,10 @@ import numpy as np
 
 from .._backend import HOST, Array, DType, backend_of, is_dask
 from .._backend import dask_graphs as graphs
+from .._core.parts import Parts
 from .._core.summary import Summary
 from .._core.tolerances import Tolerance
 from .._inputs import place
-from .._inputs.arrays import receive
 from .._inputs.blocks import (
     Blocks,
     Layout,
@@ -25,7 +25,7 @@ from .._inputs.blocks import (
 from .._inputs.checks import Index, NanPolicy, check_rows
 from .._inputs.data import DataSets, read_data
 from .._inputs.tables import Columns
-from .pieces import fit_summaries, merged, rows_of, screened
+from .pieces import Rows, fit_summaries, merged, rows_of, screened
 from .whitener import Whitener, whitener_of
 
 _FAN_IN = 8
@@ -111,7 +111,8 @@ def fit_blocks(sets: LazySets, *, spread: bool) -> LazyFit:
     if sets.whole:
         grid = run("fit", partial(_fit_whole, terms, spread), blocks, layout)
         return LazyFit(sets, Blocks(grid, batch), None)
-    grid = run("summarise", partial(_summarise, terms.options["nan_policy"]), blocks, layout)
+    declared = blocks["x"].value.dtype if is_dask(blocks["x"].value) else None
+    grid = run("summarise", partial(_summarise, terms, declared), blocks, layout)
     *counts, left = grid.numblocks
     while left > 1:
         groups = [range(at, min(at + _FAN_IN, left)) for at in range(0, left, _FAN_IN)]
@@ -137,20 +138,49 @@ def second_pass(fit: LazyFit) -> Blocks:
     again = graphs.read_again(x.value, fit.whiteners.value)
     if again is x.value:
         return x
-    blocks = {"x": x._replace(value=again), "first": fit.whiteners._replace(value=fit.merged)}
-    grid = run("check", _unchanged, blocks, layout)
+    first = fit.whiteners._replace(value=fit.merged)
+    blocks = {**fit.sets.blocks, "x": x._replace(value=again), "first": first}
+    grid = run("check", partial(_unchanged, fit.sets.terms.options["nan_policy"]), blocks, layout)
     return blocks_of(array_of(grid, layout.chunks, again.shape[-1:], again.dtype), 1, rows=True)
 
 
-def _ends(x: Any) -> Array:
-    """The first and last rows of a block, by which to know it again."""
-    rows = receive(x, "x").parts[0]
-    return backend_of(rows).to_numpy(rows[..., :: max(rows.shape[-2] - 1, 1), :]).astype(float)
+class _Fingerprint(NamedTuple):
+    """The rows of one data set in one chunk, in enough numbers to know them again."""
+
+    n: int
+    origin: Parts
+    shift: Array  # (1, 1, p)
+    sums: Array  # (1, 2, p)
+    slack: Array  # (1, 1, p): a source that is computed again may round differently
+
+    @classmethod
+    def of(cls, rows: Rows, summary: Summary, dtype: DType) -> "_Fingerprint":
+        eps, shift = float(np.finfo(dtype).eps), summary.shift
+        slack = eps**0.5 * np.abs(summary.root).max(axis=1, keepdims=True) + 8 * eps * np.abs(shift)
+        return cls(rows.x.shape[1], rows.origin, shift, _sums(rows, shift), slack)
+
+    def matches(self, rows: Rows) -> bool:
+        if rows.x.shape[1] != self.n or not np.array_equal(rows.origin, self.origin):
+            return False
+        with HOST.context():
+            return not np.any(np.abs(_sums(rows, self.shift) - self.sums) > self.slack)
 
 
-def _unchanged(x: Array, first: "_Partial") -> Array:
+def _sums(rows: Rows, shift: Array) -> Array:
+    """The mean of the rows about `shift`, and a fixed random combination that shows their order."""
+    be, n = rows.be, rows.x.shape[1]
+    factors = np.stack([np.full(n, 1 / n), np.random.default_rng(0).uniform(-1, 1, n) / n**0.5])
+    with be.context():
+        return be.to_numpy(be.asarray(factors) @ (rows.x - be.asarray(shift)))
+
+
+def _unchanged(nan_policy: NanPolicy, x: Array, first: "_Partial", weights: Any = None) -> Array:
     """The block, with the batch axes of its fit."""
-    if not np.allclose(_ends(x), first.ends[place.of_row("x", 0)], 1e-3, 0, equal_nan=True):
+    data = screened(x, weights, nan_policy=nan_policy)
+    if not all(
+        first.invalid[at] or (known.matches(rows_of(data, at)) if known else _is_empty(data, at))
+        for at, known in enumerate(first.fingerprints[place.of_row("x", 0)])
+    ):
         raise ValueError(
             "A chunk of `x` held other values when it was read a second time. A large array that "
             "is chunked by row is read once to fit and once to map: seed any random source, or "
@@ -159,6 +189,10 @@ def _unchanged(x: Array, first: "_Partial") -> Array:
     if x.shape[:-2] == first.batch:
         return x
     return x + backend_of(x).full((*first.batch, 1, 1), 0, x.dtype)
+
+
+def _is_empty(data: DataSets, at: int) -> bool:
+    return rows_of(data, at).x.shape[1] == 0
 
 
 def _fit_whole(terms: Terms, spread: bool, x: Any, weights: Any = None) -> Whitener:
@@ -177,26 +211,36 @@ class _Partial(NamedTuple):
     batch: Index
     omitted: Array  # (b,): whether any row was
     invalid: Array  # (b,)
-    ends: dict[int, Array]
+    fingerprints: dict[int, list[_Fingerprint | None]]
     """Those of each chunk, by its first row. A task of their own could keep the chunk alive."""
 
 
-def _summarise(nan_policy: NanPolicy, x: Any, weights: Any = None) -> _Partial:
-    data = screened(x, weights, nan_policy=nan_policy)
+def _summarise(terms: Terms, declared: DType | None, x: Any, weights: Any = None) -> _Partial:
+    if declared is not None and x.dtype.kind == "f" and x.dtype.itemsize < declared.itemsize:
+        raise ValueError(
+            f"`x` is declared as {declared}, but a chunk of it holds {x.dtype}, whose rounding "
+            "would pass for a dimension. Give the Dask array the `dtype` of its chunks."
+        )
+    data = screened(x, weights, nan_policy=terms.options["nan_policy"])
     be, b = data.be, data.x.shape[0]
     omitted = invalid = np.zeros(b, bool)
     if data.omitted is not None:
         omitted = be.to_numpy(be.xp.any(data.omitted, axis=1))
     if data.invalid is not None:
         invalid = be.to_numpy(data.invalid)
-    summaries = [None if invalid[at] else rows_of(data, at).summary() for at in range(b)]
-    return _Partial(summaries, data.batch, omitted, invalid, {place.of_row("x", 0): _ends(x)})
+    summaries: list[Summary | None] = [None] * b
+    known: list[_Fingerprint | None] = [None] * b
+    for at in np.flatnonzero(~invalid).tolist():
+        rows = rows_of(data, at)
+        summaries[at] = summary = rows.summary()
+        known[at] = _Fingerprint.of(rows, summary, terms.dtype) if summary else None
+    return _Partial(summaries, data.batch, omitted, invalid, {place.of_row("x", 0): known})
 
 
 def _merge(*parts: _Partial) -> _Partial:
-    summaries, batches, omitted, invalid, ends = zip(*parts, strict=True)
+    summaries, batches, omitted, invalid, fingerprints = zip(*parts, strict=True)
     each = [merged(*own) for own in zip(*summaries, strict=True)]
-    known = {row: rows for chunks in ends for row, rows in chunks.items()}
+    known = {row: rows for chunks in fingerprints for row, rows in chunks.items()}
     return _Partial(each, batches[0], np.any(omitted, axis=0), np.any(invalid, axis=0), known)
 
 
