@@ -10,9 +10,9 @@ import xcanon as xc
 from .exact import Exact
 from .geometry import close, mixed_batch, normal
 
-dask = pytest.importorskip("dask")
+dask = pytest.importorskip("dask", reason="needs the `dask` extra")
 da = pytest.importorskip("dask.array")
-distributed = pytest.importorskip("distributed")
+distributed = pytest.importorskip("distributed", reason="needs the `dask` extra")
 
 
 @pytest.fixture(scope="module")
