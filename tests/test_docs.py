@@ -35,6 +35,8 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = (ROOT / page).read_text(encoding="utf-8"), {"np": np, "xc": xc}
     for block in BLOCK.finditer(text):
+        if "import dask" in block[1]:
+            pytest.importorskip("dask.array", reason="needs the `dask` extra")
         line = text.count("\n", 0, block.start(1))
         if block[1].startswith(">>>"):
             session = doctest.DocTestParser().get_doctest(block[1], names, page, page, line)
