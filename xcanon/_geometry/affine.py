@@ -1,9 +1,10 @@
 """Theorem 2.1 as a tool: whether two data sets lie on one orbit, and the map between them."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, Record, Tree, staged
+from .._backend import Array, Backend, Record, Tree, staged, static
 from .._core.factor import factor
 from .._core.frame import Frame, apply, centred, reciprocal, uncentred_length
 from .._core.parts import total
@@ -13,6 +14,7 @@ from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.data import DataSets
 from .._inputs.rows import mark
+from .._inputs.tables import Columns
 from .._inputs.together import read_pair
 
 
@@ -30,12 +32,16 @@ class AffineMap(Record):
     unique : array of booleans, shape (...)
         Whether the source has rank p, so that no other matrix fits as well. False in a data set
         that gets NaN elsewhere.
+    source_columns, target_columns : tuple or None
+        The names of a table's columns: those of the columns and of the rows of `matrix`.
     """
 
     matrix: Array
     offset: Array
     residual: Array
     unique: Array
+    source_columns: Columns | None = static(default=None)
+    target_columns: Columns | None = static(default=None)
 
 
 def affine_map(
@@ -84,7 +90,8 @@ def affine_map(
         invalid = data.count[:, 0, 0] == 0
         invalid = invalid if data.invalid is None else invalid | data.invalid
         fields = [mark(be, field, invalid) for field in (matrix.mT, offset[:, 0, :], residual)]
-        return AffineMap(*map(data.unflatten, (*fields, mark(be, unique, invalid, False))))
+        found = AffineMap(*map(data.unflatten, (*fields, mark(be, unique, invalid, False))))
+        return replace(found, source_columns=data.columns, target_columns=goal.columns)
 
 
 def equivalent(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 from .._backend import Array, Backend, Record, Tree, staged, static
@@ -15,6 +16,7 @@ from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.data import DataSets, read_data
 from .._inputs.labels import Groups
 from .._inputs.rows import mark
+from .._inputs.tables import Columns
 from .._inputs.together import read_grouped
 from .form import own_basis
 
@@ -34,6 +36,8 @@ class Scatter(Record):
         The number of rows, or the sum of their weights.
     classes : tuple
         The labels, sorted.
+    columns : tuple or None
+        The names of a table's columns.
     """
 
     total: Array
@@ -43,6 +47,7 @@ class Scatter(Record):
     means: Array
     counts: Array
     classes: tuple[Hashable, ...] = static()
+    columns: Columns | None = static(default=None)
 
 
 class GroupDistances(Record):
@@ -132,7 +137,7 @@ def scatter(
     check_memory(be, data.x, (*data.batch, c + 3, p, p), "The sums of products", remedy)
     with be.context():
         fields = _scatter(be, data.x, data.weights, labels.codes, data.origin, c=c)
-        return Scatter(*_marked(data, labels, fields))
+        return replace(Scatter(*_marked(data, labels, fields)), columns=data.columns)
 
 
 def group_distances(

@@ -17,6 +17,7 @@ from .._inputs.columns import column_name, read_columns, read_disjoint_sets, sel
 from .._inputs.data import DataSets, read_data
 from .._inputs.rows import mark
 from .._inputs.tables import Columns
+from .._inputs.to_table import Library, as_text, fields_of, to_table
 from .form import own_basis
 
 
@@ -40,6 +41,10 @@ class Contributions(Record):
     kept: Array
     share: Array
     columns: Columns | None = static()
+
+    def to_table(self, library: Library = "pandas") -> Any:
+        """A "pandas", "polars" or "pyarrow" table of `kept` and `share`, a row per variable."""
+        return to_table(library, fields_of(self, without=["axes"]), variable=as_text(self.columns))
 
 
 def stepwise(

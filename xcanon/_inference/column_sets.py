@@ -114,6 +114,12 @@ class ColumnSets:
                 set_aside(own, xp.any(missing, axis=-1))
             yield piece
 
+    def labels(self) -> range | tuple[str, ...]:
+        """For each set, the names of its columns; or its position, if they have none."""
+        if (names := self.given.columns) is None:
+            return range(len(self.sets))
+        return tuple(", ".join(str(names[at]) for at in one) for one in self.sets)
+
     def join(self, *results: Array) -> Array:
         """One result for each piece, ``(..., s)``, as one in the order of the sets."""
         order = np.argsort(np.concatenate(self.groups))

@@ -1,9 +1,10 @@
 """Canonical correlations: the cosines of the angles between two data sets' canonical forms."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
-from .._backend import Array, Backend, Record, Tree, staged
+from .._backend import Array, Backend, Record, Tree, staged, static
 from .._core.covariance import cholesky
 from .._core.factor import factor, orthonormal
 from .._core.frame import Frame, apply, centred, reciprocal
@@ -12,6 +13,8 @@ from .._core.wide_ridge import fit_wide, is_wide
 from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.data import DataSets
 from .._inputs.rows import mark
+from .._inputs.tables import Columns
+from .._inputs.to_table import Library, to_table
 from .angles import leading_sign, principal_axes, products, roots
 from .arguments import (
     as_count,
@@ -43,6 +46,8 @@ class CanonicalCorrelations(Record):
         They are NaN with a ridge, which has no such law.
     x_rank, y_rank : array, shape (...)
         -1 for invalid input. With a ridge, the number of variables that are not constant.
+    x_columns, y_columns : tuple or None
+        The names of a table's columns, one for each row of its weights.
     """
 
     correlations: Array
@@ -52,6 +57,13 @@ class CanonicalCorrelations(Record):
     log_pvalues: Array
     x_rank: Array
     y_rank: Array
+    x_columns: Columns | None = static(default=None)
+    y_columns: Columns | None = static(default=None)
+
+    def to_table(self, library: Library = "pandas") -> Any:
+        """A "pandas", "polars" or "pyarrow" table, with a row for each pair of variates."""
+        tests = {"pvalue": self.pvalues, "log_pvalue": self.log_pvalues}
+        return to_table(library, {"correlation": self.correlations, **tests}, pair=None)
 
 
 def canonical_correlations(
@@ -123,10 +135,11 @@ def canonical_correlations(
             be, sides[0], sides[1], data.weights, count, pairs=fewer, tested=data.ridge is None
         )
         warn_saturated(be, mark(be, saturated, data.invalid, False), "the p-values are NaN")
-        return CanonicalCorrelations(
+        found = CanonicalCorrelations(
             *(data.unflatten(mark(be, field, data.invalid)) for field in fields),
             *(data.unflatten(data.marked_rank(frame.rank)) for frame in frames),
         )
+        return replace(found, x_columns=data.columns, y_columns=second.columns)
 
 
 def _frame(data: DataSets, x: Array, tolerance: Tolerance) -> Frame:

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Backend, Draws, Record, Tree, staged, tree_map
+from .._backend import Array, Backend, Draws, Record, Tree, staged, static, tree_map
 from .._core.tails import f_log_tail
 from .._core.tolerances import precision
 from .._inputs.arrays import Received
 from .._inputs.checks import Index, NanPolicy, read_rng
 from .._inputs.data import DataSets
+from .._inputs.to_table import Library, fields_of, to_table
 from .arguments import backend_for, check_resampling, read_axes, read_beside, warn_saturated
 from .arrangements import Arrangements, repeated_rows, without_padding
 from .column_sets import ColumnSets, Piece
@@ -59,6 +60,15 @@ class LinearTest(Record):
     count: Array
     permutation_pvalue: Array | None
     fwer_pvalue: Array | None
+    _sets: range | tuple[str, ...] | None = static(default=None, repr=False)
+
+    def to_table(self, library: Library = "pandas") -> Any:
+        """A "pandas", "polars" or "pyarrow" table, with a row for each data set and column set.
+
+        A set is given by the names of a table's columns, or else by its position.
+        """
+        axes = {} if self._sets is None else {"column_set": self._sets}
+        return to_table(library, fields_of(self), **axes)
 
 
 @dataclass
@@ -143,7 +153,9 @@ def run_test(
             tree_map(lambda array, batch=batch: be.xp.reshape(array, batch), (*found, *more))
             for batch, found, more in zip(pieces, fields, resampled, strict=True)
         ]
-        return LinearTest(*(results[0] if sets is None else tree_map(sets.join, *results)))
+        if sets is None:
+            return LinearTest(*results[0])
+        return replace(LinearTest(*tree_map(sets.join, *results)), _sets=sets.labels())
 
 
 @staged

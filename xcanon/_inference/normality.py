@@ -15,6 +15,7 @@ from .._inputs.checks import NanPolicy, in_data_set, read_rng, require, toleranc
 from .._inputs.data import DataSets, read_data
 from .._inputs.progress import progress_bar
 from .._inputs.rows import mark
+from .._inputs.to_table import Library, fields_of, to_table
 from .angles import products
 from .arguments import check_resampling, cleared, warn_saturated
 from .pair_sums import pair_sum
@@ -45,6 +46,10 @@ class Mardia(Record):
     rank: Array
     count: Array
 
+    def to_table(self, library: Library = "pandas") -> Any:
+        """A "pandas", "polars" or "pyarrow" table, with a row for each data set."""
+        return to_table(library, fields_of(self))
+
 
 class HenzeZirkler(Record):
     """The outcome of `henze_zirkler`. Each field has the shape of the batch.
@@ -63,6 +68,10 @@ class HenzeZirkler(Record):
     log_pvalue: Array
     rank: Array
     count: Array
+
+    def to_table(self, library: Library = "pandas") -> Any:
+        """A "pandas", "polars" or "pyarrow" table, with a row for each data set."""
+        return to_table(library, fields_of(self))
 
 
 def mardia(

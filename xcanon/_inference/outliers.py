@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from .._backend import Array, Backend, Record, Tree, staged, static, tree_map
 from .._core.frame import Frame, apply, centred, leaves_span, reciprocal
 from .._core.metric import fit_metric
@@ -21,6 +23,7 @@ from .._inputs.checks import (
 from .._inputs.data import DataSets, read_data
 from .._inputs.rows import entry_rounding, mark, read_rows
 from .._inputs.tables import Columns
+from .._inputs.to_table import Library, as_text, fields_of, on_host, to_table
 from .angles import column_squares, vanishes
 from .arguments import as_count, warn_saturated
 
@@ -51,6 +54,16 @@ class Outliers(Record):
     off_span: Array
     drop: Array
     columns: Columns | None = static()
+
+    def to_table(self, library: Library = "pandas") -> Any:
+        """A "pandas", "polars" or "pyarrow" table, with a row for each row tested.
+
+        In place of `drop`, `variable` names the one with the largest, and `drop` is its value.
+        """
+        drop = on_host(self.drop)
+        names = np.asarray(as_text(self.columns) or range(drop.shape[-1]))
+        worst = {"variable": names[drop.argmax(axis=-1)], "drop": drop.max(axis=-1)}
+        return to_table(library, fields_of(self, without=["drop"]) | worst, row=None)
 
 
 def outliers(

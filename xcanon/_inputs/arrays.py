@@ -91,7 +91,7 @@ def _from_container(value: Any, name: str) -> Array:
     if isinstance(value, np.ma.MaskedArray):
         return value
     if (series := read_series(value)) is not None:
-        return series
+        return series if series.mask.any() else series.data
     if isinstance(value, list | tuple):
         if any(isinstance(item, np.ma.MaskedArray) for item in value):
             return _stacked(np.ma.stack, value, name)

@@ -1,0 +1,60 @@
+"""Results as pandas, polars or Arrow tables."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from .._backend import Array, backend_of
+from .checks import check_choice
+
+Library: TypeAlias = Literal["pandas", "polars", "pyarrow"]
+
+
+def fields_of(record: Any, *, without: Sequence[str] = ()) -> dict[str, Array]:
+    """A record's public arrays, by name."""
+    return {
+        name: value
+        for name, value in vars(record).items()
+        if hasattr(value, "shape") and name not in without and not name.startswith("_")
+    }
+
+
+def to_table(library: Library, fields: dict[str, Array], **axes: Sequence[Any] | None) -> Any:
+    """A table with one row for each entry of the fields, which have one shape.
+
+    `axes` names their last axes, and may label the entries. The others count the data sets.
+    """
+    import narwhals as nw
+
+    check_choice(library, "library", get_args(Library))
+    if find_spec(library) is None:
+        raise ModuleNotFoundError(
+            f"`to_table` needs {library}, which is not installed. Install it, or pass another of "
+            f"{get_args(Library)} as `library`.",
+            name=library,
+        )
+    arrays = {name: on_host(array) for name, array in fields.items()}
+    shape = next(iter(arrays.values())).shape
+    batch = len(shape) - len(axes)
+    leading = ["data_set"] if batch == 1 else [f"data_set_{axis}" for axis in range(batch)]
+    named = {**dict.fromkeys(leading), **axes}
+    index = {
+        name: at.ravel() if labels is None else np.asarray(labels)[at.ravel()]
+        for (name, labels), at in zip(named.items(), np.indices(shape), strict=True)
+    }
+    columns = index | {name: array.flatten() for name, array in arrays.items()}
+    return nw.from_dict(columns, backend=library).to_native()
+
+
+def on_host(array: Array) -> Array:
+    be = backend_of(array)
+    if be.is_lazy(array):
+        raise TypeError("A traced result has no values yet. Use it outside jit, vmap and grad.")
+    return be.to_numpy(array)
+
+
+def as_text(columns: Sequence[Any] | None) -> list[str] | None:
+    """Column names, which pandas allows to be of any kind, as labels for `to_table`."""
+    return None if columns is None else [str(name) for name in columns]
