@@ -29,6 +29,12 @@ class NumpyBackend(Backend):
         # returning their pages to the system after each block.
         np.empty(2**24, np.uint8)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickle as the one instance, which the rest of the package knows by identity."""
+        from . import backend_of
+
+        return backend_of, (None,)
+
     def to_numpy(self, array: Array) -> Array:
         return np.asarray(array)
 

@@ -1,0 +1,103 @@
+"""Outliers by the exact laws of the Mahalanobis distance."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, OutlierMixin
+from sklearn.utils.metaestimators import available_if
+
+from .._backend import Array
+from .._geometry.whitener import fit
+from .._inference.outliers import outliers
+from .._laws.limits import leverage_law, squared_limit
+from ._arguments import fitting_rows, frequencies, new_rows
+
+
+def _for_new_rows(detector: "OutlierDetector") -> bool:
+    if not detector.novelty:
+        raise AttributeError("Scoring new rows needs novelty=True. Otherwise use `fit_predict`.")
+    return True
+
+
+def _for_fitted_rows(detector: "OutlierDetector") -> bool:
+    if detector.novelty:
+        raise AttributeError("`fit_predict` needs novelty=False. Otherwise use `predict`.")
+    return True
+
+
+class OutlierDetector(OutlierMixin, BaseEstimator):
+    """Flag the rows whose Mahalanobis distance is too large for normal data.
+
+    The limits are exact at any sample size, and do not depend on units or coordinates. The fit is
+    not robust: outliers that lie together can hide one another.
+
+    Parameters
+    ----------
+    alpha : float
+        The chance that one row of normal data is flagged.
+    novelty : bool
+        If false, `fit_predict` judges the fitted rows, by the Beta law. If true, `predict`,
+        `score_samples` and `decision_function` judge new rows, by the F law; a row that breaks a
+        linear relation of the fitted data is always flagged.
+    rtol : float, optional
+        As for `xcanon.fit`.
+
+    Attributes
+    ----------
+    limit_ : float
+        The squared Mahalanobis distance beyond which a row is flagged.
+    offset_ : float
+        ``log(alpha)``, the same limit on the scale of the scores.
+    log_pvalues_ : array, shape (n,)
+        Of the fitted rows, without `novelty`.
+    whitener_ : xcanon.Whitener
+
+    Examples
+    --------
+    >>> from xcanon.estimators import OutlierDetector
+    >>> x = np.random.default_rng(0).standard_normal((50, 2))
+    >>> OutlierDetector(novelty=True).fit(x).predict([[1, 1], [0, 9]])
+    array([ 1, -1])
+    """
+
+    def __init__(
+        self, alpha: float = 0.05, *, novelty: bool = False, rtol: float | None = None
+    ) -> None:
+        self.alpha = alpha
+        self.novelty = novelty
+        self.rtol = rtol
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit the mean, the covariance and the limit. `sample_weight` holds frequencies."""
+        x = fitting_rows(self, X)
+        options: dict[str, Any] = {"weights": frequencies(sample_weight, len(x)), "rtol": self.rtol}
+        whitener = fit(x, **options)
+        self._law = leverage_law(whitener, new=self.novelty)
+        self.limit_, self.offset_ = squared_limit(self._law, self.alpha), math.log(self.alpha)
+        self.whitener_ = whitener
+        if not self.novelty:
+            self.log_pvalues_ = outliers(x, **options).log_pvalue
+        return self
+
+    @available_if(_for_fitted_rows)
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
+        """Fit, and give -1 for each outlier among the rows and 1 for the others."""
+        self.fit(X, sample_weight=sample_weight)
+        return np.where(self.log_pvalues_ < self.offset_, -1, 1)
+
+    @available_if(_for_new_rows)
+    def score_samples(self, X: Any) -> Array:
+        """The log of each new row's p-value; -inf for one that breaks a linear relation."""
+        x = new_rows(self, X)
+        return self._law.logsf(self.whitener_.centered_leverage(x))
+
+    @available_if(_for_new_rows)
+    def decision_function(self, X: Any) -> Array:
+        """``log(pvalue / alpha)``, which is negative for an outlier."""
+        return self.score_samples(X) - self.offset_
+
+    @available_if(_for_new_rows)
+    def predict(self, X: Any) -> Array:
+        """-1 for each outlier among the new rows, and 1 for the others."""
+        return np.where(self.decision_function(X) < 0, -1, 1)

@@ -1,0 +1,82 @@
+"""Linear discriminant analysis that allows for the error of its own estimates."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+
+from .._backend import Array
+from .._classify.populations import PopulationClassifier
+from .._inputs.tables import in_class_order
+from ._arguments import labelled_rows, new_rows
+
+
+class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
+    """Classify into normal populations with one covariance, all estimated from the samples.
+
+    The probabilities are Student t predictive ones, which allow for the error of the means and of
+    the covariance. `predict` takes the most probable class, so it can differ from Ellison's rule,
+    which is ``classifier_.predict``. Collinear and constant features need no treatment.
+
+    Parameters
+    ----------
+    priors : array, shape (c,), optional
+        The frequencies of `classes_` among new rows, on any scale. By default, as in the fit.
+    ridge, design, rtol
+        As for `xcanon.PopulationClassifier.from_samples`. Wide data need a ridge.
+
+    Attributes
+    ----------
+    classes_, priors_ : array, shape (c,)
+    means_ : array, shape (c, p)
+        Fitted to the design, if there is one.
+    classifier_ : xcanon.PopulationClassifier
+        Its classes are positions in `classes_`.
+
+    Examples
+    --------
+    >>> from xcanon.estimators import PopulationDiscriminant
+    >>> model = PopulationDiscriminant().fit([[0], [2], [7], [9]], ["low", "low", "high", "high"])
+    >>> model.predict([[3], [6]]).tolist()
+    ['low', 'high']
+    """
+
+    def __init__(
+        self,
+        *,
+        priors: Any = None,
+        ridge: float = 0.0,
+        design: Any = None,
+        rtol: float | None = None,
+    ) -> None:
+        self.priors = priors
+        self.ridge = ridge
+        self.design = design
+        self.rtol = rtol
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Estimate the means and the pooled covariance. `sample_weight` holds frequencies."""
+        x, self.classes_, codes, weights = labelled_rows(self, X, y, sample_weight)
+        priors = np.bincount(codes, weights) if self.priors is None else self.priors
+        priors, c = np.asarray(in_class_order(priors, self.classes_), float), len(self.classes_)
+        if priors.shape != (c,) or not (priors.min() >= 0 and 0 < priors.sum() < np.inf):
+            raise ValueError(
+                f"`priors` must be {c} frequencies, one for each class: finite, not negative and "
+                f"not all 0. Got {self.priors!r}."
+            )
+        self.priors_ = priors / priors.sum()
+        self.classifier_ = PopulationClassifier.from_samples(
+            x, codes, weights=weights, ridge=self.ridge, design=self.design, rtol=self.rtol
+        )
+        self.means_ = self.classifier_.fitted_means
+        return self
+
+    def predict_proba(self, X: Any) -> Array:
+        """The posterior probability of each of `classes_`, ``(n, c)``."""
+        x = new_rows(self, X)
+        return self.classifier_.predict_proba(x, priors=self.priors_)
+
+    def predict(self, X: Any) -> Array:
+        """The most probable class, the first on ties."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]

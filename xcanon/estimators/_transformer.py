@@ -1,0 +1,126 @@
+"""Whitened or canonical coordinates as a step of a pipeline."""
+
+from typing import Any, Literal, Self
+
+import numpy as np
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    OneToOneFeatureMixin,
+    TransformerMixin,
+)
+from sklearn.utils import Tags, check_array
+from sklearn.utils.validation import check_is_fitted
+
+from .._backend import Array
+from .._geometry.chunks import Stream
+from .._inputs.checks import check_choice
+from ._arguments import fitting_rows, frequencies, new_rows
+
+
+class CanonicalTransformer(TransformerMixin, BaseEstimator):
+    """Map rows to coordinates in which Euclidean distance does not depend on the features' units.
+
+    Parameters
+    ----------
+    coordinates : {"whitened", "canonical"}
+        "whitened" is `xcanon.whiten`: each feature keeps its column and its name, and is made
+        uncorrelated with those before it, with variance 1, or 0 if it adds nothing. "canonical"
+        is the first `rank_` columns of `xcanon.canonical_form`, which no affine map of the
+        features changes. Its axes are set by the last fitted rows, so their order matters.
+    ridge, rtol
+        As for `xcanon.fit`. Wide data need a ridge, which goes only with "whitened".
+
+    Attributes
+    ----------
+    whitener_ : xcanon.Whitener
+    mean_ : array, shape (p,)
+    rank_ : int
+    n_samples_seen_ : float
+        The number of rows, or the sum of their weights.
+
+    Examples
+    --------
+    >>> from xcanon.estimators import CanonicalTransformer
+    >>> CanonicalTransformer().fit_transform([[1, 10], [2, 20], [3, 30]]).round(9) + 0
+    array([[-1.,  0.],
+           [ 0.,  0.],
+           [ 1.,  0.]])
+    """
+
+    def __init__(
+        self,
+        coordinates: Literal["whitened", "canonical"] = "whitened",
+        *,
+        ridge: float = 0.0,
+        rtol: float | None = None,
+    ) -> None:
+        self.coordinates = coordinates
+        self.ridge = ridge
+        self.rtol = rtol
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit the coordinates afresh. `sample_weight` holds frequencies."""
+        return self._take(X, sample_weight, reset=True, least=2)
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Add rows, in bounded memory: the result is `fit` of all so far, once there are two."""
+        return self._take(X, sample_weight, reset=not hasattr(self, "_stream"), least=1)
+
+    def transform(self, X: Any) -> Array:
+        """The coordinates of `X`: ``(n, p)`` if whitened, ``(n, rank_)`` if canonical."""
+        x = new_rows(self, X)
+        if self.coordinates == "whitened":
+            return self.whitener_.whiten(x)
+        return self.whitener_.canonical_form(x)[:, : self.rank_]
+
+    def inverse_transform(self, X: Any) -> Array:
+        """The rows ``(n, p)`` in the span of the fitted data that have these coordinates."""
+        check_is_fitted(self)
+        z = check_array(X, ensure_min_features=0)
+        if z.shape[1] != self._n_features_out:
+            raise ValueError(
+                f"`X` must have the {self._n_features_out} columns that `transform` gives; "
+                f"got {z.shape[1]}."
+            )
+        if self.coordinates == "whitened":
+            return self.whitener_.unwhiten(z)
+        dropped = len(self.whitener_.singular_values) - self.rank_
+        return self.whitener_.from_canonical(np.pad(z, ((0, 0), (0, dropped))))
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """The features' own names if whitened; else "canonicaltransformer0" and so on."""
+        whitened = self.coordinates == "whitened"
+        naming = OneToOneFeatureMixin if whitened else ClassNamePrefixFeaturesOutMixin
+        return naming.get_feature_names_out(self, input_features)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_features_in_ if self.coordinates == "whitened" else self.rank_
+
+    def _take(self, X: Any, sample_weight: Any, *, reset: bool, least: int) -> Self:
+        check_choice(self.coordinates, "coordinates", ("whitened", "canonical"))
+        if self.coordinates == "canonical" and self.ridge:
+            raise ValueError(
+                "Canonical coordinates are not defined with a `ridge`, which gives up affine "
+                'invariance. Use coordinates="whitened", or no ridge.'
+            )
+        x = fitting_rows(self, X, reset=reset, least=least)
+        weights = frequencies(sample_weight, len(x))
+        if reset:
+            self._stream = Stream("raise", self.ridge, self.rtol, "X")
+        for _ in self._stream.read("X", x, weights):
+            pass
+        if self._stream.n > 1:
+            self.whitener_ = self._stream.finish()
+            self.mean_, self.rank_ = self.whitener_.mean, int(self.whitener_.rank)
+            self.n_samples_seen_ = float(self.whitener_.count)
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "whitener_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
