@@ -24,7 +24,8 @@ def run(script, capsys):
     return {label: values for label, *values in lines}
 
 
-def test_the_demo_on_digits(capsys):
+def test_the_demo_on_digits(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     shown = {label: "".join(values) for label, values in run("numpy/digits.py", capsys).items()}
     images, digits = load_digits(return_X_y=True)
     left, values, _ = np.linalg.svd(images - images.mean(axis=0), full_matrices=False)
@@ -45,6 +46,7 @@ def test_the_demo_on_digits(capsys):
     accuracy = np.mean(np.argmin(misfits, axis=0) == digits[held_out])
     assert shown["accuracy with subspaces of dimension 10"] == f"{accuracy:.1%}"
     assert accuracy > 0.98
+    assert (tmp_path / "build/form.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.only("jax-float32")

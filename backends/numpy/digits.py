@@ -1,11 +1,14 @@
 """W, P, D² and classification by class subspaces, on scikit-learn's handwritten digits."""
 
 import time
+from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 
 import xcanon as xc
+from xcanon import plot
 
 DIMENSION = 10
 """Of each digit's subspace."""
@@ -89,12 +92,32 @@ def draw(images, captions):
         print("".join(f"  {cell:<8}" for cell in line).rstrip())
 
 
+def picture(images, digits, path):
+    """Two features of three digits, before and after an affine map, above the form of each."""
+    chosen = np.flatnonzero(np.isin(digits, [0, 3, 7]))[:240]
+    x, groups = xc.discriminant(images, digits).scores[chosen, :2], digits[chosen]
+    recoded = x @ [[40.0, -0.02], [55.0, 0.004]] + [1000.0, 3.0]
+    figure = Figure(figsize=(7.5, 5.6), layout="constrained")
+    titles = ["Two features of three digits", "The same, mixed and in other units"]
+    panels = figure.subplots(2, 2)
+    for (above, below), data, title in zip(panels.T, [x, recoded], titles, strict=True):
+        for digit in np.unique(groups):
+            above.scatter(*data[groups == digit].T, s=24, linewidths=0)
+        above.set_title(title)
+        plot.form(data, groups, ax=below).set_title("Its canonical form")
+    panels[1, 0].get_legend().remove()
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=100)
+    print(f"\nWrote {path}")
+
+
 def main():
     images, digits = load_digits(return_X_y=True)
     rng = np.random.default_rng(0)
     geometry(images, digits, rng)
     shapes(images, rng)
     classify(images, digits)
+    picture(images, digits, Path("build/form.png"))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,199 @@
+"""Pictures of one data set, drawn with Matplotlib. They need the extra `plot`.
+
+Each function takes an array of any library, or a table. It draws on `ax`, or on a new figure, and
+returns the axes. Other keyword arguments (`weights`, `rtol`, `nan_policy`) go to the function of
+xcanon that it draws. Rows of weight 0 and omitted rows are not drawn.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ._backend import HOST, Array
+from ._geometry import variables
+from ._geometry.form import canonical_form, squared_distances
+from ._geometry.whitener import fit
+from ._inference.outliers import outliers as find_outliers
+from ._inputs.arrays import Received, receive
+from ._inputs.columns import read_columns
+from ._inputs.extras import require_extra
+from ._inputs.labels import read_groups
+from ._inputs.to_table import on_host
+from ._laws.limits import leverage_law, squared_limit
+
+require_extra(__name__, "matplotlib", "plot")
+
+from matplotlib.axes import Axes  # noqa: E402
+from matplotlib.ticker import MaxNLocator  # noqa: E402
+
+__all__ = ["distances", "form", "outliers", "stepwise"]
+
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MARKERS = "os^Dv"
+_MOST_NAMED = 8
+
+
+def form(
+    x: Any,
+    groups: Any = None,
+    *,
+    components: tuple[int, int] = (0, 1),
+    ax: Axes | None = None,
+    **options: Any,
+) -> Axes:
+    """Scatter two columns of W, the `xcanon.canonical_form` of `x`, by group and on equal axes.
+
+    With two variables that is the whole form. With more, it is the view that the last rows set,
+    and `components` chooses another.
+    """
+    n = _one_data_set(x).shape[0]
+    w = on_host(canonical_form(x, **options))
+    w = np.pad(w, ((0, 0), (0, max(2 - w.shape[1], 0))))
+    if len(components) != 2 or not all(at in range(w.shape[1]) for at in components):
+        raise ValueError(
+            f"`components` must be two of the columns 0 to {w.shape[1] - 1} of W; got {components}."
+        )
+    codes, classes, _ = read_groups(HOST, np.zeros(n) if groups is None else groups, n)
+    ax, points, drawn = _axes(ax), w[:, list(components)], _present(n, options)
+    style: dict[str, Any] = {"s": np.clip(6000 / n, 4, 24), "linewidths": 0}
+    marks = [
+        # Colours repeat after ten groups.
+        ax.scatter(*points[drawn & (codes == at)].T, marker=_MARKERS[at // 10 % 5], **style)
+        for at in range(len(classes))
+    ]
+    if groups is not None:
+        legend = ax.legend(
+            marks,
+            ["group"] * len(marks),  # Matplotlib would skip a name that starts with "_"
+            loc="upper left",
+            bbox_to_anchor=(1, 1),
+            frameon=False,
+            ncols=-(-len(marks) // 16),
+            markerscale=(24 / style["s"]) ** 0.5,
+        )
+        for text, name in zip(legend.get_texts(), _names(classes), strict=True):
+            text.set(text=name, **_PLAIN)
+    ax.set(xlabel=f"W, column {components[0]}", ylabel=f"W, column {components[1]}")
+    ax.set_aspect("equal", adjustable="datalim")
+    return ax
+
+
+def stepwise(x: Any, order: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
+    """Bars for the share of each variable that is new at its turn in `xcanon.stepwise`.
+
+    Variables run downwards in their order of entry. One that adds nothing is marked "redundant".
+    """
+    given = _one_data_set(x)
+    found, p = variables.stepwise(x, order, **options), given.shape[1]
+    turns = list(range(p) if order is None else read_columns(order, "order", given))
+    share, kept = on_host(found.share)[turns], on_host(found.kept)[turns]
+    ax = _axes(ax)
+    bars = ax.barh(np.arange(p), share)
+    notes = [f"{new:.2g}" if adds else "redundant" for new, adds in zip(share, kept, strict=True)]
+    ax.bar_label(bars, notes, padding=3, fontsize="small")
+    ax.set_yticks(np.arange(p), _names(_variables(given)[at] for at in turns), **_PLAIN)
+    ax.set(xlim=(0, 1.1), ylim=(p - 0.5, -0.5), xlabel="Share of the variance that is new")
+    return ax
+
+
+def outliers(
+    x: Any, new: Any = None, *, alpha: float = 0.01, ax: Axes | None = None, **options: Any
+) -> Axes:
+    """Each row's squared Mahalanobis distance by `xcanon.outliers`, against its exact limit.
+
+    A row of normal data exceeds the limit with chance `alpha`. The furthest rows that do are named,
+    where there is room, with the variable that accounts for most. New rows that break a linear
+    relation of `x` are infinitely far, and are drawn along the top.
+    """
+    given = _one_data_set(x)
+    if new is not None:
+        _one_data_set(new, "new", given.columns)
+    limit = squared_limit(leverage_law(fit(x, **options), new=new is not None), alpha)
+    found = find_outliers(x, new, **options)
+    squares, drop, off = map(on_host, (found.squared_mahalanobis, found.drop, found.off_span))
+    if new is None:
+        squares = np.where(_present(len(squares), options), squares, np.nan)
+    top = 1.15 * np.max(squares, where=np.isfinite(squares), initial=limit)
+    ax, heights = _axes(ax), np.where(off, top, squares)
+    for rows, style in (
+        (squares <= limit, {"color": "C0", "s": 12}),
+        ((squares > limit) & ~off, {"color": "C3", "s": 24}),
+        (off, {"color": "C3", "marker": "^", "label": "off the span" if off.any() else None}),
+    ):
+        ax.scatter(np.flatnonzero(rows), heights[rows], **style)
+    ax.axhline(limit, color="0.3", linestyle="--", linewidth=1, label=f"limit at α = {alpha:g}")
+    beyond = np.flatnonzero(squares > limit)
+    named: list[int] = []
+    for row in beyond[np.argsort(-squares[beyond], kind="stable")[:_MOST_NAMED]].tolist():
+        if any(abs(heights[row] - heights[other]) < 0.04 * top for other in named):
+            continue  # the two names would overlap
+        named.append(row)
+        side = 1 if row < len(squares) / 2 else -1
+        ax.annotate(
+            f"{row}: {_variables(given)[drop[row].argmax()]}",
+            (row, heights[row]),
+            xytext=(5 * side, 2),
+            textcoords="offset points",
+            horizontalalignment="left" if side > 0 else "right",
+            fontsize="small",
+            **_PLAIN,
+        )
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, borderpad=0)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="Row", ylabel="Squared Mahalanobis distance", ylim=(0, 1.07 * top))
+    return ax
+
+
+def distances(x: Any, groups: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
+    """A heat map of D², the `xcanon.squared_distances` of `x`, with the rows sorted by group."""
+    n = _one_data_set(x).shape[0]
+    codes, classes, _ = read_groups(HOST, np.zeros(n) if groups is None else groups, n)
+    squares, order = on_host(squared_distances(x, **options)), np.argsort(codes, kind="stable")
+    ax = _axes(ax)
+    ax.figure.colorbar(ax.imshow(squares[np.ix_(order, order)], vmin=0), ax=ax, label="D²")
+    if groups is None:
+        ax.set(xlabel="Row", ylabel="Row")
+        ax.locator_params(integer=True)
+        return ax
+    sizes, names = np.bincount(codes), _names(classes)
+    ends = np.cumsum(sizes) - 0.5
+    ax.set_xticks(ends - sizes / 2, names, rotation=90 * (len("".join(names)) > 30), **_PLAIN)
+    ax.set_yticks(ends - sizes / 2, names, **_PLAIN)
+    for end in ends[:-1]:
+        ax.axhline(end, color="white", linewidth=0.8)
+        ax.axvline(end, color="white", linewidth=0.8)
+    return ax
+
+
+def _one_data_set(x: Any, name: str = "x", columns: Any = None) -> Received:
+    given = receive(x, name, columns)
+    if len(given.shape) > 2:
+        raise ValueError(
+            f"A plot shows one data set, and `{name}` is a batch of shape {given.shape}. "
+            "Index it to choose one."
+        )
+    return given
+
+
+def _present(n: int, options: dict[str, Any]) -> Array:
+    if options.get("weights") is None:
+        return np.ones(n, bool)
+    return on_host(receive(options["weights"], "weights").parts[0]) > 0
+
+
+def _variables(given: Received) -> tuple[Any, ...]:
+    return given.columns or tuple(f"column {at}" for at in range(given.shape[1]))
+
+
+def _names(labels: Iterable[Any]) -> list[str]:
+    return [str(label) for label in labels]
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    # Only here, so that a caller with a figure of their own never starts a window system.
+    from matplotlib import pyplot
+
+    return pyplot.subplots(layout="constrained")[1]
