@@ -1,29 +1,37 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint bench docs wheel gpu
 
-demo: .venv/demo.installed
+demo: $(VENV)/demo.installed
 	$(BIN)/python backends/numpy/digits.py
 
-test: .venv/dev.installed
+test: $(VENV)/dev.installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
-lint: .venv/dev.installed
+lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/bench.installed
+bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/docs.installed
+	$(BIN)/python -m pdoc --docformat numpy --no-show-source -o build/docs \
+		xcanon xcanon.laws xcanon.estimators xcanon.plot
+
+wheel:
+	PYTHON=$(PYTHON) .ci/wheel
 
 # Uses the Python environment that already holds CuPy, and installs nothing.
 gpu:
 	$(PYTHON) backends/cupy/check.py $(ARGS)
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/%.installed: pyproject.toml | $(BIN)/python
+$(VENV)/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$*]"
 	touch $@
