@@ -19,8 +19,7 @@ bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(VENV)/docs.installed
-	$(BIN)/python -m pdoc --docformat numpy --no-show-source -o build/docs \
-		xcanon xcanon.laws xcanon.estimators xcanon.plot
+	$(BIN)/python -m pdoc --docformat numpy --no-show-source -o build/docs xcanon xcanon.estimators xcanon.plot
 
 wheel:
 	PYTHON=$(PYTHON) .ci/wheel

@@ -72,6 +72,11 @@ def test_no_manifold_outgrows_its_class_or_fills_the_span():
     assert NearestManifoldClassifier(9).fit(x, Y[:102]).dims_.tolist() == [3, 3, 1]
 
 
+def test_weights_that_sum_to_one_give_the_same_manifolds():
+    weighted = NearestManifoldClassifier().fit(X, Y, np.full(150, 1 / 150))
+    assert_allclose(weighted.cv_scores_, NearestManifoldClassifier().fit(X, Y).cv_scores_)
+
+
 def test_manifolds_on_wide_data():
     rng = np.random.default_rng(0)
     y = np.arange(60) % 2
@@ -161,6 +166,7 @@ def test_partial_fit_is_the_fit_of_all_the_rows_so_far(size):
         assert model.n_samples_seen_ == stop
         assert_allclose(model.transform(x[:9]), whitened(x[:9], x[:stop]), atol=1e-8)
     assert model.fit(x[:20]).partial_fit(x[20:30]).n_samples_seen_ == 30
+    assert model.partial_fit(x[:5], sample_weight=np.zeros(5)).n_samples_seen_ == 30
 
 
 def test_each_column_of_a_table_keeps_its_precision():

@@ -20,7 +20,7 @@ def fitting_rows(estimator: BaseEstimator, X: Any, *, reset: bool = True, least:
     try:
         array = validate_data(estimator, X, reset=reset, ensure_min_samples=least)
     except ValueError:
-        if is_table(X) and reset:  # the core's messages name the column
+        if is_table(X):  # the core's messages name the column
             given = receive(X, "X")
             read_rows(HOST, given, "X", np.float64, given.shape[-1], "raise")
         raise
@@ -32,7 +32,7 @@ def new_rows(estimator: BaseEstimator, X: Any) -> Any:
     return fitting_rows(estimator, X, reset=False, least=1)
 
 
-def frequencies(sample_weight: Any, n: int) -> Array | None:
+def frequencies(sample_weight: Any, n: int, *, first: bool = True) -> Array | None:
     if sample_weight is None:
         return None
     weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
@@ -41,7 +41,7 @@ def frequencies(sample_weight: Any, n: int) -> Array | None:
             f"`sample_weight` must have shape ({n},), one for each row; got {weights.shape}."
         )
     check_non_negative(weights, "`sample_weight`")
-    if not weights.any():
+    if first and not weights.any():
         raise ValueError("Every `sample_weight` is zero. Give some rows a positive weight.")
     return weights
 

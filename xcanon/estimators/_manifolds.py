@@ -78,10 +78,12 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         self.cv = cv
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn the manifolds. `sample_weight` holds frequencies."""
+        """Learn the manifolds. `sample_weight` holds frequencies; small ones are scaled up."""
         self._validate_params()
         x, self.classes_, codes, weights = labelled_rows(self, X, y, sample_weight)
         weights = np.ones(len(codes)) if weights is None else weights
+        # The rule does not depend on their scale, and each fold needs a count above 1.
+        weights = weights / min(weights[weights > 0].mean(), 1.0)
         # A manifold that fills the span of the data would be nearest to every row.
         most = max(int(rank(x, weights=weights)) - 1, 0)
         self.cv_scores_ = None

@@ -106,7 +106,7 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
                 'invariance. Use coordinates="whitened", or no ridge.'
             )
         x = fitting_rows(self, X, reset=reset, least=least)
-        weights = frequencies(sample_weight, len(x))
+        weights = frequencies(sample_weight, len(x), first=reset)
         if reset:
             self._stream = Stream("raise", self.ridge, self.rtol, "X")
         for _ in self._stream.read("X", x, weights):
