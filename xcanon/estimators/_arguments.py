@@ -10,8 +10,8 @@ from sklearn.utils.validation import check_is_fitted, check_non_negative, valida
 
 from .._backend import HOST, Array
 from .._inputs.arrays import receive
+from .._inputs.checks import require
 from .._inputs.labels import read_groups
-from .._inputs.rows import read_rows
 from .._inputs.tables import is_table
 
 
@@ -20,9 +20,16 @@ def fitting_rows(estimator: BaseEstimator, X: Any, *, reset: bool = True, least:
     try:
         array = validate_data(estimator, X, reset=reset, ensure_min_samples=least)
     except ValueError:
-        if is_table(X):  # the core's messages name the column
-            given = receive(X, "X")
-            read_rows(HOST, given, "X", np.float64, given.shape[-1], "raise")
+        if is_table(X):  # unless its names are at fault, say which column is
+            validate_data(estimator, X, reset=reset, skip_check_array=True)
+            require(
+                HOST,
+                ~np.isfinite(receive(X, "X").parts[0]),
+                lambda at: (
+                    f"`X` holds NaN or infinity at row {at[0]}, column {X.columns[at[1]]!r}. "
+                    "Impute it, or drop the row."
+                ),
+            )
         raise
     return X if is_table(X) and hasattr(estimator, "feature_names_in_") else array
 
