@@ -201,7 +201,7 @@ def test_polars_and_nullable_labels_keep_their_kind():
         (NearestManifoldClassifier(-1), X, Y, "n_components"),
         (NearestManifoldClassifier(cv=1), X, Y, "cv"),
         (NearestManifoldClassifier(), X[:9], Y[:9], "only one class"),
-        (PopulationDiscriminant(priors=[1, 1]), X, Y, "`priors` must be 3"),
+        (PopulationDiscriminant(priors=[1, 1]), X, Y, "`priors` must have shape"),
         (OutlierDetector(5), X, Y, "`alpha`"),
         (OutlierDetector(), np.ones((9, 2)), None, "no law"),
     ],

@@ -5,9 +5,9 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 
-from .._backend import Array
+from .._backend import HOST, Array
+from .._classify.by_class import read_priors, receive_by_class
 from .._classify.populations import PopulationClassifier
-from .._inputs.tables import in_class_order
 from ._arguments import labelled_rows, new_rows
 
 
@@ -58,12 +58,10 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
         """Estimate the means and the pooled covariance. `sample_weight` holds frequencies."""
         x, self.classes_, codes, weights = labelled_rows(self, X, y, sample_weight)
         priors = np.bincount(codes, weights) if self.priors is None else self.priors
-        priors, c = np.asarray(in_class_order(priors, self.classes_), float), len(self.classes_)
-        if priors.shape != (c,) or not (priors.min() >= 0 and 0 < priors.sum() < np.inf):
-            raise ValueError(
-                f"`priors` must be {c} frequencies, one for each class: finite, not negative and "
-                f"not all 0. Got {self.priors!r}."
-            )
+        given = receive_by_class(priors, "priors", self.classes_.tolist())
+        if given is None or len(given.shape) > 1:
+            raise ValueError("`priors` must be one vector, with a frequency for each class.")
+        priors = read_priors(HOST, given, np.float64)[0]
         self.priors_ = priors / priors.sum()
         self.classifier_ = PopulationClassifier.from_samples(
             x, codes, weights=weights, ridge=self.ridge, design=self.design, rtol=self.rtol
