@@ -62,7 +62,7 @@ def fit_chunks(
     >>> xc.fit_chunks(np.array([[i, 2 * i], [i + 1, 2 * i + 2]]) for i in range(50))
     Whitener(p=2, count=100.0, rank=1)
     """
-    stream = _Stream(nan_policy, ridge, rtol, "chunks")
+    stream = Stream(nan_policy, ridge, rtol, "chunks")
     backend_of(chunks)  # refuses a lazy array, which reading would load
     named: Iterable[tuple[str, Any, Any]]
     if is_table(chunks) or len(getattr(chunks, "shape", ())) == 2:
@@ -80,7 +80,7 @@ def fit_chunks(
 
 def fit_mapped(x: Any, ridge: Any, weights: Any, rtol: Any, nan_policy: NanPolicy) -> Whitener:
     """`fit` of one data set on disk."""
-    stream = _Stream(nan_policy, ridge, rtol, "x")
+    stream = Stream(nan_policy, ridge, rtol, "x")
     for _ in stream.read("x", x, weights):
         pass
     return stream.finish()
@@ -103,7 +103,7 @@ def _numbered(chunks: Any, weights: Any) -> Iterator[tuple[str, Any, Any]]:
         raise ValueError("`weights` has more entries than `chunks`. Give one array for each chunk.")
 
 
-class _Stream:
+class Stream:
     """What has been read so far."""
 
     def __init__(self, nan_policy: NanPolicy, ridge: Any, rtol: Any, name: str) -> None:

@@ -13,7 +13,7 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 
 from .._backend import Array
-from .._geometry.chunks import _Stream
+from .._geometry.chunks import Stream
 from .._inputs.checks import check_choice
 from ._arguments import fitting_rows, frequencies, new_rows
 
@@ -108,7 +108,7 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         x = fitting_rows(self, X, reset=reset, least=least)
         weights = frequencies(sample_weight, len(x), first=reset)
         if reset:
-            self._stream = _Stream("raise", self.ridge, self.rtol, "X")
+            self._stream = Stream("raise", self.ridge, self.rtol, "X")
         for _ in self._stream.read("X", x, weights):
             pass
         if self._stream.n > 1:
