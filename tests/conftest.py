@@ -1,6 +1,8 @@
 """The `xp` fixture: every array library, in both precisions."""
 
+import itertools
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -54,3 +56,14 @@ def xp(request):
     library = LIBRARIES[name](dtype)
     with library.context():
         yield library
+
+
+_tests_run = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def _bounded_jax_caches():
+    """Each compiled program holds memory maps, of which Linux allows a process 65,530."""
+    yield
+    if next(_tests_run) % 1500 == 0 and "jax" in sys.modules:
+        sys.modules["jax"].clear_caches()

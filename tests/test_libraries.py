@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import xcanon as xc
 from xcanon._backend import backend_of
 from xcanon._backend.cupy_backend import CupyBackend
 
+from . import cupy_standin
 from .cupy_standin import namespace, taken_for_cupy
 from .geometry import close, normal, uncompiled_and
 from .libraries import LIBRARIES
@@ -62,3 +64,20 @@ def test_a_failed_cholesky_is_not_finite_and_spoils_no_other(xp, p):
     upper, inverse = xp(factorise, gram)
     assert np.isfinite(inverse).all(axis=(1, 2)).tolist() == [True, False, False, False, True]
     close(upper[::4], np.linalg.cholesky(gram[::4]).mT, xp.floor)
+
+
+@pytest.mark.only("standin-float64")
+def test_calls_to_cupy_do_not_grow_with_the_batch(xp, monkeypatch):
+    calls, launch = [], cupy_standin._on_device
+    counted = lambda *arguments, **options: calls.append(1) or launch(*arguments, **options)  # noqa: E731
+    monkeypatch.setattr(cupy_standin, "_on_device", counted)
+    block = np.random.default_rng(0).standard_normal((10, 32, 4))
+    block[0, :, 3] = block[0, :, 0]  # every route is taken: singular, tied and ill conditioned
+    block[1, -2] = block[1, -1]
+    block[2, :, 1] = block[2, :, 0] + 1e-4 * block[2, :, 1]
+    counts = []
+    for copies in (10, 10, 1000):  # the first call fills caches
+        calls.clear()
+        xp(xc.canonical_form, np.tile(block, (copies, 1, 1)))
+        counts.append(len(calls))
+    assert 0 < counts[1] == counts[2]
