@@ -179,17 +179,12 @@ namespace.linalg = Namespace(
 
 @contextlib.contextmanager
 def taken_for_cupy():
-    """Have xcanon give these arrays its CuPy back end, without the kernels that need a GPU."""
+    """Have xcanon give these arrays its CuPy back end, with SciPy in place of CuPy's copy of it."""
     from xcanon._backend import Backend
     from xcanon._backend.cupy_backend import CupyBackend
 
-    kernels = {
-        name: lambda *arguments, **options: None
-        for name in dir(CupyBackend)
-        if name.startswith("fused_")
-    }
     with (
         mock.patch.object(compat, "is_cupy_array", lambda value: isinstance(value, Array)),
-        mock.patch.multiple(CupyBackend, special=Backend.special, **kernels),
+        mock.patch.object(CupyBackend, "special", Backend.special),
     ):
         yield

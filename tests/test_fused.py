@@ -8,7 +8,7 @@ from xcanon._backend import HOST, backend_of
 from xcanon._core.distances import summed_differences
 from xcanon._core.tolerances import Tolerance, limits
 
-pytestmark = pytest.mark.only("numpy", "cupy")
+pytestmark = pytest.mark.only("numpy")
 
 SHAPES = [(900, 20, 4), (4001, 17, 1), (203, 50, 7), (70, 100, 16), (37, 61, 32), (19, 1100, 5)]
 SHAPES += [(1, 50, 4), (5, 40, 16)]
@@ -162,7 +162,6 @@ def test_distances_are_exactly_symmetric_and_zero_between_equal_rows(xp, shape):
     assert np.count_nonzero(d == 0) == d.size // shape[-2] + 2 * d[..., 0, 0].size
 
 
-@pytest.mark.only("numpy")
 @pytest.mark.parametrize("shape", [(901, 5), (900, 20, 4), (200_001, 3), (9, 3000, 7)], ids=str)
 def test_without_numba_the_answers_are_the_same(xp, monkeypatch, shape):
     x = np.random.default_rng(8).standard_normal(shape)

@@ -44,7 +44,7 @@ def simulate(xp, windows):
 
 def main(xp, windows):
     x = simulate(xp, windows)
-    xc.canonical_form(x)  # compiles the kernel, the first time
+    xc.canonical_form(x)  # the first call compiles kernels
     start = time.perf_counter()
     w = xc.canonical_form(x)
     # Row i's squared length is its leverage, and the whole sum of squares is the rank (Lemma 3.4).

@@ -1,4 +1,4 @@
-"""CuPy: batched factorisations that report failure, and fused kernels."""
+"""CuPy: batched factorisations that report failure."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import elimination
-from .portable import Backend, Limits
+from .portable import Backend
 from .trees import Array, DType
 
 
@@ -68,19 +68,3 @@ class CupyBackend(Backend):
 
         function = getattr(cupyx.scipy.special, name)
         return function(*(array.astype(np.float64) for array in arrays)).astype(arrays[0].dtype)
-
-    def fused_basis(
-        self, x: Array, limits: Limits, *, orient: bool, gain: float
-    ) -> tuple[Array, Array] | None:
-        from . import cuda
-
-        if x.shape[-1] > cuda.MOST_VARIABLES:
-            return None
-        return cuda.basis(x, limits, orient=orient, gain=gain)
-
-    def fused_distances(
-        self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
-    ) -> Array | None:
-        from . import cuda
-
-        return cuda.distances(a, b, slack_a, slack_b, root=root)

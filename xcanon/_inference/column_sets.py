@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, tree_map
+from .._backend import Array, Backend, tree_map
 from .._core.parts import split
 from .._core.tolerances import usable
 from .._inputs.arrays import Received, stored_rounding, working_type
@@ -24,8 +24,6 @@ class Piece:
 
     data: DataSets
     columns: Array | None = None  # (s, width), on the host; the index p stands for a zero column
-    one_of_many: bool = False
-    """Whether it is small, and of one among many widths, for each of which a GPU would compile."""
 
     def spread(self, array: Array) -> Array:
         """Repeat what belongs to a table for each of its column sets."""
@@ -104,8 +102,6 @@ class ColumnSets:
             own.tolerance = data.tolerance._replace(
                 stored=stored if len(set(stored)) > 1 else stored[:1]
             )
-            many = be is not HOST and len(self.groups) > 3
-            piece.one_of_many = many and math.prod(own.x.shape) < 2**24
             own.weights, own.omitted, own.invalid = tree_map(
                 piece.spread, (data.weights, data.omitted, data.invalid)
             )

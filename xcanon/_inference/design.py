@@ -6,7 +6,6 @@ from typing import Any
 
 from .._backend import Array, Backend, Tree, staged
 from .._core.basis import Orientation, basis
-from .._core.moments import or_ones
 from .._core.tolerances import Tolerance
 from .._inputs.arrays import Received
 from .._inputs.checks import either, tolerance_for
@@ -161,8 +160,7 @@ class _Design:
         options: dict[str, Any] = {"covariates": self.covariates, "tolerance": data.tolerance}
         z, rank, blur = be.map_blocks(
             partial(_responses, be, **options),
-            # Weights, even of 1, keep the core to its portable route.
-            (data.x, known, or_ones(be, weights, data.x) if piece.one_of_many else weights),
+            (data.x, known, weights),
             cost=n * (p + self.nuisance) // 32,
         )
         data.settle(rank, saturation=False)
