@@ -91,6 +91,7 @@ def main():
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
     commit = options.commit or subprocess.getoutput(f"git -C '{ROOT}' describe --always --dirty")
 
+    machine = describe(commit)
     options.report.parent.mkdir(parents=True, exist_ok=True)
     passed = True
     with options.report.open("w", encoding="utf-8") as report:
@@ -99,7 +100,7 @@ def main():
             print(line, flush=True)
             print(line, file=report, flush=True)
 
-        record(describe(commit) + "\n")
+        record(machine + "\n")
         for part, libraries in (("cupy", "cupy"), ("jax", "jax,jit")):
             if part in parts:
                 ok, counts = run_tests(libraries, options.workers)
