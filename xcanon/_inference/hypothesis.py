@@ -148,7 +148,8 @@ def run_test(
 
         resampled: list[Tree] = [(None, None)] * len(pieces)
         if plan is not None:
-            resampled = resample(be, panels, shapes, plan.arrangements, options.progress)
+            with be.blockwise(panels[0].z):
+                resampled = resample(be, panels, shapes, plan.arrangements, options.progress)
         results = [
             tree_map(lambda array, batch=batch: be.xp.reshape(array, batch), (*found, *more))
             for batch, found, more in zip(pieces, fields, resampled, strict=True)
