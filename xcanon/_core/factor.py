@@ -4,7 +4,14 @@ from typing import Any
 
 from .._backend import Array, Backend, RowMap, Tree, staged
 from .careful import careful_frame
-from .frame import Frame, amplification, centred, uncentred_length, with_full_rank_relations
+from .frame import (
+    Frame,
+    amplification,
+    centred,
+    uncentred_length,
+    with_full_rank_relations,
+    with_scale,
+)
 from .moments import gram_of, guess_mean, or_ones, sum_products, total_weight, weigh
 from .tangents import frame_tangent
 from .tolerances import Tolerance, limits, usable
@@ -67,7 +74,7 @@ def _factor(
         frame = with_full_rank_relations(be, frame)
     if settled or be.any(doubtful) is False:
         return frame
-    frame = frame._replace(scale=be.xp.ones_like(frame.mean))
+    frame = with_scale(be, frame)
     if be.is_lazy(doubtful):  # nothing may be in doubt, so look at the data only on repair
         return be.repair(doubtful, frame, _careful_where_finite, (x, weights), (ridge,), **options)
     frame, doubtful = _set_aside_unusable(be, x, frame, doubtful)

@@ -53,6 +53,11 @@ def centred(be: Backend, x: Array, frame: Frame) -> Array:
     return y
 
 
+def with_scale(be: Backend, frame: Frame) -> Frame:
+    """The same frame, with a scale of 1 written out where None stood for it."""
+    return frame._replace(scale=be.xp.ones_like(frame.mean)) if frame.scale is None else frame
+
+
 def uncentred_length(be: Backend, frame: Frame) -> Array:
     """Column lengths before centring, on the scale of y. They set the size of its rounding."""
     location = (frame.shift if frame.scale is None else frame.shift * frame.scale) + frame.mean

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._backend import Array, Backend, staged
 from .basis import place
 from .factor import factor
-from .frame import Frame, apply, blur, reciprocal
+from .frame import Frame, apply, blur, reciprocal, with_scale
 from .tolerances import Tolerance, precision
 from .wide_ridge import WideRidge, fit_wide, is_wide, unit_columns, unwhiten_wide, whiten_wide
 
@@ -23,9 +23,7 @@ def fit_metric(
     if ridge is not None and is_wide(*x.shape[1:]):
         return Metric(*fit_wide(be, x, weights, ridge, tolerance=tolerance))
     frame = factor(be, x, weights, ridge, tolerance=tolerance, by_variable=True)
-    return Metric(
-        frame._replace(scale=be.xp.ones_like(frame.mean)) if frame.scale is None else frame
-    )
+    return Metric(with_scale(be, frame))
 
 
 def coordinates(be: Backend, x: Array, metric: Metric) -> Array:

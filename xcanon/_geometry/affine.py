@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, staged, static
 from .._core.factor import factor
-from .._core.frame import Frame, apply, centred, reciprocal, uncentred_length
+from .._core.frame import Frame, apply, centred, reciprocal, uncentred_length, with_scale
 from .._core.parts import total
 from .._core.regression import as_target, at_most_one, present_rows, regress
 from .._core.spans import complement, independent_columns
@@ -139,7 +139,7 @@ def equivalent(
 
 def _frame(data: DataSets) -> Frame:
     frame = factor(data.be, data.x, data.weights, tolerance=data.tolerance)
-    return frame._replace(scale=data.be.xp.ones_like(frame.mean)) if frame.scale is None else frame
+    return with_scale(data.be, frame)
 
 
 def _mean(be: Backend, frame: Frame, origin: Tree) -> Array:
