@@ -9,6 +9,7 @@ from .harness import ms, run, table_row
 
 VARIABLES = [2, 4, 8, 16, 32, 48, 64, 96, 128, 256, 512]
 NUMBERS = 4_000_000
+LINES = {"float64": "-", "float32": "--"}
 
 
 def shapes(p):
@@ -19,30 +20,32 @@ def shapes(p):
     }
 
 
-def race(shape):
+def race(shape, dtype):
     """QR is left out for one long data set, where it is several times slower than Cholesky.
 
     JAX is left out above p = 8, where its batched Cholesky can deadlock.
     """
     if len(shape) == 2:
-        return core.form(shape, "float64", ["Cholesky"])
-    x = core.normal(shape, "float64")
+        return core.form(shape, dtype, ["Cholesky"])
+    x = core.normal(shape, dtype)
     return core.form_race(x, core.by_hand_peers(x, core.METHODS, jax_too=shape[-1] <= 8))
 
 
 def main():
-    ratios = {kind: [] for kind in shapes(2)}
+    ratios = {(kind, dtype): [] for kind in shapes(2) for dtype in LINES}
     for p in VARIABLES:
-        for kind, shape in shapes(p).items():
-            result = run(race(shape), rounds=3)
-            ratios[kind].append(result.ratio)
-            cells = ms(result.ours), result.fastest, f"{result.ratio:.1f}x"
+        for (kind, dtype), values in ratios.items():
+            shape = shapes(p)[kind]
+            result = run(race(shape, dtype), rounds=3)
+            values.append(result.ratio)
+            cells = dtype, ms(result.ours), result.fastest, f"{result.ratio:.1f}x"
             print(table_row(core.form_name(shape), *cells), flush=True)
 
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log")
-    for kind, values in ratios.items():
-        axes.plot(VARIABLES, values, marker="o", label=kind)
+    for (kind, dtype), values in ratios.items():
+        style = f"C{list(shapes(2)).index(kind)}o{LINES[dtype]}"
+        axes.plot(VARIABLES, values, style, markersize=4, label=f"{kind}, {dtype}")
     axes.axhline(1, color="grey", linewidth=1)
     axes.set_xticks(VARIABLES, map(str, VARIABLES))
     axes.set_yticks([0.5, 1, 2, 4, 8], ["0.5x", "1x", "2x", "4x", "8x"])

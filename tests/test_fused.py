@@ -11,8 +11,8 @@ from xcanon._core.tolerances import Tolerance, limits
 pytestmark = pytest.mark.only("numpy")
 
 SHAPES = [(900, 20, 4), (4001, 17, 1), (203, 50, 7), (70, 100, 16), (37, 61, 32), (19, 1100, 5)]
-SHAPES += [(1, 50, 4), (5, 40, 16)]
-LONG = [(1, 200_001, 3), (2, 9_001, 32), (1, 80_003, 19), (3, 700_001, 1)]
+SHAPES += [(1, 50, 4), (5, 40, 16), (250, 143, 41), (9, 470, 128), (10, 6001, 9)]
+LONG = [(1, 200_001, 3), (2, 9_001, 32), (1, 80_003, 19), (3, 700_001, 1), (1, 8_300, 97)]
 
 
 def kernel(xp, x, orient):
@@ -99,7 +99,9 @@ def test_long_data_sets_match_the_twin(xp, portable, shape, least):
     assert np.all(np.diagonal(last, axis1=1, axis2=2) > 0)
 
 
-@pytest.mark.parametrize("shape", [(900, 20, 4), (19, 1100, 5), (12, 20, 4)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(900, 20, 4), (19, 1100, 5), (12, 20, 4), (90, 143, 41)], ids=str
+)
 def test_hard_data_sets_are_repaired_and_touch_no_other(xp, portable, shape):
     rng = np.random.default_rng(2)
     clean = rng.standard_normal(shape)
@@ -120,6 +122,30 @@ def test_hard_data_sets_are_repaired_and_touch_no_other(xp, portable, shape):
     np.testing.assert_array_equal(w[9:], xp(xc.canonical_form, clean)[9:])
     with pytest.raises(ValueError, match="data set 2 at row 3, column 0"):
         xp(xc.canonical_form, x)
+
+
+@pytest.mark.parametrize("shape", [(8, 8192, 33), (1, 70_000, 33)], ids=str)
+def test_sorted_discrete_data_keep_the_promise(xp, shape):
+    """Equal rows all round the same way, so the error of a sum grows with its length."""
+    rng = np.random.default_rng(9)
+    b, n, p = shape
+    levels = rng.standard_normal((b, 3 * p, p)) + 0.3
+    x = xp.stored(levels[:, np.sort(rng.integers(0, 3 * p, n))])
+    z = xp(xc.whiten, x).astype(float) / (n - 1) ** 0.5
+    expected = leverages(x)
+    assert np.abs(z.mT @ z - np.eye(p)).max() <= xp.floor
+    assert np.abs(np.sum(z * z, -1) - expected).max() <= xp.floor * expected.max()
+
+
+@pytest.mark.parametrize("shape", [(3, 150, 301), (1, 260, 260)], ids=str)
+def test_triangle_matches_numpy(xp, shape):
+    matrix = xp.stored(np.random.default_rng(10).standard_normal(shape))
+    matrix[0, :, 0] = 0
+    matrix[0, :, 1] *= 2.0 ** (-600 if xp.double else -100)
+    found, expected = HOST.triangle(xp.array(matrix)), np.linalg.qr(matrix, mode="r")
+    assert found.dtype == xp.array(matrix).dtype
+    np.testing.assert_allclose(abs(found), abs(expected), rtol=1e3 * xp.eps, atol=xp.floor)
+    np.testing.assert_allclose(abs(found[0, :2, 1]), abs(expected[0, :2, 1]), rtol=8 * xp.eps)
 
 
 def test_binary_data_get_the_same_pivots_as_the_twin(xp, portable):
@@ -152,7 +178,7 @@ def test_distances_match_their_twin(xp, shape, root):
     np.testing.assert_allclose(fused, twin, rtol=8 * xp.eps, atol=0)
 
 
-@pytest.mark.parametrize("shape", [(901, 5), (900, 20, 4)], ids=str)
+@pytest.mark.parametrize("shape", [(901, 5), (900, 20, 4), (90, 143, 41)], ids=str)
 def test_distances_are_exactly_symmetric_and_zero_between_equal_rows(xp, shape):
     x = np.random.default_rng(6).standard_normal(shape)
     x[..., -1, :] = x[..., 2, :]

@@ -57,7 +57,7 @@ class NumpyBackend(Backend):
             return map_and_join(function, blocks, axis)
 
     def blockwise(self, x: Array) -> AbstractContextManager[Any]:
-        in_blocks = x.size > max(32 * x.shape[-1] ** 2, 4 * self.block_size)
+        in_blocks = x.size > max(8 * x.shape[-1] ** 2, 4 * self.block_size)
         return borrowed_threads() if in_blocks else nullcontext()
 
     def _gather(self, array: Array, chosen: Array) -> Array:
@@ -90,6 +90,9 @@ class NumpyBackend(Backend):
         return inverse
 
     def triangle(self, matrix: Array) -> Array:
+        n, p = matrix.shape[-2:]
+        if matrix.ndim == 3 and 64 <= n <= p and (kernels := self._kernels(matrix.size * n // 256)):
+            return kernels.triangle(matrix)
         reduce = partial(np.linalg.qr, mode="r")
         return (
             self.map_blocks(reduce, (matrix,), cost=matrix[:1].size)
@@ -97,10 +100,9 @@ class NumpyBackend(Backend):
             else reduce(matrix)
         )
 
-    def _kernels(self, work: int, p: int = 0) -> Any:
+    def _kernels(self, work: int) -> Any:
         """The Numba kernels, if they are installed and this job is one for them."""
-        # With more variables than this, BLAS's products are the faster.
-        if not self.has_numba or work < _WORTH_A_KERNEL or p > 80:
+        if not self.has_numba or work < _WORTH_A_KERNEL:
             return None
         from . import numba
 
@@ -109,15 +111,17 @@ class NumpyBackend(Backend):
     def _row_kernels(self, x: Array, row_map: RowMap) -> Any:
         *batch, n, p = x.shape
         square = row_map.matrix is None or row_map.matrix.shape[-1] == p
-        # A single pass must be long to repay the threads and the spreading of its matrix.
-        return self._kernels(x.size // 8, p) if len(batch) == 1 and n >= 512 and square else None
+        # A single pass must be long to repay the threads and the spreading of its matrix. With
+        # many variables, BLAS's products are the faster.
+        suits = len(batch) == 1 and n >= 512 and p <= 768 and square
+        return self._kernels(x.size // 8) if suits else None
 
     def fused_basis(
         self, x: Array, limits: Limits, *, orient: bool, gain: float
     ) -> tuple[Array, Array] | None:
         if x.size <= small.MOST_NUMBERS:
             return small.basis(x, limits, orient=orient, gain=gain)
-        kernels = self._kernels(x.size, x.shape[-1])
+        kernels = self._kernels(x.size)
         return kernels and kernels.basis(x, limits, orient=orient, gain=gain)
 
     def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:

@@ -310,7 +310,10 @@ class Backend:
         return None
 
     def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
-        """The column sums ``(b, 1, p)`` and the Gram matrix of the mapped rows."""
+        """The column sums ``(b, 1, p)`` and the Gram matrix of the mapped rows.
+
+        The map has no scale, and any matrix is upper triangular.
+        """
         return None
 
     def fused_apply(self, x: Array, row_map: RowMap) -> Array | None:

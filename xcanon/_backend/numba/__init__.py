@@ -6,15 +6,22 @@ from itertools import pairwise, product
 import numpy as np
 
 from ..portable import Limits, RowMap
-from ..threads import run_tasks
+from ..threads import borrowed_threads, run_tasks
 from ..trees import Array, DType
 from . import basis as kernels
-from . import passes
+from . import passes, wide
+from .dense import triangulate
 from .distances import between
 from .lanes import LINE
 
 _TASK = 2**19
 """Numbers in one thread's task: a few huge pages, so that two threads seldom wait for one."""
+
+_FEW = 28
+"""With more variables than this, lanes do better to run along a row."""
+
+_TILE = 64
+"""Rows of a data set with many variables that are taken at once."""
 
 
 def _vectors(rows: int, columns: int, dtype: DType) -> Array:
@@ -22,6 +29,12 @@ def _vectors(rows: int, columns: int, dtype: DType) -> Array:
     raw = np.zeros((rows * columns + 1) * LINE, np.uint8)
     start = -raw.ctypes.data % LINE
     return raw[start : start - LINE].view(dtype).reshape(rows, columns, -1)
+
+
+def _matrix(rows: int, columns: int, dtype: DType) -> Array:
+    """Zeros, in rows of whole pairs of vectors, and one more so that they spread over the cache."""
+    pairs = math.ceil(columns * np.dtype(dtype).itemsize / (2 * LINE))
+    return _vectors(rows, 2 * pairs + 1, dtype).reshape(rows, -1)
 
 
 def _padded(p: int) -> int:
@@ -32,6 +45,8 @@ def _padded(p: int) -> int:
 def _spans(length: int, cost: int, at_least: int) -> list[slice]:
     """Equal shares of an axis, none shorter than `at_least` unless the axis is."""
     count = max(1, min(max(2, length * cost // _TASK), length // at_least))
+    if count < 16:  # few shares come out even among threads only as a power of 2
+        count = 2 ** (count.bit_length() - 1)
     return [slice(*ends) for ends in pairwise(length * at // count for at in range(count + 1))]
 
 
@@ -45,10 +60,19 @@ def _read_only(array: Array) -> Array:
 def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array, Array] | None:
     """`Backend.fused_basis`."""
     sets, n, p = x.shape
+    with borrowed_threads() as threads:
+        # Fewer data sets are better shared by rows. Longer ones would give a sum too many terms.
+        in_turn = x.size >= _TASK and sets >= min(threads, 8) and n <= 2**13 and 8 <= p <= 768
+        # Side by side, data sets must stay in cache together.
+        numbers, variables = (2**13, _FEW) if in_turn else (2**15, 80)
+        if sets >= LINE // x.itemsize and n * p <= numbers and n <= 2**11 and p <= variables:
+            return _side_by_side(x, limits, orient, float(gain))
+        return _in_turn(x, limits, orient, float(gain)) if in_turn else None
+
+
+def _side_by_side(x: Array, limits: Limits, orient: bool, gain: float) -> tuple[Array, Array]:
+    sets, n, p = x.shape
     lanes, padded = LINE // x.itemsize, _padded(p)
-    # Longer data sets would leave the cache, and give a sum too many terms.
-    if sets < lanes or n * p > 2**15 or n > 2**11:
-        return None
     flat = x.reshape(sets, n * p)
     out, doubtful = np.empty(flat.shape, x.dtype), np.empty(sets, bool)
     spans = _spans(sets, n * p, lanes)
@@ -57,10 +81,33 @@ def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array
         span = spans[index]
         work = [_vectors(rows, padded, x.dtype) for rows in (n, n, p + 1, p, 8, 2)]
         arrays = _read_only(flat[span]), out[span], doubtful[span]
-        kernels.short_sets(*arrays, p, limits, orient, float(gain), *work)
+        kernels.short_sets(*arrays, p, limits, orient, gain, *work)
 
     run_tasks(task, len(spans))
     return out.reshape(x.shape), doubtful
+
+
+def _work_in_turn(p: int, dtype: DType) -> list[Array]:
+    """The work space of `wide`: table, t, columns, y and z."""
+    lanes = LINE // dtype.itemsize
+    size = lanes * math.ceil(p / lanes)
+    shapes = (size, 2 * size), (size, size), (8, size), (_TILE, size), (_TILE, size)
+    return [_matrix(rows, columns, dtype) for rows, columns in shapes]
+
+
+def _in_turn(x: Array, limits: Limits, orient: bool, gain: float) -> tuple[Array, Array]:
+    sets, n, p = x.shape
+    out, doubtful = np.empty(x.shape, x.dtype), np.empty(sets, bool)
+    spans = _spans(sets, n * p, 1)
+
+    def task(index: int) -> None:
+        span = spans[index]
+        arrays = _read_only(x[span]), out[span], doubtful[span]
+        work = *_work_in_turn(p, x.dtype), _matrix(p + 1, p, x.dtype)
+        wide.wide_sets(*arrays, limits, orient, gain, *work)
+
+    run_tasks(task, len(spans))
+    return out, doubtful
 
 
 def _packed(x: Array, row_map: RowMap) -> Array:
@@ -77,24 +124,24 @@ def _packed(x: Array, row_map: RowMap) -> Array:
 def moments(x: Array, row_map: RowMap) -> tuple[Array, Array]:
     """`Backend.fused_moments`."""
     sets, n, p = x.shape
-    maps, mapped, spans = (
-        _packed(x, row_map),
-        row_map.matrix is not None,
-        _spans(n, p, _TASK // 4 // p),
-    )
+    maps, mapped = _packed(x, row_map), row_map.matrix is not None
+    spans = _spans(n, p, max(_TASK // 4 // p, 6 * p, n // 256))  # each has a sum of its own
     shares = list(product(_spans(sets, n * p, 1), enumerate(spans)))
     sums = np.zeros((len(spans), sets, p + 1, p))
-    tile = max(16, 256 // _padded(p))
 
     def task(index: int) -> None:
         own, (at, rows) = shares[index]
-        work = [_vectors(size, _padded(p), x.dtype) for size in (tile, tile, p + 1, p, 8)]
-        data = _read_only(x[own, rows])
-        passes.sum_moments(data, maps[own], mapped, sums[at, own], *work)
+        arrays = _read_only(x[own, rows]), maps[own], mapped, sums[at, own]
+        if p > _FEW:
+            wide.sum_moments(*arrays, *_work_in_turn(p, x.dtype))
+        else:
+            tile = max(16, 256 // _padded(p))
+            work = [_vectors(size, _padded(p), x.dtype) for size in (tile, tile, p + 1, p, 8)]
+            passes.sum_moments(*arrays, *work)
 
     run_tasks(task, len(shares))
     total = sums.sum(axis=0).astype(x.dtype)
-    return total[:, p:], total[:, :p] + np.tril(total[:, :p], -1).mT
+    return total[:, p:], total[:, :p] + np.triu(total[:, :p], 1).mT
 
 
 def apply(x: Array, row_map: RowMap) -> Array:
@@ -126,4 +173,19 @@ def distances(a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool)
         between(*(array[span] for array in arrays), root, out[span], rows.start, rows.stop, panel)
 
     run_tasks(task, len(shares))
+    return out
+
+
+def triangle(stack: Array) -> Array:
+    """`Backend.triangle`, for no more rows than columns. Like NumPy's, it works in float64."""
+    sets, n, p = stack.shape
+    out = np.empty(stack.shape, stack.dtype)
+
+    def task(at: int) -> None:
+        table = _matrix(n, p, np.float64)
+        table[:, :p] = stack[at]
+        triangulate(table, n, p, np.zeros((n + 1, n)))
+        out[at] = np.triu(table[:, :p])
+
+    run_tasks(task, sets)
     return out

@@ -121,16 +121,38 @@ def prefetch(typing: Any, array: Any, i: Any, j: Any) -> Any:
     return types.void(array, types.intp, types.intp), emit
 
 
+def _spread(context: Any, builder: Any, kind: Lanes, value: Any) -> Any:
+    vector = context.get_value_type(kind)
+    first = builder.insert_element(vector(None), value, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, vector.count)(None))
+
+
 @intrinsic
 def splat(typing: Any, like: Any, value: Any) -> Any:
     """`value` in every lane, in the dtype of the array `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = context.get_value_type(signature.return_type)
-        first = builder.insert_element(vector(None), values[1], _INT(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(_INT, vector.count)(None))
+        return _spread(context, builder, signature.return_type, values[1])
 
     return Lanes(like.dtype)(like, like.dtype), emit
+
+
+@intrinsic
+def entry(typing: Any, array: Any, i: Any, j: Any) -> Any:
+    """``array[i, j]`` in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = builder.load(_address(context, builder, array, *values))
+        return _spread(context, builder, signature.return_type, value)
+
+    return Lanes(array.dtype)(array, types.intp, types.intp), emit
+
+
+@intrinsic
+def count(typing: Any, like: Any) -> Any:
+    """The number of lanes for the dtype of the array `like`."""
+    lanes = Lanes(like.dtype).count
+    return types.intp(like), lambda context, *_: context.get_constant(types.intp, lanes)
 
 
 def _call(builder: Any, name: str, kind: Lanes, values: Any) -> Any:

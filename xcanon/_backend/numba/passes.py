@@ -4,25 +4,22 @@
 """
 
 from ..trees import Array
-from .basis import MEAN, SHIFT, SIZE, kernel, moments, multiply, scale
+from .basis import MEAN, SHIFT, kernel, moments, multiply, scale
 from .lanes import add_product, gather, load, prefetch, splat, store, store_first
 
-_FLUSH = 32
+FLUSH = 32
 """Tiles summed in the data's own precision."""
 
 
 @kernel
-def _spread(own: Array, t: Array, columns: Array) -> bool:
-    """Copy one data set's map to every lane, and say whether its matrix is triangular."""
-    p, triangular = own.shape[1], True
+def _spread(own: Array, t: Array, columns: Array) -> None:
+    """Copy one data set's map to every lane."""
+    p = own.shape[1]
     for b in range(p):
         store(columns, SHIFT, b, splat(t, own[0, b]))
-        store(columns, SIZE, b, splat(t, own[1, b]))
         store(columns, MEAN, b, splat(t, own[2, b]))
         for a in range(p):
             store(t, a, b, splat(t, own[3 + a, b]))
-            triangular &= a <= b or own[3 + a, b] == 0
-    return triangular
 
 
 @kernel
@@ -33,8 +30,7 @@ def _read(x: Array, first: int, columns: Array, y: Array) -> None:
         row = min(first + i * lanes, n - lanes)
         for a in range(p):
             prefetch(x, row + count * lanes, a * lanes)
-            value = gather(x, row, a) - load(columns, SHIFT, a)
-            store(y, i, a, value * load(columns, SIZE, a))
+            store(y, i, a, gather(x, row, a) - load(columns, SHIFT, a))
 
 
 @kernel
@@ -49,30 +45,32 @@ def sum_moments(
     t: Array,
     columns: Array,
 ) -> None:
-    """Add `moments` of the rows, shifted or wholly `mapped`, to float64 `sums`.
+    """Add to float64 `sums` the moments of the rows, shifted or wholly `mapped`.
 
+    Its upper triangle takes their products, and its row p their sums.
     Lanes hold consecutive rows, a tile of them at a time. From y on: work space.
     """
     (tile, _, lanes), (_, n, p) = y.shape, x.shape
     for at in range(len(x)):
-        triangular = _spread(maps[at], t, columns)
-        for flush in range(0, n, _FLUSH * tile * lanes):
+        _spread(maps[at], t, columns)
+        for flush in range(0, n, FLUSH * tile * lanes):
             scale(gram, 0.0)
-            for first in range(flush, min(n, flush + _FLUSH * tile * lanes), tile * lanes):
+            for first in range(flush, min(n, flush + FLUSH * tile * lanes), tile * lanes):
                 count = min(tile, (n - first + lanes - 1) // lanes)
                 rows = y[:count]
                 _read(x[at], first, columns, rows)
                 if mapped:
-                    multiply(rows, t, columns, z, p, triangular)
+                    multiply(rows, t, columns, z, p, mapped)
                     rows = z[:count]
                 for lane in range(first + count * lanes - n):  # rows that were read twice
                     for a in range(p):
                         rows[count - 1, a, lane] = 0
                 moments(rows, gram, p)
-            for a in range(p + 1):
-                for b in range(min(a + 1, p)):
-                    for lane in range(lanes):
-                        sums[at, a, b] += gram[a, b, lane]
+            for b in range(p):
+                for lane in range(lanes):
+                    sums[at, p, b] += gram[p, b, lane]
+                    for a in range(b, p):
+                        sums[at, b, a] += gram[a, b, lane]
 
 
 @kernel
