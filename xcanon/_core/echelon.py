@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend
+from .tolerances import CLEAR
 
 
 class Echelon(NamedTuple):
@@ -23,13 +24,11 @@ class _Walk(NamedTuple):
     position: Array  # (b,), of the next vector to look at
 
 
-def take_rows(be: Backend, rows: Array, indices: Array) -> Array:
-    """Rows ``(b, k)`` of each ``(b, n, p)`` matrix."""
-    return be.xp.take_along_axis(rows, indices[:, :, None], axis=1)
+def untied(be: Backend, vectors: Array, noise: Array, rank: Array) -> tuple[Array, Array, Array]:
+    """The rotation and inverse of `Echelon`, if the first `rank` of m vectors are its pivots.
 
-
-def untied(be: Backend, vectors: Array, rank: Array) -> tuple[Array, Array]:
-    """The rotation and inverse of `Echelon`, if the first `rank` of m vectors are its pivots."""
+    Also flags ``(b, m)`` for those whose residual is clear of its noise, counted as in `walk`.
+    """
     xp, m = be.xp, vectors.shape[-1]
     identity = xp.broadcast_to(be.eye(m, vectors.dtype), vectors.shape)
     reduced = be.triangle(xp.concat([vectors.mT, identity], axis=-1))  # [R, Q.mT]
@@ -37,7 +36,22 @@ def untied(be: Backend, vectors: Array, rank: Array) -> tuple[Array, Array]:
     signs = xp.sign(be.diagonal(reduced[:, :, :m]))[:, :, None]
     reduced = reduced * xp.where(used, signs, 0.0)
     inverse = be.invert_upper(xp.where(used.mT, reduced[:, :, :m], identity))
-    return reduced[:, :, m:].mT, xp.where(used, inverse.mT, 0.0)
+    inverse = xp.where(used, inverse.mT, 0.0)
+    # Row j of the inverse holds pivot j's coefficients over its residual.
+    return reduced[:, :, m:].mT, inverse, be.squares(inverse * noise[:, None, :]) < 1
+
+
+def _head_start(be: Backend, vectors: Array, noise: Array, rank: Array) -> _Walk:
+    """Take at once the first vectors, as far as each is surely a pivot."""
+    xp, m = be.xp, vectors.shape[-1]
+    vectors, noise, slots = vectors[:, :m, :], noise[:, :m], be.arange(m)
+    rotation, inverse, clear = untied(be, vectors, noise * CLEAR, rank)
+    found = xp.min(xp.where(clear & (slots < rank[:, None]), m, slots), axis=1)
+    taken = slots < found[:, None]
+    rotation = xp.where(taken[:, None, :], rotation, 0.0)
+    inverse = xp.where(taken[:, :, None], inverse, 0.0)
+    echelon = Echelon(rotation, inverse, xp.where(taken, slots, 0))
+    return _Walk(echelon, xp.where(taken, noise, 0.0), found, found)
 
 
 def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> Echelon:
@@ -92,6 +106,11 @@ def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> 
             xp.where(accepted, place[:, 0] + 1, state.position + size),
         )
 
-    zeros, none = be.full((b, m, m), 0.0, vectors.dtype), be.full((b,), 0, window.dtype)
-    start = Echelon(zeros, zeros, be.full((b, m), 0, window.dtype))
-    return be.loop_while(unfinished, step, _Walk(start, zeros[:, 0, :], none, none)).echelon
+    # A tie by chance comes late. In a compiled loop the steps up to it cost little.
+    if 8 < m <= n and not be.is_lazy(vectors):
+        start = _head_start(be, vectors, noise, rank)
+    else:
+        zeros, none = be.full((b, m, m), 0.0, vectors.dtype), be.full((b,), 0, window.dtype)
+        empty = Echelon(zeros, zeros, be.full((b, m), 0, window.dtype))
+        start = _Walk(empty, zeros[:, 0, :], none, none)
+    return be.loop_while(unfinished, step, start).echelon

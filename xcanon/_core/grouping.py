@@ -6,7 +6,6 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree
-from .echelon import take_rows
 from .frame import reciprocal
 from .moments import or_ones, sum_products
 
@@ -31,7 +30,7 @@ def _sums_by_sorting(be: Backend, rows: Array, codes: Array, c: int) -> Array:
     xp = be.xp
     sets, n = codes.shape
     order = xp.argsort(codes, axis=1, stable=True)
-    codes, sums = xp.take_along_axis(codes, order, axis=1), take_rows(be, rows, order)
+    codes, sums = xp.take_along_axis(codes, order, axis=1), be.take_rows(rows, order)
     for gap in (2**step for step in range((n - 1).bit_length())):
         together = codes[:, gap:] == codes[:, : n - gap]
         if be.any(together) is False:
@@ -44,7 +43,7 @@ def _sums_by_sorting(be: Backend, rows: Array, codes: Array, c: int) -> Array:
     last = xp.reshape(ends, (sets, c)) - 1 - n * start
     last = xp.where(last < 0, 0, last)
     found = xp.take_along_axis(codes, last, axis=1) == be.arange(c)
-    return xp.where(found[:, :, None], take_rows(be, sums, last), 0.0)
+    return xp.where(found[:, :, None], be.take_rows(sums, last), 0.0)
 
 
 def of_own_group(be: Backend, values: Array, codes: Array) -> Array:
@@ -53,7 +52,7 @@ def of_own_group(be: Backend, values: Array, codes: Array) -> Array:
         return values
     if codes.shape[0] == 1:
         return be.xp.take(values, codes[0, :], axis=1)
-    return take_rows(be, values, codes)
+    return be.take_rows(values, codes)
 
 
 class Centred(NamedTuple):

@@ -9,7 +9,7 @@ SHORT = 1024
 """Data sets of up to this many rows are never split."""
 
 _SAMPLE = 32
-"""Rows averaged for a first guess at the mean."""
+"""The fewest rows averaged for a first guess at the mean. Its error counts once per variable."""
 
 
 def _run_length(p: int) -> int:
@@ -97,7 +97,7 @@ def guess_mean(be: Backend, x: Array, weights: Array | None, count: Array) -> Ar
     if weights is not None:
         return mean_of(be, lambda x: x, x, weights, count)
     # An odd stride does not keep meeting the same phase of data that alternate.
-    sample = x[:, :: (x.shape[1] // _SAMPLE) | 1, :]
+    sample = x[:, :: (x.shape[1] // max(_SAMPLE, x.shape[2])) | 1, :]
     return be.full((1, sample.shape[1]), 1 / sample.shape[1], x.dtype) @ sample
 
 

@@ -5,7 +5,7 @@ from .echelon import Echelon, untied, walk
 from .frame import Frame, amplification, apply, centred, uncentred_length
 from .moments import tree_sum, weigh
 from .tangents import echelon_tangent
-from .tolerances import Tolerance, limits
+from .tolerances import CLEAR, Tolerance, limits
 
 
 def orientation(
@@ -42,12 +42,12 @@ def _already_found(be: Backend, rows: Array, rotation: Array, inverse: Array) ->
     return rotation, inverse
 
 
-def _squared_noise(be: Backend, z: Array, frame: Frame, bound: Limits) -> Array:
-    """The squared rounding of each row of the basis: that of a typical row, or more if far out."""
+def _noise(be: Backend, z: Array, frame: Frame, bound: Limits) -> Array:
+    """The rounding of each row of the basis: that of a typical row, or more if far out."""
     xp = be.xp
     typical = amplification(be, uncentred_length(be, frame), frame.transform) / frame.count[:, 0, 0]
     growth = amplification(be, frame.length, frame.transform) / z.shape[-1]
-    return bound.tie**2 * xp.maximum(typical[:, None], growth[:, None] * be.squares(z))
+    return bound.tie * xp.sqrt(xp.maximum(typical[:, None], growth[:, None] * be.squares(z)))
 
 
 @staged
@@ -66,13 +66,9 @@ def _from_last_rows(
         pivots = n - 1 - xp.argsort(absent, axis=1, stable=True)[:, :m]
         rows = be.take_rows(x, pivots)
     z = centred(be, rows, frame) @ frame.transform
-    rotation, inverse = untied(be, z, frame.rank)
-    # Row j of the inverse holds pivot j's coefficients over its residual, so these are the
-    # squared ratios of noise to residual.
-    bound = limits(be, x, tolerance)
-    ratios = xp.vecdot(inverse, inverse * _squared_noise(be, z, frame, bound)[:, None, :])
-    clear = xp.all(ratios * bound.clear < 1, axis=-1)
-    return Echelon(rotation, inverse, pivots), ~clear & (frame.rank >= 0)
+    noise = _noise(be, z, frame, limits(be, x, tolerance))
+    rotation, inverse, clear = untied(be, z, noise * CLEAR, frame.rank)
+    return Echelon(rotation, inverse, pivots), ~xp.all(clear, axis=-1) & (frame.rank >= 0)
 
 
 def _from_all_rows(
@@ -89,7 +85,7 @@ def _walk_back(be: Backend, z: Array, frame: Frame, tolerance: Tolerance) -> Ech
     """The echelon rotation of rows of the frame's basis, last first, skipping ties."""
     xp, bound = be.xp, limits(be, z, tolerance)
     z = xp.flip(z, axis=1)
-    noise = xp.sqrt(_squared_noise(be, z, frame, bound))
+    noise = _noise(be, z, frame, bound)
     # Each direction has a sum of squares of 1, so rows under the cap cannot hide one.
     found = walk(be, z, noise, bound.tie_cap / xp.sqrt(frame.count[:, 0, 0]), frame.rank)
     return found._replace(pivots=z.shape[1] - 1 - found.pivots)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend
 from .covariance import cholesky
-from .echelon import take_rows, walk
+from .echelon import walk
 from .moments import gram_of, triangle_of
 
 
@@ -44,7 +44,7 @@ def complement(be: Backend, basis: Array, dimension: Array) -> Array:
     clear = be.full(projector.shape[:2], 0.45 / p**0.5, basis.dtype)
     pivots = walk(be, be.constant(projector), clear, clear[:, 0], dimension).pivots
     live = be.arange(p) < dimension[:, None, None]
-    return independent_columns(be, take_rows(be, projector, pivots).mT, live).basis
+    return independent_columns(be, be.take_rows(projector, pivots).mT, live).basis
 
 
 def spanning_columns(be: Backend, gram: Array, rank: int) -> Array:
@@ -60,7 +60,7 @@ def spanning_columns(be: Backend, gram: Array, rank: int) -> Array:
         left = diagonal - be.squares(lower)
         at = xp.argmax(left, axis=1, keepdims=True)
         pivot = xp.take_along_axis(left, at, axis=1)[:, :, None]
-        column = take_rows(be, gram, at).mT - lower @ take_rows(be, lower, at).mT
+        column = be.take_rows(gram, at).mT - lower @ be.take_rows(lower, at).mT
         return xp.where((slots == j) & (pivot > 0), column / xp.sqrt(pivot), lower)
 
     return be.loop(rank, step, be.full((b, n, rank), 0.0, gram.dtype))

@@ -8,6 +8,9 @@ from .._backend import Array, Backend, DType, Limits
 ROUNDING = 8
 """A direction within this many eps of the uncentred column lengths is rounding."""
 
+CLEAR = 32.0
+"""A residual this many times its noise is surely no tie, even about a mean that is a little off."""
+
 
 class Tolerance(NamedTuple):
     """What a call says about rank."""
@@ -60,6 +63,5 @@ def limits(be: Backend, x: Array, tolerance: Tolerance) -> Limits:
         # large, so only float64 can afford to allow for rounding in earlier steps.
         tie=(16 if double else 3) * eps,
         tie_cap=0.25,
-        # The margin is for the error of the mean, which the walk removes before it decides.
-        clear=1e3,
+        clear=CLEAR**2,
     )

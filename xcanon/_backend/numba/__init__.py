@@ -59,13 +59,13 @@ def _read_only(array: Array) -> Array:
 
 def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array, Array] | None:
     """`Backend.fused_basis`."""
-    sets, n, p = x.shape
+    (sets, n, p), lanes = x.shape, LINE // x.itemsize
     with borrowed_threads() as threads:
         # Fewer data sets are better shared by rows. Longer ones would give a sum too many terms.
-        in_turn = x.size >= _TASK and sets >= min(threads, 8) and n <= 2**13 and 8 <= p <= 768
+        in_turn = x.size >= _TASK and sets >= min(threads, 8) and n <= 2**13 and lanes <= p <= 768
         # Side by side, data sets must stay in cache together.
         numbers, variables = (2**13, _FEW) if in_turn else (2**15, 80)
-        if sets >= LINE // x.itemsize and n * p <= numbers and n <= 2**11 and p <= variables:
+        if sets >= lanes and n * p <= numbers and n <= 2**11 and p <= variables:
             return _side_by_side(x, limits, orient, float(gain))
         return _in_turn(x, limits, orient, float(gain)) if in_turn else None
 

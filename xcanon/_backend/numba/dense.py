@@ -5,6 +5,7 @@ here is padded with zeros to whole vectors.
 """
 
 import math
+from typing import Any
 
 from ..trees import Array
 from .basis import kernel
@@ -12,22 +13,16 @@ from .lanes import add_product, count, entry, load, splat, store
 
 
 @kernel
-def add_block(
-    a: Array, b: Array, out: Array, i: int, j: int, first: int, stop: int, sign: float
-) -> None:
-    """Add ``sign * a[:, first:stop] @ b[first:stop]`` to four rows of the vector at (i, j)."""
-    s0 = s1 = s2 = s3 = splat(out, 0)
+def block(a: Array, b: Array, i: int, j: int, first: int, stop: int) -> tuple[Any, ...]:
+    """Four rows of the vector at (i, j) in ``a[:, first:stop] @ b[first:stop]``."""
+    s0 = s1 = s2 = s3 = splat(b, 0)
     for k in range(first, stop):
         row = load(b, k, j)
         s0 = add_product(entry(a, i, k), row, s0)
         s1 = add_product(entry(a, i + 1, k), row, s1)
         s2 = add_product(entry(a, i + 2, k), row, s2)
         s3 = add_product(entry(a, i + 3, k), row, s3)
-    factor = splat(out, sign)
-    store(out, i, j, add_product(factor, s0, load(out, i, j)))
-    store(out, i + 1, j, add_product(factor, s1, load(out, i + 1, j)))
-    store(out, i + 2, j, add_product(factor, s2, load(out, i + 2, j)))
-    store(out, i + 3, j, add_product(factor, s3, load(out, i + 3, j)))
+    return s0, s1, s2, s3
 
 
 @kernel
@@ -40,7 +35,8 @@ def substitute(table: Array, p: int, factorise: bool) -> None:
     for top in range(0, p, 4):
         columns = range(top - top % lanes if factorise else half, half + top + 4, lanes)
         for j in columns:
-            add_block(across, table, table, top, j, max(j - half, 0), top, -1.0)
+            for k, total in enumerate(block(across, table, top, j, max(j - half, 0), top)):
+                store(table, top + k, j, load(table, top + k, j) - total)
         for i in range(top, min(top + 4, p)):
             pivot = table[i, i]
             if factorise:

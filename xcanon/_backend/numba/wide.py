@@ -2,7 +2,7 @@
 
 The twin of `_core.factor` and `_core.orientation`, like `basis.py`. Here a p x p matrix for each
 lane would leave the cache, so data sets are taken one at a time, and their rows a tile at a time.
-`table` is ``[square, T.T]``, where T maps centred rows to the basis.
+Rows are at least a vector long. `table` is ``[square, T.T]``; T maps centred rows to the basis.
 """
 
 import math
@@ -11,9 +11,9 @@ import numpy as np
 
 from ..portable import Limits
 from ..trees import Array
-from .basis import BIAS, MEAN, RAW, SAMPLE, SHIFT, SIZE, SQUARES, SUM, WHOLE, kernel
-from .dense import add_block, substitute, triangulate
-from .lanes import count, load, store
+from .basis import BIAS, MEAN, RAW, SHIFT, SIZE, SQUARES, SUM, WHOLE, kernel
+from .dense import block, substitute, triangulate
+from .lanes import count, load, prefetch, splat, store
 from .passes import FLUSH
 
 YES, NO = np.True_, np.False_
@@ -22,22 +22,23 @@ YES, NO = np.True_, np.False_
 
 @kernel
 def _read(rows: Array, columns: Array, y: Array) -> None:
-    """Fill y with the centred rows, and zeros after them."""
-    shift, mean = columns[SHIFT], columns[MEAN]
-    for i in range(len(rows)):
-        for a in range(rows.shape[1]):
-            y[i, a] = (rows[i, a] - shift[a]) - mean[a]
-    y[len(rows) :] = 0
+    """Fill y with the centred rows. The last vector of a row overlaps the one before."""
+    (n, p), lanes = rows.shape, count(y)
+    for i in range(n):
+        for a in range(0, p, lanes):
+            a = min(a, p - lanes)
+            prefetch(rows, i + len(y), a)
+            store(y, i, a, load(rows, i, a) - load(columns, SHIFT, a) - load(columns, MEAN, a))
 
 
 @kernel
 def _map(y: Array, n: int, t: Array, z: Array, triangular: bool) -> None:
     """``z = y @ t`` for n rows."""
     size, lanes = len(t), count(t)
-    z[:] = 0
     for j in range(0, size, lanes):
         for i in range(0, n, 4):
-            add_block(y, t, z, i, j, 0, j + lanes if triangular else size, 1.0)
+            for k, total in enumerate(block(y, t, i, j, 0, j + lanes if triangular else size)):
+                store(z, i + k, j, total)
 
 
 @kernel
@@ -61,7 +62,8 @@ def _moments(
                 total += load(rows, i, j)
             store(columns, SUM, j, load(columns, SUM, j) + total)
             for i in range(0, j + lanes, 4):
-                add_block(across, rows, table, i, j, 0, n, 1.0)
+                for k, total in enumerate(block(across, rows, i, j, 0, n)):
+                    store(table, i + k, j, load(table, i + k, j) + total)
 
 
 @kernel
@@ -123,9 +125,14 @@ def _factor(
     """Find t by one Cholesky pass or two, and say whether it is sound."""
     n, p = x.shape
     columns[:] = 0
-    for i in range(SAMPLE):
+    # A poor shift would pass for a poor condition, once for each variable.
+    sample = min(n, 2 * p)
+    for i in range(sample):
+        row, shift = x[n * i // sample], columns[SHIFT]
         for a in range(p):
-            columns[SHIFT, a] += x[n * i // SAMPLE, a] / SAMPLE
+            shift[a] += row[a]
+    for a in range(p):
+        columns[SHIFT, a] /= sample
     _moments(x, NO, table, t, columns, y, z)
     for a in range(p):
         mean, raw = columns[SUM, a] / n, table[a, a]
@@ -214,8 +221,9 @@ def wide_sets(
     mirrors: Array,
 ) -> None:
     """All steps for each ``(n, p)`` data set of `x`. From `table` on: work space."""
-    _, n, p = x.shape
+    (_, n, p), lanes = x.shape, count(x)
     for at in range(len(x)):
+        result = out[at]
         sound = _factor(x[at], limits, table, t, columns, y, z)
         if sound and oriented:
             sound = _orient(x[at], limits, table, t, columns, y, z, mirrors)
@@ -227,6 +235,6 @@ def wide_sets(
             _read(x[at, first : first + rows], columns, y)
             _map(y, rows, t, z, not oriented)
             for i in range(rows):
-                result = out[at, first + i]
-                for a in range(p):
-                    result[a] = z[i, a] * gain
+                for a in range(0, p, lanes):
+                    a = min(a, p - lanes)
+                    store(result, first + i, a, load(z, i, a) * splat(z, gain))
