@@ -42,10 +42,55 @@ def test_agreement_with_r(xp, name):
 
 
 def test_logarithms_go_on_where_pvalues_underflow():
-    result, expected = xc.mardia(load("digits")[0]), R["digits"]["mardia"]
-    deviate = (expected["b2p"] - 61 * 63) / np.sqrt(8 * 61 * 63 / 1797)
-    assert result.kurtosis_log_pvalue == pytest.approx(np.log(2) + stats.norm.logsf(deviate))
+    heavy = xc.mardia(normal(2000, 3) ** 3)
+    deviate = (heavy.kurtosis - 3 * 5) / np.sqrt(8 * 3 * 5 / 2000)
+    assert heavy.kurtosis_log_pvalue == pytest.approx(np.log(2) + stats.norm.logsf(deviate))
+    result = xc.mardia(load("digits")[0])
     assert -1.2e6 < result.skewness_log_pvalue < -1e6  # near -n * b1 / 12
+    assert -np.inf < result.kurtosis_log_pvalue < -1000
+    two_points = np.arange(900.0)[:, None] % 2
+    assert -np.inf < xc.mardia(two_points).kurtosis_log_pvalue < -100
+
+
+def test_the_sizes_of_longley_and_of_one_species_of_iris_keep_the_law_of_r():
+    for n, p in [(16, 6), (50, 4)]:
+        result = xc.mardia(normal(n, p))
+        deviate = (result.kurtosis - p * (p + 2)) / np.sqrt(8 * p * (p + 2) / n)
+        assert result.kurtosis_pvalue == pytest.approx(2 * stats.norm.sf(abs(deviate)), rel=1e-10)
+
+
+def test_the_kurtosis_of_one_variable_is_tested_as_scipy_does():
+    x = normal(50, 40, 1)
+    expected = stats.kurtosistest(x[:, :, 0], axis=1).pvalue  # the same curve, approximated
+    np.testing.assert_allclose(xc.mardia(x).kurtosis_pvalue, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(4000, 20, 3), (4000, 20, 17), (1000, 60, 20)])
+def test_default_kurtosis_holds_its_level(shape):
+    pvalues = xc.mardia(normal(*shape)).kurtosis_pvalue
+    for level in (0.05, 0.01, 0.001):
+        assert_level(pvalues, level)
+
+
+def test_default_henze_zirkler_holds_its_level_near_saturation():
+    pvalues = xc.henze_zirkler(normal(2000, 12, 10)).pvalue
+    for level in (0.5, 0.05, 0.01):
+        assert_level(pvalues, level)
+
+
+def default_pvalues(x, weights=None):
+    options = {"weights": weights, "nan_policy": "omit"}
+    return xc.mardia(x, **options).kurtosis_pvalue, xc.henze_zirkler(x, **options).pvalue
+
+
+@pytest.mark.only("numpy-float32", "jit-float64")
+def test_each_data_set_gets_the_law_for_its_own_count_and_rank(xp):
+    x, weights = xp.stored(normal(3, 12, 10)), np.ones((3, 12))
+    x[1, 0], x[1, :, 3:] = np.nan, 0
+    weights[2], x[2, :, 2:] = 10, 0
+    alone = [x[0], x[1, 1:, :3], np.repeat(x[2, :, :2], 10, axis=0)]
+    found = np.transpose(xp(default_pvalues, x, weights))
+    close(xp, found, [default_pvalues(one) for one in alone], single=2e-3)
 
 
 def both_tests(x, n_resamples):
@@ -86,6 +131,8 @@ def test_simulated_pvalues_hold_their_level_in_small_samples():
 def test_many_dimensions_in_single_precision(xp):
     x = xp.stored(normal(20, 100, 40))
     close(xp, run(xp, xc.henze_zirkler, x).pvalue, xc.henze_zirkler(x).pvalue, single=1e-3)
+    x = xp.stored(normal(400, 396))  # the kurtosis is 156,822, give or take 0.4
+    close(xp, run(xp, xc.mardia, x).kurtosis_pvalue, xc.mardia(x).kurtosis_pvalue, single=1e-3)
 
 
 @both
@@ -102,7 +149,7 @@ def test_what_cannot_be_tested(function):
 
 @pytest.mark.parametrize(
     ("function", "shape"),
-    [(xc.henze_zirkler, (20_000, 3)), (xc.mardia, (20_000, 3)), (xc.mardia, (4_000, 70))],
+    [(xc.henze_zirkler, (8_000, 3)), (xc.mardia, (20_000, 3)), (xc.mardia, (4_000, 70))],
 )
 def test_memory_is_linear_in_the_rows(function, shape):
     x = normal(*shape)

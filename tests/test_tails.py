@@ -41,6 +41,12 @@ def test_chi_squared_and_normal(x, df):
     assert tails.normal_log_tail(HOST, np.sqrt(df)) == pytest.approx(expected, rel=1e-11)
 
 
+@pytest.mark.parametrize(("x", "df"), [(5, 7), (1e-200, 7), (100, 1500), (8e4, 1e5)])
+def test_chi_squared_from_below(x, df):
+    expected = float(mpmath.log(mpmath.gammainc(df / 2, 0, x / 2, regularized=True)))
+    assert tails.chi2_log_cdf(HOST, np.array(float(x)), df) == pytest.approx(expected, rel=1e-11)
+
+
 def all_tails(x, df):
     be = backend_of(x)
     return tails.chi2_tail(be, x, df), tails.f_tail(be, x, df, 2), tails.beta_tail(be, x, 1, df)

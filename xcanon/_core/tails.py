@@ -1,4 +1,4 @@
-"""Upper tail probabilities, and logarithms that stay accurate where the tails underflow.
+"""Tail probabilities, and logarithms that stay accurate where the tails underflow.
 
 Each function takes a floating array and parameters that broadcast against it (numbers or arrays),
 computes in float64 on the host, and returns the library, device and dtype of that array. The
@@ -46,6 +46,11 @@ def chi2_log_tail(be: Backend, x: Array, df: Array) -> Array:
 def chi2_tail(be: Backend, x: Array, df: Array) -> Array:
     """``P(χ² > x)`` on `df` degrees of freedom."""
     return _apply(be, lambda *values: np.exp(_log_chi2(*values)), x, df)
+
+
+def chi2_log_cdf(be: Backend, x: Array, df: Array) -> Array:
+    """``log P(χ² < x)`` on `df` degrees of freedom."""
+    return _apply(be, _log_chi2_below, x, df)
 
 
 def normal_log_tail(be: Backend, z: Array) -> Array:
@@ -120,6 +125,20 @@ def _log_chi2(x: Array, df: Array) -> Array:
     x, a = x[deep], a[deep]
     # Legendre's fraction for the incomplete gamma function.
     fraction = _continued_fraction(x + 1 - a, lambda j: (j * (a - j), x + 2 * j + 1 - a))
+    result[deep] = a * np.log(x) - x - special.gammaln(a) - np.log(fraction)
+    return result
+
+
+def _log_chi2_below(x: Array, df: Array) -> Array:
+    from scipy import special
+
+    x, a = np.maximum(x, 0) / 2, np.where(df > 0, df / 2, np.nan)
+    result = np.log(special.gammainc(a, x))
+
+    deep = (result < np.log(_DEEP)) & (x > 0)
+    x, a = x[deep], a[deep]
+    # DLMF 8.9.1
+    fraction = _continued_fraction(a, lambda j: (x * (-a - j // 2 if j % 2 else j // 2), a + j))
     result[deep] = a * np.log(x) - x - special.gammaln(a) - np.log(fraction)
     return result
 

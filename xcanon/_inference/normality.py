@@ -1,7 +1,7 @@
 """Affine invariant tests of multivariate normality."""
 
-import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from .._backend import HOST, Array, Backend, Record, Tree, staged
 from .._core.basis import basis
 from .._core.moments import or_ones
-from .._core.tails import chi2_log_tail, normal_log_tail
+from .._core.tails import chi2_log_tail
 from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, in_data_set, read_rng, require, tolerance_for
 from .._inputs.data import DataSets, read_data
@@ -18,7 +18,11 @@ from .._inputs.rows import mark
 from .._inputs.to_table import Library, fields_of, to_table
 from .angles import products
 from .arguments import check_resampling, cleared, warn_saturated
+from .normality_laws import kurtosis_log_pvalue, log_normal_fails, log_normal_log_pvalue, smoothing
 from .pair_sums import pair_sum
+
+_SAMPLES = 9999
+"""Normal samples that stand for the Henze-Zirkler law where the log-normal one fails."""
 
 
 class Mardia(Record):
@@ -90,10 +94,12 @@ def mardia(
     ----------
     x : array, shape (..., n, p)
     n_resamples : int
-        With 0, p-values come from the laws for large n: χ² for ``n * skewness / 6``, and normal
-        for the kurtosis, which rejects far too often unless n is well above p². Otherwise they
-        come from this many normal samples of the same size and rank, which is exact for any n.
-        Data sets that agree in both share one simulation.
+        With 0, p-values come from approximate laws. ``n * skewness / 6`` is taken as χ², as in
+        R, which rejects too seldom unless n is far above the rank. The kurtosis is taken as normal,
+        as in R, at those sizes and ranks where a test at 5% then has a predicted level of 2.5%
+        to 9%. Elsewhere its law is a curve with its exact mean, variance and skewness.
+        Otherwise p-values come from this many normal samples of the same size and rank, which
+        is exact for any n. Data sets that agree in both share one simulation.
     rng, progress
         As for `manova`.
     weights, rtol, nan_policy
@@ -129,7 +135,8 @@ def mardia(
             log_p = _simulated(data, sample, found, _moments, sides, n_resamples, rng, progress)
         else:
             log_p = _moment_tails(be, found, sample.rows, sample.rank)
-        fields = [array[:, at] for array in (found, xp.exp(log_p), log_p) for at in (0, 1)]
+        fields = [found[:, 0], found[:, 1] + sample.rank**2]
+        fields += [array[:, at] for array in (xp.exp(log_p), log_p) for at in (0, 1)]
         return Mardia(*_marked(data, sample, fields))
 
 
@@ -147,8 +154,12 @@ def henze_zirkler(
 
     The statistic is a distance between the characteristic functions of the whitened data and of
     the normal law, with the usual smoothing ``β = ((2 * rank + 1) * n / 4) ** (1 / (rank + 4)) /
-    √2``. It takes time quadratic in n, and memory linear in n. Without `n_resamples` the p-value
-    comes from a log-normal approximation. Arguments and warnings are as for `mardia`.
+    √2``. It takes time quadratic in n, and memory linear in n. Arguments and warnings are as
+    for `mardia`.
+
+    Without `n_resamples` the p-value comes from the usual log-normal approximation. That fails
+    for ``n < 50`` with ``rank >= 6 + n / 4``, where the law is that of a fixed set of 9,999 normal
+    samples, and no p-value is under 1e-4.
 
     Returns
     -------
@@ -170,7 +181,7 @@ def henze_zirkler(
             log_p = _simulated(data, sample, excess, _excess, (False,), n_resamples, rng, progress)
         else:
             sizes = (sample.rows[:, None], sample.rank[:, None])
-            log_p = normal_log_tail(be, be.call_on_host(_log_normal_deviate, excess, *sizes))
+            log_p = be.call_on_host(_excess_tail, excess, *sizes)
         fields = [1 + excess[:, 0], be.xp.exp(log_p[:, 0]), log_p[:, 0]]
         return HenzeZirkler(*_marked(data, sample, fields))
 
@@ -205,11 +216,14 @@ def _marked(data: DataSets, sample: _Sample, fields: list[Array]) -> list[Array]
 
 @staged
 def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: Array) -> Array:
-    """Skewness and kurtosis, ``(b, 2)``."""
+    """The skewness, and the kurtosis less the squared rank, ``(b, 2)``.
+
+    That surplus is the spread of the leverages. Near saturation the whole would round it away.
+    """
     xp = be.xp
     _, n, k = z.shape
 
-    def moments(z: Array, weights: Array | None) -> Array:
+    def moments(z: Array, weights: Array | None, mean_leverage: Array) -> Array:
         w, leverage = or_ones(be, weights, z), be.squares(z)[:, :, None]
 
         def third_moments(axis: Array) -> Array:
@@ -221,23 +235,17 @@ def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: A
         else:
             cubes = pair_sum(be, lambda entry: entry * entry * entry, z, z, w)
             cubes = cubes + products(be, w * leverage, leverage * leverage, weights)[:, 0, 0]
-        return xp.stack([cubes, products(be, leverage, leverage, weights)[:, 0, 0]], axis=-1)
+        spread = leverage - mean_leverage[:, None, None]
+        return xp.stack([cubes, products(be, spread, spread, weights)[:, 0, 0]], axis=-1)
 
-    return count[:, None] * be.map_blocks(moments, (z, weights), cost=n * k // 2)
+    return count[:, None] * be.map_blocks(moments, (z, weights, rank / count), cost=n * k // 2)
 
 
 @staged
 def _moment_tails(be: Backend, found: Array, count: Array, rank: Array) -> Array:
-    xp = be.xp
     skew = chi2_log_tail(be, count * found[:, 0] / 6, rank * (rank + 1) * (rank + 2) / 6)
-    expected = rank * (rank + 2)
-    deviate = xp.abs(found[:, 1] - expected) / xp.sqrt(8 * expected / count)
-    return xp.stack([skew, normal_log_tail(be, deviate) + math.log(2)], axis=-1)
-
-
-def _smoothing(count: Array, rank: Array) -> Array:
-    """β²."""
-    return ((2 * rank + 1) * count / 4) ** (2 / (rank + 4)) / 2
+    kurtosis = be.call_on_host(kurtosis_log_pvalue, found[:, 1], count, rank)
+    return be.xp.stack([skew, kurtosis], axis=-1)
 
 
 @staged
@@ -248,7 +256,7 @@ def _excess(be: Backend, z: Array, weights: Array | None, count: Array, rank: Ar
     them would round it away.
     """
     xp = be.xp
-    beta = _smoothing(count, rank)
+    beta = smoothing(count, rank)
 
     def sums(z: Array, weights: Array | None, beta: Array, count: Array) -> Tree:
         w, beta = or_ones(be, weights, z), beta[:, None, None]
@@ -266,20 +274,20 @@ def _excess(be: Backend, z: Array, weights: Array | None, count: Array, rank: Ar
     return (pairs / count - singles + count * (1 + 2 * beta) ** (-rank / 2))[:, None]
 
 
-def _log_normal_deviate(excess: Array, count: Array, p: Array) -> Array:
-    """The normal deviate under the log-normal law with Henze and Zirkler's mean and variance."""
-    xp, b = HOST.xp, _smoothing(count, p)
-    a, w = 1 + 2 * b, (1 + b) * (1 + 3 * b)
-    with HOST.context():
-        shortfall = a ** (-p / 2) * (1 + p * b / a + p * (p + 2) * b**2 / (2 * a**2))
-        variance = (
-            2 * (1 + 4 * b) ** (-p / 2)
-            + 2 * a**-p * (1 + 2 * p * b**2 / a**2 + 3 * p * (p + 2) * b**4 / (4 * a**4))
-            - 4 * w ** (-p / 2) * (1 + 3 * p * b**2 / (2 * w) + p * (p + 2) * b**4 / (2 * w**2))
-        )
-        spread = xp.log1p(variance / (1 - shortfall) ** 2)
-        centre = xp.log1p(-shortfall) - spread / 2
-        return (xp.log1p(xp.maximum(excess, -1)) - centre) / xp.sqrt(spread)
+def _excess_tail(excess: Array, count: Array, rank: Array) -> Array:
+    """The log p-value without `n_resamples`, on the host."""
+    excess, count, rank = np.broadcast_arrays(excess, count, rank)
+    result, rows = log_normal_log_pvalue(excess, count, rank), np.floor(count + 0.5)
+    fails = log_normal_fails(rows, rank)
+    for n, p in np.unique(np.c_[rows[fails], rank[fails]], axis=0).astype(int).tolist():
+        mine = (rows == n) & (rank == p)
+        result[mine] = np.log(_tail(_fixed_null(n, p), excess[mine], 0.0, two_sided=False))
+    return result
+
+
+@cache
+def _fixed_null(n: int, rank: int) -> Array:
+    return _null(HOST, _excess, np.array([n, rank]), _SAMPLES, lambda _: None)[:, 0]
 
 
 def _simulated(
@@ -319,7 +327,7 @@ def _simulated(
         result, wanted = np.full(value.shape, np.nan), np.flatnonzero(laws[:, 1] > 0)
         with progress_bar(n_resamples * len(wanted), shown, "samples") as bar:
             for law in wanted:
-                null = _null(simulator, statistics, laws[law], n_resamples, bar)
+                null = _null(simulator, statistics, laws[law], n_resamples, bar.update)
                 for at, both in enumerate(two_sided):
                     mine = (law_of.reshape(value.shape) == law) & (which == at)
                     result[mine] = _tail(null[:, at], value[mine], slack, two_sided=both)
@@ -333,9 +341,13 @@ def _simulated(
 
 
 def _null(
-    be: Backend, statistics: Callable[..., Array], law: Array, n_resamples: int, bar: Any
+    be: Backend,
+    statistics: Callable[..., Array],
+    law: Array,
+    n_resamples: int,
+    advance: Callable[[int], Any],
 ) -> Array:
-    """The statistics of normal samples, each column sorted. `law` is n, the rank and a seed."""
+    """The statistics of normal samples, each column sorted. `law` is n, the rank and any seed."""
     n, rank = map(int, law[:2])
     draws = be.draws([n, rank, *law[2:].astype(np.float32).view(np.uint32).tolist()])
     dtype = be.float_type(64)
@@ -348,7 +360,7 @@ def _null(
             z = basis(be, x, None, tolerance=tolerance_for(be, dtype, None), follow="any").z
             sizes = (be.full((b,), size, dtype) for size in (n, rank))
             found.append(be.to_numpy(statistics(be, z, None, *sizes)))
-            bar.update(b)
+            advance(b)
     return np.sort(np.concatenate(found), axis=0)
 
 
