@@ -49,7 +49,8 @@ def test_chi_squared_from_below(x, df):
 
 def all_tails(x, df):
     be = backend_of(x)
-    return tails.chi2_tail(be, x, df), tails.f_tail(be, x, df, 2), tails.beta_tail(be, x, 1, df)
+    logs = tails.chi2_log_tail(be, x, df), tails.f_log_tail(be, x, df, 2)
+    return *map(be.xp.exp, logs), tails.beta_tail(be, x, 1, df)
 
 
 @every_library

@@ -9,6 +9,11 @@ from .moments import or_ones, sum_products, weigh
 from .tolerances import Tolerance
 
 
+def products(be: Backend, left: Array, right: Array, weights: Array | None) -> Array:
+    """``left.mT @ diag(weights) @ right``."""
+    return sum_products(be, lambda a, b, w: [(weigh(a, w), b)], left, right, weights)[0]
+
+
 def column_squares(be: Backend, rows: Array, weights: Array | None) -> Array:
     """The weighted sum of squares of each column, ``(b, 1, p)``."""
     return sum_products(be, lambda x, w: [(or_ones(be, w, x), x * x)], rows, weights)[0]
@@ -29,14 +34,26 @@ def regress(
 ) -> tuple[Array, Array]:
     """The coefficients ``(b, m, q)`` of y on z, and the residual sums of squares ``(b, 1, q)``.
 
-    The residuals are formed, since a difference of sums of squares cancels for a close fit. As z
-    is orthonormal only up to rounding, each pass leaves that share of what it should remove.
+    The residuals are formed, since a difference of sums of squares cancels for a close fit.
     """
-    coefficients = 0
+    steps, y = _take_out(be, z, y, weights, passes)
+    return sum(steps), column_squares(be, y, weights)
+
+
+def residual(be: Backend, y: Array, z: Array, weights: Array | None) -> Array:
+    """The part of y outside the span of z."""
+    return _take_out(be, z, y, weights, 2)[1]
+
+
+def _take_out(
+    be: Backend, z: Array, y: Array, weights: Array | None, passes: int
+) -> tuple[list[Array], Array]:
+    """As z is orthonormal only up to rounding, each pass leaves that share of what it removes."""
+    steps = []
     for _ in range(passes):
-        (step,) = sum_products(be, lambda z, y, w: [(weigh(z, w), y)], z, y, weights)
-        coefficients, y = coefficients + step, y - z @ step
-    return coefficients, column_squares(be, y, weights)
+        steps.append(products(be, z, y, weights))
+        y = y - z @ steps[-1]
+    return steps, y
 
 
 class Target(NamedTuple):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .._backend import Array, Backend
+from .vectors import call_on_vectors
 
 _DEEP = 1e-200
 """Smaller tails come from a continued fraction: SciPy's lose digits some way before underflow."""
@@ -33,19 +34,9 @@ def f_log_tail(be: Backend, f: Array, df1: Array, df2: Array) -> Array:
     return _apply(be, _log_f, f, df1, df2)
 
 
-def f_tail(be: Backend, f: Array, df1: Array, df2: Array) -> Array:
-    """``P(F > f)`` for ``F ~ F(df1, df2)``."""
-    return _apply(be, lambda *values: np.exp(_log_f(*values)), f, df1, df2)
-
-
 def chi2_log_tail(be: Backend, x: Array, df: Array) -> Array:
     """``log P(χ² > x)`` on `df` degrees of freedom."""
     return _apply(be, _log_chi2, x, df)
-
-
-def chi2_tail(be: Backend, x: Array, df: Array) -> Array:
-    """``P(χ² > x)`` on `df` degrees of freedom."""
-    return _apply(be, lambda *values: np.exp(_log_chi2(*values)), x, df)
 
 
 def chi2_log_cdf(be: Backend, x: Array, df: Array) -> Array:
@@ -64,14 +55,8 @@ def normal_tail(be: Backend, z: Array) -> Array:
 
 
 def _apply(be: Backend, function: Callable[..., Array], x: Array, *others: Array | None) -> Array:
-    def flat(*arrays: Array) -> Array:
-        arrays = np.broadcast_arrays(*arrays)
-        with np.errstate(all="ignore"):
-            return function(*(array.ravel() for array in arrays)).reshape(arrays[0].shape)
-
     given = [be.asarray(value, x.dtype) for value in others if value is not None]
-    with np.errstate(all="ignore"):  # a logarithm may be too large for float32
-        return be.call_on_host(flat, x, *given)
+    return call_on_vectors(be, function, x, *given)
 
 
 # From here on, every array is a NumPy vector of float64.

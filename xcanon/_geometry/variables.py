@@ -7,8 +7,10 @@ from typing import Any
 
 from .._backend import Array, Backend, Record, Tree, staged, static
 from .._core.basis import stepwise_basis
+from .._core.blocks import over_data_sets
 from .._core.factor import factor
 from .._core.frame import Frame, apply, reciprocal
+from .._core.redundancy import share_in_relations
 from .._core.regression import at_most_one
 from .._core.tolerances import Tolerance
 from .._inputs.arrays import Received, receive
@@ -184,15 +186,13 @@ def _read_order(data: DataSets, order: Any, x: Received) -> tuple[Array, Toleran
 
 def _in_blocks(data: DataSets, fields: Callable[..., Tree], x: Array, tolerance: Tolerance) -> Tree:
     """The fields of `Contributions` and the ranks, for a block of data sets at a time."""
-    be, (b, n, p) = data.be, x.shape
+    be = data.be
 
     def of_block(x: Array, weights: Array | None) -> Tree:
         frame = factor(be, x, weights, tolerance=tolerance, by_variable=True)
         return (*fields(be, x, frame), frame.rank)
 
-    if b < 8:  # few data sets share the threads better by rows
-        return of_block(x, data.weights)
-    return be.map_blocks(of_block, (x, data.weights), cost=n * p // 4)
+    return over_data_sets(be, of_block, x, data.weights)
 
 
 def _result(data: DataSets, fields: Tree) -> Contributions:
@@ -206,11 +206,17 @@ def _result(data: DataSets, fields: Tree) -> Contributions:
     )
 
 
+def _adds_something(be: Backend, frame: Frame) -> Array:
+    """Flags ``(b, p)`` for the variables that those before them do not determine."""
+    assert frame.relations is not None
+    return be.xp.any(frame.relations.response != 0, axis=-1)
+
+
 @staged
 def _in_turn(be: Backend, x: Array, frame: Frame) -> Tree:
     xp, relations = be.xp, frame.relations
     assert relations is not None
-    kept = xp.any(relations.response != 0, axis=-1)
+    kept = _adds_something(be, frame)
     if relations.placement is None:
         new = xp.linalg.diagonal(frame.loadings)
     else:
@@ -223,7 +229,7 @@ def _in_turn(be: Backend, x: Array, frame: Frame) -> Tree:
 def _after_the_others(be: Backend, x: Array, frame: Frame) -> Tree:
     """Row j of the transform is at right angles to the loadings of every other variable."""
     xp = be.xp
-    kept = _indispensable(be, be.constant(frame))
+    kept = _adds_something(be, frame) & (share_in_relations(be, be.constant(frame)) == 0)
     rows = frame.transform * frame.length.mT
     squares = xp.where(kept, be.squares(rows), 1.0)
     directions = xp.where(kept[:, :, None], rows / xp.sqrt(squares)[:, :, None], 0.0)
@@ -231,24 +237,3 @@ def _after_the_others(be: Backend, x: Array, frame: Frame) -> Tree:
     lengths = be.squares(frame.loadings * reciprocal(be, frame.length, frame.length > 0), -2)
     share = reciprocal(be, squares * lengths, kept)
     return apply(be, x, frame, frame.transform) @ directions.mT, kept, share
-
-
-def _indispensable(be: Backend, frame: Frame) -> Array:
-    """Flags ``(b, p)`` for the variables that take no part in any relation, beyond its noise.
-
-    Let A be the data over their noise, whose directions are kept above a singular value of 1.
-    Without variable j, the least of those falls to about the distance of axis j from the span of
-    A's rows, over the length of row j of A's pseudo-inverse.
-    """
-    xp, relations = be.xp, frame.relations
-    assert relations is not None and relations.span is not None
-    span, placement = relations.span, relations.placement
-    # Such a variable is kept in every order, so only the axes of those that were need a look.
-    outside = be.eye(span.shape[1], span.dtype) if placement is None else placement
-    for _ in range(2):
-        outside = outside - span @ (span.mT @ outside)
-    distance = be.squares(outside, -2)
-    if placement is not None:
-        distance = (placement @ distance[:, :, None])[:, :, 0]
-    reach = be.squares(relations.noise.mT * frame.transform)
-    return xp.any(relations.response != 0, axis=-1) & (distance <= reach)

@@ -13,31 +13,14 @@ from .._backend import Array, Backend, Tree, staged
 from .._core.covariance import cholesky
 from .._core.distances import safe_root
 from .._core.frame import reciprocal
-from .._core.moments import sum_products, triangle_of, weigh
+from .._core.moments import triangle_of
+from .._core.regression import column_squares, products, residual
 from .._core.tolerances import ROUNDING, precision
-
-
-def products(be: Backend, left: Array, right: Array, weights: Array | None) -> Array:
-    """``left.mT @ diag(weights) @ right``."""
-    return sum_products(be, lambda a, b, w: [(weigh(a, w), b)], left, right, weights)[0]
-
-
-def column_squares(be: Backend, columns: Array, weights: Array | None) -> Array:
-    """The weighted sum of squares of each column, ``(b, m)``."""
-    ones = be.full((*columns.shape[:2], 1), 1.0, columns.dtype) if weights is None else weights
-    return products(be, ones, columns * columns, None)[:, 0, :]
 
 
 def live_columns(be: Backend, basis: Array, weights: Array | None) -> Array:
     """Flags ``(b, m)`` for the columns that are not zero."""
-    return column_squares(be, *be.constant((basis, weights))) > 0.5
-
-
-def residual(be: Backend, columns: Array, basis: Array, weights: Array | None) -> Array:
-    """The part of `columns` outside the span. A second pass removes the first one's rounding."""
-    for _ in range(2):
-        columns = columns - basis @ products(be, basis, columns, weights)
-    return columns
+    return column_squares(be, *be.constant((basis, weights)))[:, 0, :] > 0.5
 
 
 def vanishes(be: Backend, squared_sine: Array) -> Array:

@@ -8,6 +8,7 @@ from .._backend import Array, Backend, Record, Tree, staged, static
 from .._core.covariance import cholesky
 from .._core.factor import factor, orthonormal
 from .._core.frame import Frame, apply, centred, reciprocal
+from .._core.regression import at_most_one, products
 from .._core.tolerances import Tolerance
 from .._core.wide_ridge import fit_wide, is_wide
 from .._inputs.checks import NanPolicy, check_memory
@@ -15,7 +16,7 @@ from .._inputs.data import DataSets
 from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, to_table
-from .angles import leading_sign, principal_axes, products, roots
+from .angles import leading_sign, principal_axes, roots
 from .arguments import (
     as_count,
     cleared,
@@ -177,7 +178,6 @@ def _correlate(
     live = [xp.any(scalings != 0, axis=1) for scalings in (x_scalings, y_scalings)]
     left, cosines, right = principal_axes(be, products(be, zx, zy, weights), *live)
     scale = leading_sign(be, structure @ left) * xp.sqrt(count - 1)[:, None, None]
-    correlations = xp.where(cosines > 1, cosines - be.constant(cosines - 1), cosines)
 
     log_p, saturated = xp.full_like(cosines, math.nan), xp.zeros_like(count, dtype=xp.bool)
     if tested:
@@ -195,7 +195,7 @@ def _correlate(
         return xp.concat([array, filler], axis=-1)
 
     return (
-        padded(correlations, 0.0),
+        padded(at_most_one(be, cosines), 0.0),
         padded(x_scalings @ left * scale, 0.0),
         padded(y_scalings @ right * scale, 0.0),
         padded(xp.exp(log_p), math.nan),

@@ -6,8 +6,9 @@ A *score* grows with the effect: it is the statistic, except that Wilks's is ``-
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from .._backend import Array, Backend, Tree, staged
+from .._core.regression import column_squares, products, residual
 from .._core.tails import f_log_tail
-from .angles import column_squares, odds, products, residual, root_matrix, roots, spectrum
+from .angles import odds, root_matrix, roots, spectrum
 
 Test: TypeAlias = Literal["pillai", "wilks", "hotelling_lawley", "roy"]
 TESTS = get_args(Test)
@@ -90,7 +91,8 @@ def observed_score(
         return Score(be.with_derivative_of(_from_roots, _smooth, z, design, weights, test=test))
 
     def outside(columns: Array, basis: Array) -> Array:
-        return xp.sum(column_squares(be, residual(be, columns, basis, weights), weights), axis=-1)
+        left = residual(be, columns, basis, weights)
+        return xp.sum(column_squares(be, left, weights), axis=(1, 2))
 
     trace = xp.sum(be.squares(products(be, z, design, weights)), axis=-1)
     ratio = odds(be, trace, xp.where(tall, outside(design, z), outside(z, design)))

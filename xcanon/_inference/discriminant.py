@@ -9,20 +9,12 @@ from .._core.basis import basis
 from .._core.factor import factor
 from .._core.frame import apply, reciprocal
 from .._core.parts import Parts, difference, split
+from .._core.regression import column_squares, products, residual
 from .._inputs.arrays import receive, working_type
 from .._inputs.checks import NanPolicy, broadcast_batches, check_rows, either, tolerance_for
 from .._inputs.rows import mark, move, read_rows
 from .._inputs.tables import Columns
-from .angles import (
-    column_squares,
-    leading_sign,
-    live_columns,
-    odds,
-    principal_axes,
-    products,
-    residual,
-    vanishes,
-)
+from .angles import leading_sign, live_columns, odds, principal_axes, vanishes
 from .arguments import (
     as_count,
     cleared,
@@ -185,7 +177,7 @@ def _axes(
     live = [live_columns(be, one, weights) for one in (z, among)]
     axes, cosines, _ = principal_axes(be, products(be, z, among, weights), *live)
     variates = z @ axes
-    within = column_squares(be, residual(be, variates, among, weights), weights)
+    within = column_squares(be, residual(be, variates, among, weights), weights)[:, 0, :]
     exists = xp.any(axes != 0, axis=1)
     within = xp.where(exists, within, 1.0)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import Array, Backend, Draws, Record, Tree, staged, static, tree_map
+from .._core.regression import present_rows
 from .._core.tails import f_log_tail
 from .._core.tolerances import precision
 from .._inputs.arrays import Received
@@ -255,8 +256,7 @@ def _arranged_panel(
     if design is None:
         signs = Table(be.asarray([[[1.0, -1.0]]], z.dtype))
         return Panel(z, signs, testable, fit.size, fit.blur)
-    design = design if weights is None else xp.where(weights > 0, design, 0.0)
-    table, usual = Table(design.mT, absent), None
+    table, usual = Table(present_rows(be, design, weights).mT, absent), None
     if absent is not None and shared and b > 1:
         fullest = xp.argmin(xp.count_nonzero(absent, axis=-1), keepdims=True)
         usual = tree_map(lambda array: xp.take(array, fullest, axis=0), table)

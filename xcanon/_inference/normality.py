@@ -9,14 +9,15 @@ import numpy as np
 from .._backend import HOST, Array, Backend, Record, Tree, staged
 from .._core.basis import basis
 from .._core.moments import or_ones
+from .._core.regression import products
 from .._core.tails import chi2_log_tail
 from .._core.tolerances import precision
+from .._core.vectors import call_on_vectors
 from .._inputs.checks import NanPolicy, in_data_set, read_rng, require, tolerance_for
 from .._inputs.data import DataSets, read_data
 from .._inputs.progress import progress_bar
 from .._inputs.rows import mark
 from .._inputs.to_table import Library, fields_of, to_table
-from .angles import products
 from .arguments import check_resampling, cleared, warn_saturated
 from .normality_laws import kurtosis_log_pvalue, log_normal_fails, log_normal_log_pvalue, smoothing
 from .pair_sums import pair_sum
@@ -25,7 +26,13 @@ _SAMPLES = 9999
 """Normal samples that stand for the Henze-Zirkler law where the log-normal one fails."""
 
 
-class Mardia(Record):
+class _Outcome(Record):
+    def to_table(self, library: Library = "pandas") -> Any:
+        """A "pandas", "polars" or "pyarrow" table, with a row for each data set."""
+        return to_table(library, fields_of(self))
+
+
+class Mardia(_Outcome):
     """The outcome of `mardia`. Each field has the shape of the batch.
 
     Attributes
@@ -50,12 +57,8 @@ class Mardia(Record):
     rank: Array
     count: Array
 
-    def to_table(self, library: Library = "pandas") -> Any:
-        """A "pandas", "polars" or "pyarrow" table, with a row for each data set."""
-        return to_table(library, fields_of(self))
 
-
-class HenzeZirkler(Record):
+class HenzeZirkler(_Outcome):
     """The outcome of `henze_zirkler`. Each field has the shape of the batch.
 
     Attributes
@@ -72,10 +75,6 @@ class HenzeZirkler(Record):
     log_pvalue: Array
     rank: Array
     count: Array
-
-    def to_table(self, library: Library = "pandas") -> Any:
-        """A "pandas", "polars" or "pyarrow" table, with a row for each data set."""
-        return to_table(library, fields_of(self))
 
 
 def mardia(
@@ -181,7 +180,7 @@ def henze_zirkler(
             log_p = _simulated(data, sample, excess, _excess, (False,), n_resamples, rng, progress)
         else:
             sizes = (sample.rows[:, None], sample.rank[:, None])
-            log_p = be.call_on_host(_excess_tail, excess, *sizes)
+            log_p = call_on_vectors(be, _excess_tail, excess, *sizes)
         fields = [1 + excess[:, 0], be.xp.exp(log_p[:, 0]), log_p[:, 0]]
         return HenzeZirkler(*_marked(data, sample, fields))
 
@@ -244,7 +243,7 @@ def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: A
 @staged
 def _moment_tails(be: Backend, found: Array, count: Array, rank: Array) -> Array:
     skew = chi2_log_tail(be, count * found[:, 0] / 6, rank * (rank + 1) * (rank + 2) / 6)
-    kurtosis = be.call_on_host(kurtosis_log_pvalue, found[:, 1], count, rank)
+    kurtosis = call_on_vectors(be, kurtosis_log_pvalue, found[:, 1], count, rank)
     return be.xp.stack([skew, kurtosis], axis=-1)
 
 
@@ -276,7 +275,6 @@ def _excess(be: Backend, z: Array, weights: Array | None, count: Array, rank: Ar
 
 def _excess_tail(excess: Array, count: Array, rank: Array) -> Array:
     """The log p-value without `n_resamples`, on the host."""
-    excess, count, rank = np.broadcast_arrays(excess, count, rank)
     result, rows = log_normal_log_pvalue(excess, count, rank), np.floor(count + 0.5)
     fails = log_normal_fails(rows, rank)
     for n, p in np.unique(np.c_[rows[fails], rank[fails]], axis=0).astype(int).tolist():

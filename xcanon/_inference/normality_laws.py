@@ -1,6 +1,6 @@
 """The null laws of the tests of normality, and the sizes at which each can be trusted.
 
-A law is chosen by the count n and the rank p, never by the data. Arrays are NumPy float64.
+A law is chosen by the count n and the rank p, never by the data. Arrays are NumPy vectors.
 """
 
 import math
@@ -16,21 +16,19 @@ _TOLERABLE = (0.025, 0.09)
 
 def kurtosis_log_pvalue(surplus: Array, n: Array, p: Array) -> Array:
     """Two-sided, for Mardia's kurtosis less its least value, p²."""
-    surplus, n, p = np.broadcast_arrays(surplus, n, p)
-    with HOST.context():
-        mean, deviation, skewness = _kurtosis_moments(n, p)
-        limit_mean, limit_deviation = 2 * p, np.sqrt(8 * p * (p + 2) / n)
-        level = sum(
-            normal_tail(HOST, (1.96 * limit_deviation + side * (mean - limit_mean)) / deviation)
-            for side in (1, -1)
-        )
-        # The kurtosis of one variable is so skew that it also fails at smaller levels.
-        tolerable = (_TOLERABLE[0] < level) & (level < _TOLERABLE[1]) & ((p > 1) | (n >= 1000))
-        # Under 5 rows no curve fits, and the law for large n never rejects.
-        finite = ~tolerable & (n >= 5)
-        tail = normal_log_tail(HOST, np.abs(surplus - limit_mean) / limit_deviation)
-        tail[finite] = _nearer_tail(((surplus - mean) / deviation)[finite], skewness[finite])
-        return tail + math.log(2)
+    mean, deviation, skewness = _kurtosis_moments(n, p)
+    limit_mean, limit_deviation = 2 * p, np.sqrt(8 * p * (p + 2) / n)
+    level = sum(
+        normal_tail(HOST, (1.96 * limit_deviation + side * (mean - limit_mean)) / deviation)
+        for side in (1, -1)
+    )
+    # The kurtosis of one variable is so skew that it also fails at smaller levels.
+    tolerable = (_TOLERABLE[0] < level) & (level < _TOLERABLE[1]) & ((p > 1) | (n >= 1000))
+    # Under 5 rows no curve fits, and the law for large n never rejects.
+    finite = ~tolerable & (n >= 5)
+    tail = normal_log_tail(HOST, np.abs(surplus - limit_mean) / limit_deviation)
+    tail[finite] = _nearer_tail(((surplus - mean) / deviation)[finite], skewness[finite])
+    return tail + math.log(2)
 
 
 def _kurtosis_moments(n: Array, p: Array) -> tuple[Array, Array, Array]:
@@ -76,13 +74,12 @@ def log_normal_log_pvalue(excess: Array, n: Array, p: Array) -> Array:
     """For the Henze-Zirkler statistic less 1, by their mean and variance for large n."""
     b = smoothing(n, p)
     a, w = 1 + 2 * b, (1 + b) * (1 + 3 * b)
-    with HOST.context():
-        shortfall = a ** (-p / 2) * (1 + p * b / a + p * (p + 2) * b**2 / (2 * a**2))
-        variance = (
-            2 * (1 + 4 * b) ** (-p / 2)
-            + 2 * a**-p * (1 + 2 * p * b**2 / a**2 + 3 * p * (p + 2) * b**4 / (4 * a**4))
-            - 4 * w ** (-p / 2) * (1 + 3 * p * b**2 / (2 * w) + p * (p + 2) * b**4 / (2 * w**2))
-        )
-        spread = np.log1p(variance / (1 - shortfall) ** 2)
-        centre = np.log1p(-shortfall) - spread / 2
-        return normal_log_tail(HOST, (np.log1p(np.maximum(excess, -1)) - centre) / np.sqrt(spread))
+    shortfall = a ** (-p / 2) * (1 + p * b / a + p * (p + 2) * b**2 / (2 * a**2))
+    variance = (
+        2 * (1 + 4 * b) ** (-p / 2)
+        + 2 * a**-p * (1 + 2 * p * b**2 / a**2 + 3 * p * (p + 2) * b**4 / (4 * a**4))
+        - 4 * w ** (-p / 2) * (1 + 3 * p * b**2 / (2 * w) + p * (p + 2) * b**4 / (2 * w**2))
+    )
+    spread = np.log1p(variance / (1 - shortfall) ** 2)
+    centre = np.log1p(-shortfall) - spread / 2
+    return normal_log_tail(HOST, (np.log1p(np.maximum(excess, -1)) - centre) / np.sqrt(spread))

@@ -9,6 +9,8 @@ from .._backend import Array, Backend, Record, Tree, staged, static, tree_map
 from .._core.frame import Frame, apply, centred, leaves_span, reciprocal
 from .._core.metric import fit_metric
 from .._core.parts import difference
+from .._core.redundancy import share_in_relations
+from .._core.regression import column_squares, present_rows
 from .._core.tails import beta_log_tail
 from .._core.tolerances import ROUNDING, precision
 from .._inputs.arrays import Received, receive
@@ -24,7 +26,7 @@ from .._inputs.data import DataSets, read_data
 from .._inputs.rows import entry_rounding, mark, read_rows
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, as_text, fields_of, on_host, to_table
-from .angles import column_squares, vanishes
+from .angles import vanishes
 from .arguments import as_count, warn_saturated
 
 
@@ -158,8 +160,7 @@ def _sizes(be: Backend, frame: Frame) -> tuple[Array, Array]:
 @staged
 def _own_rows(be: Backend, x: Array, weights: Array | None, frame: Frame) -> Tree:
     xp = be.xp
-    z = apply(be, x, frame, frame.transform)
-    z = z if weights is None else xp.where(weights > 0, z, 0.0)
+    z = present_rows(be, apply(be, x, frame, frame.transform), weights)
     count, rank = _sizes(be, frame)
     leverage = be.squares(z)
     rest = _one_less_hat(be, *be.constant((z, weights, leverage, count))) * count / (count - 1)
@@ -187,7 +188,7 @@ def _one_less_hat(
     hat = z @ xp.take_along_axis(z, top[:, :, None], axis=1).mT + 1 / count[:, :, None]
     own = be.arange(n)[:, None] == top[:, None, :]
     others = column_squares(be, xp.where(own, 0.0, hat), weights)
-    exact = xp.sum(xp.where(own, others[:, None, :], 0.0), axis=-1) / (1 - rest)
+    exact = xp.sum(xp.where(own, others, 0.0), axis=-1) / (1 - rest)
     if weights is not None:
         near = near & (weights[:, :, 0] == 1)
     return xp.where(near & xp.any(own, axis=-1), xp.where(vanishes(be, exact), 0.0, exact), rest)
@@ -220,21 +221,11 @@ def _new_rows(be: Backend, rows: Array, stored: Array, frame: Frame) -> Tree:
 
 def _redundant(be: Backend, frame: Frame) -> Array:
     """The share ``(b, 1, p)`` of each variable that lies in the relations; 0 if it is in none."""
-    xp, relations = be.xp, frame.relations
-    assert relations is not None and relations.span is not None
-    span, live = relations.span, frame.length > 0
-    p, width = span.shape[1:]
+    xp, live = be.xp, frame.length > 0
     related = frame.rank[:, None, None] < xp.count_nonzero(live, axis=-1, keepdims=True)
     if be.any(related) is False:
         return xp.zeros_like(frame.length)
-    # A variable is in a relation if the rest span as much, by more than the noise.
-    least = be.squares(relations.noise.mT * frame.transform)[:, None, :]
-    if p <= 2 * width:
-        share = be.squares(be.eye(p, span.dtype) - span @ span.mT)[:, None, :]
-    else:
-        share = 1 - be.squares(span)[:, None, :]
-        least = least + ROUNDING * width**0.5 * precision(be, span).eps
-    return xp.where(related & live & (share > least), share, 0.0)
+    return xp.where(related & live, share_in_relations(be, frame)[:, None, :], 0.0)
 
 
 def _drop(be: Backend, z: Array, frame: Frame, redundant: Array) -> Array:

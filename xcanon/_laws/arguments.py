@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import HOST, Array, backend_of, common_backend
+from .._backend import Array, backend_of, common_backend
+from .._core.vectors import call_on_vectors
 from .._inputs.arrays import as_float, receive, working_type
 from .._inputs.checks import broadcast_batches, require
 
@@ -63,11 +64,8 @@ def evaluate(function: Callable[..., Array], **arguments: Any) -> Array:
     broadcast_batches(**{name: argument.shape for name, argument in given.items()})
     first, *others = given.values()
 
-    def flat(*arrays: Array) -> Array:
-        arrays = np.broadcast_arrays(*arrays)
-        with HOST.context():
-            return function(*(array.ravel() for array in arrays)).reshape(arrays[0].shape)
-
     with be.context():
         parameters = [as_float(be, other, be.float_type(64)) for other in others]
-        return be.call_on_host(flat, as_float(be, first, working_type(be, first)), *parameters)
+        return call_on_vectors(
+            be, function, as_float(be, first, working_type(be, first)), *parameters
+        )
