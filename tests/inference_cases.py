@@ -12,15 +12,15 @@ from sklearn import datasets
 
 from xcanon._backend import HOST
 
+from .geometry import uncompiled_and
 from .libraries import UNCOMPILED
 
 R = json.loads(Path(__file__).with_name("inference_from_r.json").read_text())
 TESTS = ("pillai", "wilks", "hotelling_lawley", "roy")
 
-eager = pytest.mark.only(*UNCOMPILED)
-eager_double = pytest.mark.only(*(f"{name}-float64" for name in UNCOMPILED))
+uncompiled_double = pytest.mark.only(*(f"{name}-float64" for name in UNCOMPILED))
 # JAX compiles for seconds, so its two modes take one precision each.
-every_library = pytest.mark.only(*UNCOMPILED, "jax-float32", "jit-float64")
+every_library = uncompiled_and("jax-float32", "jit-float64")
 
 
 @pytest.fixture
@@ -33,10 +33,6 @@ def no_kernels(monkeypatch):
 def load(name):
     x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
     return (np.c_[x, y], None) if name == "linnerud" else (x, y)
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape)
 
 
 def run(xp, function, *arguments, **options):

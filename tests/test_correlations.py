@@ -10,18 +10,17 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import xcanon as xc
 
+from .geometry import normal, uncompiled
 from .inference_cases import (
     R,
     close,
-    eager,
-    eager_double,
     every_library,
     load,
-    normal,
     one_hot,
     residuals,
     run,
     same_records,
+    uncompiled_double,
 )
 
 NAMES = ["iris", "wine", "breast_cancer", "digits"]
@@ -37,7 +36,7 @@ def variates(x, y, result):
     return np.c_[(x - x.mean(0)) @ result.x_weights, (y - y.mean(0)) @ result.y_weights]
 
 
-@eager
+@uncompiled
 @pytest.mark.parametrize("name", [*NAMES, "linnerud"])
 def test_correlations_agree_with_r(xp, name):
     x, y, expected = halves(name)
@@ -74,7 +73,7 @@ def test_sequential_tests_are_raos(xp):
     assert np.all((x - x.mean(0))[:, 0] @ first > 0)
 
 
-@eager
+@uncompiled
 def test_uncorrelated_sets_still_get_variates(xp):
     corners = np.array([[a, b, c] for a in (-1, 1) for b in (-1, 1) for c in (-1, 1)], float)
     x, y = np.c_[np.ones(8), corners[:, :2]], np.c_[corners[:, 0] + corners[:, 2], corners.prod(1)]
@@ -84,7 +83,7 @@ def test_uncorrelated_sets_still_get_variates(xp):
     close(xp, np.cov(variates(x, y, result).T)[[0, 2], [1, 3]], 0, atol=1e-5)
 
 
-@eager_double
+@uncompiled_double
 @pytest.mark.parametrize("p", [4, 300])
 def test_a_ridge_inflates_the_variances(xp, p):
     x, y = normal(20, p) * np.arange(1, p + 1), normal(20, 3, seed=1)
@@ -131,7 +130,7 @@ def test_weights_and_missing_rows():
     )
 
 
-@eager
+@uncompiled
 @pytest.mark.parametrize("name", NAMES)
 def test_eigenvalues_agree_with_r(xp, name):
     x, groups = load(name)
@@ -165,7 +164,7 @@ def test_scores_are_those_of_scikit_learn(xp):
     assert rank.tolist() == [4, 4, -1]
 
 
-@eager
+@uncompiled
 def test_an_axis_without_spread_comes_first(xp):
     x = normal(60, 2)
     result = run(xp, xc.discriminant, np.c_[x, THREE == 0, np.full(60, 0.1)], THREE)

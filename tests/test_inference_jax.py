@@ -5,7 +5,8 @@ import pytest
 
 import xcanon as xc
 
-from .inference_cases import TESTS, close, normal
+from .geometry import normal
+from .inference_cases import TESTS, close
 
 pytestmark = pytest.mark.only("jax-float64")
 

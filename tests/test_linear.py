@@ -12,20 +12,19 @@ from scipy import stats
 
 import xcanon as xc
 
+from .geometry import normal, uncompiled
 from .inference_cases import (
     TESTS,
     R,
     close,
-    eager,
-    eager_double,
     every_library,
     load,
     no_kernels,  # noqa: F401
-    normal,
     one_hot,
     run,
     same_records,
     textbook,
+    uncompiled_double,
 )
 
 X, TWO, THREE = normal(200, 3), np.arange(200) % 2, np.arange(200) % 3
@@ -41,7 +40,7 @@ def assert_as_in_r(xp, result, expected, single=3e-4):
         close(xp, result.pvalue, expected["p"], 1e-8)
 
 
-@eager
+@uncompiled
 @pytest.mark.parametrize("name", LABELLED)
 def test_manova_agrees_with_r(xp, name):
     x, groups = load(name)
@@ -53,7 +52,7 @@ def test_manova_agrees_with_r(xp, name):
         assert result.fwer_pvalue is None
 
 
-@eager
+@uncompiled
 @pytest.mark.parametrize("name", ["iris", "wine"])
 def test_covariates_agree_with_r(xp, name):
     (x, groups), expected = load(name), R[name]["mancova"]
@@ -77,7 +76,7 @@ def test_a_batch_with_bad_members_agrees_with_r(xp):
     close(xp, result.count, [150, 150, 150, np.nan])
 
 
-@eager
+@uncompiled
 @pytest.mark.parametrize("name", LABELLED)
 def test_two_samples_agree_with_r(xp, name):
     (x, groups), expected = load(name), R[name]["hotelling"]
@@ -127,7 +126,7 @@ def test_numeric_predictors_agree_with_two_regressions():
     assert simple.pvalue == pytest.approx(stats.pearsonr(x[:, 0], covariates[:, 0]).pvalue)
 
 
-@eager
+@uncompiled
 @pytest.mark.parametrize("test", TESTS)
 def test_units_offsets_and_redundant_columns_change_nothing(xp, test):
     z = xp.stored(X + 1e3)
@@ -152,7 +151,7 @@ def test_units_offsets_and_redundant_columns_change_nothing(xp, test):
         }
 
 
-@eager
+@uncompiled
 def test_a_response_that_the_covariates_explain_is_no_dimension(xp):
     z = xp.stored(normal(200, 2, seed=1) + 30)
     x = np.c_[z @ [0.3, 1.7], X]
@@ -168,7 +167,7 @@ def test_wide_data_of_low_rank_can_be_tested():
     same_records(wide, xc.manova(x, THREE[:12], **options))
 
 
-@eager
+@uncompiled
 def test_a_strong_effect_keeps_its_digits(xp):
     shift = 1e8 if xp.double else 1e3
     x = xp.stored(X[:30] + shift * (THREE[:30, None] == 0) * [1, 0, 0])
@@ -186,7 +185,7 @@ def test_a_strong_effect_keeps_its_digits(xp):
     close(xp, result.statistic, float(trace), 1e-6, 1e-3)
 
 
-@eager
+@uncompiled
 @pytest.mark.usefixtures("no_kernels")
 def test_pvalues_are_right_for_many_rows(xp):
     x, groups = xp.stored(normal(200_000, 2)), np.arange(200_000) % 3
@@ -195,7 +194,7 @@ def test_pvalues_are_right_for_many_rows(xp):
     close(xp, run(xp, xc.manova, x, groups, test="wilks").pvalue, expected, 1e-7, 1e-3)
 
 
-@eager
+@uncompiled
 def test_no_effect_and_perfect_separation(xp):
     for test, none, perfect in zip(TESTS, (0, 1, 0, 0), (1, 0, np.inf, np.inf), strict=True):
         options = {"test": test, "n_resamples": 99, "rng": 0}
@@ -209,7 +208,7 @@ def test_no_effect_and_perfect_separation(xp):
         close(xp, result.permutation_pvalue, 0.01)
 
 
-@eager
+@uncompiled
 def test_saturated_data_give_nan_and_a_warning(xp):
     for p in (9, 2000):
         with pytest.warns(xc.SaturatedWarning, match="no degrees of freedom"):
@@ -222,7 +221,7 @@ def test_saturated_data_give_nan_and_a_warning(xp):
     assert run(xp, xc.hotelling, normal(10, 9)).df2 == 1
 
 
-@eager_double
+@uncompiled_double
 def test_weights_repeat_rows_and_zero_hides_them(xp):
     x, z, groups = normal(24, 3), normal(24, 1, seed=1), THREE[:24]
     counts = np.random.default_rng(0).integers(0, 4, 24)
@@ -238,7 +237,7 @@ def test_weights_repeat_rows_and_zero_hides_them(xp):
     same_records(weighted, xc.hotelling(x[rows[rows < 10]], x[rows[rows >= 10]]))
 
 
-@eager_double
+@uncompiled_double
 def test_omitted_rows_belong_to_their_own_data_set(xp):
     x, z, groups = normal(3, 30, 2), normal(30, 1, seed=1), THREE[:30]
     x[1, :4, 0], x[2, groups > 0], z[29] = np.inf, np.nan, np.nan
@@ -250,7 +249,7 @@ def test_omitted_rows_belong_to_their_own_data_set(xp):
     assert result.count.tolist() == [29, 25, 10]
 
 
-@eager_double
+@uncompiled_double
 def test_column_sets_are_data_sets_of_their_own(xp):
     x, sets = normal(2, 30, 7), [[0, 1, 2], [3], [1, 4], [-2, 0, 3]]
     x[:, :, 6], x[1, 5, 4] = np.nan, np.nan

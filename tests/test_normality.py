@@ -1,32 +1,30 @@
 """mardia and henze_zirkler."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 from scipy import stats
 
 import xcanon as xc
 
+from .geometry import normal, uncompiled
 from .inference_cases import (
     R,
     assert_level,
     close,
-    eager,
-    eager_double,
     every_library,
     load,
     no_kernels,  # noqa: F401
-    normal,
     run,
     same_records,
+    uncompiled_double,
 )
+from .obenchain import with_peak_bytes
 
 pytestmark = pytest.mark.usefixtures("no_kernels")
 both = pytest.mark.parametrize("function", [xc.mardia, xc.henze_zirkler])
 
 
-@eager
+@uncompiled
 @pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "linnerud", "digits"])
 def test_agreement_with_r(xp, name):
     x, tiny = load(name)[0], float(np.finfo(xp.dtype).tiny)
@@ -109,7 +107,7 @@ def test_images_and_seeds_give_one_answer_on_every_library(xp):
     close(xp, np.transpose(xp(both_tests, batch, 199)), [*alone, [np.nan] * 5])
 
 
-@eager_double
+@uncompiled_double
 @both
 @pytest.mark.parametrize("p", [2, 15])
 def test_weights_repeat_rows(xp, function, p):
@@ -154,9 +152,4 @@ def test_what_cannot_be_tested(function):
 def test_memory_is_linear_in_the_rows(function, shape):
     x = normal(*shape)
     function(x[:200])
-    tracemalloc.start()
-    try:
-        function(x)
-        assert tracemalloc.get_traced_memory()[1] < 10 * x.nbytes + 3e7  # n x n takes 1.3e8 or more
-    finally:
-        tracemalloc.stop()
+    assert with_peak_bytes(lambda: function(x))[1] < 10 * x.nbytes + 3e7  # n x n is 1.3e8 or more

@@ -8,15 +8,14 @@ from scipy import stats
 
 import xcanon as xc
 
+from .geometry import normal, uncompiled
 from .inference_cases import (
     assert_level,
     close,
-    eager,
-    eager_double,
     every_library,
-    normal,
     run,
     same_records,
+    uncompiled_double,
 )
 
 X = normal(40, 3) @ normal(3, 3, seed=5)
@@ -69,7 +68,7 @@ def test_level_for_fitted_and_for_new_rows(xp):
     assert_level(run(xp, xc.outliers, x[:, :71], x[:, 71:81]).pvalue, 0.01)
 
 
-@eager
+@uncompiled
 def test_drop_names_the_faulty_variable(xp):
     x = normal(306, 1) + 0.1 * normal(306, 6, seed=1)  # the fault is well inside each range
     result = run(xp, xc.outliers, x[:300], x[300:] + 0.8 * np.eye(6))
@@ -84,7 +83,7 @@ def test_a_break_of_several_relations_names_their_common_variable():
         assert np.flatnonzero(result.drop[0]).tolist() == [0]
 
 
-@eager
+@uncompiled
 def test_a_wild_row_keeps_its_logarithm(xp):
     x = xp.stored(normal(40, 3))
     x[0, 1] = 1e10 if xp.double else 1e4
@@ -97,7 +96,7 @@ def test_a_wild_row_keeps_its_logarithm(xp):
     assert alone.pvalue[7] == 0
 
 
-@eager_double
+@uncompiled_double
 def test_weights_and_missing_rows(xp):
     counts = np.arange(40) % 3
     rows = np.repeat(np.arange(40), counts)

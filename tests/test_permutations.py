@@ -3,7 +3,6 @@
 import io
 import itertools
 import sys
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -14,21 +13,21 @@ from scipy import stats
 import xcanon as xc
 from xcanon._backend import HOST
 
+from .geometry import normal, uncompiled
 from .inference_cases import (
     TESTS,
     assert_level,
     close,
-    eager,
-    eager_double,
     every_library,
     no_kernels,  # noqa: F401
-    normal,
     one_hot,
     residuals,
     run,
     same_records,
     textbook,
+    uncompiled_double,
 )
+from .obenchain import with_peak_bytes
 
 pytestmark = pytest.mark.usefixtures("no_kernels")
 
@@ -61,7 +60,7 @@ def share_as_large(values):
     return np.mean(values >= values[0] - 1e-9)
 
 
-@eager_double
+@uncompiled_double
 @pytest.mark.parametrize("test", TESTS)
 def test_covariates_are_refitted_under_each_permutation(xp, test):
     for c, p, q in [(2, 3, 2), (3, 3, 0), (4, 4, 3), (4, 2, 1)]:
@@ -93,7 +92,7 @@ def test_strata_missing_rows_and_min_p_agree_with_refits(xp):
     close(xp, result.fwer_pvalue, [*(np.mean(least <= own[0]) for own in tails), np.nan])
 
 
-@eager
+@uncompiled
 def test_ties_are_hits(xp):
     x = normal(50, 8, 2) + 10 * (np.arange(8) >= 4)[:, None]
     for test in TESTS:
@@ -109,7 +108,7 @@ def test_ties_are_hits(xp):
         close(xp, result.permutation_pvalue, 6 / 1680)
 
 
-@eager
+@uncompiled
 @pytest.mark.parametrize("test", ["hotelling_lawley", "roy"])
 def test_far_groups_agree_with_refits(xp, test):
     groups, z = np.arange(9) // 3, normal(9, 1, seed=1)
@@ -123,7 +122,7 @@ def test_far_groups_agree_with_refits(xp, test):
         close(xp, found, share_as_large(refits(one, groups, z, orders, test)))
 
 
-@eager
+@uncompiled
 @pytest.mark.parametrize("test", ["hotelling_lawley", "roy"])
 def test_far_groups_tie_only_with_their_relabellings(xp, test):
     groups = np.arange(9) // 3
@@ -143,7 +142,7 @@ def test_far_groups_tie_only_with_their_relabellings(xp, test):
     close(xp, result.permutation_pvalue, expected)
 
 
-@eager
+@uncompiled
 def test_discrete_data_tie_as_in_exact_arithmetic(xp):
     counts = np.random.default_rng(0).integers(0, 3, (30, 10, 1))
     result = run(xp, xc.manova, 0.1 * counts + 0.7, np.arange(10) // 5, n_resamples=252)
@@ -166,7 +165,7 @@ def test_enumeration_visits_each_arrangement_once():
     assert exact == pytest.approx(hits[allowed].mean())
 
 
-@eager_double
+@uncompiled_double
 def test_enumeration_is_exact_with_missing_rows(xp):
     x, groups = normal(3, 9, 2), np.arange(9) % 2
     x[1, 0], x[2, [1, 4]] = np.nan, np.nan
@@ -181,7 +180,7 @@ def test_enumeration_is_exact_with_missing_rows(xp):
     same_records(result, xc.manova(x[1, 1:], groups[1:], **options))
 
 
-@eager
+@uncompiled
 def test_padding_does_not_stop_an_enumeration(xp):
     x, groups = normal(2, 20, 2) + 10 * (np.arange(20) % 2)[:, None], np.arange(20) % 2
     weights = 1.0 * (np.arange(20) < [[8], [6]])
@@ -320,12 +319,8 @@ def test_memory_does_not_grow_with_the_permutations():
     x, groups = normal(300, 60, 5), np.arange(60) % 3
 
     def peak(count):
-        tracemalloc.start()
-        xc.manova(x, groups, n_resamples=count, family_axis=0, rng=0)
-        try:
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        options = {"n_resamples": count, "family_axis": 0, "rng": 0}
+        return with_peak_bytes(lambda: xc.manova(x, groups, **options))[1]
 
     peak(9)
     assert peak(20_000) < 1.2 * peak(2_000)
