@@ -3,9 +3,9 @@
 from typing import Any, Literal, NamedTuple
 
 from .._backend import Array, Backend, Tree
+from .blocks import over_data_sets
 from .factor import factor
 from .frame import Frame, apply, blur
-from .moments import SHORT
 from .orientation import orientation
 from .tolerances import Tolerance, limits
 
@@ -79,12 +79,7 @@ def _in_blocks(
             z = apply(be, x, frame, frame.transform * gain)
         return Basis(z, frame.rank, blur(be, be.constant(frame)) if with_blur else None)
 
-    b, n, p = x.shape
-    if b < 8 or n > max(SHORT, be.block_size // (2 * p)):  # threads are better shared by rows
-        with be.blockwise(x):
-            return portable(x, weights)
-    # A block of data sets passes through many small steps, so it should be a large one.
-    return be.map_blocks(portable, (x, weights), cost=n * p // 4 + 100)
+    return over_data_sets(be, portable, x, weights)
 
 
 def place(z: Array, frame: Frame) -> Array:
