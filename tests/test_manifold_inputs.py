@@ -113,11 +113,18 @@ def test_lists_of_tables_name_the_variables_too():
     np.testing.assert_allclose(point.squared_distances(x), [[2]])
 
 
-def test_tables_that_disagree_on_their_columns_are_refused():
-    offsets = pd.DataFrame(CASE["offsets"], columns=NAMES)
-    covariance = pd.DataFrame(CASE["covariance"], columns=NAMES[::-1])
-    with pytest.raises(ValueError, match=r"`offsets` and `covariance`.*same order"):
-        build(CASE | {"offsets": offsets, "covariance": covariance})
+def test_the_tables_of_a_constructor_are_matched_to_the_first():
+    offsets, x = (pd.DataFrame(CASE[name], columns=NAMES) for name in ("offsets", "x"))
+    covariance = pd.DataFrame(CASE["covariance"][::-1, ::-1], columns=NAMES[::-1])
+    classifier = build(CASE | {"offsets": offsets, "covariance": covariance})
+    np.testing.assert_allclose(classifier.squared_distances(x), least_squares(**CASE)[0])
+    with pytest.raises(ValueError, match=r"`offsets` and `covariance`.*same variables"):
+        build(CASE | {"offsets": offsets.assign(g=0), "covariance": covariance})
+
+    axes = [pd.DataFrame({"a": [1], "b": [0]}), pl.DataFrame({"b": [1], "a": [0]})]
+    spreads = [pl.DataFrame({"b": [9, 0], "a": [0, 4]}), pd.DataFrame({"a": [4, 0], "b": [0, 9]})]
+    lines = xc.ManifoldClassifier.from_constraints(axes, class_covariances=spreads)
+    np.testing.assert_allclose(lines.squared_distances([4, 9]), [4, 9])
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf])

@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import pdist, squareform
 
 import xcanon as xc
 
@@ -112,6 +113,39 @@ def test_one_row_of_a_table_is_matched_by_name():
     for classifier in (populations(given), manifolds(given)):
         expected = classifier.squared_distances(X[-1] + 1)
         assert_allclose(classifier.squared_distances(given.new.iloc[0]), expected)
+
+
+def test_tables_and_their_rows_are_matched_at_any_depth_of_a_list():
+    table = pd.DataFrame(X, columns=NAMES)
+    turned, whitener, z = table[list("rspq")], xc.fit(table), xc.whiten(X)
+    assert_allclose(whitener.whiten([X, turned]), [z, z], atol=1e-12)
+    assert_allclose(xc.whiten([[table], [turned]]), [[z], [z]], atol=1e-12)
+    assert_allclose(whitener.whiten([turned.iloc[0], pd.Series(X[1])]), z[:2], atol=1e-12)
+
+
+def test_both_axes_of_a_covariance_are_matched_by_name():
+    table, order = pd.DataFrame(X, columns=NAMES), list("rspq")
+    covariance, expected = table.cov(), squareform(pdist(X, "mahalanobis"))
+    turned = covariance.loc[order, order]
+    unlabelled = in_polars(turned.to_numpy(), order)
+    for each in (
+        [turned, covariance, unlabelled, covariance[order], covariance.loc[order]],
+        [covariance.to_numpy(), turned],
+        [table.assign(t=Y[:, 0])[["t", *order]].cov()],
+    ):
+        found = xc.pairwise_mahalanobis(table, covariance=each)
+        assert_allclose(found, [expected] * len(each), atol=1e-12)
+    assert_allclose(xc.pairwise_mahalanobis(X, covariance=[covariance, turned])[1], expected)
+    assert_allclose(xc.pairwise_mahalanobis(X, table, covariance=turned), expected, atol=1e-12)
+
+
+def test_categories_are_labels_and_not_measurements():
+    codes = pd.Series(WEIGHTS - 1, dtype="category")
+    for weights in (codes, codes.array, [codes]):
+        with pytest.raises(TypeError, match="`weights` is categorical"):
+            xc.fit(X, weights=weights)
+    points = manifolds(arguments()).nearest_points
+    assert_array_equal(points(X, codes), points(X, WEIGHTS - 1))
 
 
 def test_priors_indexed_by_class_are_matched_by_label():

@@ -9,18 +9,18 @@ from .._core.tolerances import ROUNDING, Tolerance, precision, usable
 from .._inputs.arrays import Received, as_float, receive, stored_rounding, working_type
 from .._inputs.checks import Index, broadcast_batches, require, tolerance_for
 from .._inputs.covariance import at_index, check_square, read_definite
-from .._inputs.tables import Columns
+from .._inputs.tables import Columns, entries_of, is_table
 
 Ragged = Received | list[Received]
 """One array with an axis for the manifolds, or a list of arrays, one for each."""
 
 
-def receive_ragged(value: Any, name: str, core: int) -> Ragged:
+def receive_ragged(value: Any, name: str, core: int, columns: Columns | None = None) -> Ragged:
     """Receive an array, or a list of arrays of `core` axes that differ in size."""
     if isinstance(value, list | tuple):
         if not value:
             raise ValueError(f"`{name}` is empty. Give at least one manifold.")
-        items = [receive(item, f"{name}[{at}]") for at, item in enumerate(value)]
+        items = [receive(item, f"{name}[{at}]", columns) for at, item in enumerate(value)]
         if all(len(item.shape) <= core for item in items):
             return items
         if len({item.shape for item in items}) > 1:
@@ -28,26 +28,21 @@ def receive_ragged(value: Any, name: str, core: int) -> Ragged:
                 f"The entries of `{name}` differ in shape, and have more than {core} axes. A list "
                 "cannot hold batches: pass one array, padded with zeros."
             )
-    return receive(value, name)
+    return receive(value, name, columns)
 
 
-def receive_tables(value: Any, name: str) -> Received:
-    """Receive an array. A list of tables is stacked, and keeps the names of their columns."""
-    if not (isinstance(value, list | tuple) and any(hasattr(type(v), "columns") for v in value)):
-        return receive(value, name)
-    items = [receive(item, f"{name}[{at}]") for at, item in enumerate(value)]
-    columns = _shared_columns([(f"{name}[{at}]", item) for at, item in enumerate(items)])
-    return receive([total(item.parts) for item in items], name)._replace(columns=columns)
-
-
-def _shared_columns(named: list[tuple[str, Received]]) -> Columns | None:
-    tables = [(name, item.columns) for name, item in named if item.columns is not None]
+def shared_columns(**arguments: Any) -> Columns | None:
+    """The variables, in the order of the first table. Every other must have the same ones."""
+    tables = [
+        (name, receive(table, name).columns or ())
+        for name, value in arguments.items()
+        for table in filter(is_table, entries_of(value))
+    ]
     for name, columns in tables:
-        if columns != tables[0][1]:
+        if set(columns) != set(tables[0][1]):
             raise ValueError(
                 f"The tables in `{tables[0][0]}` and `{name}` have different columns: "
-                f"{list(tables[0][1])} and {list(columns)}. Give every argument the same "
-                "variables, in the same order."
+                f"{list(tables[0][1])} and {list(columns)}. Give every argument the same variables."
             )
     return tables[0][1] if tables else None
 
@@ -55,7 +50,8 @@ def _shared_columns(named: list[tuple[str, Received]]) -> Columns | None:
 class Arguments:
     """Gathers a constructor's arrays on one library, in the widest dtype among them."""
 
-    def __init__(self, **given: Ragged | None) -> None:
+    def __init__(self, columns: Columns | None, **given: Ragged | None) -> None:
+        self.columns = columns
         self.given = {name: value for name, value in given.items() if value is not None}
         items = {name: self.items(name) for name in self.given}
         self.be: Backend = common_backend(
@@ -73,10 +69,6 @@ class Arguments:
 
     def tolerance(self, rtol: Any, *names: str) -> Tolerance:
         return tolerance_for(self.be, self.dtype, rtol, *self.items(*names)).coarsest()
-
-    def columns(self, *names: str) -> Columns | None:
-        """The names of the variables, from those of these arguments that are tables."""
-        return _shared_columns([(name, item) for name in names for item in self.items(name)])
 
     def rounding(self, name: str, parts: Parts) -> Array:
         """How far rounding may have moved each entry of argument `name`, held as `parts`."""

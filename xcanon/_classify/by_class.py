@@ -8,31 +8,27 @@ from .._core.tolerances import usable
 from .._inputs.arrays import Received, as_float, receive
 from .._inputs.checks import either, require
 from .._inputs.covariance import at_index
-
-
-def index_of(value: Any) -> tuple[Hashable, ...] | None:
-    """The row labels of a pandas series or table."""
-    return tuple(value.index) if hasattr(value, "iloc") else None
+from .._inputs.tables import index_of
 
 
 def receive_by_class(value: Any, name: str, classes: Sequence[Hashable]) -> Received | None:
     """Receive ``(..., c)``. A pandas series, as from `value_counts`, is matched by its index."""
     if value is None:
         return None
-    given, index, c = receive(value, name), index_of(value), len(classes)
+    given, c = receive(value, name), len(classes)
     if given.shape[-1:] != (c,):
         raise ValueError(
             f"`{name}` must have shape (..., {c}), one number for each class; got {given.shape}."
         )
-    if index is None or len(given.shape) > 1 or index == tuple(classes):
+    if not hasattr(value, "iloc") or len(given.shape) > 1:
         return given
-    position = {label: at for at, label in enumerate(index)}
+    position = {label: at for at, label in enumerate(value.index)}
     if len(position) == c and position.keys() == set(classes):
         return receive(value.iloc[[position[label] for label in classes]], name)
-    if index != tuple(range(c)):
+    if index_of(value) not in (None, tuple(classes)):
         raise ValueError(
-            f"`{name}` is a series with index {list(index)}, and the classes are {list(classes)}. "
-            "Index it by class, or pass an array in their order."
+            f"`{name}` is a series with index {list(value.index)}, and the classes are "
+            f"{list(classes)}. Index it by class, or pass an array in their order."
         )
     return given
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.manifolds import Manifolds
 from .._core.parts import Parts, split
-from .._inputs.arrays import Received, receive, working_type
+from .._inputs.arrays import Received, working_type
 from .._inputs.checks import (
     Index,
     NanPolicy,
@@ -17,7 +17,6 @@ from .._inputs.checks import (
     require,
 )
 from .._inputs.rows import mark, move, read_rows
-from .._inputs.tables import Columns, match_columns
 
 
 class Call(NamedTuple):
@@ -52,13 +51,6 @@ class Call(NamedTuple):
     def finish(self, result: Array, value: float = math.nan) -> Array:
         """The same, with `value` for the bad rows."""
         return mark(self.be, self.unflat(result), self.bad, value)
-
-
-def receive_rows(x: Any, columns: Columns | None) -> Received:
-    """Receive `x`. One row of a pandas table is matched by name, as the table would be."""
-    if columns is not None and hasattr(x, "iloc") and x.ndim == 1:
-        x = x.iloc[match_columns(tuple(x.index), columns, "x")]
-    return receive(x, "x", columns)
 
 
 def read_call(

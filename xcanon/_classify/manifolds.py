@@ -10,13 +10,14 @@ from .._core.parts import Parts, total
 from .._core.tolerances import Tolerance
 from .._inputs.arrays import Received, receive
 from .._inputs.checks import Index, NanPolicy, check_choice, either, in_data_set, require
+from .._inputs.covariance import receive_covariance
 from .._inputs.lazy import takes_dask_rows
 from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from . import manifold_rules as rules
-from .arguments import Arguments, receive_ragged, receive_tables
+from .arguments import Arguments, receive_ragged, shared_columns
 from .by_class import receive_by_class
-from .manifold_call import Call, read_call, read_labels, receive_rows
+from .manifold_call import Call, read_call, read_labels
 from .manifold_rules import Confusion, Decision, Noise
 
 Rule = Literal["likelihood", "distance"]
@@ -85,12 +86,14 @@ class ManifoldClassifier(Record):
         nuisance: Any = None,
         rtol: float | None = None,
     ) -> None:
+        noise = {"covariance": covariance, "class_covariances": class_covariances}
+        columns = shared_columns(offsets=offsets, **noise)
         given = _gather(
-            {"bases": receive_ragged(bases, "bases", 2)},
-            offsets=offsets,
-            covariance=covariance,
-            class_covariances=class_covariances,
-            nuisance=nuisance,
+            columns,
+            noise,
+            bases=receive_ragged(bases, "bases", 2),
+            offsets=_optional(offsets, "offsets", columns),
+            nuisance=_optional(nuisance, "nuisance"),
         )
         be, tolerance = given.be, given.tolerance(rtol, "bases", "nuisance")
         with be.context():
@@ -132,11 +135,14 @@ class ManifoldClassifier(Record):
         >>> lines.squared_distances([3.0, -1.0]).round(12)
         array([0., 8.])
         """
-        ragged = {"constraints": receive_ragged(constraints, "constraints", 2)}
-        if values is not None:
-            ragged["values"] = receive_ragged(values, "values", 1)
+        noise = {"covariance": covariance, "class_covariances": class_covariances}
+        columns = shared_columns(constraints=constraints, **noise)
         given = _gather(
-            ragged, covariance=covariance, class_covariances=class_covariances, nuisance=nuisance
+            columns,
+            noise,
+            constraints=receive_ragged(constraints, "constraints", 2, columns),
+            values=None if values is None else receive_ragged(values, "values", 1),
+            nuisance=_optional(nuisance, "nuisance"),
         )
         be, tolerance = given.be, given.tolerance(rtol, "constraints", "nuisance")
         with be.context():
@@ -193,14 +199,13 @@ class ManifoldClassifier(Record):
         )
         if (invalid := either(*given.invalid)) is not None:
             dims = be.xp.where(invalid[..., None], -1, dims)
-        columns = given.columns("offsets", "constraints", "covariance", "class_covariances")
         self._fill(
             _manifolds=manifolds,
             _dims=dims,
             _nested=nested,
             _noise=metric[0] and Noise(metric[0].root, metric[0].log_det, repeats),
             _constrained="constraints" in given.given,
-            columns=columns,
+            columns=given.columns,
         )
 
     def __repr__(self) -> str:
@@ -259,6 +264,8 @@ class ManifoldClassifier(Record):
         `labels` ``(..., n)`` names the manifolds, and is by default ``predict(x)``. A label
         that names none, such as -1, gives NaN.
         """
+        if hasattr(labels, "cat"):  # categories are no measurements, but they may be labels
+            labels = labels.to_numpy()
         given = _optional(labels, "labels")
         c, p = self._manifolds.axes.shape[-3:-1]
         call = self._call(x, nan_policy, choosing=given is None, width=p, labels=given)
@@ -395,7 +402,7 @@ class ManifoldClassifier(Record):
     def _call(
         self, x: Any, nan_policy: NanPolicy, *, choosing: bool = False, **options: Any
     ) -> Call:
-        rows, invalid = receive_rows(x, self.columns), self._invalid(choosing=choosing)
+        rows, invalid = receive(x, "x", self.columns), self._invalid(choosing=choosing)
         return read_call(rows, self._manifolds, invalid, nan_policy, **options)
 
 
@@ -409,15 +416,14 @@ def voided(classifier: ManifoldClassifier, invalid: Array) -> ManifoldClassifier
     return classifier
 
 
-def _optional(value: Any, name: str) -> Received | None:
-    return None if value is None else receive(value, name)
+def _optional(value: Any, name: str, columns: Columns | None = None) -> Received | None:
+    return None if value is None else receive(value, name, columns)
 
 
-def _gather(ragged: dict[str, Any], **others: Any) -> Arguments:
-    given = {
-        name: receive_tables(value, name) for name, value in others.items() if value is not None
-    }
-    return Arguments(**ragged, **given)
+def _gather(columns: Columns | None, noise: dict[str, Any], **given: Any) -> Arguments:
+    for name, value in noise.items():
+        given[name] = None if value is None else receive_covariance(value, name, columns)
+    return Arguments(columns, **given)
 
 
 def _common_arguments(given: Arguments, c: int, p: int) -> tuple[Any, Array]:

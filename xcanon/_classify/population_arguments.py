@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
-from .._core.covariance import Root, singular_root
-from .._core.parts import Parts, split, total
+from .._core.covariance import Root
+from .._core.parts import Parts, split
 from .._core.tolerances import Tolerance, precision, usable
 from .._inputs.arrays import Received, as_float, receive, working_type
 from .._inputs.checks import (
@@ -23,15 +23,15 @@ from .._inputs.checks import (
 from .._inputs.covariance import (
     at_index,
     check_square,
-    read_correlation,
     read_definite,
+    read_semidefinite,
     receive_covariance,
 )
 from .._inputs.data import DataSets, read_data
 from .._inputs.labels import read_groups
 from .._inputs.rows import move
-from .._inputs.tables import Columns, is_table
-from .by_class import index_of, read_not_negative, receive_by_class
+from .._inputs.tables import Columns, index_of
+from .by_class import read_not_negative, receive_by_class
 from .class_labels import ClassLabels
 from .designs import Design, Means, design_span, factor_design, fit_means, least_determined
 from .pooled import Scatter, by_class, pool
@@ -52,15 +52,10 @@ def parts_of(**given: Received | None) -> dict[str, Tree]:
 
 
 def receive_square(value: Any, name: str, p: int, columns: Columns | None) -> Received | None:
-    """Covariances ``(..., p, p)``. Tables, one or a list, are matched to any `columns`."""
+    """Covariances ``(..., p, p)``. Tables are matched to any `columns`."""
     if value is None:
         return None
-    if isinstance(value, list | tuple) and value and all(map(is_table, value)):
-        columns = columns or tuple(value[0].columns)
-        each = [total(receive_covariance(table, name, columns).parts) for table in value]
-        given = receive(each, name)._replace(columns=columns)
-    else:
-        given = receive_covariance(value, name, columns)
+    given = receive_covariance(value, name, columns)
     check_square(given, name, p)
     return given
 
@@ -105,19 +100,9 @@ def read_share(be: Backend, count: Received, dtype: DType) -> tuple[Array, Array
 
 def read_error(be: Backend, given: Received, dtype: DType) -> tuple[Array, Array | None]:
     """A covariance that may be singular; under a trace, also flags for those that are invalid."""
-    name, xp = "error_covariance", be.xp
     error, tolerance = as_float(be, given, dtype), tolerance_for(be, dtype, None, given).coarsest()
-    parts, bad = read_correlation(be, be.constant(error), name, tolerance)
-    indefinite = require(
-        be,
-        ~(parts.signed & singular_root(be, parts.matrix, tolerance).semidefinite),
-        lambda at: (
-            f"{at_index(name, at)} is not positive semidefinite: some combination of the variables "
-            "has a negative variance. Pass a covariance matrix, with 0 for exact variables."
-        ),
-    )
-    bad = either(bad, indefinite)
-    return (error if bad is None else xp.where(bad[..., None, None], 0.0, error)), bad
+    *_, bad = read_semidefinite(be, be.constant(error), "error_covariance", tolerance)
+    return (error if bad is None else be.xp.where(bad[..., None, None], 0.0, error)), bad
 
 
 def _read_root(

@@ -19,7 +19,6 @@ from .._inputs.rows import mark, move, read_rows
 from . import population_arguments as arguments
 from . import population_scores as scores
 from .by_class import read_priors, receive_by_class
-from .manifold_call import receive_rows
 from .population_arguments import batch_of, parts_of
 
 
@@ -60,7 +59,7 @@ def read_call(
     """Read a method's arguments. `result` names an array with an entry for each class."""
     check_nan_policy(nan_policy)
     *fitted, c, p = fit.means.fitted[0].shape
-    given, count = receive_rows(x, fit.columns), receive(count, "count")
+    given, count = receive(x, "x", fit.columns), receive(count, "count")
     error = arguments.receive_square(error, "error_covariance", p, fit.columns)
     priors = receive_by_class(priors, "priors", fit.labels.values)
     be = common_backend(

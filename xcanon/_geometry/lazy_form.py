@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import HOST, Array, backend_of, tree_map
+from .._backend import HOST, Array, backend_of, is_dask, tree_map
 from .._backend import dask_graphs as graphs
 from .._core.distances import distances
 from .._core.metric import coordinates, metric_blur
@@ -141,19 +141,19 @@ def _beside(
     sets: LazySets, arguments: dict[str, Any]
 ) -> tuple[dict[str, Blocks], dict[str, Blocks]]:
     """The blocks of `y` and of the covariance, each by its name if it was given."""
-    terms, y, shared = sets.terms, {}, {}
+    terms, columns, y, shared = sets.terms, sets.terms.columns, {}, {}
     if (value := arguments.get("y")) is not None:
-        value = receive_lazily(value, "y", terms.columns)
+        value = receive_lazily(value, "y", columns)
         check_rows(outline := hollow(value, "y"), "y")
+        columns = columns or outline.columns
         if outline.shape[-1] != terms.p:
             read_rows(HOST, outline, "y", terms.dtype, terms.p, "raise")  # raises
         y["y"] = blocks_of(value, 1, rows=True)
         if y["y"].rows != value.shape[-2:-1] and len(Layout.of(y).rows or ()) == 1:
             y["y"] = blocks_of(graphs.unsplit(y["y"].value, 2), 1, rows=True)  # empty chunks
     if (value := arguments.get("covariance")) is not None:
-        if isinstance(receive_lazily(value, "covariance", terms.columns), Received):
-            value = receive_covariance(value, "covariance", terms.columns)
-            value = value._replace(columns=terms.columns)
+        if not is_dask(value):
+            value = receive_covariance(value, "covariance", columns)
         check_square(hollow(value, "covariance"), "covariance", terms.p)
         shared["covariance"] = blocks_of(value, 2)
     return y, shared

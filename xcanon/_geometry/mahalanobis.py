@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, tree_map
-from .._core.covariance import Side, differences_leave_span, singular_root
+from .._core.covariance import Side, differences_leave_span
 from .._core.distances import distances
 from .._core.frame import leaves_span, reciprocal
 from .._core.metric import coordinates, fit_metric, metric_blur
@@ -17,12 +17,10 @@ from .._inputs.checks import (
     broadcast_batches,
     check_memory,
     check_rows,
-    either,
     flatten_batch,
-    require,
     tolerance_for,
 )
-from .._inputs.covariance import at_index, check_square, read_correlation, receive_covariance
+from .._inputs.covariance import check_square, read_semidefinite, receive_covariance
 from .._inputs.data import DataSets, read_data
 from .._inputs.lazy import diverted
 from .._inputs.rows import entry_rounding, mark, read_rows
@@ -77,7 +75,8 @@ def pairwise_mahalanobis(
     second = None if y is None else receive(y, "y", first.columns)
     given = None
     if covariance is not None:
-        given = receive_covariance(covariance, "covariance", first.columns)
+        columns = first.columns or (second.columns if second else None)
+        given = receive_covariance(covariance, "covariance", columns)
     data = read_data(
         first,
         weights=weights,
@@ -161,21 +160,12 @@ def _with_covariance(
     if data.ridge is not None:
         covariance = covariance * (1 + data.ridge * be.eye(p, covariance.dtype))
     tolerance = tolerance_for(be, covariance.dtype, rtol, given).coarsest()
-    parts, bad = read_correlation(be, covariance, "covariance", tolerance)
-    factor = singular_root(be, parts.matrix, tolerance)
-    indefinite = require(
-        be,
-        ~(parts.signed & factor.semidefinite),
-        lambda at: (
-            f"{at_index('covariance', at)} is not positive semidefinite: some combination "
-            "of the variables has a negative variance. Check how it was computed."
-        ),
-    )
+    factor, spread, bad = read_semidefinite(be, covariance, "covariance", tolerance)
 
     def flat(array: Array, core: int = 2) -> Array:
         return flatten_batch(be, array, batch, core)
 
-    spread, inverse = flat(parts.spread), flat(factor.inverse)
+    spread, inverse = flat(spread), flat(factor.inverse)
     per_spread = reciprocal(be, spread, spread > 0)
     sides = [flat(data.unflatten(data.x))]
     if rows:
@@ -201,7 +191,6 @@ def _with_covariance(
         apart = be.full(result.shape, False)
         apart = be.repair(singular, apart, differences_leave_span, be.constant(arrays))
         result = xp.where(apart, math.inf, result)
-    bad = either(bad, indefinite)
     return mark(be, result, None if bad is None else flat(bad, 0))
 
 

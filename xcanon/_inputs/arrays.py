@@ -10,7 +10,7 @@ import numpy as np
 from .._backend import HOST, Array, Backend, DType, backend_of, common_backend
 from .._core.parts import Parts, split, total
 from .._core.tolerances import ROUNDING
-from .tables import Columns, is_table, read_series, read_table
+from .tables import Columns, entries_of, index_of, is_table, match_columns, read_series, read_table
 
 
 class Received(NamedTuple):
@@ -36,7 +36,7 @@ class Received(NamedTuple):
 
 
 def receive(value: Any, name: str, columns: Columns | None = None) -> Received:
-    """Check that `value` holds real numbers. A table is put in the order of `columns`."""
+    """Check that `value` holds real numbers. Tables, and rows of them, follow `columns`."""
     if isinstance(value, Received):
         return value
     be = backend_of(value)
@@ -46,8 +46,12 @@ def receive(value: Any, name: str, columns: Columns | None = None) -> Received:
         if is_table(value):
             names, arrays = read_table(value, name, columns)
             return _from_columns(arrays, name, names)
-        if isinstance(value, list | tuple) and value and all(map(is_table, value)):
-            return _from_tables(value, name, columns)
+        if isinstance(value, list | tuple):
+            if any(_has_names(entry, name, columns) for entry in entries_of(value)):
+                return _from_named(value, name, columns)
+        elif _has_names(value, name, columns):
+            assert columns is not None
+            value = value.iloc[match_columns(tuple(value.index), columns, name)]
         value = _from_container(value, name)
         if isinstance(value, np.ma.MaskedArray):
             return _from_masked(value, name)
@@ -60,6 +64,20 @@ def receive(value: Any, name: str, columns: Columns | None = None) -> Received:
         raise _not_real(name, value.dtype)
     floating = be.xp.isdtype(value.dtype, "real floating")
     return Received((be.asarray(value),), (be.xp.finfo(value.dtype).bits if floating else 0,))
+
+
+def _has_names(value: Any, name: str, columns: Columns | None) -> bool:
+    """Whether this is a table, or a row of one that can be matched. Categories are refused."""
+    if type(value) is np.ndarray:
+        return False
+    if getattr(getattr(value, "dtype", None), "name", None) == "category":
+        raise TypeError(
+            f"`{name}` is categorical, and its labels are not measurements. Pass a column of "
+            "indicators for each category, as from `pandas.get_dummies`, or convert it to numbers."
+        )
+    if columns is None or is_table(value) or not hasattr(value, "iloc"):
+        return is_table(value)
+    return index_of(value) is not None or set(columns) <= set(value.index)
 
 
 def _sparse(name: str) -> TypeError:
@@ -120,11 +138,17 @@ def _from_masked(masked: Array, name: str) -> Received:
     return plain._replace(parts=(np.where(np.ma.getmaskarray(masked), np.nan, high), *rest))
 
 
-def _from_tables(tables: Sequence[Any], name: str, columns: Columns | None) -> Received:
-    """A batch of tables, each matched by name to the first."""
-    columns, first = read_table(tables[0], name, columns)
-    others = [read_table(table, name, columns)[1] for table in tables[1:]]
-    arrays = [_stacked(np.ma.stack, column, name) for column in zip(first, *others, strict=True)]
+def _from_named(entries: Sequence[Any], name: str, columns: Columns | None) -> Received:
+    """A list that holds tables or rows of them, each matched to `columns` or to the first table."""
+    if columns is None:
+        columns = receive(next(filter(is_table, entries_of(entries))), name).columns
+    assert columns is not None
+    if not all(map(is_table, entries)):
+        each = [total(receive(entry, name, columns).parts) for entry in entries]
+        return receive(each, name)._replace(columns=columns)
+    # Each column keeps its own dtype.
+    tables = [read_table(table, name, columns)[1] for table in entries]
+    arrays = [_stacked(np.ma.stack, column, name) for column in zip(*tables, strict=True)]
     return _from_columns(arrays, name, columns)
 
 

@@ -3,21 +3,44 @@
 from typing import Any
 
 from .._backend import Array, Backend
-from .._core.covariance import Correlation, Root, correlation, definite_root
+from .._core.covariance import (
+    Correlation,
+    Root,
+    SingularRoot,
+    correlation,
+    definite_root,
+    singular_root,
+)
 from .._core.tolerances import Tolerance
 from . import place
 from .arrays import Received, receive
 from .checks import Index, either, require
-from .tables import Columns, is_table, match_columns
+from .tables import Columns, entries_of, index_of, is_table, match_columns
 
 
 def receive_covariance(value: Any, name: str, columns: Columns | None) -> Received:
-    """A table's rows follow its columns, so both axes are put in the order of `columns`."""
-    given = receive(value, name, columns)
-    if columns is None or not is_table(value) or given.shape[0] != len(value.columns):
-        return given
-    order = match_columns(tuple(value.columns), columns, name)
-    return given._replace(parts=tuple(part[order] for part in given.parts))
+    """Both axes of each table are put in the order of `columns`, or else of the first table."""
+    first = next(filter(is_table, entries_of(value)), None)
+    if first is None:
+        return receive(value, name)
+    columns = columns or receive(first, name).columns
+    return receive(_rows_in_order(value, name, columns), name, columns)
+
+
+def _rows_in_order(value: Any, name: str, columns: Any) -> Any:
+    """A table's rows go by a pandas index that names the variables, or else follow its columns."""
+    if isinstance(value, list | tuple):
+        return [_rows_in_order(item, name, columns) for item in value]
+    if not is_table(value):
+        return value
+    n, names = receive(value, name, columns).shape[0], index_of(value) or ()
+    if not set(columns) <= set(names):
+        names = tuple(value.columns)
+    if len(names) != n:
+        return value
+    import narwhals as nw
+
+    return nw.from_native(value, eager_only=True)[match_columns(names, columns, name)].to_native()
 
 
 def check_square(covariance: Received, name: str, p: int) -> None:
@@ -34,7 +57,7 @@ def at_index(name: str, index: Index) -> str:
     return f"`{name}[{', '.join(map(str, index))}]`" if index else f"`{name}`"
 
 
-def read_correlation(
+def _read_correlation(
     be: Backend, covariance: Array, name: str, tolerance: Tolerance
 ) -> tuple[Correlation, Array | None]:
     """Require finite, symmetric matrices. Under a trace, also returns flags for the others."""
@@ -54,11 +77,28 @@ def read_correlation(
     )
 
 
+def read_semidefinite(
+    be: Backend, covariance: Array, name: str, tolerance: Tolerance
+) -> tuple[SingularRoot, Array, Array | None]:
+    """Require covariances of any rank: their roots, standard deviations, and flags as above."""
+    parts, bad = _read_correlation(be, covariance, name, tolerance)
+    root = singular_root(be, parts.matrix, tolerance)
+    indefinite = require(
+        be,
+        ~(parts.signed & root.semidefinite),
+        lambda at: (
+            f"{at_index(name, at)} is not positive semidefinite: some combination of the variables "
+            "has a negative variance. Check how it was computed."
+        ),
+    )
+    return root, parts.spread, either(bad, indefinite)
+
+
 def read_definite(
     be: Backend, covariance: Array, name: str, tolerance: Tolerance
 ) -> tuple[Root, Array, Array | None]:
     """Require positive definite matrices: their roots, standard deviations, and flags as above."""
-    parts, bad = read_correlation(be, covariance, name, tolerance)
+    parts, bad = _read_correlation(be, covariance, name, tolerance)
     root = definite_root(be, parts, tolerance=tolerance)
     indefinite = require(
         be,

@@ -1,7 +1,8 @@
 """pandas and polars tables, and their column names."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from numbers import Number
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,21 @@ Columns: TypeAlias = tuple[Hashable, ...]
 
 def is_table(value: Any) -> bool:
     return hasattr(type(value), "columns")
+
+
+def entries_of(value: Any) -> Iterator[Any]:
+    """What a list holds at any depth, short of its numbers; or else the value itself."""
+    if not isinstance(value, list | tuple):
+        yield value
+    elif value and not isinstance(value[0], Number):
+        for item in value:
+            yield from entries_of(item)
+
+
+def index_of(value: Any) -> Columns | None:
+    """The row labels of a pandas series or table, unless they only count the rows."""
+    index = tuple(value.index) if hasattr(value, "iloc") else ()
+    return None if index == tuple(range(len(index))) else index
 
 
 def read_table(value: Any, name: str, wanted: Columns | None) -> tuple[Columns, list[Array]]:
