@@ -237,7 +237,18 @@ def test_rows_far_from_every_mean(xp, counts):
     x = xp.stored([[0.375, far], [0.5, far], [0.625, far], [-beyond, beyond], [beyond, beyond]])
     np.testing.assert_array_equal(xp(classifier.predict, x), [0, 0, 1, 0, 1])
     second = special.expit((x[:3, 0] - 0.5) / 2)
-    assert_close(xp, xp(classifier.predict_proba, x[:3]), np.c_[1 - second, second, 0 * second])
+    second = np.r_[second, 0, 1]
+    assert_close(xp, xp(classifier.predict_proba, x), np.c_[1 - second, second, 0 * second])
+
+
+@pytest.mark.only("numpy")
+def test_student_probabilities_reach_their_limit_where_the_squares_overflow(xp):
+    """Far out, a class's density goes as its variance to the power (freedom + 1 - p) / 2."""
+    x, counts = np.random.default_rng(0).normal(size=(9, 2)), np.array([2, 3, 4])
+    classifier = xc.PopulationClassifier.from_samples(xp.array(x), np.repeat(range(3), counts))
+    odds = (1 + 1 / counts) ** ((6 + 1 - 2) / 2)
+    found = xp(classifier.predict_proba, x[:2] * (1e200 if xp.double else 1e30))
+    assert_close(xp, found, np.tile(odds / odds.sum(), (2, 1)))
 
 
 @pytest.mark.only("numpy-float32", "jit-float32")

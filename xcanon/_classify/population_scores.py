@@ -211,14 +211,14 @@ def _within_range(be: Backend, x: Parts, problem: Problem) -> Parts:
     eps, _, largest = precision(be, x[0])
     centre = centre_of(be, points)
     reach = xp.max(xp.abs(difference(be, points, centre)) * per_unit, axis=(-2, -1), keepdims=True)
-    limit = (largest**0.4 + reach / eps) / per_unit
+    limit = be.constant((largest**0.4 + reach / eps) / per_unit)
 
     def rows(*x: Array) -> Parts:
         y = difference(be, x, centre)
-        share = xp.min(limit / xp.abs(y), axis=-1, keepdims=True)
-        first, *rest = x
-        drawn = xp.where(share < 1, centre[0] + share * y, first)
-        return drawn, *(xp.where(share < 1, 0.0, part) for part in rest)
+        share = xp.min(limit / xp.abs(be.constant(y)), axis=-1, keepdims=True)
+        (first, *rest), far = x, share < 1
+        drawn = xp.where(far, centre[0] + xp.where(far, share, 1.0) * y, first)
+        return drawn, *(xp.where(far, 0.0, part) for part in rest)
 
     return over_rows(be, rows, *x)
 
@@ -243,7 +243,11 @@ def first_nearest(be: Backend, x: Parts, problem: Problem) -> Array:
 def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None) -> Array:
     """The posterior ``(..., n, c)`` for flat priors on the means. Differentiable."""
     xp, scatter = be.xp, problem.scatter
-    squares, log_det, excluded = _distances(be, x, problem, priors)
+    found = None if be.is_lazy(x, problem) else _distances(be, x, problem, priors)
+    if found is None or be.any(~(found[0] < precision(be, x[0]).largest ** 0.9)):
+        x = _within_range(be, x, problem)
+        found = _distances(be, x, problem, priors)
+    squares, log_det, excluded = found
     offset, possible = -log_det / 2, None
     if priors is not None:
         possible = priors[..., None, :] > 0
