@@ -163,6 +163,22 @@ def test_equivalent_allows_for_rounding_and_no_more(xp):
     assert not xp(xc.equivalent, x, x * [1, 1, 0]).any()  # an image, but by a singular map
 
 
+def test_a_second_argument_beyond_the_range_of_float32():
+    x = normal(12, 3)
+    single, large, small = x.astype("f4"), x @ MAP * 1e60, x @ MAP * [1, 1e-60, 1]
+    assert xc.equivalent(single, [large, small, large[::-1]]).tolist() == [True, True, False]
+    shares = (single + 30) - (single + 30).mean(axis=1, keepdims=True)  # of rank 2 in float32 only
+    assert xc.equivalent(shares, shares[:, :2].astype("f8"))
+    assert xc.equivalent(shares[:, :2].astype("f8"), shares)
+    for call in (xc.affine_map, xc.pairwise_mahalanobis):
+        with pytest.raises(ValueError, match=r"e\+\d\d at row 0, column 0.* too large for float32"):
+            call(single, large)
+    with pytest.raises(ValueError, match="Column 1 of `target` is too small for float32"):
+        xc.affine_map(single, small)
+    found = xc.affine_map(single, [small, x], nan_policy="propagate")
+    assert np.isnan(found.residual).tolist() == [True, False]
+
+
 def test_equivalent_options():
     x = normal(12, 3)
     y = x @ MAP

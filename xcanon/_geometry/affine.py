@@ -125,7 +125,9 @@ def equivalent(
     >>> xc.equivalent(square, [[[5, 1], [7, 1], [6, 4], [8, 4]], [[5, 1], [7, 1], [6, 4], [9, 4]]])
     array([ True, False])
     """
-    first, second = read_pair({"x": x, "y": y}, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    first, second = read_pair(
+        {"x": x, "y": y}, widest=True, weights=weights, rtol=rtol, nan_policy=nan_policy
+    )
     be = first.be
     with be.context():
         sides = []

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from .._backend import Array, Record
 from .._core.matching import Rule, Shapes, best_matches
 from .._inputs.checks import NanPolicy, broadcast_batches, check_choice, check_memory, either
-from .._inputs.data import SaturatedWarning, warn
+from .._inputs.data import SaturatedWarning, read_data, warn
 from .._inputs.sizes import read_count
-from .._inputs.together import read_as, receive_two, spread_to
+from .._inputs.together import receive_two, spread_to
 
 
 class Matches(Record):
@@ -82,9 +82,9 @@ def match(
     *outer, t = second.shape[:-2]
     if top > t:
         raise ValueError(f"`top` is {top}, but there are {t} templates. Ask for at most {t}.")
-    options: dict[str, Any] = {"rtol": rtol, "nan_policy": nan_policy}
-    own = read_as(be, dtype, first, weights=weights, name="queries", **options)
-    theirs = read_as(be, dtype, second, weights=None, name="templates", **options)
+    options: dict[str, Any] = {"rtol": rtol, "nan_policy": nan_policy, "on": (be, dtype)}
+    own = read_data(first, fitted=False, weights=weights, name="queries", **options)
+    theirs = read_data(second, fitted=False, weights=None, name="templates", **options)
     xp, searches = be.xp, broadcast_batches(queries=own.batch[:-1], templates=tuple(outer))
     shape = (*searches, *own.batch[-1:], top)
     check_memory(be, own.x, (2, *shape), "The indices and scores", "Ask for a smaller `top`.")

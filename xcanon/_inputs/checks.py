@@ -79,16 +79,35 @@ def in_data_set(index: Index) -> str:
     return f" in data set {index[0] if len(index) == 1 else index}" if index else ""
 
 
-def not_finite(be: Backend, x: Array, index: Index, name: str, columns: Columns | None) -> str:
-    """The message for an entry of ``(..., n, p)`` data that cannot be used."""
+def not_finite(
+    be: Backend, x: Array, index: Index, name: str, columns: Columns | None, given: Array = None
+) -> str:
+    """The message for an entry of ``(..., n, p)`` data that cannot be used.
+
+    `given` is the argument as it came, if its dtype may have been wider.
+    """
     *batch, row, column = index
     row, value = place.of_row(name, row), float(be.to_numpy(x[index]))
+    where = f"{in_data_set(tuple(batch))} at row {row}, column "
+    where += repr(columns[column] if columns else column)
+    if given is not None and math.isinf(value):
+        source = backend_of(given)
+        value = float(source.to_numpy(source.xp.broadcast_to(given, x.shape)[index]))
+        if math.isfinite(value):
+            return f"`{name}` holds {value:g}{where}, which is too large for {narrower(be, x)}"
     what = "NaN (a missing value)" if math.isnan(value) else f"{value:g}"
     cause = "which is too large to compute with" if math.isfinite(value) else "which is not finite"
     return (
-        f"`{name}` holds {what}{in_data_set(tuple(batch))} at row {row}, column "
-        f"{columns[column] if columns else column!r}, {cause}. Mend it, or pass "
-        "nan_policy='omit' to leave such rows out, or nan_policy='propagate' for NaN results."
+        f"`{name}` holds {what}{where}, {cause}. Mend it, or pass nan_policy='omit' to leave such "
+        "rows out, or nan_policy='propagate' for NaN results."
+    )
+
+
+def narrower(be: Backend, x: Array) -> str:
+    """The end of a message about numbers that are out of the range of `x`."""
+    return (
+        f"float{be.xp.finfo(x.dtype).bits}, the dtype in which this call works. Rescale it, or "
+        "pass all the data as float64."
     )
 
 

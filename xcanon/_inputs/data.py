@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._backend import Array, Backend, Tree, common_backend, tree_map
+from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.moments import total_weight
 from .._core.parts import Parts, difference, split
 from .._core.tolerances import Tolerance, precision, usable
@@ -24,10 +24,12 @@ from .checks import (
     either,
     flatten_batch,
     in_data_set,
+    narrower,
     not_finite,
     require,
     tolerance_for,
 )
+from .columns import column_name
 from .tables import Columns
 
 SMALLER_BATCH = "Pass a part of the batch at a time, or `fit` once and map blocks of rows."
@@ -177,10 +179,12 @@ def read_data(
     beside: dict[str, Tree] | None = None,
     fitted: bool = True,
     name: str = "x",
+    on: tuple[Backend, DType] | None = None,
 ) -> DataSets:
     """Check the arguments of a fit. `beside` names the call's other arrays, to find its library.
 
     Unless the data will be `fitted` and then settled, they are searched for bad values here.
+    `on` is the library and the dtype to work in, if another argument has set them.
     """
     check_nan_policy(nan_policy)
     data = x if isinstance(x, Received) else receive(x, name)
@@ -191,7 +195,7 @@ def read_data(
     given = None if weights is None else receive(weights, "weights")
     arrays = {name: data.parts, "weights": given and given.parts, "ridge": ridge}
     be = common_backend(**arrays, **beside or {})
-    dtype = working_type(be, data)
+    be, dtype = on or (be, working_type(be, data))
     if given is not None:
         if given.shape[-1:] != (n,):
             raise ValueError(
@@ -216,24 +220,48 @@ def read_data(
             sets.weights = flatten_batch(be, as_float(be, given, dtype), batch, 1)[:, :, None]
         exact = len(parts) > 1 or 0 in data.bits
         if given is not None or nan_policy == "omit" or be.is_lazy(parts) or exact or not fitted:
-            parts = _screen(sets, parts)
+            parts = _screen(sets, parts, data.parts[0])
+        if len(parts) > len(data.parts):
+            require_range(sets, data, name)
         sets.x = parts[0]
         if exact:
             _move_origin(sets, parts, data.bits)
     return sets
 
 
-def _require_finite(sets: DataSets, x: Array, present: Array | None) -> None:
+def _require_finite(sets: DataSets, x: Array, present: Array | None, given: Array = None) -> None:
     be, x = sets.be, sets.unflatten(x)
     bad = ~usable(be, x)
     require(
         be,
         bad if present is None else bad & sets.unflatten(present),
-        lambda at: not_finite(be, x, at, sets.name, sets.columns),
+        lambda at: not_finite(be, x, at, sets.name, sets.columns, given),
     )
 
 
-def _screen(sets: DataSets, parts: Parts) -> Parts:
+def require_range(sets: DataSets, given: Received, name: str) -> None:
+    """Apply the policy to an argument's columns that the dtype of `sets` would turn into zeros."""
+    if max(given.bits) <= sets.be.xp.finfo(sets.x.dtype).bits:
+        return
+    source, (eps, tiny, _) = backend_of(given.parts[0]), precision(sets.be, sets.x)
+    with source.context():
+        size = source.xp.abs(given.parts[0])
+        lost = source.xp.any(size > 0, axis=-2) & ~source.xp.any(size > tiny / eps, axis=-2)
+
+    def message(at: Index) -> str:
+        return (
+            f"Column {column_name(given, at[-1])} of `{name}`{in_data_set(at[:-1])} "
+            f"is too small for {narrower(sets.be, sets.x)}"
+        )
+
+    if sets.nan_policy == "raise":
+        require(source, lost, message)
+    if source.any(lost) is not False:
+        lost = sets.be.asarray(source.xp.any(lost, axis=-1))
+        sets.invalid = either(sets.invalid, flatten_batch(sets.be, lost, sets.batch, 0))
+
+
+def _screen(sets: DataSets, parts: Parts, given: Array) -> Parts:
     """Apply the policy, and put zeros in the rows that take no part."""
     be, xp, weights = sets.be, sets.be.xp, sets.weights
     bad = ~xp.all(usable(be, parts[0]), axis=-1, keepdims=True)
@@ -260,7 +288,7 @@ def _screen(sets: DataSets, parts: Parts) -> Parts:
 
     found = be.any(bad)
     if found and sets.nan_policy == "raise":
-        _require_finite(sets, parts[0], bad)
+        _require_finite(sets, parts[0], bad, given)
     if found is not False and sets.nan_policy == "omit":
         sets.omitted = bad[:, :, 0]
         if weights is None:

@@ -35,7 +35,8 @@ def read_rows(
     if found is False:
         return Rows(parts, None)
     if found and nan_policy == "raise":
-        require(be, ~xp.isfinite(x), lambda index: not_finite(be, x, index, name, rows.columns))
+        given = rows.parts[0]
+        require(be, ~xp.isfinite(x), lambda at: not_finite(be, x, at, name, rows.columns, given))
     return Rows(tuple(xp.where(bad[..., None], 0.0, part) for part in parts), bad)
 
 

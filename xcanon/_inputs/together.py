@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from .._backend import Array, Backend, DType, Tree, common_backend, tree_map
-from .._core.parts import split
 from .arrays import Received, receive, working_type
 from .checks import (
     Index,
@@ -72,22 +71,22 @@ def receive_two(weights: Any, **arguments: Any) -> tuple[Backend, DType, Receive
     return be, working_type(be, first), first, second
 
 
-def read_as(be: Backend, dtype: DType, x: Received, **options: Any) -> DataSets:
-    """Screen `x` in this library and dtype. Its rank still allows for how it was stored."""
-    with be.context():
-        moved = x._replace(parts=split(be, x.parts, dtype))
-    data = read_data(moved, fitted=False, **options)
-    data.tolerance = tolerance_for(be, dtype, options["rtol"], x)
-    return data
+def read_pair(
+    arguments: dict[str, Any], *, widest: bool = False, **options: Any
+) -> tuple[DataSets, DataSets]:
+    """Two named arguments over one batch. A row or data set that is bad in one is so in both.
 
-
-def read_pair(arguments: dict[str, Any], **options: Any) -> tuple[DataSets, DataSets]:
-    """Two named arguments over one batch. A row or data set that is bad in one is so in both."""
+    They come in the dtype of the first, or in the `widest` of the two with the ranks of their own.
+    """
     be, dtype, *given = receive_two(options["weights"], **arguments)
+    if widest:
+        dtype = be.xp.result_type(dtype, working_type(be, *given))
     sets = [
-        read_as(be, dtype, x, name=name, **options)
+        read_data(x, name=name, fitted=False, on=(be, dtype), **options)
         for name, x in zip(arguments, given, strict=True)
     ]
+    for data, x in zip(sets, given, strict=True) if widest else ():
+        data.tolerance = tolerance_for(be, working_type(be, x), options["rtol"], x)
     batch = broadcast_batches(**{data.name: data.batch for data in sets})
     with be.context():
         first, second = (spread_to(data, batch) for data in sets)
