@@ -11,6 +11,7 @@ import pytest
 
 import xcanon as xc
 from xcanon._backend import HOST
+from xcanon._core.gram_root import gram_root
 from xcanon._core.summary import merge
 from xcanon._geometry import chunks as module
 from xcanon._geometry.pieces import Rows
@@ -93,6 +94,16 @@ def test_dependent_columns_add_no_dimension(monkeypatch, name, dtype, n, least):
     close(found.centered_leverage(some), np.sum(q**2, 1), 1e-10 if dtype == np.float64 else 2e-3)
     assert not found.off_span(x).any()
     assert found.off_span(some + np.array([0, 0, 0, 30], dtype)).all()
+
+
+@pytest.mark.parametrize("name", ["rounded constant", "rounded sum", "hidden", "sorted one-hot"])
+def test_dependent_columns_are_summarised_by_products_alone(name):
+    x = np.c_[dependent(name, 400), np.zeros(400)]
+    with HOST.context():
+        mean, root = gram_root(HOST, x[None], None, x[None, :1], 400.0)
+    close(x[0] + mean[0, 0], x.mean(0), 1e-14)
+    close(root[0].T @ root[0], np.cov(x.T, bias=True), 1e-13)
+    assert np.linalg.svdvals(root[0])[3] < 8 * np.finfo(float).eps * np.abs(x).max()
 
 
 def tied(name, rng):

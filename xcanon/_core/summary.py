@@ -12,7 +12,8 @@ import numpy as np
 from .._backend import HOST, Array, Backend, DType, tree_map
 from .careful import complete
 from .factor import factor, has_full_rank
-from .frame import Frame, with_full_rank_relations
+from .frame import Frame, reciprocal, with_full_rank_relations, with_scale
+from .gram_root import gram_root
 from .last_rows import tail_of
 from .moments import guess_mean, total_weight
 from .parts import Parts, difference
@@ -34,15 +35,41 @@ def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Su
     """Summarise finite float64 rows ``(1, n, p)`` of positive weight, measured from `origin`."""
     count = total_weight(be, x, weights)
     shift = guess_mean(be, x, weights, count)
-    # Without its offset, a column loses nothing that would be lost in rounding here but not
-    # among all the rows. The root keeps even the directions that this factor drops.
-    frame = factor(be, x - shift, weights, tolerance=Tolerance(0.0), by_variable=True)
+    weight = be.to_numpy(count).item()
+    found = gram_root(be, x, weights, shift, weight) if x.shape[1] > 2 * x.shape[2] else None
+    if found is None:
+        # Without its offset, a column loses nothing that would be lost in rounding here but not
+        # among all the rows. The root keeps even the directions that this factor drops.
+        frame = factor(be, x - shift, weights, tolerance=Tolerance(0.0), by_variable=True)
+        about = of_frame(be, frame, origin)
+        found = about.shift + about.mean, about.root
+    return with_tail(be, Summary(weight, origin, be.to_numpy(shift), *found, None), x)
+
+
+def of_frame(be: Backend, frame: Frame, origin: Parts) -> Summary:
+    """The summary, with no rows to orient W, in a frame that follows the variables."""
+    frame = with_scale(be, frame)
     assert frame.relations is not None
-    scale = be.xp.ones_like(shift) if frame.scale is None else frame.scale
-    root = frame.relations.root / be.xp.sqrt(count) / scale
-    tail = tail_of(be, x, frame._replace(shift=shift, mean=frame.mean + frame.shift * scale))
-    arrays = tree_map(be.to_numpy, (count, shift, frame.shift + frame.mean / scale, root, tail))
-    return Summary(arrays[0].item(), origin, *arrays[1:])
+    arrays = frame.count, frame.shift, frame.scale, frame.mean, frame.relations.root
+    count, shift, scale, mean, root = (be.to_numpy(array).astype(np.float64) for array in arrays)
+    root = root / np.sqrt(count) / scale
+    return Summary(count.item(), origin, shift, mean / scale, root, shift[:, :0])
+
+
+def without_ridge(summary: Summary, ridge: float) -> Summary:
+    """Take a ridge out of the root. What that loses is rounding once the ridge is put back."""
+    frame, rows = _located(summary, np.float64)
+    values, vectors = HOST.svd(rows * reciprocal(HOST, frame.length, frame.length > 0))
+    squares = np.maximum(values**2 - ridge / (1 + ridge), np.finfo(float).eps ** 4)
+    root = np.sqrt(squares)[:, :, None] * vectors.mT
+    spread = frame.length / np.sqrt(frame.count * (1 + ridge)) / frame.scale
+    return summary._replace(root=root / np.linalg.norm(root, axis=1, keepdims=True) * spread)
+
+
+def with_tail(be: Backend, summary: Summary, rows: Array) -> Summary:
+    """The summary, with those of `rows` that may orient W."""
+    frame = tree_map(be.asarray, _located(summary, np.float64)[0])
+    return summary._replace(tail=be.to_numpy(tail_of(be, rows, frame)))
 
 
 def measured_from(summary: Summary, origin: Parts) -> Summary:
@@ -67,8 +94,8 @@ def merge(summaries: Sequence[Summary]) -> Summary:
     mean = shares.T @ gaps
     within = [root * share**0.5 for root, share in zip(roots, shares, strict=True)]
     root = HOST.triangle(np.concat([*within, (gaps - mean) * shares**0.5], axis=1))
-    merged = Summary(sum(counts), origin, shift, mean, root, np.concat(tails, axis=1))
-    return merged._replace(tail=tail_of(HOST, merged.tail, _located(merged, np.float64)[0]))
+    merged = Summary(sum(counts), origin, shift, mean, root, None)
+    return with_tail(HOST, merged, np.concat(tails, axis=1))
 
 
 def _located(summary: Summary, dtype: DType) -> tuple[Frame, Array]:

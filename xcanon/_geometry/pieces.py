@@ -25,7 +25,7 @@ class Rows(NamedTuple):
 
     def summary(self) -> Summary | None:
         """None stands for no rows."""
-        with self.be.context():
+        with self.be.context(), HOST.context():
             return summarise(*self) if self.x.shape[1] else None
 
 

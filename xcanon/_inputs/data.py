@@ -264,8 +264,10 @@ def require_range(sets: DataSets, given: Received, name: str) -> None:
 def _screen(sets: DataSets, parts: Parts, given: Array) -> Parts:
     """Apply the policy, and put zeros in the rows that take no part."""
     be, xp, weights = sets.be, sets.be.xp, sets.weights
-    bad = ~xp.all(usable(be, parts[0]), axis=-1, keepdims=True)
-    unused = bad
+    finite = usable(be, parts[0])
+    if weights is None and be.any(~finite) is False:  # far quicker than a look at each short row
+        return parts
+    unused = bad = ~xp.all(finite, axis=-1, keepdims=True)
     if weights is not None:
         shaped = sets.unflatten(weights[:, :, 0])
 
