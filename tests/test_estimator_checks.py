@@ -33,6 +33,7 @@ def test_check_estimator(estimator):
     )
     failed = {one["check_name"]: one["exception"] for one in results if one["status"] == "failed"}
     assert not failed
+    assert {one["check_name"] for one in results if one["status"] == "xfail"} == excused.keys()
     assert sum(one["status"] == "passed" for one in results) > 35
 
 

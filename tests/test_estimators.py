@@ -17,6 +17,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 
+import xcanon as xc
 from benchmarks.accuracy import DATA, accuracy
 from xcanon.estimators import (
     CanonicalTransformer,
@@ -24,6 +25,8 @@ from xcanon.estimators import (
     OutlierDetector,
     PopulationDiscriminant,
 )
+
+from .geometry import close
 
 X, Y = load_iris(return_X_y=True)
 MIX = np.random.default_rng(0).standard_normal((4, 4)) * [1e-6, 1, 1e3, 1e6]
@@ -167,6 +170,53 @@ def test_partial_fit_is_the_fit_of_all_the_rows_so_far(size):
         assert_allclose(model.transform(x[:9]), whitened(x[:9], x[:stop]), atol=1e-8)
     assert model.fit(x[:20]).partial_fit(x[20:30]).n_samples_seen_ == 30
     assert model.partial_fit(x[:5], sample_weight=np.zeros(5)).n_samples_seen_ == 30
+
+
+def continued(name):
+    x = np.random.default_rng(1).standard_normal((60, 3))
+    return {
+        "units": np.c_[x, x[:, 0] + 1e-4 * x[:, 1] ** 2] * [1e-200, 1, 1e200, 1],
+        "dependent": np.c_[np.full(60, 0.1), x + 1e3, x[:, 0] + x[:, 1], np.zeros(60)],
+        "dependent at first": np.c_[x, np.where(np.arange(60) < 58, x[:, 0], 0)],
+        "tied": np.r_[x[:50], np.repeat(x[50:52], 5, axis=0)],
+        "timestamps": (1000 * x).astype(int) + 17 * 10**17,
+        "float32": np.c_[x, x[:, 0] + x[:, 1]].astype("f4") + 10,
+        "wide": np.random.default_rng(1).standard_normal((60, 70)),
+    }[name]
+
+
+@pytest.mark.filterwarnings("ignore::xcanon.SaturatedWarning")
+@pytest.mark.parametrize(
+    "options", [{}, {"ridge": 0.01}, {"ridge": 1e9}, {"coordinates": "canonical"}]
+)
+@pytest.mark.parametrize(
+    "name", ["units", "dependent", "dependent at first", "tied", "timestamps", "float32", "wide"]
+)
+def test_partial_fit_goes_on_from_a_fit(name, options):
+    x = continued(name)
+    for weights in (None, np.arange(60) % 3):
+        parts = (None, None) if weights is None else np.split(weights, [58])
+        model = CanonicalTransformer(**options).fit(x[:58], sample_weight=parts[0])
+        model = pickle.loads(pickle.dumps(model)).partial_fit(x[58:], sample_weight=parts[1])
+        whole = xc.fit(x, weights=weights, ridge=model.ridge)
+        assert (model.rank_, model.n_samples_seen_) == (whole.rank, 60)
+        expected = whole.whiten(x)
+        if model.coordinates == "canonical":
+            expected = whole.canonical_form(x)[:, : whole.rank]
+        close(model.transform(x), expected, 1e-4 if name == "float32" else 1e-10)
+
+
+def test_a_fit_of_whitened_coordinates_keeps_none_of_its_rows():
+    x = np.random.default_rng(0).standard_normal((200, 4))
+    stored = pickle.dumps(CanonicalTransformer().fit(x))
+    assert not any(entry.tobytes() in stored for entry in x.flat)
+
+
+def test_canonical_coordinates_take_weights_as_rows_repeated_in_place():
+    counts = np.arange(150) % 4
+    weighted = CanonicalTransformer("canonical").fit(X, sample_weight=counts)
+    repeated = CanonicalTransformer("canonical").fit(np.repeat(X, counts, axis=0))
+    close(weighted.transform(X), repeated.transform(X), 1e-12)
 
 
 def test_each_column_of_a_table_keeps_its_precision():

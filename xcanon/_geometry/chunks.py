@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import HOST, Backend, DType, backend_of, common_backend, map_record
+from .._backend import HOST, Backend, DType, backend_of, common_backend, map_record, tree_map
 from .._core.parts import split
-from .._core.summary import Summary
+from .._core.summary import Summary, of_frame, with_tail, without_ridge
 from .._inputs import place
 from .._inputs.arrays import Received, receive, stored_rounding, working_type
 from .._inputs.checks import NanPolicy, check_nan_policy, check_ridge, tolerance_for
@@ -81,8 +81,7 @@ def fit_chunks(
 def fit_mapped(x: Any, ridge: Any, weights: Any, rtol: Any, nan_policy: NanPolicy) -> Whitener:
     """`fit` of one data set on disk."""
     stream = Stream(nan_policy, ridge, rtol, "x")
-    for _ in stream.read("x", x, weights):
-        pass
+    stream.read_all("x", x, weights)
     return stream.finish()
 
 
@@ -122,9 +121,43 @@ class Stream:
         self.waiting: list[Rows] = []
         self.rows_waiting = 0
         self.levels: list[tuple[int, Summary | None]] = []  # merges and their result; latest first
+        self.ridged: Summary | None = None  # from `fit_first`, until more rows come
+
+    def fit_first(self, x: Any, weights: Any, *, oriented: bool) -> Whitener:
+        """`fit` of the first rows, which are in the host's memory, at about its own cost.
+
+        Unless `oriented`, none of them is kept to orient a later W. Wide data are kept whole.
+        """
+        name = self.options["name"]
+        given = receive(x, name)
+        if given.shape[0] <= given.shape[1]:
+            self.read_all(name, x, weights)
+            return self.finish()
+        data = read_data(given, weights=weights, **self.options)
+        with HOST.context():
+            data.require_spread()
+            whitener = whitener_of(data)
+            rows = rows_of(data if oriented else replace(data, x=data.x[:, :0], weights=None))
+            frame = tree_map(lambda array: array[None], whitener._metric.frame)
+            summary = of_frame(HOST, frame, rows.origin)
+            if data.ridge is not None:
+                self.ridged = summary
+            else:
+                self._add(with_tail(HOST, summary, rows.x) if oriented else summary)
+        self.p, self.columns = given.shape[1], given.columns
+        self._note(name, given)
+        return whitener
+
+    def read_all(self, name: str, chunk: Any, weights: Any) -> None:
+        for _ in self.read(name, chunk, weights):
+            pass
 
     def read(self, name: str, chunk: Any, weights: Any) -> Iterator[int]:
         """Take in a chunk, and yield the number of rows of each block as it is done."""
+        if self.ridged:
+            with HOST.context():
+                self._add(without_ridge(self.ridged, float(self.options["ridge"])))
+            self.ridged = None
         # A table with no rows has no dtypes to go by.
         if is_table(chunk) and _is_empty(chunk):
             return

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._backend import Array
 from .._geometry.chunks import Stream
+from .._geometry.whitener import Whitener
 from .._inputs.checks import check_choice
 from ._arguments import fitting_rows, frequencies, new_rows
 
@@ -61,11 +62,15 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the coordinates afresh. `sample_weight` holds frequencies."""
-        return self._take(X, sample_weight, reset=True, least=2)
+        x, weights = self._read(X, sample_weight, reset=True, least=2)
+        oriented = self.coordinates == "canonical"
+        return self._hold(self._stream.fit_first(x, weights, oriented=oriented))
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add rows, in bounded memory: the result is `fit` of all so far, once there are two."""
-        return self._take(X, sample_weight, reset=not hasattr(self, "_stream"), least=1)
+        x, weights = self._read(X, sample_weight, reset=not hasattr(self, "_stream"), least=1)
+        self._stream.read_all("X", x, weights)
+        return self._hold(self._stream.finish()) if self._stream.n > 1 else self
 
     def transform(self, X: Any) -> Array:
         """The coordinates of `X`: ``(n, p)`` if whitened, ``(n, rank_)`` if canonical."""
@@ -98,7 +103,7 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
     def _n_features_out(self) -> int:
         return self.n_features_in_ if self.coordinates == "whitened" else self.rank_
 
-    def _take(self, X: Any, sample_weight: Any, *, reset: bool, least: int) -> Self:
+    def _read(self, X: Any, sample_weight: Any, *, reset: bool, least: int) -> tuple[Any, Any]:
         check_choice(self.coordinates, "coordinates", ("whitened", "canonical"))
         if self.coordinates == "canonical" and self.ridge:
             raise ValueError(
@@ -109,12 +114,11 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         weights = frequencies(sample_weight, len(x), first=reset)
         if reset:
             self._stream = Stream("raise", self.ridge, self.rtol, "X")
-        for _ in self._stream.read("X", x, weights):
-            pass
-        if self._stream.n > 1:
-            self.whitener_ = self._stream.finish()
-            self.mean_, self.rank_ = self.whitener_.mean, int(self.whitener_.rank)
-            self.n_samples_seen_ = float(self.whitener_.count)
+        return x, weights
+
+    def _hold(self, whitener: Whitener) -> Self:
+        self.whitener_, self.mean_, self.rank_ = whitener, whitener.mean, int(whitener.rank)
+        self.n_samples_seen_ = float(whitener.count)
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
