@@ -7,7 +7,7 @@ from .._core.covariance import Root
 from .._core.parts import Parts, split, total
 from .._core.tolerances import ROUNDING, Tolerance, precision, usable
 from .._inputs.arrays import Received, as_float, receive, stored_rounding, working_type
-from .._inputs.checks import Index, broadcast_batches, require, tolerance_for
+from .._inputs.checks import Index, broadcast_batches, broadcast_tree, require, tolerance_for
 from .._inputs.covariance import at_index, check_square, read_definite
 from .._inputs.tables import Columns, entries_of, is_table
 
@@ -161,5 +161,5 @@ class Arguments:
 
     def broadcast(self, tree: Any, name: str) -> Any:
         """Give arrays with the leading axes of argument `name` those of all the arguments."""
-        batch, own = broadcast_batches(**self.batches), len(self.batches.get(name, ()))
-        return tree_map(lambda a: self.be.xp.broadcast_to(a, (*batch, *a.shape[own:])), tree)
+        batch = broadcast_batches(**self.batches)
+        return broadcast_tree(self.be, tree, self.batches.get(name, ()), batch)

@@ -1,6 +1,5 @@
 """Population means under a linear restriction: their fit, and its covariance."""
 
-import numbers
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from .._core.factor import factor, orthonormal
 from .._core.frame import Frame, amplification, reciprocal
 from .._core.parts import Parts, difference, total
 from .._core.tolerances import ROUNDING, Tolerance, precision
+from .._inputs.sizes import read_count
 from .pooled import Scatter
 
 
@@ -33,16 +33,8 @@ def two_way_design(rows: int, columns: int) -> Array:
            [1., 1., 0.],
            [1., 1., 1.]])
     """
-    for name, levels in (("rows", rows), ("columns", columns)):
-        if not isinstance(levels, numbers.Integral):
-            raise TypeError(
-                f"`{name}` is a number of levels and must be an integer; got {levels!r}."
-            )
-        if levels < 1:
-            raise ValueError(
-                f"`{name}` is a number of levels and must be at least 1; got {levels}."
-            )
-    row, column = np.divmod(np.arange(int(rows) * int(columns))[:, None], int(columns))
+    rows, columns = read_count(rows, "rows"), read_count(columns, "columns")
+    row, column = np.divmod(np.arange(rows * columns)[:, None], columns)
     return np.hstack(
         [np.ones(row.shape), row == np.arange(1, rows), column == np.arange(1, columns)]
     )

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
+from .._backend import Array, Backend, DType, Tree, backend_of, common_backend
 from .._core.manifolds import Manifolds
 from .._core.parts import Parts, split
 from .._inputs.arrays import Received, working_type
@@ -13,10 +13,10 @@ from .._inputs.checks import (
     broadcast_batches,
     check_memory,
     either,
-    flatten_batch,
+    flatten_tree,
     require,
 )
-from .._inputs.rows import mark, move, read_rows
+from .._inputs.rows import flatten_rows, mark, move, read_rows, with_row_axis
 
 
 class Call(NamedTuple):
@@ -28,7 +28,7 @@ class Call(NamedTuple):
     batch: Index
     shape: Index  # of a result with one value for each row: the batch, then any axis for rows
     bad: Array  # of that shape: rows that are not finite, or whose manifolds are invalid
-    leading: int  # batch axes of the classifier
+    own: Index  # the batch of the classifier
 
     def flat(self, array: Array) -> Array:
         """One value for each row, laid out like `x`."""
@@ -38,7 +38,7 @@ class Call(NamedTuple):
     def fitted(self, tree: Tree) -> Tree:
         """More of the classifier's arrays, laid out like `manifolds`."""
         moved = move(self.be, tree, self.x[0].dtype)
-        return _for_batch(self.be, moved, self.batch, self.leading) if self.leading else moved
+        return flatten_tree(self.be, moved, self.own, self.batch) if self.own else moved
 
     def for_rows(self, array: Array) -> Array:
         """Values ``(..., c)``, lined up with a result for each row and manifold."""
@@ -68,11 +68,11 @@ def read_call(
     `invalid` holds flags ``(...)`` for the sets of manifolds that can give no result. `others` are
     the call's other arrays, of which `labels` has one entry for each row.
     """
-    *fitted, _, p, _ = manifolds.axes.shape
+    fitted, p = tuple(manifolds.axes.shape[:-3]), manifolds.axes.shape[-2]
     given = {key: value.parts for key, value in {name: x, **others}.items() if value is not None}
     be, labels = common_backend(**given, classifier=manifolds.axes), others.get("labels")
     xp, dtype, single = be.xp, working_type(be, x), len(x.shape) == 1
-    batch = broadcast_batches(**{name: x.shape[:-2]}, classifier=tuple(fitted))
+    batch = broadcast_batches(**{name: x.shape[:-2]}, classifier=fitted)
     shape = (*batch, *x.shape[-2:-1])
     if labels is not None:
         if not single and labels.shape[-1:] not in ((), (1,), shape[-1:]):
@@ -82,25 +82,17 @@ def read_call(
             )
         shape = broadcast_batches(x=shape, labels=labels.shape)
         batch = shape if single else shape[:-1]
-    if x.shape == (p,):
-        x = x._replace(parts=tuple(part[None, :] for part in x.parts))
+    x = with_row_axis(x, p)
     with be.context():
         manifolds = _moved(be, manifolds, dtype)
         check_memory(be, manifolds.axes, (*shape, width), "A result", "Pass fewer rows at a time.")
         parts, bad = read_rows(be, x, name, dtype, p, nan_policy)
         bad = either(bad, *(be.asarray(flags)[..., None] for flags in invalid if flags is not None))
         bad = xp.reshape(xp.broadcast_to(bad, (*batch, x.shape[-2])), shape)
-        parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
+        parts = flatten_rows(be, parts, batch, together=not fitted)
         if fitted:
-            manifolds = _for_batch(be, manifolds, batch, len(fitted))
-        else:
-            parts = tuple(xp.reshape(part, (math.prod(shape), p)) for part in parts)
-    return Call(be, parts, manifolds, batch, shape, bad, len(fitted))
-
-
-def _for_batch(be: Backend, tree: Tree, batch: Index, leading: int) -> Tree:
-    """Broadcast the `leading` axes of each array to `batch`, and make them one axis."""
-    return tree_map(lambda array: flatten_batch(be, array, batch, array.ndim - leading), tree)
+            manifolds = flatten_tree(be, manifolds, fitted, batch)
+    return Call(be, parts, manifolds, batch, shape, bad, fitted)
 
 
 def _moved(be: Backend, own: Manifolds, dtype: DType) -> Manifolds:

@@ -8,7 +8,7 @@ from .._core.covariance import Root
 from .._core.manifolds import Manifolds, prepare, solve_constraints
 from .._core.parts import Parts, total
 from .._core.tolerances import Tolerance
-from .._inputs.arrays import Received, receive
+from .._inputs.arrays import receive, receive_optional
 from .._inputs.checks import Index, NanPolicy, check_choice, either, in_data_set, require
 from .._inputs.covariance import receive_covariance
 from .._inputs.lazy import takes_dask_rows
@@ -92,8 +92,8 @@ class ManifoldClassifier(Record):
             columns,
             noise,
             bases=receive_ragged(bases, "bases", 2),
-            offsets=_optional(offsets, "offsets", columns),
-            nuisance=_optional(nuisance, "nuisance"),
+            offsets=receive_optional(offsets, "offsets", columns),
+            nuisance=receive_optional(nuisance, "nuisance"),
         )
         be, tolerance = given.be, given.tolerance(rtol, "bases", "nuisance")
         with be.context():
@@ -142,7 +142,7 @@ class ManifoldClassifier(Record):
             noise,
             constraints=receive_ragged(constraints, "constraints", 2, columns),
             values=None if values is None else receive_ragged(values, "values", 1),
-            nuisance=_optional(nuisance, "nuisance"),
+            nuisance=receive_optional(nuisance, "nuisance"),
         )
         be, tolerance = given.be, given.tolerance(rtol, "constraints", "nuisance")
         with be.context():
@@ -197,8 +197,6 @@ class ManifoldClassifier(Record):
         manifolds, dims, nested, repeats = prepare(
             be, bases, offsets, blur, nuisance, *metric, own_covariances=own, tolerance=tolerance
         )
-        if (invalid := either(*given.invalid)) is not None:
-            dims = be.xp.where(invalid[..., None], -1, dims)
         self._fill(
             _manifolds=manifolds,
             _dims=dims,
@@ -207,6 +205,8 @@ class ManifoldClassifier(Record):
             _constrained="constraints" in given.given,
             columns=given.columns,
         )
+        if (invalid := either(*given.invalid)) is not None:
+            voided(self, invalid)
 
     def __repr__(self) -> str:
         axes = self._manifolds.axes
@@ -266,7 +266,7 @@ class ManifoldClassifier(Record):
         """
         if hasattr(labels, "cat"):  # categories are no measurements, but they may be labels
             labels = labels.to_numpy()
-        given = _optional(labels, "labels")
+        given = receive_optional(labels, "labels")
         c, p = self._manifolds.axes.shape[-3:-1]
         call = self._call(x, nan_policy, choosing=given is None, width=p, labels=given)
         be, xp = call.be, call.be.xp
@@ -361,7 +361,7 @@ class ManifoldClassifier(Record):
         """
         check_choice(rule, "rule", get_args(Rule))
         noise, (c, p) = self._known_noise("confusion"), self._manifolds.axes.shape[-3:-1]
-        means, alpha = receive(means, "means", self.columns), _optional(alpha, "alpha")
+        means, alpha = receive(means, "means", self.columns), receive_optional(alpha, "alpha")
         if means.shape[-2:] != (c, p):
             raise ValueError(
                 f"`means` must have shape (..., {c}, {p}), a true mean for each manifold; got "
@@ -414,10 +414,6 @@ def voided(classifier: ManifoldClassifier, invalid: Array) -> ManifoldClassifier
         _nested=xp.where(invalid, -1, classifier._nested),
     )
     return classifier
-
-
-def _optional(value: Any, name: str, columns: Columns | None = None) -> Received | None:
-    return None if value is None else receive(value, name, columns)
 
 
 def _gather(columns: Columns | None, noise: dict[str, Any], **given: Any) -> Arguments:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, staged
 from .._core.frame import reciprocal
+from .._core.manifolds import centre_of
 from .._core.parts import Parts, difference
 from .._core.tolerances import precision
-from .population_scores import Problem, centre_of, first_nearest, screen_of
+from .population_scores import Problem, first_nearest, screen_of
 
 _MANY = 2**18
 """Entries from which it pays to look for terms to leave out."""

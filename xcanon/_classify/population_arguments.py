@@ -8,18 +8,18 @@ from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, 
 from .._core.covariance import Root
 from .._core.parts import Parts, split
 from .._core.tolerances import Tolerance, precision, usable
-from .._inputs.arrays import Received, as_float, receive, working_type
+from .._inputs.arrays import Received, as_float, receive, receive_optional, working_type
 from .._inputs.checks import (
     Index,
-    NanPolicy,
     broadcast_batches,
+    broadcast_tree,
     check_rows,
     either,
-    flatten_batch,
     in_data_set,
     require,
     tolerance_for,
 )
+from .._inputs.columns import column_name
 from .._inputs.covariance import (
     at_index,
     check_square,
@@ -27,10 +27,10 @@ from .._inputs.covariance import (
     read_semidefinite,
     receive_covariance,
 )
-from .._inputs.data import DataSets, read_data
-from .._inputs.labels import read_groups
+from .._inputs.data import DataSets
 from .._inputs.rows import move
 from .._inputs.tables import Columns, index_of
+from .._inputs.together import read_grouped
 from .by_class import read_not_negative, receive_by_class
 from .class_labels import ClassLabels
 from .designs import Design, Means, design_span, factor_design, fit_means, least_determined
@@ -60,24 +60,16 @@ def receive_square(value: Any, name: str, p: int, columns: Columns | None) -> Re
     return given
 
 
-def _receive_design(value: Any, c: int, remedy: str = "") -> Received | None:
-    if value is None:
-        return None
-    design = receive(value, "design")
-    if design.shape[-2:-1] != (c,) or design.shape[-1] == 0:
+def _check_design(design: Received | None, c: int, remedy: str = "") -> None:
+    if design is not None and (design.shape[-2:-1] != (c,) or design.shape[-1] == 0):
         raise ValueError(
             f"`design` must have shape ({c}, q), a row for each of the {c} classes and at least "
             f"one column; got {design.shape}.{remedy}"
         )
-    return design
 
 
 def batch_of(given: Received | None, core: int) -> Index:
     return () if given is None else given.shape[:-core]
-
-
-def _broadcast(be: Backend, tree: Tree, own: Index, batch: Index) -> Tree:
-    return tree_map(lambda a: be.xp.broadcast_to(a, (*batch, *a.shape[len(own) :])), tree)
 
 
 def read_share(be: Backend, count: Received, dtype: DType) -> tuple[Array, Array | None]:
@@ -212,7 +204,8 @@ def from_means(
             f"got {separate.shape}."
         )
     counts = receive_by_class(counts, "counts", index or range(c))
-    design = _receive_design(design, c)
+    design = receive_optional(design, "design")
+    _check_design(design, c)
     given = {"means": means, "covariance": covariance, "mean_covariances": separate}
     be = common_backend(**parts_of(**given, counts=counts, design=design))
     xp, dtype = be.xp, working_type(be, *(value for value in given.values() if value))
@@ -233,11 +226,11 @@ def from_means(
         observed, bad_means = _read_means(be, means, sizes, batch)
         sizes = xp.broadcast_to(sizes, (*batch, c)) * 1  # not a view of the caller's array
         root, bad_root = _read_root(be, covariance, "covariance", dtype)
-        scatter = _broadcast(be, _known(be, root), batch_of(covariance, 2), batch)
+        scatter = broadcast_tree(be, _known(be, root), batch_of(covariance, 2), batch)
         own = bad_own = None
         if separate is not None:
             own, bad_own = _read_root(be, separate, "mean_covariances", dtype)
-            own = _broadcast(be, own, batch_of(separate, 3), batch)
+            own = broadcast_tree(be, own, batch_of(separate, 3), batch)
             bad_own = None if bad_own is None else xp.any(bad_own, axis=-1)
         design, bad_design = _read_design(be, design, sizes, labels, rtol)
         fitted = fit_means(be, observed, sizes, own, design, scatter)
@@ -250,14 +243,14 @@ def _read_means(
 ) -> tuple[Parts, Array | None]:
     """The mean of a class with no count is absent, whatever it holds."""
     xp, present = be.xp, counts[..., None] > 0
-    parts = _broadcast(be, split(be, means.parts, counts.dtype), batch_of(means, 2), batch)
+    parts = broadcast_tree(be, split(be, means.parts, counts.dtype), batch_of(means, 2), batch)
     finite = usable(be, parts[0])
     bad = require(
         be,
         present & ~finite,
         lambda at: (
             f"`means` is not finite{in_data_set(at[:-2])} at row {at[-2]}, column "
-            f"{means.columns[at[-1]] if means.columns else at[-1]!r}. Mend it, or give that class "
+            f"{column_name(means, at[-1])}. Mend it, or give that class "
             "a count of 0 and a `design`."
         ),
     )
@@ -273,44 +266,31 @@ def from_rows(
     design: Any,
     n_groups: int | None,
     rtol: Any,
-    nan_policy: NanPolicy,
     **options: Any,
 ) -> Fit:
     x = receive(x, "x")
     check_rows(x, "x")
-    n, p = x.shape[-2:]
-    covariance = receive_square(covariance, "covariance", p, x.columns)
-    source = backend_of(groups)
-    codes, classes, bad_codes = read_groups(source, groups, n, n_groups)
+    covariance = receive_square(covariance, "covariance", x.shape[-1], x.columns)
+    design = receive_optional(design, "design")
+    beside = parts_of(covariance=covariance, design=design)
+    data, (codes, classes, _) = read_grouped(
+        x, groups, n_groups, beside=beside, fitted=covariance is None, rtol=rtol, **options
+    )
     c, labels = len(classes), ClassLabels.of(classes)
-    design = _receive_design(
-        design, c, " For empty cells, pass `groups` as codes from 0, with `n_groups`."
-    )
-    if codes.ndim > 1:
-        batch = broadcast_batches(x=x.shape[:-2], groups=tuple(codes.shape[:-1]))
-        x = x._replace(parts=_broadcast(backend_of(x.parts[0]), x.parts, x.shape[:-2], batch))
-    beside = {"groups": codes, **parts_of(covariance=covariance, design=design)}
-    data = read_data(
-        x, rtol=rtol, nan_policy=nan_policy, beside=beside, fitted=covariance is None, **options
-    )
+    _check_design(design, c, " For empty cells, pass `groups` as codes from 0, with `n_groups`.")
     be, dtype = data.be, data.x.dtype
     batch = broadcast_batches(
         x=data.batch, covariance=batch_of(covariance, 2), design=batch_of(design, 2)
     )
 
     with be.context():
-        codes = be.asarray(codes)
-        if bad_codes is not None:
-            data.invalid = either(data.invalid, flatten_batch(be, bad_codes, data.batch, 0))
-            codes = be.xp.where(bad_codes[..., None], 0, codes)
-        codes = codes[None, :] if codes.ndim == 1 else flatten_batch(be, codes, data.batch, 1)
         residuals, means, counts = by_class(be, data.x, data.weights, codes, c=c)
 
         def spread(tree: Tree) -> Tree:
-            return _broadcast(be, tree_map(data.unflatten, tree), data.batch, batch)
+            return broadcast_tree(be, tree_map(data.unflatten, tree), data.batch, batch)
 
         origin = tuple(part + be.xp.zeros_like(means[0]) for part in data.origin)
-        observed, sizes, excused = spread(((*origin, *means), counts, _excused(data)))
+        observed, sizes, excused = spread(((*origin, *means), counts, data.excused()))
         design, bad_design = _read_design(be, design, sizes, labels, rtol, excused)
         if design is None:
             data.invalid = either(data.invalid, be.xp.any(counts == 0, axis=-1))
@@ -318,24 +298,18 @@ def from_rows(
             scatter, bad_root = spread(_estimated(data, residuals, means, counts)), None
         else:
             root, bad_root = _read_root(be, covariance, "covariance", dtype, data.ridge)
-            scatter = _broadcast(be, _known(be, root), batch_of(covariance, 2), batch)
+            scatter = broadcast_tree(be, _known(be, root), batch_of(covariance, 2), batch)
         fitted = fit_means(be, observed, sizes, None, design, scatter)
         invalid = _invalid(be, batch, spread(data.invalid), bad_root, bad_design)
     columns = data.columns or (covariance and covariance.columns)
     return Fit(scatter, fitted, invalid, labels, columns)
 
 
-def _excused(data: DataSets) -> Array | None:
-    """Data sets that `nan_policy` has left short of rows get NaN, and do not stop the batch."""
-    omitted = None if data.omitted is None else data.be.xp.any(data.omitted, axis=1)
-    return either(data.invalid, omitted)
-
-
 def _estimated(data: DataSets, residuals: Array, means: Parts, counts: Array) -> Scatter:
     be, xp = data.be, data.be.xp
     whole = xp.sum(counts, axis=-1)
     freedom = whole - xp.sum(xp.astype(counts > 0, counts.dtype), axis=-1)
-    few, excused = freedom <= 16 * precision(be, whole).eps * whole, _excused(data)
+    few, excused = freedom <= 16 * precision(be, whole).eps * whole, data.excused()
     require(
         be,
         data.unflatten(few if excused is None else few & ~excused),

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, common_backend, tree_map
+from .._backend import Array, Backend, common_backend
 from .._core.parts import Parts, split
 from .._inputs.arrays import Received, receive, working_type
 from .._inputs.checks import (
@@ -14,8 +14,9 @@ from .._inputs.checks import (
     check_nan_policy,
     either,
     flatten_batch,
+    flatten_tree,
 )
-from .._inputs.rows import mark, move, read_rows
+from .._inputs.rows import flatten_rows, mark, move, read_rows, with_row_axis
 from . import population_arguments as arguments
 from . import population_scores as scores
 from .by_class import read_priors, receive_by_class
@@ -58,7 +59,7 @@ def read_call(
 ) -> Call:
     """Read a method's arguments. `result` names an array with an entry for each class."""
     check_nan_policy(nan_policy)
-    *fitted, c, p = fit.means.fitted[0].shape
+    fitted, (c, p) = tuple(fit.invalid.shape), fit.means.fitted[0].shape[-2:]
     given, count = receive(x, "x", fit.columns), receive(count, "count")
     error = arguments.receive_square(error, "error_covariance", p, fit.columns)
     priors = receive_by_class(priors, "priors", fit.labels.values)
@@ -66,11 +67,10 @@ def read_call(
         **parts_of(x=given, count=count, error_covariance=error, priors=priors),
         classifier=fit.means.counts,
     )
-    xp, dtype, single = be.xp, working_type(be, given), len(given.shape) == 1
-    if given.shape == (p,):  # any other vector is refused below, with its own shape
-        given = given._replace(parts=tuple(part[None, :] for part in given.parts))
+    dtype, single = working_type(be, given), len(given.shape) == 1
+    given = with_row_axis(given, p)
     others = {
-        "classifier": tuple(fitted),
+        "classifier": fitted,
         "error_covariance": batch_of(error, 2),
         "priors": batch_of(priors, 1),
     }
@@ -92,12 +92,10 @@ def read_call(
         scatter, means = move(be, (fit.scatter._replace(root=None), means), dtype)
         model = (scatter, means._replace(fitted=split(be, fit.means.fitted, dtype)))
 
-        parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
+        parts = flatten_rows(be, parts, batch, together=not any(others.values()))
         if any(others.values()):
-            model = tree_map(lambda a: flatten_batch(be, a, batch, a.ndim - len(fitted)), model)
+            model = flatten_tree(be, model, fitted, batch)
             error = None if error is None else flatten_batch(be, error, batch, 2)
             priors = None if priors is None else flatten_batch(be, priors, batch, 1)
-        else:
-            parts = tuple(xp.reshape(part, (math.prod(shape), p)) for part in parts)
     problem = scores.Problem(*model, share, error)
     return Call(be, given, parts, problem, priors, batch, shape, bad, invalid)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from .._backend import Array, Backend, Tree, staged, tree_map
 from .._core import nearest
 from .._core.covariance import cholesky
-from .._core.manifolds import Manifolds, Screen
+from .._core.manifolds import Manifolds, Screen, centre_of
 from .._core.metric import coordinates
 from .._core.moments import over_rows
-from .._core.parts import Parts, difference, total
+from .._core.parts import Parts, difference
 from .._core.tolerances import ROUNDING, precision
 from .designs import Means
 from .pooled import Scatter, Sharp
@@ -39,12 +39,6 @@ class Space(NamedTuple):
     within: Array  # (..., m): an individual's variance, 1 or 0
     row_covariance: Array | None  # (..., m, m); None stands for share * I
     sharp: Sharp | None  # the directions in which nothing varies, the error included
-
-
-def centre_of(be: Backend, points: Parts) -> Parts:
-    """A point among the means. One far mean does not move it."""
-    c = points[0].shape[-2]
-    return (be.xp.sort(be.constant(total(points)), axis=-2)[..., c // 2 : c // 2 + 1, :],)
 
 
 def space_of(be: Backend, x: Parts, problem: Problem) -> Space:

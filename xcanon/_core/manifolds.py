@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._backend import Array, Backend, staged, tree_map
 from .covariance import Root
 from .factor import orthonormal
-from .parts import Parts, difference
+from .parts import Parts, difference, total
 from .tolerances import ROUNDING, Tolerance, precision
 
 _KEEP_ALL = Tolerance(0.0)
@@ -80,6 +80,12 @@ def _orthonormalise(
     return spans, orthonormal(be, white, _KEEP_ALL)[0], rank
 
 
+def centre_of(be: Backend, points: Parts) -> Parts:
+    """A point ``(..., 1, p)`` among the ``(..., c, p)``. One that is far off does not move it."""
+    c = points[0].shape[-2]
+    return (be.xp.sort(be.constant(total(points)), axis=-2)[..., c // 2 : c // 2 + 1, :],)
+
+
 def off_axes(rows: Array, axes: Array) -> Array:
     """The part of each row that is perpendicular to orthonormal `axes`."""
     return rows - (rows @ axes) @ axes.mT
@@ -91,8 +97,8 @@ def _screen(
 ) -> Screen:
     xp = be.xp
     *batch, c, p, r = axes.shape
-    centre = xp.sort(offsets[0], axis=-2)[..., c // 2 : c // 2 + 1, :]  # one far offset is no harm
-    points = difference(be, offsets, (centre,))
+    centre = centre_of(be, offsets[:1])
+    points = difference(be, offsets, centre)
     if whiten is not None:
         whiten = whiten[..., 0, :, :]
         points = points @ whiten
@@ -108,7 +114,7 @@ def _screen(
         )
     if whiten is not None:
         stacked = stacked @ whiten.mT
-    return Screen((centre,), whiten, stacked, be.squares(points)[..., None], reach)
+    return Screen(centre, whiten, stacked, be.squares(points)[..., None], reach)
 
 
 def of_manifold(be: Backend, array: Array, index: int, axis: int) -> Array:

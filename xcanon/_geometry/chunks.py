@@ -11,7 +11,7 @@ from .._backend import HOST, Backend, DType, backend_of, common_backend, map_rec
 from .._core.parts import split
 from .._core.summary import Summary, of_frame, with_tail, without_ridge
 from .._inputs import place
-from .._inputs.arrays import Received, receive, stored_rounding, working_type
+from .._inputs.arrays import Received, receive, receive_optional, stored_rounding, working_type
 from .._inputs.checks import NanPolicy, check_nan_policy, check_ridge, tolerance_for
 from .._inputs.data import DataSets, read_data
 from .._inputs.progress import progress_bar
@@ -167,7 +167,7 @@ class Stream:
         source, n = backend_of(array), self._check_shape(name, tuple(chunk.shape))
         if n == 0:
             return
-        given = None if weights is None else receive(weights, "weights")
+        given = receive_optional(weights, "weights")
         if given is not None and given.shape != (n,):
             raise ValueError(
                 f"`weights` must have shape ({n},), one for each row of `{name}`; "

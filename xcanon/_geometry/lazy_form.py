@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import HOST, Array, backend_of, is_dask, tree_map
+from .._backend import HOST, Array, backend_of, is_dask
 from .._backend import dask_graphs as graphs
 from .._core.distances import distances
 from .._core.metric import coordinates, metric_blur
 from .._core.parts import split
 from .._inputs import place
-from .._inputs.arrays import Received, receive
+from .._inputs.arrays import Received, receive, receive_optional
 from .._inputs.blocks import (
     Blocks,
     Layout,
@@ -29,7 +29,7 @@ from .._inputs.blocks import (
     run,
     sizes_of,
 )
-from .._inputs.checks import NanPolicy, check_rows, either, flatten_batch
+from .._inputs.checks import NanPolicy, check_rows, either, flatten_batch, flatten_tree
 from .._inputs.covariance import check_square, receive_covariance
 from .._inputs.data import DataSets
 from .._inputs.rows import mark, read_rows
@@ -194,7 +194,7 @@ def _own_side(
 
 def _blur(call: Any) -> Array:
     be, batch = call.be, tuple(call.metric.frame.rank.shape)
-    flat = tree_map(lambda a: flatten_batch(be, a, batch, a.ndim - len(batch)), call.metric)
+    flat = flatten_tree(be, call.metric, batch, batch)
     return be.xp.reshape(metric_blur(be, flat), batch)
 
 
@@ -238,7 +238,7 @@ class _Plain(NamedTuple):
 
 
 def _plain_side(nan_policy: NanPolicy, x: Any, covariance: Any, weights: Any = None) -> _Plain:
-    x, weights = receive(x, "x"), None if weights is None else receive(weights, "weights")
+    x, weights = receive(x, "x"), receive_optional(weights, "weights")
     screened(x, weights, nan_policy=nan_policy)
     return _Plain(place.corner(), x, weights, covariance)
 

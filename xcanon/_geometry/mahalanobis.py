@@ -10,7 +10,7 @@ from .._core.frame import leaves_span, reciprocal
 from .._core.metric import coordinates, fit_metric, metric_blur
 from .._core.parts import difference
 from .._core.tolerances import ROUNDING, precision
-from .._inputs.arrays import Received, as_float, receive
+from .._inputs.arrays import Received, as_float, receive, receive_optional
 from .._inputs.checks import (
     Index,
     NanPolicy,
@@ -72,7 +72,7 @@ def pairwise_mahalanobis(
            [ 2., inf]])
     """
     first = receive(x, "x")
-    second = None if y is None else receive(y, "y", first.columns)
+    second = receive_optional(y, "y", first.columns)
     given = None
     if covariance is not None:
         columns = first.columns or (second.columns if second else None)

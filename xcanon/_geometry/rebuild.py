@@ -12,7 +12,7 @@ from .._core.moments import mean_of, total_weight, weigh
 from .._core.orientation import orientation
 from .._core.spans import spanning_columns
 from .._core.tolerances import precision
-from .._inputs.arrays import Received, as_float, receive, working_type
+from .._inputs.arrays import Received, as_float, receive, receive_optional, working_type
 from .._inputs.checks import (
     Index,
     NanPolicy,
@@ -131,7 +131,7 @@ def form_from_distances(
 
 def _without_absent_columns(d2: Received, weights: Any) -> Received:
     """Put 0 in the columns of missing individuals, so that only their own rows count as bad."""
-    given = None if weights is None else receive(weights, "weights")
+    given = receive_optional(weights, "weights")
     be, n = common_backend(d2=d2.parts, weights=given and given.parts), d2.shape[-1]
     xp, dtype = be.xp, working_type(be, d2)
     with be.context():

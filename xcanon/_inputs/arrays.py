@@ -66,6 +66,10 @@ def receive(value: Any, name: str, columns: Columns | None = None) -> Received:
     return Received((be.asarray(value),), (be.xp.finfo(value.dtype).bits if floating else 0,))
 
 
+def receive_optional(value: Any, name: str, columns: Columns | None = None) -> Received | None:
+    return None if value is None else receive(value, name, columns)
+
+
 def _has_names(value: Any, name: str, columns: Columns | None) -> bool:
     """Whether this is a table, or a row of one that can be matched. Categories are refused."""
     if type(value) is np.ndarray:

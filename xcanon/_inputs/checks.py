@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from .._backend import Array, Backend, Draws, DType, Tree, backend_of
+from .._backend import Array, Backend, Draws, DType, Tree, backend_of, tree_map
 from .._core.tolerances import Tolerance
 from . import place
 from .arrays import Received, as_float, receive, stored_rounding
@@ -53,6 +53,16 @@ def flatten_batch(be: Backend, array: Array, batch: Index, core: int) -> Array:
     if tuple(array.shape) != batch + tail:
         array = be.xp.broadcast_to(array, batch + tail)
     return be.xp.reshape(array, (math.prod(batch), *tail))
+
+
+def broadcast_tree(be: Backend, tree: Tree, own: Index, batch: Index) -> Tree:
+    """Broadcast the leading axes of each array, which have shape `own`, to `batch`."""
+    return tree_map(lambda a: be.xp.broadcast_to(a, (*batch, *a.shape[len(own) :])), tree)
+
+
+def flatten_tree(be: Backend, tree: Tree, own: Index, batch: Index) -> Tree:
+    """The same, and make them one axis."""
+    return tree_map(lambda a: flatten_batch(be, a, batch, a.ndim - len(own)), tree)
 
 
 def require(be: Backend, bad: Array, message: Callable[[Index], str]) -> Array | None:

@@ -12,7 +12,7 @@ from .._core.parts import Parts, difference, split
 from .._core.tolerances import Tolerance, precision, usable
 from .._core.wide_ridge import is_wide
 from . import place
-from .arrays import Received, as_float, receive, working_type
+from .arrays import Received, as_float, receive, receive_optional, working_type
 from .checks import (
     Index,
     NanPolicy,
@@ -23,6 +23,7 @@ from .checks import (
     check_rows,
     either,
     flatten_batch,
+    flatten_tree,
     in_data_set,
     narrower,
     not_finite,
@@ -81,10 +82,8 @@ class DataSets:
     def broadcast(self, batch: Index) -> "DataSets":
         """The same marks, for a result with a larger batch shape."""
 
-        def spread(array: Array) -> Array:
-            return flatten_batch(self.be, self.unflatten(array), batch, array.ndim - 1)
-
-        weights, omitted, invalid = tree_map(spread, (self.weights, self.omitted, self.invalid))
+        marks = tree_map(self.unflatten, (self.weights, self.omitted, self.invalid))
+        weights, omitted, invalid = flatten_tree(self.be, marks, self.batch, batch)
         return replace(self, batch=batch, weights=weights, omitted=omitted, invalid=invalid)
 
     def settle(self, rank: Array | None, *, saturation: bool = True) -> None:
@@ -126,9 +125,7 @@ class DataSets:
             return count - 1
         # Weights that were scaled to sum to 1 do so only up to rounding.
         few = count[:, 0, 0] <= 1 + 16 * precision(be, count).eps
-        excused = either(
-            self.invalid, None if self.omitted is None else xp.any(self.omitted, axis=1)
-        )
+        excused = self.excused()
         require(
             be,
             self.unflatten(few if excused is None else few & ~excused),
@@ -140,6 +137,11 @@ class DataSets:
         )
         self.invalid = either(self.invalid, few)
         return xp.where(few[:, None, None], 1.0, count - 1)
+
+    def excused(self) -> Array | None:
+        """Data sets that `nan_policy` has left short of rows get NaN, and do not stop the batch."""
+        omitted = None if self.omitted is None else self.be.xp.any(self.omitted, axis=1)
+        return either(self.invalid, omitted)
 
     def unknown_rows(self) -> Array | None:
         """Flags for the rows whose results are NaN, broadcastable to ``(b, n)``."""
@@ -187,12 +189,12 @@ def read_data(
     `on` is the library and the dtype to work in, if another argument has set them.
     """
     check_nan_policy(nan_policy)
-    data = x if isinstance(x, Received) else receive(x, name)
+    data = receive(x, name)
     check_rows(data, name)
     batch, (n, p) = data.shape[:-2], data.shape[-2:]
     if n == 0 or p == 0:
         raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
-    given = None if weights is None else receive(weights, "weights")
+    given = receive_optional(weights, "weights")
     arrays = {name: data.parts, "weights": given and given.parts, "ridge": ridge}
     be = common_backend(**arrays, **beside or {})
     be, dtype = on or (be, working_type(be, data))

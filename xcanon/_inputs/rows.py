@@ -8,7 +8,7 @@ from .._core.moments import over_rows
 from .._core.parts import Parts, split
 from .._core.tolerances import ROUNDING, precision
 from .arrays import Received, stored_rounding
-from .checks import NanPolicy, check_nan_policy, not_finite, require
+from .checks import Index, NanPolicy, check_nan_policy, flatten_batch, not_finite, require
 
 
 class Rows(NamedTuple):
@@ -38,6 +38,20 @@ def read_rows(
         given = rows.parts[0]
         require(be, ~xp.isfinite(x), lambda at: not_finite(be, x, at, name, rows.columns, given))
     return Rows(tuple(xp.where(bad[..., None], 0.0, part) for part in parts), bad)
+
+
+def with_row_axis(rows: Received, p: int) -> Received:
+    """One observation as one row. Any other vector keeps its shape, for `read_rows` to refuse."""
+    if rows.shape != (p,):
+        return rows
+    return rows._replace(parts=tuple(part[None, :] for part in rows.parts))
+
+
+def flatten_rows(be: Backend, parts: Parts, batch: Index, *, together: bool) -> Parts:
+    """Rows ``(b, n, p)`` or, if one fit is to score them `together`, ``(b * n, p)``."""
+    parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
+    b, n, p = parts[0].shape
+    return tuple(be.xp.reshape(part, (b * n, p)) for part in parts) if together else parts
 
 
 def entry_rounding(be: Backend, rows: Received, parts: Parts) -> Array:

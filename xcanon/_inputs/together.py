@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from .._backend import Array, Backend, DType, Tree, common_backend, tree_map
+from .._backend import Backend, DType, Tree, common_backend, tree_map
 from .arrays import Received, receive, working_type
 from .checks import (
     Index,
@@ -12,6 +12,7 @@ from .checks import (
     check_rows,
     either,
     flatten_batch,
+    flatten_tree,
     tolerance_for,
 )
 from .data import DataSets, read_data
@@ -26,11 +27,8 @@ def spread_to(data: DataSets, batch: Index) -> DataSets:
     check_memory(
         data.be, data.x, shape, f"The broadcast `{data.name}`", "Pass a part of the batch."
     )
-
-    def spread(array: Array) -> Array:
-        return flatten_batch(data.be, data.unflatten(array), batch, 2)
-
-    x, origin = tree_map(spread, (data.x, data.origin))
+    arrays = tree_map(data.unflatten, (data.x, data.origin))
+    x, origin = flatten_tree(data.be, arrays, data.batch, batch)
     return replace(data.broadcast(batch), x=x, origin=origin)
 
 
@@ -40,10 +38,11 @@ def read_grouped(
     n_groups: int | None,
     *,
     beside: dict[str, Tree] | None = None,
+    fitted: bool = False,
     **options: Any,
 ) -> tuple[DataSets, Groups]:
-    """Screened data, and codes that are ``(1, n)`` if the batch shares them, else ``(b, n)``."""
-    data = read_data(x, beside={"groups": groups, **(beside or {})}, fitted=False, **options)
+    """Checked data, and codes that are ``(1, n)`` if the batch shares them, else ``(b, n)``."""
+    data = read_data(x, beside={"groups": groups, **(beside or {})}, fitted=fitted, **options)
     be, n = data.be, data.x.shape[1]
     with be.context():
         codes, classes, invalid = read_groups(be, groups, n, n_groups)
