@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import pdist, squareform
@@ -130,7 +131,7 @@ def test_both_axes_of_a_covariance_are_matched_by_name():
     unlabelled = in_polars(turned.to_numpy(), order)
     for each in (
         [turned, covariance, unlabelled, covariance[order], covariance.loc[order]],
-        [covariance.to_numpy(), turned],
+        [covariance.to_numpy(), turned, pa.table(unlabelled.to_dict(as_series=False))],
         [table.assign(t=Y[:, 0])[["t", *order]].cov()],
     ):
         found = xc.pairwise_mahalanobis(table, covariance=each)
@@ -163,12 +164,14 @@ def test_results_name_their_columns():
     assert pairs.y_columns == fitted.target_columns == ("u", "v")
 
 
-@pytest.mark.parametrize(("library", "kind"), [("pandas", pd.DataFrame), ("polars", pl.DataFrame)])
+@pytest.mark.parametrize(
+    ("library", "kind"), [("pandas", pd.DataFrame), ("polars", pl.DataFrame), ("pyarrow", pa.Table)]
+)
 def test_column_sets_are_rows_of_the_table(library, kind):
     result = xc.manova(in_pandas(X), GROUPS, column_sets=[["p", "q"], [3]], n_resamples=9, rng=0)
     table = result.to_table(library)
     assert isinstance(table, kind)
-    assert list(table["column_set"]) == ["p, q", "s"]
+    assert np.asarray(table["column_set"]).tolist() == ["p, q", "s"]
     assert_array_equal(table["fwer_pvalue"], result.fwer_pvalue)
 
 

@@ -33,14 +33,13 @@ def _rows_in_order(value: Any, name: str, columns: Any) -> Any:
         return [_rows_in_order(item, name, columns) for item in value]
     if not is_table(value):
         return value
-    n, names = receive(value, name, columns).shape[0], index_of(value) or ()
-    if not set(columns) <= set(names):
-        names = tuple(value.columns)
-    if len(names) != n:
-        return value
     import narwhals as nw
 
-    return nw.from_native(value, eager_only=True)[match_columns(names, columns, name)].to_native()
+    n, names = receive(value, name, columns).shape[0], index_of(value) or ()
+    table = nw.from_native(value, eager_only=True)
+    if not set(columns) <= set(names):
+        names = tuple(table.columns)
+    return table[match_columns(names, columns, name)].to_native() if len(names) == n else value
 
 
 def check_square(covariance: Received, name: str, p: int) -> None:

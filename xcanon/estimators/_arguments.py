@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted, check_non_negative, valida
 from .._backend import HOST, Array
 from .._inputs.arrays import receive
 from .._inputs.checks import require
+from .._inputs.columns import column_name
 from .._inputs.labels import read_groups
 from .._inputs.tables import is_table
 
@@ -22,11 +23,12 @@ def fitting_rows(estimator: BaseEstimator, X: Any, *, reset: bool = True, least:
     except ValueError:
         if is_table(X):  # unless its names are at fault, say which column is
             validate_data(estimator, X, reset=reset, skip_check_array=True)
+            given = receive(X, "X")
             require(
                 HOST,
-                ~np.isfinite(receive(X, "X").parts[0]),
+                ~np.isfinite(given.parts[0]),
                 lambda at: (
-                    f"`X` holds NaN or infinity at row {at[0]}, column {X.columns[at[1]]!r}. "
+                    f"`X` holds NaN or infinity at row {at[0]}, column {column_name(given, at[1])}. "
                     "Impute it, or drop the row."
                 ),
             )
