@@ -5,6 +5,8 @@ import itertools
 import numpy as np
 from scipy import linalg, special, stats
 
+from .geometry import close
+
 ADDITIVE = np.array(  # 2 x 3 cells, with one redundant column
     [[row == 0, row == 1, *(np.arange(3) == column)] for row in range(2) for column in range(3)],
     float,
@@ -83,6 +85,4 @@ def student_posterior(x, groups, new):
 
 def assert_close(xp, actual, expected, growth=1.0):
     """Agreement to the promised floor, relative to the largest finite entry."""
-    scale = np.max(np.abs(expected), where=np.isfinite(expected), initial=0)
-    assert np.shape(actual) == np.shape(expected)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=growth * xp.floor * scale)
+    close(np.asarray(actual), expected, growth * xp.floor)

@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -18,6 +17,7 @@ from xcanon._geometry.pieces import Rows
 
 from .exact import Exact, condition
 from .geometry import affine_image, close, normal
+from .obenchain import with_peak_bytes
 
 DTYPES = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 
@@ -271,33 +271,27 @@ def test_a_reader_may_reuse_its_buffer_and_the_result_pickles():
     close(found.covariance, np.cov(x.T), 1e-14)
 
 
-def peak(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def test_memory_does_not_grow_with_the_rows():
     rng = np.random.default_rng(0)
-    peaks = [
-        peak(lambda count=count: xc.fit_chunks(rng.random((1000, 16)) for _ in range(count)))
-        for count in (20, 20, 200)
-    ]
+
+    def peak(count):
+        return with_peak_bytes(lambda: xc.fit_chunks(rng.random((1000, 16)) for _ in range(count)))[
+            1
+        ]
+
+    peaks = [peak(count) for count in (20, 20, 200)]
     assert peaks[2] < 1.2 * peaks[1]
 
 
 def test_a_mapped_file_is_read_in_blocks(tmp_path):
     block = np.random.default_rng(0).integers(0, 1000, (100_000, 8))
     np.save(tmp_path / "x.npy", np.tile(block.astype("i2"), (20, 1)))
-    x, fits = np.load(tmp_path / "x.npy", mmap_mode="r"), []
-    xc.fit_chunks(block)  # loads any kernels
+    x = np.load(tmp_path / "x.npy", mmap_mode="r")
     for call in (lambda: xc.fit_chunks(x), lambda: xc.fit_chunks([x]), lambda: xc.fit(x)):
-        assert peak(lambda call=call: fits.append(call())) < 32e6  # of 128 MB in float64
-        assert fits[-1].count == 2_000_000
-        close(fits[-1].covariance, np.cov(block.T, bias=True), 1e-5)
+        found, peak = with_peak_bytes(call)
+        assert peak < 32e6  # of 128 MB in float64
+        assert found.count == 2_000_000
+        close(found.covariance, np.cov(block.T, bias=True), 1e-5)
 
 
 def holed(row, column, n=5):

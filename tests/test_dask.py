@@ -1,7 +1,6 @@
 """Dask arrays: lazy results that equal the eager ones, however the input is chunked."""
 
 import pickle
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -12,6 +11,7 @@ import xcanon as xc
 
 from .exact import Exact
 from .geometry import FUNCTIONS, Results, affine_image, agree, close, mixed_batch, normal
+from .obenchain import with_peak_bytes
 
 dask = pytest.importorskip("dask", reason="needs the `dask` extra")
 da = pytest.importorskip("dask.array")
@@ -318,13 +318,9 @@ def test_a_large_array_is_read_twice_rather_than_held(form):
     with dask.config.set({"array.chunk-size": "1 MB"}):
         w = form(x)
     gram = (w[:, :, None] * w[:, None, :2]).sum(axis=0)
-    computed(xc.canonical_form(x[:4000]))  # loads any kernels
-    tracemalloc.start()
-    try:
-        close(computed(gram), np.eye(8, 2), 1e-12)
-        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 3
-    finally:
-        tracemalloc.stop()
+    found, peak = with_peak_bytes(lambda: computed(gram))
+    close(found, np.eye(8, 2), 1e-12)
+    assert peak < x.nbytes / 3
 
 
 def test_a_second_reading_serves_a_batch_of_weights():

@@ -170,6 +170,7 @@ def test_partial_fit_is_the_fit_of_all_the_rows_so_far(size):
         assert_allclose(model.transform(x[:9]), whitened(x[:9], x[:stop]), atol=1e-8)
     assert model.fit(x[:20]).partial_fit(x[20:30]).n_samples_seen_ == 30
     assert model.partial_fit(x[:5], sample_weight=np.zeros(5)).n_samples_seen_ == 30
+    assert model.fit(x[:20]).partial_fit(x[:5], sample_weight=np.zeros(5)).n_samples_seen_ == 20
 
 
 def continued(name):

@@ -2,7 +2,7 @@
 
 import itertools
 import pickle
-import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -23,6 +23,7 @@ from .manifold_problems import (
     problem,
     stored,
 )
+from .obenchain import with_peak_bytes
 from .test_manifold_scores import run
 
 FAULTS = [(), *itertools.combinations(range(10), 1), *itertools.combinations(range(10), 2)]
@@ -286,10 +287,8 @@ def test_a_batch_of_simulations_equals_a_loop(xp, batched, alpha):
 def test_a_long_simulation_runs_in_blocks_that_change_nothing():
     case, n = parallel(), 30_001
     classifier, means = build(case), np.broadcast_to(case["x"], (60, C, P))
-    tracemalloc.start()
-    many = classifier.confusion(means, n_samples=n, rng=np.random.default_rng(2)).probabilities
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    simulate = partial(classifier.confusion, means, n_samples=n, rng=np.random.default_rng(2))
+    many, peak = with_peak_bytes(lambda: simulate().probabilities)
     assert peak < 60 * n * P * 8  # one array of the rows about one mean
     one = confusion(classifier, case["x"], n_samples=n, rng=2)
     assert_chances(one, IN_A_ROW, n)

@@ -1,7 +1,5 @@
 """The manifold classifier's distances, labels and nearest points."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 from scipy.linalg import null_space
@@ -25,6 +23,7 @@ from .manifold_problems import (
     problem,
     stored,
 )
+from .obenchain import with_peak_bytes
 
 
 def test_one_covariance_matches_least_squares(xp):
@@ -337,10 +336,7 @@ def test_many_variables_need_no_square_matrix(xp):
     p, normal = 4000, np.random.default_rng(0).standard_normal
     case = {"bases": normal((C, p, R)), "nuisance": normal((p, Q)), "offsets": normal((C, p))}
     case = stored(xp, case | {"x": normal((N, p)) + np.arange(N)[:, None] * case["nuisance"].T})
-    tracemalloc.start()
-    _, squares, labels, _ = xp(measure, **case)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    (_, squares, labels, _), peak = with_peak_bytes(lambda: xp(measure, **case))
     assert peak < p * p
     points = case["offsets"][:, None] - case["x"]
     spans = [np.linalg.qr(np.hstack([basis, case["nuisance"]]))[0] for basis in case["bases"]]

@@ -1,7 +1,5 @@
 """Populations fitted to labelled rows: reference values, hard inputs and calibration."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 from scipy import special
@@ -11,6 +9,7 @@ from threadpoolctl import threadpool_limits
 import xcanon as xc
 
 from .libraries import UNCOMPILED
+from .obenchain import with_peak_bytes
 from .population_problems import (
     ADDITIVE,
     assert_close,
@@ -219,23 +218,15 @@ def test_a_ridge_applies_to_a_given_covariance_too():
     np.testing.assert_allclose(classifier.squared_distances(new), expected, rtol=1e-12)
 
 
-def peak_bytes(call):
-    tracemalloc.start()
-    try:
-        return call(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.mark.only("numpy")
 def test_wide_data_take_little_memory(xp):
     groups = np.arange(10) % 3
     x, new = xp.array(sample(13, 30_000, groups))
     with pytest.warns(xc.SaturatedWarning):
-        labels, peak = peak_bytes(lambda: from_samples(x, groups).predict(new))
+        labels, peak = with_peak_bytes(lambda: from_samples(x, groups).predict(new))
     assert peak < 40 * x.nbytes
     np.testing.assert_array_equal(labels, groups)
-    proba, peak = peak_bytes(lambda: from_samples(x, groups, ridge=0.1).predict_proba(new))
+    proba, peak = with_peak_bytes(lambda: from_samples(x, groups, ridge=0.1).predict_proba(new))
     assert peak < 40 * x.nbytes
     np.testing.assert_array_equal(proba.argmax(axis=1), groups)
 
@@ -244,7 +235,7 @@ def test_predict_holds_far_less_than_the_rows():
     classifier = from_samples(sample(14, 32)[0], GROUPS)
     new = np.random.default_rng(14).normal(size=(400_000, 32))
     with threadpool_limits(1):
-        assert peak_bytes(lambda: classifier.predict(new))[1] < new.nbytes / 4
+        assert with_peak_bytes(lambda: classifier.predict(new))[1] < new.nbytes / 4
 
 
 @pytest.mark.only("numpy")
