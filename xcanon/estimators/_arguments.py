@@ -28,8 +28,8 @@ def fitting_rows(estimator: BaseEstimator, X: Any, *, reset: bool = True, least:
                 HOST,
                 ~np.isfinite(given.parts[0]),
                 lambda at: (
-                    f"`X` holds NaN or infinity at row {at[0]}, column {column_name(given, at[1])}. "
-                    "Impute it, or drop the row."
+                    f"`X` holds NaN or infinity at row {at[0]}, column "
+                    f"{column_name(given, at[1])}. Impute it, or drop the row."
                 ),
             )
         raise
