@@ -134,7 +134,7 @@ class Stream:
             self.read_all(name, x, weights)
             return self.finish()
         data = read_data(given, weights=weights, **self.options)
-        with HOST.context():
+        with HOST.context(), HOST.blockwise(data.x):
             data.require_spread()
             whitener = whitener_of(data)
             rows = rows_of(data if oriented else replace(data, x=data.x[:, :0], weights=None))
@@ -237,8 +237,9 @@ class Stream:
             return
         rows = rows_of(data)
         if rows.be is not HOST or rows.x.shape[1] >= self._enough:
-            self._flush()
-            self._add(rows.summary())
+            with rows.be.blockwise(rows.x):
+                self._flush()
+                self._add(rows.summary())
         elif rows.x.shape[1]:
             # A copy, since a reader may fill the same buffer again.
             self.waiting.append(rows._replace(x=rows.x.copy()))

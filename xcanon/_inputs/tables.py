@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from numbers import Number
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +19,7 @@ def entries_of(value: Any) -> Iterator[Any]:
     """What a list holds at any depth, short of its numbers; or else the value itself."""
     if not isinstance(value, list | tuple):
         yield value
-    elif value and not isinstance(value[0], Number):
+    elif value and not isinstance(value[0], (float, int, np.generic)):
         for item in value:
             yield from entries_of(item)
 
