@@ -214,3 +214,10 @@ def test_bad_input_is_named(call, message):
 def test_weights_too_large_to_hold_are_refused():
     with pytest.raises(MemoryError, match="Select fewer variables"):
         xc.canonical_correlations(np.zeros((3, 10**6)), np.zeros((3, 10**6)), ridge=0.1)
+
+
+@pytest.mark.parametrize("unit", [1e-60, 1e60])
+def test_a_second_data_set_beyond_the_range_of_the_first_is_refused(unit):
+    x = np.random.default_rng(0).standard_normal((20, 2))
+    with pytest.raises(ValueError, match="float32"):
+        xc.canonical_correlations(x.astype(np.float32), x * unit)

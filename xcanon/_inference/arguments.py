@@ -22,7 +22,7 @@ from .._inputs.checks import (
     require,
     tolerance_for,
 )
-from .._inputs.data import DataSets, SaturatedWarning, read_data, warn
+from .._inputs.data import DataSets, SaturatedWarning, read_data, require_range, warn
 from .._inputs.labels import Groups, read_groups
 
 
@@ -45,11 +45,6 @@ def receive_data(value: Any, name: str) -> Received:
 
 def receive_side(value: Any, name: str, n: int) -> Received:
     """Require ``(..., n, q)``. One variable may come as ``(n,)``."""
-    if str(getattr(value, "dtype", "")) == "category":  # its labels could pass for measurements
-        raise TypeError(
-            f"`{name}` is categorical, and must be numeric. Pass a column of indicators for each "
-            "category, as from `pandas.get_dummies`."
-        )
     side = receive(value, name)
     given = side.shape
     if len(given) == 1:
@@ -104,6 +99,7 @@ def read_side(data: DataSets, given: Received, name: str, rtol: Any, ridge: Any 
     be, xp, dtype = data.be, data.be.xp, data.x.dtype
     shared = math.prod(given.shape[:-2]) == 1
     parts = split(be, given.parts, dtype)
+    require_range(data, given, name)
     batch = given.shape[:-2] if shared else data.batch
     table = spread_over(Received(parts, tuple(width and 64 for width in given.bits)), batch)
     present = None
@@ -127,7 +123,7 @@ def refuse_missing(
     if counted is not None:
         bad = bad & counted
         values = be.xp.broadcast_to(values, bad.shape)
-    require(be, bad, lambda at: not_finite(be, values, at, name, given.columns))
+    require(be, bad, lambda at: not_finite(be, values, at, name, given.columns, given.parts[0]))
 
 
 def set_aside(data: DataSets, bad: Array) -> None:
