@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xcanon as xc
-from xcanon._backend import HOST, backend_of
+from xcanon._backend import HOST, RowMap, backend_of
 from xcanon._core.distances import summed_differences
 from xcanon._core.tolerances import Tolerance, limits
 
@@ -135,6 +135,18 @@ def test_sorted_discrete_data_keep_the_promise(xp, shape):
     expected = leverages(x)
     assert np.abs(z.mT @ z - np.eye(p)).max() <= xp.floor
     assert np.abs(np.sum(z * z, -1) - expected).max() <= xp.floor * expected.max()
+
+
+@pytest.mark.parametrize("shape", [(1, 40_001, 17), (2, 8_003, 37)], ids=str)
+def test_moments_of_rows_under_any_map(xp, shape):
+    rng, (b, _, p) = np.random.default_rng(11), shape
+    shapes = shape, (b, 1, p), (b, 1, p), (b, p, p)
+    x, shift, mean, matrix = arrays = [xp.stored(rng.standard_normal(own)) for own in shapes]
+    y = (x - shift - mean) @ matrix
+    x, shift, mean, matrix = map(xp.array, arrays)
+    found = HOST.fused_moments(x, RowMap(shift, None, mean, matrix))
+    for ours, expected in zip(found, (y.sum(1, keepdims=True), y.mT @ y), strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=0, atol=xp.floor * abs(expected).max())
 
 
 @pytest.mark.parametrize("shape", [(3, 150, 301), (1, 260, 260)], ids=str)

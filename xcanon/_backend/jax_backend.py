@@ -125,33 +125,39 @@ class JaxBackend(Backend):
         mender = _compiled(self, function, tuple(options.items()))
         return self.stage(_repair, flags, results, arrays, shared, mender=mender)
 
+    def column_sums(self, rows: Array) -> Array:
+        return jnp.sum(rows, axis=-2, keepdims=True)
+
     def product(self, left: Array, right: Array) -> Array:
         return product(left, right)
 
     def diagonal(self, matrix: Array) -> Array:
         # JAX's own is a gather and two transposes, where this fuses with its neighbours.
-        return jnp.sum(jnp.where(self.eye(matrix.shape[-1], bool), matrix, 0), axis=-2)
+        flat = lax.collapse(matrix, matrix.ndim - 2)
+        return lax.slice_in_dim(flat, 0, None, matrix.shape[-1] + 1, axis=-1)
 
     def take_rows(self, rows: Array, indices: Array) -> Array:
         if len(rows) != len(indices):
             return super().take_rows(rows, indices)
+        if len(rows) == 1:
+            return jax_batches.take(rows[0], indices[0])[None]
         return jax.vmap(jax_batches.take)(rows, indices)
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
         if gram.shape[-1] <= _SMALL:
             return elimination.cholesky(self, gram)
-        upper = _each(lambda matrix: lax.linalg.cholesky(matrix).mT, gram)
-        return upper, self.invert_upper(upper)
+
+        # The transposes cost nothing: they match LAPACK's order of storage.
+        def factor(matrix: Array) -> tuple[Array, Array]:
+            upper = lax.linalg.cholesky(matrix.mT, symmetrize_input=False).mT
+            return upper, _invert_upper(upper)
+
+        return _each(factor, gram)
 
     def invert_upper(self, upper: Array) -> Array:
         if upper.shape[-1] <= _SMALL:
             return elimination.invert_upper(self, upper)
-
-        def invert(matrix: Array) -> Array:
-            identity = jnp.broadcast_to(self.eye(matrix.shape[-1], matrix.dtype), matrix.shape)
-            return lax.linalg.triangular_solve(matrix, identity, left_side=True)
-
-        return _each(invert, upper)
+        return _each(_invert_upper, upper)
 
     def triangle(self, matrix: Array) -> Array:
         if matrix.shape[-2] <= _SMALL:
@@ -293,6 +299,11 @@ def _each(function: Callable[[Array], Tree], stack: Array) -> Tree:
     """
     one_by_one = partial(jax_batches.strictly_in_turn, function)
     return lax.platform_dependent(stack, cpu=one_by_one, default=function)
+
+
+def _invert_upper(upper: Array) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(upper.shape[-1], dtype=upper.dtype), upper.shape)
+    return lax.linalg.triangular_solve(upper.mT, identity.mT, lower=True).mT
 
 
 def _singular_values(be: Backend, matrix: Array) -> Array:

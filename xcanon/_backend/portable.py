@@ -235,6 +235,10 @@ class Backend:
         """The sum of squares along a negative axis."""
         return self.xp.sum(array * array, axis=axis)
 
+    def column_sums(self, rows: Array) -> Array:
+        """The sum of the rows of each matrix, ``(..., 1, p)``. A product is NumPy's fastest way."""
+        return self.full((1, rows.shape[-2]), 1.0, rows.dtype) @ rows
+
     def product(self, left: Array, right: Array) -> Array:
         """``left @ right`` for one dtype, where there may be very many tiny matrices."""
         return left @ right
@@ -312,7 +316,7 @@ class Backend:
     def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
         """The column sums ``(b, 1, p)`` and the Gram matrix of the mapped rows.
 
-        The map has no scale, and any matrix is upper triangular.
+        The map has no scale, and has both a mean and a square matrix, or neither.
         """
         return None
 

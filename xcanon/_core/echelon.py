@@ -27,7 +27,8 @@ class _Walk(NamedTuple):
 def untied(be: Backend, vectors: Array, noise: Array, rank: Array) -> tuple[Array, Array, Array]:
     """The rotation and inverse of `Echelon`, if the first `rank` of m vectors are its pivots.
 
-    Also flags ``(b, m)`` for those whose residual is clear of its noise, counted as in `walk`.
+    Also ``(b, m, m)`` ratios: those in row j are the terms of pivot j's noise, counted as in
+    `walk`, over its residual.
     """
     xp, m = be.xp, vectors.shape[-1]
     identity = xp.broadcast_to(be.eye(m, vectors.dtype), vectors.shape)
@@ -37,16 +38,16 @@ def untied(be: Backend, vectors: Array, noise: Array, rank: Array) -> tuple[Arra
     reduced = reduced * xp.where(used, signs, 0.0)
     inverse = be.invert_upper(xp.where(used.mT, reduced[:, :, :m], identity))
     inverse = xp.where(used, inverse.mT, 0.0)
-    # Row j of the inverse holds pivot j's coefficients over its residual.
-    return reduced[:, :, m:].mT, inverse, be.squares(inverse * noise[:, None, :]) < 1
+    return reduced[:, :, m:].mT, inverse, inverse * noise[:, None, :]
 
 
 def _head_start(be: Backend, vectors: Array, noise: Array, rank: Array) -> _Walk:
     """Take at once the first vectors, as far as each is surely a pivot."""
     xp, m = be.xp, vectors.shape[-1]
     vectors, noise, slots = vectors[:, :m, :], noise[:, :m], be.arange(m)
-    rotation, inverse, clear = untied(be, vectors, noise * CLEAR, rank)
-    found = xp.min(xp.where(clear & (slots < rank[:, None]), m, slots), axis=1)
+    rotation, inverse, ratios = untied(be, vectors, noise, rank)
+    clear = (be.squares(ratios) < CLEAR**-2) & (slots < rank[:, None])
+    found = xp.min(xp.where(clear, m, slots), axis=1)
     taken = slots < found[:, None]
     rotation = xp.where(taken[:, None, :], rotation, 0.0)
     inverse = xp.where(taken[:, :, None], inverse, 0.0)
@@ -82,28 +83,26 @@ def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> 
         coefficients = along @ inverse
         inherited = coefficients * state.noise[:, None, :]
         allowed = xp.minimum(own_noise**2 + be.squares(inherited), cap[:, None] ** 2)
-        new = inside & (be.squares(residual) > allowed)
+        squares = be.squares(residual)
+        first = xp.min(xp.where(inside & (squares > allowed), window, size), axis=1)
+        accepted, place = first < size, state.position + first
 
-        accepted = xp.any(new, axis=1)
-        first = xp.argmax(xp.astype(new, xp.int8), axis=1, keepdims=True)
         # One gather for all that is known of the vector, since each is a kernel to compile.
-        known = xp.concat([residual, coefficients, own_noise[:, :, None]], axis=-1)
-        known = be.take_rows(known, first)
-        axis, place = known[:, :, :m], state.position[:, None] + first
-        axis = axis - (axis @ rotation) @ rotation.mT
-        norm = xp.linalg.vector_norm(axis, axis=-1, keepdims=True)
+        known = [residual, coefficients, own_noise[:, :, None], squares[:, :, None]]
+        known = be.take_rows(xp.concat(known, axis=-1), xp.where(accepted, first, 0)[:, None])
+        axis, norm = known[:, :, :m], xp.sqrt(known[:, :, 2 * m + 1 :])
         slot = (slots == state.found[:, None]) & accepted[:, None]
         row = xp.astype(slot, vectors.dtype)[:, None, :] - known[:, :, m : 2 * m]
         echelon = Echelon(
             xp.where(slot[:, None, :], (axis / norm).mT, rotation),
             xp.where(slot[:, :, None], row / norm, inverse),
-            xp.where(slot, place, pivots),
+            xp.where(slot, place[:, None], pivots),
         )
         return _Walk(
             echelon,
             xp.where(slot, known[:, :, 2 * m], state.noise),
             xp.where(accepted, state.found + 1, state.found),
-            xp.where(accepted, place[:, 0] + 1, state.position + size),
+            xp.where(accepted, place + 1, place),
         )
 
     # A tie by chance comes late. In a compiled loop the steps up to it cost little.

@@ -7,12 +7,11 @@ from .careful import careful_frame
 from .frame import (
     Frame,
     amplification,
-    centred,
     uncentred_length,
     with_full_rank_relations,
     with_scale,
 )
-from .moments import gram_of, guess_mean, or_ones, sum_products, total_weight, weigh
+from .moments import guess_mean, sums_and_products, total_weight
 from .tangents import frame_tangent
 from .tolerances import Tolerance, limits, usable
 
@@ -118,13 +117,7 @@ def _first_pass(
         shift = be.full((b, 1, p), 0.0, x.dtype)
     elif weights is not None or (shift := be.fused_mean(x)) is None:
         shift = guess_mean(be, x, weights, count)
-
-    def factors(x: Array, weights: Array | None) -> Tree:
-        y = x - shift
-        return [(or_ones(be, weights, y), y), (weigh(y, weights), y)]
-
-    fused = be.fused_moments(x, RowMap(shift)) if weights is None else None
-    total, raw = fused or sum_products(be, factors, x, weights)
+    total, raw = sums_and_products(be, x, weights, RowMap(shift))
     mean = total / count if centre else xp.zeros_like(total)
     gram = raw - total.mT * mean
     raw_squares = be.diagonal(raw)[:, None, :]
@@ -139,7 +132,8 @@ def _first_pass(
     # The eigenvalues of a correlation matrix sum to p, so this bounds 1 / (the least of them).
     condition = amplification(be, xp.sqrt(raw_squares), transform) - (p - 2)
     in_range = (squares * bound.drift > raw_squares) & (squares > bound.floor)
-    doubtful = ~(xp.all(in_range, axis=(1, 2)) & has_full_rank(be, x, frame, tolerance))
+    trusted = frame._replace(length=xp.where(in_range, frame.length, xp.nan))
+    doubtful = ~has_full_rank(be, x, trusted, tolerance)
     return frame, (condition > bound.one_pass) & ~doubtful, doubtful
 
 
@@ -154,10 +148,7 @@ def _second_pass(
 ) -> tuple[Array, Array, Array]:
     """Factor the result of the first pass: a better transform and loadings, and doubts."""
     row_map = RowMap(frame.shift, None, frame.mean, frame.transform)
-    if weights is None and (fused := be.fused_moments(x, row_map)):
-        gram = fused[1]
-    else:
-        gram = gram_of(be, lambda x: centred(be, x, frame) @ frame.transform, x, weights)
+    gram = sums_and_products(be, x, weights, row_map)[1]
     if ridge is not None:
         scaled = frame.length.mT * frame.transform
         gram = gram + ridge * (scaled.mT @ scaled)

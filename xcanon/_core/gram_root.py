@@ -6,8 +6,8 @@ the axes that a first pass finds, a second holds even the directions that are on
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, RowMap, Tree, tree_map
-from .moments import or_ones, sum_products, weigh
+from .._backend import HOST, Array, Backend, RowMap, tree_map
+from .moments import sums_and_products
 from .tolerances import Tolerance, limits, precision
 
 
@@ -48,13 +48,6 @@ def _moments(
     be: Backend, x: Array, weights: Array | None, row_map: RowMap, count: float
 ) -> tuple[Array, Array, Array]:
     """The mean of the mapped rows, that of their squares, and their covariance."""
-    shift, _, mean, matrix = row_map
-
-    def factors(x: Array, weights: Array | None) -> Tree:
-        y = x - shift if matrix is None else (x - shift - mean) @ matrix
-        return [(or_ones(be, weights, y), y), (weigh(y, weights), y)]
-
-    fused = be.fused_moments(x, row_map) if weights is None else None
-    sums = fused or sum_products(be, factors, x, weights)
+    sums = sums_and_products(be, x, weights, row_map)
     first, second = tree_map(lambda total: be.to_numpy(total) / count, sums)
     return first, np.linalg.diagonal(second)[:, None, :], second - first.mT * first

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from .._backend import Array, Backend, Tree, tree_map
+from .._backend import Array, Backend, RowMap, Tree, tree_map
 
 SHORT = 1024
 """Data sets of up to this many rows are never split."""
@@ -43,29 +43,49 @@ def tree_sum(be: Backend, terms: Array) -> Array:
     return terms[:, 0, ...] if count == 1 else be.xp.sum(terms, axis=1)
 
 
-def _products_by_run(be: Backend, left: Array, right: Array) -> Array:
-    """``left.mT @ right`` for each run of rows, along axis 1."""
-    xp = be.xp
+def _products_by_run(be: Backend, left: Array | None, right: Array) -> Array:
+    """``left.mT @ right`` as the sum of short runs of rows, ``(b, 1, ·, p)``."""
     b, n, p = right.shape
     run = _run_length(p)
-    if n <= run:
-        return (left.mT @ right)[:, None, :, :]
     whole = n - n % run
-    runs = [xp.reshape(a[:, :whole, :], (b, n // run, run, a.shape[-1])) for a in (left, right)]
-    total = tree_sum(be, runs[0].mT @ runs[1])
+
+    def product(part: Callable[[Array], Array]) -> Array:
+        return be.column_sums(part(right)) if left is None else part(left).mT @ part(right)
+
+    def runs(rows: Array) -> Array:
+        return be.xp.reshape(rows[:, :whole, :], (b, n // run, run, rows.shape[-1]))
+
+    if n <= run:
+        return product(lambda rows: rows)[:, None, :, :]
+    total = tree_sum(be, product(runs))
     if whole < n:
-        total = total + left[:, whole:, :].mT @ right[:, whole:, :]
+        total = total + product(lambda rows: rows[:, whole:, :])
     return total[:, None, :, :]
 
 
 def sum_products(be: Backend, factors: Callable[..., Tree], x: Array, *others: Tree) -> Tree:
-    """Sum ``left.mT @ right`` over all rows, for each pair in ``factors(x, *others)``."""
+    """Sum ``left.mT @ right`` over all rows, for each pair in ``factors(x, *others)``.
+
+    A `left` of None stands for a column of ones.
+    """
 
     def products(*block: Tree) -> Tree:
         return tuple(_products_by_run(be, left, right) for left, right in factors(*block))
 
     terms = over_rows(be, products, x, *others, reduces=True)
     return tree_map(lambda own: tree_sum(be, own), terms)
+
+
+def sums_and_products(be: Backend, x: Array, weights: Array | None, row_map: RowMap) -> Tree:
+    """`Backend.fused_moments`, with weights, on any library."""
+    shift, _, mean, matrix = row_map
+
+    def factors(x: Array, weights: Array | None) -> Tree:
+        y = x - shift if matrix is None else (x - shift - be.keep_apart(mean)) @ matrix
+        return [(weights, y), (weigh(y, weights), y)]
+
+    fused = be.fused_moments(x, row_map) if weights is None else None
+    return fused or sum_products(be, factors, x, weights)
 
 
 def or_ones(be: Backend, weights: Array | None, rows: Array) -> Array:
@@ -88,7 +108,7 @@ def mean_of(
     be: Backend, rows: Callable[[Array], Array], x: Array, weights: Array | None, count: Array
 ) -> Array:
     """The weighted mean of ``rows(x)``, ``(b, 1, p)``; 0 where no row has weight."""
-    (total,) = sum_products(be, lambda x, w: [(or_ones(be, w, x), rows(x))], x, weights)
+    (total,) = sum_products(be, lambda x, w: [(w, rows(x))], x, weights)
     return total / be.xp.where(count > 0, count, 1.0)
 
 
@@ -98,7 +118,7 @@ def guess_mean(be: Backend, x: Array, weights: Array | None, count: Array) -> Ar
         return mean_of(be, lambda x: x, x, weights, count)
     # An odd stride does not keep meeting the same phase of data that alternate.
     sample = x[:, :: (x.shape[1] // max(_SAMPLE, x.shape[2])) | 1, :]
-    return be.full((1, sample.shape[1]), 1 / sample.shape[1], x.dtype) @ sample
+    return be.column_sums(sample) / sample.shape[1]
 
 
 def gram_of(be: Backend, rows: Callable[[Array], Array], x: Array, weights: Array | None) -> Array:

@@ -67,8 +67,9 @@ def _from_last_rows(
         rows = be.take_rows(x, pivots)
     z = centred(be, rows, frame) @ frame.transform
     noise = _noise(be, z, frame, limits(be, x, tolerance))
-    rotation, inverse, clear = untied(be, z, noise * CLEAR, frame.rank)
-    return Echelon(rotation, inverse, pivots), ~xp.all(clear, axis=-1) & (frame.rank >= 0)
+    rotation, inverse, ratios = untied(be, z, noise, frame.rank)
+    clear = be.squares(xp.reshape(ratios, (b, m * m))) < CLEAR**-2
+    return Echelon(rotation, inverse, pivots), ~clear & (frame.rank >= 0)
 
 
 def _from_all_rows(

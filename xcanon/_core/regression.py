@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._backend import Array, Backend
 from .careful import locate, without_constants
 from .frame import Frame, centred
-from .moments import or_ones, sum_products, weigh
+from .moments import sum_products, weigh
 from .tolerances import Tolerance
 
 
@@ -16,7 +16,7 @@ def products(be: Backend, left: Array, right: Array, weights: Array | None) -> A
 
 def column_squares(be: Backend, rows: Array, weights: Array | None) -> Array:
     """The weighted sum of squares of each column, ``(b, 1, p)``."""
-    return sum_products(be, lambda x, w: [(or_ones(be, w, x), x * x)], rows, weights)[0]
+    return sum_products(be, lambda x, w: [(w, x * x)], rows, weights)[0]
 
 
 def present_rows(be: Backend, rows: Array, weights: Array | None) -> Array:

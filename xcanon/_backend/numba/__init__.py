@@ -125,13 +125,14 @@ def moments(x: Array, row_map: RowMap) -> tuple[Array, Array]:
     """`Backend.fused_moments`."""
     sets, n, p = x.shape
     maps, mapped = _packed(x, row_map), row_map.matrix is not None
+    triangular = mapped and not np.tril(maps[:, 3:], -1).any()
     spans = _spans(n, p, max(_TASK // 4 // p, 6 * p, n // 256))  # each has a sum of its own
     shares = list(product(_spans(sets, n * p, 1), enumerate(spans)))
     sums = np.zeros((len(spans), sets, p + 1, p))
 
     def task(index: int) -> None:
         own, (at, rows) = shares[index]
-        arrays = _read_only(x[own, rows]), maps[own], mapped, sums[at, own]
+        arrays = _read_only(x[own, rows]), maps[own], mapped, triangular, sums[at, own]
         if p > _FEW:
             wide.sum_moments(*arrays, *_work_in_turn(p, x.dtype))
         else:

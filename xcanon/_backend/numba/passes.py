@@ -38,6 +38,7 @@ def sum_moments(
     x: Array,
     maps: Array,
     mapped: bool,
+    triangular: bool,
     sums: Array,
     y: Array,
     z: Array,
@@ -60,7 +61,7 @@ def sum_moments(
                 rows = y[:count]
                 _read(x[at], first, columns, rows)
                 if mapped:
-                    multiply(rows, t, columns, z, p, mapped)
+                    multiply(rows, t, columns, z, p, triangular)
                     rows = z[:count]
                 for lane in range(first + count * lanes - n):  # rows that were read twice
                     for a in range(p):

@@ -43,7 +43,14 @@ def _map(y: Array, n: int, t: Array, z: Array, triangular: bool) -> None:
 
 @kernel
 def _moments(
-    x: Array, mapped: bool, table: Array, t: Array, columns: Array, y: Array, z: Array
+    x: Array,
+    mapped: bool,
+    triangular: bool,
+    table: Array,
+    t: Array,
+    columns: Array,
+    y: Array,
+    z: Array,
 ) -> None:
     """The square's upper triangle and SUM, from the centred rows, or those `mapped` by t."""
     size, lanes = len(t), count(t)
@@ -53,7 +60,7 @@ def _moments(
         n = min(len(y), len(x) - first)
         _read(x[first : first + n], columns, y)
         if mapped:
-            _map(y, n, t, z, mapped)
+            _map(y, n, t, z, triangular)
         rows = z if mapped else y
         across = rows.T
         for j in range(0, size, lanes):
@@ -71,6 +78,7 @@ def sum_moments(
     x: Array,
     maps: Array,
     mapped: bool,
+    triangular: bool,
     sums: Array,
     table: Array,
     t: Array,
@@ -87,7 +95,9 @@ def sum_moments(
             for b in range(p):
                 t[a, b] = maps[at, 3 + a, b]
         for first in range(0, n, FLUSH * len(y)):
-            _moments(x[at, first : first + FLUSH * len(y)], mapped, table, t, columns, y, z)
+            _moments(
+                x[at, first : first + FLUSH * len(y)], mapped, triangular, table, t, columns, y, z
+            )
             for b in range(p):
                 sums[at, p, b] += columns[SUM, b]
                 for a in range(b, p):
@@ -133,7 +143,7 @@ def _factor(
             shift[a] += row[a]
     for a in range(p):
         columns[SHIFT, a] /= sample
-    _moments(x, NO, table, t, columns, y, z)
+    _moments(x, NO, NO, table, t, columns, y, z)
     for a in range(p):
         mean, raw = columns[SUM, a] / n, table[a, a]
         for b in range(a, p):
@@ -151,7 +161,7 @@ def _factor(
         condition += columns[RAW, a] * columns[SIZE, a]
     if condition <= limits.one_pass:
         return True
-    _moments(x, YES, table, t, columns, y, z)
+    _moments(x, YES, YES, table, t, columns, y, z)
     error = 0.0
     for a in range(p):
         error += (table[a, a] - 1) ** 2
