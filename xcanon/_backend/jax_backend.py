@@ -37,6 +37,10 @@ class JaxBackend(Backend):
     def float_type(self, bits: int | None = None) -> DType:
         return jax.dtypes.canonicalize_dtype(super().float_type(bits or 64))
 
+    def arange(self, stop: int) -> Array:
+        # XLA would lift an iota out of each loop, into a kernel of its own.
+        return jnp.asarray(np.arange(stop)) if stop <= 2**10 else jnp.arange(stop)
+
     def on_host(self, array: Array) -> bool:
         return not self.is_lazy(array) and all(at.platform == "cpu" for at in array.devices())
 
@@ -46,6 +50,12 @@ class JaxBackend(Backend):
     def any(self, flags: Array) -> bool | None:
         # On the host, so that the answer is a value even while something else is being traced.
         return None if self.is_lazy(flags) else bool(np.asarray(flags).any())
+
+    def all_in_each(self, flags: Array) -> Array:
+        if flags.shape[-2] * flags.shape[-1] <= 2**10:
+            return super().all_in_each(flags)
+        # XLA unrolls a long reduction of booleans into thousands of instructions.
+        return jnp.min(flags.astype(jnp.int8), axis=(-2, -1)) > 0
 
     def keep_apart(self, tree: Tree) -> Tree:
         return lax.optimization_barrier(tree)

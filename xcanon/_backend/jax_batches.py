@@ -103,10 +103,10 @@ def in_cache(function: Callable[..., Tree], entries: Tree, shared: Tree) -> Tree
     def by_platform(entries: Tree, shared: Tree) -> Tree:
         first = jax.tree.leaves(entries)[0]
         size = _BLOCK // max(math.prod(first.shape[1:]), 1)
-        if size < _REPAIR_ROUNDS or len(first) < 2 * size:
+        # Only speed depends on the platform, which is not worth tracing both ways.
+        if size < _REPAIR_ROUNDS or len(first) < 2 * size or jax.default_backend() != "cpu":
             return whole(entries, shared)
-        blocks = partial(_in_blocks, whole, size)
-        return lax.platform_dependent(entries, shared, cpu=blocks, default=whole)
+        return _in_blocks(whole, size, entries, shared)
 
     blocked = jax.custom_batching.custom_vmap(
         lambda entries, shared: on_each_device(by_platform, entries, shared)

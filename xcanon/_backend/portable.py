@@ -91,6 +91,10 @@ class Backend:
         """Whether any flag is set, or None if that cannot be known yet."""
         return bool(self.xp.any(flags))
 
+    def all_in_each(self, flags: Array) -> Array:
+        """Whether all flags are set, for each matrix of a stack."""
+        return self.xp.all(flags, axis=(-2, -1))
+
     def keep_apart(self, tree: Tree) -> Tree:
         """Stop a compiler from merging these arrays with other constants, which would round."""
         return tree

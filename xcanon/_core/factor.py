@@ -81,7 +81,7 @@ def _factor(
 
 
 def _finite_sets(be: Backend, x: Array) -> Array:
-    return be.xp.all(usable(be, x), axis=(1, 2))
+    return be.all_in_each(usable(be, x))
 
 
 @staged
