@@ -73,6 +73,16 @@ def some_singular(shape, every):
     return form_race(x, by_hand_peers(x, ["QR"]), agree)
 
 
+def one_hot(n, p):
+    """Indicators of every level, which sum to 1. Cholesky fails, and QR invents a last axis."""
+    x = np.eye(p)[np.random.default_rng(0).integers(0, p, n)]
+
+    def agree(ours, theirs, tolerance):
+        by_hand.same_span(ours, theirs[:, :-1], tolerance)
+
+    return form_race(x, by_hand_peers(x, ["QR"]), agree)
+
+
 def distances(n, p, dtype):
     x = normal((n, p), dtype)
     white = partial(by_hand.cholesky, np, x)
@@ -151,6 +161,7 @@ WORKLOADS = [
         "W, 100,000 x (32 x 4), 1% singular", partial(some_singular, (100_000, 32, 4), 100), 2.5
     ),
     # Neighbouring shapes
+    Workload("W, 1,000,000 x 32, singular", partial(one_hot, 1_000_000, 32)),
     *map(form_workload, [(700_000, 25), (500_000, 50), (4_000_000, 5)]),
     *map(form_workload, [(80_000, 27, 5), (150_000, 20, 3), (3_000, 32, 4)]),
     *map(form_workload, [(8_000, 90, 19), (2_000, 300, 24), (100, 10_000, 10)]),

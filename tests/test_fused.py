@@ -32,7 +32,7 @@ def portable(xp, monkeypatch):
     def call(*arguments, **options):
         with monkeypatch.context() as patch:
             kind = type(backend_of(xp.array(0.0)))
-            for name in ("basis", "moments", "apply", "distances"):
+            for name in ("basis", "moments", "triangle", "apply", "distances"):
                 patch.setattr(kind, f"fused_{name}", lambda *_, **__: None)
             return xp(*arguments, **options)
 
@@ -138,15 +138,30 @@ def test_sorted_discrete_data_keep_the_promise(xp, shape):
 
 
 @pytest.mark.parametrize("shape", [(1, 40_001, 17), (2, 8_003, 37)], ids=str)
-def test_moments_of_rows_under_any_map(xp, shape):
+@pytest.mark.parametrize("steps", [(0, 1, 2, 3), (1,), (0, 2)], ids=str)
+def test_moments_and_triangle_of_mapped_rows(xp, shape, steps):
     rng, (b, _, p) = np.random.default_rng(11), shape
-    shapes = shape, (b, 1, p), (b, 1, p), (b, p, p)
-    x, shift, mean, matrix = arrays = [xp.stored(rng.standard_normal(own)) for own in shapes]
-    y = (x - shift - mean) @ matrix
-    x, shift, mean, matrix = map(xp.array, arrays)
-    found = HOST.fused_moments(x, RowMap(shift, None, mean, matrix))
-    for ours, expected in zip(found, (y.sum(1, keepdims=True), y.mT @ y), strict=True):
+    x = xp.stored(rng.standard_normal(shape))
+    drawn = [xp.stored(rng.standard_normal((b, rows, p))) for rows in (1, 1, 1, p)]
+    shift, scale, mean, matrix = (
+        drawn[at] if at in steps else neutral for at, neutral in enumerate([0, 1, 0, np.eye(p)])
+    )
+    y = ((x - shift) * scale - mean) @ matrix
+    row_map = RowMap(*(xp.array(drawn[at]) if at in steps else None for at in range(4)))
+    rows = HOST.fused_triangle(xp.array(x), row_map).astype(float)
+    found = *HOST.fused_moments(xp.array(x), row_map), rows.mT @ rows
+    for ours, expected in zip(found, (y.sum(1, keepdims=True), *[y.mT @ y] * 2), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=0, atol=xp.floor * abs(expected).max())
+
+
+@pytest.mark.parametrize("levels", [9, 40])
+def test_a_long_singular_data_set_keeps_its_rank_and_the_promise(xp, levels):
+    rng = np.random.default_rng(12)
+    labels = np.sort(rng.integers(0, levels, 70_000))
+    x = np.eye(levels)[labels] * rng.uniform(0.1, 3, levels) + 0.3
+    expected = 1 / np.bincount(labels)[labels] - 1 / len(labels)
+    assert xp(xc.rank, x) == levels - 1
+    np.testing.assert_allclose(xp(xc.centered_leverage, x), expected, rtol=xp.floor)
 
 
 @pytest.mark.parametrize("shape", [(3, 150, 301), (1, 260, 260)], ids=str)

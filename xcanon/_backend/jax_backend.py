@@ -221,10 +221,8 @@ class JaxBackend(Backend):
         return _column_sums(y), product(y.mT, y)
 
     def fused_apply(self, x: Array, row_map: RowMap) -> Array:
-        shift, scale, mean, matrix = row_map
-        y = x - shift if scale is None else (x - shift) * scale
-        y = y if mean is None else y - self.keep_apart(mean)
-        return y if matrix is None else product(y, matrix)
+        y = self.mapped(x, row_map._replace(matrix=None))
+        return y if row_map.matrix is None else product(y, row_map.matrix)
 
 
 class KeyDraws(Draws):

@@ -128,6 +128,11 @@ class NumpyBackend(Backend):
         kernels = self._row_kernels(x, row_map)
         return kernels and kernels.moments(x, row_map)
 
+    def fused_triangle(self, x: Array, row_map: RowMap) -> Array | None:
+        _, n, p = x.shape
+        kernels = self._row_kernels(x, row_map) if 8 <= p < n / 16 else None
+        return kernels and kernels.tall_triangle(x, row_map)
+
     def fused_apply(self, x: Array, row_map: RowMap) -> Array | None:
         kernels = self._row_kernels(x, row_map)
         return kernels and kernels.apply(x, row_map)

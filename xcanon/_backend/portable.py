@@ -27,7 +27,7 @@ class Limits(NamedTuple):
 class RowMap(NamedTuple):
     """Takes rows x to ``((x - shift) * scale - mean) @ matrix``. None leaves a step out."""
 
-    shift: Array
+    shift: Array | None = None
     scale: Array | None = None
     mean: Array | None = None
     matrix: Array | None = None
@@ -239,6 +239,14 @@ class Backend:
         """The sum of squares along a negative axis."""
         return self.xp.sum(array * array, axis=axis)
 
+    def mapped(self, x: Array, row_map: RowMap) -> Array:
+        """The rows of `x` under the map."""
+        shift, scale, mean, matrix = row_map
+        y = x if shift is None else x - shift
+        y = y if scale is None else y * scale
+        y = y if mean is None else y - self.keep_apart(mean)
+        return y if matrix is None else y @ matrix
+
     def column_sums(self, rows: Array) -> Array:
         """The sum of the rows of each matrix, ``(..., 1, p)``. A product is NumPy's fastest way."""
         return self.full((1, rows.shape[-2]), 1.0, rows.dtype) @ rows
@@ -318,10 +326,11 @@ class Backend:
         return None
 
     def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
-        """The column sums ``(b, 1, p)`` and the Gram matrix of the mapped rows.
+        """The column sums ``(b, 1, p)`` and the Gram matrix of the mapped rows."""
+        return None
 
-        The map has no scale, and has both a mean and a square matrix, or neither.
-        """
+    def fused_triangle(self, x: Array, row_map: RowMap) -> Array | None:
+        """A few rows with the Gram matrix of the mapped rows, by QR."""
         return None
 
     def fused_apply(self, x: Array, row_map: RowMap) -> Array | None:

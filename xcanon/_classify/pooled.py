@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, Tree, staged
+from .._backend import Array, Backend, RowMap, Tree, staged
 from .._core.covariance import cholesky
 from .._core.distances import safe_root
 from .._core.frame import Frame, reciprocal
@@ -113,7 +113,7 @@ def _polished(
     xp, transform, scale = be.xp, frame.transform, frame.scale
     assert scale is not None
     kept = xp.astype(xp.any(transform != 0, axis=1), transform.dtype)
-    gram = gram_of(be, lambda rows: (rows * scale) @ transform, residuals, weights)
+    gram = gram_of(be, residuals, weights, RowMap(scale=scale, matrix=transform))
     if ridge is not None:
 
         def squares(rows: Array, weights: Array | None) -> Tree:

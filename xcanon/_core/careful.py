@@ -2,24 +2,25 @@
 
 from collections.abc import Callable
 
-from .._backend import Array, Backend
+from .._backend import Array, Backend, RowMap
 from .echelon import walk
-from .frame import Frame, Relations, centred, reciprocal, uncentred_length
-from .moments import gram_of, mean_of, total_weight, triangle_of
+from .frame import Frame, Relations, reciprocal, row_map, uncentred_length
+from .moments import gram_of, mean_of, over_rows, total_weight, triangle_of
 from .tolerances import ROUNDING, Tolerance, precision
 
 
 def locate(be: Backend, x: Array, weights: Array | None, *, centre: bool = True) -> Frame:
     """A frame with only its centring filled in, on a scale at which no square overflows."""
     xp = be.xp
-    peak = xp.max(xp.abs(x), axis=1, keepdims=True)
+    peaks = over_rows(be, lambda x: xp.max(xp.abs(x), axis=1, keepdims=True), x, reduces=True)
+    peak = xp.max(peaks, axis=1, keepdims=True)
     scale = 1 / xp.where(peak > precision(be, x).tiny, peak, 1.0)
     count = total_weight(be, x, weights)
     shift = mean = xp.zeros_like(scale)
     scale = be.constant(scale)
     if centre:
-        shift = be.constant(mean_of(be, lambda x: x * scale, x, weights, count) / scale)
-        mean = mean_of(be, lambda x: (x - shift) * scale, x, weights, count)
+        shift = be.constant(mean_of(be, x, weights, count, RowMap(scale=scale)) / scale)
+        mean = mean_of(be, x, weights, count, RowMap(shift, scale))
     return Frame(shift, scale, mean, count, None, None, None, None)
 
 
@@ -47,13 +48,13 @@ def careful_frame(
     """The frame of finite data sets, at any rank."""
     frame = locate(be, x, weights, centre=centre)
     options = {"by_variable": by_variable, "centre": centre}
-    return complete(be, frame, centred, x, weights, ridge, tolerance=tolerance, **options)
+    return complete(be, frame, row_map, x, weights, ridge, tolerance=tolerance, **options)
 
 
 def complete(
     be: Backend,
     frame: Frame,
-    rows: Callable[[Backend, Array, Frame], Array],
+    rows: Callable[[Frame, Array | None], RowMap],
     x: Array,
     weights: Array | None,
     ridge: Array | None,
@@ -64,14 +65,14 @@ def complete(
 ) -> Frame:
     """Decide the rank of a located frame, and fill in its basis.
 
-    ``rows(be, x, frame)`` is y or, without `centre`, any rows with the Gram matrix of y. Each
-    column is divided by its noise: its rounding, or what `rtol` makes of its length if that is
-    more. The directions to keep are then those whose singular value exceeds 1.
+    ``rows(frame, None)`` takes `x` to y or, without `centre`, to any rows with its Gram matrix.
+    Each column is divided by its noise: its rounding, or what `rtol` makes of its length if that
+    is more. The directions to keep are then those whose singular value exceeds 1.
     """
     xp = be.xp
     n, p = x.shape[1:]
     width = p if ridge is not None else max(min(p, n - centre), 1)
-    triangle = triangle_of(be, lambda x: rows(be, x, frame), x, weights)
+    triangle = triangle_of(be, x, weights, rows(frame, None))
     length = xp.linalg.vector_norm(triangle, axis=1, keepdims=True)
     frame, rounding = without_constants(be, frame, length, tolerance)
     live = frame.length > 0
@@ -97,9 +98,9 @@ def complete(
     _, span = be.svd(triangle * per_noise)
     rough = per_noise.mT * span
     if centre:  # so too for the mean, whose error on sorted rows would pass for a direction
-        left = mean_of(be, lambda x: rows(be, x, frame) @ rough, x, weights, frame.count)
+        left = mean_of(be, x, weights, frame.count, rows(frame, rough))
         frame = frame._replace(mean=frame.mean + xp.where(live, (left @ span.mT) * noise, 0.0))
-    triangle = triangle_of(be, lambda x: rows(be, x, frame) @ rough, x, weights)
+    triangle = triangle_of(be, x, weights, rows(frame, rough))
     values, correction = be.svd(with_ridge(triangle, rough))
     values, span = values[:, None, :width], (span @ correction)[:, :, :width]
     span = xp.where(live.mT, span, 0.0)
@@ -108,7 +109,7 @@ def complete(
     transform = per_noise.mT * span * reciprocal(be, values, kept)
 
     # One Cholesky pass makes the basis orthonormal to working precision.
-    gram = gram_of(be, lambda x: rows(be, x, frame) @ transform, x, weights)
+    gram = gram_of(be, x, weights, rows(frame, transform))
     extra = with_ridge(xp.astype(~kept, x.dtype) * be.eye(width, x.dtype), transform)
     upper, inverse = be.cholesky(gram + extra.mT @ extra)
     frame = frame._replace(

@@ -7,11 +7,12 @@ from .careful import careful_frame
 from .frame import (
     Frame,
     amplification,
+    row_map,
     uncentred_length,
     with_full_rank_relations,
     with_scale,
 )
-from .moments import guess_mean, sums_and_products, total_weight
+from .moments import guess_mean, over_rows, sums_and_products, total_weight
 from .tangents import frame_tangent
 from .tolerances import Tolerance, limits, usable
 
@@ -81,7 +82,8 @@ def _factor(
 
 
 def _finite_sets(be: Backend, x: Array) -> Array:
-    return be.all_in_each(usable(be, x))
+    by_block = over_rows(be, lambda x: be.all_in_each(usable(be, x))[:, None], x, reduces=True)
+    return be.xp.all(by_block, axis=1)
 
 
 @staged
@@ -147,8 +149,7 @@ def _second_pass(
     tolerance: Tolerance,
 ) -> tuple[Array, Array, Array]:
     """Factor the result of the first pass: a better transform and loadings, and doubts."""
-    row_map = RowMap(frame.shift, None, frame.mean, frame.transform)
-    gram = sums_and_products(be, x, weights, row_map)[1]
+    gram = sums_and_products(be, x, weights, row_map(frame, frame.transform))[1]
     if ridge is not None:
         scaled = frame.length.mT * frame.transform
         gram = gram + ridge * (scaled.mT @ scaled)

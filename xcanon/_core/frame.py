@@ -44,13 +44,14 @@ def reciprocal(be: Backend, values: Array, wanted: Array) -> Array:
     return be.xp.where(wanted, 1 / be.xp.where(wanted, values, 1.0), 0.0)
 
 
+def row_map(frame: Frame, matrix: Array | None = None) -> RowMap:
+    """The map from rows to y, or to ``y @ matrix``."""
+    return RowMap(frame.shift, frame.scale, frame.mean, matrix)
+
+
 def centred(be: Backend, x: Array, frame: Frame) -> Array:
     """The rows y of `x`."""
-    y = x - frame.shift
-    if frame.scale is not None:
-        y *= frame.scale
-    y -= be.keep_apart(frame.mean)
-    return y
+    return be.mapped(x, row_map(frame))
 
 
 def with_scale(be: Backend, frame: Frame) -> Frame:
@@ -80,7 +81,7 @@ def blur(be: Backend, frame: Frame) -> Array:
 @staged
 def apply(be: Backend, x: Array, frame: Frame, matrix: Array) -> Array:
     """``y @ matrix`` for the rows of `x`."""
-    fused = be.fused_apply(x, RowMap(frame.shift, frame.scale, frame.mean, matrix))
+    fused = be.fused_apply(x, row_map(frame, matrix))
     return over_rows(be, lambda x: centred(be, x, frame) @ matrix, x) if fused is None else fused
 
 

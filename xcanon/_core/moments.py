@@ -8,6 +8,8 @@ from .._backend import Array, Backend, RowMap, Tree, tree_map
 SHORT = 1024
 """Data sets of up to this many rows are never split."""
 
+AS_THEY_ARE = RowMap()
+
 _SAMPLE = 32
 """The fewest rows averaged for a first guess at the mean. Its error counts once per variable."""
 
@@ -78,10 +80,9 @@ def sum_products(be: Backend, factors: Callable[..., Tree], x: Array, *others: T
 
 def sums_and_products(be: Backend, x: Array, weights: Array | None, row_map: RowMap) -> Tree:
     """`Backend.fused_moments`, with weights, on any library."""
-    shift, _, mean, matrix = row_map
 
     def factors(x: Array, weights: Array | None) -> Tree:
-        y = x - shift if matrix is None else (x - shift - be.keep_apart(mean)) @ matrix
+        y = be.mapped(x, row_map)
         return [(weights, y), (weigh(y, weights), y)]
 
     fused = be.fused_moments(x, row_map) if weights is None else None
@@ -104,42 +105,51 @@ def total_weight(be: Backend, x: Array, weights: Array | None) -> Array:
     return tree_sum(be, weights)[:, None, :]
 
 
+def _fused_if_long(be: Backend, x: Array, weights: Array | None, row_map: RowMap) -> Tree:
+    """A kernel's sums and products, where that is quicker even if only one of them is wanted."""
+    return be.fused_moments(x, row_map) if weights is None and x.shape[1] > SHORT else None
+
+
 def mean_of(
-    be: Backend, rows: Callable[[Array], Array], x: Array, weights: Array | None, count: Array
+    be: Backend, x: Array, weights: Array | None, count: Array, row_map: RowMap = AS_THEY_ARE
 ) -> Array:
-    """The weighted mean of ``rows(x)``, ``(b, 1, p)``; 0 where no row has weight."""
-    (total,) = sum_products(be, lambda x, w: [(w, rows(x))], x, weights)
-    return total / be.xp.where(count > 0, count, 1.0)
+    """The weighted mean of the mapped rows, ``(b, 1, p)``; 0 where no row has weight."""
+    sums = _fused_if_long(be, x, weights, row_map)
+    sums = sums or sum_products(be, lambda x, w: [(w, be.mapped(x, row_map))], x, weights)
+    return sums[0] / be.xp.where(count > 0, count, 1.0)
 
 
 def guess_mean(be: Backend, x: Array, weights: Array | None, count: Array) -> Array:
     """A point near the mean. Differences from it are exact where an offset is large."""
     if weights is not None:
-        return mean_of(be, lambda x: x, x, weights, count)
+        return mean_of(be, x, weights, count)
     # An odd stride does not keep meeting the same phase of data that alternate.
     sample = x[:, :: (x.shape[1] // max(_SAMPLE, x.shape[2])) | 1, :]
     return be.column_sums(sample) / sample.shape[1]
 
 
-def gram_of(be: Backend, rows: Callable[[Array], Array], x: Array, weights: Array | None) -> Array:
-    """The weighted sums of squares and products of ``rows(x)``."""
+def gram_of(be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_THEY_ARE) -> Array:
+    """The weighted sums of squares and products of the mapped rows."""
 
     def factors(x: Array, weights: Array | None) -> Tree:
-        y = rows(x)
+        y = be.mapped(x, row_map)
         return [(weigh(y, weights), y)]
 
-    return sum_products(be, factors, x, weights)[0]
+    return (_fused_if_long(be, x, weights, row_map) or sum_products(be, factors, x, weights))[-1]
 
 
 def triangle_of(
-    be: Backend, rows: Callable[[Array], Array], x: Array, weights: Array | None
+    be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_THEY_ARE
 ) -> Array:
-    """At most p rows with the Gram matrix of ``rows(x)``, by QR, which squares nothing."""
+    """At most p rows with the Gram matrix of the mapped rows, by QR, which squares nothing."""
 
     def reduce(y: Array) -> Array:
         return be.triangle(y) if y.shape[1] > y.shape[2] else y
 
     def reduce_block(x: Array, weights: Array | None) -> Array:
-        return reduce(weigh(rows(x), None if weights is None else be.xp.sqrt(weights)))
+        return reduce(
+            weigh(be.mapped(x, row_map), None if weights is None else be.xp.sqrt(weights))
+        )
 
-    return reduce(over_rows(be, reduce_block, x, weights, reduces=True))
+    rows = be.fused_triangle(x, row_map) if weights is None else None
+    return reduce(over_rows(be, reduce_block, x, weights, reduces=True) if rows is None else rows)

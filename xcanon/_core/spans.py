@@ -23,11 +23,11 @@ def independent_columns(
     xp = be.xp
     columns = xp.where(live, columns, 0.0)
     dead = xp.astype(~live, columns.dtype) * be.eye(columns.shape[-1], columns.dtype)
-    rows = triangle_of(be, lambda x: x, *be.constant((columns, weights)))
+    rows = triangle_of(be, *be.constant((columns, weights)))
     rough = be.triangle(xp.concat([rows, dead], axis=1))
     rough = rough * xp.sign(xp.linalg.diagonal(rough))[:, :, None]
     columns = xp.where(live, columns @ be.invert_upper(rough), 0.0)
-    upper, inverse = cholesky(be, gram_of(be, lambda x: x, columns, weights) + dead)
+    upper, inverse = cholesky(be, gram_of(be, columns, weights) + dead)
     pivots = xp.linalg.diagonal(upper) * xp.linalg.diagonal(rough)
     return Span(columns @ inverse, 2 * xp.sum(xp.log(pivots), axis=-1))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, DType, tree_map
+from .._backend import HOST, Array, Backend, DType, RowMap, tree_map
 from .careful import complete
 from .factor import factor, has_full_rank
 from .frame import Frame, reciprocal, with_full_rank_relations, with_scale
@@ -130,5 +130,5 @@ def frame_of(summary: Summary, ridge: Array | None, tolerance: Tolerance, dtype:
     return complete(HOST, frame, _as_they_are, rows, None, ridge, tolerance=tolerance, **options)
 
 
-def _as_they_are(be: Backend, rows: Array, frame: Frame) -> Array:
-    return rows
+def _as_they_are(frame: Frame, matrix: Array | None) -> RowMap:
+    return RowMap(matrix=matrix)

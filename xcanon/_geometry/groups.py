@@ -193,7 +193,7 @@ def _scatter(
         present = or_ones(be, weights, y)
 
         def of_group(at: Any) -> Array:
-            return gram_of(be, lambda y: y, y, xp.where(codes[:, :, None] == at, present, 0.0))
+            return gram_of(be, y, xp.where(codes[:, :, None] == at, present, 0.0))
 
         by_group = xp.moveaxis(be.map_range(of_group, c), -1, 1)
     else:
@@ -203,7 +203,7 @@ def _scatter(
 
     everyone = be.full((1, c), 0)
     apart = sum(centre_groups(be, part, counts, everyone, 1).rows for part in (shift, mean))
-    among = gram_of(be, lambda rows: rows, apart, counts)
+    among = gram_of(be, apart, counts)
     among = among / 2 + among.mT / 2
     within = xp.sum(by_group, axis=1)
     means = xp.where(counts > 0, total((mean, shift, *reversed(origin))), math.nan)

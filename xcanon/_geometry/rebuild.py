@@ -165,7 +165,7 @@ def _recover(be: Backend, d2: Array, weights: Array | None, *, rank: int) -> Tre
         return d2[:, :, :0], error_of(d2[:, :, :0])
     count, projection = total_weight(be, d2, weights), among_present(d2) / -2
     for _ in range(2):
-        projection = (projection - mean_of(be, lambda x: x, projection, weights, count)).mT
+        projection = (projection - mean_of(be, projection, weights, count)).mT
     projection = among_present(projection)
     # Any columns that span P are data whose form is W. The product averages out P's rounding.
     x = projection @ weigh(spanning_columns(be, be.constant(projection), rank), weights)

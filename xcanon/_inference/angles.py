@@ -50,7 +50,7 @@ def roots(be: Backend, one: Array, other: Array, weights: Array | None) -> Array
     xp = be.xp
     narrow, wide = _narrow_first(one, other)
     outside, dead = _with_dead_rows(be, narrow, wide, weights)
-    triangle = xp.concat([triangle_of(be, lambda rows: rows, outside, weights), dead], axis=1)
+    triangle = xp.concat([triangle_of(be, outside, weights), dead], axis=1)
     sines = xp.flip(be.singular_values(triangle), axis=-1)
     cosines = be.singular_values(products(be, wide, narrow, weights))
     return odds(be, cosines * cosines, sines * sines)

@@ -269,7 +269,7 @@ def _screen(sets: DataSets, parts: Parts, given: Array) -> Parts:
     finite = usable(be, parts[0])
     if weights is None and be.any(~finite) is False:  # far quicker than a look at each short row
         return parts
-    if weights is None and sets.nan_policy != "omit" and be.is_lazy(finite):  # no row is singled out
+    if weights is None and sets.nan_policy != "omit" and be.is_lazy(finite):
         sets.invalid = either(sets.invalid, ~be.all_in_each(finite))
         return tuple(xp.where(finite, part, 0.0) for part in parts)
     unused = bad = ~xp.all(finite, axis=-1, keepdims=True)

@@ -276,19 +276,17 @@ def _log_dispersion(
     xp = be.xp
     count = total_weight(be, z, weights)
     logs = xp.log(variances)
-    logs = be.constant(mean_of(be, lambda x: x, logs, weights, count)) - logs
+    logs = be.constant(mean_of(be, logs, weights, count)) - logs
     precisions = weigh(xp.exp(logs), weights)
     total = total_weight(be, z, precisions)
-    centre = mean_of(be, lambda x: x, z, precisions, total)
+    centre = mean_of(be, z, precisions, total)
     y = z - centre
-    y = y - mean_of(be, lambda x: x, y, precisions, total)
+    y = y - mean_of(be, y, precisions, total)
     live = xp.any(z != 0, axis=1, keepdims=True)
     log_det = independent_columns(be, y, live, precisions).log_det
 
     # For large n, G is near the identity, and n multiplies its rounding. So work from G - I.
-    excess = (
-        gram_of(be, lambda x: x, z, weigh(xp.expm1(logs), weights)) - total * centre.mT * centre
-    )
+    excess = gram_of(be, z, weigh(xp.expm1(logs), weights)) - total * centre.mT * centre
     near = xp.sum(excess * excess, axis=(1, 2)) < 0.25
     excess = xp.where(near[:, None, None], excess, 0.0)
     upper, _ = cholesky(be, be.eye(z.shape[2], z.dtype) + excess)

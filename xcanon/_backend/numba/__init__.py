@@ -17,6 +17,9 @@ from .lanes import LINE
 _TASK = 2**19
 """Numbers in one thread's task: a few huge pages, so that two threads seldom wait for one."""
 
+_ROWS = kernels.SCALE + 1
+"""In the table `columns`."""
+
 _FEW = 28
 """With more variables than this, lanes do better to run along a row."""
 
@@ -79,7 +82,7 @@ def _side_by_side(x: Array, limits: Limits, orient: bool, gain: float) -> tuple[
 
     def task(index: int) -> None:
         span = spans[index]
-        work = [_vectors(rows, padded, x.dtype) for rows in (n, n, p + 1, p, 8, 2)]
+        work = [_vectors(rows, padded, x.dtype) for rows in (n, n, p + 1, p, _ROWS, 2)]
         arrays = _read_only(flat[span]), out[span], doubtful[span]
         kernels.short_sets(*arrays, p, limits, orient, gain, *work)
 
@@ -91,7 +94,7 @@ def _work_in_turn(p: int, dtype: DType) -> list[Array]:
     """The work space of `wide`: table, t, columns, y and z."""
     lanes = LINE // dtype.itemsize
     size = lanes * math.ceil(p / lanes)
-    shapes = (size, 2 * size), (size, size), (8, size), (_TILE, size), (_TILE, size)
+    shapes = (size, 2 * size), (size, size), (_ROWS, size), (_TILE, size), (_TILE, size)
     return [_matrix(rows, columns, dtype) for rows, columns in shapes]
 
 
@@ -114,10 +117,10 @@ def _packed(x: Array, row_map: RowMap) -> Array:
     """The `maps` that the passes take."""
     sets, _, p = x.shape
     maps = np.zeros((sets, 3 + p, p), x.dtype)
-    shift, scale, mean, matrix = row_map
-    maps[:, :1], maps[:, 1:2] = shift, 1 if scale is None else scale
-    if matrix is not None:
-        maps[:, 2:3], maps[:, 3:] = mean, matrix
+    for part, step, neutral in zip(
+        np.split(maps, [1, 2, 3], axis=1), row_map, (0, 1, 0, np.eye(p)), strict=True
+    ):
+        part[:] = neutral if step is None else step
     return maps
 
 
@@ -137,12 +140,17 @@ def moments(x: Array, row_map: RowMap) -> tuple[Array, Array]:
             wide.sum_moments(*arrays, *_work_in_turn(p, x.dtype))
         else:
             tile = max(16, 256 // _padded(p))
-            work = [_vectors(size, _padded(p), x.dtype) for size in (tile, tile, p + 1, p, 8)]
+            work = [_vectors(size, _padded(p), x.dtype) for size in (tile, tile, p + 1, p, _ROWS)]
             passes.sum_moments(*arrays, *work)
 
     run_tasks(task, len(shares))
     total = sums.sum(axis=0).astype(x.dtype)
     return total[:, p:], total[:, :p] + np.triu(total[:, :p], 1).mT
+
+
+def _work_to_apply(x: Array) -> tuple[Array, Array]:
+    p = x.shape[-1]
+    return _vectors(math.ceil(p * x.itemsize / LINE), p, x.dtype), np.empty((4, p), x.dtype)
 
 
 def apply(x: Array, row_map: RowMap) -> Array:
@@ -153,11 +161,33 @@ def apply(x: Array, row_map: RowMap) -> Array:
 
     def task(index: int) -> None:
         own, rows = shares[index]
-        work = _vectors(math.ceil(p * x.itemsize / LINE), p, x.dtype), np.empty((4, p), x.dtype)
-        passes.apply(_read_only(x[own, rows]), maps[own], rows.start, out[own], *work)
+        passes.apply(_read_only(x[own, rows]), maps[own], rows.start, out[own], *_work_to_apply(x))
 
     run_tasks(task, len(shares))
     return out
+
+
+def tall_triangle(x: Array, row_map: RowMap) -> Array:
+    """`Backend.fused_triangle`. A block of rows is reduced under the triangle of those before."""
+    sets, n, p = x.shape
+    maps, block = _packed(x, row_map), max(256, 4 * p)
+    spans = _spans(n, p, 2 * block)
+    out = np.empty((sets, len(spans), p, p), x.dtype)
+
+    def task(index: int) -> None:
+        at, part = divmod(index, len(spans))
+        rows, own = x[at : at + 1, spans[part]], maps[at : at + 1]
+        work, y = _work_to_apply(x), np.empty((1, 2 * block, p), x.dtype)
+        table, mirrors = _matrix(p + 2 * block, p, np.float64), np.zeros((p + 1, p + 2 * block))
+        starts = range(0, rows.shape[1] - block + 1, block)  # the last block takes what is left
+        for start, stop in pairwise([*starts, rows.shape[1]]):
+            passes.apply(_read_only(rows[:, start:stop]), own, 0, y, *work)
+            table[p : p + stop - start, :p] = y[0, : stop - start]
+            triangulate(table, p + stop - start, p, mirrors)
+        out[at, part] = np.triu(table[:p, :p])
+
+    run_tasks(task, sets * len(spans))
+    return out.reshape(sets, -1, p)
 
 
 def distances(a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool) -> Array:

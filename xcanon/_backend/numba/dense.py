@@ -76,16 +76,19 @@ def _reflect(table: Array, n: int, left: int, mirrors: Array, first: int, stop: 
 @kernel
 def _set_mirror(table: Array, n: int, mirrors: Array, j: int) -> None:
     """The mirror, of length √2, that clears column j under the diagonal; 0 if the column is."""
-    mirror, peak, squares = mirrors[j, j:n], 0.0, 0.0
+    mirror, squares = mirrors[j, j:n], 0.0
     for i in range(n - j):
         mirror[i] = table[j + i, j]
-        peak = max(peak, abs(mirror[i]))
-    if peak == 0:
-        return
-    for i in range(n - j):
-        mirror[i] /= peak  # so that no square underflows
-    for i in range(n - j):
         squares += mirror[i] * mirror[i]
+    if not 1e-20 < squares < 1e20:  # some squares may be out of range
+        peak = squares = 0.0
+        for i in range(n - j):
+            peak = max(peak, abs(mirror[i]))
+        if peak == 0:
+            return
+        for i in range(n - j):
+            mirror[i] /= peak
+            squares += mirror[i] * mirror[i]
     norm = math.sqrt(squares)
     scale = 1 / math.sqrt(norm * (norm + abs(mirror[0])))
     mirror[0] += math.copysign(norm, mirror[0])
@@ -95,14 +98,14 @@ def _set_mirror(table: Array, n: int, mirrors: Array, j: int) -> None:
 
 @kernel
 def triangulate(table: Array, n: int, p: int, mirrors: Array) -> None:
-    """Take n rows and ``p >= n`` columns to R, by Householder reflections; under it is rounding.
+    """Take n rows and p columns to R, by Householder reflections; under it is rounding.
 
     A strip of columns stays in cache while every reflection passes over it. `mirrors` is work
-    space of n + 1 rows, 0 under its diagonal.
+    space, ``(min(n, p) + 1, n)`` and 0 under its diagonal.
     """
     width = 2 * count(table)
     for left in range(0, p, width):
         _reflect(table, n, left, mirrors, 0, min(left, n))
-        for j in range(left, min(left + width, n)):
+        for j in range(left, min(left + width, n, p)):
             _set_mirror(table, n, mirrors, j)
             _reflect(table, n, left, mirrors, j, j + 1)

@@ -4,7 +4,7 @@
 """
 
 from ..trees import Array
-from .basis import MEAN, SHIFT, kernel, moments, multiply, scale
+from .basis import SCALE, SHIFT, SUM, kernel, moments, multiply, scale
 from .lanes import add_product, gather, load, prefetch, splat, store, store_first
 
 FLUSH = 32
@@ -17,7 +17,8 @@ def _spread(own: Array, t: Array, columns: Array) -> None:
     p = own.shape[1]
     for b in range(p):
         store(columns, SHIFT, b, splat(t, own[0, b]))
-        store(columns, MEAN, b, splat(t, own[2, b]))
+        store(columns, SCALE, b, splat(t, own[1, b]))
+        store(columns, SUM, b, splat(t, own[2, b]))  # MEAN stays 0, for `multiply`
         for a in range(p):
             store(t, a, b, splat(t, own[3 + a, b]))
 
@@ -30,7 +31,8 @@ def _read(x: Array, first: int, columns: Array, y: Array) -> None:
         row = min(first + i * lanes, n - lanes)
         for a in range(p):
             prefetch(x, row + count * lanes, a * lanes)
-            store(y, i, a, gather(x, row, a) - load(columns, SHIFT, a))
+            shifted = gather(x, row, a) - load(columns, SHIFT, a)
+            store(y, i, a, shifted * load(columns, SCALE, a) - load(columns, SUM, a))
 
 
 @kernel
@@ -46,7 +48,7 @@ def sum_moments(
     t: Array,
     columns: Array,
 ) -> None:
-    """Add to float64 `sums` the moments of the rows, shifted or wholly `mapped`.
+    """Add to float64 `sums` the moments of the rows, times the matrix if `mapped`.
 
     Its upper triangle takes their products, and its row p their sums.
     Lanes hold consecutive rows, a tile of them at a time. From y on: work space.

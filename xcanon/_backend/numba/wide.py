@@ -11,7 +11,7 @@ import numpy as np
 
 from ..portable import Limits
 from ..trees import Array
-from .basis import BIAS, MEAN, RAW, SHIFT, SIZE, SQUARES, SUM, WHOLE, kernel
+from .basis import BIAS, MEAN, RAW, SCALE, SHIFT, SIZE, SQUARES, SUM, WHOLE, kernel
 from .dense import block, substitute, triangulate
 from .lanes import count, load, prefetch, splat, store
 from .passes import FLUSH
@@ -28,7 +28,8 @@ def _read(rows: Array, columns: Array, y: Array) -> None:
         for a in range(0, p, lanes):
             a = min(a, p - lanes)
             prefetch(rows, i + len(y), a)
-            store(y, i, a, load(rows, i, a) - load(columns, SHIFT, a) - load(columns, MEAN, a))
+            shifted = load(rows, i, a) - load(columns, SHIFT, a)
+            store(y, i, a, shifted * load(columns, SCALE, a) - load(columns, MEAN, a))
 
 
 @kernel
@@ -90,7 +91,8 @@ def sum_moments(
     _, n, p = x.shape
     for at in range(len(x)):
         for b in range(p):
-            columns[SHIFT, b], columns[MEAN, b] = maps[at, 0, b], maps[at, 2, b]
+            for row, step in enumerate((SHIFT, SCALE, MEAN)):
+                columns[step, b] = maps[at, row, b]
         for a in range(p if mapped else 0):
             for b in range(p):
                 t[a, b] = maps[at, 3 + a, b]
@@ -135,6 +137,7 @@ def _factor(
     """Find t by one Cholesky pass or two, and say whether it is sound."""
     n, p = x.shape
     columns[:] = 0
+    columns[SCALE] = 1
     # A poor shift would pass for a poor condition, once for each variable.
     sample = min(n, 2 * p)
     for i in range(sample):
