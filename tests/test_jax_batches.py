@@ -86,12 +86,16 @@ x[6, -2] = x[6, -1]  # tied
 sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "sets"), jax.P("sets"))
 there = jax.device_put(x, sharding)
 
-def check(found, expected):
+def check(found, expected, sharding=sharding):
     assert found.sharding.is_equivalent_to(sharding, found.ndim), found.sharding
     np.testing.assert_allclose(found, expected, atol=2e-3)
 
 check(xc.canonical_form(there), xc.canonical_form(x))
-check(jax.jit(jax.vmap(xc.canonical_form))(there), xc.canonical_form(x))
+
+# Six data sets can be shared along only one axis of this mesh.
+square = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("sets", "other"))
+there = jax.device_put(x[1:7], jax.NamedSharding(square, jax.P("sets")))
+check(jax.jit(jax.vmap(xc.canonical_form))(there), xc.canonical_form(x[1:7]), there.sharding)
 
 def loss(x):
     z = xc.whiten(x)
@@ -117,3 +121,20 @@ def test_a_sharded_batch_stays_sharded(xp, tmp_path, monkeypatch):
     for text in programs:
         assert not re.findall("all-gather|all-to-all|collective-permute", text)
         assert not re.findall(r"f32\[.* all-reduce\(", text)
+
+
+PART_OF_A_MESH = """
+import os
+os.environ["JAX_PLATFORMS"] = "cpu"
+import jax, numpy as np, xcanon as xc
+jax.config.update("jax_num_cpu_devices", 4)
+
+x = np.random.default_rng(0).standard_normal((24_002, 32, 4), np.float32)
+mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("sets", "other"))
+found = jax.jit(xc.whiten)(jax.device_put(x, jax.NamedSharding(mesh, jax.P("sets"))))
+np.testing.assert_allclose(found, xc.whiten(x), atol=1e-4)
+"""
+
+
+def test_a_batch_of_several_blocks_on_one_axis_of_a_mesh(xp):
+    run(PART_OF_A_MESH)

@@ -40,9 +40,12 @@ def on_each_device(function: Callable[..., Tree], entries: Tree, *shared: Tree) 
         axes = next((own.spec[0] for own in shardings if own.spec[0]), None)
         entries = jax.reshard(entries, jax.NamedSharding(mesh, jax.P(axes)))
         shared = jax.reshard(shared, jax.NamedSharding(mesh, jax.P()))
-    else:
-        axes = mesh.axis_names
-        if mesh.size == 1 or len(jax.tree.leaves(entries)[0]) % mesh.size:
+    else:  # they do not, so split it over every axis that will divide it
+        axes, left = (), len(jax.tree.leaves(entries)[0])
+        for name, size in mesh.shape.items():
+            if size > 1 and left % size == 0:
+                axes, left = (*axes, name), left // size
+        if not axes:
             return function(entries, *shared)
     specs = (jax.P(axes), *[jax.P()] * len(shared))
     local = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
@@ -130,10 +133,12 @@ def _in_blocks(function: Callable[..., Tree], size: int, entries: Tree, shared: 
         part = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
         return function(jax.tree.map(part, entries), shared)
 
-    # A slice that would pass the end moves back, so the last block needs no program of its own.
+    # The last block overlaps the one before, so it needs no program of its own. XLA would move
+    # it back unasked, but not rightly in an array that it has split among devices.
     def step(index: Array, results: Tree) -> Tree:
-        put = partial(lax.dynamic_update_slice_in_dim, start_index=index * size, axis=0)
-        return jax.tree.map(put, results, block(index * size))
+        start = jnp.minimum(index * size, total - size)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(put, results, block(start))
 
     shapes = jax.eval_shape(block, 0)
     empty = jax.tree.map(lambda like: jnp.empty((total, *like.shape[1:]), like.dtype), shapes)
