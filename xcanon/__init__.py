@@ -31,7 +31,7 @@ from ._inference.normality import HenzeZirkler, Mardia, henze_zirkler, mardia
 from ._inference.outliers import Outliers, outliers
 from ._inputs.data import SaturatedWarning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AffineMap",
