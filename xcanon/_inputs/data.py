@@ -270,8 +270,9 @@ def _screen(sets: DataSets, parts: Parts, given: Array) -> Parts:
     if weights is None and be.any(~finite) is False:  # far quicker than a look at each short row
         return parts
     if weights is None and sets.nan_policy != "omit" and be.is_lazy(finite):
-        sets.invalid = either(sets.invalid, ~be.all_in_each(finite))
-        return tuple(xp.where(finite, part, 0.0) for part in parts)
+        whole = be.all_in_each(finite)
+        sets.invalid = either(sets.invalid, ~whole)
+        return tuple(xp.where(whole[:, None, None], part, 0.0) for part in parts)
     unused = bad = ~xp.all(finite, axis=-1, keepdims=True)
     if weights is not None:
         shaped = sets.unflatten(weights[:, :, 0])
