@@ -173,7 +173,7 @@ def test_partial_fit_is_the_fit_of_all_the_rows_so_far(size):
     assert model.fit(x[:20]).partial_fit(x[:5], sample_weight=np.zeros(5)).n_samples_seen_ == 20
 
 
-def continued(name):
+def continued():
     x = np.random.default_rng(1).standard_normal((60, 3))
     return {
         "units": np.c_[x, x[:, 0] + 1e-4 * x[:, 1] ** 2] * [1e-200, 1, 1e200, 1],
@@ -182,19 +182,18 @@ def continued(name):
         "tied": np.r_[x[:50], np.repeat(x[50:52], 5, axis=0)],
         "timestamps": (1000 * x).astype(int) + 17 * 10**17,
         "float32": np.c_[x, x[:, 0] + x[:, 1]].astype("f4") + 10,
+        "constant at first": np.c_[x, 1e9 + np.r_[30 * np.arange(58), 1e4, 2e4]].astype("f4"),
         "wide": np.random.default_rng(1).standard_normal((60, 70)),
-    }[name]
+    }
 
 
 @pytest.mark.filterwarnings("ignore::xcanon.SaturatedWarning")
 @pytest.mark.parametrize(
     "options", [{}, {"ridge": 0.01}, {"ridge": 1e9}, {"coordinates": "canonical"}]
 )
-@pytest.mark.parametrize(
-    "name", ["units", "dependent", "dependent at first", "tied", "timestamps", "float32", "wide"]
-)
+@pytest.mark.parametrize("name", continued())
 def test_partial_fit_goes_on_from_a_fit(name, options):
-    x = continued(name)
+    x = continued()[name]
     for weights in (None, np.arange(60) % 3):
         parts = (None, None) if weights is None else np.split(weights, [58])
         model = CanonicalTransformer(**options).fit(x[:58], sample_weight=parts[0])
@@ -204,13 +203,14 @@ def test_partial_fit_goes_on_from_a_fit(name, options):
         expected = whole.whiten(x)
         if model.coordinates == "canonical":
             expected = whole.canonical_form(x)[:, : whole.rank]
-        close(model.transform(x), expected, 1e-4 if name == "float32" else 1e-10)
+        close(model.transform(x), expected, 1e-4 if x.dtype == "f4" else 1e-10)
 
 
-def test_a_fit_of_whitened_coordinates_keeps_none_of_its_rows():
-    x = np.random.default_rng(0).standard_normal((200, 4))
+@pytest.mark.parametrize("offset", [0, 1e15])
+def test_a_fit_of_whitened_coordinates_keeps_none_of_its_rows(offset):
+    x = np.random.default_rng(0).standard_normal((200, 4)) + np.array([0, 0, 0, offset])
     stored = pickle.dumps(CanonicalTransformer().fit(x))
-    assert not any(entry.tobytes() in stored for entry in x.flat)
+    assert not any(entry.tobytes() in stored for entry in x[:, :3].flat)
 
 
 def test_canonical_coordinates_take_weights_as_rows_repeated_in_place():

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._backend import HOST, Backend, DType, backend_of, common_backend, map_record, tree_map
 from .._core.parts import split
-from .._core.summary import Summary, of_frame, with_tail, without_ridge
+from .._core.summary import Summary, of_frame, summarise, with_tail, without_ridge
 from .._inputs import place
 from .._inputs.arrays import Received, receive, receive_optional, stored_rounding, working_type
 from .._inputs.checks import NanPolicy, check_nan_policy, check_ridge, tolerance_for
@@ -137,13 +137,19 @@ class Stream:
         with HOST.context(), HOST.blockwise(data.x):
             data.require_spread()
             whitener = whitener_of(data)
-            rows = rows_of(data if oriented else replace(data, x=data.x[:, :0], weights=None))
             frame = tree_map(lambda array: array[None], whitener._metric.frame)
-            summary = of_frame(HOST, frame, rows.origin)
-            if data.ridge is not None:
-                self.ridged = summary
+            # The frame has no spread for a column that only rounding seems to move, though among
+            # later rows that spread may count.
+            lossy = np.ptp(data.x[0][:, frame.length[0, 0] == 0], axis=0).any()
+            no_rows = replace(data, x=data.x[:, :0], weights=None)
+            rows = rows_of(data if oriented or lossy else no_rows)
+            summary = summarise(*rows) if lossy else of_frame(HOST, frame, rows.origin)
+            if oriented:
+                self._add(summary if lossy else with_tail(HOST, summary, rows.x))
+            elif lossy or data.ridge is None:
+                self._add(summary._replace(tail=np.empty((1, 0, given.shape[1]))))
             else:
-                self._add(with_tail(HOST, summary, rows.x) if oriented else summary)
+                self.ridged = summary
         self.p, self.columns = given.shape[1], given.columns
         self._note(name, given)
         return whitener
