@@ -206,6 +206,14 @@ def test_partial_fit_goes_on_from_a_fit(name, options):
         close(model.transform(x), expected, 1e-4 if x.dtype == "f4" else 1e-10)
 
 
+@pytest.mark.parametrize("name", ["ridge", "rtol"])
+def test_partial_fit_refuses_an_option_that_has_changed(name):
+    model = CanonicalTransformer().fit(X).set_params(**{name: 0.01})
+    with pytest.raises(ValueError, match=rf"`{name}` was .* and is now 0\.01"):
+        model.partial_fit(X)
+    assert model.fit(X).partial_fit(X).n_samples_seen_ == 300
+
+
 @pytest.mark.parametrize("offset", [0, 1e15])
 def test_a_fit_of_whitened_coordinates_keeps_none_of_its_rows(offset):
     x = np.random.default_rng(0).standard_normal((200, 4)) + np.array([0, 0, 0, offset])

@@ -114,6 +114,12 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         weights = frequencies(sample_weight, len(x), first=reset)
         if reset:
             self._stream = Stream("raise", self.ridge, self.rtol, "X")
+        for name in ("ridge", "rtol"):
+            if (first := self._stream.options[name]) != getattr(self, name):
+                raise ValueError(
+                    f"`{name}` was {first} for the rows so far, and is now {getattr(self, name)}. "
+                    "Set it back to go on with `partial_fit`, or start afresh with `fit`."
+                )
         return x, weights
 
     def _hold(self, whitener: Whitener) -> Self:
