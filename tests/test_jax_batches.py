@@ -138,3 +138,21 @@ np.testing.assert_allclose(found, xc.whiten(x), atol=1e-4)
 
 def test_a_batch_of_several_blocks_on_one_axis_of_a_mesh(xp):
     run(PART_OF_A_MESH)
+
+
+OVERLAPPING = """
+import os
+os.environ["JAX_PLATFORMS"] = "cpu"
+import jax, numpy as np
+from xcanon._backend.jax_batches import _in_blocks
+jax.config.update("jax_num_cpu_devices", 4)
+
+sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "sets"), jax.P("sets"))
+double = lambda block, _: jax.lax.with_sharding_constraint(2 * block, sharding)
+x = np.arange(76.0).reshape(19, 4)
+np.testing.assert_array_equal(jax.jit(lambda x: _in_blocks(double, 8, x, ()))(x), 2 * x)
+"""
+
+
+def test_a_last_block_that_is_split_among_devices_lands_in_its_place(xp):
+    run(OVERLAPPING)
