@@ -116,6 +116,15 @@ def test_one_row_of_a_table_is_matched_by_name():
         assert_allclose(classifier.squared_distances(given.new.iloc[0]), expected)
 
 
+@pytest.mark.parametrize("kind", [pd.Series, pl.Series])
+def test_a_series_is_refused_with_remedies_that_work_on_it(kind):
+    new, one, three = kind(X[0, :3]), xc.fit(X[:, :1]), xc.fit(X[:, :3])
+    with pytest.raises(ValueError, match=r"`new.to_frame\(\)` or `\[new\]`"):
+        three.whiten(new)
+    assert_allclose(one.whiten(new.to_frame()), one.whiten(X[0, :3, None]))
+    assert_allclose(three.whiten([new]), three.whiten(X[:1, :3]))
+
+
 def test_tables_and_their_rows_are_matched_at_any_depth_of_a_list():
     table = pd.DataFrame(X, columns=NAMES)
     turned, whitener, z = table[list("rspq")], xc.fit(table), xc.whiten(X)

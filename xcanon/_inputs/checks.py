@@ -31,7 +31,8 @@ def check_rows(x: Received, name: str) -> None:
     if len(x.shape) < 2:
         raise ValueError(
             f"`{name}` must have shape (..., n, p), with individuals in rows; got {x.shape}. "
-            f"Use `{name}[:, None]` for one variable, or `{name}[None, :]` for one individual."
+            f"Use `{name}[:, None]` for one variable, or `{name}[None, :]` for one individual; "
+            f"of a series, `{name}.to_frame()` or `[{name}]`."
         )
 
 
