@@ -71,6 +71,14 @@ def test_the_accuracy_promise_holds(short, case, dtype):
     np.testing.assert_allclose(found.mean, x.mean(0, np.longdouble), rtol=1e-5)
 
 
+@pytest.mark.parametrize(("seed", "weak"), [(0, 1e-7), (8, 5e-8)])
+def test_a_weak_direction_beside_a_missing_one_is_well_within_the_promise(short, seed, weak):
+    """Products cannot tell these two apart, so the summary comes from the careful route."""
+    x = normal(240, 2, seed=seed) * [1, weak] @ np.linalg.qr(normal(2, 2, seed=seed + 8)).Q
+    repeated = x[:, [0, 1, 0]]
+    close(xc.fit_chunks([repeated]).centered_leverage(repeated), Exact(x).leverage, promise(x) / 4)
+
+
 def dependent(name, n):
     x, z = normal(n, 3), normal(n, 3) + 1e3
     return {

@@ -95,14 +95,14 @@ def complete(
 
     # One QR leaves tens of eps in a null direction. Factoring again, with the directions already
     # separated, leaves only the data's own rounding.
-    _, span = be.svd(triangle * per_noise)
-    rough = per_noise.mT * span
+    _, axes = be.svd(triangle * per_noise)
+    rough = per_noise.mT * axes
     if centre:  # so too for the mean, whose error on sorted rows would pass for a direction
         left = mean_of(be, x, weights, frame.count, rows(frame, rough))
-        frame = frame._replace(mean=frame.mean + xp.where(live, (left @ span.mT) * noise, 0.0))
+        frame = frame._replace(mean=frame.mean + xp.where(live, (left @ axes.mT) * noise, 0.0))
     triangle = triangle_of(be, x, weights, rows(frame, rough))
     values, correction = be.svd(with_ridge(triangle, rough))
-    values, span = values[:, None, :width], (span @ correction)[:, :, :width]
+    values, span = values[:, None, :width], (axes @ correction)[:, :, :width]
     span = xp.where(live.mT, span, 0.0)
     kept = values > 1
     root = (span * values * noise.mT).mT
@@ -120,6 +120,9 @@ def complete(
     if not by_variable:
         return frame
     least = xp.min(xp.where(kept, values, xp.inf), axis=(1, 2))
+    # An SVD may neglect 100 eps of the largest direction, too much for a root that rows will join.
+    if ridge is None:
+        root = triangle @ xp.where(live, axes.mT * noise, 0.0)
     relations = Relations(None, None, root, xp.where(kept, span, 0.0), noise)
     return _follow_variables(be, frame, relations, per_noise, least)
 
