@@ -52,7 +52,8 @@ def basis(
     if not be.any(doubtful):
         return Basis(z, None, None)
     start = Basis(z, be.full((b,), p), be.full((b,), 0.0, x.dtype) if with_blur else None)
-    return be.repair(doubtful, start, _in_blocks, (x, None), (None,), **options)
+    with be.blockwise(x):
+        return be.repair(doubtful, start, _in_blocks, (x, None), (None,), **options)
 
 
 def _in_blocks(

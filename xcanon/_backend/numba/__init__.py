@@ -84,7 +84,8 @@ def _side_by_side(x: Array, limits: Limits, orient: bool, gain: float) -> tuple[
         span = spans[index]
         work = [_vectors(rows, padded, x.dtype) for rows in (n, n, p + 1, p, _ROWS, 2)]
         arrays = _read_only(flat[span]), out[span], doubtful[span]
-        kernels.short_sets(*arrays, p, limits, orient, gain, *work)
+        square = _vectors(lanes, 1, x.dtype)[:, 0]
+        kernels.short_sets(*arrays, p, limits, orient, gain, *work, square)
 
     run_tasks(task, len(spans))
     return out.reshape(x.shape), doubtful

@@ -12,14 +12,16 @@ from ..trees import Array
 from .lanes import (
     add_product,
     copysign,
+    count,
     gather,
     if_less,
     load,
+    load_first,
     prefetch,
-    scatter,
     splat,
     sqrt,
     store,
+    store_first,
 )
 
 kernel = njit(nogil=True, cache=True, error_model="numpy")
@@ -34,20 +36,33 @@ ROUGH, DOUBTFUL = range(2)
 
 
 @kernel
-def read(x: Array, first: int, columns: Array, y: Array, p: int) -> None:
-    """Fill y with the shifted data sets from `first` on, of which `x` has one in each row."""
-    lanes = y.shape[2]
-    for i in range(y.shape[0]):
-        for a in range(p):
-            prefetch(x, first + lanes, (i * p + a) * lanes)
-            store(y, i, a, gather(x, first, i * p + a) - load(columns, SHIFT, a))
+def read(x: Array, first: int, columns: Array, y: Array, p: int, square: Array) -> None:
+    """Fill y with the shifted data sets from `first` on, of which `x` has one in each row.
+
+    A vector of each passes through `square`. Read in place, data sets that lie a power of 2 apart
+    would keep pushing each other out of the cache.
+    """
+    size, lanes = x.shape[1], count(x)
+    i = a = 0
+    for start in range(0, size, lanes):
+        for lane in range(lanes):
+            prefetch(x, first + lanes, start * lanes + lane * lanes)
+            store(square, lane, 0, load_first(x, first + lane, start, size - start))
+        for k in range(min(lanes, size - start)):
+            store(y, i, a, gather(square, 0, k) - load(columns, SHIFT, a))
+            i, a = (i, a + 1) if a + 1 < p else (i + 1, 0)
 
 
 @kernel
-def write(y: Array, out: Array, first: int, p: int) -> None:
-    for i in range(y.shape[0]):
-        for a in range(p):
-            scatter(out, first, i * p + a, load(y, i, a))
+def write(y: Array, out: Array, first: int, p: int, square: Array) -> None:
+    size, lanes = out.shape[1], count(out)
+    i = a = 0
+    for start in range(0, size, lanes):
+        for k in range(min(lanes, size - start)):
+            store(square, k, 0, load(y, i, a))
+            i, a = (i, a + 1) if a + 1 < p else (i + 1, 0)
+        for lane in range(lanes):
+            store_first(out, first + lane, start, gather(square, 0, lane), size - start)
 
 
 @kernel
@@ -135,10 +150,10 @@ def check_rank(t: Array, columns: Array, flags: Array, p: int, limits: Limits) -
 def first_pass(
     gram: Array, n: int, t: Array, columns: Array, flags: Array, p: int, limits: Limits
 ) -> None:
-    zero, one, count = splat(t, 0), splat(t, 1), splat(t, n)
+    zero, one, rows = splat(t, 0), splat(t, 1), splat(t, n)
     doubtful = zero
     for a in range(p):
-        mean, raw = load(gram, p, a) / count, load(gram, a, a)
+        mean, raw = load(gram, p, a) / rows, load(gram, a, a)
         for b in range(a + 1):
             store(gram, a, b, load(gram, a, b) - mean * load(gram, p, b))
         for b in range(p):
@@ -147,7 +162,7 @@ def first_pass(
         store(columns, MEAN, a, mean)
         store(columns, RAW, a, raw)
         store(columns, SQUARES, a, squares)
-        store(columns, WHOLE, a, squares + count * location * location)
+        store(columns, WHOLE, a, squares + rows * location * location)
         doubtful = if_less(raw, squares * splat(t, limits.drift), doubtful, one)
         doubtful = if_less(splat(t, limits.floor), squares, doubtful, one)
     store(flags, DOUBTFUL, 0, doubtful)
@@ -254,6 +269,7 @@ def short_sets(
     t: Array,
     columns: Array,
     flags: Array,
+    square: Array,
 ) -> None:
     """All steps for data sets that fit the cache, one in each row of `x`. From y on: work space."""
     n, _, lanes = y.shape
@@ -264,7 +280,7 @@ def short_sets(
             for i in range(SAMPLE):
                 total += gather(x, first, n * i // SAMPLE * p + a)
             store(columns, SHIFT, a, total / splat(y, SAMPLE))
-        read(x, first, columns, y, p)
+        read(x, first, columns, y, p, square)
         scale(gram, 0.0)
         moments(y, gram, p)
         first_pass(gram, n, t, columns, flags, p, limits)
@@ -282,6 +298,6 @@ def short_sets(
         if gain != 1:
             scale(t, gain)
         multiply(y, t, columns, z, p, not oriented)
-        write(z, out, first, p)
+        write(z, out, first, p, square)
         for lane in range(lanes):
             doubtful[first + lane] = flags[DOUBTFUL, 0, lane] != 0

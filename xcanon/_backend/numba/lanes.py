@@ -81,6 +81,28 @@ def store_first(typing: Any, array: Any, i: Any, j: Any, vector: Any, count: Any
     return types.void(array, types.intp, types.intp, vector, types.intp), emit
 
 
+@intrinsic
+def load_first(typing: Any, array: Any, i: Any, j: Any, count: Any) -> Any:
+    """Read no more than the first `count` lanes. The others are 0."""
+    kind = Lanes(array.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        *place, wanted = values
+        result = cgutils.alloca_once(builder, context.get_value_type(kind))
+        with builder.if_else(builder.icmp_signed(">=", wanted, wanted.type(kind.count))) as cases:
+            with cases[0]:
+                builder.store(
+                    builder.load(_vector_address(context, builder, array, *place), align=1), result
+                )
+            with cases[1]:
+                builder.store(result.type.pointee(None), result)
+                start = _address(context, builder, array, *place)
+                cgutils.memcpy(builder, builder.bitcast(result, start.type), start, wanted)
+        return builder.load(result)
+
+    return kind(array, types.intp, types.intp, types.intp), emit
+
+
 def _column(context: Any, builder: Any, kind: Any, array: Any, i: Any, j: Any) -> list[Any]:
     rows = [builder.add(i, i.type(lane)) for lane in range(Lanes(kind.dtype).count)]
     return [_address(context, builder, kind, array, row, j) for row in rows]
@@ -97,15 +119,6 @@ def gather(typing: Any, array: Any, i: Any, j: Any) -> Any:
         return vector
 
     return Lanes(array.dtype)(array, types.intp, types.intp), emit
-
-
-@intrinsic
-def scatter(typing: Any, array: Any, i: Any, j: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        for lane, address in enumerate(_column(context, builder, array, *values[:3])):
-            builder.store(builder.extract_element(values[3], _INT(lane)), address)
-
-    return types.void(array, types.intp, types.intp, vector), emit
 
 
 @intrinsic
