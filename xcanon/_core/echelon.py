@@ -64,7 +64,7 @@ def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> 
     """
     xp = be.xp
     b, n, m = vectors.shape
-    size = min(n, max(8, n // (4 * m)))
+    size = min(n, max(8, min(n // 4, be.block_size) // m))
     window, slots = be.arange(size), be.arange(m)
 
     def unfinished(state: _Walk) -> Array:

@@ -77,7 +77,7 @@ def _from_all_rows(
 ) -> Echelon:
     z = apply(be, x, frame, frame.transform)
     # A mean that is good enough for the basis can still move a row off a tie.
-    z = z - tree_sum(be, weigh(z, weights))[:, None, :] / frame.count
+    z -= tree_sum(be, weigh(z, weights))[:, None, :] / frame.count
     z = z if weights is None else be.xp.where(weights > 0, z, 0.0)
     return _walk_back(be, z, frame, tolerance)
 
