@@ -79,6 +79,11 @@ def test_a_weak_direction_beside_a_missing_one_is_well_within_the_promise(short,
     close(xc.fit_chunks([repeated]).centered_leverage(repeated), Exact(x).leverage, promise(x) / 4)
 
 
+def test_values_whose_sum_overflows(short):
+    x = np.random.default_rng(0).uniform(1, 2, (240, 2))
+    close(xc.fit_chunks([x * 1e307]).centered_leverage(x * 1e307), Exact(x).leverage, promise(x))
+
+
 def dependent(name, n):
     x, z = normal(n, 3), normal(n, 3) + 1e3
     return {

@@ -125,7 +125,7 @@ def guess_mean(be: Backend, x: Array, weights: Array | None, count: Array) -> Ar
         return mean_of(be, x, weights, count)
     # An odd stride does not keep meeting the same phase of data that alternate.
     sample = x[:, :: (x.shape[1] // max(_SAMPLE, x.shape[2])) | 1, :]
-    return be.column_sums(sample) / sample.shape[1]
+    return be.column_sums(sample / sample.shape[1])  # the sum itself could overflow
 
 
 def gram_of(be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_THEY_ARE) -> Array:
