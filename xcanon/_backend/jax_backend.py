@@ -149,8 +149,6 @@ class JaxBackend(Backend):
     def take_rows(self, rows: Array, indices: Array) -> Array:
         if len(rows) != len(indices):
             return super().take_rows(rows, indices)
-        if len(rows) == 1:
-            return jax_batches.take(rows[0], indices[0])[None]
         return jax.vmap(jax_batches.take)(rows, indices)
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:

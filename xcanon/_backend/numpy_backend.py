@@ -100,9 +100,10 @@ class NumpyBackend(Backend):
             else reduce(matrix)
         )
 
-    def _kernels(self, work: int) -> Any:
+    def _kernels(self, work: int, p: int = 0) -> Any:
         """The Numba kernels, if they are installed and this job is one for them."""
-        if not self.has_numba or work < _WORTH_A_KERNEL:
+        # With more variables than this, BLAS's products are the faster.
+        if not self.has_numba or work < _WORTH_A_KERNEL or p > 768:
             return None
         from . import numba
 
@@ -111,17 +112,15 @@ class NumpyBackend(Backend):
     def _row_kernels(self, x: Array, row_map: RowMap) -> Any:
         *batch, n, p = x.shape
         square = row_map.matrix is None or row_map.matrix.shape[-1] == p
-        # A single pass must be long to repay the threads and the spreading of its matrix. With
-        # many variables, BLAS's products are the faster.
-        suits = len(batch) == 1 and n >= 512 and p <= 768 and square
-        return self._kernels(x.size // 8) if suits else None
+        # A single pass must be long to repay the threads and the spreading of its matrix.
+        return self._kernels(x.size // 8, p) if len(batch) == 1 and n >= 512 and square else None
 
     def fused_basis(
         self, x: Array, limits: Limits, *, orient: bool, gain: float
     ) -> tuple[Array, Array] | None:
         if x.size <= small.MOST_NUMBERS:
             return small.basis(x, limits, orient=orient, gain=gain)
-        kernels = self._kernels(x.size)
+        kernels = self._kernels(x.size, x.shape[-1])
         return kernels and kernels.basis(x, limits, orient=orient, gain=gain)
 
     def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:

@@ -81,8 +81,9 @@ def blur(be: Backend, frame: Frame) -> Array:
 @staged
 def apply(be: Backend, x: Array, frame: Frame, matrix: Array) -> Array:
     """``y @ matrix`` for the rows of `x`."""
-    fused = be.fused_apply(x, row_map(frame, matrix))
-    return over_rows(be, lambda x: centred(be, x, frame) @ matrix, x) if fused is None else fused
+    to_result = row_map(frame, matrix)
+    fused = be.fused_apply(x, to_result)
+    return over_rows(be, lambda x: be.mapped(x, to_result), x) if fused is None else fused
 
 
 def with_full_rank_relations(be: Backend, frame: Frame) -> Frame:

@@ -65,7 +65,7 @@ def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array
     (sets, n, p), lanes = x.shape, LINE // x.itemsize
     with borrowed_threads() as threads:
         # Fewer data sets are better shared by rows. Longer ones would give a sum too many terms.
-        in_turn = x.size >= _TASK and sets >= min(threads, 8) and n <= 2**13 and lanes <= p <= 768
+        in_turn = x.size >= _TASK and sets >= min(threads, 8) and n <= 2**13 and p >= lanes
         # Side by side, data sets must stay in cache together.
         numbers, variables = (2**13, _FEW) if in_turn else (2**15, 80)
         if sets >= lanes and n * p <= numbers and n <= 2**11 and p <= variables:
