@@ -134,6 +134,20 @@ class Backend:
 
     # Control flow
 
+    def if_any(
+        self,
+        flags: Array,
+        otherwise: Tree,
+        function: Callable[..., Tree],
+        *arrays: Tree,
+        **options: Any,
+    ) -> Tree:
+        """``function(self, *arrays)``, or `otherwise` if no flag is set. Differentiable.
+
+        `function` sees the whole batch, and must be right for the entries with no flag too.
+        """
+        return function(self, *arrays, **options) if self.any(flags) else otherwise
+
     def loop(self, count: int, step: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
         """Run ``state = step(index, state)``; the index may be an array."""
         for index in range(count):
