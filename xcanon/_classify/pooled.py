@@ -71,12 +71,12 @@ def pool(
     """
     xp = be.xp
     moved = _moved_out(be, residuals, means[0], counts)
-    frame, wide = fit_metric(be, moved, be.constant(weights), be.constant(ridge), tolerance)
+    frame, wide, _ = fit_metric(be, moved, be.constant(weights), be.constant(ridge), tolerance)
     rank, live = frame.rank, frame.length > 0
     if wide is None:
         scatter = _polished(be, residuals, weights, ridge, frame, freedom)
     else:
-        own, wide = fit_metric(be, xp.where(live, residuals, 0.0), weights, ridge, tolerance)
+        own, wide, _ = fit_metric(be, xp.where(live, residuals, 0.0), weights, ridge, tolerance)
         zero, scale = xp.zeros_like(own.mean), own.scale * xp.sqrt(freedom)[:, None, None]
         metric = Metric(own._replace(shift=zero, mean=zero, scale=scale), wide)
         scatter = Scatter(None, None, xp.astype(live[:, 0, :], residuals.dtype), metric, freedom)

@@ -18,6 +18,7 @@ from .._inputs.checks import (
     in_data_set,
     require,
     tolerance_for,
+    with_ridge,
 )
 from .._inputs.columns import column_name
 from .._inputs.covariance import (
@@ -100,9 +101,7 @@ def read_error(be: Backend, given: Received, dtype: DType) -> tuple[Array, Array
 def _read_root(
     be: Backend, given: Received, name: str, dtype: DType, ridge: Array | None = None
 ) -> tuple[Root, Array | None]:
-    matrices = as_float(be, given, dtype)
-    if ridge is not None:
-        matrices = matrices * (1 + ridge * be.eye(given.shape[-1], dtype))
+    matrices = with_ridge(be, as_float(be, given, dtype), ridge)
     tolerance = tolerance_for(be, dtype, None, given).coarsest()
     root, _, bad = read_definite(be, matrices, name, tolerance)
     return root, bad

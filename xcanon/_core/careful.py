@@ -86,6 +86,8 @@ def complete(
     if ridge is not None:
         triangle = be.triangle(with_ridge(triangle, be.eye(p, x.dtype)))
     largest = be.singular_values(triangle * reciprocal(be, length, live))[:, :1, None]
+    if ridge is not None:  # what counts as a constant does not depend on the ridge
+        largest = largest / xp.sqrt(1 + ridge)
     # Rounding in a factorisation grows with the largest singular value of y / (uncentred length).
     whole = uncentred_length(be, frame)
     share = xp.max(frame.length * reciprocal(be, whole, live), axis=-1, keepdims=True)

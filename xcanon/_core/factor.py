@@ -13,6 +13,7 @@ from .frame import (
     with_scale,
 )
 from .moments import guess_mean, over_rows, sums_and_products, total_weight
+from .shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
 from .tangents import frame_tangent
 from .tolerances import Tolerance, limits, usable
 
@@ -21,7 +22,7 @@ def factor(
     be: Backend,
     x: Array,
     weights: Array | None = None,
-    ridge: Array | None = None,
+    ridge: Ridge = None,
     *,
     tolerance: Tolerance,
     by_variable: bool = False,
@@ -30,17 +31,23 @@ def factor(
     """Find the frame of each data set. Differentiable at constant rank.
 
     With `by_variable`, column j of the basis is what variable j adds to those before it, and
-    the frame has `relations`; otherwise the basis has no particular orientation. `ridge` is a
-    0-d array. Without `centre`, the basis is of the columns as they stand.
+    the frame has `relations`; otherwise the basis has no particular orientation. Without
+    `centre`, the basis is of the columns as they stand.
     """
     options = {"tolerance": tolerance, "by_variable": by_variable, "centre": centre}
-    return be.with_rule(_factor_each, frame_tangent, x, weights, ridge, **options)
+    if not isinstance(ridge, Shrinkage):
+        return be.with_rule(_factor_each, frame_tangent, x, weights, ridge, **options)
+    ridge = estimated(be, x, weights, ridge, tolerance).ridge(be)
+    frame = be.with_rule(_factor_each, frame_tangent, x, weights, ridge, **options)
+    return with_variances_kept(be, frame, ridge)
 
 
 def _factor_each(
     be: Backend, x: Array, weights: Array | None, ridge: Array | None, **options: Any
 ) -> Frame:
-    return be.map_entries(_factor, (x, weights), (ridge,), **options)
+    if ridge is not None:
+        ridge = be.xp.broadcast_to(ridge, (x.shape[0], 1, 1))
+    return be.map_entries(_factor, (x, weights, ridge), **options)
 
 
 def _factor(
@@ -65,8 +72,7 @@ def _factor(
             rough,
             (frame.transform, frame.loadings, doubtful),
             _second_pass,
-            (x, weights, frame),
-            (ridge,),
+            (x, weights, frame, ridge),
             tolerance=tolerance,
         )
         frame = frame._replace(transform=transform, loadings=loadings)
@@ -76,9 +82,9 @@ def _factor(
         return frame
     frame = with_scale(be, frame)
     if be.is_lazy(doubtful):  # nothing may be in doubt, so look at the data only on repair
-        return be.repair(doubtful, frame, _careful_where_finite, (x, weights), (ridge,), **options)
+        return be.repair(doubtful, frame, _careful_where_finite, (x, weights, ridge), **options)
     frame, doubtful = _set_aside_unusable(be, x, frame, doubtful)
-    return be.repair(doubtful, frame, careful_frame, (x, weights), (ridge,), **options)
+    return be.repair(doubtful, frame, careful_frame, (x, weights, ridge), **options)
 
 
 def _finite_sets(be: Backend, x: Array) -> Array:
@@ -134,8 +140,10 @@ def _first_pass(
     # The eigenvalues of a correlation matrix sum to p, so this bounds 1 / (the least of them).
     condition = amplification(be, xp.sqrt(raw_squares), transform) - (p - 2)
     in_range = (squares * bound.drift > raw_squares) & (squares > bound.floor)
+    if ridge is not None:
+        in_range = in_range & xp.isfinite(be.diagonal(gram))[:, None, :]
     trusted = frame._replace(length=xp.where(in_range, frame.length, xp.nan))
-    doubtful = ~has_full_rank(be, x, trusted, tolerance)
+    doubtful = ~has_full_rank(be, x, trusted, tolerance, ridge)
     return frame, (condition > bound.one_pass) & ~doubtful, doubtful
 
 
@@ -160,10 +168,14 @@ def _second_pass(
     return frame.transform, frame.loadings, ~sound
 
 
-def has_full_rank(be: Backend, x: Array, frame: Frame, tolerance: Tolerance) -> Array:
+def has_full_rank(
+    be: Backend, x: Array, frame: Frame, tolerance: Tolerance, ridge: Array | None = None
+) -> Array:
     """True only where the careful route would keep every direction too."""
     bound = limits(be, x, tolerance)
     noise = bound.rtol * frame.length + bound.rounding * uncentred_length(be, frame)
+    if ridge is not None:  # a large one must not lift a constant column above its rounding
+        noise = noise * be.xp.sqrt(1 + ridge)
     return amplification(be, noise, frame.transform) < 1
 
 

@@ -6,6 +6,7 @@ from .._backend import Array, Backend, staged
 from .basis import place
 from .factor import factor
 from .frame import Frame, apply, blur, reciprocal, with_scale
+from .shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
 from .tolerances import Tolerance, precision
 from .wide_ridge import WideRidge, fit_wide, is_wide, unit_columns, unwhiten_wide, whiten_wide
 
@@ -15,15 +16,31 @@ class Metric(NamedTuple):
 
     frame: Frame
     wide: WideRidge | None = None
+    shrinkage: Array | None = None  # (b,): the share that was estimated, if one was
 
 
 def fit_metric(
-    be: Backend, x: Array, weights: Array | None, ridge: Array | None, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, ridge: Ridge, tolerance: Tolerance
 ) -> Metric:
+    if isinstance(ridge, Shrinkage):
+        return _shrunk(be, x, weights, estimated(be, x, weights, ridge, tolerance), tolerance)
     if ridge is not None and is_wide(*x.shape[1:]):
         return Metric(*fit_wide(be, x, weights, ridge, tolerance=tolerance))
     frame = factor(be, x, weights, ridge, tolerance=tolerance, by_variable=True)
     return Metric(with_scale(be, frame))
+
+
+def _shrunk(
+    be: Backend, x: Array, weights: Array | None, shrinkage: Shrinkage, tolerance: Tolerance
+) -> Metric:
+    ridge = shrinkage.ridge(be)
+    frame, wide, _ = fit_metric(be, x, weights, ridge, tolerance)
+    if wide is None:
+        frame = with_variances_kept(be, frame, ridge)
+    else:  # its maps act on the columns over these lengths
+        frame = frame._replace(length=frame.length / be.xp.sqrt(1 + ridge))
+    assert shrinkage.share is not None
+    return Metric(frame, wide, shrinkage.share[:, 0, 0])
 
 
 def coordinates(be: Backend, x: Array, metric: Metric) -> Array:
@@ -50,18 +67,17 @@ def from_variables(be: Backend, z: Array, metric: Metric) -> Array:
 
 def metric_blur(be: Backend, metric: Metric) -> Array:
     """How far apart `coordinates` can set equal rows, over their length."""
-    frame, wide = be.constant(metric)
+    frame, wide, _ = be.constant(metric)
     if wide is None:
         return blur(be, frame)
-    return (
-        8 * precision(be, wide.ridge).eps * be.xp.sqrt(wide.upper.shape[-1] / wide.ridge[:, 0, 0])
-    )
+    growth = be.xp.sqrt(wide.upper.shape[-1] / wide.ridge[:, 0, 0] + 1)
+    return 8 * precision(be, growth).eps * growth
 
 
 @staged
 def sums_of_products(be: Backend, metric: Metric) -> Array:
     """S on the scale of y, with any ridge, ``(..., p, p)``."""
-    frame, wide = metric
+    frame, wide, _ = metric
     if wide is None:
         assert frame.relations is not None
         return frame.relations.root.mT @ frame.relations.root
@@ -74,7 +90,7 @@ def sums_of_products(be: Backend, metric: Metric) -> Array:
 def relative_singular_values(be: Backend, metric: Metric) -> Array:
     """Those of the centred data in unit columns, with any ridge, over the largest."""
     xp = be.xp
-    frame, wide = metric
+    frame, wide, _ = metric
     usable = (frame.rank >= 0)[..., None, None]
     if wide is None:
         assert frame.relations is not None

@@ -124,7 +124,7 @@ def frame_of(summary: Summary, ridge: Array | None, tolerance: Tolerance, dtype:
     full = frame._replace(
         transform=HOST.invert_upper(upper), loadings=upper, rank=np.full(1, rows.shape[2])
     )
-    if has_full_rank(HOST, rows, full, tolerance).all():
+    if has_full_rank(HOST, rows, full, tolerance, ridge).all():
         return with_full_rank_relations(HOST, full)
     options = {"by_variable": True, "centre": False}
     return complete(HOST, frame, _as_they_are, rows, None, ridge, tolerance=tolerance, **options)

@@ -67,14 +67,13 @@ def fit_wide(
     y = be.eigh(be.constant(y @ y.mT))[1].mT @ y
 
     columns, identity = _in_blocks(be, y, n), be.eye(n, x.dtype)
-    _, dual = cholesky(be, ridge * identity + _sum_before(be, columns @ columns.mT))
+    ridge = ridge + be.full((b, 1, 1), 0.0, x.dtype)
+    _, dual = cholesky(be, ridge[..., None] * identity + _sum_before(be, columns @ columns.mT))
     explained = dual.mT @ columns
-    upper, inverse = cholesky(be, ridge * (identity + explained.mT @ explained))
+    upper, inverse = cholesky(be, ridge[..., None] * (identity + explained.mT @ explained))
     rank = xp.where(finite, xp.count_nonzero(live[:, 0, :], axis=-1), -1)
     relations = Relations(None, None, None, None, rounding)
-    factor = WideRidge(
-        columns, dual @ explained, upper, inverse, ridge + be.full((b, 1, 1), 0.0, x.dtype)
-    )
+    factor = WideRidge(columns, dual @ explained, upper, inverse, ridge)
     return frame._replace(rank=rank, relations=relations), factor
 
 

@@ -12,7 +12,7 @@ from .._core.parts import split
 from .._core.summary import Summary, of_frame, summarise, with_tail, without_ridge
 from .._inputs import place
 from .._inputs.arrays import Received, receive, receive_optional, stored_rounding, working_type
-from .._inputs.checks import NanPolicy, check_nan_policy, check_ridge, tolerance_for
+from .._inputs.checks import NanPolicy, check_nan_policy, check_ridge, refuse_auto, tolerance_for
 from .._inputs.data import DataSets, read_data
 from .._inputs.progress import progress_bar
 from .._inputs.rows import move
@@ -48,7 +48,8 @@ def fit_chunks(
     weights : iterable of arrays, shape (n_i,), optional
         One for each chunk.
     ridge, rtol, nan_policy
-        As for `fit`. An error names the chunk by its position, and the row within it.
+        As for `fit`, but the ridge must be a number. An error names the chunk by its position, and
+        the row within it.
     progress : bool, optional
         Whether to show a bar. By default one appears on a terminal, after a second.
 
@@ -107,6 +108,7 @@ class Stream:
 
     def __init__(self, nan_policy: NanPolicy, ridge: Any, rtol: Any, name: str) -> None:
         check_nan_policy(nan_policy)
+        refuse_auto(ridge, "a stream does not keep them", "Use `fit`, or give `ridge` as a number.")
         check_ridge(HOST, ridge, np.float64)
         tolerance_for(HOST, np.float64, rtol)
         self.nan_policy = nan_policy

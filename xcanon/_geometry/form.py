@@ -9,7 +9,7 @@ from .._core.distances import distances
 from .._core.factor import factor
 from .._core.metric import by_variable, fit_metric, metric_blur
 from .._core.wide_ridge import is_wide
-from .._inputs.checks import NanPolicy, check_memory
+from .._inputs.checks import NanPolicy, RidgeOption, check_memory
 from .._inputs.data import SMALLER_BATCH, DataSets, read_data
 from .._inputs.lazy import diverted
 
@@ -198,7 +198,7 @@ def rank(
 def whiten(
     x: Any,
     *,
-    ridge: float = 0.0,
+    ridge: RidgeOption = 0.0,
     weights: Any = None,
     rtol: float | None = None,
     nan_policy: NanPolicy = "raise",
@@ -213,8 +213,9 @@ def whiten(
     ----------
     x, weights, rtol, nan_policy
         As for `canonical_form`.
-    ridge : float
-        Multiplies each variance by ``1 + ridge``. Units still do not matter.
+    ridge : float or "auto"
+        A number multiplies each variance by ``1 + ridge``. "auto" keeps the variances, and shrinks
+        the correlations towards 0 by Ledoit and Wolf's share. Units still do not matter.
 
     Returns
     -------

@@ -9,6 +9,7 @@ import numpy as np
 from .._backend import HOST, Array, DType, backend_of, is_dask
 from .._backend import dask_graphs as graphs
 from .._core.parts import Parts
+from .._core.shrinkage import Ridge
 from .._core.summary import Summary
 from .._core.tolerances import Tolerance
 from .._inputs import place
@@ -22,7 +23,7 @@ from .._inputs.blocks import (
     receive_lazily,
     run,
 )
-from .._inputs.checks import Index, NanPolicy, check_rows
+from .._inputs.checks import Index, NanPolicy, check_rows, refuse_auto
 from .._inputs.data import DataSets, read_data
 from .._inputs.tables import Columns
 from .pieces import Rows, fit_summaries, merged, rows_of, screened
@@ -42,7 +43,7 @@ class Terms(NamedTuple):
     p: int
     dtype: DType
     exact: Array  # for each column, or for all: whether it holds integers
-    ridge: Array | None
+    ridge: Ridge
     tolerance: Tolerance
     columns: Columns | None
     options: dict[str, Any]  # rtol and nan_policy, as they were given
@@ -96,7 +97,11 @@ def read_sets(arguments: dict[str, Any], *, spread: bool, fitted: bool = True) -
         blocks["weights"] = blocks_of(weights, 0, rows=True)
     exact = np.array(outline.bits) == 0
     terms = Terms(n, p, trial.x.dtype, exact, trial.ridge, trial.tolerance, trial.columns, options)
-    return LazySets(blocks, Layout.of(blocks), terms)
+    sets = LazySets(blocks, Layout.of(blocks), terms)
+    if not sets.whole:
+        remedy = "Rechunk so that each data set is whole, or give `ridge` as a number."
+        refuse_auto(terms.ridge, "the Dask array is chunked by row", remedy)
+    return sets
 
 
 class LazyFit(NamedTuple):

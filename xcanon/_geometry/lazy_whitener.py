@@ -50,6 +50,10 @@ class LazyWhitener(graphs.Collection, Whitener):
         return self._member("count", ())
 
     @property
+    def shrinkage(self) -> Array:
+        return self._member("shrinkage", ())
+
+    @property
     def mean(self) -> Array:
         return self._member("mean", (self._terms.p,))
 

@@ -19,7 +19,15 @@ from .._core.metric import (
 from .._core.orientation import orientation
 from .._core.parts import Parts, difference, split, total
 from .._inputs.arrays import receive, working_type
-from .._inputs.checks import NanPolicy, broadcast_batches, check_memory, check_rows, either
+from .._inputs.checks import (
+    NanPolicy,
+    RidgeOption,
+    broadcast_batches,
+    check_memory,
+    check_rows,
+    either,
+    is_auto,
+)
 from .._inputs.data import DataSets, read_data
 from .._inputs.lazy import diverted, is_mapped_data_set, takes_dask_rows
 from .._inputs.rows import entry_rounding, mark, move, read_rows
@@ -30,7 +38,7 @@ from .._inputs.tables import Columns
 def fit(
     x: Any,
     *,
-    ridge: float = 0.0,
+    ridge: RidgeOption = 0.0,
     weights: Any = None,
     rtol: float | None = None,
     nan_policy: NanPolicy = "raise",
@@ -47,7 +55,7 @@ def fit(
     >>> whitener.off_span([[3.0, 7.0], [3.0, 8.0]])
     array([False,  True])
     """
-    if is_mapped_data_set(x, weights, ridge):
+    if not is_auto(ridge) and is_mapped_data_set(x, weights, ridge):
         from .chunks import fit_mapped
 
         return fit_mapped(x, ridge, weights, rtol, nan_policy)
@@ -61,13 +69,14 @@ def whitener_of(data: DataSets) -> "Whitener":
     """The fit of checked data."""
     be, k = data.be, min(data.x.shape[2], data.x.shape[1] - 1)
     with be.context():
-        frame, wide = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
+        metric = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
+        frame = metric.frame
         data.settle(frame.rank)
         rotation = None
         if data.ridge is None:
             rotation = orientation(be, data.x, data.weights, frame, tolerance=data.tolerance)
             rotation = rotation[:, :, :k]
-        metric = Metric(frame._replace(rank=data.marked_rank(frame.rank)), wide)
+        metric = metric._replace(frame=frame._replace(rank=data.marked_rank(frame.rank)))
         # A copy of the origin, which is a view of the caller's array or keeps a large one alive.
         origin = tuple(part * 1 for part in data.origin)
         metric, rotation, origin = tree_map(data.unflatten, (metric, rotation, origin))
@@ -116,7 +125,10 @@ class Whitener(Record):
         be, p, batch = backend_of(frame.mean), frame.mean.shape[-1], tuple(frame.rank.shape)
         if batch or be.is_lazy(frame):
             return f"Whitener(p={p}, batch={batch})"
-        return f"Whitener(p={p}, count={be.to_numpy(self.count)}, rank={be.to_numpy(self.rank)})"
+        words = f"p={p}, count={be.to_numpy(self.count)}, rank={be.to_numpy(self.rank)}"
+        if self._metric.shrinkage is not None:
+            words += f", shrinkage={be.to_numpy(self.shrinkage):.3g}"
+        return f"Whitener({words})"
 
     @property
     def rank(self) -> Array:
@@ -130,6 +142,12 @@ class Whitener(Record):
     def count(self) -> Array:
         """The number of rows, or the sum of their weights, ``(...)``."""
         return self._marked(self._metric.frame.count[..., 0, 0] + 0)
+
+    @property
+    def shrinkage(self) -> Array:
+        """The share by which ``ridge="auto"`` shrank the correlations, ``(...)``; else 0."""
+        share = self._metric.shrinkage
+        return self.count * 0 if share is None else self._marked(share + 0)
 
     @property
     def mean(self) -> Array:
@@ -166,7 +184,7 @@ class Whitener(Record):
     def canonical_form(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         """Coordinates on the axes of the fitted W, ``(..., m, k)``. Not with a ridge."""
         self._require_no_ridge("canonical_form")
-        be, x, (frame, _), rotation, _, bad, _ = self._call(new, "new", nan_policy)
+        be, x, (frame, *_), rotation, _, bad, _ = self._call(new, "new", nan_policy)
         with be.context():
             return mark(be, apply(be, x, frame, frame.transform @ rotation), bad)
 
@@ -254,7 +272,7 @@ class Whitener(Record):
             return _Call(
                 be,
                 be.xp.broadcast_to(rows, shape),
-                Metric(frame, metric.wide),
+                metric._replace(frame=frame),
                 rotation,
                 origin,
                 bad,

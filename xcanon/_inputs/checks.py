@@ -8,12 +8,14 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from .._backend import Array, Backend, Draws, DType, Tree, backend_of, tree_map
+from .._core.shrinkage import AUTO, Ridge
 from .._core.tolerances import Tolerance
 from . import place
 from .arrays import Received, as_float, receive, stored_rounding
 from .tables import Columns
 
 NanPolicy: TypeAlias = Literal["raise", "propagate", "omit"]
+RidgeOption: TypeAlias = float | Literal["auto"]
 Index: TypeAlias = tuple[int, ...]
 
 
@@ -139,8 +141,31 @@ def tolerance_for(be: Backend, dtype: DType, rtol: Any, *stored: Received) -> To
     )
 
 
-def check_ridge(be: Backend, ridge: Any, dtype: DType, least: float = 0.0) -> tuple[Array, Array]:
-    """The ridge as a 0-d array, or None if it is 0; and under a trace, a flag for a bad one."""
+def is_auto(ridge: Any) -> bool:
+    """Whether a ridge, as it was given or as it was checked, is to be estimated from the rows."""
+    return ridge == "auto" if isinstance(ridge, str) else type(ridge) is type(AUTO)
+
+
+def refuse_auto(ridge: Any, reason: str, remedy: str = "Give `ridge` as a number.") -> None:
+    """Raise for ``ridge="auto"`` in a call that lacks the rows to estimate it from."""
+    if is_auto(ridge):
+        raise ValueError(f"ridge='auto' is estimated from all the rows, but {reason}. {remedy}")
+
+
+def with_ridge(be: Backend, covariance: Array, ridge: Ridge) -> Array:
+    """A covariance that was given, with each variance multiplied by ``1 + ridge``."""
+    refuse_auto(ridge, "`covariance` is given", "Leave that out, or give `ridge` as a number.")
+    if ridge is None:
+        return covariance
+    return covariance * (1 + be.eye(covariance.shape[-1], covariance.dtype) * ridge)
+
+
+def check_ridge(be: Backend, ridge: Any, dtype: DType, least: float = 0.0) -> tuple[Ridge, Array]:
+    """The ridge as a 0-d array, `AUTO`, or None for 0; and under a trace, a flag for a bad one."""
+    if is_auto(ridge):
+        return AUTO, None
+    if isinstance(ridge, str):
+        raise ValueError(f"`ridge` must be a number or 'auto'; got {ridge!r}.")
     if isinstance(ridge, int | float) and ridge == 0:
         return None, None
     received = receive(ridge, "ridge")

@@ -9,6 +9,7 @@ from typing import Any
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.moments import total_weight
 from .._core.parts import Parts, difference, split
+from .._core.shrinkage import Ridge
 from .._core.tolerances import Tolerance, precision, usable
 from .._core.wide_ridge import is_wide
 from . import place
@@ -61,7 +62,7 @@ class DataSets:
     be: Backend
     x: Array  # (b, n, p), less the origin
     weights: Array | None  # (b, n, 1); 0 for rows that are absent or omitted
-    ridge: Array | None
+    ridge: Ridge
     tolerance: Tolerance
     batch: Index
     origin: Parts  # (b, 1, p); empty for floating data

@@ -14,8 +14,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._backend import Array
 from .._geometry.chunks import Stream
-from .._geometry.whitener import Whitener
-from .._inputs.checks import check_choice
+from .._geometry.whitener import Whitener, fit
+from .._inputs.checks import RidgeOption, check_choice, is_auto, refuse_auto
 from ._arguments import fitting_rows, frequencies, new_rows
 
 
@@ -30,7 +30,8 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         is the first `rank_` columns of `xcanon.canonical_form`, which no affine map of the
         features changes. Its axes are set by the last fitted rows, so their order matters.
     ridge, rtol
-        As for `xcanon.fit`. Wide data need a ridge, which goes only with "whitened".
+        As for `xcanon.fit`. Wide data need a ridge, which goes only with "whitened". "auto"
+        does not go with `partial_fit`.
 
     Attributes
     ----------
@@ -53,7 +54,7 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         self,
         coordinates: Literal["whitened", "canonical"] = "whitened",
         *,
-        ridge: float = 0.0,
+        ridge: RidgeOption = 0.0,
         rtol: float | None = None,
     ) -> None:
         self.coordinates = coordinates
@@ -63,12 +64,18 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the coordinates afresh. `sample_weight` holds frequencies."""
         x, weights = self._read(X, sample_weight, reset=True, least=2)
+        if self._stream is None:
+            return self._hold(fit(x, ridge=self.ridge, weights=weights, rtol=self.rtol))
         oriented = self.coordinates == "canonical"
         return self._hold(self._stream.fit_first(x, weights, oriented=oriented))
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add rows, in bounded memory: the result is `fit` of all so far, once there are two."""
+        remedy = "Use `fit`, or start afresh with a number as `ridge`."
+        refuse_auto(self.ridge, "`partial_fit` does not keep them", remedy)
         x, weights = self._read(X, sample_weight, reset=not hasattr(self, "_stream"), least=1)
+        if self._stream is None:
+            raise ValueError(f"`ridge` was 'auto' for the rows so far, which are gone. {remedy}")
         self._stream.read_all("X", x, weights)
         return self._hold(self._stream.finish()) if self._stream.n > 1 else self
 
@@ -113,7 +120,10 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         x = fitting_rows(self, X, reset=reset, least=least)
         weights = frequencies(sample_weight, len(x), first=reset)
         if reset:
-            self._stream = Stream("raise", self.ridge, self.rtol, "X")
+            auto = is_auto(self.ridge)
+            self._stream = None if auto else Stream("raise", self.ridge, self.rtol, "X")
+        if self._stream is None:
+            return x, weights
         for name in ("ridge", "rtol"):
             if (first := self._stream.options[name]) != getattr(self, name):
                 raise ValueError(

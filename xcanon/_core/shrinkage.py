@@ -1,0 +1,94 @@
+"""Ledoit and Wolf's (2004) shrinkage of the correlations, as a ridge that keeps the variances.
+
+With share s, S becomes ``(1 - s) * S + s * diag(S)``. That is S with the ridge ``s / (1 - s)``,
+divided by ``1 + ridge``, so every route that takes a ridge serves.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+from .._backend import Array, Backend, Tree, staged
+from .careful import locate, without_constants
+from .distances import safe_root
+from .frame import Frame, centred, reciprocal, row_map
+from .moments import gram_of, or_ones, sum_products, weigh
+from .tolerances import Tolerance, precision
+
+LEAST_SHARE = 1e-4
+"""The formula can give 0, as it does for two rows. Wide float32 data need about this much."""
+
+
+class Shrinkage(NamedTuple):
+    """What stands in the place of a ridge for ``ridge="auto"``."""
+
+    share: Array | None
+    """``(b, 1, 1)``; None until it has been estimated from the rows."""
+
+    def ridge(self, be: Backend) -> Array:
+        """The ridge that gives the same correlations. A share of 1 leaves eps of them."""
+        assert self.share is not None
+        rest, eps = 1 - self.share, precision(be, self.share).eps
+        return self.share / be.xp.where(rest > eps, rest, eps)
+
+
+AUTO = Shrinkage(None)
+
+Ridge: TypeAlias = Array | Shrinkage | None
+"""An array is 0-d, or ``(b, 1, 1)`` with a value for each data set."""
+
+
+def estimated(
+    be: Backend, x: Array, weights: Array | None, ridge: Shrinkage, tolerance: Tolerance
+) -> Shrinkage:
+    """The shrinkage with its share, which is estimated from these rows unless it is known."""
+    if ridge.share is not None:
+        return ridge
+    return Shrinkage(_ledoit_wolf(be, x, weights, tolerance=tolerance))
+
+
+@staged
+def _ledoit_wolf(be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance) -> Array:
+    """The variance of the correlation matrix over its squared distance from I, at most 1.
+
+    Constant columns take no part. Wide data need only the products of their rows.
+    """
+    xp, (_, n, p) = be.xp, x.shape
+    frame = locate(be, x, weights)
+    if p <= n:
+        gram = gram_of(be, x, weights, row_map(frame))
+        squares = be.diagonal(gram)[:, None, :]
+    else:
+        y = centred(be, x, frame)
+        squares = be.column_sums(weigh(y * y, weights))
+    live = without_constants(be, frame, safe_root(be, squares), tolerance)[0].length > 0
+    per_square = reciprocal(be, squares, live)
+    variables = xp.sum(xp.astype(live, x.dtype), axis=-1, keepdims=True)
+
+    if p <= n:
+        terms = (gram * per_square) * (gram * per_square.mT) * (1 - be.eye(p, x.dtype))
+        distance = xp.sum(terms, axis=(1, 2), keepdims=True)
+    else:
+        products, column = (y * per_square) @ y.mT, or_ones(be, weights, x)
+        distance = xp.sum((products * column) * (products * column.mT), axis=(1, 2), keepdims=True)
+        distance = distance - variables
+
+    def fourth_powers(x: Array, weights: Array | None) -> Tree:
+        squared_lengths = centred(be, x, frame) ** 2 @ per_square.mT
+        return [(weigh(squared_lengths, weights), squared_lengths)]
+
+    variance = sum_products(be, fourth_powers, x, weights)[0]
+    variance = variance - (distance + variables) * reciprocal(be, frame.count, frame.count > 0)
+    partial = (variance < distance) & (distance > 0)
+    share = xp.where(partial, variance * reciprocal(be, distance, partial), 1.0)
+    return xp.where((share > LEAST_SHARE) & (variables > 1), share, LEAST_SHARE)
+
+
+@staged
+def with_variances_kept(be: Backend, frame: Frame, ridge: Array) -> Frame:
+    """The frame of S with a ridge, made that of the same matrix over ``1 + ridge``."""
+    gain, relations = be.xp.sqrt(1 + ridge), frame.relations
+    if relations is not None:
+        response, root = relations.response * gain, relations.root / gain
+        relations = relations._replace(response=response, root=root)
+    return frame._replace(
+        transform=frame.transform * gain, loadings=frame.loadings / gain, relations=relations
+    )
