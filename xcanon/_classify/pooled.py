@@ -10,6 +10,7 @@ from .._core.grouping import centre_groups
 from .._core.metric import Metric, fit_metric
 from .._core.moments import gram_of, or_ones, sum_products, weigh
 from .._core.parts import Parts, difference
+from .._core.shrinkage import Ridge, Shrinkage, estimated
 from .._core.tolerances import Tolerance
 
 
@@ -29,6 +30,7 @@ class Scatter(NamedTuple):
     wide: Metric | None = None  # stands for both maps, for wide data with a ridge
     freedom: Array | None = None  # (...), if the covariance is an estimate
     sharp: Sharp | None = None
+    shrinkage: Array | None = None  # (...): the share that was estimated, if one was
 
 
 @staged
@@ -46,7 +48,7 @@ def _moved_out(be: Backend, residuals: Array, means: Array, counts: Array) -> Ar
     xp = be.xp
     peak = xp.max(xp.abs(means), axis=1, keepdims=True)
     relative = means * reciprocal(be, peak, peak > 0)
-    return be.constant(residuals + peak * xp.sqrt(_shares(be, counts).mT @ (relative * relative)))
+    return residuals + be.constant(peak * xp.sqrt(_shares(be, counts).mT @ (relative * relative)))
 
 
 def _shares(be: Backend, counts: Array) -> Array:
@@ -61,7 +63,7 @@ def pool(
     means: Parts,
     counts: Array,
     freedom: Array,
-    ridge: Array | None,
+    ridge: Ridge,
     tolerance: Tolerance,
 ) -> tuple[Scatter, Array, Array]:
     """The pooled covariance, its rank (-1 for data that are not finite), and that of the data.
@@ -71,6 +73,15 @@ def pool(
     """
     xp = be.xp
     moved = _moved_out(be, residuals, means[0], counts)
+    if isinstance(ridge, Shrinkage):
+        shrinkage = estimated(be, moved, weights, ridge, tolerance)
+        ridge = shrinkage.ridge(be)
+        # The ridge acts as further rows. Counting them in the divisor keeps the variances.
+        freedom = freedom * (1 + ridge[:, 0, 0])
+        scatter, *ranks = pool(be, residuals, weights, means, counts, freedom, ridge, tolerance)
+        assert shrinkage.share is not None
+        return scatter._replace(shrinkage=shrinkage.share[:, 0, 0]), ranks[0], ranks[1]
+    moved = be.constant(moved)
     frame, wide, _ = fit_metric(be, moved, be.constant(weights), be.constant(ridge), tolerance)
     rank, live = frame.rank, frame.length > 0
     if wide is None:

@@ -42,7 +42,7 @@ class Space(NamedTuple):
 
 
 def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
-    (whiten, _, kept, wide, _, sharp), means, share, error = problem
+    (whiten, _, kept, wide, _, sharp, _), means, share, error = problem
     xp, points = be.xp, means.fitted
     if error is None and means.error_root is None:
         if wide is not None:
