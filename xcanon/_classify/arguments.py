@@ -9,7 +9,7 @@ from .._core.tolerances import ROUNDING, Tolerance, precision, usable
 from .._inputs.arrays import Received, as_float, receive, stored_rounding, working_type
 from .._inputs.checks import Index, broadcast_batches, broadcast_tree, require, tolerance_for
 from .._inputs.covariance import at_index, check_square, read_definite
-from .._inputs.tables import Columns, entries_of, is_table
+from .._inputs.tables import Columns, entries_of, has_columns
 
 Ragged = Received | list[Received]
 """One array with an axis for the manifolds, or a list of arrays, one for each."""
@@ -36,7 +36,7 @@ def shared_columns(**arguments: Any) -> Columns | None:
     tables = [
         (name, receive(table, name).columns or ())
         for name, value in arguments.items()
-        for table in filter(is_table, entries_of(value))
+        for table in filter(has_columns, entries_of(value))
     ]
     for name, columns in tables:
         if set(columns) != set(tables[0][1]):

@@ -23,10 +23,13 @@ from .._inputs.checks import (
 from .._inputs.covariance import check_square, read_semidefinite, receive_covariance
 from .._inputs.data import DataSets, read_data
 from .._inputs.lazy import diverted
+from .._inputs.pairing import same_rows
 from .._inputs.rows import entry_rounding, mark, read_rows
+from .._inputs.tables import as_rows
 from .form import apart_if_absent, own_basis
 
 
+@same_rows("x weights")
 @diverted(".lazy_form", "by_pair")
 def pairwise_mahalanobis(
     x: Any,
@@ -72,7 +75,7 @@ def pairwise_mahalanobis(
            [ 2., inf]])
     """
     first = receive(x, "x")
-    second = receive_optional(y, "y", first.columns)
+    second = receive_optional(as_rows(y), "y", first.columns)
     given = None
     if covariance is not None:
         columns = first.columns or (second.columns if second else None)

@@ -10,7 +10,19 @@ import numpy as np
 from .._backend import HOST, Array, Backend, DType, backend_of, common_backend
 from .._core.parts import Parts, split, total
 from .._core.tolerances import ROUNDING
-from .tables import Columns, entries_of, index_of, is_table, match_columns, read_series, read_table
+from .tables import (
+    Columns,
+    columns_of,
+    entries_of,
+    has_columns,
+    index_of,
+    is_table,
+    match_columns,
+    read_series,
+    read_table,
+    row_labels,
+    take_rows,
+)
 
 
 class Received(NamedTuple):
@@ -36,7 +48,7 @@ class Received(NamedTuple):
 
 
 def receive(value: Any, name: str, columns: Columns | None = None) -> Received:
-    """Check that `value` holds real numbers. Tables, and rows of them, follow `columns`."""
+    """Check that `value` holds real numbers. Variables that have names follow `columns`."""
     if isinstance(value, Received):
         return value
     be = backend_of(value)
@@ -46,12 +58,16 @@ def receive(value: Any, name: str, columns: Columns | None = None) -> Received:
         if is_table(value):
             names, arrays = read_table(value, name, columns)
             return _from_columns(arrays, name, names)
+        if (own := columns_of(value)) is not None:
+            if columns not in (None, own):
+                value = value[..., match_columns(own, columns, name)]
+            return receive(np.asarray(value), name)._replace(columns=columns or own)
         if isinstance(value, list | tuple):
             if any(_has_names(entry, name, columns) for entry in entries_of(value)):
                 return _from_named(value, name, columns)
         elif _has_names(value, name, columns):
             assert columns is not None
-            value = value.iloc[match_columns(tuple(value.index), columns, name)]
+            value = take_rows(value, match_columns(row_labels(value), columns, name))
         value = _from_container(value, name)
         if isinstance(value, np.ma.MaskedArray):
             return _from_masked(value, name)
@@ -71,7 +87,7 @@ def receive_optional(value: Any, name: str, columns: Columns | None = None) -> R
 
 
 def _has_names(value: Any, name: str, columns: Columns | None) -> bool:
-    """Whether this is a table, or a row of one that can be matched. Categories are refused."""
+    """Whether this names its variables, or is a row that can be matched. Categories are refused."""
     if type(value) is np.ndarray:
         return False
     if getattr(getattr(value, "dtype", None), "name", None) == "category":
@@ -79,9 +95,9 @@ def _has_names(value: Any, name: str, columns: Columns | None) -> bool:
             f"`{name}` is categorical, and its labels are not measurements. Pass a column of "
             "indicators for each category, as from `pandas.get_dummies`, or convert it to numbers."
         )
-    if columns is None or is_table(value) or not hasattr(value, "iloc"):
-        return is_table(value)
-    return index_of(value) is not None or set(columns) <= set(value.index)
+    if columns is None or getattr(value, "ndim", None) != 1:
+        return has_columns(value)
+    return index_of(value) is not None or set(columns) <= set(row_labels(value))
 
 
 def _sparse(name: str) -> TypeError:
@@ -137,7 +153,9 @@ def _from_objects(array: Array, name: str) -> Received:
 
 
 def _from_masked(masked: Array, name: str) -> Received:
-    plain = receive(np.asarray(masked.filled(0) if masked.dtype == object else masked.data), name)
+    # False widens no dtype that the other objects share.
+    values = masked.filled(False) if masked.dtype == object else masked.data
+    plain = receive(np.asarray(values), name)
     high, *rest = split(HOST, plain.parts, working_type(HOST, plain))
     return plain._replace(parts=(np.where(np.ma.getmaskarray(masked), np.nan, high), *rest))
 
@@ -145,7 +163,7 @@ def _from_masked(masked: Array, name: str) -> Received:
 def _from_named(entries: Sequence[Any], name: str, columns: Columns | None) -> Received:
     """A list that holds tables or rows of them, each matched to `columns` or to the first table."""
     if columns is None:
-        columns = receive(next(filter(is_table, entries_of(entries))), name).columns
+        columns = receive(next(filter(has_columns, entries_of(entries))), name).columns
     assert columns is not None
     if not all(map(is_table, entries)):
         each = [total(receive(entry, name, columns).parts) for entry in entries]
@@ -157,7 +175,12 @@ def _from_named(entries: Sequence[Any], name: str, columns: Columns | None) -> R
 
 
 def _from_columns(arrays: list[Array], name: str, columns: Columns) -> Received:
-    received = [_from_masked(array, name) for array in arrays]
+    received = []
+    for column, array in zip(columns, arrays, strict=True):
+        try:
+            received.append(_from_masked(array, name))
+        except TypeError as error:
+            raise TypeError(f"Column {column!r} of {error}") from None
     bits = tuple(column.bits[0] for column in received)
     dtype = np.float32 if all(0 < width <= 32 for width in bits) else np.float64
     parts = np.zeros((max(len(c.parts) for c in received), len(arrays), *arrays[0].shape), dtype)

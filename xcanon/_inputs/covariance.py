@@ -15,12 +15,21 @@ from .._core.tolerances import Tolerance
 from . import place
 from .arrays import Received, receive
 from .checks import Index, either, require
-from .tables import Columns, entries_of, index_of, is_table, match_columns
+from .tables import (
+    Columns,
+    columns_of,
+    entries_of,
+    has_columns,
+    index_of,
+    is_table,
+    match_columns,
+    take_rows,
+)
 
 
 def receive_covariance(value: Any, name: str, columns: Columns | None) -> Received:
     """Both axes of each table are put in the order of `columns`, or else of the first table."""
-    first = next(filter(is_table, entries_of(value)), None)
+    first = next(filter(has_columns, entries_of(value)), None)
     if first is None:
         return receive(value, name)
     columns = columns or receive(first, name).columns
@@ -28,18 +37,21 @@ def receive_covariance(value: Any, name: str, columns: Columns | None) -> Receiv
 
 
 def _rows_in_order(value: Any, name: str, columns: Any) -> Any:
-    """A table's rows go by a pandas index that names the variables, or else follow its columns."""
+    """A table's rows go by labels that name the variables, or else follow its columns."""
     if isinstance(value, list | tuple):
         return [_rows_in_order(item, name, columns) for item in value]
-    if not is_table(value):
+    if not has_columns(value):
         return value
     import narwhals as nw
 
-    n, names = receive(value, name, columns).shape[0], index_of(value) or ()
-    table = nw.from_native(value, eager_only=True)
+    n, names = receive(value, name, columns).shape[-2], index_of(value) or ()
+    table = nw.from_native(value, eager_only=True) if is_table(value) else None
     if not set(columns) <= set(names):
-        names = tuple(table.columns)
-    return table[match_columns(names, columns, name)].to_native() if len(names) == n else value
+        names = tuple(columns_of(value) or () if table is None else table.columns)
+    if len(names) != n:
+        return value
+    positions = match_columns(names, columns, name)
+    return take_rows(value, positions) if table is None else table[positions].to_native()
 
 
 def check_square(covariance: Received, name: str, p: int) -> None:

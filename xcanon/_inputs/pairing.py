@@ -1,0 +1,128 @@
+"""Arguments are paired by position. This refuses those whose own labels say otherwise."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import wraps
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from .tables import axis_labels, entries_of
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+Axes: TypeAlias = tuple[Any, ...]
+"""The pandas index, or None, of an argument's rows and then of each batch axis before them."""
+
+_VECTORS = {"groups", "labels", "row_variances", "sample_weight", "strata", "values", "weights"}
+"""The arguments of shape ``(..., n)``. The others are ``(..., n, p)``, or ``(n,)``."""
+
+_REMEDIES = (
+    "To pair them by label, put one in the order of the other, as with `.loc[other.index]` in "
+    "pandas or `.reindex_like(other)` in xarray. To pair them by position, pass `.to_numpy()`."
+)
+
+
+def same_rows(names: str, *, every_pair: bool = False) -> Callable[[Function], Function]:
+    """Check the labels of the named parameters, which describe the same rows.
+
+    "x+y" stands for the rows of `x` followed by those of `y`. With `every_pair`, each data set of
+    one argument meets each of another, so their batch axes do not correspond.
+    """
+    groups = [name.split("+") for name in names.split()]
+
+    def decorate(function: Function) -> Function:
+        parameters = list(inspect.signature(function).parameters)
+        wanted = {name: parameters.index(name) for group in groups for name in group}
+
+        @wraps(function)
+        def call(*arguments: Any, **options: Any) -> Any:
+            if len(arguments) + len(options) > 1:
+                given = {
+                    name: value
+                    for name, at in wanted.items()
+                    if (value := arguments[at] if at < len(arguments) else options.get(name))
+                    is not None
+                }
+                if sum(type(value) is not np.ndarray for value in given.values()) > 1:
+                    found = {"` and `".join(group): _stacked(group, given) for group in groups}
+                    _compare(found, every_pair)
+            return function(*arguments, **options)
+
+        return cast(Function, call)
+
+    return decorate
+
+
+def require_same_rows(**arguments: Any) -> None:
+    """The check of `same_rows`, for values that are not a function's own parameters."""
+    _compare({name: _axes(value, name) for name, value in arguments.items()}, every_pair=False)
+
+
+def require_class_order(value: Any, name: str, classes: Sequence[Hashable]) -> None:
+    """Refuse a table with a row for each class, if its index lists them in another order."""
+    for axes in _axes(value, name):
+        rows = [] if not axes or axes[0] is None else axes[0].tolist()
+        if len(rows) == len(classes) and set(rows) == set(classes) and rows != list(classes):
+            raise ValueError(
+                f"The rows of `{name}` are labelled {rows}, and the classes are {list(classes)}. "
+                "To pair them by label, put the rows in the order of the classes, as with "
+                "`.loc[classes]`. To pair them by position, pass `.to_numpy()`."
+            )
+
+
+def _axes(value: Any, name: str) -> list[Axes]:
+    """The labels of an argument, or of each data set in a list."""
+    found = []
+    for entry in entries_of(value):
+        labels = axis_labels(entry)
+        # In a list, a series is one row of a matrix, and its labels name variables.
+        if name not in _VECTORS and (len(labels) > 1 or entry is not value):
+            labels = labels[:-1]
+        elif len(labels) == 2 and entry.shape[1] == 1:  # a vector as a table of one column
+            labels = labels[:1]
+        found.append(labels[::-1])
+    return found if any(found) else []
+
+
+def _stacked(names: list[str], given: dict[str, Any]) -> list[Axes]:
+    first, *rest = [_axes(given[name], name) for name in names if name in given] or [[]]
+    for more in rest:
+        first = [
+            (a[0].append(b[0]), *a[1:]) if a and b and a[0] is not None and b[0] is not None else ()
+            for a, b in _broadcast(first, more)
+        ]
+    return first
+
+
+def _broadcast(first: list[Axes], second: list[Axes]) -> Iterable[tuple[Axes, Axes]]:
+    pairs = zip(itertools.cycle(first), itertools.cycle(second))
+    return itertools.islice(pairs, max(len(first), len(second)))
+
+
+def _distinct_rows(data_sets: list[Axes]) -> list[Axes]:
+    rows = (axes[0] for axes in data_sets if axes and axes[0] is not None)
+    return [(index,) for index in {tuple(index): index for index in rows}.values()]
+
+
+def _compare(arguments: dict[str, list[Axes]], every_pair: bool) -> None:
+    for (name, first), (other, second) in itertools.combinations(arguments.items(), 2):
+        pairs = _broadcast(first, second)
+        if every_pair:
+            pairs = itertools.product(_distinct_rows(first), _distinct_rows(second))
+        for ours, theirs in pairs:
+            for axis, (a, b) in enumerate(zip(ours, theirs, strict=False)):
+                if _is_reordered(a, b):
+                    raise ValueError(
+                        f"The {'data sets' if axis else 'rows'} of `{other}` have the same index "
+                        f"labels as those of `{name}`, in another order. {_REMEDIES}"
+                    )
+
+
+def _is_reordered(first: Any, second: Any) -> bool:
+    if first is None or second is None or len(first) != len(second) or first.equals(second):
+        return False
+    # As codes, labels can be compared and sorted whatever their dtypes, missing ones included.
+    a, b = np.split(first.to_flat_index().append(second.to_flat_index()).factorize()[0], 2)
+    return not np.array_equal(a, b) and np.array_equal(np.sort(a), np.sort(b))
