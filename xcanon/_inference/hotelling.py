@@ -13,6 +13,7 @@ from .._inputs.arrays import Received, receive, working_type
 from .._inputs.checks import NanPolicy, broadcast_batches, either, flatten_batch, require
 from .._inputs.data import DataSets
 from .._inputs.labels import Groups
+from .._inputs.pairing import same_rows
 from .._inputs.rows import entry_rounding
 from .arguments import backend_for, cleared, receive_data, refuse_missing, spread_over
 from .arrangements import sign_flips
@@ -22,6 +23,7 @@ from .design import fit_and_test
 from .hypothesis import Fit, LinearTest, Model, Options, run_test
 
 
+@same_rows("x+y covariates strata weights")
 def hotelling(
     x: Any,
     y: Any = None,

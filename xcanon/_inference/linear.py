@@ -3,12 +3,14 @@
 from typing import Any
 
 from .._inputs.checks import NanPolicy, check_choice
+from .._inputs.pairing import same_rows
 from .arguments import read_classes, receive_data, receive_side
 from .criteria import TESTS, Test
 from .design import fit_and_test
 from .hypothesis import LinearTest, Options
 
 
+@same_rows("x groups covariates strata weights")
 def manova(
     x: Any,
     groups: Any,
@@ -95,6 +97,7 @@ def manova(
     return fit_and_test(data, classes, groups, covariates, strata, test, options)
 
 
+@same_rows("x predictors covariates strata weights")
 def linear_test(
     x: Any,
     predictors: Any,
