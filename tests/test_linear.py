@@ -113,7 +113,16 @@ def test_one_sample_against_a_mean_off_its_span():
     on, off = (xc.hotelling(x, mean=[0, 0, 0, last], n_resamples=1024) for last in (2, 3))
     same_records(on, xc.hotelling(X[:10], n_resamples=1024))
     assert (off.statistic, off.pvalue, off.permutation_pvalue) == (np.inf, 0, 2 / 1024)
-    assert np.isnan(xc.hotelling(x[:, 3:]).pvalue)
+
+
+@every_library
+def test_a_constant_sample_rejects_every_mean_but_its_own(xp):
+    x, means = np.full((12, 2), 0.1), np.array([[0.0, 0], [0.1, 0], [0.1, 0.1]])
+    result = run(xp, xc.hotelling, x, mean=means, n_resamples=2**12)
+    close(xp, result.statistic, [np.inf, np.inf, np.nan])
+    close(xp, result.pvalue, [0, 0, np.nan])
+    close(xp, result.permutation_pvalue, [2 / 2**12, 2 / 2**12, np.nan])
+    assert result.rank.tolist() == [1, 1, 0]
 
 
 def test_numeric_predictors_agree_with_two_regressions():
@@ -360,7 +369,15 @@ HOLE = np.where(np.arange(200)[:, None] == 4, np.nan, X)
         (lambda: xc.manova(X, TWO, n_resamples=1e3), "plain integer"),
         (lambda: xc.manova(X, TWO, n_resamples=9, rng="seed"), "`rng` must be"),
         (lambda: xc.manova(X, TWO, n_resamples=9, weights=TWO + 0.5), "whole numbers"),
-        (lambda: xc.manova(X, TWO, family_axis=0), r"batch has shape \(\)"),
+        (lambda: xc.manova(X, TWO, family_axis=0, n_resamples=9), r"batch has shape \(\)"),
+        (lambda: xc.manova(X[None], TWO, family_axis=0), "`family_axis` applies only to resamp"),
+        (lambda: xc.hotelling(X[None], family_axis=0), "`family_axis` applies only to resamp"),
+        (lambda: xc.linear_test(X, TWO, rng=0), "`rng` applies only to resampling"),
+        (lambda: xc.hotelling(X, X, progress=True), "`progress` applies only to resampling"),
+        (lambda: xc.manova(X, TWO, n_resamples=10**12), "at most 1,000,000,000"),
+        (lambda: xc.hotelling(X, n_resamples=10**12), "at most 1,000,000,000"),
+        (lambda: xc.mardia(X, n_resamples=10**12), "at most 1,000,000,000"),
+        (lambda: xc.henze_zirkler(X, n_resamples=10**12), "at most 1,000,000,000"),
         (lambda: xc.manova(X, TWO, progress="yes"), "`progress` must be"),
         (lambda: xc.manova(X, TWO, column_sets=[0, 1]), r"sets\[0\]` must be a list of columns"),
         (lambda: xc.manova(X, TWO, column_sets={"a": [0]}), "Pass its `values"),

@@ -25,6 +25,9 @@ from .._inputs.checks import (
 from .._inputs.data import DataSets, SaturatedWarning, read_data, require_range, warn
 from .._inputs.labels import Groups, read_groups
 
+MOST_RESAMPLES = 10**9
+"""Counts up to this fit in 32 bits, which is all that JAX has by default."""
+
 
 class Side(NamedTuple):
     """Further variables measured on the rows of the data."""
@@ -190,14 +193,25 @@ def indicators(data: DataSets, groups: Groups) -> Array:
     return be.xp.astype(codes[:, :, None] == be.arange(len(groups.classes))[1:], data.x.dtype)
 
 
-def check_resampling(n_resamples: Any, progress: Any) -> int:
-    """The number of resamples, as a plain integer."""
+def check_resampling(n_resamples: Any, progress: Any, **others: Any) -> int:
+    """The number of resamples, as a plain integer. `others` are options that need resamples."""
     if isinstance(n_resamples, bool) or not isinstance(n_resamples, numbers.Integral):
         raise TypeError(f"`n_resamples` must be a plain integer, such as 999; got {n_resamples!r}.")
     if int(n_resamples) < 0:
         raise ValueError(f"`n_resamples` must not be negative; got {n_resamples}. Use 0 for none.")
+    if int(n_resamples) > MOST_RESAMPLES:
+        raise ValueError(
+            f"`n_resamples` must be at most {MOST_RESAMPLES:,}; got {int(n_resamples):,}. "
+            "A million resamples estimate a p-value of 0.001 to within 3%."
+        )
     if progress not in (None, True, False):
         raise TypeError(f"`progress` must be True, False or None; got {progress!r}.")
+    for name, value in {**others, "progress": progress or None}.items():
+        if value is not None and not n_resamples:
+            raise ValueError(
+                f"`{name}` applies only to resampling, and `n_resamples` is 0. "
+                f"Pass, say, n_resamples=9999, or leave `{name}` out."
+            )
     return int(n_resamples)
 
 

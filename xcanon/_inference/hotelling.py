@@ -213,7 +213,7 @@ def _distance(be: Backend, point: Array, stored: Array, frame: Frame) -> Tree:
     xp, count = be.xp, frame.count[:, 0, 0]
     where = apply(be, point, frame, frame.transform)
     leverage = be.squares(where)
-    off = leaves_span(be, *be.constant((point, frame, leverage, stored)))[:, 0] & (frame.rank > 0)
+    off = leaves_span(be, *be.constant((point, frame, leverage, stored)))[:, 0] & (count > 0)
     rank = xp.astype(frame.rank, count.dtype) + xp.astype(off, count.dtype)
     root = xp.where(off, xp.inf, count * leverage[:, 0])
     return Score(root), Dimensions(rank, xp.ones_like(rank), count - 1), where, off

@@ -115,7 +115,9 @@ def run_test(
     build: Callable[[DataSets], Model],
 ) -> LinearTest:
     """Read `x` beside `others`, whose leading axes are `batches`, and test the model on it."""
-    options.n_resamples = check_resampling(options.n_resamples, options.progress)
+    options.n_resamples = check_resampling(
+        options.n_resamples, options.progress, family_axis=options.family_axis, rng=options.rng
+    )
     be = backend_for({"x": x, **others}, options.weights)
     with be.context():
         sets = None if options.column_sets is None else ColumnSets(be, options.column_sets, x)
