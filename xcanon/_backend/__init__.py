@@ -25,6 +25,7 @@ __all__ = [
     "Tree",
     "backend_of",
     "common_backend",
+    "copied",
     "is_dask",
     "leaves",
     "map_record",
@@ -36,6 +37,11 @@ __all__ = [
 HOST = NumpyBackend()
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def copied(tree: Tree) -> Tree:
+    """New arrays with the same values, which may be written to and keep no larger array alive."""
+    return tree_map(lambda array: array * 1, tree)
 
 
 def staged(function: Function) -> Function:

@@ -327,11 +327,22 @@ class Backend:
 
     def fused_basis(
         self, x: Array, limits: Limits, *, orient: bool, gain: float
-    ) -> tuple[Array, Array] | None:
+    ) -> tuple[Array, ...] | None:
         """An orthonormal basis of each centred ``(n, p)`` data set, and flags for the doubtful.
 
         The basis is W if `orient`, and otherwise triangular in the variables; it comes multiplied
         by `gain`. Equal rows get equal bits. The basis of a doubtful data set is meaningless.
+        """
+        return None
+
+    def fused_leverage(self, x: Array, limits: Limits) -> tuple[Array, ...] | None:
+        """The same, with only the sum of squares ``(b, n, 1)`` of each row of the basis."""
+        return None
+
+    def fused_factor(self, x: Array, limits: Limits, *, orient: bool) -> tuple[Array, ...] | None:
+        """The same, with a frame's shift, mean, length, transform and loadings for the basis.
+
+        If `orient`, the rotation of that basis to W comes between those and the flags.
         """
         return None
 
@@ -355,4 +366,8 @@ class Backend:
         self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
     ) -> Array | None:
         """The twin of `xcanon._core.distances.summed_differences`."""
+        return None
+
+    def fused_nearest(self, x: Array, manifolds: Tree) -> Array | None:
+        """The twin of `xcanon._core.nearest.nearest`."""
         return None

@@ -34,8 +34,8 @@ def untied(be: Backend, vectors: Array, noise: Array, rank: Array) -> tuple[Arra
     identity = xp.broadcast_to(be.eye(m, vectors.dtype), vectors.shape)
     reduced = be.triangle(xp.concat([vectors.mT, identity], axis=-1))  # [R, Q.mT]
     used = be.arange(m)[:, None] < rank[:, None, None]
-    signs = xp.sign(be.diagonal(reduced[:, :, :m]))[:, :, None]
-    reduced = reduced * xp.where(used, signs, 0.0)
+    negative = be.diagonal(reduced[:, :, :m])[:, :, None] < 0
+    reduced = xp.where(used, xp.where(negative, -reduced, reduced), 0.0)
     inverse = be.invert_upper(xp.where(used.mT, reduced[:, :, :m], identity))
     inverse = xp.where(used, inverse.mT, 0.0)
     return reduced[:, :, m:].mT, inverse, inverse * noise[:, None, :]

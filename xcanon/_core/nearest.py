@@ -114,8 +114,11 @@ def _mend_distances(
 def nearest(be: Backend, x: Parts, manifolds: Manifolds, *, likelihood: bool) -> Array:
     """The index of the best manifold ``(..., n)``: the first of those that tie up to rounding."""
     x, manifolds = be.constant((x, manifolds))
+    manifolds = manifolds if likelihood else manifolds._replace(log_det=None)
+    if len(x) == 1 and (fused := be.fused_nearest(x[0], manifolds)) is not None:
+        return fused
     if manifolds.screen is None:
-        return _exact_nearest(be, x, manifolds if likelihood else manifolds._replace(log_det=None))
+        return _exact_nearest(be, x, manifolds)
     quick, doubt = _quick_nearest(be, x, manifolds)
     return _repaired(be, _mend_nearest, x, quick, doubt, manifolds)
 

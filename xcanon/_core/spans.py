@@ -25,7 +25,7 @@ def independent_columns(
     dead = xp.astype(~live, columns.dtype) * be.eye(columns.shape[-1], columns.dtype)
     rows = triangle_of(be, *be.constant((columns, weights)))
     rough = be.triangle(xp.concat([rows, dead], axis=1))
-    rough = rough * xp.sign(xp.linalg.diagonal(rough))[:, :, None]
+    rough = xp.where(xp.linalg.diagonal(rough)[:, :, None] < 0, -rough, rough)
     columns = xp.where(live, columns @ be.invert_upper(rough), 0.0)
     upper, inverse = cholesky(be, gram_of(be, columns, weights) + dead)
     pivots = xp.linalg.diagonal(upper) * xp.linalg.diagonal(rough)
