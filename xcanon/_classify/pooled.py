@@ -27,8 +27,8 @@ class Scatter(NamedTuple):
     whiten: Array | None  # (..., p, m)
     root: Array | None  # (..., m, p)
     kept: Array  # (..., m): 1 for a coordinate in use, 0 for one that is always 0
-    wide: Metric | None = None  # stands for both maps, for wide data with a ridge
-    freedom: Array | None = None  # (...), if the covariance is an estimate
+    wide: Metric | None = None  # for wide data with a ridge; adds to each map, or stands for it
+    freedom: Array | None = None  # (...), if the covariance is an estimate; more if it is shrunk
     sharp: Sharp | None = None
     shrinkage: Array | None = None  # (...): the share that was estimated, if one was
 

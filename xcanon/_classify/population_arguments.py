@@ -7,7 +7,7 @@ import numpy as np
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.covariance import Root
 from .._core.parts import Parts, split
-from .._core.tolerances import Tolerance, precision, usable
+from .._core.tolerances import Tolerance, usable
 from .._inputs.arrays import Received, as_float, receive, receive_optional, working_type
 from .._inputs.checks import (
     Index,
@@ -28,14 +28,14 @@ from .._inputs.covariance import (
     read_semidefinite,
     receive_covariance,
 )
-from .._inputs.data import DataSets
 from .._inputs.rows import move
 from .._inputs.tables import Columns, index_of
 from .._inputs.together import read_grouped
 from .by_class import read_not_negative, receive_by_class
 from .class_labels import ClassLabels
 from .designs import Design, Means, design_span, factor_design, fit_means, least_determined
-from .pooled import Scatter, by_class, pool
+from .pooled import Scatter, by_class
+from .population_covariance import estimated_scatter
 
 
 class Fit(NamedTuple):
@@ -263,6 +263,7 @@ def from_rows(
     *,
     covariance: Any,
     design: Any,
+    ridge: Any,
     n_groups: int | None,
     rtol: Any,
     **options: Any,
@@ -272,6 +273,7 @@ def from_rows(
     covariance = receive_square(covariance, "covariance", x.shape[-1], x.columns)
     design = receive_optional(design, "design")
     beside = parts_of(covariance=covariance, design=design)
+    options["ridge"] = 0.0 if ridge is None else ridge
     data, (codes, classes, _) = read_grouped(
         x, groups, n_groups, beside=beside, fitted=covariance is None, rtol=rtol, **options
     )
@@ -294,7 +296,8 @@ def from_rows(
         if design is None:
             data.invalid = either(data.invalid, be.xp.any(counts == 0, axis=-1))
         if covariance is None:
-            scatter, bad_root = spread(_estimated(data, residuals, means, counts)), None
+            scatter = estimated_scatter(data, residuals, means, counts, default=ridge is None)
+            scatter, bad_root = spread(scatter), None
         else:
             root, bad_root = _read_root(be, covariance, "covariance", dtype, data.ridge)
             scatter = broadcast_tree(be, _known(be, root), batch_of(covariance, 2), batch)
@@ -302,26 +305,3 @@ def from_rows(
         invalid = _invalid(be, batch, spread(data.invalid), bad_root, bad_design)
     columns = data.columns or (covariance and covariance.columns)
     return Fit(scatter, fitted, invalid, labels, columns)
-
-
-def _estimated(data: DataSets, residuals: Array, means: Parts, counts: Array) -> Scatter:
-    be, xp = data.be, data.be.xp
-    whole = xp.sum(counts, axis=-1)
-    freedom = whole - xp.sum(xp.astype(counts > 0, counts.dtype), axis=-1)
-    few, excused = freedom <= 16 * precision(be, whole).eps * whole, data.excused()
-    require(
-        be,
-        data.unflatten(few if excused is None else few & ~excused),
-        lambda at: (
-            f"`x` has no more rows than classes{in_data_set(at)}, counting any `weights` as "
-            "frequencies, and the pooled covariance divides by the difference. Add rows, or give "
-            "`covariance`."
-        ),
-    )
-    freedom = xp.where(few, 1.0, freedom)
-    scatter, within, rank = pool(
-        be, residuals, data.weights, means, counts, freedom, data.ridge, data.tolerance
-    )
-    data.invalid = either(data.invalid, few)
-    data.settle(xp.where(within < 0, within, rank))
-    return scatter

@@ -16,6 +16,7 @@ from .._core.parts import Parts, difference
 from .._core.tolerances import ROUNDING, precision
 from .designs import Means
 from .pooled import Scatter, Sharp
+from .population_covariance import widened
 
 _FAR = 256
 """A squared distance beyond which its rounding starts to show in a probability."""
@@ -47,14 +48,15 @@ def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
     if error is None and means.error_root is None:
         if wide is not None:
             centre = centre_of(be, points)
-            x, points = (
-                (coordinates(be, difference(be, rows, centre), wide),) for rows in (x, points)
-            )
+            gaps = (difference(be, rows, centre) for rows in (x, points))
+            x, points = ((_whitened_wide(be, rows, problem.scatter),) for rows in gaps)
+            whiten = None
         return Space(x, points, whiten, kept, None, sharp)
 
     if wide is not None:  # the caller has given a p x p matrix
         assert error is not None
-        whiten = coordinates(be, xp.zeros_like(error) + be.eye(error.shape[-1], error.dtype), wide)
+        identity = xp.zeros_like(error) + be.eye(error.shape[-1], error.dtype)
+        whiten = _whitened_wide(be, identity, problem.scatter)
     assert whiten is not None
     within = used = kept
     if sharp is not None:
@@ -65,6 +67,13 @@ def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
     if error is not None:
         covariance = covariance + whiten.mT @ error @ whiten
     return Space(x, points, whiten, within, covariance, sharp)
+
+
+def _whitened_wide(be: Backend, gaps: Array, scatter: Scatter) -> Array:
+    """Differences of rows in whitened coordinates, for a scatter that has `wide` maps."""
+    assert scatter.wide is not None
+    z = coordinates(be, gaps, scatter.wide)
+    return z if scatter.whiten is None else z + widened(be, gaps @ scatter.whiten, z.shape[-1])
 
 
 def diagonal(be: Backend, entries: Array) -> Array:
@@ -201,7 +210,9 @@ def _within_range(be: Backend, x: Parts, problem: Problem) -> Parts:
     if scatter.wide is None:
         per_unit = xp.max(xp.abs(scatter.whiten), axis=-1)[..., None, :]
     else:
-        per_unit = scatter.wide.frame.scale * scatter.kept[..., None, :]
+        per_unit = xp.where(scatter.wide.frame.length > 0, scatter.wide.frame.scale, 0.0)
+        if scatter.whiten is not None:
+            per_unit = per_unit + xp.max(xp.abs(scatter.whiten), axis=-1)[..., None, :]
     eps, _, largest = precision(be, x[0])
     centre = centre_of(be, points)
     reach = xp.max(xp.abs(difference(be, points, centre)) * per_unit, axis=(-2, -1), keepdims=True)
@@ -250,8 +261,12 @@ def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None)
         squares, _ = _less_common_part(be, x, problem, squares)
     else:
         freedom = scatter.freedom[..., None, None]
+        rank = xp.sum(scatter.kept, axis=-1)[..., None, None]
         # Only a ridge can give more dimensions than degrees of freedom; the law must stay proper.
-        power = 1 + xp.maximum(freedom, xp.sum(scatter.kept, axis=-1)[..., None, None])
+        power = 1 + xp.maximum(freedom, rank)
+        if scatter.shrinkage is not None:
+            # The shrunk covariance is the posterior mean under an inverse Wishart prior.
+            power = xp.where(scatter.shrinkage[..., None, None] > 0, freedom + rank + 2, power)
 
     def rows(squares: Array, excluded: Array | None) -> Array:
         if scatter.freedom is not None:

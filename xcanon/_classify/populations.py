@@ -13,6 +13,7 @@ from .._core.parts import total
 from .._inputs.arrays import receive
 from .._inputs.checks import (
     NanPolicy,
+    RidgeOption,
     broadcast_batches,
     check_memory,
     either,
@@ -107,7 +108,7 @@ class PopulationClassifier(Record):
         *,
         covariance: Any = None,
         design: Any = None,
-        ridge: float = 0.0,
+        ridge: RidgeOption | None = None,
         weights: Any = None,
         n_groups: int | None = None,
         rtol: float | None = None,
@@ -129,15 +130,17 @@ class PopulationClassifier(Record):
             By default the pooled one, with divisor n less the number of classes that have rows.
         design : array, shape (..., c, q), optional
             As for the class, with rows in the order of `classes`.
-        ridge : float
-            Multiplies each variance within classes by ``1 + ridge``.
+        ridge : float or "auto", optional
+            As for `whiten`, of the residuals within classes. By default it is "auto" for each data
+            set whose rank exceeds n - c, or exceeds both 10 and half of n - c, and 0 for the
+            others; `shrinkage` shows which. A given `covariance` is never shrunk.
         weights, rtol, nan_policy
             As for `canonical_form`.
 
         Warns
         -----
         SaturatedWarning
-            If the covariance is estimated, without a ridge, from data of rank n - 1.
+            If the covariance is estimated with ``ridge=0`` from data whose rank exceeds n - c.
 
         Examples
         --------
@@ -174,6 +177,11 @@ class PopulationClassifier(Record):
         *batch, c, p = means.shape
         covariance = "known" if self._scatter.freedom is None else "estimated"
         words = f", batch={tuple(batch)}" if batch else ""
+        share = self._scatter.shrinkage
+        if share is not None and not backend_of(share).is_lazy(share):
+            shares = backend_of(share).to_numpy(self.shrinkage)
+            if shrunk := np.count_nonzero(shares > 0):
+                words += f", shrunk={shrunk}" if batch else f", shrinkage={shares:.3g}"
         return f"PopulationClassifier(c={c}, p={p}, covariance={covariance!r}{words})"
 
     @property
@@ -198,6 +206,12 @@ class PopulationClassifier(Record):
         return self._marked(lambda be: total(self._means.fitted) + 0)
 
     @property
+    def shrinkage(self) -> Array:
+        """The share by which the pooled correlations were shrunk (see `from_samples`), or 0."""
+        share, counts = self._scatter.shrinkage, self._means.counts
+        return self._marked(lambda be: counts[..., 0] * 0 if share is None else share + 0)
+
+    @property
     def covariance(self) -> Array:
         """The covariance of one individual, given or pooled, with any ridge, ``(..., p, p)``."""
         means, (_, root, _, wide, *_) = self._means.fitted[0], self._scatter
@@ -208,9 +222,14 @@ class PopulationClassifier(Record):
         if wide is None:
             assert root is not None
             return self._marked(lambda be: root.mT @ root)
-        scale = wide.frame.scale
-        assert scale is not None
-        return self._marked(lambda be: sums_of_products(be, wide) / (scale * scale.mT))
+
+        def of_wide(be: Backend) -> Array:
+            scale = wide.frame.scale
+            assert scale is not None
+            covariance = sums_of_products(be, wide) / (scale * scale.mT)
+            return covariance if root is None else covariance + root.mT @ root
+
+        return self._marked(of_wide)
 
     def squared_distances(
         self,

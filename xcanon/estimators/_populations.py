@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from .._backend import HOST, Array
 from .._classify.by_class import read_priors, receive_by_class
 from .._classify.populations import PopulationClassifier
+from .._inputs.checks import RidgeOption
 from ._arguments import labelled_rows, new_rows
 
 
@@ -23,13 +24,16 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
     priors : array, shape (c,), optional
         The frequencies of `classes_` among new rows, on any scale. By default, as in the fit.
     ridge, design, rtol
-        As for `xcanon.PopulationClassifier.from_samples`. Wide data need a ridge.
+        As for `xcanon.PopulationClassifier.from_samples`. By default, a covariance that has too
+        few rows is shrunk.
 
     Attributes
     ----------
     classes_, priors_ : array, shape (c,)
     means_ : array, shape (c, p)
         Fitted to the design, if there is one.
+    shrinkage_ : float
+        The share by which the correlations were shrunk, or 0.
     classifier_ : xcanon.PopulationClassifier
         Its classes are positions in `classes_`.
 
@@ -45,7 +49,7 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
         self,
         *,
         priors: Any = None,
-        ridge: float = 0.0,
+        ridge: RidgeOption | None = None,
         design: Any = None,
         rtol: float | None = None,
     ) -> None:
@@ -67,6 +71,7 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
             x, codes, weights=weights, ridge=self.ridge, design=self.design, rtol=self.rtol
         )
         self.means_ = self.classifier_.fitted_means
+        self.shrinkage_ = float(self.classifier_.shrinkage)
         return self
 
     def predict_proba(self, X: Any) -> Array:
