@@ -219,14 +219,15 @@ def test_a_ridge_applies_to_a_given_covariance_too():
 
 
 @pytest.mark.only("numpy")
-def test_wide_data_take_little_memory(xp):
+@pytest.mark.parametrize("ridge", [0.1, None])
+def test_wide_data_take_little_memory(xp, ridge):
     groups = np.arange(10) % 3
     x, new = xp.array(sample(13, 30_000, groups))
     with pytest.warns(xc.SaturatedWarning):
-        labels, peak = with_peak_bytes(lambda: from_samples(x, groups).predict(new))
+        labels, peak = with_peak_bytes(lambda: from_samples(x, groups, ridge=0).predict(new))
     assert peak < 40 * x.nbytes
     np.testing.assert_array_equal(labels, groups)
-    proba, peak = with_peak_bytes(lambda: from_samples(x, groups, ridge=0.1).predict_proba(new))
+    proba, peak = with_peak_bytes(lambda: from_samples(x, groups, ridge=ridge).predict_proba(new))
     assert peak < 40 * x.nbytes
     np.testing.assert_array_equal(proba.argmax(axis=1), groups)
 

@@ -8,7 +8,7 @@ from .._core.tolerances import usable
 from .._inputs.arrays import Received, as_float, receive
 from .._inputs.checks import either, require
 from .._inputs.covariance import at_index
-from .._inputs.tables import index_of
+from .._inputs.tables import index_of, row_labels, take_rows
 
 
 def receive_by_class(value: Any, name: str, classes: Sequence[Hashable]) -> Received | None:
@@ -20,14 +20,14 @@ def receive_by_class(value: Any, name: str, classes: Sequence[Hashable]) -> Rece
         raise ValueError(
             f"`{name}` must have shape (..., {c}), one number for each class; got {given.shape}."
         )
-    if not hasattr(value, "iloc") or len(given.shape) > 1:
+    if len(given.shape) > 1:
         return given
-    position = {label: at for at, label in enumerate(value.index)}
+    position = {label: at for at, label in enumerate(row_labels(value))}
     if len(position) == c and position.keys() == set(classes):
-        return receive(value.iloc[[position[label] for label in classes]], name)
+        return receive(take_rows(value, [position[label] for label in classes]), name)
     if index_of(value) not in (None, tuple(classes)):
         raise ValueError(
-            f"`{name}` is a series with index {list(value.index)}, and the classes are "
+            f"`{name}` is a series with index {list(position)}, and the classes are "
             f"{list(classes)}. Index it by class, or pass an array in their order."
         )
     return given

@@ -28,6 +28,7 @@ from .._inputs.covariance import (
     read_semidefinite,
     receive_covariance,
 )
+from .._inputs.pairing import require_class_order
 from .._inputs.rows import move
 from .._inputs.tables import Columns, index_of
 from .._inputs.together import read_grouped
@@ -271,13 +272,14 @@ def from_rows(
     x = receive(x, "x")
     check_rows(x, "x")
     covariance = receive_square(covariance, "covariance", x.shape[-1], x.columns)
-    design = receive_optional(design, "design")
+    table, design = design, receive_optional(design, "design")
     beside = parts_of(covariance=covariance, design=design)
     options["ridge"] = 0.0 if ridge is None else ridge
     data, (codes, classes, _) = read_grouped(
         x, groups, n_groups, beside=beside, fitted=covariance is None, rtol=rtol, **options
     )
     c, labels = len(classes), ClassLabels.of(classes)
+    require_class_order(table, "design", labels.values)
     _check_design(design, c, " For empty cells, pass `groups` as codes from 0, with `n_groups`.")
     be, dtype = data.be, data.x.dtype
     batch = broadcast_batches(

@@ -77,15 +77,16 @@ def _merged(be: Backend, chosen: Array, shrunk: Scatter, plain: Scatter) -> Scat
     """`shrunk` for the chosen data sets, and `plain` for the others."""
     xp = be.xp
 
+    def where(first: Array, second: Array) -> Array:
+        return xp.where(chosen[(..., *[None] * (first.ndim - 1))], first, second)
+
     def pick(first: Tree, second: Tree) -> Tree:
         """Either may be None, which stands for zeros."""
         if first is None and second is None:
             return None
         first = tree_map(xp.zeros_like, second) if first is None else first
         second = tree_map(xp.zeros_like, first) if second is None else second
-        return tree_map(
-            lambda a, b: xp.where(chosen[(..., *[None] * (a.ndim - 1))], a, b), first, second
-        )
+        return tree_map(where, first, second)
 
     assert plain.whiten is not None
     assert plain.root is not None

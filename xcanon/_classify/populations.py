@@ -22,6 +22,7 @@ from .._inputs.checks import (
 )
 from .._inputs.data import warn
 from .._inputs.lazy import takes_dask_rows
+from .._inputs.pairing import same_rows
 from .._inputs.rows import mark, move, read_rows
 from .._inputs.tables import Columns
 from . import population_arguments as arguments
@@ -88,6 +89,7 @@ class PopulationClassifier(Record):
     _labels: ClassLabels = static()
     columns: Columns | None = static()
 
+    @same_rows("means design")
     def __init__(
         self,
         means: Any,
@@ -101,6 +103,7 @@ class PopulationClassifier(Record):
         self._hold(arguments.from_means(means, covariance, counts, mean_covariances, design, rtol))
 
     @classmethod
+    @same_rows("x groups weights")
     def from_samples(
         cls,
         x: Any,

@@ -4,17 +4,17 @@ from typing import Any, Literal, NamedTuple
 
 from .._backend import Array, Backend, Tree
 from .blocks import over_data_sets
-from .factor import factor
+from .factor import factor, suits_kernels
 from .frame import Frame, apply, blur
 from .orientation import orientation
 from .tolerances import Tolerance, limits
 
-Orientation = Literal["any", "rows", "variables"]
+Orientation = Literal["any", "rows", "variables", "leverage"]
 
 
 class Basis(NamedTuple):
     z: Array
-    """``(b, n, k)``, or ``(b, n, p)`` when it follows the variables."""
+    """``(b, n, k)``, or ``(b, n, p)`` when it follows the variables; ``(b, n, 1)`` leverages."""
     rank: Array | None
     """``(b,)``; None when every data set is known to be finite and of rank p."""
     blur: Array | None
@@ -34,7 +34,8 @@ def basis(
 ) -> Basis:
     """Orthonormalise the centred columns: to W if `follow` is "rows", stepwise if "variables".
 
-    The result is multiplied by `gain`, at no cost.
+    The result is multiplied by `gain`, at no cost. With "leverage", only the sum of squares of
+    each row is returned, and the basis itself need not be stored.
     """
     options: dict[str, Any] = {
         "tolerance": tolerance,
@@ -42,10 +43,8 @@ def basis(
         "with_blur": with_blur,
         "gain": gain,
     }
-    b, n, p = x.shape
-    fused = None
-    if weights is None and ridge is None and n > p and b > 0:
-        fused = be.fused_basis(x, limits(be, x, tolerance), orient=follow == "rows", gain=gain)
+    b, _, p = x.shape
+    fused = _fused(be, x, tolerance, follow, gain) if suits_kernels(x, weights, ridge) else None
     if fused is None:
         return _in_blocks(be, x, weights, ridge, **options)
     z, doubtful = fused
@@ -54,6 +53,24 @@ def basis(
     start = Basis(z, be.full((b,), p), be.full((b,), 0.0, x.dtype) if with_blur else None)
     with be.blockwise(x):
         return be.repair(doubtful, start, _in_blocks, (x, None), (None,), **options)
+
+
+def _fused(be: Backend, x: Array, tolerance: Tolerance, follow: Orientation, gain: float) -> Tree:
+    bound = limits(be, x, tolerance)
+    if follow != "leverage":
+        return be.fused_basis(x, bound, orient=follow == "rows", gain=gain)
+    if fused := be.fused_leverage(x, bound):
+        return fused
+    fused = be.fused_basis(x, bound, orient=False, gain=gain)
+    return fused and (be.squares(fused[0])[:, :, None], fused[1])
+
+
+def ranks(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) -> Array | None:
+    """`Basis.rank` alone."""
+    fused = suits_kernels(x, weights) and be.fused_leverage(x, limits(be, x, tolerance))
+    if fused and not be.any(fused[1]):
+        return None
+    return factor(be, *be.constant((x, weights)), tolerance=tolerance).rank
 
 
 def _in_blocks(
@@ -78,6 +95,7 @@ def _in_blocks(
             z = apply(be, x, frame, frame.transform @ rotation * gain)
         else:
             z = apply(be, x, frame, frame.transform * gain)
+        z = be.squares(z)[:, :, None] if follow == "leverage" else z
         return Basis(z, frame.rank, blur(be, be.constant(frame)) if with_blur else None)
 
     return over_data_sets(be, portable, x, weights)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._backend import Array, Backend, RowMap, Tree, staged
+from .._backend import Array, Backend, RowMap, Tree, copied, staged
 from .careful import careful_frame
 from .frame import (
     Frame,
@@ -65,26 +65,68 @@ def _factor(
     if ridge is None and n - centre < p:  # wide: the Gram matrix is singular, and may be huge
         return _careful_where_finite(be, x, weights, ridge, **options)
 
-    frame, rough, doubtful = _first_pass(be, x, weights, ridge, tolerance=tolerance, centre=centre)
-    settled = be.any(rough | doubtful) is False
-    if not settled:
-        transform, loadings, doubtful = be.repair(
-            rough,
-            (frame.transform, frame.loadings, doubtful),
-            _second_pass,
-            (x, weights, frame, ridge),
-            tolerance=tolerance,
-        )
-        frame = frame._replace(transform=transform, loadings=loadings)
+    if fused := centre and fused_frame(be, x, weights, ridge, tolerance, orient=False):
+        frame, doubtful = fused
+    else:
+        frame, doubtful = _cholesky_qr(be, x, weights, ridge, tolerance=tolerance, centre=centre)
     if by_variable:
         frame = with_full_rank_relations(be, frame)
-    if settled or be.any(doubtful) is False:
+    if doubtful is None or be.any(doubtful) is False:
         return frame
+    frame = frame._replace(relations=copied(frame.relations))
     frame = with_scale(be, frame)
     if be.is_lazy(doubtful):  # nothing may be in doubt, so look at the data only on repair
         return be.repair(doubtful, frame, _careful_where_finite, (x, weights, ridge), **options)
     frame, doubtful = _set_aside_unusable(be, x, frame, doubtful)
     return be.repair(doubtful, frame, careful_frame, (x, weights, ridge), **options)
+
+
+def suits_kernels(x: Array, weights: Array | None, ridge: Ridge = None) -> bool:
+    """Whether these data sets may go to a kernel for the whole of Cholesky QR."""
+    b, n, p = x.shape
+    return weights is None and ridge is None and n > p and b > 0
+
+
+def fused_frame(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Array | None,
+    tolerance: Tolerance,
+    *,
+    orient: bool,
+) -> Tree:
+    """`Backend.fused_factor`, with its first results as a frame; None if no kernel serves."""
+    if not suits_kernels(x, weights, ridge):
+        return None
+    if (fused := be.fused_factor(x, limits(be, x, tolerance), orient=orient)) is None:
+        return None
+    shift, mean, length, transform, loadings, *rest = fused
+    count, rank = total_weight(be, x, None), be.full(x.shape[:1], x.shape[2])
+    return Frame(shift, None, mean, count, length, transform, loadings, rank), *rest
+
+
+def _cholesky_qr(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Array | None,
+    *,
+    tolerance: Tolerance,
+    centre: bool,
+) -> tuple[Frame, Array | None]:
+    """One pass or two, and flags for the data sets that need the fallback; None if none can."""
+    frame, rough, doubtful = _first_pass(be, x, weights, ridge, tolerance=tolerance, centre=centre)
+    if be.any(rough | doubtful) is False:
+        return frame, None
+    transform, loadings, doubtful = be.repair(
+        rough,
+        (frame.transform, frame.loadings, doubtful),
+        _second_pass,
+        (x, weights, frame, ridge),
+        tolerance=tolerance,
+    )
+    return frame._replace(transform=transform, loadings=loadings), doubtful
 
 
 def _finite_sets(be: Backend, x: Array) -> Array:

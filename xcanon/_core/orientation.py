@@ -1,8 +1,17 @@
 """Obenchain's orientation (2.11): the echelon rotation of the rows, last first."""
 
-from .._backend import Array, Backend, Limits, Tree, staged
+from .._backend import Array, Backend, Limits, Tree, copied, staged
 from .echelon import Echelon, untied, walk
-from .frame import Frame, amplification, apply, centred, uncentred_length
+from .factor import factor, fused_frame
+from .frame import (
+    Frame,
+    amplification,
+    apply,
+    centred,
+    uncentred_length,
+    with_full_rank_relations,
+    with_scale,
+)
 from .moments import tree_sum, weigh
 from .tangents import echelon_tangent
 from .tolerances import CLEAR, Tolerance, limits
@@ -17,6 +26,27 @@ def orientation(
         return echelon.rotation
     rows = apply(be, be.take_rows(x, echelon.pivots), frame, frame.transform)
     return be.with_rule(_already_found, echelon_tangent, rows, echelon.rotation, echelon.inverse)[0]
+
+
+def oriented_frame(
+    be: Backend, x: Array, weights: Array | None, tolerance: Tolerance
+) -> tuple[Frame, Array]:
+    """A frame that follows the variables, and its `orientation`."""
+    fused = fused_frame(be, x, weights, None, tolerance, orient=True)
+    if fused is None:
+        return _factor_and_orient(be, x, weights, tolerance=tolerance)
+    frame, rotation, doubtful = fused
+    found = with_scale(be, with_full_rank_relations(be, frame)), rotation
+    if not be.any(doubtful):
+        return found
+    return be.repair(doubtful, copied(found), _factor_and_orient, (x, weights), tolerance=tolerance)
+
+
+def _factor_and_orient(
+    be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance
+) -> tuple[Frame, Array]:
+    frame = with_scale(be, factor(be, x, weights, tolerance=tolerance, by_variable=True))
+    return frame, orientation(be, x, weights, frame, tolerance=tolerance)
 
 
 def _echelon(be: Backend, *data: Tree, tolerance: Tolerance) -> Echelon:

@@ -14,9 +14,10 @@ from .._inputs import place
 from .._inputs.arrays import Received, receive, receive_optional, stored_rounding, working_type
 from .._inputs.checks import NanPolicy, check_nan_policy, check_ridge, refuse_auto, tolerance_for
 from .._inputs.data import DataSets, read_data
+from .._inputs.pairing import require_same_rows, same_rows
 from .._inputs.progress import progress_bar
 from .._inputs.rows import move
-from .._inputs.tables import Columns, is_table
+from .._inputs.tables import Columns, columns_of, is_table, match_columns
 from .pieces import Rows, fit_summaries, joined, kept_origin, merged, rows_of, screened
 from .whitener import Whitener, whitener_of
 
@@ -27,6 +28,7 @@ _RADIX = 32
 """Merges in a row before their result moves up a level, so that rounding does not pile up."""
 
 
+@same_rows("chunks weights")
 def fit_chunks(
     chunks: Iterable[Any],
     *,
@@ -169,6 +171,8 @@ class Stream:
         # A table with no rows has no dtypes to go by.
         if is_table(chunk) and _is_empty(chunk):
             return
+        require_same_rows(**{name: chunk}, weights=weights)
+        self.columns = self.columns or columns_of(chunk)
         chunk = array = _sliceable(chunk, name, self.columns)
         if isinstance(chunk, Received):
             self.columns, array = chunk.columns or self.columns, chunk.parts[0]
@@ -327,6 +331,8 @@ def _sliceable(chunk: Any, name: str, columns: Columns | None) -> Any:
     """An array as it is, since one on disk is read only when it is sliced; else its numbers."""
     if is_table(chunk) or not hasattr(chunk, "shape") or hasattr(chunk, "tocsr"):
         return receive(chunk, name, columns)
+    if columns and (own := columns_of(chunk)) and own != columns:
+        return chunk[..., match_columns(own, columns, name)]
     return chunk
 
 

@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 from .._backend import Array
-from .._core.basis import Basis, Orientation, basis
+from .._core.basis import Basis, Orientation, basis, ranks
 from .._core.distances import distances
-from .._core.factor import factor
 from .._core.metric import by_variable, fit_metric, metric_blur
 from .._core.wide_ridge import is_wide
 from .._inputs.checks import NanPolicy, RidgeOption, check_memory
 from .._inputs.data import SMALLER_BATCH, DataSets, read_data
 from .._inputs.lazy import diverted
+from .._inputs.pairing import same_rows
 
 
 def own_basis(
@@ -56,6 +56,7 @@ def apart_if_absent(data: DataSets, result: Array) -> Array:
     return be.xp.where((absent | absent.mT) & (index[:, None] != index), math.inf, result)
 
 
+@same_rows("x weights")
 @diverted(".lazy_form", "by_row")
 def canonical_form(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
@@ -105,6 +106,7 @@ def canonical_form(
         return data.by_row(w[:, :, :0] if w.shape[1] == 1 else w)
 
 
+@same_rows("x weights")
 @diverted(".lazy_form", "by_pair")
 def projection(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
@@ -127,6 +129,7 @@ def projection(
         return data.by_pair(z @ z.mT)
 
 
+@same_rows("x weights")
 @diverted(".lazy_form", "by_pair")
 def squared_distances(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
@@ -153,6 +156,7 @@ def squared_distances(
         return data.by_pair(apart_if_absent(data, distances(data.be, z, z, blur)))
 
 
+@same_rows("x weights")
 @diverted(".lazy_form", "by_row")
 def centered_leverage(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
@@ -169,9 +173,10 @@ def centered_leverage(
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     with data.be.context():
-        return data.by_row(data.be.squares(own_basis(data, "any").z))
+        return data.by_row(own_basis(data, "leverage").z[:, :, 0])
 
 
+@same_rows("x weights")
 @diverted(".lazy_form", "rank")
 def rank(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
@@ -189,11 +194,13 @@ def rank(
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     be = data.be
     with be.context():
-        found = factor(be, *be.constant((data.x, data.weights)), tolerance=data.tolerance).rank
+        found = ranks(be, data.x, data.weights, data.tolerance)
         data.settle(found, saturation=False)
+        found = be.full(data.x.shape[:1], data.x.shape[2]) if found is None else found
         return data.unflatten(data.marked_rank(found))
 
 
+@same_rows("x weights")
 @diverted(".lazy_form", "by_row")
 def whiten(
     x: Any,

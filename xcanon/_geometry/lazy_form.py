@@ -33,6 +33,7 @@ from .._inputs.checks import NanPolicy, check_rows, either, flatten_batch, flatt
 from .._inputs.covariance import check_square, receive_covariance
 from .._inputs.data import DataSets
 from .._inputs.rows import mark, read_rows
+from .._inputs.tables import as_rows
 from .lazy_fit import LazySets, fit_blocks, read_sets, second_pass
 from .pieces import screened
 from .whitener import Whitener
@@ -143,7 +144,7 @@ def _beside(
     """The blocks of `y` and of the covariance, each by its name if it was given."""
     terms, columns, y, shared = sets.terms, sets.terms.columns, {}, {}
     if (value := arguments.get("y")) is not None:
-        value = receive_lazily(value, "y", columns)
+        value = receive_lazily(as_rows(value), "y", columns)
         check_rows(outline := hollow(value, "y"), "y")
         columns = columns or outline.columns
         if outline.shape[-1] != terms.p:

@@ -13,6 +13,7 @@ from .._inputs.blocks import Blocks, Layout, array_of, blocks_of, hollow, receiv
 from .._inputs.checks import Index, NanPolicy, check_nan_policy, check_rows
 from .._inputs.lazy_rows import call_method
 from .._inputs.rows import read_rows
+from .._inputs.tables import as_rows
 from .lazy_fit import LazyFit, Terms, fit_blocks, read_sets, second_pass
 from .whitener import Whitener
 
@@ -98,7 +99,7 @@ class LazyWhitener(graphs.Collection, Whitener):
         dtype: Any = None,
     ) -> Array:
         check_nan_policy(nan_policy)
-        rows = receive_lazily(value, name, self.columns if name == "new" else None)
+        rows = receive_lazily(as_rows(value), name, self.columns if name == "new" else None)
         outline, width = hollow(rows, name), self._k if name == "w" else self._terms.p
         check_rows(outline, name)
         if outline.shape[-1] != width:

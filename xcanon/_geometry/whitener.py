@@ -16,7 +16,7 @@ from .._core.metric import (
     relative_singular_values,
     sums_of_products,
 )
-from .._core.orientation import orientation
+from .._core.orientation import oriented_frame
 from .._core.parts import Parts, difference, split, total
 from .._inputs.arrays import receive, working_type
 from .._inputs.checks import (
@@ -30,10 +30,12 @@ from .._inputs.checks import (
 )
 from .._inputs.data import DataSets, read_data
 from .._inputs.lazy import diverted, is_mapped_data_set, takes_dask_rows
+from .._inputs.pairing import same_rows
 from .._inputs.rows import entry_rounding, mark, move, read_rows
-from .._inputs.tables import Columns
+from .._inputs.tables import Columns, as_rows, is_labelled_by
 
 
+@same_rows("x weights")
 @diverted(".lazy_whitener", "fit")
 def fit(
     x: Any,
@@ -69,13 +71,13 @@ def whitener_of(data: DataSets) -> "Whitener":
     """The fit of checked data."""
     be, k = data.be, min(data.x.shape[2], data.x.shape[1] - 1)
     with be.context():
-        metric = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
-        frame = metric.frame
-        data.settle(frame.rank)
-        rotation = None
         if data.ridge is None:
-            rotation = orientation(be, data.x, data.weights, frame, tolerance=data.tolerance)
-            rotation = rotation[:, :, :k]
+            frame, rotation = oriented_frame(be, data.x, data.weights, data.tolerance)
+            metric, rotation = Metric(frame), rotation[:, :, :k]
+        else:
+            metric = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
+            frame, rotation = metric.frame, None
+        data.settle(frame.rank)
         metric = metric._replace(frame=frame._replace(rank=data.marked_rank(frame.rank)))
         # A copy of the origin, which is a view of the caller's array or keeps a large one alive.
         origin = tuple(part * 1 for part in data.origin)
@@ -241,7 +243,8 @@ class Whitener(Record):
     ) -> _Call:
         """Read rows of the variables or, given their `width`, of coordinates."""
         fitted = self._metric.frame
-        given = receive(value, name, self.columns if width is None else None)
+        named = width is None or (name == "z" and is_labelled_by(value, self.columns))
+        given = receive(as_rows(value), name, self.columns if named else None)
         check_rows(given, name)
         be = common_backend(**{name: given.parts, "whitener": fitted.mean})
         batch = broadcast_batches(**{name: given.shape[:-2], "whitener": tuple(fitted.rank.shape)})

@@ -13,11 +13,13 @@ from .._inputs.arrays import receive
 from .._inputs.checks import require
 from .._inputs.columns import column_name
 from .._inputs.labels import read_groups
-from .._inputs.tables import is_table
+from .._inputs.tables import columns_of, is_table
 
 
 def fitting_rows(estimator: BaseEstimator, X: Any, *, reset: bool = True, least: int = 2) -> Any:
     """`X` as an array; or a table as it came, since each of its columns has its own precision."""
+    if columns_of(X) and X.ndim == 2:  # scikit-learn would not see the names in a DataArray
+        X = X.to_pandas()
     try:
         array = validate_data(estimator, X, reset=reset, ensure_min_samples=least)
     except ValueError:

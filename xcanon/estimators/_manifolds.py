@@ -13,6 +13,7 @@ from .._backend import Array
 from .._classify.manifolds import ManifoldClassifier
 from .._geometry.form import rank
 from .._geometry.whitener import Whitener, fit
+from .._inputs.pairing import same_rows
 from ._arguments import labelled_rows, new_rows
 
 
@@ -77,6 +78,7 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         self.shrinkage = shrinkage
         self.cv = cv
 
+    @same_rows("X y sample_weight")
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn the manifolds. `sample_weight` holds frequencies; small ones are scaled up."""
         self._validate_params()

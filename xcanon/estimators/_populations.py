@@ -9,6 +9,7 @@ from .._backend import HOST, Array
 from .._classify.by_class import read_priors, receive_by_class
 from .._classify.populations import PopulationClassifier
 from .._inputs.checks import RidgeOption
+from .._inputs.pairing import require_class_order, same_rows
 from ._arguments import labelled_rows, new_rows
 
 
@@ -58,6 +59,7 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
         self.design = design
         self.rtol = rtol
 
+    @same_rows("X y sample_weight")
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Estimate the means and the pooled covariance. `sample_weight` holds frequencies."""
         x, self.classes_, codes, weights = labelled_rows(self, X, y, sample_weight)
@@ -67,6 +69,7 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
             raise ValueError("`priors` must be one vector, with a frequency for each class.")
         priors = read_priors(HOST, given, np.float64)[0]
         self.priors_ = priors / priors.sum()
+        require_class_order(self.design, "design", self.classes_.tolist())
         self.classifier_ = PopulationClassifier.from_samples(
             x, codes, weights=weights, ridge=self.ridge, design=self.design, rtol=self.rtol
         )
