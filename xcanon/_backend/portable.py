@@ -132,6 +132,18 @@ class Backend:
         """The same values, with no derivative."""
         return tree
 
+    def without_derivative(self, result: Tree, sources: Tree, what: str) -> Tree:
+        """`result`, marked as depending on `sources` in a way that has no derivative.
+
+        A gradient that needs one raises an error that names `what`, and other gradients pass.
+        Forward mode cannot know which results will be used, so there the tangent is NaN.
+        """
+        return result
+
+    def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """`stage` for an elementwise function, differentiable even if it uses `loop_while`."""
+        return function(self, *arrays)
+
     # Control flow
 
     def if_any(
@@ -308,7 +320,7 @@ class Backend:
     def call_on_host(self, function: Callable[..., Array], *arrays: Array) -> Array:
         """Apply an elementwise NumPy function in float64. The result is like the first array.
 
-        It has no derivative.
+        It has no derivative, in the sense of `without_derivative`.
         """
         values = function(*(self.to_numpy(array).astype(np.float64) for array in arrays))
         return self.asarray(np.asarray(values), arrays[0].dtype)
@@ -360,6 +372,10 @@ class Backend:
 
     def fused_apply(self, x: Array, row_map: RowMap) -> Array | None:
         """The mapped rows."""
+        return None
+
+    def fused_log_tail(self, law: str, *arrays: Array | float) -> Array | None:
+        """The twin of the function that `xcanon._core.tails` lists under the name `law`."""
         return None
 
     def fused_distances(
