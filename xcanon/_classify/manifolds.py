@@ -12,8 +12,9 @@ from .._inputs.arrays import receive, receive_optional
 from .._inputs.checks import Index, NanPolicy, check_choice, either, in_data_set, require
 from .._inputs.covariance import receive_covariance
 from .._inputs.lazy import takes_dask_rows
+from .._inputs.pairing import same_rows
 from .._inputs.rows import mark
-from .._inputs.tables import Columns
+from .._inputs.tables import Columns, rows_by_name
 from . import manifold_rules as rules
 from .arguments import Arguments, receive_ragged, shared_columns
 from .by_class import receive_by_class
@@ -91,9 +92,9 @@ class ManifoldClassifier(Record):
         given = _gather(
             columns,
             noise,
-            bases=receive_ragged(bases, "bases", 2),
+            bases=receive_ragged(rows_by_name(bases, columns), "bases", 2),
             offsets=receive_optional(offsets, "offsets", columns),
-            nuisance=receive_optional(nuisance, "nuisance"),
+            nuisance=receive_optional(rows_by_name(nuisance, columns), "nuisance"),
         )
         be, tolerance = given.be, given.tolerance(rtol, "bases", "nuisance")
         with be.context():
@@ -108,6 +109,7 @@ class ManifoldClassifier(Record):
             self._prepare(given, bases, points, blur, ignored, metric, tolerance)
 
     @classmethod
+    @same_rows("constraints values")
     def from_constraints(
         cls,
         constraints: Any,
@@ -142,7 +144,7 @@ class ManifoldClassifier(Record):
             noise,
             constraints=receive_ragged(constraints, "constraints", 2, columns),
             values=None if values is None else receive_ragged(values, "values", 1),
-            nuisance=receive_optional(nuisance, "nuisance"),
+            nuisance=receive_optional(rows_by_name(nuisance, columns), "nuisance"),
         )
         be, tolerance = given.be, given.tolerance(rtol, "constraints", "nuisance")
         with be.context():
@@ -256,6 +258,7 @@ class ManifoldClassifier(Record):
             )
             return call.finish(labels, -1)
 
+    @same_rows("x labels")
     def nearest_points(
         self, x: Any, labels: Any = None, *, nan_policy: NanPolicy = "raise"
     ) -> Array:
@@ -304,8 +307,11 @@ class ManifoldClassifier(Record):
         array([[-2.11, -3.92],
                [-6.11, -3.96]])
         """
-        noise, spread = self._known_noise("log_scores"), receive(spread, "spread")
-        priors = receive_by_class(priors, "priors", range(self._dims.shape[-1]))
+        noise, classes = self._known_noise("log_scores"), range(self._dims.shape[-1])
+        if getattr(spread, "ndim", None) == 1:
+            spread = rows_by_name(spread, tuple(classes))
+        spread = receive(spread, "spread")
+        priors = receive_by_class(priors, "priors", classes)
         call = self._call(x, nan_policy, width=self._dims.shape[-1], spread=spread, priors=priors)
         with call.be.context():
             return rules.log_scores(
@@ -360,6 +366,11 @@ class ManifoldClassifier(Record):
                [0.16, 0.84]])
         """
         check_choice(rule, "rule", get_args(Rule))
+        if alpha is not None and rule != "likelihood":
+            raise ValueError(
+                "`rule` is for the decisions of `predict`, and `alpha` asks for those of `decide`, "
+                "which has no rule to choose. Pass one of them."
+            )
         noise, (c, p) = self._known_noise("confusion"), self._manifolds.axes.shape[-3:-1]
         means, alpha = receive(means, "means", self.columns), receive_optional(alpha, "alpha")
         if means.shape[-2:] != (c, p):
