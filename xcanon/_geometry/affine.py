@@ -13,6 +13,7 @@ from .._core.spans import complement, independent_columns
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.data import DataSets
+from .._inputs.pairing import same_rows
 from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from .._inputs.together import read_pair
@@ -44,6 +45,7 @@ class AffineMap(Record):
     target_columns: Columns | None = static(default=None)
 
 
+@same_rows("source target weights")
 def affine_map(
     source: Any,
     target: Any,
@@ -94,6 +96,7 @@ def affine_map(
         return replace(found, source_columns=data.columns, target_columns=goal.columns)
 
 
+@same_rows("x y weights")
 def equivalent(
     x: Any,
     y: Any,

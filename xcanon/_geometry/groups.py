@@ -15,6 +15,7 @@ from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.data import DataSets, read_data
 from .._inputs.labels import Groups
+from .._inputs.pairing import same_rows
 from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from .._inputs.together import read_grouped
@@ -72,6 +73,7 @@ class GroupDistances(Record):
     classes: tuple[Hashable, ...] = static()
 
 
+@same_rows("x groups weights")
 def center(
     x: Any,
     groups: Any = None,
@@ -103,6 +105,7 @@ def center(
         return data.by_row(_centred_rows(data.be, data.x, data.weights, codes, c=c))
 
 
+@same_rows("x groups weights")
 def scatter(
     x: Any,
     groups: Any,
@@ -140,6 +143,7 @@ def scatter(
         return replace(Scatter(*_marked(data, labels, fields)), columns=data.columns)
 
 
+@same_rows("x groups weights")
 def group_distances(
     x: Any,
     groups: Any,

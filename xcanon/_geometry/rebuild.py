@@ -24,6 +24,7 @@ from .._inputs.checks import (
     tolerance_for,
 )
 from .._inputs.data import DataSets, read_data
+from .._inputs.pairing import same_rows
 from .._inputs.sizes import read_count, read_like
 
 
@@ -60,6 +61,7 @@ def helmert(n: int, *, like: Any = None) -> Array:
         return xp.where(rows < last, -unit, xp.where(rows == last, size * unit, 0.0))
 
 
+@same_rows("d2 weights")
 def form_from_distances(
     d2: Any,
     rank: int,

@@ -7,6 +7,7 @@ from .._backend import Array, Record
 from .._core.matching import Rule, Shapes, best_matches
 from .._inputs.checks import NanPolicy, broadcast_batches, check_choice, check_memory, either
 from .._inputs.data import SaturatedWarning, read_data, warn
+from .._inputs.pairing import same_rows
 from .._inputs.sizes import read_count
 from .._inputs.together import receive_two, spread_to
 
@@ -26,6 +27,7 @@ class Matches(Record):
     scores: Array
 
 
+@same_rows("queries templates weights", every_pair=True)
 def match(
     queries: Any,
     templates: Any,

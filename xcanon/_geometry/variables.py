@@ -17,6 +17,7 @@ from .._inputs.arrays import Received, receive
 from .._inputs.checks import NanPolicy, check_rows, either
 from .._inputs.columns import column_name, read_columns, read_disjoint_sets, select
 from .._inputs.data import DataSets, read_data
+from .._inputs.pairing import same_rows
 from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, as_text, fields_of, to_table
@@ -49,6 +50,7 @@ class Contributions(Record):
         return to_table(library, fields_of(self, without=["axes"]), variable=as_text(self.columns))
 
 
+@same_rows("x weights")
 def stepwise(
     x: Any,
     order: Any = None,
@@ -92,6 +94,7 @@ def stepwise(
         return _result(data, (*(xp.take(field, back, axis=-1) for field in fields), rank))
 
 
+@same_rows("x weights")
 def contributions(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Contributions:
@@ -112,6 +115,7 @@ def contributions(
         return _result(data, _in_blocks(data, _after_the_others, data.x, data.tolerance))
 
 
+@same_rows("x weights")
 def block_form(
     x: Any,
     column_sets: Any,
