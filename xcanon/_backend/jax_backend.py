@@ -1,7 +1,7 @@
 """JAX: compiled stages, derivative rules, and repair inside a trace."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -10,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from . import elimination, jax_batches
+from . import elimination, jax_batches, jax_derivatives
 from .draws import Draws
 from .jax_products import FEW_TERMS, product
 from .portable import Backend, RowMap
+from .spectrum import smooth_singular_values
 from .trees import Array, DType, Tree
 
 _SMALL = 8
 """Matrices up to this size are factorised by elimination, which beats one LAPACK call each."""
+
+_BATCHED_SVD = 32
+"""cuSOLVER takes a stack's SVDs together only if neither side is longer than this."""
 
 
 class JaxBackend(Backend):
@@ -27,9 +31,18 @@ class JaxBackend(Backend):
         # No device: constants follow the data, whose "device" may be a sharding.
         super().__init__(jnp)
 
-    def context(self) -> AbstractContextManager[Any]:
-        # The default on NVIDIA cards is TF32, which keeps ten bits.
-        return jax.default_matmul_precision("highest")
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        # A caller's strict settings are for the caller's code: the core broadcasts, mixes integers
+        # with floats, and meets NaN on purpose.
+        with (
+            jax.default_matmul_precision("highest"),  # not TF32, the default on NVIDIA cards
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
+            yield
 
     def to_numpy(self, array: Array) -> Array:
         return np.asarray(array)
@@ -83,6 +96,26 @@ class JaxBackend(Backend):
 
     def constant(self, tree: Tree) -> Tree:
         return lax.stop_gradient(tree)
+
+    def if_any(
+        self,
+        flags: Array,
+        otherwise: Tree,
+        function: Callable[..., Tree],
+        *arrays: Tree,
+        **options: Any,
+    ) -> Tree:
+        if not self.is_lazy(flags):
+            return self.stage(function, *arrays, **options) if self.any(flags) else otherwise
+        # Without the checkpoint, a gradient would fill the branch's intermediates with zeros.
+        branch = jax.checkpoint(_compiled(self, function, tuple(options.items())))
+        return lax.cond(_any_of_all_calls(flags), lambda: branch(*arrays), lambda: otherwise)
+
+    def without_derivative(self, result: Tree, sources: Tree, what: str) -> Tree:
+        return jax_derivatives.without_derivative(result, sources, what)
+
+    def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        return jax_derivatives.elementwise(_compiled(self, function, ()))(*arrays)
 
     def loop(self, count: int, step: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
         return lax.fori_loop(0, count, step, state) if count else state
@@ -173,15 +206,10 @@ class JaxBackend(Backend):
         return _each(partial(jnp.linalg.qr, mode="r"), matrix)
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
-        if matrix.shape[-1] <= matrix.shape[-2]:
-            return _each(super().svd, matrix)
-        # On a GPU, JAX's SVD can set aside a square of the longer side.
-        basis, upper = _each(lambda wide: tuple(jnp.linalg.qr(wide.mT)), matrix)
-        values, vectors = self.svd(upper.mT)
-        return values, basis @ vectors
+        return self.stage(_svd, matrix)
 
     def singular_values(self, matrix: Array) -> Array:
-        return self.with_derivative_of(_singular_values, _smooth_singular_values, matrix)
+        return self.with_derivative_of(_singular_values, smooth_singular_values, matrix)
 
     def eigh(self, symmetric: Array) -> tuple[Array, Array]:
         return _each(super().eigh, symmetric)
@@ -189,7 +217,7 @@ class JaxBackend(Backend):
     def call_on_host(self, function: Callable[..., Array], *arrays: Array) -> Array:
         if not self.is_lazy(arrays):
             return super().call_on_host(function, *arrays)
-        arrays = tuple(jnp.broadcast_arrays(*lax.stop_gradient(arrays)))
+        sources, arrays = arrays, tuple(jnp.broadcast_arrays(*lax.stop_gradient(arrays)))
         dtype = arrays[0].dtype
         # Values cross as 32-bit words: the callback's thread knows nothing of a caller's
         # `jax.enable_x64`, and would narrow float64 in both directions.
@@ -204,7 +232,8 @@ class JaxBackend(Backend):
 
         like = jax.ShapeDtypeStruct(words[0].shape, jnp.uint32)
         result = jax.pure_callback(in_double, like, *words, vmap_method="broadcast_all")
-        return lax.bitcast_convert_type(result, dtype)
+        what = "a law or p-value that is computed on the host"
+        return self.without_derivative(lax.bitcast_convert_type(result, dtype), sources, what)
 
     def draws(self, rng: Any) -> Draws:
         return KeyDraws(self, rng) if isinstance(rng, jax.Array) else super().draws(rng)
@@ -294,6 +323,15 @@ def _repair(be: Backend, *arguments: Tree, mender: Any) -> Tree:
     return jax_batches.repair(mender, *arguments)
 
 
+@jax.custom_batching.custom_vmap
+def _any_of_all_calls(flags: Array) -> Array:
+    """One answer for a whole vmap. With one for each call, a conditional runs both branches."""
+    return jnp.any(flags)
+
+
+_any_of_all_calls.def_vmap(lambda size, mapped, flags: (_any_of_all_calls(flags), False))
+
+
 def _column_sums(x: Array) -> Array:
     return product(jnp.ones((1, x.shape[1]), x.dtype), x)
 
@@ -319,16 +357,31 @@ def _singular_values(be: Backend, matrix: Array) -> Array:
     return _each(jnp.linalg.svdvals, matrix)
 
 
-def _smooth_singular_values(be: Backend, matrix: Array) -> Array:
-    return jax_batches.in_turn(jnp.linalg.svdvals, matrix)
+def _svd(be: Backend, matrix: Array) -> tuple[Array, Array]:
+    """By way of the small square, since a GPU takes a larger SVD one matrix at a time."""
+    rows, columns = matrix.shape[-2:]
+    if rows >= columns:
+        square = be.triangle(matrix) if rows > max(columns, _BATCHED_SVD) else matrix
+        return _each(partial(Backend.svd, be), square)
+    packed, scales = _each(lambda wide: tuple(jnp.linalg.qr(wide.mT, mode="raw")), matrix)
+    values, vectors = _svd(be, jnp.tril(packed[..., :rows]))
+    # A GPU forms Q one matrix at a time too. For Householder vectors V it is I - V inv(T) V.mT,
+    # where T is the upper triangle of V.mT V with its diagonal halved.
+    used, identity = (scales != 0)[..., None], jnp.eye(rows, dtype=matrix.dtype)
+    mirrors = jnp.where(used, jnp.triu(packed, 1) + jnp.eye(rows, columns, dtype=matrix.dtype), 0)
+    upper = jnp.triu(mirrors @ mirrors.mT, 1) + identity / jnp.where(used, scales[..., None], 1)
+    moved = mirrors.mT @ (be.invert_upper(upper) @ (mirrors[..., :rows] @ vectors))
+    padding = jnp.zeros_like(moved[..., rows:, :])
+    return values, jnp.concat([vectors, padding], axis=-2) - moved
 
 
 def register_record(kind: type, arrays: list[str], static: list[str]) -> None:
     """Let instances of a record class pass through jit and vmap."""
 
     def flatten(record: Any) -> tuple[list[Tree], tuple[Any, ...]]:
-        values = vars(record)
-        return [values[name] for name in arrays], tuple(values[name] for name in static)
+        # Not from its dictionary: a record from an older pickle lacks the fields added since.
+        value = partial(getattr, record)
+        return list(map(value, arrays)), tuple(map(value, static))
 
     def unflatten(metadata: tuple[Any, ...], children: Any) -> Any:
         record: Any = object.__new__(kind)
