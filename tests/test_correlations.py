@@ -101,7 +101,7 @@ def test_a_ridge_inflates_the_variances(xp, p):
 def test_too_many_dimensions_warn():
     with pytest.warns(xc.SaturatedWarning):
         result = xc.canonical_correlations(normal(6, 50), normal(6, 8, seed=1))
-    np.testing.assert_allclose(result.correlations, [1] * 5 + [0] * 3)
+    np.testing.assert_allclose(result.correlations, [1] * 5)
     assert result.correlations.max() <= 1
     assert np.isnan(result.pvalues).all()
     with pytest.warns(xc.SaturatedWarning):
@@ -213,7 +213,8 @@ def test_bad_input_is_named(call, message):
 
 def test_weights_too_large_to_hold_are_refused():
     with pytest.raises(MemoryError, match="Select fewer variables"):
-        xc.canonical_correlations(np.zeros((3, 10**6)), np.zeros((3, 10**6)), ridge=0.1)
+        huge = np.broadcast_to(0.0, (10**6, 10**6))
+        xc.canonical_correlations(huge, huge, ridge=0.1)
 
 
 @pytest.mark.parametrize("unit", [1e-60, 1e60])

@@ -65,6 +65,19 @@ def uncentred_length(be: Backend, frame: Frame) -> Array:
     return be.xp.sqrt(frame.length * frame.length + frame.count * (location * location))
 
 
+def noise_of(be: Backend, frame: Frame, rounding: Array, largest: Array, rtol: float) -> Array:
+    """The length under which each column of y counts as zero, ``(b, 1, p)``.
+
+    `rounding` is that of the stored numbers, and `largest` the largest singular value of the
+    columns scaled to unit length.
+    """
+    xp, whole = be.xp, uncentred_length(be, frame)
+    # Rounding in a factorisation grows with the largest singular value of y / (uncentred length).
+    share = xp.max(frame.length * reciprocal(be, whole, frame.length > 0), axis=-1, keepdims=True)
+    computed = ROUNDING * precision(be, whole).eps * largest * share * whole
+    return xp.maximum(xp.maximum(rounding, computed), rtol * largest * frame.length)
+
+
 def amplification(be: Backend, length: Array, transform: Array) -> Array:
     """Squared Frobenius norm of the map to the basis from columns scaled by `length`, ``(b,)``."""
     b, p, m = transform.shape

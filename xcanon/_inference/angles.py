@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import Array, Backend, Tree, staged
+from .._backend.spectrum import spectrum
 from .._core.covariance import cholesky
 from .._core.distances import safe_root
 from .._core.frame import reciprocal
@@ -72,49 +73,33 @@ def root_matrix(be: Backend, one: Array, other: Array, weights: Array | None) ->
     return products(be, wide, narrow, weights) @ inverse, log_sum
 
 
-def spectrum(be: Backend, tall: Array) -> tuple[Array, Array]:
-    """Squared singular values and right vectors. A repeated value spoils no other's derivative."""
-    return be.with_rule(_spectrum, _spectrum_tangent, tall)
-
-
-def _spectrum(be: Backend, tall: Array) -> Tree:
-    values, vectors = be.svd(tall)
-    return values * values, vectors
-
-
-def _spectrum_tangent(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tree:
-    xp = be.xp
-    squares, vectors = result
-    change = (arrays[0] @ vectors).mT @ (tangents[0] @ vectors)
-    change = change + change.mT
-    values = xp.sqrt(be.constant(squares))[:, None, :]
-    apart = xp.abs(values - values.mT) > ROUNDING * precision(be, values).eps * values[:, :, :1]
-    gaps = squares[:, None, :] - squares[:, :, None]
-    return xp.linalg.diagonal(change), vectors @ (change * reciprocal(be, gaps, apart))
-
-
 class Axes(NamedTuple):
-    """A singular value decomposition, zero beyond the smaller of the two ranks."""
+    """The leading terms of a singular value decomposition, zero where there is none."""
 
     left: Array  # (b, a, m)
     cosines: Array  # (b, m)
     right: Array  # (b, c, m)
 
 
-def principal_axes(be: Backend, cross: Array, live_rows: Array, live_columns: Array) -> Axes:
-    """Decompose the ``(b, a, c)`` products of two bases, with axes only in their live columns."""
-    xp = be.xp
+def principal_axes(
+    be: Backend, cross: Array, live_rows: Array, live_columns: Array, wanted: Array
+) -> Axes:
+    """Decompose the ``(b, a, c)`` products of two bases, with axes only in their live columns.
+
+    `wanted` ``(b, m)`` flags the leading axes, of which there are no more than live columns.
+    """
+    xp, m = be.xp, wanted.shape[-1]
     if cross.shape[1] < cross.shape[2]:
-        return Axes(*reversed(principal_axes(be, cross.mT, live_columns, live_rows)))
+        return Axes(*reversed(principal_axes(be, cross.mT, live_columns, live_rows, wanted)))
     squares, right = spectrum(be, cross)
-    cosines = safe_root(be, squares)
-    count = xp.minimum(*(xp.count_nonzero(live, axis=-1) for live in (live_rows, live_columns)))
-    wanted = be.arange(cross.shape[2]) < count[:, None]
-    found = (wanted & (cosines > 2 * ROUNDING * precision(be, cross).eps))[:, None, :]
+    squares, right = squares[:, :m], right[:, :, :m]
+    # The root of a square that is only rounding would have an arbitrary derivative.
+    found = wanted & (squares > (2 * ROUNDING * precision(be, cross).eps) ** 2)
+    cosines, found = safe_root(be, xp.where(found, squares, 0.0)), found[:, None, :]
     left = (cross @ right) * reciprocal(be, cosines[:, None, :], found)
     return Axes(
         _completed(be, left, found, wanted, live_rows),
-        xp.where(wanted, cosines, 0.0),
+        cosines,
         _completed(be, right, found, wanted, live_columns),
     )
 

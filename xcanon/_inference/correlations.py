@@ -2,21 +2,23 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, staged, static
 from .._core.covariance import cholesky
 from .._core.factor import factor, orthonormal
-from .._core.frame import Frame, apply, centred, reciprocal
-from .._core.regression import at_most_one, products
-from .._core.tolerances import Tolerance
-from .._core.wide_ridge import fit_wide, is_wide
-from .._inputs.checks import NanPolicy, check_memory
+from .._core.frame import Frame, amplification, apply, reciprocal, uncentred_length
+from .._core.regression import as_target, at_most_one, column_squares, products
+from .._core.shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
+from .._core.tolerances import ROUNDING, Tolerance, precision, usable
+from .._core.wide_ridge import is_wide
+from .._inputs.checks import NanPolicy, RidgeOption, check_memory
 from .._inputs.data import DataSets
+from .._inputs.pairing import same_rows
 from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, to_table
-from .angles import leading_sign, principal_axes, roots
+from .angles import Axes, leading_sign, principal_axes, roots
 from .arguments import (
     as_count,
     cleared,
@@ -30,9 +32,10 @@ from .criteria import Dimensions, Score, log_pvalue
 
 
 class CanonicalCorrelations(Record):
-    """The outcome of `canonical_correlations`, with ``m = min(p_x, p_y)`` pairs of variates.
+    """The outcome of `canonical_correlations`, with ``m = min(p_x, p_y, n - 1)`` pairs of variates.
 
-    Pairs beyond the smaller rank do not exist: they have correlation 0, weights 0 and p-value NaN.
+    Pairs beyond the smaller rank of the two data sets do not exist, with a ridge either: they have
+    correlation 0, weights 0 and p-value NaN.
 
     Attributes
     ----------
@@ -47,6 +50,8 @@ class CanonicalCorrelations(Record):
         They are NaN with a ridge, which has no such law.
     x_rank, y_rank : array, shape (...)
         -1 for invalid input. With a ridge, the number of variables that are not constant.
+    shrinkage : array, shape (...)
+        The share by which ``ridge="auto"`` shrank the correlations; else 0.
     x_columns, y_columns : tuple or None
         The names of a table's columns, one for each row of its weights.
     """
@@ -58,6 +63,7 @@ class CanonicalCorrelations(Record):
     log_pvalues: Array
     x_rank: Array
     y_rank: Array
+    shrinkage: Array
     x_columns: Columns | None = static(default=None)
     y_columns: Columns | None = static(default=None)
 
@@ -67,11 +73,12 @@ class CanonicalCorrelations(Record):
         return to_table(library, {"correlation": self.correlations, **tests}, pair=None)
 
 
+@same_rows("x y weights")
 def canonical_correlations(
     x: Any,
     y: Any,
     *,
-    ridge: float = 0.0,
+    ridge: RidgeOption = 0.0,
     weights: Any = None,
     rtol: float | None = None,
     nan_policy: NanPolicy = "raise",
@@ -84,8 +91,10 @@ def canonical_correlations(
     Parameters
     ----------
     x, y : array, shapes (..., n, p_x) and (..., n, p_y)
-    ridge : float
-        Multiplies each variance, in both sets, by ``1 + ridge``. Wide data need one.
+    ridge : float or "auto"
+        A number multiplies each variance, in both sets, by ``1 + ridge``. "auto" keeps the
+        variances, and shrinks all correlations, within and between the sets, by Ledoit and Wolf's
+        share for the two side by side. Wide data need a ridge.
     weights, rtol, nan_policy
         As for `canonical_form`. A row that is missing from either set is missing from both.
 
@@ -121,84 +130,164 @@ def canonical_correlations(
         nan_policy=nan_policy,
         ridge=ridge,
     )
-    be = data.be
-    fewer, more = sorted((first.shape[-1], second.shape[-1]))
-    remedy = "Select fewer variables in one of the two sets."
-    check_memory(be, data.x, (*data.batch, more, fewer), "The weights", remedy)
+    be, n, widths = data.be, first.shape[-2], (first.shape[-1], second.shape[-1])
+    pairs = min(*widths, n - 1)
+    remedy = "Select fewer variables, or pass a part of the batch at a time."
+    check_memory(be, data.x, (*data.batch, sum(widths), pairs), "The weights", remedy)
     with be.context():
         other = read_side(data, second, "y", rtol, ridge)
         count = data.require_spread()[:, 0, 0] + 1
-        tables = ((data.x, data.tolerance), (for_each(data, other.values), other.tolerance))
-        frames = [_frame(data, *table) for table in tables]
+        tables = (data.x, for_each(data, other.values))
+        tolerances = (data.tolerance, other.tolerance)
+        chosen = _ridge_of_both(data, tables, tolerances)
+        share = chosen.share[:, 0, 0] if isinstance(chosen, Shrinkage) else count * 0
+        frames = [_frame(data, x, chosen, own) for x, own in zip(tables, tolerances, strict=True)]
         data.settle(frames[0].rank, saturation=False)
-        sides = [_side(data, table[0], frame) for table, frame in zip(tables, frames, strict=True)]
-        *fields, saturated = _correlate(
-            be, sides[0], sides[1], data.weights, count, pairs=fewer, tested=data.ridge is None
-        )
-        warn_saturated(be, mark(be, saturated, data.invalid, False), "the p-values are NaN")
+        sides = tuple(_side(data, *own) for own in zip(tables, frames, tolerances, strict=True))
+
+        axes = _pairs(be, sides, data.weights, pairs=pairs)
+        if chosen is None:
+            log_p, saturated = _test(be, sides, data.weights, count, axes.cosines)
+            warn_saturated(be, mark(be, saturated, data.invalid, False), "the p-values are NaN")
+        else:
+            log_p = be.full(axes.cosines.shape, math.nan, count.dtype)
+            axes = _within_ranks(be, axes, sides, tables, data.weights, tolerances=tolerances)
+        fields = *_variates(be, axes, sides, count, share), be.xp.exp(log_p), log_p
         found = CanonicalCorrelations(
             *(data.unflatten(mark(be, field, data.invalid)) for field in fields),
             *(data.unflatten(data.marked_rank(frame.rank)) for frame in frames),
+            data.unflatten(mark(be, share, data.invalid)),
         )
         return replace(found, x_columns=data.columns, y_columns=second.columns)
 
 
-def _frame(data: DataSets, x: Array, tolerance: Tolerance) -> Frame:
-    be = data.be
-    if data.ridge is None or not is_wide(*x.shape[1:]):
-        return factor(be, x, data.weights, data.ridge, tolerance=tolerance)
-    frame, _ = fit_wide(be, x, data.weights, data.ridge, tolerance=tolerance)
-    per_length = reciprocal(be, frame.length, frame.length > 0)
-    unit = data.without_absent(cleared(data, centred(be, x, frame) * per_length))
-    # With a ridge the best weights are combinations of the rows, so n directions hold them.
-    span = orthonormal(be, be.xp.where(be.xp.isfinite(unit), unit, 0.0).mT, Tolerance(0.0))[0]
-    reduced = unit @ span
-    gram = products(be, reduced, reduced, data.weights)
-    upper, inverse = cholesky(be, gram + data.ridge * be.eye(gram.shape[-1], gram.dtype))
-    return frame._replace(
-        transform=per_length.mT * (span @ inverse), loadings=upper @ span.mT * frame.length
-    )
+def _ridge_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> Ridge:
+    """With a share for each set alone, the whole would be no covariance: correlations exceed 1."""
+    if not isinstance(data.ridge, Shrinkage):
+        return data.ridge
+    stored = [
+        own.stored * (x.shape[2] // len(own.stored))
+        for x, own in zip(tables, tolerances, strict=True)
+    ]
+    both, tolerance = data.be.xp.concat(tables, axis=2), data.tolerance
+    tolerance = tolerance._replace(stored=stored[0] + stored[1])
+    return estimated(data.be, both, data.weights, data.ridge, tolerance)
 
 
-def _side(data: DataSets, x: Array, frame: Frame) -> Tree:
-    """One set's basis, the map to it from the variables, and their correlations with it."""
+def _frame(data: DataSets, x: Array, ridge: Ridge, tolerance: Tolerance) -> Frame:
     be = data.be
-    scalings = frame.transform if frame.scale is None else frame.scale.mT * frame.transform
-    structure = (frame.loadings * reciprocal(be, frame.length, frame.length > 0)).mT
-    z = data.without_absent(apply(be, x, frame, frame.transform))
-    return cleared(data, z), cleared(data, scalings), structure
+    if ridge is None or not is_wide(*x.shape[1:]):
+        return factor(be, x, data.weights, ridge, tolerance=tolerance)
+    if not isinstance(ridge, Shrinkage):
+        return _wide_frame(be, x, data.weights, ridge, tolerance=tolerance)
+    frame = _wide_frame(be, x, data.weights, ridge.ridge(be), tolerance=tolerance)
+    return with_variances_kept(be, frame, ridge.ridge(be))
 
 
 @staged
-def _correlate(
-    be: Backend, x: Tree, y: Tree, weights: Array | None, count: Array, *, pairs: int, tested: bool
-) -> Tree:
+def _wide_frame(
+    be: Backend, x: Array, weights: Array | None, ridge: Array, *, tolerance: Tolerance
+) -> Frame:
+    """With a ridge the best weights are combinations of the rows, so n directions hold them."""
     xp = be.xp
-    (zx, x_scalings, structure), (zy, y_scalings, _) = x, y
-    live = [xp.any(scalings != 0, axis=1) for scalings in (x_scalings, y_scalings)]
-    left, cosines, right = principal_axes(be, products(be, zx, zy, weights), *live)
-    scale = leading_sign(be, structure @ left) * xp.sqrt(count - 1)[:, None, None]
-
-    log_p, saturated = xp.full_like(cosines, math.nan), xp.zeros_like(count, dtype=xp.bool)
-    if tested:
-        p, q = (as_count(be, flags, count.dtype)[:, None] for flags in live)
-        saturated = (p + q > count[:, None] - 1)[:, 0] & (p * q > 0)[:, 0]
-        terms = xp.flip(xp.log1p(roots(be, *be.constant((zx, zy, weights)))), axis=-1)
-        score = Score(xp.flip(xp.cumulative_sum(terms, axis=-1), axis=-1))
-        before = xp.astype(be.arange(cosines.shape[-1]), count.dtype)
-        size = Dimensions(p - before, q - before, count[:, None] - 1 - q)
-        exists = (before < xp.minimum(p, q)) & ~saturated[:, None]
-        log_p = xp.where(exists, log_pvalue(be, "wilks", score, size), math.nan)
-
-    def padded(array: Array, value: float) -> Array:
-        filler = be.full((*array.shape[:-1], pairs - array.shape[-1]), value, array.dtype)
-        return xp.concat([array, filler], axis=-1)
-
-    return (
-        padded(at_most_one(be, cosines), 0.0),
-        padded(x_scalings @ left * scale, 0.0),
-        padded(y_scalings @ right * scale, 0.0),
-        padded(xp.exp(log_p), math.nan),
-        padded(log_p, math.nan),
-        saturated,
+    finite = be.all_in_each(usable(be, x))
+    frame, y, _ = as_target(be, xp.where(finite[:, None, None], x, 0.0), weights, tolerance)
+    live = frame.length > 0
+    length = xp.sqrt(xp.where(live, column_squares(be, y, weights), 1.0))
+    span = orthonormal(be, (y / length).mT, Tolerance(tolerance.rtol))[0]
+    reduced = (y / length) @ span
+    gram = products(be, reduced, reduced, weights)
+    upper, inverse = cholesky(be, gram + ridge * be.eye(gram.shape[-1], gram.dtype))
+    return frame._replace(
+        transform=(span @ inverse) / length.mT,
+        loadings=upper @ span.mT * length,
+        rank=xp.where(finite, xp.count_nonzero(live[:, 0, :], axis=-1), -1),
     )
+
+
+class _Side(NamedTuple):
+    """One set of variables."""
+
+    z: Array  # (b, n, k), its basis
+    scalings: Array  # (b, p, k), the map to that from the variables
+    structure: Array  # (b, p, k), their correlations with it
+    live: Array  # (b, k), flags for the columns that are not 0
+    noise: Array | None  # (b,), with a ridge: how long `z` can be in a direction that the data lack
+
+
+def _side(data: DataSets, x: Array, frame: Frame, tolerance: Tolerance) -> _Side:
+    be = data.be
+    scalings = frame.transform if frame.scale is None else frame.scale.mT * frame.transform
+    scalings = cleared(data, scalings)
+    structure = (frame.loadings * reciprocal(be, frame.length, frame.length > 0)).mT
+    z = cleared(data, data.without_absent(apply(be, x, frame, frame.transform)))
+    noise = None if data.ridge is None else _noise(be, be.constant(frame), tolerance=tolerance)
+    return _Side(z, scalings, structure, be.xp.any(scalings != 0, axis=1), noise)
+
+
+@staged
+def _noise(be: Backend, frame: Frame, *, tolerance: Tolerance) -> Array:
+    rounding = max(ROUNDING * precision(be, frame.mean).eps, *tolerance.stored)
+    noise = tolerance.rtol * frame.length + rounding * uncentred_length(be, frame)
+    return be.xp.sqrt(amplification(be, noise, frame.transform))
+
+
+@staged
+def _pairs(be: Backend, sides: Tree, weights: Array | None, *, pairs: int) -> Axes:
+    xp, (x, y) = be.xp, sides
+    most = xp.minimum(xp.count_nonzero(x.live, axis=-1), xp.count_nonzero(y.live, axis=-1))
+    wanted = be.arange(pairs) < most[:, None]
+    return principal_axes(be, products(be, x.z, y.z, weights), x.live, y.live, wanted)
+
+
+def _within_ranks(
+    be: Backend, axes: Axes, sides: Tree, tables: Tree, weights: Array | None, *, tolerances: Tree
+) -> Axes:
+    """Drop the pairs that are only rounding. A ridge hides the ranks, so find them if in doubt."""
+    xp, (b, m) = be.xp, axes.cosines.shape
+    cosines, exists = be.constant(axes.cosines), xp.any(axes.left != 0, axis=1)
+    noise = (sides[0].noise + sides[1].noise)[:, None] * (1 + cosines[:, :1])
+    doubtful = xp.any(exists & (cosines <= noise), axis=1)
+    if be.any(doubtful) is False:
+        return axes
+    arrays = be.constant((*tables, weights))
+    most = be.repair(doubtful, be.full((b,), m), _smaller_rank, arrays, tolerances=tolerances)
+    kept = (be.arange(m) < most[:, None])[:, None, :]
+    left, right = (xp.where(kept, side, 0.0) for side in (axes.left, axes.right))
+    return Axes(left, xp.where(kept[:, 0, :], axes.cosines, 0.0), right)
+
+
+def _smaller_rank(
+    be: Backend, x: Array, y: Array, weights: Array | None, *, tolerances: Tree
+) -> Array:
+    first, second = tolerances
+    return be.xp.minimum(
+        factor(be, x, weights, tolerance=first).rank, factor(be, y, weights, tolerance=second).rank
+    )
+
+
+@staged
+def _variates(be: Backend, axes: Axes, sides: Tree, count: Array, share: Array) -> Tree:
+    """The correlations, and the weights of each set."""
+    x, y = sides
+    scale = leading_sign(be, x.structure @ axes.left) * be.xp.sqrt(count - 1)[:, None, None]
+    cosines = axes.cosines * (1 - share[:, None])
+    return at_most_one(be, cosines), x.scalings @ axes.left * scale, y.scalings @ axes.right * scale
+
+
+@staged
+def _test(be: Backend, sides: Tree, weights: Array | None, count: Array, cosines: Array) -> Tree:
+    """The logarithms of the p-values, and flags for the data sets that have too few rows."""
+    xp = be.xp
+    p, q = (as_count(be, side.live, count.dtype)[:, None] for side in sides)
+    saturated = (p + q > count[:, None] - 1)[:, 0] & (p * q > 0)[:, 0]
+    odds = roots(be, *be.constant((sides[0].z, sides[1].z, weights)))
+    terms = xp.log1p(odds)
+    if be.differentiable:  # this is 0, and has the derivatives of -log(1 - cosines²)
+        change = cosines * cosines - be.constant(cosines * cosines)
+        terms = terms - xp.log1p(-change * xp.where(xp.isfinite(odds), 1 + odds, 0.0))
+    score = Score(xp.flip(xp.cumulative_sum(xp.flip(terms, axis=-1), axis=-1), axis=-1))
+    before = xp.astype(be.arange(cosines.shape[-1]), count.dtype)
+    size = Dimensions(p - before, q - before, count[:, None] - 1 - q)
+    exists = (before < xp.minimum(p, q)) & ~saturated[:, None]
+    return xp.where(exists, log_pvalue(be, "wilks", score, size), math.nan), saturated

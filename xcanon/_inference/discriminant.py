@@ -1,30 +1,49 @@
 """Fisher's discriminant axes."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Backend, Record, Tree, common_backend, staged, static, tree_map
-from .._core.basis import basis
-from .._core.factor import factor
-from .._core.frame import apply, reciprocal
-from .._core.parts import Parts, difference, split
-from .._core.regression import column_squares, products, residual
-from .._inputs.arrays import receive, working_type
-from .._inputs.checks import NanPolicy, broadcast_batches, check_rows, either, tolerance_for
-from .._inputs.rows import mark, move, read_rows
-from .._inputs.tables import Columns
-from .angles import leading_sign, live_columns, odds, principal_axes, vanishes
-from .arguments import (
-    as_count,
-    cleared,
-    for_each,
-    indicators,
-    read_beside,
-    read_classes,
-    receive_data,
-    warn_saturated,
+from .._backend import (
+    Array,
+    Backend,
+    Record,
+    Tree,
+    backend_of,
+    common_backend,
+    staged,
+    static,
+    tree_map,
 )
+from .._core.careful import without_constants
+from .._core.distances import safe_root
+from .._core.factor import factor, orthonormal
+from .._core.frame import Frame, apply, centred, reciprocal
+from .._core.grouping import centre_groups
+from .._core.moments import weigh
+from .._core.parts import Parts, difference, split
+from .._core.regression import column_squares
+from .._core.relations import for_any_rows
+from .._core.shrinkage import Shrinkage, estimated
+from .._core.tolerances import Tolerance
+from .._core.wide_ridge import is_wide
+from .._inputs.arrays import receive, working_type
+from .._inputs.checks import (
+    NanPolicy,
+    RidgeOption,
+    broadcast_batches,
+    check_rows,
+    either,
+    flatten_batch,
+)
+from .._inputs.data import DataSets
+from .._inputs.labels import Groups
+from .._inputs.pairing import same_rows
+from .._inputs.rows import mark, move, read_rows
+from .._inputs.tables import Columns, as_rows
+from .angles import leading_sign, odds, principal_axes, vanishes
+from .arguments import as_count, cleared, read_beside, read_classes, receive_data, warn_saturated
 
 
 class Discriminant(Record):
@@ -36,7 +55,7 @@ class Discriminant(Record):
     ----------
     eigenvalues : array, shape (..., d)
         Of ``inv(within) @ among``, descending. Infinite for an axis along which the groups
-        differ and do not vary.
+        differ and do not vary. Here and below, `within` includes any ridge.
     scores : array, shape (..., n, d)
         The rows on the axes: centred, uncorrelated, and of unit variance within groups (divisor
         n - c) or, for an infinite eigenvalue, over all rows. The first class whose mean score is
@@ -56,6 +75,7 @@ class Discriminant(Record):
     _mean: Parts
     _classes: tuple[Any, ...] = static()
     columns: Columns | None = static()
+    _shrinkage: Array | None = None
 
     def __repr__(self) -> str:
         return f"Discriminant(classes={list(self._classes)}, eigenvalues={self.eigenvalues!r})"
@@ -65,9 +85,18 @@ class Discriminant(Record):
         """The labels in sorted order, as a NumPy array."""
         return np.asarray(self._classes)
 
+    @property
+    def shrinkage(self) -> Array:
+        """The share by which ``ridge="auto"`` shrank the correlations, ``(...)``; else 0."""
+        if self._shrinkage is not None:
+            return self._shrinkage
+        be = backend_of(self.eigenvalues)
+        with be.context():
+            return mark(be, be.full(self.rank.shape, 0.0, self.eigenvalues.dtype), self.rank < 0)
+
     def transform(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         """The scores ``(..., m, d)`` of rows ``(..., m, p)``. `nan_policy` acts on each row."""
-        given = receive(new, "new", self.columns)
+        given = receive(as_rows(new), "new", self.columns)
         check_rows(given, "new")
         be = common_backend(new=given.parts, discriminant=self.scalings)
         broadcast_batches(new=given.shape[:-2], discriminant=tuple(self.rank.shape))
@@ -81,10 +110,12 @@ class Discriminant(Record):
             )
 
 
+@same_rows("x groups weights")
 def discriminant(
     x: Any,
     groups: Any,
     *,
+    ridge: RidgeOption = 0.0,
     n_groups: int | None = None,
     weights: Any = None,
     rtol: float | None = None,
@@ -99,6 +130,10 @@ def discriminant(
     ----------
     x, groups, n_groups, weights, rtol, nan_policy
         As for `manova`.
+    ridge : float or "auto"
+        A number multiplies each variance within groups by ``1 + ridge``. "auto" keeps those
+        variances, and shrinks the correlations within groups by Ledoit and Wolf's share. Wide data
+        need a ridge. With one, units still do not matter, but other affine maps do.
 
     Returns
     -------
@@ -107,7 +142,7 @@ def discriminant(
     Warns
     -----
     SaturatedWarning
-        If the rank exceeds n - c, where some axis separates any groups perfectly.
+        If, without a ridge, the rank exceeds n - c, where some axis separates any groups perfectly.
 
     Examples
     --------
@@ -125,36 +160,43 @@ def discriminant(
         weights=weights,
         rtol=rtol,
         nan_policy=nan_policy,
+        ridge=ridge,
     )
-    be = data.be
+    be, (_, n, p), c = data.be, data.x.shape, len(classes.classes)
     with be.context():
-        columns = indicators(data, classes)
+        codes = _codes(data, classes)
         data.require_spread()
-        columns = columns if data.weights is None else for_each(data, columns)
-        exact = tolerance_for(be, columns.dtype, None)
-        among = basis(be, columns, data.weights, tolerance=exact, follow="any").z
-        frame = factor(be, data.x, data.weights, tolerance=data.tolerance)
+        frame = _frame(be, data.x, data.weights, data.tolerance)
         data.settle(frame.rank, saturation=False)
-        z = cleared(data, data.without_absent(apply(be, data.x, frame, frame.transform)))
-        eigenvalues, axes, saturated, single = _axes(
-            be, z, among, columns, data.weights, data.count
+        if data.ridge is None:
+            rows, transform = apply(be, data.x, frame, frame.transform), frame.transform
+            rows, share = cleared(data, data.without_absent(rows)), None
+            parts = _by_group(be, rows, data.weights, codes, c=c)
+        else:
+            rows = cleared(data, data.without_absent(centred(be, data.x, frame)))
+            parts, transform, share = _with_ridge(data, rows, frame, codes, c)
+        live = be.xp.any(cleared(data, transform) != 0, axis=1)
+        eigenvalues, axes, freedom, single = _axes(
+            be, parts, live, frame.rank, data.count, d=min(p, n - 1, c - 1)
         )
         if data.omitted is None and data.x.shape[0] and be.any(~single) is False:
             raise ValueError(
                 "`groups` holds a single group among the rows that have weight. Give weight to two."
             )
         data.invalid = either(data.invalid, single)
-        saturated = mark(be, saturated, data.invalid, False)
+        needed = be.xp.astype(frame.rank if data.ridge is None else frame.rank > 0, freedom.dtype)
+        saturated = mark(be, needed > freedom, data.invalid, False)
         warn_saturated(be, saturated, "some axis separates any groups perfectly")
 
-        scalings, mean = frame.transform @ axes, frame.mean
+        scalings, mean = transform @ axes, frame.mean
+        scores = rows @ (axes if data.ridge is None else scalings)
         if frame.scale is not None:
             scalings, mean = frame.scale.mT * scalings, mean / frame.scale
         # Copies: the origin is a view of the caller's array.
         mean = tuple(part * 1 for part in (*data.origin, frame.shift, mean))
         return Discriminant(
             data.unflatten(mark(be, eigenvalues, data.invalid)),
-            data.by_row(z @ axes),
+            data.by_row(scores),
             data.unflatten(mark(be, scalings, data.invalid)),
             data.unflatten(data.marked_rank(frame.rank)),
             tree_map(data.unflatten, mean),
@@ -164,29 +206,90 @@ def discriminant(
                 else classes.classes
             ),
             data.columns,
+            None if share is None else data.unflatten(mark(be, share[:, 0, 0], data.invalid)),
         )
 
 
-@staged
-def _axes(
-    be: Backend, z: Array, among: Array, columns: Array, weights: Array | None, count: Array
-) -> Tree:
-    """The eigenvalues, the map from `z` to the scores, and flags: saturated, a single group."""
-    xp = be.xp
-    among, columns = (xp.broadcast_to(a, (*z.shape[:2], a.shape[2])) for a in (among, columns))
-    live = [live_columns(be, one, weights) for one in (z, among)]
-    axes, cosines, _ = principal_axes(be, products(be, z, among, weights), *live)
-    variates = z @ axes
-    within = column_squares(be, residual(be, variates, among, weights), weights)[:, 0, :]
-    exists = xp.any(axes != 0, axis=1)
-    within = xp.where(exists, within, 1.0)
+def _codes(data: DataSets, groups: Groups) -> Array:
+    """Each row's group, ``(b, n)``, or ``(1, n)`` if the batch shares them."""
+    be, codes = data.be, data.be.asarray(groups.codes)
+    if groups.invalid is not None:
+        data.invalid = either(data.invalid, flatten_batch(be, groups.invalid, data.batch, 0))
+    shared = math.prod(codes.shape[:-1]) == 1
+    return flatten_batch(be, codes, tuple(codes.shape[:-1]) if shared else data.batch, 1)
 
-    rank, contrasts = (as_count(be, flags, z.dtype)[:, None] for flags in live)
-    total_df = count[:, :, 0] - 1
-    exact = vanishes(be, within)
-    precision = xp.where(exact, total_df, (total_df - contrasts) * reciprocal(be, within, ~exact))
-    totals = products(be, columns, variates, weights)
-    totals = xp.concat([-xp.sum(totals, axis=1, keepdims=True), totals], axis=1)
+
+def _frame(
+    be: Backend, x: Array, weights: Array | None, tolerance: Tolerance, *, centre: bool = True
+) -> Frame:
+    """A frame for new rows too. Only their derivatives need its relations."""
+    relations = be.differentiable
+    frame = factor(be, x, weights, tolerance=tolerance, by_variable=relations, centre=centre)
+    return for_any_rows(be, frame, tolerance) if relations else frame
+
+
+class _Split(NamedTuple):
+    """Rows whose Gram matrices are the scatter within groups and that among them."""
+
+    within: Array  # (b, ·, m)
+    among: Array  # (b, c, m)
+    counts: Array  # (b, c, 1)
+
+
+@staged
+def _by_group(be: Backend, rows: Array, weights: Array | None, codes: Array, *, c: int) -> _Split:
+    residuals, shift, mean, counts = centre_groups(be, rows, weights, codes, c)
+    within = weigh(residuals, None if weights is None else safe_root(be, weights))
+    return _Split(within, safe_root(be, counts) * (shift + mean), counts)
+
+
+def _with_ridge(data: DataSets, y: Array, frame: Frame, codes: Array, c: int) -> Tree:
+    """The split in a basis that is orthonormal with the ridge, the map to it, and any share."""
+    be, xp, (_, n, p) = data.be, data.be.xp, y.shape
+    tolerance, live = data.tolerance.coarsest(), frame.length > 0
+    within, among, counts = _by_group(be, y, data.weights, codes, c=c)
+    length = safe_root(be, column_squares(be, within, None))
+    varies = live & (length > without_constants(be, frame, frame.length, data.tolerance)[1])
+    # A ridge adds nothing to a column that is constant within groups, so any unit does for that.
+    per_unit = reciprocal(be, xp.where(varies, length, frame.length), live)
+    per_unit = cleared(data, per_unit)
+    within, among = xp.where(varies, within * per_unit, 0.0), among * per_unit
+
+    share, ridge = None, data.ridge
+    if isinstance(ridge, Shrinkage):
+        residuals = centre_groups(be, xp.where(varies, y, 0.0), data.weights, codes, c).rows
+        ridge = share = estimated(be, residuals, data.weights, ridge, tolerance).share
+        within = within * safe_root(be, 1 - share)
+
+    span, ridged = None, varies
+    if is_wide(n + 2 * c, p):  # the best axes combine the rows, in either kind of column
+        rows = xp.concat([within, xp.where(varies, among, 0.0)], axis=1)
+        spans = [orthonormal(be, a.mT, tolerance)[0] for a in (rows, xp.where(varies, 0.0, among))]
+        span = xp.concat(spans, axis=2)
+        ridged = xp.any(span != 0, axis=1, keepdims=True) & (be.arange(n + 2 * c) < n + c)
+        within, among = within @ span, among @ span
+    added = xp.where(ridged, safe_root(be, ridge) * be.eye(among.shape[2], y.dtype), 0.0)
+    within = xp.concat([within, cleared(data, added)], axis=1)
+    whole = _frame(be, xp.concat([within, among], axis=1), None, tolerance, centre=False)
+    transform = whole.transform if whole.scale is None else whole.scale.mT * whole.transform
+    parts = _Split(within @ transform, among @ transform, counts)
+    return parts, per_unit.mT * (transform if span is None else span @ transform), share
+
+
+@staged
+def _axes(be: Backend, parts: _Split, live: Array, rank: Array, count: Array, *, d: int) -> Tree:
+    """The eigenvalues, the map from the basis to the scores, n - c, and flags for one group."""
+    xp = be.xp
+    present = xp.broadcast_to(parts.counts[:, :, 0] > 0, parts.among.shape[:2])
+    groups = xp.count_nonzero(present, axis=-1)
+    most = xp.minimum(xp.minimum(rank, xp.count_nonzero(live, axis=-1)), groups - 1)
+    wanted = be.arange(d) < most[:, None]
+    axes, cosines, _ = principal_axes(be, parts.among.mT, live, present, wanted)
+    within = xp.where(wanted, column_squares(be, parts.within @ axes, None)[:, 0, :], 1.0)
+
+    count = count[:, :, 0]
+    freedom, exact = count - as_count(be, present, count.dtype)[:, None], vanishes(be, within)
+    precision = xp.where(exact, count - 1, freedom * reciprocal(be, within, ~exact))
+    totals = xp.sqrt(be.constant(parts.counts)) * (parts.among @ axes)
     scale = -leading_sign(be, totals) * xp.sqrt(xp.where(precision > 0, precision, 1.0))[:, None, :]
-    saturated = rank > total_df - contrasts
-    return odds(be, cosines * cosines, within), axes * scale, saturated[:, 0], contrasts[:, 0] == 0
+    return odds(be, cosines * cosines, within), axes * scale, freedom[:, 0], groups <= 1
