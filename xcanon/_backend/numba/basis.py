@@ -5,10 +5,9 @@ a matrix here is ``(rows, columns, lanes)``, with its columns padded by zeros pa
 No kernel depends on n or p, so each is compiled once for each dtype.
 """
 
-from numba import njit
-
 from ..portable import Limits
 from ..trees import Array
+from .compiling import kernel
 from .lanes import (
     add_product,
     copysign,
@@ -23,8 +22,6 @@ from .lanes import (
     store,
     store_first,
 )
-
-kernel = njit(nogil=True, cache=True, error_model="numpy")
 
 SAMPLE = 8
 """Rows averaged for a first guess at the mean."""

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from ..trees import Array
-from .basis import kernel
+from .compiling import kernel
 from .lanes import add_product, count, entry, load, splat, store
 
 

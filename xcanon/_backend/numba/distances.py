@@ -1,7 +1,7 @@
 """The twin of `_core.distances.summed_differences`. SIMD lanes run along the rows of b."""
 
 from ..trees import Array
-from .basis import kernel
+from .compiling import kernel
 from .lanes import add_product, if_less, load, splat, sqrt, store_first
 
 

@@ -4,7 +4,8 @@
 """
 
 from ..trees import Array
-from .basis import SCALE, SHIFT, SUM, kernel, moments, multiply, scale
+from .basis import SCALE, SHIFT, SUM, moments, multiply, scale
+from .compiling import kernel
 from .lanes import add_product, gather, load, prefetch, splat, store, store_first
 
 FLUSH = 32

@@ -11,7 +11,8 @@ import numpy as np
 
 from ..portable import Limits
 from ..trees import Array
-from .basis import BIAS, MEAN, RAW, SCALE, SHIFT, SIZE, SQUARES, SUM, WHOLE, kernel
+from .basis import BIAS, MEAN, RAW, SCALE, SHIFT, SIZE, SQUARES, SUM, WHOLE
+from .compiling import kernel
 from .dense import block, substitute, triangulate
 from .lanes import count, load, prefetch, splat, store
 from .passes import FLUSH
