@@ -3,15 +3,15 @@
 import contextvars
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from .settings import SharedSetting
 from .trees import Array, Tree, leaves, tree_map
 
 _in_worker = contextvars.ContextVar("in_worker", default=False)
@@ -22,34 +22,25 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-class _BlasLoan:
-    """Borrows BLAS's threads. Its limit is process-wide, so overlapping calls share one loan."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._borrowers = 0
-        self._threads = 1
-        self._limiter: Any = None
-
-    @contextmanager
-    def threads(self) -> Iterator[int]:
-        with self._lock:
-            if self._borrowers == 0:
-                limits = [library.num_threads for library in _blas().lib_controllers]
-                self._threads = min(limits, default=os.cpu_count() or 1)
-                self._limiter = _blas().limit(limits=1)
-            self._borrowers += 1
-        try:
-            yield self._threads
-        finally:
-            with self._lock:
-                self._borrowers -= 1
-                if self._borrowers == 0:
-                    self._limiter.restore_original_limits()
+def _read_limits() -> list[int]:
+    return [library.num_threads for library in _blas().lib_controllers]
 
 
-borrowed_threads = _BlasLoan().threads
-"""Within this context BLAS wakes no thread, which would spin on a core long after its job."""
+def _write_limits(limits: list[int]) -> None:
+    for library, limit in zip(_blas().lib_controllers, limits, strict=True):
+        library.set_num_threads(limit)
+
+
+borrowed_threads = SharedSetting(_read_limits, _write_limits, lambda own: [1] * len(own)).overridden
+"""Within this context BLAS wakes no thread, which would spin on a core long after its job.
+
+It gives the user's limit for each BLAS library.
+"""
+
+
+def thread_count(limits: list[int]) -> int:
+    """How many threads a call may use, given what `borrowed_threads` found."""
+    return min(limits, default=os.cpu_count() or 1)
 
 
 def run_tasks(task: Callable[[int], None], count: int) -> None:
@@ -69,7 +60,7 @@ def run_tasks(task: Callable[[int], None], count: int) -> None:
             for _ in pending:  # after an error or an interrupt, leave the others nothing to do
                 pass
 
-    with borrowed_threads() as threads, ThreadPoolExecutor(threads) as pool:
+    with borrowed_threads() as limits, ThreadPoolExecutor(threads := thread_count(limits)) as pool:
         # Each thread gets a copy of the context, which holds NumPy's error state.
         others = [
             pool.submit(contextvars.copy_context().run, work)

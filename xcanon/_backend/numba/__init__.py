@@ -6,7 +6,7 @@ from itertools import pairwise, product
 import numpy as np
 
 from ..portable import Limits, RowMap
-from ..threads import borrowed_threads, run_tasks
+from ..threads import borrowed_threads, run_tasks, thread_count
 from ..trees import Array, DType
 from . import basis as kernels
 from . import passes, wide
@@ -63,7 +63,8 @@ def _read_only(array: Array) -> Array:
 def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array, Array] | None:
     """`Backend.fused_basis`."""
     (sets, n, p), lanes = x.shape, LINE // x.itemsize
-    with borrowed_threads() as threads:
+    with borrowed_threads() as blas_limits:
+        threads = thread_count(blas_limits)
         # Fewer data sets are better shared by rows. Longer ones would give a sum too many terms.
         in_turn = x.size >= _TASK and sets >= min(threads, 8) and n <= 2**13 and p >= lanes
         # Side by side, data sets must stay in cache together.
