@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
-from .trees import tree_map
+from .after_import import AfterImport
+from .trees import Tree, tree_map
 
 _unregistered: list[type["Record"]] = []
 _lock = threading.Lock()
@@ -18,17 +19,38 @@ def static(**options: Any) -> Any:
 
 
 def register_records() -> None:
-    """Tell JAX of every record class, if the user has imported JAX."""
-    if not _unregistered or "jax" not in sys.modules:
+    """Tell JAX of every record class: now if the user has imported JAX, or else when they do."""
+    if not _unregistered:
         return
-    from .jax_backend import register_record
+    if "jax" not in sys.modules:
+        _jax_import.watch()
+        return
+    import jax
 
     with _lock:
         while _unregistered:
-            kind = _unregistered[-1]
-            arrays = [item.name for item in fields(kind) if not item.metadata]
-            register_record(kind, arrays, [item.name for item in fields(kind) if item.metadata])
+            jax.tree_util.register_pytree_node(_unregistered[-1], *_as_pytree(_unregistered[-1]))
             _unregistered.pop()
+
+
+_jax_import = AfterImport("jax", register_records)
+
+
+def _as_pytree(kind: type["Record"]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The functions by which instances pass through jit and vmap."""
+    arrays = [item.name for item in fields(kind) if not item.metadata]
+    others = [item.name for item in fields(kind) if item.metadata]
+
+    def flatten(record: Any) -> tuple[list[Tree], tuple[Any, ...]]:
+        values = vars(record)
+        return [values[name] for name in arrays], tuple(values[name] for name in others)
+
+    def unflatten(metadata: tuple[Any, ...], children: Any) -> Any:
+        record: Any = object.__new__(kind)
+        vars(record).update(zip([*arrays, *others], [*children, *metadata], strict=True))
+        return record
+
+    return flatten, unflatten
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field, static))
