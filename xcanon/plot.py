@@ -19,6 +19,7 @@ from ._inputs.arrays import Received, receive
 from ._inputs.columns import read_columns
 from ._inputs.extras import require_extra
 from ._inputs.labels import read_groups
+from ._inputs.pairing import same_rows
 from ._inputs.to_table import on_host
 from ._laws.limits import leverage_law, squared_limit
 
@@ -34,6 +35,7 @@ _MARKERS = "os^Dv"
 _MOST_NAMED = 8
 
 
+@same_rows("x groups")
 def form(
     x: Any,
     groups: Any = None,
@@ -145,6 +147,7 @@ def outliers(
     return ax
 
 
+@same_rows("x groups")
 def distances(x: Any, groups: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
     """A heat map of D², the `xcanon.squared_distances` of `x`, with the rows sorted by group."""
     n = _one_data_set(x).shape[0]

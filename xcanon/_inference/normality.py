@@ -15,6 +15,7 @@ from .._core.tolerances import precision
 from .._core.vectors import call_on_vectors
 from .._inputs.checks import NanPolicy, in_data_set, read_rng, require, tolerance_for
 from .._inputs.data import DataSets, read_data
+from .._inputs.pairing import same_rows
 from .._inputs.progress import progress_bar
 from .._inputs.rows import mark
 from .._inputs.to_table import Library, fields_of, to_table
@@ -77,6 +78,7 @@ class HenzeZirkler(_Outcome):
     count: Array
 
 
+@same_rows("x weights")
 def mardia(
     x: Any,
     *,
@@ -139,6 +141,7 @@ def mardia(
         return Mardia(*_marked(data, sample, fields))
 
 
+@same_rows("x weights")
 def henze_zirkler(
     x: Any,
     *,

@@ -23,8 +23,9 @@ from .._inputs.checks import (
     flatten_batch,
 )
 from .._inputs.data import DataSets, read_data
+from .._inputs.pairing import same_rows
 from .._inputs.rows import entry_rounding, mark, read_rows
-from .._inputs.tables import Columns
+from .._inputs.tables import Columns, as_rows
 from .._inputs.to_table import Library, as_text, fields_of, on_host, to_table
 from .angles import vanishes
 from .arguments import as_count, warn_saturated
@@ -68,6 +69,7 @@ class Outliers(Record):
         return to_table(library, fields_of(self, without=["drop"]) | worst, row=None)
 
 
+@same_rows("x weights")
 def outliers(
     x: Any,
     new: Any = None,
@@ -109,7 +111,7 @@ def outliers(
     (array([False,  True]), 1)
     """
     fitted = receive(x, "x")
-    given = None if new is None else receive(new, "new", fitted.columns)
+    given = None if new is None else receive(as_rows(new), "new", fitted.columns)
     beside = None
     if given is not None:
         check_rows(given, "new")

@@ -24,6 +24,7 @@ from .._inputs.checks import (
     tolerance_for,
 )
 from .._inputs.data import DataSets, read_data
+from .._inputs.pairing import same_rows
 from .._inputs.rows import mark
 from .._inputs.sizes import read_count, read_like
 from .._inputs.together import read_grouped, spread_to
@@ -95,6 +96,7 @@ def log_uniform_density(n: Any, p: Any) -> Array:
     return evaluate(on_host, n=n, p=p)
 
 
+@same_rows("w groups weights")
 def log_ratio_location(
     w: Any,
     groups: Any,
@@ -154,6 +156,7 @@ def log_ratio_location(
         return evaluate(_log_location, **sizes, strength=strength.parts[0])
 
 
+@same_rows("w row_variances weights")
 def log_ratio_dispersion(
     w: Any,
     row_variances: Any,
