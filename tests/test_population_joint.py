@@ -9,6 +9,7 @@ import xcanon as xc
 from xcanon._classify import joint
 
 from .libraries import UNCOMPILED
+from .obenchain import with_peak_bytes
 from .population_problems import definite, enumerated, from_counts, stacked_misfit
 
 TREND = np.c_[np.ones(3), [0.0, 1.0, 3.0]]
@@ -122,6 +123,13 @@ def test_the_node_limit_gives_a_local_optimum_and_warns(max_nodes):
     for move in np.eye(40, dtype=int)[::3]:
         for step in (1, 2):
             assert objective_of(classifier, x, (result.labels + step * move) % 3) > result.objective
+
+
+def test_a_long_search_does_not_hold_every_labelling():
+    classifier, x = triangle(0, 1000)
+    with pytest.warns(xc.NodeLimitWarning):
+        _, peak = with_peak_bytes(lambda: classifier.predict_jointly(x, max_nodes=200_000))
+    assert peak < 50e6  # the labels of those nodes would take 800 MB
 
 
 def test_invalid_rows_take_no_part():

@@ -209,35 +209,44 @@ def _branch(
 ) -> tuple[Array | None, bool]:
     """The best labels found with an objective under `best`, and whether the search finished."""
     n, found, monomials = len(rows), None, _monomials(rows)
-    stack = [(root, np.zeros((0, 1), np.int32), np.zeros(1))]  # nodes, labels, ascending bounds
+    # A group holds nodes, their links and their ascending bounds. A link is a node's last label
+    # and its parent's place in `path`, which holds the links last expanded at each depth.
+    stack, path = [(0, (root, np.zeros((2, 1), int), np.zeros(1)))], [np.zeros(0)] * n
     while stack:
-        group = stack.pop()
+        depth, group = stack.pop()
         alive = np.flatnonzero(group[2] < best * (1 - _TIE))
         if not len(alive):
             continue
-        depth = len(group[1])
         choices, left = np.flatnonzero(~barred[depth]).tolist(), n - depth - 1
         size = min(max(_BLOCK // _size(root, left), 1), max_nodes // len(choices), len(alive))
         if size == 0:
             return found, False
         max_nodes -= size * len(choices)
         if size < len(alive):
-            stack.append(tree_map(itemgetter((..., slice(size, None))), group))
-        parents, labels, _ = _select(group, alive[:size])
+            stack.append((depth, tree_map(itemgetter((..., slice(size, None))), group)))
+        parents, path[depth], _ = _select(group, alive[:size])
 
         children = []
         for j in choices:
             nodes = _observe(parents, j, rows[depth])
             bounds = nodes.cost + _bound(nodes, monomials[depth + 1 :], barred[depth + 1 :])
-            child = (nodes, np.vstack([labels, np.full(size, j, labels.dtype)]), bounds)
+            child = (nodes, np.stack([np.full(size, j), np.arange(size)]), bounds)
             children.append(_select(child, np.flatnonzero(bounds < best * (1 - _TIE))))
         group = tree_map(lambda *parts: np.concatenate(parts, axis=-1), *children)
         group = _select(group, np.argsort(group[2]))
         if left:
-            stack.append(group)
+            stack.append((depth + 1, group))
         elif len(group[2]):
-            found, best = group[1][:, 0].astype(int), group[2][0]
+            found, best = _traced_back([*path[1:], group[1]]), group[2][0]
     return found, True
+
+
+def _traced_back(path: list[Array]) -> Array:
+    """The labels of the first node at the last depth."""
+    labels, place = np.empty(len(path), int), 0
+    for depth in reversed(range(len(path))):
+        labels[depth], place = path[depth][:, place]
+    return labels
 
 
 def _select(group: tuple[_Nodes, Array, Array], chosen: Array) -> tuple[_Nodes, Array, Array]:
