@@ -100,10 +100,10 @@ def apply(be: Backend, x: Array, frame: Frame, matrix: Array) -> Array:
 
 
 def with_full_rank_relations(be: Backend, frame: Frame) -> Frame:
-    """Fill in the relations of a frame of rank p: there are none to break."""
-    span = be.xp.zeros_like(frame.transform) + be.eye(frame.length.shape[-1], frame.mean.dtype)
-    # Copies, since repair may write into each field.
-    relations = Relations(frame.transform * 1, None, frame.loadings * 1, span, frame.length * 1)
+    """Fill in the relations of a frame of rank p: there are none to break. Nothing is copied."""
+    identity = be.eye(frame.length.shape[-1], frame.mean.dtype)
+    span = be.xp.broadcast_to(identity, frame.transform.shape)
+    relations = Relations(frame.transform, None, frame.loadings, span, frame.length)
     return frame._replace(relations=relations)
 
 
