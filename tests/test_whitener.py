@@ -160,6 +160,20 @@ def test_a_break_must_exceed_the_level_that_rtol_set(xp):
     assert xp(fitted.off_span, np.array([[0, 0.01], [0, 1]])).tolist() == [False, True]
 
 
+@uncompiled_and("jit-float32")
+def test_a_light_row_is_off_the_span_only_if_it_breaks_a_relation(xp):
+    """Such a row has a leverage of about 1 / weight, until that cannot be told from inf."""
+    z = normal(20, 3).astype(xp.dtype)
+    z[1] *= 1e4
+    x = np.stack([np.c_[z, 0.3 * z[:, 0] + 1.7 * z[:, 1]] + 3] * 3)
+    x[1:, 0, 3] += 1
+    weights = np.ones((3, 20))
+    weights[:, :2] = [[1e-30, 1e-30], [1e-4, 1e-30], [xp.eps**2, 1e-30]]
+    leverage = xp(lambda x, weights: xc.fit(x, weights=weights).centered_leverage(x), x, weights)
+    assert np.isfinite(leverage[:2]).all()
+    np.testing.assert_allclose(leverage[1:, 0], [1e4, np.inf], rtol=1e-2)
+
+
 @pytest.mark.only("numpy")
 @pytest.mark.parametrize("load", [load_digits, load_breast_cancer])
 @pytest.mark.parametrize("rtol", [None, 1e-2, 0.3])

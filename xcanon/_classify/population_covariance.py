@@ -1,6 +1,7 @@
 """The covariance that `PopulationClassifier.from_samples` estimates, and when it is shrunk."""
 
 from .._backend import Array, Backend, Tree, staged, tree_map
+from .._core.metric import coordinates
 from .._core.parts import Parts
 from .._core.shrinkage import AUTO, Ridge
 from .._core.tolerances import precision
@@ -10,6 +11,11 @@ from .pooled import Scatter, pool
 
 _FEW_DIMENSIONS = 10
 """Up to this rank, the default keeps any pooled covariance that has enough rows to be regular."""
+
+
+def has_too_few_rows(rank: Array, freedom: Array) -> Array:
+    """Whether the default is to shrink a pooled covariance. It takes numbers or arrays."""
+    return (rank > freedom) | ((rank > _FEW_DIMENSIONS) & (2 * rank > freedom))
 
 
 def estimated_scatter(
@@ -26,8 +32,7 @@ def estimated_scatter(
 
     scatter, rank = pooled(data.ridge)
     # Often the shape alone rules out too few rows, and a trace then compiles only one fit.
-    least = n - counts.shape[-1]
-    ample = data.weights is None and min(p, n - 1) <= min(least, max(_FEW_DIMENSIONS, least / 2))
+    ample = data.weights is None and not has_too_few_rows(min(p, n - 1), n - counts.shape[-1])
     if ample or data.ridge is not None:
         data.settle(rank)
         return scatter
@@ -35,9 +40,7 @@ def estimated_scatter(
     size = be.xp.astype(rank, freedom.dtype)
     # Weights that sum to a whole number do so only up to rounding.
     enough = be.constant(freedom) * (1 + 16 * precision(be, freedom).eps)
-    short = size > enough
-    if default:
-        short = short | ((size > _FEW_DIMENSIONS) & (2 * size > enough))
+    short = has_too_few_rows(size, enough) if default else size > enough
     found = be.any(short)
     data.settle(rank, saturation=found is False)
     if found and not default:
@@ -93,13 +96,13 @@ def _merged(be: Backend, chosen: Array, shrunk: Scatter, plain: Scatter) -> Scat
     p, wide = shrunk.kept.shape[-1], shrunk.wide
     whiten, root = plain.whiten, plain.root
     if wide is None:
-        whiten, root = widened(be, whiten, p), widened(be, root.mT, p).mT
+        whiten, root = _widened(be, whiten, p), _widened(be, root.mT, p).mT
     else:  # both maps are held, and one of them gives 0 in each data set
         wide = wide._replace(frame=wide.frame._replace(length=pick(wide.frame.length, None)))
     return Scatter(
         pick(shrunk.whiten, whiten),
         pick(shrunk.root, root),
-        pick(shrunk.kept, widened(be, plain.kept, p)),
+        pick(shrunk.kept, _widened(be, plain.kept, p)),
         wide,
         pick(shrunk.freedom, plain.freedom),
         pick(shrunk.sharp, plain.sharp),
@@ -107,7 +110,15 @@ def _merged(be: Backend, chosen: Array, shrunk: Scatter, plain: Scatter) -> Scat
     )
 
 
-def widened(be: Backend, array: Array, width: int) -> Array:
+def whitened(be: Backend, gaps: Array, scatter: Scatter) -> Array:
+    """Differences of rows, in the coordinates where the covariance is I."""
+    if scatter.wide is None:
+        return gaps @ scatter.whiten
+    z = coordinates(be, gaps, scatter.wide)
+    return z if scatter.whiten is None else z + _widened(be, gaps @ scatter.whiten, z.shape[-1])
+
+
+def _widened(be: Backend, array: Array, width: int) -> Array:
     """The array with zeros added along its last axis, up to `width`."""
     zeros = be.full((*array.shape[:-1], width - array.shape[-1]), 0.0, array.dtype)
     return be.xp.concat([array, zeros], axis=-1)

@@ -10,13 +10,12 @@ from .._backend import Array, Backend, Tree, staged, tree_map
 from .._core import nearest
 from .._core.covariance import cholesky
 from .._core.manifolds import Manifolds, Screen, centre_of
-from .._core.metric import coordinates
 from .._core.moments import over_rows
 from .._core.parts import Parts, difference
 from .._core.tolerances import ROUNDING, precision
 from .designs import Means
 from .pooled import Scatter, Sharp
-from .population_covariance import widened
+from .population_covariance import whitened
 
 _FAR = 256
 """A squared distance beyond which its rounding starts to show in a probability."""
@@ -49,14 +48,14 @@ def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
         if wide is not None:
             centre = centre_of(be, points)
             gaps = (difference(be, rows, centre) for rows in (x, points))
-            x, points = ((_whitened_wide(be, rows, problem.scatter),) for rows in gaps)
+            x, points = ((whitened(be, rows, problem.scatter),) for rows in gaps)
             whiten = None
         return Space(x, points, whiten, kept, None, sharp)
 
     if wide is not None:  # the caller has given a p x p matrix
         assert error is not None
         identity = xp.zeros_like(error) + be.eye(error.shape[-1], error.dtype)
-        whiten = _whitened_wide(be, identity, problem.scatter)
+        whiten = whitened(be, identity, problem.scatter)
     assert whiten is not None
     within = used = kept
     if sharp is not None:
@@ -67,13 +66,6 @@ def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
     if error is not None:
         covariance = covariance + whiten.mT @ error @ whiten
     return Space(x, points, whiten, within, covariance, sharp)
-
-
-def _whitened_wide(be: Backend, gaps: Array, scatter: Scatter) -> Array:
-    """Differences of rows in whitened coordinates, for a scatter that has `wide` maps."""
-    assert scatter.wide is not None
-    z = coordinates(be, gaps, scatter.wide)
-    return z if scatter.whiten is None else z + widened(be, gaps @ scatter.whiten, z.shape[-1])
 
 
 def diagonal(be: Backend, entries: Array) -> Array:
@@ -183,16 +175,16 @@ def _less_common_part(
     space = space_of(be, x, problem)
     centre = centre_of(be, space.points)
 
-    def whitened(rows: Parts) -> Array:
+    def placed(rows: Parts) -> Array:
         gaps = difference(be, rows, centre)
         return gaps if space.whiten is None else gaps @ space.whiten
 
-    means = whitened(space.points)
+    means = placed(space.points)
     own = be.squares(means)[..., None, :]
     extra = weight - be.constant(xp.min(weight, axis=-1, keepdims=True))
 
     def rows(squares: Array, far: Array, x: Parts) -> Tree:
-        z = whitened(x)
+        z = placed(x)
         whole = be.squares(z)[..., None]
         expanded = extra * whole + weight * (own - 2 * (z @ means.mT))
         # Weights that differ may do so only by their rounding.

@@ -9,12 +9,20 @@ from sklearn.model_selection import PredefinedSplit, check_cv
 from sklearn.utils import _safe_indexing
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from .._backend import Array
+from .._backend import HOST, Array
 from .._classify.manifolds import ManifoldClassifier
+from .._classify.population_call import read_call
+from .._classify.population_covariance import has_too_few_rows, whitened
+from .._classify.populations import PopulationClassifier
+from .._core.manifolds import centre_of
+from .._core.parts import difference
 from .._geometry.form import rank
 from .._geometry.whitener import Whitener, fit
 from .._inputs.pairing import same_rows
 from ._arguments import labelled_rows, new_rows
+
+_SHRINKAGE = 0.001
+"""The default, where there are rows enough."""
 
 
 class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
@@ -33,8 +41,10 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         spans, and fewer than all the rows span.
     max_components : int
         The largest dimension that "auto" tries.
-    shrinkage : float
-        The share of each feature's variance that is added to its variance within classes.
+    shrinkage : float, optional
+        The share of each feature's variance that is added to its variance within classes. By
+        default 0.001; but with too few rows, by the rule of `PopulationDiscriminant`, the
+        covariance is shrunk as it is there.
     cv : int, splitter or iterable of splits
         For "auto". A number deals each class's rows in turn to that many folds.
 
@@ -61,7 +71,7 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "n_components": [Interval(Integral, 0, None, closed="left"), StrOptions({"auto"})],
         "max_components": [Interval(Integral, 0, None, closed="left")],
-        "shrinkage": [Interval(Real, 0, None, closed="left")],
+        "shrinkage": [Interval(Real, 0, None, closed="left"), None],
         "cv": ["cv_object"],
     }
 
@@ -70,7 +80,7 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         n_components: int | str = "auto",
         *,
         max_components: int = 24,
-        shrinkage: float = 0.001,
+        shrinkage: float | None = None,
         cv: Any = 5,
     ) -> None:
         self.n_components = n_components
@@ -87,14 +97,18 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         # The rule does not depend on their scale, and each fold needs a count above 1.
         weights = weights / min(weights[weights > 0].mean(), 1.0)
         # A manifold that fills the span of the data would be nearest to every row.
-        most = max(int(rank(x, weights=weights)) - 1, 0)
+        spanned = int(rank(x, weights=weights))
+        most, shrinkage = max(spanned - 1, 0), self.shrinkage
+        if shrinkage is None and not has_too_few_rows(spanned, weights.sum() - len(self.classes_)):
+            shrinkage = _SHRINKAGE
         self.cv_scores_ = None
         if self.n_components == "auto":
-            self.cv_scores_ = self._accuracies(x, codes, weights, min(self.max_components, most))
+            most = min(self.max_components, most)
+            self.cv_scores_ = self._accuracies(x, codes, weights, shrinkage, most)
             self.n_components_ = int(np.argmax(self.cv_scores_.round(12)))
         else:
             self.n_components_ = min(int(self.n_components), most)
-        learnt = _learn(x, codes, weights, self.shrinkage, self.n_components_)
+        learnt = _learn(x, codes, weights, shrinkage, self.n_components_)
         self._metric = learnt.metric
         self._manifolds = ManifoldClassifier(learnt.axes, offsets=learnt.means)
         self.dims_ = self._manifolds.dims
@@ -115,7 +129,9 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         nearest = self.squared_distances(X).argmin(axis=1)
         return self.classes_[nearest]
 
-    def _accuracies(self, x: Any, codes: Array, weights: Array, most: int) -> Array:
+    def _accuracies(
+        self, x: Any, codes: Array, weights: Array, shrinkage: float | None, most: int
+    ) -> Array:
         """Held-out accuracy for the dimensions 0 to `most`, from one fit for each fold."""
         cv = 5 if self.cv is None else self.cv
         if isinstance(cv, Integral):
@@ -129,7 +145,7 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
             if weights[train].sum() < 2:
                 continue
             rows = _safe_indexing(x, train)
-            learnt = _learn(rows, codes[train], weights[train], self.shrinkage, most)
+            learnt = _learn(rows, codes[train], weights[train], shrinkage, most)
             nearest = learnt.nearest_by_dimension(_safe_indexing(x, test))
             hits += weights[test] @ (nearest == codes[test, None])
             tried += weights[test].sum()
@@ -151,8 +167,23 @@ class _Pooled(NamedTuple):
         return z + ((z @ self.among.T) * (self.stretch - 1)) @ self.among
 
 
+class _Shrunk(NamedTuple):
+    """The shrunk covariance of a population classifier."""
+
+    classifier: PopulationClassifier
+
+    def whiten(self, x: Any) -> Array:
+        call = read_call(self.classifier._fit, x, 1, None, "raise")
+        scatter, means = call.problem.scatter, call.problem.means
+        with HOST.context():
+            gaps = difference(HOST, call.x, centre_of(HOST, means.fitted))
+            z = whitened(HOST, gaps, scatter)
+        # What is constant within classes gets the default share of its variance over all rows.
+        return z if scatter.sharp is None else np.c_[z, gaps @ scatter.sharp.axes / _SHRINKAGE**0.5]
+
+
 class _Learnt(NamedTuple):
-    metric: _Pooled
+    metric: _Pooled | _Shrunk
     codes: Array  # (c,), of the classes that have rows
     means: Array  # (c, p), whitened
     axes: Array  # (c, p, r), whitened; orthonormal or zero, the leading first
@@ -170,23 +201,40 @@ class _Learnt(NamedTuple):
         return nearest
 
 
-def _learn(x: Any, codes: Array, weights: Array, shrinkage: float, dimension: int) -> _Learnt:
-    total = fit(x, weights=weights, ridge=shrinkage)
-    z, count = total.whiten(x), weights.sum()
-    eps, z = np.finfo(z.dtype).eps, z.astype(np.float64, copy=False)
-    present = np.unique(codes[weights > 0])
+def _learn(
+    x: Any, codes: Array, weights: Array, shrinkage: float | None, dimension: int
+) -> _Learnt:
+    """A `shrinkage` of None is estimated, if there are more rows than classes."""
+    present, count = np.unique(codes[weights > 0]), weights.sum()
     members = [np.flatnonzero((codes == code) & (weights > 0)) for code in present]
-    means = np.stack([np.average(z[rows], axis=0, weights=weights[rows]) for rows in members])
-    shares = np.array([weights[rows].sum() for rows in members]) / (count - 1)
-    _, spread, among = np.linalg.svd(means * np.sqrt(shares)[:, None], full_matrices=False)
-    metric = _Pooled(total, among, np.maximum(1 - spread**2, eps**0.75) ** -0.5)
 
-    axes = np.zeros((len(present), z.shape[1], dimension))
+    def means_of(z: Array) -> Array:
+        return np.stack([np.average(z[rows], axis=0, weights=weights[rows]) for rows in members])
+
+    metric: _Pooled | _Shrunk
+    if shrinkage is None and count > len(present) + 0.5:
+        groups = np.where(weights > 0, codes, present[0])
+        metric = _Shrunk(
+            PopulationClassifier.from_samples(x, groups, weights=weights, ridge="auto")
+        )
+        z = metric.whiten(x)
+        eps, z, unit = np.finfo(z.dtype).eps, z.astype(np.float64, copy=False), 1.0
+    else:
+        total = fit(x, weights=weights, ridge=_SHRINKAGE if shrinkage is None else shrinkage)
+        z = total.whiten(x)
+        eps, z = np.finfo(z.dtype).eps, z.astype(np.float64, copy=False)
+        shares = np.array([weights[rows].sum() for rows in members]) / (count - 1)
+        among = means_of(z) * np.sqrt(shares)[:, None]
+        _, spread, among = np.linalg.svd(among, full_matrices=False)
+        # The pooled covariance divides by the count less the number of classes.
+        unit = np.sqrt(max(count - len(present), 1) / (count - 1))
+        metric = _Pooled(total, among, np.maximum(1 - spread**2, eps**0.75) ** -0.5, unit)
+        z = metric.stretched(z)
+
+    means, axes = means_of(z), np.zeros((len(present), z.shape[1], dimension))
     for own, rows, mean in zip(axes, members, means, strict=True) if dimension else ():
-        gaps = metric.stretched(z[rows] - mean) * np.sqrt(weights[rows] / count)[:, None]
+        gaps = (z[rows] - mean) * np.sqrt(weights[rows] / count)[:, None]
         _, lengths, directions = np.linalg.svd(gaps, full_matrices=False)
         kept = directions[lengths > eps**0.5][:dimension]
         own[:, : len(kept)] = kept.T
-    # The pooled covariance divides by the count less the number of classes.
-    unit = np.sqrt(max(count - len(present), 1) / (count - 1))
-    return _Learnt(metric._replace(unit=unit), present, metric.stretched(means) * unit, axes)
+    return _Learnt(metric, present, means * unit, axes)
