@@ -19,13 +19,16 @@ def own_basis(
 ) -> Basis:
     """The basis of checked data, with zeros in the rows that have no weight."""
     be, arrays = data.be, (data.x, data.weights, data.ridge)
-    divisor, gain = data.require_spread() if unit_variance else None, 1.0
-    if data.ridge is not None and is_wide(*data.x.shape[1:]):
+    n, p = data.x.shape[1:]
+    wide, divisor, gain = data.ridge is not None and is_wide(n, p), None, 1.0
+    if unit_variance and data.weights is None and n > 1 and not wide:
+        gain = math.sqrt(n - 1)  # one known factor, which costs no pass
+    elif unit_variance:
+        divisor = data.require_spread()
+    if wide:
         metric = fit_metric(be, *arrays, data.tolerance)
         found = Basis(by_variable(be, data.x, metric), metric.frame.rank, metric_blur(be, metric))
     else:
-        if unit_variance and data.weights is None:  # one known factor, which costs no pass
-            divisor, gain = None, math.sqrt(data.x.shape[1] - 1)
         found = basis(
             be, *arrays, tolerance=data.tolerance, follow=follow, with_blur=with_blur, gain=gain
         )
