@@ -1,140 +1,140 @@
 """Tail probabilities, and logarithms that stay accurate where the tails underflow.
 
 Each function takes a floating array and parameters that broadcast against it (numbers or arrays),
-computes in float64 on the host, and returns the library, device and dtype of that array. The
-results have no derivative. NaN, or a parameter that is not positive, gives NaN.
+and returns the library, device and dtype of that array. NaN, or a parameter that is not positive,
+gives NaN. Up to 1e7 degrees of freedom, the relative error of a tail and of its logarithm is under
+1e-10 in float64 and 1e-4 in float32. Every argument has derivatives.
+
+`incomplete_beta` holds the mathematics. It has two faster twins: a fused kernel, and SciPy for
+NumPy's arrays.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from .._backend import Array, Backend
+from .._backend import HOST, Array, Backend
+from . import incomplete_beta
 from .vectors import call_on_vectors
 
-_DEEP = 1e-200
-"""Smaller tails come from a continued fraction: SciPy's lose digits some way before underflow."""
+_DEEP = np.log(1e-200)
+"""SciPy's tails lose digits some way before they underflow."""
 
-_TERMS = 200
-"""Far more than a continued fraction needs that deep in a tail."""
+_MANY = 2e4
+"""SciPy's χ² tails lose digits at many more degrees of freedom than this."""
 
 
 def beta_log_tail(be: Backend, x: Array, a: Array, b: Array, *, rest: Array | None = None) -> Array:
-    """``log P(B > x)`` for ``B ~ Beta(a, b)``. Give `rest` if ``1 - x`` is known more exactly."""
-    return _apply(be, _log_beta, x, a, b, rest)
+    """``log P(B > x)`` for ``B ~ Beta(a, b)``.
+
+    Give `rest` if ``1 - x`` is known more exactly. The smaller of the two gives the value and the
+    derivative.
+    """
+    return _log_tail(be, "beta", x, a, b, 1 - x if rest is None else rest)
 
 
 def beta_tail(be: Backend, x: Array, a: Array, b: Array, *, rest: Array | None = None) -> Array:
-    """``P(B > x)`` for ``B ~ Beta(a, b)``. Give `rest` if ``1 - x`` is known more exactly."""
-    return _apply(be, lambda *values: np.exp(_log_beta(*values)), x, a, b, rest)
+    """``P(B > x)``, with the arguments of `beta_log_tail`."""
+    return be.xp.exp(beta_log_tail(be, x, a, b, rest=rest))
 
 
 def f_log_tail(be: Backend, f: Array, df1: Array, df2: Array) -> Array:
     """``log P(F > f)`` for ``F ~ F(df1, df2)``."""
-    return _apply(be, _log_f, f, df1, df2)
+    return _log_tail(be, "f", f, df1, df2)
 
 
 def chi2_log_tail(be: Backend, x: Array, df: Array) -> Array:
     """``log P(χ² > x)`` on `df` degrees of freedom."""
-    return _apply(be, _log_chi2, x, df)
+    return _log_tail(be, "chi2", x, df)
 
 
 def chi2_log_cdf(be: Backend, x: Array, df: Array) -> Array:
     """``log P(χ² < x)`` on `df` degrees of freedom."""
-    return _apply(be, _log_chi2_below, x, df)
+    return _log_tail(be, "chi2_below", x, df)
 
 
 def normal_log_tail(be: Backend, z: Array) -> Array:
     """``log P(Z > z)`` for a standard normal Z."""
-    return be.special("log_ndtr", -z)
+    return _log_tail(be, "normal", z)
 
 
 def normal_tail(be: Backend, z: Array) -> Array:
     """``P(Z > z)`` for a standard normal Z."""
-    return be.special("ndtr", -z)
+    return be.xp.exp(normal_log_tail(be, z))
 
 
-def _apply(be: Backend, function: Callable[..., Array], x: Array, *others: Array | None) -> Array:
-    given = [be.asarray(value, x.dtype) for value in others if value is not None]
-    return call_on_vectors(be, function, x, *given)
+def _log_tail(be: Backend, law: str, x: Array, *others: Array) -> Array:
+    if (fused := be.fused_log_tail(law, x, *others)) is not None:
+        return fused
+    arrays = (x, *(be.asarray(value, x.dtype) for value in others))
+    if be is HOST:
+        return call_on_vectors(be, partial(_by_scipy, law), *arrays)
+    with be.context():
+        return portable_log_tail(be, law, *be.xp.broadcast_arrays(*arrays))
+
+
+def portable_log_tail(be: Backend, law: str, *arrays: Array) -> Array:
+    """The log of a tail from the Array API alone, for arrays of one shape and dtype."""
+    if law == "beta":
+        x, a, b, rest = arrays
+        arrays = (be.xp.where(rest < x, rest, x), a, b, rest < x)
+    return be.elementwise(_LAWS[law][0], *arrays)
 
 
 # From here on, every array is a NumPy vector of float64.
 
 
-def _log_f(f: Array, df1: Array, df2: Array) -> Array:
-    f, scale = np.maximum(f, 0), df2 / df1
-    return _log_beta(1 / (1 + scale / f), df1 / 2, df2 / 2, scale / (scale + f))
-
-
-def _log_beta(x: Array, a: Array, b: Array, rest: Array | None = None) -> Array:
-    from scipy import special
-
-    x, rest = np.clip(x, 0, 1), np.clip(1 - x if rest is None else rest, 0, 1)
-    result = np.full(x.shape, np.nan)
-    valid = (a > 0) & (b > 0)
-    # The smaller tail is computed, and from `x` itself where `rest` has rounded its digits away.
-    low = valid & (x * b < rest * a)
-    high = valid & ~low
-    near = high & (x < 1e-3)
-    far = high & ~near
-    result[low] = np.log1p(-special.betainc(a[low], b[low], x[low]))
-    result[near] = np.log(special.betaincc(a[near], b[near], x[near]))
-    result[far] = np.log(special.betainc(b[far], a[far], rest[far]))
-
-    deep = (result < np.log(_DEEP)) & (rest > 0)
-    x, a, b, rest = x[deep], a[deep], b[deep], rest[deep]
-
-    def terms(j: int) -> tuple[Array, float]:  # DLMF 8.17.22
-        m = j // 2
-        top = -(b + m) * (a + b + m) if j % 2 else m * (a - m)
-        return top * rest / ((b + j - 1) * (b + j)), 1.0
-
-    log_x = np.where(x < 0.5, np.log(x), np.log1p(-rest))
-    log_rest = np.where(x < 0.5, np.log1p(-x), np.log(rest))
-    fraction = _continued_fraction(np.ones_like(x), terms)
-    result[deep] = a * log_x + b * log_rest - special.betaln(a, b) - np.log(b * fraction)
+def _by_scipy(law: str, *vectors: Array) -> Array:
+    result, doubtful = _LAWS[law][1](*vectors)
+    if doubtful.any():
+        result[doubtful] = portable_log_tail(HOST, law, *(vector[doubtful] for vector in vectors))
     return result
 
 
-def _log_chi2(x: Array, df: Array) -> Array:
+def _scipy_f(f: Array, df1: Array, df2: Array) -> tuple[Array, Array]:
+    f, scale = np.maximum(f, 0), df2 / df1
+    return _scipy_beta(1 / (1 + scale / f), df1 / 2, df2 / 2, scale / (scale + f))
+
+
+def _scipy_beta(x: Array, a: Array, b: Array, rest: Array) -> tuple[Array, Array]:
+    from scipy import special
+
+    # The smaller tail is computed, as that of Beta(c, d) above u, where u + v = 1.
+    low = x * b < rest * a
+    u, v = np.clip(np.where(low, rest, x), 0, 1), np.clip(np.where(low, x, rest), 0, 1)
+    c, d = np.where(low, b, a), np.where(low, a, b)
+    outer = np.full(x.shape, np.nan)
+    valid, rounded = (a > 0) & (b > 0), u * u < 1e-6 + 1e-8 * c  # v has lost the digits of u
+    near, far = valid & rounded, valid & ~rounded
+    outer[near] = special.betaincc(c[near], d[near], u[near])
+    outer[far] = special.betainc(d[far], c[far], v[far])
+    result = np.where(low, np.log1p(-outer), np.log(outer))
+    return result, (result < _DEEP) & (rest > 0)
+
+
+def _scipy_chi2(x: Array, df: Array, *, upper: bool) -> tuple[Array, Array]:
     from scipy import special
 
     x, a = np.maximum(x, 0) / 2, df / 2
-    result = np.full(x.shape, np.nan)
+    outer = np.full(x.shape, np.nan)
     low, high = (a > 0) & (x < a), (a > 0) & (x >= a)
-    result[low] = np.log1p(-special.gammainc(a[low], x[low]))
-    result[high] = np.log(special.gammaincc(a[high], x[high]))
-
-    deep = (result < np.log(_DEEP)) & np.isfinite(x)
-    x, a = x[deep], a[deep]
-    # Legendre's fraction for the incomplete gamma function.
-    fraction = _continued_fraction(x + 1 - a, lambda j: (j * (a - j), x + 2 * j + 1 - a))
-    result[deep] = a * np.log(x) - x - special.gammaln(a) - np.log(fraction)
-    return result
+    outer[low], outer[high] = special.gammainc(a[low], x[low]), special.gammaincc(a[high], x[high])
+    result = np.where(low == upper, np.log1p(-outer), np.log(outer))
+    return result, ((result < _DEEP) | (df > _MANY)) & (x > 0) & (x < np.inf)
 
 
-def _log_chi2_below(x: Array, df: Array) -> Array:
+def _scipy_normal(z: Array) -> tuple[Array, Array]:
     from scipy import special
 
-    x, a = np.maximum(x, 0) / 2, np.where(df > 0, df / 2, np.nan)
-    result = np.log(special.gammainc(a, x))
-
-    deep = (result < np.log(_DEEP)) & (x > 0)
-    x, a = x[deep], a[deep]
-    # DLMF 8.9.1
-    fraction = _continued_fraction(a, lambda j: (x * (-a - j // 2 if j % 2 else j // 2), a + j))
-    result[deep] = a * np.log(x) - x - special.gammaln(a) - np.log(fraction)
-    return result
+    return special.log_ndtr(-z), np.False_
 
 
-def _continued_fraction(start: Array, terms: Callable[[int], tuple[Array, Array]]) -> Array:
-    """``start + a1 / (b1 + a2 / (b2 + ...))`` by Lentz's method, for ``terms(j) = (aj, bj)``."""
-    value, upper, lower = start, start, np.zeros_like(start)
-    for j in range(1, _TERMS):
-        top, bottom = terms(j)
-        upper, lower = bottom + top / upper, 1 / (bottom + top * lower)
-        value = value * (upper * lower)
-        if j % 2 and not np.any(np.abs(upper * lower - 1) > 1e-15):
-            break
-    return value
+_LAWS: dict[str, tuple[Callable[..., Array], Callable[..., tuple[Array, Array]]]] = {
+    "beta": (incomplete_beta.log_beta, _scipy_beta),
+    "f": (incomplete_beta.log_f, _scipy_f),
+    "chi2": (incomplete_beta.log_chi2, partial(_scipy_chi2, upper=True)),
+    "chi2_below": (incomplete_beta.log_chi2_below, partial(_scipy_chi2, upper=False)),
+    "normal": (incomplete_beta.log_normal, _scipy_normal),
+}
+"""Each law's portable function, and SciPy's, which also flags the results not to be trusted."""
