@@ -8,7 +8,7 @@ from .._core.parts import Parts, split, total
 from .._core.tolerances import ROUNDING, Tolerance, precision, usable
 from .._inputs.arrays import Received, as_float, receive, stored_rounding, working_type
 from .._inputs.checks import Index, broadcast_batches, broadcast_tree, require, tolerance_for
-from .._inputs.covariance import at_index, check_square, read_definite
+from .._inputs.covariance import at_index, at_own_precision, check_square, definite_in
 from .._inputs.tables import Columns, entries_of, has_columns
 
 Ragged = Received | list[Received]
@@ -151,8 +151,8 @@ class Arguments:
                 f"got {value.shape}. For one shared matrix, use `covariance`."
             )
         self.batches[name] = batch = value.shape[: -3 if own else -2]
-        matrices = as_float(be, value, self.dtype)
-        root, spread, bad = read_definite(be, matrices, name, self.tolerance(None, name))
+        matrices = at_own_precision(be, value, self.dtype)
+        root, spread, bad = definite_in(be, self.dtype, matrices, name)
         if bad is not None:
             self.invalid.append(be.xp.any(bad, axis=-1) if own else bad)
         if own:

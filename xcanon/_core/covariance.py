@@ -118,7 +118,11 @@ def differences_leave_span(
     xp, live = be.xp, spread > 0
     # Rounding in the covariance turns its span a little, which shows over a long difference.
     allowed = cut[:, None, None] * (32 + squares)
-    first, second = (be.squares(s.rounding * reciprocal(be, spread, live)) for s in (left, right))
+    per_spread, eps = reciprocal(be, spread, live), precision(be, spread).eps
+    first, second = (
+        be.squares(side.rounding * per_spread + ROUNDING * eps * xp.abs(side.standard))
+        for side in (left, right)
+    )
     outside = distances(be, left.standard @ null, right.standard @ null, None)
     apart = outside > allowed + first[:, :, None] + second[:, None, :]
 

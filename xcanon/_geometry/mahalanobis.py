@@ -8,23 +8,31 @@ from .._core.covariance import Side, differences_leave_span
 from .._core.distances import distances
 from .._core.frame import leaves_span, reciprocal
 from .._core.metric import coordinates, fit_metric, metric_blur
-from .._core.parts import difference
+from .._core.parts import difference, exact_difference, product, product_rounding, split
 from .._core.tolerances import ROUNDING, precision
-from .._inputs.arrays import Received, as_float, receive, receive_optional
+from .._inputs.arrays import Received, receive, receive_optional
 from .._inputs.checks import (
     Index,
     NanPolicy,
+    RidgeOption,
     broadcast_batches,
     check_memory,
     check_rows,
+    either,
     flatten_batch,
-    tolerance_for,
 )
-from .._inputs.covariance import check_square, read_semidefinite, receive_covariance
+from .._inputs.covariance import (
+    Given,
+    at_own_precision,
+    check_square,
+    read_semidefinite,
+    receive_covariance,
+    require_in_range,
+)
 from .._inputs.data import DataSets, read_data
 from .._inputs.lazy import diverted
 from .._inputs.pairing import same_rows
-from .._inputs.rows import entry_rounding, mark, read_rows
+from .._inputs.rows import entry_rounding, mark, move, read_rows
 from .._inputs.tables import as_rows
 from .form import apart_if_absent, own_basis
 
@@ -36,7 +44,7 @@ def pairwise_mahalanobis(
     y: Any = None,
     *,
     covariance: Any = None,
-    ridge: float = 0.0,
+    ridge: RidgeOption = 0.0,
     squared: bool = False,
     weights: Any = None,
     rtol: float | None = None,
@@ -54,9 +62,10 @@ def pairwise_mahalanobis(
     y : array, shape (..., m, p), optional
         By default `x` itself.
     covariance : array, shape (..., p, p), optional
-        Symmetric and positive semidefinite. By default that of `x`, with divisor n - 1.
-    ridge : float
-        Multiplies each variance by ``1 + ridge``.
+        Symmetric and positive semidefinite. By default that of `x`, with divisor n - 1. Its rank
+        is judged in its own dtype, if that is wider than the dtype of `x`.
+    ridge : float or "auto"
+        As for `whiten`. With a `covariance` it must be a number.
     squared : bool
         Give squared distances: ``(n - 1) * squared_distances(x)`` by default.
     weights, rtol, nan_policy
@@ -104,7 +113,8 @@ def pairwise_mahalanobis(
     with be.context():
         rows = second and _read_queries(data, second, batch)
         if given:
-            result = _with_covariance(data, rows, given, batch, rtol, root=not squared)
+            matrices = at_own_precision(be, given, data.x.dtype, ridge=ridge, rtol=rtol)
+            result = _with_covariance(data, rows, matrices, batch, root=not squared)
         elif rows:
             result = _to_new_rows(data, rows, batch, root=not squared)
         else:
@@ -156,45 +166,65 @@ def _to_new_rows(data: DataSets, rows: _Queries, batch: Index, *, root: bool) ->
 
 
 def _with_covariance(
-    data: DataSets, rows: _Queries | None, given: Received, batch: Index, rtol: Any, *, root: bool
+    data: DataSets, rows: _Queries | None, given: Given, batch: Index, *, root: bool
 ) -> Array:
-    be, xp, p = data.be, data.be.xp, data.x.shape[-1]
-    covariance = as_float(be, given, data.x.dtype)
-    if data.ridge is not None:
-        covariance = covariance * (1 + data.ridge * be.eye(p, covariance.dtype))
-    tolerance = tolerance_for(be, covariance.dtype, rtol, given).coarsest()
-    factor, spread, bad = read_semidefinite(be, covariance, "covariance", tolerance)
+    be, xp, p, dtype = data.be, data.be.xp, data.x.shape[-1], data.x.dtype
+    with given.be.context():
+        factor, spread, bad = read_semidefinite(
+            given.be, given.matrices, "covariance", given.tolerance
+        )
+        bad = either(bad, require_in_range(be, dtype, given, "covariance"))
+        whiten = reciprocal(given.be, spread, spread > 0).mT * factor.inverse
+    factor, spread, bad = move(be, (factor, spread, bad), dtype)
 
     def flat(array: Array, core: int = 2) -> Array:
         return flatten_batch(be, array, batch, core)
 
-    spread, inverse = flat(spread), flat(factor.inverse)
-    per_spread = reciprocal(be, spread, spread > 0)
+    spread, whiten = flat(spread), tuple(map(flat, split(be, (whiten,), dtype)))
     sides = [flat(data.unflatten(data.x))]
     if rows:
         sides.append(flat(rows.y))
-    centre = flat(data.unflatten(_median(be, *be.constant((data.x, data.weights)))))
-    standard = [(side - centre) * per_spread for side in sides]
-    whitened = [side @ inverse for side in standard]
-    eps = precision(be, inverse).eps
-    blur = 2 * eps * p**0.5 * (be.constant(xp.linalg.matrix_norm(inverse)) + 1)
+    per_spread = reciprocal(be, spread, spread > 0)
+    median = flat(data.unflatten(_median(be, *be.constant((data.x, data.weights)))))
+    weights = None if data.weights is None else flat(data.unflatten(data.weights))
+    # The median itself may lie far out along a direction of little variance. A row does not.
+    centre = _nearest_row(be, *be.constant((sides[0], weights, median, per_spread)))
+    eps = rounding = precision(be, spread).eps
+    if len(whiten) == 1:
+        whitened = [(side - centre) @ whiten[0] for side in sides]
+    else:  # a wider covariance can hold directions that a plain product would lose
+        whitened = [product(be, exact_difference(be, side, centre), whiten) for side in sides]
+        rounding = product_rounding(be, centre)
+    magnified = flat(be.constant(xp.linalg.matrix_norm(factor.inverse)), 0)
+    blur = 2 * p**0.5 * (rounding * magnified + eps)
     result = distances(be, whitened[0], whitened[-1], blur, root=root)
 
     null = flat(factor.null)
     singular = xp.any(null != 0, axis=(1, 2))
     if be.any(singular) is not False:
         levels = [max(level, ROUNDING * eps) for level in data.tolerance.stored]
+        standard = [(side - centre) * per_spread for side in sides]
+        # Narrower rows answer for their own rounding, which the covariance's cut does not cover.
+        cut = xp.clip(flat(factor.cut, 0), min=data.tolerance.rtol**2)
         left = right = Side(
             sides[0], standard[0], be.asarray(levels, null.dtype) * xp.abs(sides[0])
         )
         if rows:
-            rounding = ROUNDING * eps * xp.abs(sides[1]) + flat(rows.rounding)
-            right = Side(sides[1], standard[1], rounding)
-        arrays = (left, right, result**2 if root else result, spread, null, flat(factor.cut, 0))
+            stored = ROUNDING * eps * xp.abs(sides[1]) + flat(rows.rounding)
+            right = Side(sides[1], standard[1], stored)
+        arrays = (left, right, result**2 if root else result, spread, null, cut)
         apart = be.full(result.shape, False)
         apart = be.repair(singular, apart, differences_leave_span, be.constant(arrays))
         result = xp.where(apart, math.inf, result)
     return mark(be, result, None if bad is None else flat(bad, 0))
+
+
+def _nearest_row(be: Backend, x: Array, weights: Array | None, point: Array, scale: Array) -> Array:
+    """The row ``(b, 1, p)`` that is nearest to a point, among those that are present."""
+    xp = be.xp
+    gaps = be.squares((x - point) * scale)
+    gaps = gaps if weights is None else xp.where(weights[:, :, 0] > 0, gaps, math.inf)
+    return be.take_rows(x, xp.argmin(gaps, axis=1, keepdims=True))
 
 
 def _median(be: Backend, x: Array, weights: Array | None) -> Array:

@@ -1,8 +1,8 @@
 """Covariance matrices that the user gives."""
 
-from typing import Any
+from typing import Any, NamedTuple, cast
 
-from .._backend import Array, Backend
+from .._backend import Array, Backend, DType, backend_of, common_backend
 from .._core.covariance import (
     Correlation,
     Root,
@@ -11,10 +11,11 @@ from .._core.covariance import (
     definite_root,
     singular_root,
 )
-from .._core.tolerances import Tolerance
+from .._core.tolerances import Tolerance, precision
 from . import place
-from .arrays import Received, receive
-from .checks import Index, either, require
+from .arrays import Received, as_float, receive, working_type
+from .checks import Index, check_ridge, either, narrower, require, tolerance_for, with_ridge
+from .rows import move
 from .tables import (
     Columns,
     columns_of,
@@ -124,4 +125,55 @@ def read_definite(
         root,
         be.xp.where(root.definite[..., None, None], parts.spread, 1.0),
         either(bad, indefinite),
+    )
+
+
+class Given(NamedTuple):
+    """A covariance in the library and dtype in which it is factored."""
+
+    be: Backend
+    matrices: Array
+    tolerance: Tolerance
+
+
+def at_own_precision(
+    be: Backend, given: Received, dtype: DType, *, ridge: Any = 0.0, rtol: Any = None
+) -> Given:
+    """A covariance for a call in `dtype`, with the `ridge` that the user passed.
+
+    One that arrived in a wider dtype stays in it, on the host if `be` has no such dtype. Its
+    rounding counts with the square of the condition number, and that of its factors only once.
+    """
+    if hasattr(ridge, "shape") and not backend_of(ridge).is_lazy(ridge):
+        ridge = backend_of(ridge).to_numpy(ridge)
+    source = common_backend(covariance=given.parts, ridge=ridge)
+    own = working_type(source, given)
+    if source.xp.finfo(own).bits > be.xp.finfo(dtype).bits:
+        be, dtype = source, own
+    with be.context():
+        matrices = with_ridge(be, as_float(be, given, dtype), check_ridge(be, ridge, dtype)[0])
+    return Given(be, matrices, tolerance_for(be, dtype, rtol, given).coarsest())
+
+
+def definite_in(
+    be: Backend, dtype: DType, given: Given, name: str
+) -> tuple[Root, Array, Array | None]:
+    """`read_definite`, with its results in the library and dtype of a call."""
+    with given.be.context():
+        root, spread, bad = read_definite(given.be, given.matrices, name, given.tolerance)
+        bad = either(bad, require_in_range(be, dtype, given, name))
+    return cast("tuple[Root, Array, Array | None]", move(be, (root, spread, bad), dtype))
+
+
+def require_in_range(be: Backend, dtype: DType, given: Given, name: str) -> Array | None:
+    """Refuse variances whose roots `dtype` cannot work with. Under a trace, give flags instead."""
+    xp, like = given.be.xp, be.full((), 0.0, dtype)
+    if xp.finfo(given.matrices.dtype).bits <= be.xp.finfo(dtype).bits:
+        return None
+    variance, (eps, tiny, _) = xp.linalg.diagonal(given.matrices), precision(be, like)
+    outside = (variance > 0) & (variance < (tiny / eps) ** 2) | (variance > (eps / tiny) ** 2)
+    return require(
+        given.be,
+        xp.any(outside, axis=-1),
+        lambda at: f"{at_index(name, at)} has a variance beyond the range of {narrower(be, like)}",
     )
