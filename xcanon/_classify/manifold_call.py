@@ -27,7 +27,7 @@ class Call(NamedTuple):
     manifolds: Manifolds
     batch: Index
     shape: Index  # of a result with one value for each row: the batch, then any axis for rows
-    bad: Array  # of that shape: rows that are not finite, or whose manifolds are invalid
+    bad: Array | None  # of that shape: rows that are not finite, or whose manifolds are invalid
     own: Index  # the batch of the classifier
 
     def flat(self, array: Array) -> Array:
@@ -88,7 +88,8 @@ def read_call(
         check_memory(be, manifolds.axes, (*shape, width), "A result", "Pass fewer rows at a time.")
         parts, bad = read_rows(be, x, name, dtype, p, nan_policy)
         bad = either(bad, *(be.asarray(flags)[..., None] for flags in invalid if flags is not None))
-        bad = xp.reshape(xp.broadcast_to(bad, (*batch, x.shape[-2])), shape)
+        if bad is not None:
+            bad = xp.reshape(xp.broadcast_to(bad, (*batch, x.shape[-2])), shape)
         parts = flatten_rows(be, parts, batch, together=not fitted)
         if fitted:
             manifolds = flatten_tree(be, manifolds, fitted, batch)

@@ -96,8 +96,8 @@ def log_scores(
     )
     bad = call.bad
     if (invalid := either(bad_spread, bad_priors)) is not None:
-        bad = bad | call.for_rows(invalid[..., None])[..., 0]
-    return mark(be, scores, xp.broadcast_to(bad, shape))
+        bad = either(bad, call.for_rows(invalid[..., None])[..., 0])
+    return mark(be, scores, None if bad is None else xp.broadcast_to(bad, shape))
 
 
 def _fit_test(call: Call, dims: Array, noise: Noise, alpha: Received) -> tuple[Call, FitTest]:
@@ -121,7 +121,8 @@ def _fit_test(call: Call, dims: Array, noise: Noise, alpha: Received) -> tuple[C
     table = xp.concat([table, be.full((1,), math.inf, axes.dtype)])
     dims, repeats = (array[..., None, :] for array in call.fitted((dims, noise.repeats)))
     limits = xp.take(table, xp.reshape(xp.where(dims < 0, 0, dims), (math.prod(dims.shape),)))
-    call = call._replace(bad=either(call.bad, bad))
+    if bad is not None:
+        call = call._replace(bad=xp.broadcast_to(either(call.bad, bad), call.shape))
     return call, FitTest(dims, xp.reshape(limits, dims.shape), repeats)
 
 
@@ -170,6 +171,6 @@ def confusion(
     counts = xp.reshape(counts, (*call.shape, c + 1))
     bad = call.bad
     if test is None:  # `predict` finds no manifold only where the distances overflow
-        counts, bad = counts[..., :c], bad | (counts[..., c] > 0)
+        counts, bad = counts[..., :c], either(bad, counts[..., c] > 0)
     chances = mark(be, xp.astype(counts, axes.dtype) / n, bad)
     return Confusion(chances, xp.sqrt(chances * (1 - chances) / n))

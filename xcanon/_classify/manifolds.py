@@ -407,8 +407,12 @@ class ManifoldClassifier(Record):
         return require(HOST, be.to_numpy(self._nested) >= 0, message)
 
     def _invalid(self, *, choosing: bool) -> tuple[Array | None, ...]:
-        with backend_of(self._dims).context():
-            return self._dims[..., 0] < 0, self._refuse_nested() if choosing else None
+        be = backend_of(self._dims)
+        with be.context():
+            void = self._dims[..., 0] < 0
+            if be.any(void | (self._nested >= 0) if choosing else void) is False:
+                return ()
+            return void, self._refuse_nested() if choosing else None
 
     def _call(
         self, x: Any, nan_policy: NanPolicy, *, choosing: bool = False, **options: Any
