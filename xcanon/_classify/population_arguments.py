@@ -18,13 +18,13 @@ from .._inputs.checks import (
     in_data_set,
     require,
     tolerance_for,
-    with_ridge,
 )
 from .._inputs.columns import column_name
 from .._inputs.covariance import (
     at_index,
+    at_own_precision,
     check_square,
-    read_definite,
+    definite_in,
     read_semidefinite,
     receive_covariance,
 )
@@ -92,19 +92,21 @@ def read_share(be: Backend, count: Received, dtype: DType) -> tuple[Array, Array
     return be.asarray(1 / (value if bad is None else source.xp.where(bad, 1.0, value)), dtype), bad
 
 
-def read_error(be: Backend, given: Received, dtype: DType) -> tuple[Array, Array | None]:
+def read_error(be: Backend, given: Received, dtype: DType) -> tuple[Parts, Array | None]:
     """A covariance that may be singular; under a trace, also flags for those that are invalid."""
-    error, tolerance = as_float(be, given, dtype), tolerance_for(be, dtype, None, given).coarsest()
-    *_, bad = read_semidefinite(be, be.constant(error), "error_covariance", tolerance)
-    return (error if bad is None else be.xp.where(bad[..., None, None], 0.0, error)), bad
+    own, matrices, tolerance = at_own_precision(be, given, dtype)
+    with own.context():
+        *_, bad = read_semidefinite(own, own.constant(matrices), "error_covariance", tolerance)
+    error = split(be, (matrices,), dtype)
+    if bad is None:
+        return error, None
+    return tuple(be.xp.where(bad[..., None, None], 0.0, part) for part in error), bad
 
 
 def _read_root(
-    be: Backend, given: Received, name: str, dtype: DType, ridge: Array | None = None
+    be: Backend, given: Received, name: str, dtype: DType, ridge: Any = 0.0
 ) -> tuple[Root, Array | None]:
-    matrices = with_ridge(be, as_float(be, given, dtype), ridge)
-    tolerance = tolerance_for(be, dtype, None, given).coarsest()
-    root, _, bad = read_definite(be, matrices, name, tolerance)
+    root, _, bad = definite_in(be, dtype, at_own_precision(be, given, dtype, ridge=ridge), name)
     return root, bad
 
 
@@ -301,7 +303,7 @@ def from_rows(
             scatter = estimated_scatter(data, residuals, means, counts, default=ridge is None)
             scatter, bad_root = spread(scatter), None
         else:
-            root, bad_root = _read_root(be, covariance, "covariance", dtype, data.ridge)
+            root, bad_root = _read_root(be, covariance, "covariance", dtype, options["ridge"])
             scatter = broadcast_tree(be, _known(be, root), batch_of(covariance, 2), batch)
         fitted = fit_means(be, observed, sizes, None, design, scatter)
         invalid = _invalid(be, batch, spread(data.invalid), bad_root, bad_design)

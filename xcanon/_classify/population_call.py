@@ -95,7 +95,7 @@ def read_call(
         parts = flatten_rows(be, parts, batch, together=not any(others.values()))
         if any(others.values()):
             model = flatten_tree(be, model, fitted, batch)
-            error = None if error is None else flatten_batch(be, error, batch, 2)
+            error = error and tuple(flatten_batch(be, part, batch, 2) for part in error)
             priors = None if priors is None else flatten_batch(be, priors, batch, 1)
     problem = scores.Problem(*model, share, error)
     return Call(be, given, parts, problem, priors, batch, shape, bad, invalid)

@@ -11,7 +11,7 @@ from .._core import nearest
 from .._core.covariance import cholesky
 from .._core.manifolds import Manifolds, Screen, centre_of
 from .._core.moments import over_rows
-from .._core.parts import Parts, difference
+from .._core.parts import Parts, difference, product, total
 from .._core.tolerances import ROUNDING, precision
 from .designs import Means
 from .pooled import Scatter, Sharp
@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     scatter: Scatter
     means: Means
     share: Array  # 0-d: 1 / count, which is Ellison's λ
-    error: Array | None  # (..., p, p)
+    error: Parts | None  # (..., p, p)
 
 
 class Space(NamedTuple):
@@ -42,7 +42,8 @@ class Space(NamedTuple):
 
 
 def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
-    (whiten, _, kept, wide, _, sharp, _), means, share, error = problem
+    (whiten, _, kept, wide, _, sharp, _), means, share, parts = problem
+    error = None if parts is None else total(parts)
     xp, points = be.xp, means.fitted
     if error is None and means.error_root is None:
         if wide is not None:
@@ -63,8 +64,10 @@ def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
         whiten = xp.concat([whiten, blurred], axis=-1)
         within, used = (xp.concat([kept, more], axis=-1) for more in (0 * noisy, noisy))
     covariance = diagonal(be, share * within + (1 - used))
-    if error is not None:
-        covariance = covariance + whiten.mT @ error @ whiten
+    if parts is not None:
+        # An error that arrived in a wider dtype has digits that a plain product would lose.
+        half = parts[0] @ whiten if len(parts) == 1 else product(be, parts, (whiten,))
+        covariance = covariance + whiten.mT @ half
     return Space(x, points, whiten, within, covariance, sharp)
 
 

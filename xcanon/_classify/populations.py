@@ -398,7 +398,9 @@ class PopulationClassifier(Record):
             extra, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
             covariance, means = move(be, (self.covariance, self._means), dtype)
             invalid = either(be.asarray(self._invalid), singular, bad, bad_error)
-            return stacked_manifolds(be, covariance, means, share, extra, invalid, batch)
+            return stacked_manifolds(
+                be, covariance, means, share, extra and total(extra), invalid, batch
+            )
 
     @property
     def _fit(self) -> arguments.Fit:
