@@ -86,6 +86,7 @@ def calibration(fits=4000, rows=100):
             for covariance in (np.eye(p), None):
                 fit = xc.PopulationClassifier.from_samples(x, groups, covariance=covariance)
                 shares.append(come_true(fit.predict_proba(means[:, truth] + new), truth))
+        fit = xc.PopulationClassifier.from_samples(x, groups, ridge=0)
         squares = fit.squared_distances(apart[truth] + new) * (1 + 1 / count)
         shares.append(come_true(softmax(-squares / 2, axis=-1), truth))
         print(f"{p:3} {count:6}", *(f"{share:14.3f}" for share in shares))

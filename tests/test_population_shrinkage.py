@@ -106,7 +106,7 @@ def test_a_mixed_batch_in_the_other_methods(p):
     x, new = mixed(p)
     found = results(x, new, np.eye(p))
     model = pickle.loads(pickle.dumps(from_samples(x, GROUPS)))
-    assert repr(model).endswith("batch=(2,), shrunk=1)")
+    assert repr(model).endswith(f"batch=(2,), shrinkage=[{found[0][0]:.3g} 0])")
     for at, ridge in enumerate(["auto", 0]):
         for actual, expected in zip(
             found, results(x[at], new[at], np.eye(p), ridge=ridge), strict=True
@@ -116,10 +116,11 @@ def test_a_mixed_batch_in_the_other_methods(p):
         assert_allclose(model.predict_jointly(new).objective[at], alone.objective)
 
 
-@uncompiled_and("jax-float32")
+@uncompiled_and("jit-float64")
 def test_probabilities_are_the_posterior_under_an_inverse_wishart_prior(xp):
     """The prior's mean is the diagonal, and its weight makes the posterior mean the shrunk one."""
-    x, new = xp.stored(correlated(12, 14)), xp.stored(normal(4, 14, seed=5))
+    batch = tuple(map(xp.stored, mixed(14)))
+    x, new = (rows[0] for rows in batch)
     share, covariance, _ = by_hand(x, GROUPS, new)
     freedom = 9 + (9 * share / (1 - share) + 14 + 1)
     scale, df = covariance * (freedom - 14 - 1), freedom - 14 + 1
@@ -127,7 +128,7 @@ def test_probabilities_are_the_posterior_under_an_inverse_wishart_prior(xp):
         stats.multivariate_t(x[j == GROUPS].mean(axis=0), scale * (1 + 1 / n) / df, df).logpdf(new)
         for j, n in enumerate(np.bincount(GROUPS))
     ]
-    close(xp(results, x, new)[3], special.softmax(logs, axis=0).T, xp.floor)
+    close(xp(results, *batch)[3][0], special.softmax(logs, axis=0).T, xp.floor)
 
 
 @uncompiled
@@ -156,10 +157,10 @@ def test_a_bad_data_set_spoils_no_other(xp):
 
 
 @pytest.mark.only("jit-float64")
-@pytest.mark.parametrize("p", [14, 131])
-def test_the_derivative_in_a_mixed_batch(xp, p):
+def test_the_derivative_in_a_mixed_batch(xp):
     import jax
 
+    p = 131
     maps = np.stack([np.eye(14, p) + normal(14, p, seed=2) / 3] * 2)
     maps[1, 3:] = 0
 

@@ -1,5 +1,7 @@
 """A ridge multiplies each variance by ``1 + ridge``."""
 
+from inspect import signature
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -129,6 +131,16 @@ def test_a_traced_ridge_may_be_zero_but_not_negative(xp):
 def test_bad_ridges(ridge, message):
     with pytest.raises(ValueError, match=message):
         xc.whiten(normal(5, 200), ridge=ridge)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [xc.canonical_form, xc.centered_leverage, xc.whiten, xc.fit, xc.pairwise_mahalanobis],
+)
+def test_a_warning_advises_a_ridge_only_where_there_is_one(function):
+    with pytest.warns(xc.SaturatedWarning) as caught:
+        function(normal(4, 3))
+    assert ("ridge" in str(caught[0].message)) == ("ridge" in signature(function).parameters)
 
 
 def test_there_is_no_canonical_form_with_a_ridge():

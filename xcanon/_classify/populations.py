@@ -183,8 +183,9 @@ class PopulationClassifier(Record):
         share = self._scatter.shrinkage
         if share is not None and not backend_of(share).is_lazy(share):
             shares = backend_of(share).to_numpy(self.shrinkage)
-            if shrunk := np.count_nonzero(shares > 0):
-                words += f", shrunk={shrunk}" if batch else f", shrinkage={shares:.3g}"
+            if np.any(shares > 0):
+                digits = {"float_kind": "{:.3g}".format}
+                words += f", shrinkage={np.array2string(shares, threshold=6, formatter=digits)}"
         return f"PopulationClassifier(c={c}, p={p}, covariance={covariance!r}{words})"
 
     @property
@@ -284,9 +285,10 @@ class PopulationClassifier(Record):
         """The posterior probability of each class ``(..., n, c)``, for flat priors on the means.
 
         It is calibrated for a known covariance. For an estimated one it comes from the Student t
-        predictive law. With unequal counts its largest entry can differ from `predict`, since an
-        uncertain mean spreads its class more thinly. `priors` ``(..., c)`` are the frequencies of
-        the classes among new rows, on any scale; by default they are equal.
+        predictive law, under the inverse Wishart prior that any `shrinkage` stands for. With
+        unequal counts its largest entry can differ from `predict`, since an uncertain mean spreads
+        its class more thinly. `priors` ``(..., c)`` are the frequencies of the classes among new
+        rows, on any scale; by default they are equal.
 
         Examples
         --------
@@ -363,6 +365,10 @@ class PopulationClassifier(Record):
 
         On manifold j the means obey the design, and the new row has the true mean of class j. The
         entries of a class with no count are free, so any finite values will do for them.
+
+        The result takes the covariance as known. If that was estimated, the p-values of its
+        `decide` are large-sample ones, which are too small unless the rows far outnumber the
+        variables; if it was shrunk they are only scores.
 
         Raises
         ------

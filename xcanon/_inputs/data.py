@@ -36,9 +36,14 @@ from .tables import Columns
 
 SMALLER_BATCH = "Pass a part of the batch at a time, or `fit` once and map blocks of rows."
 
+_NO_OPTION = object()
+
 
 class SaturatedWarning(UserWarning):
-    """The rank is n - 1, where every data set has the same form (Obenchain's Lemma 3.5)."""
+    """The rank is n - 1, where every data set has the same form (Obenchain's Lemma 3.5).
+
+    For a pooled covariance, it exceeds n - c, the degrees of freedom within classes.
+    """
 
 
 def warn(message: str, category: type[Warning]) -> None:
@@ -71,6 +76,7 @@ class DataSets:
     omitted: Array | None = None  # (b, n)
     invalid: Array | None = None  # (b,): data sets whose results are NaN
     name: str = "x"  # of the argument, for messages
+    takes_ridge: bool = False  # whether the call has that option, for messages
 
     @property
     def count(self) -> Array:
@@ -108,9 +114,10 @@ class DataSets:
         saturated = (rows - 1 == (p if rank is None else rank)) & (rows > 2)
         saturated = saturated & (self.count[:, 0, 0] < xp.astype(rows, self.x.dtype) + 0.5)
         if be.any(saturated if self.invalid is None else saturated & ~self.invalid):
+            advice = ", or give a `ridge`" if self.takes_ridge else ""
             warn(
                 f"`{self.name}` has rank n - 1, where every data set has the same form: the result "
-                "says nothing about the data. Use more rows, fewer variables, or a `ridge`.",
+                f"says nothing about the data. Use more rows or fewer variables{advice}.",
                 SaturatedWarning,
             )
 
@@ -178,7 +185,7 @@ def read_data(
     weights: Any,
     rtol: Any,
     nan_policy: NanPolicy,
-    ridge: Any = 0.0,
+    ridge: Any = _NO_OPTION,
     beside: dict[str, Tree] | None = None,
     fitted: bool = True,
     name: str = "x",
@@ -207,7 +214,8 @@ def read_data(
             )
         batch = broadcast_batches(**{name: batch}, weights=given.shape[:-1])
     least = float(be.xp.finfo(dtype).eps) ** 0.6 if fitted and is_wide(n, p) else 0.0
-    ridge, bad_ridge = check_ridge(be, ridge, dtype, least)
+    takes_ridge = ridge is not _NO_OPTION
+    ridge, bad_ridge = check_ridge(be, ridge if takes_ridge else 0.0, dtype, least)
     tolerance = tolerance_for(be, dtype, rtol, data)
 
     with be.context():
@@ -216,7 +224,7 @@ def read_data(
             check_memory(be, parts[0], (*batch, n, p), "The weighted data", SMALLER_BATCH)
         parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
         sets = DataSets(be, parts[0], None, ridge, tolerance, batch, (), data.columns, nan_policy)
-        sets.name = name
+        sets.name, sets.takes_ridge = name, takes_ridge
         if bad_ridge is not None:
             sets.invalid = be.xp.broadcast_to(bad_ridge, parts[0].shape[:1])
         if given is not None:
