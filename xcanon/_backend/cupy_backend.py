@@ -9,7 +9,7 @@ import cupyx
 import numpy as np
 
 from . import elimination
-from .cuda import cholesky_qr, distances, nearest, small_matrices
+from .cuda import cholesky_qr, distances, nearest, small_matrices, tails
 from .portable import Backend, Limits
 from .trees import Array, DType, Tree
 
@@ -126,6 +126,9 @@ class CupyBackend(Backend):
     def fused_factor(self, x: Array, limits: Limits, *, orient: bool) -> tuple[Array, ...] | None:
         wanted = (*cholesky_qr.FACTORS, "rotation") if orient else cholesky_qr.FACTORS
         return cholesky_qr.cholesky_qr(x, limits, wanted, orient=orient)
+
+    def fused_log_tail(self, law: str, *arrays: Array | float) -> Array | None:
+        return tails.log_tail(law, *arrays)
 
     def fused_distances(
         self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
