@@ -47,7 +47,7 @@ def tree_sum(be: Backend, terms: Array) -> Array:
 
 def _products_by_run(be: Backend, left: Array | None, right: Array) -> Array:
     """``left.mT @ right`` as the sum of short runs of rows, ``(b, 1, ·, p)``."""
-    b, n, p = right.shape
+    _, n, p = right.shape
     run = _run_length(p)
     whole = n - n % run
 
@@ -55,7 +55,7 @@ def _products_by_run(be: Backend, left: Array | None, right: Array) -> Array:
         return be.column_sums(part(right)) if left is None else part(left).mT @ part(right)
 
     def runs(rows: Array) -> Array:
-        return be.xp.reshape(rows[:, :whole, :], (b, n // run, run, rows.shape[-1]))
+        return be.xp.reshape(rows[:, :whole, :], (rows.shape[0], n // run, run, rows.shape[-1]))
 
     if n <= run:
         return product(lambda rows: rows)[:, None, :, :]
