@@ -212,14 +212,16 @@ def test_classes_may_differ_in_covariance_alone(xp):
 
 
 @pytest.mark.only(*QUICK)
-def test_both_rules_are_affine_invariant_and_take_the_first_on_ties(xp):
-    case = problem(11, metric="class_covariances")
+@pytest.mark.parametrize("seed", [0, 1, 11, 12, 13, 18, 19, 51])
+def test_both_rules_are_affine_invariant_and_take_the_first_on_ties(xp, seed):
+    case = problem(seed, metric="class_covariances")
     case["x"] += case["x"][:, ::-1]
     case["nuisance"] += case["nuisance"][::-1]
     mirror = mapped(case, np.eye(P)[::-1])
     for name in ("bases", "offsets", "class_covariances"):
         case[name][2] = mirror[name][1]
     expected = run(xp, by_both_rules, case)
-    assert all(set(labels) == {0, 1} for labels in expected)
+    assert all({1} <= set(labels) <= {0, 1} for labels in expected)
+    assert seed != 11 or all(0 in labels for labels in expected)  # not every seed has a row for it
     units = np.diag(2.0 ** np.array([40, -3, 25, 30, 11, 20]))
     np.testing.assert_array_equal(run(xp, by_both_rules, mapped(case, units)), expected)

@@ -30,7 +30,7 @@ class Manifolds(NamedTuple):
     whiten: Array | None  # (..., 1 or c, p, p); None for Euclidean distance
     axes: Array  # (..., c, p, r), orthonormal or zero, in whitened coordinates
     directions: Array  # (..., c, r, p), the axes in the coordinates of the data
-    log_det: Array | None  # (..., c), if each manifold has its own covariance
+    log_det: Array | None  # (..., c), less a constant, if each has its own covariance
     screen: Screen | None  # if not
 
 
@@ -60,13 +60,28 @@ def prepare(
     )
     whiten, directions = (None, axes.mT) if root is None else (root.inverse, axes.mT @ root.root)
     if own_covariances:
-        assert root is not None
-        manifolds = Manifolds(offsets, whiten, axes, directions, root.log_det, None)
+        assert root is not None and spread is not None
+        log_det = _relative_log_det(be, *be.constant((root.root, spread)))
+        manifolds = Manifolds(offsets, whiten, axes, directions, log_det, None)
         return manifolds, dims, be.full(tuple(batch), -1), be.full((*batch, c), False)
     _, ignored, _ = _orthonormalise(be, nuisance[..., None, :, :], root, spread, tolerance)
     screen = _screen(be, *be.constant((offsets, whiten, axes, ignored)))
     nested = nesting(be, *be.constant((spans, offsets, blur, spread)), tolerance=tolerance)
     return Manifolds(offsets, whiten, axes, directions, None, screen), dims, *nested
+
+
+@staged
+def _relative_log_det(be: Backend, root: Array, spread: Array) -> Array:
+    """Log determinants ``(..., c)`` in units that the classes share, so that theirs do not matter.
+
+    Those that agree up to rounding are made equal, so that the rounding cannot break a tie.
+    """
+    xp = be.xp
+    logs = 2 * xp.log(xp.linalg.diagonal(root) / xp.max(spread[..., 0, :], axis=-2, keepdims=True))
+    log_det = xp.sum(logs, axis=-1)
+    rounding = ROUNDING * precision(be, logs).eps * xp.sum(1 + xp.abs(logs), axis=-1, keepdims=True)
+    equal = xp.abs(log_det[..., None] - log_det[..., None, :]) <= rounding
+    return xp.take_along_axis(log_det, xp.argmax(xp.astype(equal, xp.int8), axis=-1), axis=-1)
 
 
 def _orthonormalise(
