@@ -1,63 +1,113 @@
-"""Workloads on CuPy, beside the same jobs by hand in CuPy, JAX and PyTorch on the same card."""
+"""Workloads on CuPy, beside the same jobs by hand in CuPy and, if they are there, JAX and PyTorch.
 
+backends/cupy/check.py runs them: timed on a GPU, and counted at toy sizes on the emulator.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from typing import Any, NamedTuple
 
 import cupy
-import jax
 import numpy as np
-import torch
 
 import xcanon as xc
 
 from . import by_hand
-from .harness import TOLERANCE, Race, Workload, assert_close
+from .harness import TOLERANCE, Race, Workload, assert_close, ms, run
 
-jax.config.update("jax_enable_x64", True)
-jax.config.update("jax_default_matmul_precision", "highest")
+TOY_SCALE = 2e-4
+EMULATED = "cupy_on_cpu" in sys.modules
+
+
+class Peer(NamedTuple):
+    xp: Any
+    send: Callable  # a CuPy array, to this library
+    compile: Callable = lambda function: function
+    wait: Callable = lambda result: result  # beyond what synchronising the device waits for
+    release: Callable = lambda: None  # cached memory
+
+
+def _peers():
+    """The libraries that can use the card. Beside the emulator, they use the CPU."""
+    peers = {
+        "CuPy": Peer(cupy, lambda x: x, release=cupy.get_default_memory_pool().free_all_blocks)
+    }
+    with suppress(ImportError):
+        import jax
+
+        if EMULATED or jax.default_backend() == "gpu":
+            jax.config.update("jax_enable_x64", True)
+            jax.config.update("jax_default_matmul_precision", "highest")
+            send = lambda x: jax.numpy.asarray(x.get())  # noqa: E731
+            peers["JAX"] = Peer(jax.numpy, send, jax.jit, jax.block_until_ready)
+    with suppress(ImportError):
+        import torch
+
+        if EMULATED or torch.cuda.is_available():
+            send = lambda x: torch.from_numpy(x.get()).to("cpu" if EMULATED else "cuda")  # noqa: E731
+            peers["PyTorch"] = Peer(torch, send, release=torch.cuda.empty_cache)
+    return peers
+
+
+PEERS = _peers()
 
 
 def finished(function, *arguments):
     """The call, waiting for the card."""
 
     def call():
-        result = jax.block_until_ready(function(*arguments))
+        result = function(*arguments)
         cupy.cuda.runtime.deviceSynchronize()
         return result
 
     return call
 
 
-def corner(array):
+def in_library(peer, method, *arguments):
+    """`finished`, for ``method(namespace, *arguments)`` on arrays that the peer has."""
+    compiled = peer.compile(partial(method, peer.xp))
+    return finished(lambda: peer.wait(compiled(*arguments)))
+
+
+def corner(array, rows=50):
     """The first rows of any library's array, on the host."""
-    array = array[:50]
-    if isinstance(array, torch.Tensor):
-        return array.cpu().numpy()
-    return array.get() if isinstance(array, cupy.ndarray) else np.asarray(array)
+    array = array[:rows]
+    if isinstance(array, cupy.ndarray):
+        return array.get()
+    return np.asarray(array.cpu() if hasattr(array, "cpu") else array)
 
 
-def normal(shape, dtype):
-    free_memory()
-    return cupy.random.default_rng(0).standard_normal(shape, dtype=dtype)
+# Two outputs of SplitMix64, through the Box-Muller transform. The emulator has no cupy.random.
+_fill_normal = cupy.ElementwiseKernel(
+    "uint64 seed",
+    "T x",
+    "x = sqrt(-2 * log(uniform(seed + 2ull * i))) * cos(2 * M_PI * uniform(seed + 2ull * i + 1))",
+    "fill_normal",
+    preamble="""
+    __device__ double uniform(unsigned long long index) {
+        unsigned long long z = (index + 1) * 0x9e3779b97f4a7c15ull;
+        z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
+        z = (z ^ z >> 27) * 0x94d049bb133111ebull;
+        return (((z ^ z >> 31) >> 12) + 0.5) / (1ull << 52);
+    }""",
+)
 
 
-def free_memory():
-    cupy.get_default_memory_pool().free_all_blocks()
-    torch.cuda.empty_cache()
+def normal(shape, dtype, seed=0):
+    return _fill_normal(np.uint64(seed << 40), cupy.empty(shape, dtype))
 
 
-def form(shape, dtype):
-    x = normal(shape, dtype)
-    cupy.cuda.runtime.deviceSynchronize()
-    views = {"CuPy": x, "JAX": jax.numpy.from_dlpack(x), "PyTorch": torch.from_dlpack(x)}
-    spaces = {"CuPy": cupy, "JAX": jax.numpy, "PyTorch": torch}
-    peers, share = {}, {}
-    for library, xp in spaces.items():
-        for method in (by_hand.cholesky, by_hand.qr):
-            name, data = f"{library} {'QR' if method is by_hand.qr else 'Cholesky'}", views[library]
-            if method is by_hand.qr and x.ndim == 3 and library != "JAX":  # a loop over the batch
-                data, share[name] = data[:500], 500 / shape[0]
-            call = partial(method, xp)
-            peers[name] = finished(jax.jit(call) if library == "JAX" else call, data)
+def form(*shape, dtype):
+    x, peers, share = normal(shape, dtype), {}, {}
+    for library, peer in PEERS.items():
+        data = peer.send(x)
+        peers[f"{library} Cholesky"] = in_library(peer, by_hand.cholesky, data)
+        if x.ndim == 3:  # Q is formed one matrix at a time, so a share of the batch will do
+            data = data[:2000]
+            share[f"{library} QR"] = len(data) / len(x)
+        peers[f"{library} QR"] = in_library(peer, by_hand.qr, data)
 
     def agree(ours, theirs):
         by_hand.same_span(corner(ours), corner(theirs), TOLERANCE[dtype])
@@ -65,57 +115,70 @@ def form(shape, dtype):
     return Race(finished(xc.canonical_form, x), peers, agree, share, finished(x.copy))
 
 
-def distances(n, p, dtype):
+def by_products(xp, z):
+    squares = (z * z).sum(1)
+    return xp.sqrt(abs(squares[:, None] + squares - 2 * z @ z.T))
+
+
+def distances(n, p, *, dtype):
+    """The peers start from whitened data, and give the distances' roots as `torch.cdist` does."""
     x = normal((n, p), dtype)
-    white = torch.from_dlpack(by_hand.cholesky(cupy, x))
+    white = by_hand.cholesky(cupy, x)
+    peers = {"CuPy by hand": finished(by_products, cupy, white)}
+    if torch := PEERS.get("PyTorch"):
+        peers = {"torch.cdist": finished(torch.xp.cdist, *[torch.send(white)] * 2)}
 
     def agree(ours, theirs):
         assert_close(corner(ours), corner(theirs) ** 2, TOLERANCE[dtype])
 
-    peers = {"torch.cdist": finished(torch.cdist, white, white)}
     fill = finished(cupy.ones, (n, n), dtype)
     return Race(finished(xc.squared_distances, x), peers, agree, copy=fill)
 
 
-def predict(n, p, c, r, dtype):
+def predict(n, p, c, r, *, dtype):
     axes = cupy.asarray(by_hand.manifold_problem(np.random.default_rng(0), c, p, r), dtype)
     x = normal((n, p), dtype)
     for j in range(c):
-        x[j::c] += (
-            3 * cupy.random.default_rng(j).standard_normal((len(x[j::c]), r), dtype) @ axes[j].T
-        )
+        x[j::c] += 3 * normal((len(x[j::c]), r), dtype, seed=1 + j) @ axes[j].T
     loop = by_hand.one_manifold_at_a_time
     peers = {
-        "CuPy loop": finished(loop, cupy, x, axes),
-        "PyTorch loop": finished(loop, torch, torch.from_dlpack(x), torch.from_dlpack(axes)),
+        f"{library} loop": in_library(peer, loop, peer.send(x), peer.send(axes))
+        for library, peer in PEERS.items()
     }
 
     def agree(ours, theirs):
-        by_hand.same_labels(ours.get(), cupy.from_dlpack(theirs).get(), 1e-4)
+        by_hand.same_labels(corner(ours, n), corner(theirs, n), 1e-4)
 
-    return Race(
-        finished(xc.ManifoldClassifier(axes).predict, x), peers, agree, copy=finished(x.copy)
-    )
+    ours = finished(xc.ManifoldClassifier(axes).predict, x)
+    return Race(ours, peers, agree, copy=finished(x.copy))
 
 
-def manovas(sets, n, p, resamples, dtype):
-    """The peer is one matrix product for each block of permutations, on whitened data."""
+def permutation_pvalues(xp, x, designs):
+    """Pillai's trace by one product for each block of `designs`, ``(n, 2, 1 + resamples)``."""
+    (sets, n, p), total = x.shape, designs.shape[-1]
+    z = by_hand.cholesky(xp, x).mT.reshape(-1, n)
+
+    def pillai(start, stop):
+        products = z @ designs[..., start:stop].reshape(n, -1)
+        products *= products
+        return products.reshape(sets, 2 * p, -1).sum(1)
+
+    observed = pillai(0, 1)
+    hits = sum((pillai(at, at + 250) >= observed).sum(1) for at in range(1, total, 250))
+    return (1 + hits) / total
+
+
+def manovas(sets, n, p, resamples, *, dtype):
     x, groups = normal((sets, n, p), dtype), np.arange(n) % 3
     contrasts = np.linalg.qr(np.eye(3)[groups] - 1 / 3)[0][:, :2]
     orders = np.random.default_rng(0).permuted(np.tile(np.arange(n), (resamples + 1, 1)), axis=1)
     orders[0] = np.arange(n)
-    designs = torch.from_dlpack(cupy.asarray(contrasts[orders], dtype))
-
-    def by_hand_in_torch():
-        z = by_hand.cholesky(torch, torch.from_dlpack(x)).mT.reshape(-1, n)
-
-        def pillai(designs):
-            products = z @ designs.permute(1, 2, 0).reshape(n, -1)
-            return products.square_().reshape(sets, 2 * p, -1).sum(1)
-
-        observed = pillai(designs[:1])
-        hits = sum((pillai(block) >= observed).sum(1) for block in designs[1:].split(250))
-        return (1 + hits) / (1 + resamples)
+    designs = cupy.asarray(np.moveaxis(contrasts[orders], 0, -1), dtype, order="C")
+    peers = {
+        f"{library} by hand": in_library(peer, permutation_pvalues, *map(peer.send, (x, designs)))
+        for library, peer in PEERS.items()
+        if library != "JAX"  # which would unroll the loop
+    }
 
     def agree(ours, theirs):  # the permutations differ, by a standard error of at most 0.007
         assert np.abs(corner(ours) - corner(theirs)).max() < 0.03
@@ -123,18 +186,46 @@ def manovas(sets, n, p, resamples, dtype):
     def ours():
         return xc.manova(x, groups, n_resamples=resamples, rng=0).permutation_pvalue
 
-    return Race(finished(ours), {"PyTorch by hand": finished(by_hand_in_torch)}, agree)
+    return Race(finished(ours), peers, agree)
 
 
-WORKLOADS = [
-    Workload(f"{name}, {dtype}", partial(*build, dtype), target)
-    for name, build, target in [
-        ("W, 1,000,000 x (32 x 4)", (form, (1_000_000, 32, 4)), 3),
-        ("W, 100,000 x (100 x 16)", (form, (100_000, 100, 16)), 3),
-        ("W, 20,000,000 x 32", (form, (20_000_000, 32)), 1),
-        ("D², 40,000 x 16", (distances, 40_000, 16), 1.5),
-        ("predict, 10,000,000 x 64, 32 manifolds", (predict, 10_000_000, 64, 32, 4), 3),
-        ("100,000 MANOVAs, 9,999 permutations", (manovas, 100_000, 60, 5, 9_999), None),
-    ]
-    for dtype in ("float32", "float64")
+_JOBS = [  # the name, the job, its sizes and its target
+    ("W, {:,} x ({} x {})", form, (1_000_000, 32, 4), "3x; 3 copies"),
+    ("W, {:,} x ({} x {})", form, (100_000, 100, 16), "3x; 3 copies"),
+    ("W, {:,} x {}", form, (20_000_000, 32), "1x; 3 copies"),
+    ("D², {:,} x {}", distances, (40_000, 16), "1.5x torch.cdist"),
+    ("predict, {:,} x {}, {} manifolds", predict, (10_000_000, 64, 32, 4), "3x"),
+    ("{:,} MANOVAs ({} x {}), {:,} permutations", manovas, (100_000, 60, 5, 9_999), "1 s, H100"),
 ]
+
+
+def workloads(scale=1):
+    """The workloads, with `scale` times as many data sets or rows. Their targets are in words."""
+    for name, job, (first, *rest), target in _JOBS:
+        sizes = max(round(first * scale), 64), *rest
+        for dtype in TOLERANCE:
+            build = partial(job, *sizes, dtype=dtype)
+            yield Workload(f"{name.format(*sizes)}, {dtype}", build, target)
+
+
+def _timed(workload):
+    for peer in PEERS.values():
+        peer.release()
+    result = run(workload.build())
+    print({name: ms(time) for name, time in result.peers.items()}, flush=True)
+    fastest = result.fastest, ms(result.peers[result.fastest]), f"{result.ratio:.1f}x"
+    copies = f"{result.ours / result.copy:.1f}" if result.copy else ""
+    return ms(result.ours), *fastest, copies, workload.target, ms(result.first)
+
+
+def _counted(workload):
+    count = sys.modules["cupy_on_cpu"].count
+    race = workload.build()
+    result = run(race, rounds=1)  # the whole procedure, though its times mean nothing here
+    count.clear()
+    race.ours()
+    return count["launch"], count["sync"], ", ".join(result.peers)
+
+
+TIMED = ("ms", "Fastest peer", "ms", "Ratio", "Copies", "Target", "First call, ms"), _timed
+COUNTED = ("Launches", "Synchronisations, with the last wait", "Agrees with"), _counted

@@ -14,6 +14,8 @@ import pytest
 from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 
+from .budget import counted
+
 BACKENDS = Path(__file__).parents[1] / "backends"
 
 
@@ -70,9 +72,16 @@ def test_the_batch_of_sensor_windows(xp, capsys):
     assert shown["with a glitch"] == shown["of which planted"] == "200"
 
 
+@pytest.mark.only("cupy-float32")
+def test_the_sensor_windows_go_through_the_fused_kernels(xp):
+    job = runpy.run_path(str(BACKENDS / "cupy/windows.py"))
+    x = xp.array(job["simulate"](500))
+    assert counted(lambda: job["faults"](x)).kernels.get("cholesky_qr")
+
+
 def test_the_gpu_check_fails_without_a_gpu():
     command = [sys.executable, BACKENDS / "cupy/check.py", "bench"]
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(command, env=hidden, capture_output=True, text=True)
     assert done.returncode == 1
     assert "needs a GPU" in done.stderr
