@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+EMULATOR_VENV ?= build/venv-emulator
 
-.PHONY: demo test lint bench docs wheel gpu
+.PHONY: demo test lint bench docs wheel gpu cupy-on-cpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python backends/numpy/digits.py
@@ -24,9 +25,15 @@ docs: $(VENV)/docs.installed
 wheel:
 	PYTHON=$(PYTHON) .ci/wheel
 
-# Uses the Python environment that already holds CuPy, and installs nothing.
+# Uses the Python environment that already holds CuPy or JAX, and installs nothing.
 gpu:
 	$(PYTHON) backends/cupy/check.py $(ARGS)
+
+# `make gpu` on the emulator, in an environment of its own so that `make test` never sees CuPy.
+cupy-on-cpu:
+	$(PYTHON) backends/cupy/cupy_on_cpu/requirements.py
+	$(MAKE) VENV=$(EMULATOR_VENV) $(EMULATOR_VENV)/emulator.installed
+	$(MAKE) gpu PYTHON=$(EMULATOR_VENV)/bin/python ARGS="--emulator --workers 2 $(ARGS)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

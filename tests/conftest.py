@@ -7,13 +7,22 @@ from functools import cache
 
 import pytest
 
+from . import optional
 from .libraries import LIBRARIES, REQUESTED
 
 # Compiling dominates the tests on JAX, and their arrays are too small to repay optimised code.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.hasplugin("timeout"):
+        parser.addini("timeout", "has no effect without pytest-timeout")
+
+
 def pytest_configure(config):
+    optional.skip_where_missing()
+    if not config.pluginmanager.hasplugin("timeout"):
+        config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
     config.addinivalue_line(
         "markers",
         "only(*names): narrow `xp` to these libraries, precisions or 'library-precision's",
@@ -41,11 +50,16 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("xp", cases, indirect=True)
 
 
+def _is_wanted(item):
+    if "xp" not in getattr(item, "fixturenames", ()):
+        return not REQUESTED
+    case = item.callspec.params["xp"]  # no string if none of the test's libraries is here
+    return isinstance(case, str) and (not REQUESTED or case.partition("-")[0] in REQUESTED)
+
+
 def pytest_collection_modifyitems(config, items):
     """With libraries requested, run only what tests them."""
-    if REQUESTED:
-        case = lambda item: getattr(item, "callspec", None) and item.callspec.params.get("xp")  # noqa: E731
-        items[:] = [item for item in items if (case(item) or "").partition("-")[0] in REQUESTED]
+    items[:] = filter(_is_wanted, items)
 
 
 @pytest.fixture

@@ -8,8 +8,6 @@ from functools import partial
 import array_api_compat as compat
 import numpy as np
 
-from . import cupy_standin
-
 REQUESTED = [name for name in os.environ.get("XCANON_TEST_LIBRARIES", "").split(",") if name]
 """Libraries to test instead of all that are present. One that is missing then fails."""
 
@@ -167,6 +165,8 @@ class Torch(Library):
 
 
 class Cupy(Library):
+    """On a GPU, or on the emulator in backends/cupy."""
+
     name = "cupy"
 
     @staticmethod
@@ -175,7 +175,10 @@ class Cupy(Library):
             return reason
         import cupy
 
-        return None if cupy.cuda.is_available() else "there is no GPU"
+        try:
+            return None if cupy.cuda.is_available() else "there is no GPU"
+        except RuntimeError as error:
+            return f"CUDA does not work: {error}"
 
     def send(self, value):
         import cupy
@@ -186,26 +189,11 @@ class Cupy(Library):
         return array.get()
 
 
-class StandIn(Library):
-    """CuPy's back end and CuPy's ways of failing, on the CPU."""
-
-    name = "standin"
-
-    def context(self):
-        return cupy_standin.taken_for_cupy()
-
-    def send(self, value):
-        return cupy_standin.Array(super().send(value))
-
-    def fetch(self, array):
-        return array.get()
-
-
 def _not_installed(module):
     return None if importlib.util.find_spec(module) else f"{module} is not installed"
 
 
-LIBRARIES = {kind.name: kind for kind in (Library, Strict, Jax, Jit, Torch, Cupy, StandIn)}
+LIBRARIES = {kind.name: kind for kind in (Library, Strict, Jax, Jit, Torch, Cupy)}
 
-UNCOMPILED = ("numpy", "strict", "torch", "cupy", "standin")
+UNCOMPILED = ("numpy", "strict", "torch", "cupy")
 """The libraries on which a new shape costs nothing."""

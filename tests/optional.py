@@ -1,0 +1,56 @@
+"""Lets the suite run without its optional packages, as it must on a GPU machine.
+
+A test module may import them at its top. If one is missing, that import gives a placeholder, and
+only the tests that call it are skipped. `sys.modules` is untouched, so xcanon sees what is there.
+"""
+
+import builtins
+import importlib.util
+
+import pytest
+
+PACKAGES = {
+    *("array_api_strict", "dask", "distributed", "jax", "matplotlib", "mpmath", "numba"),
+    *("pandas", "polars", "pyarrow", "sklearn", "torch", "xarray"),
+}
+
+
+class Missing:
+    """Stands for a package that is not installed, and for everything in it."""
+
+    def __init__(self, package):
+        self._package = package
+
+    def __getattr__(self, name):
+        # pytest looks for marks and fixtures on every object of a test module.
+        if name.startswith(("_", "pytest")):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *arguments, **options):
+        __tracebackhide__ = True
+        pytest.skip(f"needs {self._package}, which is not installed", allow_module_level=True)
+
+
+def _package_behind(error):
+    """The optional package whose absence caused this error, or None."""
+    while isinstance(error, ImportError):
+        if (package := (error.name or "").partition(".")[0]) in PACKAGES:
+            return None if importlib.util.find_spec(package) else package
+        error = error.__cause__
+    return None
+
+
+def skip_where_missing():
+    real_import = builtins.__import__
+
+    def lenient_import(name, globals=None, locals=None, fromlist=(), level=0):
+        try:
+            return real_import(name, globals, locals, fromlist, level)
+        except ImportError as error:
+            by_a_test = (globals or {}).get("__package__") == __package__
+            if by_a_test and (package := _package_behind(error)):
+                return Missing(package)
+            raise
+
+    builtins.__import__ = lenient_import
