@@ -31,7 +31,7 @@ def promise(xp, x):
     return max(xp.floor, 20 * xp.eps * condition(x))
 
 
-@pytest.mark.only("numpy", "standin", "cupy", "torch-float64")
+@pytest.mark.only("numpy", "cupy", "torch-float64")
 @pytest.mark.parametrize("name", sorted(REFERENCE.keys() - {"powers"}))
 def test_values_from_r(xp, name):
     x, expected = load(name), REFERENCE[name]
@@ -44,7 +44,7 @@ def test_values_from_r(xp, name):
         assert abs(d2[i, j] - value) <= error * (leverage[i] + leverage[j]) * (value > 0)
 
 
-@pytest.mark.only("numpy-float64", "standin-float64", "cupy-float64", "jit-float64")
+@pytest.mark.only("numpy-float64", "cupy-float64", "jit-float64")
 def test_ten_powers_of_one_variable(xp):
     x, expected = load("powers"), REFERENCE["powers"]
     leverage = xp(xc.centered_leverage, x)
@@ -120,7 +120,7 @@ def levels(dtype, kappa):
     return rows, counts, Exact(rows, counts).leverage
 
 
-@pytest.mark.only("numpy", "torch-float32", "cupy", "standin-float32", "jit-float32")
+@pytest.mark.only("numpy", "torch-float32", "cupy", "jit-float32")
 @pytest.mark.parametrize("kappa", [1, 4, 12, 300, 1e4])
 def test_the_promise_holds_for_many_sorted_discrete_rows(xp, kappa):
     rows, counts, leverage = levels(xp.dtype, kappa)
@@ -136,7 +136,7 @@ def test_the_promise_holds_for_a_million_rows_in_float32(xp, kappa):
     check_promise(xp, x, expected, *xp(form_and_leverage, x))
 
 
-@pytest.mark.only("numpy", "standin", "cupy")
+@pytest.mark.only("numpy", "cupy")
 def test_distances_are_good_to_the_error_times_their_leverages(xp):
     x = trials(xp.dtype, 120, 6)[0][::4]
     for one, d2 in zip(x, xp(xc.squared_distances, x), strict=True):

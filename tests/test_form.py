@@ -139,7 +139,7 @@ def test_one_bad_data_set_leaves_the_bits_of_the_others(xp, fault):
     # A trace propagates by default, which lets these calls share a program with others.
     options = {} if xp.traced else {"nan_policy": "propagate"}
     # CuPy picks its kernels, and so its rounding, by the number of data sets on a route.
-    error = xp.floor if xp.name in ("cupy", "standin") else 0
+    error = xp.floor if xp.name == "cupy" else 0
     for x in (mixed_batch(), normal(6, 12, 3)):
         before = results(xp, x, **options)
         x[0, :, 1] = {

@@ -60,7 +60,7 @@ def real_table(name):
     return x, Exact(x).pivots
 
 
-@pytest.mark.only("numpy", "standin", "cupy", "torch-float64")
+@pytest.mark.only("numpy", "cupy", "torch-float64")
 @pytest.mark.parametrize(
     "name",
     ["digits", "digits by class", "threes", "binary digits", "sorted iris", "one-hot", "factorial"],
