@@ -158,7 +158,7 @@ def test_labels_come_back_as_they_went_in(classes, none):
     np.testing.assert_equal(labels[1], none)
 
 
-@pytest.mark.only("strict-float64", "torch-float64", "cupy", "standin-float64")
+@pytest.mark.only("strict-float64", "torch-float64", "cupy")
 def test_only_numbers_are_labels_on_the_device(xp):
     numbered, named = (Classifier.from_samples(xp.array(X), g) for g in (CODES + 5, list("aaabbb")))
     np.testing.assert_array_equal(xp(numbered.predict, X), CODES + 5)

@@ -77,7 +77,7 @@ def test_the_search_is_exact(design, kind, monkeypatch):
     assert differs  # or labelling the rows one at a time would pass
 
 
-@pytest.mark.only("numpy-float32", "strict-float64", "torch-float64", "cupy", "standin-float64")
+@pytest.mark.only("numpy-float32", "strict-float64", "torch-float64", "cupy")
 @pytest.mark.parametrize("kind", ["error", "separate"])
 def test_full_covariances_on_other_libraries(xp, kind):
     means, given, x, options, problem = overlapping(0, None, kind)

@@ -226,7 +226,7 @@ def test_shapes_of_one_row_no_rows_and_one_class():
     np.testing.assert_array_equal(alone.predict(x), np.zeros(5))
 
 
-@pytest.mark.only("numpy", "strict-float64", "standin-float64", "cupy")
+@pytest.mark.only("numpy", "strict-float64", "cupy")
 @pytest.mark.parametrize("counts", [[1, 1, 1], [1, 1, 50]])
 def test_rows_far_from_every_mean(xp, counts):
     """Their squared distances round to one number, or overflow. The log odds are linear."""

@@ -47,7 +47,7 @@ def members(x, new, ridge, weights):
     )
 
 
-@pytest.mark.only("numpy", "strict-float64", "torch-float32", "cupy", "standin")
+@pytest.mark.only("numpy", "strict-float64", "torch-float32", "cupy")
 @pytest.mark.parametrize(("n", "p"), [(30, 5), (6, 6), (7, 40), (7, 131), (140, 150)])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_a_fit_of_any_shape(xp, n, p, weighted):

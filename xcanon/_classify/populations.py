@@ -184,8 +184,8 @@ class PopulationClassifier(Record):
         if share is not None and not backend_of(share).is_lazy(share):
             shares = backend_of(share).to_numpy(self.shrinkage)
             if np.any(shares > 0):
-                digits = {"float_kind": "{:.3g}".format}
-                words += f", shrinkage={np.array2string(shares, threshold=6, formatter=digits)}"
+                shown = np.array2string(shares, threshold=6, formatter={"all": "{:.3g}".format})
+                words += f", shrinkage={shown}"
         return f"PopulationClassifier(c={c}, p={p}, covariance={covariance!r}{words})"
 
     @property

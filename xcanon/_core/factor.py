@@ -61,7 +61,7 @@ def _factor(
     centre: bool,
 ) -> Frame:
     n, p = x.shape[1:]
-    options = {"tolerance": tolerance, "by_variable": by_variable, "centre": centre}
+    options: dict[str, Any] = {"tolerance": tolerance, "by_variable": by_variable, "centre": centre}
     if ridge is None and n - centre < p:  # wide: the Gram matrix is singular, and may be huge
         return _careful_where_finite(be, x, weights, ridge, **options)
 
