@@ -95,7 +95,7 @@ def test_hidden_dependence_is_found_in_every_draw(xp):
     assert_array_equal(xp(xc.rank, rounded_sum(x)), 3)
 
 
-@pytest.mark.only("numpy", "cupy", "torch-float32", "standin-float32", "jit-float32")
+@pytest.mark.only("numpy", "cupy", "torch-float32", "jit-float32")
 @pytest.mark.parametrize("kind", ["rounded sum", "sorted one-hot"])
 def test_a_million_rows_add_no_dimension(xp, kind):
     if kind == "rounded sum":

@@ -20,7 +20,7 @@ X = normal(12, 3)
 NAMED = dict(zip("abc", X.T, strict=True))
 tables = pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame], ids=["pandas", "polars"])
 default_float = pytest.mark.only(
-    *[f"{name}-float64" for name in ("numpy", "strict", "cupy", "standin")], "torch"
+    *[f"{name}-float64" for name in ("numpy", "strict", "cupy")], "torch"
 )
 
 
@@ -53,7 +53,7 @@ def half_precision_case(rounded):
     return x, Exact(np.asarray(x.tolist())[:, :3]).leverage
 
 
-@pytest.mark.only(*[f"{name}-float32" for name in ("numpy", "torch", "cupy", "standin", "jax")])
+@pytest.mark.only(*[f"{name}-float32" for name in ("numpy", "torch", "cupy", "jax")])
 def test_half_precision_gives_float32_and_keeps_its_own_rounding(xp):
     x, expected = half_precision_case(lambda x: xp.send(x.astype("f2")))
     assert xp.host(xc.rank(x)) == 3
@@ -114,13 +114,14 @@ def test_lists_and_numpy_arrays_follow_x(xp):
 
 @pytest.mark.only("strict-float64")
 def test_two_libraries_in_one_call(xp):
-    other = LIBRARIES["standin"]("float64")
+    pytest.importorskip("jax")
+    other = LIBRARIES["jax"]("float64")
     with other.context():
-        with pytest.raises(TypeError, match=r"`x` is a array_api_strict.*`weights` is a cupy"):
+        with pytest.raises(TypeError, match=r"`x` is a array_api_strict.*`weights` is a jax"):
             xc.rank(xp.array(X), weights=other.array(np.ones(12)))
-        with pytest.raises(TypeError, match=r"`y` is a cupy array\. Convert one"):
+        with pytest.raises(TypeError, match=r"`y` is a jax array\. Convert one"):
             xc.pairwise_mahalanobis(xp.array(X), other.array(X))
-        with pytest.raises(TypeError, match="`whitener` is a cupy"):
+        with pytest.raises(TypeError, match="`whitener` is a jax"):
             xc.fit(other.array(X)).whiten(xp.array(X))
 
 
@@ -301,7 +302,7 @@ def test_rtol_must_be_a_number():
         xc.rank(X, rtol="tight")
 
 
-@pytest.mark.only("jit-float32", "cupy", "standin")
+@pytest.mark.only("jit-float32", "cupy")
 def test_shapes_are_checked_at_the_call(xp):
     with pytest.raises(ValueError, match="for one variable"):
         xp(xc.whiten, X[:, 0])
