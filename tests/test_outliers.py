@@ -8,6 +8,7 @@ from scipy import stats
 
 import xcanon as xc
 
+from .budget import counted
 from .geometry import normal, uncompiled
 from .inference_cases import (
     assert_level,
@@ -103,7 +104,6 @@ def test_weights_and_missing_rows(xp):
     result, expected = run(xp, xc.outliers, X, weights=counts), xc.outliers(X[rows])
     close(xp, result.pvalue[rows], expected.pvalue)
     close(xp, result.drop[rows], expected.drop, atol=1e-10)
-    close(xp, result.squared_mahalanobis[counts == 0], 0)
     same_records(run(xp, xc.outliers, X, X[:3], weights=counts), xc.outliers(X[rows], X[:3]))
     holed = np.r_[[[np.nan, 0, 0]], X]
     omitted = run(xp, xc.outliers, holed, nan_policy="omit")
@@ -149,3 +149,87 @@ def test_too_few_rows_give_nan():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         xc.outliers(*arguments)
+
+
+@every_library
+def test_a_row_of_weight_0_is_not_judged(xp):
+    x, mask = xp.stored(X), np.arange(40) > 0
+    x[0] = 50
+    result = run(xp, xc.outliers, x, weights=mask * 1.0)
+    close(xp, result.squared_mahalanobis, [np.nan, *squared(x[1:], x[1:])])
+    assert np.isnan([result.pvalue[0], result.log_pvalue[0], *result.drop[0]]).all()
+    assert not result.off_span.any()
+
+
+@uncompiled_double
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_no_variable_is_blamed_without_a_drop(xp, library):
+    import narwhals as nw
+
+    def blamed(*tables):
+        table = xc.outliers(*tables, nan_policy="omit").to_table(library)
+        variable = nw.from_native(table)["variable"]
+        return [None if null else v for v, null in zip(variable, variable.is_null(), strict=True)]
+
+    x, new = normal(40, 3), np.array([[0, 9, 0], [0, 0, np.nan]])
+    assert blamed(xp.array(x), xp.array(new)) == [1, None]
+    assert blamed(*(pd.DataFrame(rows, columns=list("abc")) for rows in (x, new))) == ["b", None]
+    shares = np.c_[x, 1 - x.sum(axis=1)]  # the others determine each variable
+    assert blamed(xp.array(shares)) == [None] * 40
+
+
+def test_the_detector_judges_a_row_of_weight_0_as_new():
+    from xcanon.estimators import OutlierDetector
+
+    x, detector = np.r_[[[50, 50, 50], X.mean(0)], X], OutlierDetector()
+    assert detector.fit_predict(x, sample_weight=np.arange(42) > 1)[:2].tolist() == [-1, 1]
+    f = squared(X, x[:2]) / 39 * 40 * 37 / (41 * 3)
+    np.testing.assert_allclose(detector.log_pvalues_[:2], stats.f.logsf(f, 3, 37), atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_detector_scores_a_broken_relation_finitely_and_lowest(dtype):
+    from sklearn.metrics import roc_auc_score
+
+    from xcanon.estimators import OutlierDetector
+
+    x = np.c_[X, np.zeros(40)].astype(dtype)
+    new = np.array([[0, 0, 0, 0], [np.finfo(dtype).max ** 0.48, 0, 0, 0], [0, 0, 0, 1]], dtype)
+    detector = OutlierDetector(novelty=True).fit(x)
+    for scores in (detector.score_samples(new), detector.decision_function(new)):
+        assert roc_auc_score([1, 1, 0], scores) == 1
+    alone = OutlierDetector().fit(np.c_[X, np.arange(40) == 7].astype(dtype)).log_pvalues_
+    assert roc_auc_score(np.arange(40) != 7, alone) == 1
+
+
+@pytest.mark.only("jit-float64")
+@pytest.mark.parametrize("new", [None, 3 * X[:4]], ids=["fitted", "new"])
+def test_log_pvalues_have_derivatives_in_the_data_and_the_weights(xp, new):
+    import jax
+
+    def loss(x, weights):
+        return xc.outliers(x, new, weights=weights).log_pvalue.sum()
+
+    x, weights = X[:12] * np.where(np.arange(12) == 0, 300, 1)[:, None], 1.0 + np.arange(12) % 2
+    gradients = jax.jit(jax.grad(loss, (0, 1)))(xp.array(x), xp.array(weights))
+    dx, dw = 1e-6 * normal(12, 3, seed=2), 1e-9 * normal(12, seed=3)
+    for gradient, step, (a, b) in zip(gradients, (dx, dw), [(dx, 0), (0, dw)], strict=True):
+        change = (loss(x + a, weights + b) - loss(x - a, weights - b)) / 2
+        assert np.sum(xp.host(gradient) * step) == pytest.approx(change, rel=1e-4)
+
+
+@pytest.mark.only("cupy-float32")
+@pytest.mark.parametrize(("n", "p"), [(200, 1), (60, 5), (64, 32)])
+@pytest.mark.parametrize("job", ["fitted rows", "new rows", "one fit"])
+def test_the_budget_on_a_gpu(xp, job, n, p):
+    def cost(b):
+        x = xp.array(normal(b, n, p))
+        given = {"fitted rows": (x,), "new rows": (x, x), "one fit": (x[0], x)}[job]
+        found = counted(lambda: xc.outliers(*given))
+        assert found.launches <= 60
+        assert found.syncs <= 3
+        assert found.peak <= 5 * x.nbytes
+        assert not found.loops
+        return found.launches, found.syncs, found.bytes_to_host
+
+    assert cost(32) == cost(96)

@@ -115,7 +115,7 @@ def test_a_tail_is_one_launch_however_its_arguments_broadcast(xp):
 
 
 def exact_beta(x, a, b):
-    return mpmath.log(mpmath.betainc(a, b, x, 1, regularized=True))
+    return mpmath.log(mpmath.betainc(b, a, 0, 1 - x, regularized=True))
 
 
 EXACT = {

@@ -114,8 +114,6 @@ def outliers(
     limit = squared_limit(leverage_law(fit(x, **options), new=new is not None), alpha)
     found = find_outliers(x, new, **options)
     squares, drop, off = map(on_host, (found.squared_mahalanobis, found.drop, found.off_span))
-    if new is None:
-        squares = np.where(_present(len(squares), options), squares, np.nan)
     top = 1.15 * np.max(squares, where=np.isfinite(squares), initial=limit)
     ax, heights = _axes(ax), np.where(off, top, squares)
     for rows, style in (
@@ -133,7 +131,7 @@ def outliers(
         named.append(row)
         side = 1 if row < len(squares) / 2 else -1
         ax.annotate(
-            f"{row}: {_variables(given)[drop[row].argmax()]}",
+            f"{row}: {_variables(given)[drop[row].argmax()]}" if drop[row].any() else str(row),
             (row, heights[row]),
             xytext=(5 * side, 2),
             textcoords="offset points",

@@ -11,7 +11,7 @@ from .._core.metric import fit_metric
 from .._core.parts import difference
 from .._core.redundancy import share_in_relations
 from .._core.regression import column_squares, present_rows
-from .._core.tails import beta_log_tail
+from .._core.tails import beta_log_tail, f_log_tail
 from .._core.tolerances import ROUNDING, precision
 from .._inputs.arrays import Received, receive
 from .._inputs.checks import (
@@ -32,7 +32,7 @@ from .arguments import as_count, warn_saturated
 
 
 class Outliers(Record):
-    """The outcome of `outliers`, for m rows.
+    """The outcome of `outliers`, for m rows. A row that was not judged has NaN.
 
     Attributes
     ----------
@@ -62,11 +62,17 @@ class Outliers(Record):
         """A "pandas", "polars" or "pyarrow" table, with a row for each row tested.
 
         In place of `drop`, `variable` names the one with the largest, and `drop` is its value.
+        `variable` is null where none is to blame: in a row that was not judged, or with no drop.
         """
+        import narwhals as nw
+
         drop = on_host(self.drop)
-        names = np.asarray(as_text(self.columns) or range(drop.shape[-1]))
-        worst = {"variable": names[drop.argmax(axis=-1)], "drop": drop.max(axis=-1)}
-        return to_table(library, fields_of(self, without=["drop"]) | worst, row=None)
+        names, largest = np.asarray(as_text(self.columns) or range(drop.shape[-1])), drop.max(-1)
+        worst = {"variable": names[drop.argmax(axis=-1)], "drop": largest}
+        table = to_table(library, fields_of(self, without=["drop"]) | worst, row=None)
+        blamed = nw.new_series("blamed", largest.ravel() > 0, backend=library)
+        variable = nw.when(blamed).then(nw.col("variable")).alias("variable")
+        return nw.from_native(table, eager_only=True).with_columns(variable).to_native()
 
 
 @same_rows("x weights")
@@ -91,7 +97,8 @@ def outliers(
     new : array, shape (..., m, p), optional
         Leading axes broadcast with those of `x`. Two tables are matched by column name.
     weights, rtol, nan_policy
-        As for `canonical_form`. For `new`, the unit of `nan_policy` is the row.
+        As for `canonical_form`. For `new`, the unit of `nan_policy` is the row. A row of `x`
+        with weight 0 is not judged: pass it in `new` for that.
 
     Returns
     -------
@@ -120,38 +127,63 @@ def outliers(
     be = data.be
     with be.context():
         data.require_spread()
-        frame = fit_metric(be, data.x, data.weights, None, data.tolerance).frame
-        data.settle(frame.rank, saturation=False)
-        frame = frame._replace(rank=data.marked_rank(frame.rank))
+        frame = _fit(data)
         if given is None:
-            *fields, saturated = _own_rows(be, data.x, data.weights, frame)
-            bad, batch = data.unknown_rows(), data.batch
+            fields, bad = _own_rows(be, data.x, data.weights, frame), data.unknown_rows()
+            if data.weights is not None:
+                bad = either(bad, data.weights[:, :, 0] == 0)
+            shape = (*data.batch, data.x.shape[1])
         else:
-            batch = broadcast_batches(x=data.batch, new=given.shape[:-2])
-            rows, stored, frame, bad = _read_new(data, frame, given, batch)
-            *fields, saturated = _new_rows(be, rows, stored, frame)
-        warn_saturated(be, saturated, "the p-values are NaN")
+            shape = (*broadcast_batches(x=data.batch, new=given.shape[:-2]), given.shape[-2])
+            rows, stored, frame, bad = _read_new(data, frame, given, shape[:-1])
+            fields = _new_rows(be, rows, stored, frame)
+        if data.weights is not None or data.x.shape[1] <= data.x.shape[2] + 1:
+            saturated = _saturated(be, frame, new=given is not None)
+            warn_saturated(be, saturated, "the p-values are NaN")
         blanks = (math.nan, math.nan, math.nan, False, math.nan)
         fields = [mark(be, field, bad, blank) for field, blank in zip(fields, blanks, strict=True)]
-        distance, pvalue, log_p, off, drop = (be.xp.reshape(f, batch + f.shape[1:]) for f in fields)
+        distance, pvalue, log_p, off, drop = (be.xp.reshape(f, shape + f.shape[2:]) for f in fields)
         return Outliers(distance, pvalue, log_p, off, drop, data.columns)
 
 
+def _fit(data: DataSets) -> Frame:
+    """The frame. It has no `relations` if every data set is known to have full rank."""
+    be = data.be
+    frame = fit_metric(be, data.x, data.weights, None, data.tolerance).frame
+    frame = frame._replace(loadings=None)  # not needed, and as large as a short data set
+    if be.any(data.marked_rank(frame.rank) != data.x.shape[2]) is False:
+        return frame._replace(relations=None)
+    data.settle(frame.rank, saturation=False)
+    return frame._replace(rank=data.marked_rank(frame.rank))
+
+
 def _read_new(data: DataSets, frame: Frame, given: Received, batch: tuple[int, ...]) -> Tree:
-    """The rows, their rounding, the frame and flags for NaN results, on one flat batch axis."""
-    be, p = data.be, data.x.shape[2]
+    """The rows, their rounding, the frame and flags for NaN results, on one flat batch axis.
+
+    One fit takes all the rows as one table, so that its matrices are not repeated.
+    """
+    be, (fits, _, p) = data.be, data.x.shape
     parts, bad = read_rows(be, given, "new", data.x.dtype, p, data.nan_policy)
     shape = (*batch, *given.shape[-2:])
     check_memory(be, data.x, shape, "The field `drop`", "Pass fewer rows at a time.")
-    frame, origin = tree_map(
-        lambda array: flatten_batch(be, data.unflatten(array), batch, array.ndim - 1),
-        (frame, data.origin),
-    )
-    parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
+
+    def by_fit(array: Array, core: int) -> Array:
+        array = flatten_batch(be, array, batch, core)
+        together = (1, math.prod(shape[:-1]), *array.shape[2:])
+        return be.xp.reshape(array, together) if fits == 1 else array
+
+    origin, parts = data.origin, tuple(by_fit(part, 2) for part in parts)
+    if fits != 1:
+        frame, origin = tree_map(
+            lambda array: flatten_batch(be, data.unflatten(array), batch, array.ndim - 1),
+            (frame, origin),
+        )
     if len(parts) > 1 and not origin:  # wider numbers keep their differences from the shift
         origin, frame = (frame.shift,), frame._replace(shift=frame.shift * 0)
-    bad = either(bad if bad is None else flatten_batch(be, bad, batch, 1), frame.rank[:, None] < 0)
-    return difference(be, parts, origin), entry_rounding(be, given, parts), frame, bad
+    bad, stored = None if bad is None else by_fit(bad, 1), None
+    if frame.relations is not None:
+        bad, stored = either(bad, frame.rank[:, None] < 0), entry_rounding(be, given, parts)
+    return difference(be, parts, origin), stored, frame, bad
 
 
 def _sizes(be: Backend, frame: Frame) -> tuple[Array, Array]:
@@ -160,84 +192,111 @@ def _sizes(be: Backend, frame: Frame) -> tuple[Array, Array]:
 
 
 @staged
+def _saturated(be: Backend, frame: Frame, *, new: bool) -> Array:
+    """Flags ``(b, 1)`` for the fits that leave no degrees of freedom."""
+    count, rank = _sizes(be, frame)
+    saturated = (rank > 0) & (rank >= count - 1)
+    if not new:
+        return saturated
+    # So few rows leave relations among the variables by chance, which any new row breaks.
+    return saturated & (as_count(be, frame.length > 0, rank.dtype) > rank)
+
+
+@staged
 def _own_rows(be: Backend, x: Array, weights: Array | None, frame: Frame) -> Tree:
     xp = be.xp
     z = present_rows(be, apply(be, x, frame, frame.transform), weights)
     count, rank = _sizes(be, frame)
-    leverage = be.squares(z)
-    rest = _one_less_hat(be, *be.constant((z, weights, leverage, count))) * count / (count - 1)
-    share = leverage * count / (count - 1)
+    share = be.squares(z) * (count / (count - 1))
+    rest = _one_less_share(be, z, weights, share, count)
     log_p = beta_log_tail(be, share, rank / 2, (count - 1 - rank) / 2, rest=rest)
-    saturated = (rank > 0) & (rank >= count - 1)
-    off = xp.zeros_like(leverage, dtype=xp.bool)
-    drop = _drop(be, z, frame, _redundant(be, be.constant(frame)))
-    return (count - 1) * leverage, xp.exp(log_p), log_p, off, drop, saturated
+    distance = share * ((count - 1) ** 2 / count)
+    del share, rest  # with few variables, each array of this function is as large as the data
+    z = z @ _to_pulls(be, frame, _redundant(be, be.constant(frame)))
+    drop = z * z
+    del z
+    return distance, xp.exp(log_p), log_p, xp.zeros_like(distance, dtype=xp.bool), drop
 
 
-def _one_less_hat(
-    be: Backend, z: Array, weights: Array | None, leverage: Array, count: Array
+def _one_less_share(
+    be: Backend, z: Array, weights: Array | None, share: Array, count: Array
 ) -> Array:
-    """``1 - H[i, i]`` for the hat matrix H, accurate also for a row that is very far out."""
+    """``1 - share``, accurate also for a row that is very far out.
+
+    It is ``(1 - H[i, i]) * count / (count - 1)``, for the hat matrix H.
+    """
     xp = be.xp
     n, k = z.shape[1:]
-    rest = 1 - 1 / count - leverage
-    near = rest < min(0.01, 1 / (k + 2))
-    if be.any(near) is False:
-        return rest
-    # The diagonal sums to k + 1, so at most that many are so near 1. Since H is a projection,
-    # H[i, i] * (1 - H[i, i]) is the sum of squares of the rest of column i.
-    top = xp.argsort(rest, axis=1, stable=False)[:, : min(k + 1, n)]
-    hat = z @ xp.take_along_axis(z, top[:, :, None], axis=1).mT + 1 / count[:, :, None]
-    own = be.arange(n)[:, None] == top[:, None, :]
-    others = column_squares(be, xp.where(own, 0.0, hat), weights)
-    exact = xp.sum(xp.where(own, others, 0.0), axis=-1) / (1 - rest)
+    near = share > 1 - min(0.01, 1 / (k + 2))
     if weights is not None:
         near = near & (weights[:, :, 0] == 1)
-    return xp.where(near & xp.any(own, axis=-1), xp.where(vanishes(be, exact), 0.0, exact), rest)
+    if be.any(near) is False:
+        return 1 - share
+    # The diagonal sums to k + 1, so at most that many are so near 1. Since H is a projection,
+    # H[i, i] * (1 - H[i, i]) is the sum of squares of the rest of column i.
+    top = xp.argsort(xp.astype(~near, xp.int8), axis=1, stable=False)[:, : min(k + 1, n)]
+    own = be.arange(n)[:, None] == top[:, None, :]
+    hat = z @ be.take_rows(z, top).mT + 1 / count[:, :, None]
+    hat = xp.where(own, 0.0, hat)
+    others = column_squares(be, hat, weights)
+    del hat
+    diagonal = 1 / count + share * (1 - 1 / count)
+    exact = xp.sum(xp.where(own, others, 0.0), axis=-1) / diagonal
+    if weights is not None:  # adds nothing but the derivative in the row's own weight
+        exact = exact + (weights[:, :, 0] - 1) * diagonal
+    exact = xp.where(vanishes(be, exact), 0.0, exact * (count / (count - 1)))
+    return xp.where(near, exact, 1 - share)
 
 
 @staged
-def _new_rows(be: Backend, rows: Array, stored: Array, frame: Frame) -> Tree:
+def _new_rows(be: Backend, rows: Array, stored: Array | None, frame: Frame) -> Tree:
     xp = be.xp
     z = apply(be, rows, frame, frame.transform)
     count, rank = _sizes(be, frame)
     leverage = be.squares(z)
+    f = leverage * (count / (count + 1) * (count - rank) * reciprocal(be, rank, rank > 0))
+    log_p = f_log_tail(be, f, rank, count - rank)
+    del f
+    redundant = _redundant(be, be.constant(frame))
+    z = z @ _to_pulls(be, frame, redundant)
+    drop = z * z
+    del z
+    if frame.relations is None:
+        distance = (count - 1) * leverage
+        del leverage
+        return distance, xp.exp(log_p), log_p, xp.zeros_like(distance, dtype=xp.bool), drop
+
     still = be.constant((rows, frame, leverage, stored))
     off = leaves_span(be, *still)
-    ratio = leverage * count / (count + 1)
-    share = xp.where(ratio < math.inf, ratio / (1 + ratio), 1.0)
-    log_p = beta_log_tail(be, share, rank / 2, (count - rank) / 2, rest=1 / (1 + ratio))
-    # So few rows leave relations among the variables by chance, which any new row breaks.
-    varying = as_count(be, frame.length > 0, rank.dtype)
-    saturated = (rank > 0) & (rank >= count - 1) & (varying > rank)
-    log_p = xp.where(saturated, math.nan, xp.where(off, -math.inf, log_p))
-
-    redundant = _redundant(be, still[1])
-    drop = _drop(be, z, frame, redundant)
+    log_p = xp.where(_saturated(be, frame, new=True), math.nan, xp.where(off, -math.inf, log_p))
     if be.any(off) is not False:
-        blamed = _blamed(be, redundant, *still)
+        blamed = _blamed(
+            be, xp.zeros_like(frame.length) if redundant is None else redundant, *still
+        )
         drop = xp.where(off[:, :, None], xp.where(blamed, math.inf, xp.zeros_like(drop)), drop)
-    distance = xp.where(off, math.inf, (count - 1) * leverage)
-    return distance, xp.exp(log_p), log_p, off, drop, saturated
+    return xp.where(off, math.inf, (count - 1) * leverage), xp.exp(log_p), log_p, off, drop
 
 
-def _redundant(be: Backend, frame: Frame) -> Array:
-    """The share ``(b, 1, p)`` of each variable that lies in the relations; 0 if it is in none."""
+def _redundant(be: Backend, frame: Frame) -> Array | None:
+    """The share ``(b, 1, p)`` of each variable that lies in the relations; None if none does."""
+    if frame.relations is None:
+        return None
     xp, live = be.xp, frame.length > 0
     related = frame.rank[:, None, None] < xp.count_nonzero(live, axis=-1, keepdims=True)
     if be.any(related) is False:
-        return xp.zeros_like(frame.length)
+        return None
     return xp.where(related & live, share_in_relations(be, frame)[:, None, :], 0.0)
 
 
-def _drop(be: Backend, z: Array, frame: Frame, redundant: Array) -> Array:
-    """``(inv(S) @ y)[j] ** 2 / inv(S)[j, j]``, on the scale of the covariance."""
+def _to_pulls(be: Backend, frame: Frame, redundant: Array | None) -> Array:
+    """Takes z to the signed roots of the drops, ``(inv(S) @ y)[j] / sqrt(inv(S)[j, j])``."""
+    xp = be.xp
     # Any positive factor cancels, and this one keeps the squares in range.
     rows = be.constant(frame.length).mT * frame.transform
     diagonal = be.squares(rows)[:, None, :]
-    scale = reciprocal(be, diagonal, (diagonal > 0) & (redundant == 0)) * (frame.count - 1)
-    pull = z @ rows.mT
-    return pull * pull * scale
+    free = diagonal > 0 if redundant is None else (diagonal > 0) & (redundant == 0)
+    scale = xp.sqrt(xp.where(free, frame.count - 1, 1.0) / xp.where(free, diagonal, 1.0))
+    return rows.mT * xp.where(free, scale, 0.0)
 
 
 def _blamed(

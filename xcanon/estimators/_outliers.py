@@ -51,7 +51,8 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
     offset_ : float
         ``log(alpha)``, the same limit on the scale of the scores.
     log_pvalues_ : array, shape (n,)
-        Of the fitted rows, without `novelty`.
+        Of the fitted rows, without `novelty`, and finite like `score_samples`. A row of weight 0
+        takes no part in the fit, and so is judged as a new row.
     whitener_ : xcanon.Whitener
 
     Examples
@@ -79,7 +80,11 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         self.limit_, self.offset_ = squared_limit(self._law, self.alpha), math.log(self.alpha)
         self.whitener_ = whitener
         if not self.novelty:
-            self.log_pvalues_ = outliers(x, **options).log_pvalue
+            log_p = outliers(x, **options).log_pvalue
+            if (absent := np.isnan(log_p)).any():
+                new_law = leverage_law(whitener, new=True)
+                log_p = np.where(absent, new_law.logsf(whitener.centered_leverage(x)), log_p)
+            self.log_pvalues_ = self._finite(log_p)
         return self
 
     @available_if(_for_fitted_rows)
@@ -90,9 +95,17 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
 
     @available_if(_for_new_rows)
     def score_samples(self, X: Any) -> Array:
-        """The log of each new row's p-value; -inf for one that breaks a linear relation."""
+        """The log of each new row's p-value.
+
+        A row that breaks a linear relation has a p-value of 0. Its score is -1000 times the
+        number of fitted rows, which is finite and below that of every other row.
+        """
         x = new_rows(self, X)
-        return self._law.logsf(self.whitener_.centered_leverage(x))
+        return self._finite(self._law.logsf(self.whitener_.centered_leverage(x)))
+
+    def _finite(self, log_p: Array) -> Array:
+        # A tail falls like a power, under n / 2, of a number whose logarithm is above -745.
+        return np.maximum(log_p, -1000 * self._law.n)
 
     @available_if(_for_new_rows)
     def decision_function(self, X: Any) -> Array:
