@@ -20,7 +20,7 @@ NAMES = list("pqrs")
 
 
 def in_pandas(array, names=NAMES):
-    """Nullable or categorical, with an index that must be ignored."""
+    """Nullable or categorical, with an index that is no position."""
     index = np.arange(len(array))[::-1] + 7
     if array.ndim == 2:
         return pd.DataFrame(array, index, names[: array.shape[1]]).convert_dtypes()
@@ -116,9 +116,8 @@ def test_one_row_of_a_table_is_matched_by_name():
         assert_allclose(classifier.squared_distances(given.new.iloc[0]), expected)
 
 
-@pytest.mark.parametrize("kind", [pd.Series, pl.Series])
-def test_a_series_is_refused_with_remedies_that_work_on_it(kind):
-    new, one, three = kind(X[0, :3]), xc.fit(X[:, :1]), xc.fit(X[:, :3])
+def test_a_polars_series_is_refused_with_remedies_that_work_on_it():
+    new, one, three = pl.Series(X[0, :3]), xc.fit(X[:, :1]), xc.fit(X[:, :3])
     with pytest.raises(ValueError, match=r"`new.to_frame\(\)` or `\[new\]`"):
         three.whiten(new)
     assert_allclose(one.whiten(new.to_frame()), one.whiten(X[0, :3, None]))

@@ -1,14 +1,16 @@
 """xcanon's threads and the process-wide limit on BLAS threads."""
 
+import gc
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
 
 import xcanon as xc
-from xcanon._backend.threads import run_tasks
+from xcanon._backend.threads import borrowed_threads, run_tasks
 
 
 def blas_threads():
@@ -36,3 +38,29 @@ def test_an_error_in_a_task_reaches_the_caller_and_restores_the_limit():
     with pytest.raises(ZeroDivisionError):
         run_tasks(lambda index: 1 / (index - 7), 50)
     assert blas_threads() == before
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="there is no interval timer")
+def test_an_interrupt_at_any_moment_restores_the_limit():
+    libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+    numbers, kept = np.ones(1000), []
+    with borrowed_threads():  # the first use searches for the libraries, which outlasts any delay
+        previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.disable()  # its callbacks would swallow interrupts
+    try:
+        with threadpool_limits(2, "blas"):
+            for delay in np.random.default_rng(0).uniform(1e-6, 2e-4, 2000):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, delay)
+                    for _ in range(10_000):
+                        with borrowed_threads():
+                            numbers * numbers  # a signal that comes now waits for the exit
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                except KeyboardInterrupt as interrupt:
+                    kept.append(interrupt)  # as a notebook does, so that no finaliser can help
+                assert {library.num_threads for library in libraries} == {2}
+    finally:
+        gc.enable()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert len(kept) > 1000
