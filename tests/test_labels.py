@@ -172,7 +172,7 @@ def test_tables_with_a_row_for_each_class_or_constraint():
         ),
         lambda: xc.ManifoldClassifier.from_constraints([design], [design[0].sort_index()]),
     ):
-        with pytest.raises(ValueError, match="by label.*by position"):
+        with pytest.raises(ValueError, match=r"by label.*by position"):
             call()
 
 

@@ -70,7 +70,7 @@ def pairwise_mahalanobis(
         Give squared distances: ``(n - 1) * squared_distances(x)`` by default.
     weights, rtol, nan_policy
         As for `canonical_form`. For `y`, and for `x` when the covariance is given, the unit of
-        `nan_policy` is the row.
+        `nan_policy` is the row. With a `covariance`, weights only say which rows are absent.
 
     Returns
     -------
