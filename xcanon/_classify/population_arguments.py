@@ -70,6 +70,14 @@ def _check_design(design: Received | None, c: int, remedy: str = "") -> None:
         )
 
 
+def _check_rtol(rtol: Any, design: Any) -> None:
+    if rtol is not None and design is None:
+        raise ValueError(
+            "`rtol` decides the rank of a `design` or of an estimated covariance, and this call "
+            "has neither. Leave it out."
+        )
+
+
 def batch_of(given: Received | None, core: int) -> Index:
     return () if given is None else given.shape[:-core]
 
@@ -196,6 +204,7 @@ def from_means(
         raise ValueError("`covariance` is None. Give it, or estimate it with `from_samples`.")
     if counts is not None and mean_covariances is not None:
         raise ValueError("Give `counts` or `mean_covariances`, not both.")
+    _check_rtol(rtol, design)
     c, p = means.shape[-2:]
     covariance = receive_square(covariance, "covariance", p, means.columns)
     columns = means.columns or covariance.columns
@@ -211,7 +220,6 @@ def from_means(
     given = {"means": means, "covariance": covariance, "mean_covariances": separate}
     be = common_backend(**parts_of(**given, counts=counts, design=design))
     xp, dtype = be.xp, working_type(be, *(value for value in given.values() if value))
-    tolerance_for(be, dtype, rtol)
     batch = broadcast_batches(
         means=batch_of(means, 2),
         covariance=batch_of(covariance, 2),
@@ -274,6 +282,8 @@ def from_rows(
     x = receive(x, "x")
     check_rows(x, "x")
     covariance = receive_square(covariance, "covariance", x.shape[-1], x.columns)
+    if covariance is not None:
+        _check_rtol(rtol, design)
     table, design = design, receive_optional(design, "design")
     beside = parts_of(covariance=covariance, design=design)
     options["ridge"] = 0.0 if ridge is None else ridge
