@@ -10,7 +10,15 @@ from xcanon._backend import HOST
 from xcanon._inference.largest_root import largest_root_log_tail
 
 from .geometry import normal
-from .inference_cases import assert_level, close, every_library, one_hot, run, textbook
+from .inference_cases import (
+    assert_level,
+    close,
+    every_library,
+    no_kernels,  # noqa: F401
+    one_hot,
+    run,
+    textbook,
+)
 
 
 def log_tail(root, p, q, v):
@@ -80,6 +88,7 @@ def test_level_by_simulation(count, p, q, v):
         assert_level(pvalues, level)
 
 
+@pytest.mark.usefixtures("no_kernels")
 def test_level_of_the_test():
     assert_level(xc.manova(normal(4000, 60, 5), np.arange(60) % 3, test="roy").pvalue, 0.05)
 

@@ -31,11 +31,13 @@ X, TWO, THREE = normal(200, 3), np.arange(200) % 2, np.arange(200) % 3
 LABELLED = ["iris", "wine", "breast_cancer", "digits"]
 
 
-def assert_as_in_r(xp, result, expected, single=3e-4):
-    ours = [result.statistic, result.f, result.df1, result.df2, result.log_pvalue]
-    close(
-        xp, ours, [expected[key] for key in ("statistic", "F", "df1", "df2", "log_p")], 1e-8, single
-    )
+def assert_as_in_r(xp, result, expected, test="pillai"):
+    ours = [result.statistic, result.f, result.df1, result.df2]
+    close(xp, ours, [expected[key] for key in ("statistic", "F", "df1", "df2")], 1e-8, 3e-4)
+    if test == "roy":  # R's p-value is a lower bound; test_largest_root.py has the exact one
+        assert result.log_pvalue >= expected["log_p"] * (1 + 3e-4)
+        return
+    close(xp, result.log_pvalue, expected["log_p"], 1e-8, 3e-4)
     if xp.double:
         close(xp, result.pvalue, expected["p"], 1e-8)
 
@@ -46,7 +48,7 @@ def test_manova_agrees_with_r(xp, name):
     x, groups = load(name)
     for test in TESTS:
         result = run(xp, xc.manova, x, groups, test=test)
-        assert_as_in_r(xp, result, R[name]["manova"][test])
+        assert_as_in_r(xp, result, R[name]["manova"][test], test)
         assert (result.rank, result.count) == (R[name]["rank"], len(x))
         assert result.permutation_pvalue is None
         assert result.fwer_pvalue is None
@@ -58,7 +60,8 @@ def test_covariates_agree_with_r(xp, name):
     (x, groups), expected = load(name), R[name]["mancova"]
     y, z = x[:, expected["response_columns"]], x[:, expected["covariate_columns"]]
     for test in TESTS:
-        assert_as_in_r(xp, run(xp, xc.manova, y, groups, covariates=z, test=test), expected[test])
+        result = run(xp, xc.manova, y, groups, covariates=z, test=test)
+        assert_as_in_r(xp, result, expected[test], test)
     result = run(xp, xc.linear_test, y, one_hot(groups), covariates=z)
     assert_as_in_r(xp, result, expected["pillai"])
 
@@ -362,7 +365,7 @@ HOLE = np.where(np.arange(200)[:, None] == 4, np.nan, X)
         (lambda: xc.manova(normal(2, 200, 3), TWO, covariates=normal(3, 200, 1)), "broadcast"),
         (lambda: xc.manova(X, TWO, strata=TWO[:9]), "`strata` must hold one label"),
         (lambda: xc.manova(X, TWO, strata=[TWO, TWO]), "shared by the batch"),
-        (lambda: xc.manova(X, TWO, strata=TWO, n_resamples=9), "constant within each of the `str"),
+        (lambda: xc.manova(X, TWO, strata=TWO), "constant within each of the `strata`"),
         (lambda: xc.manova(X, TWO, covariates=pd.Series(THREE, dtype="category")), "categorical"),
         (lambda: xc.linear_test(X, TWO, covariates=X[:, 0], strata=TWO, n_resamples=9), "`strata`"),
         (lambda: xc.manova(X, TWO, n_resamples=-1), "must not be negative"),

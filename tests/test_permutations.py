@@ -44,9 +44,10 @@ def within(order, keys):
     return result
 
 
-def refits(x, groups, z, orders, test):
+def refits(x, groups, z, orders, test, strata=None):
     """Freedman and Lane's statistics, larger if more extreme, with the observed one first."""
     rows = ~np.isnan(x).any(axis=1)
+    z = z if strata is None else np.c_[z, one_hot(strata)]
     left = np.zeros_like(x)
     left[rows] = residuals(x[rows], z[rows])
     found = [
@@ -83,8 +84,8 @@ def test_strata_missing_rows_and_min_p_agree_with_refits(xp):
     for one in x[:3]:
         absent = np.isnan(one[:, 0])
         orders = [within(order, 2 * strata + absent) for order in drawn(3, 50, 24)]
-        found = refits(one, groups, z, orders, "pillai")
-        df2 = 2 * (20 - absent.sum())
+        found = refits(one, groups, z, orders, "pillai", strata)
+        df2 = 2 * (19 - absent.sum())
         single.append(share_as_large(found))
         tails.append(stats.f.sf(found / (2 - found) * df2 / 4, 4, df2))
     least = np.min(tails, axis=0)
@@ -119,14 +120,15 @@ def test_far_groups_agree_with_refits(xp, test):
     result = run(xp, xc.manova, x, groups, n_groups=3, strata=strata, **options)
     for one, found in zip(x, result.permutation_pvalue, strict=True):
         orders = [within(order, 2 * strata + np.isnan(one[:, 0])) for order in drawn(0, 300, 9)]
-        close(xp, found, share_as_large(refits(one, groups, z, orders, test)))
+        close(xp, found, share_as_large(refits(one, groups, z, orders, test, strata)))
 
 
 @uncompiled
-@pytest.mark.parametrize("test", ["hotelling_lawley", "roy"])
-def test_far_groups_tie_only_with_their_relabellings(xp, test):
-    groups = np.arange(9) // 3
-    x = xp.stored(normal(9, 2, seed=1) + (1e5 if xp.double else 100) * one_hot(groups)[:, 1:])
+@pytest.mark.parametrize("test", TESTS[1:])
+@pytest.mark.parametrize("far", [(1, 1), (100, 100), (100, 0.01)])
+def test_far_groups_tie_only_with_their_relabellings(xp, test, far):
+    groups, gaps = np.arange(9) // 3, np.array(far) * (1e5 if xp.double else 100)
+    x = xp.stored(normal(9, 2, seed=1) + gaps * one_hot(groups)[:, 1:])
     splits = [
         one_hot(np.isin(range(9), (0, *first)) + 2 * np.isin(range(9), second))
         for first in itertools.combinations(range(1, 9), 2)
@@ -136,8 +138,9 @@ def test_far_groups_tie_only_with_their_relabellings(xp, test):
     for split in [one_hot(groups), *splits]:
         error = residuals(x, split)
         among = (residuals(x) - error) @ np.linalg.inv(np.linalg.qr(error, "r"))
-        found.append(np.linalg.norm(among, 2 if test == "roy" else "fro"))
-    expected = np.mean(np.array(found[1:]) >= found[0] * (1 - 1e-8))
+        roots = np.linalg.svdvals(among) ** 2
+        found.append({"wilks": np.prod(1 + roots), "roy": roots[0]}.get(test, roots.sum()))
+    expected = np.mean(np.array(found[1:]) >= found[0] * (1 - 1e-7))
     result = run(xp, xc.manova, x, groups, test=test, n_resamples=1680)
     close(xp, result.permutation_pvalue, expected)
 
@@ -151,6 +154,94 @@ def test_discrete_data_tie_as_in_exact_arithmetic(xp):
     close(xp, result.permutation_pvalue, np.mean(gaps >= gaps[:, :1], axis=1))
 
 
+def exact_share(statistic, splits):
+    """Among whole numbers, where ties are exact. The first split is the observed one."""
+    found = statistic(splits)
+    return np.mean(found >= found[..., :1], axis=-1)
+
+
+@every_library
+def test_ties_survive_the_rounding_of_stored_numbers(xp):
+    x = 98.6 + np.array([[2, 2], [0, 1], [0, 0], [1, 0], [2, 1], [1, 0]]) / 10
+    x = np.stack([x, x + 900])
+    result = run(xp, xc.manova, x, np.arange(6) // 3, n_groups=2, n_resamples=20, rng=0)
+    close(xp, result.permutation_pvalue, 0.2)
+
+
+@uncompiled
+@pytest.mark.parametrize("offset", [0, 98.6, 1013.2])
+def test_rounded_readings_tie_in_every_test(xp, offset):
+    counts = np.random.default_rng(0).integers(0, 4, (40, 12))
+    counts[:, :2] = [0, 3]
+    x, groups = offset + counts[:, :, None] / 10, np.arange(12) // 6
+    halves = np.array(list(itertools.combinations(range(12), 6)))
+    expected = exact_share(
+        lambda at: abs(2 * counts[:, at].sum(-1) - counts.sum(1)[:, None]), halves
+    )
+    close(
+        xp, run(xp, xc.hotelling, x[:, :6], x[:, 6:], n_resamples=924).permutation_pvalue, expected
+    )
+
+    orders = np.r_[[np.arange(12)], drawn(0, 299, 12)]
+    for at in range(4):  # here the rounding is in the predictor
+        centred = 12 * counts[at] - counts[at].sum()
+        expected = exact_share(lambda order: abs(centred[order] @ groups), orders)  # noqa: B023
+        result = run(xp, xc.linear_test, 1.0 * groups[:, None], x[at], n_resamples=299, rng=0)
+        close(xp, result.permutation_pvalue, expected)
+
+    signs = 1 - 2 * (np.arange(2**12)[:, None] >> np.arange(12) & 1)
+    expected = exact_share(lambda signs: abs((counts - 1) @ signs.T), signs)
+    result = run(xp, xc.hotelling, x, mean=np.array([offset + 0.1]), n_resamples=2**12)
+    close(xp, result.permutation_pvalue, expected)
+
+    pairs = counts[:, ::2] - counts[:, 1::2]
+    expected = exact_share(lambda signs: abs(pairs @ signs.T), signs[:64, :6])
+    strata = np.arange(12) // 2
+    apart = x + offset * (strata % 2)[:, None]
+    result = run(xp, xc.manova, apart, np.arange(12) % 2, strata=strata, n_resamples=64)
+    close(xp, result.permutation_pvalue, expected)
+
+
+def test_ties_survive_half_precision_and_continuous_data_keep_their_pvalues():
+    x = 3.6 + np.array([[2, 2], [0, 1], [0, 0], [1, 0], [2, 1], [1, 0]]) / 10
+    result = xc.manova(x.astype(np.float16), np.arange(6) // 3, n_resamples=20)
+    assert result.permutation_pvalue == pytest.approx(0.2)
+    x = (normal(50, 300, 3) + 1000).astype(np.float32)
+    single, double = (
+        xc.manova(one, np.arange(300) % 3, n_resamples=999, rng=0) for one in (x, x.astype(float))
+    )
+    np.testing.assert_allclose(single.permutation_pvalue, double.permutation_pvalue, atol=0.0031)
+
+
+@every_library
+def test_a_far_row_in_both_tables_does_not_tie_all_orders_that_keep_it(xp):
+    x, predictor = xp.stored(normal(2, 40, 1))
+    x[0] = predictor[0] = 1e7 if xp.double else 3e3
+    x[1:] = xp.stored(x[1:] + predictor[1:])
+    result = run(xp, xc.linear_test, x, predictor, n_resamples=999, rng=0)
+    orders = np.r_[[np.arange(40)], drawn(0, 999, 40)]
+    left = np.array([np.sum(residuals(x, predictor[order]) ** 2) for order in orders])
+    assert np.sum(orders[:, 0] == 0) > 20
+    close(xp, result.permutation_pvalue, np.mean(left <= left[0]))
+
+
+@uncompiled
+@pytest.mark.parametrize("test", TESTS)
+def test_many_groups_are_refitted_under_each_permutation(xp, test):
+    x, z = xp.stored(normal(2, 210, 2)), xp.stored(normal(210, 1, seed=1))
+    groups, strata = np.arange(210) % 70, np.arange(210) // 105
+    options = {"test": test, "n_resamples": 12, "rng": 7, "nan_policy": "omit"}
+    result = run(xp, xc.manova, x, groups, **options)
+    expected = [refits(one, groups, z[:, :0], drawn(7, 12, 210), test) for one in x]
+    close(xp, result.permutation_pvalue, list(map(share_as_large, expected)))
+    x[1, [0, 70, 140, 5]] = np.nan
+    result = run(xp, xc.manova, x, groups, covariates=z, strata=strata, family_axis=0, **options)
+    for one, found in zip(x, result.permutation_pvalue, strict=True):
+        orders = [within(order, 2 * strata + np.isnan(one[:, 0])) for order in drawn(7, 12, 210)]
+        close(xp, found, share_as_large(refits(one, groups, z, orders, test, strata)))
+    assert np.all(result.fwer_pvalue >= result.permutation_pvalue)
+
+
 def test_enumeration_visits_each_arrangement_once():
     x, groups = normal(6, 2), np.array([0, 0, 1, 1, 1, 0])
     z, strata = np.array([[0.0], [0], [0], [1], [1], [2]]), np.array([0, 1, 0, 1, 0, 0])
@@ -162,7 +253,8 @@ def test_enumeration_visits_each_arrangement_once():
     assert call(n_resamples=178).permutation_pvalue * 179 % 1 == pytest.approx(0, abs=1e-9)
     allowed = (strata[every] == strata).all(axis=1)
     exact = call(n_resamples=48, strata=strata).permutation_pvalue
-    assert exact == pytest.approx(hits[allowed].mean())
+    found = refits(x, groups, z, every[allowed], "pillai", strata)
+    assert exact == pytest.approx(np.mean(found[1:] >= found[0] - 1e-9))
 
 
 @uncompiled_double

@@ -19,6 +19,11 @@ class Draws:
         self.be = be
         self.source = source
 
+    @property
+    def traceable(self) -> bool:
+        """Whether the source is an array, such as a JAX key, that a compiled loop can carry."""
+        return not isinstance(self.source, np.random.Generator)
+
     def normal(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return self.be.asarray(self.source.standard_normal(shape), dtype)
 

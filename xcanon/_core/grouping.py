@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree
 from .frame import reciprocal
-from .moments import or_ones, sum_products
+from .moments import or_ones, sum_products, weigh
 
 _FEW = 32
 """Up to this many groups are summed by a product with their indicators."""
@@ -53,6 +53,14 @@ def of_own_group(be: Backend, values: Array, codes: Array) -> Array:
     if codes.shape[0] == 1:
         return be.xp.take(values, codes[0, :], axis=1)
     return be.take_rows(values, codes)
+
+
+def group_means(be: Backend, rows: Array, weights: Array | None, codes: Array, c: int) -> Array:
+    """For each row, the mean of its group. For rows with no large offset, such as a basis."""
+    ones = be.full((*codes.shape, 1), 1.0, rows.dtype)
+    counts = group_sums(be, ones if weights is None else weights, codes, c)
+    means = group_sums(be, weigh(rows, weights), codes, c) * reciprocal(be, counts, counts > 0)
+    return of_own_group(be, means, codes)
 
 
 class Centred(NamedTuple):

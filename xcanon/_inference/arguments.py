@@ -14,7 +14,6 @@ from .._inputs.checks import (
     Index,
     NanPolicy,
     broadcast_batches,
-    check_memory,
     check_rows,
     either,
     flatten_batch,
@@ -181,16 +180,13 @@ def read_classes(groups: Any, n: int, n_groups: int | None) -> Groups:
     return found
 
 
-def indicators(data: DataSets, groups: Groups) -> Array:
-    """A column for each class but the first, ``(b, n, c - 1)`` or ``(1, n, c - 1)``."""
+def group_codes(data: DataSets, groups: Groups) -> Array:
+    """The codes on the library of the data, ``(b, n)`` or ``(1, n)``."""
     be, codes = data.be, data.be.asarray(groups.codes)
     if groups.invalid is not None:
         data.invalid = either(data.invalid, flatten_batch(be, groups.invalid, data.batch, 0))
     shared = math.prod(codes.shape[:-1]) == 1
-    codes = flatten_batch(be, codes, tuple(codes.shape[:-1]) if shared else data.batch, 1)
-    remedy = "For a numeric variable, use `linear_test`."
-    check_memory(be, data.x, (*codes.shape, len(groups.classes)), "The groups' indicators", remedy)
-    return be.xp.astype(codes[:, :, None] == be.arange(len(groups.classes))[1:], data.x.dtype)
+    return flatten_batch(be, codes, tuple(codes.shape[:-1]) if shared else data.batch, 1)
 
 
 def check_resampling(n_resamples: Any, progress: Any, **others: Any) -> int:

@@ -1,226 +1,291 @@
-"""The linear model: bases for the covariates, the hypothesis and what the covariates leave of x."""
+"""The terms of a linear model, and orthonormal bases for them and for the responses.
 
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+A factor is either written out as indicator columns or *absorbed*, by centring every other variable
+within its levels. Strata are always absorbed. Groups are if they are many, since their indicators
+would take memory that grows with rows times groups.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Tree, staged
-from .._core.basis import Orientation, basis
-from .._core.tolerances import Tolerance
-from .._inputs.arrays import Received
-from .._inputs.checks import either, tolerance_for
+from .._core.basis import basis, stepwise_basis
+from .._core.blocks import over_data_sets
+from .._core.factor import factor
+from .._core.frame import Frame, apply, reciprocal, uncentred_length
+from .._core.grouping import centre_groups, group_sums
+from .._core.regression import present_rows
+from .._core.tolerances import ROUNDING, Tolerance, precision
+from .._inputs.checks import check_memory, either, tolerance_for
 from .._inputs.data import DataSets
-from .._inputs.labels import Groups
 from .angles import live_columns
-from .arguments import Side, as_count, cleared, for_each, indicators, read_side, receive_side
-from .arrangements import permutations, read_strata, require_mixing
-from .column_sets import Piece
-from .criteria import Dimensions, criterion, observed_score
-from .hypothesis import Fit, LinearTest, Model, Options, run_test
+from .arguments import Side, as_count
+
+MOST_INDICATORS = 64
+"""Groups that need more indicators than this, the responses and the strata are absorbed."""
 
 
-def fit_and_test(
-    x: Received,
-    effect: Groups | Received,
-    labels: Any,
-    covariates: Any,
-    strata: Any,
-    test: str,
-    options: Options,
-) -> LinearTest:
-    """Test groups, read from `labels`, or numeric predictors, after any covariates."""
-    n = x.shape[-2]
-    others: dict[str, Any] = {"strata": strata}
-    if isinstance(effect, Groups):
-        name, columns = "groups", [effect.codes[..., None]]
-        others[name] = labels
-    else:
-        name, columns = "predictors", list(effect.parts)
-        others[name] = effect
-    batches = {name: tuple(columns[0].shape[:-2])}
-    nuisance = None if covariates is None else receive_side(covariates, "covariates", n)
-    if nuisance is not None and nuisance.shape[-1] == 0:
-        nuisance = None
-    if nuisance is not None:
-        others["covariates"], batches["covariates"] = nuisance, nuisance.shape[:-2]
-    arrays = [*columns, *(nuisance.parts if nuisance else ())]
-    codes = read_strata(strata, n)
+class Factor(NamedTuple):
+    codes: Array  # (b, n), or (1, n) if the batch shares them
+    levels: int
 
-    def build(data: DataSets) -> Model:
-        be = data.be
-        if isinstance(effect, Groups):
-            # Indicators are exact, whatever `rtol` says of the responses.
-            tested = Side(indicators(data, effect), tolerance_for(be, data.x.dtype, None))
-        else:
-            tested = read_side(data, effect, name, options.rtol)
-        known = None if nuisance is None else read_side(data, nuisance, "covariates", options.rtol)
-        design = _Design(data, tested, known, test, options.n_resamples > 0)
-        design.require_effect(name)
-        if options.n_resamples:
-            require_mixing(columns, codes, name)
-        return Model(
-            design.fit,
-            lambda rows, draws: permutations(be, arrays, codes, rows, options.n_resamples, draws),
-            test,
-            design.nuisance,
-            design.joined.values.shape[0] == 1,
+
+class Terms(NamedTuple):
+    """What the model holds beside the intercept."""
+
+    tested: Side | Factor
+    covariates: Side | None
+    strata: Factor | None
+
+    @property
+    def nuisance(self) -> int:
+        return 0 if self.covariates is None else self.covariates.values.shape[-1]
+
+    @property
+    def absorbed_groups(self) -> int:
+        return self.tested.levels if isinstance(self.tested, Factor) else 0
+
+    @property
+    def shared(self) -> bool:
+        """Whether they are the same for all data sets."""
+        return all(term is None or term[0].shape[0] == 1 for term in self)
+
+
+class Design(NamedTuple):
+    """Bases of the terms, ``(b, n, ·)`` or ``(1, n, ·)``, whose columns are orthonormal or zero."""
+
+    basis: Array
+    """Of the covariates within the strata, followed by what the tested columns add."""
+    groups: Array | None = None
+    """The codes of groups that are absorbed. Then `basis` has only the covariates."""
+    within_groups: Array | None = None
+    """Of what the covariates and strata add to those groups."""
+
+
+class Model(NamedTuple):
+    """A count is a plain number where the shapes alone give it, and otherwise an array."""
+
+    design: Design
+    nuisance_df: Any  # the intercept, strata and covariates
+    hypothesis_df: Any
+    rounding: Array | None  # see `rounding_bound`
+
+
+class Span(NamedTuple):
+    """An orthonormal basis of some columns, after an intercept or an absorbed factor."""
+
+    z: Array
+    rank: Array | None  # -1 for data that are not finite; None if known to be full
+    levels: Array | None  # of the factor, those that have rows
+    rounding: Array | None
+
+
+def indicators(data: DataSets, groups: Factor) -> Side:
+    """A column for each level but the first. They are exact, whatever `rtol` says of the data."""
+    be, codes, dtype = data.be, groups.codes, data.x.dtype
+    remedy = "Only the larger of `groups` and `strata` may have this many levels."
+    check_memory(be, data.x, (*codes.shape, groups.levels), "The indicators", remedy)
+    columns = be.xp.astype(codes[:, :, None] == be.arange(groups.levels)[1:], dtype)
+    return Side(columns, tolerance_for(be, dtype, None))
+
+
+def model_of(data: DataSets, terms: Terms, weights: Array | None, *, with_rounding: bool) -> Model:
+    """The bases and degrees of freedom of the terms, over the rows that have weight."""
+    be, (tested, covariates, strata) = data.be, terms
+
+    def span(side: Side, absorbed: Factor | None) -> Span:
+        b = side.values.shape[0] if absorbed is None else absorbed.codes.shape[0]
+        b = weights.shape[0] if weights is not None else side.values.shape[0] if b == 1 else b
+        values = present_rows(be, _for_batch(be, side.values, b), weights)
+        return _span(be, values, weights, absorbed, side.tolerance, True, with_rounding)
+
+    def rank(found: Span, start: int = 0, stop: int | None = None) -> Any:
+        columns = found.z[:, :, start:stop]
+        if found.rank is None or columns.shape[-1] == 0:
+            return columns.shape[-1]
+        return _live_count(be, columns, weights)
+
+    if isinstance(tested, Side):
+        both = span(_join(be, covariates, tested), strata)
+        taken = rank(both, 0, terms.nuisance) + (1 if both.levels is None else both.levels)
+        return Model(Design(both.z), taken, rank(both, terms.nuisance), both.rounding)
+
+    design = Design(data.x[:1, :, :0], tested.codes)
+    full, reduced = (_levels_with_rows(data, one, weights) for one in (tested, strata))
+    others = covariates
+    if covariates is not None:
+        known = span(covariates, strata)
+        design, reduced = design._replace(basis=known.z), reduced + rank(known)
+    if strata is not None and strata.levels > 1:
+        others = _join(be, covariates, indicators(data, strata))
+    if others is not None:
+        added = span(others, tested)
+        design, full = design._replace(within_groups=added.z), full + rank(added)
+    return Model(design, reduced, full - reduced, None)
+
+
+def responses(data: DataSets, terms: Terms, *, with_rounding: bool) -> Span:
+    """The basis of what the data add to the strata and covariates.
+
+    One factorisation of covariates and data decides its rank: a residual on its own could pass
+    its rounding off as a dimension.
+    """
+    be, (b, n, p), covariates = data.be, data.x.shape, terms.covariates
+    if covariates is None:
+        return _span(be, data.x, data.weights, terms.strata, data.tolerance, False, with_rounding)
+
+    def after_covariates(x: Array, known: Array, weights: Array | None) -> Span:
+        known = present_rows(be, known, weights)
+        both = _join(be, covariates._replace(values=known), Side(x, data.tolerance))
+        found = _span(be, both.values, weights, terms.strata, both.tolerance, True, with_rounding)
+        rank = be.full((x.shape[0],), p) if found.rank is None else found.rank
+        z, rank = _live_part(be, found.z[:, :, terms.nuisance :], rank, weights)
+        return found._replace(z=z, rank=rank)
+
+    arrays = (data.x, _for_batch(be, covariates.values, b), data.weights)
+    return be.map_blocks(after_covariates, arrays, cost=n * (p + terms.nuisance) // 32)
+
+
+def rounding_bound(be: Backend, frame: Frame, tolerance: Tolerance) -> Array:
+    """How far rounding in the stored numbers can move a correlation with the basis, ``(b,)``.
+
+    An entry errs by at most half its spacing, and the errors of different rows average out. The
+    bound is the worst case up to about 8 rows, and five standard deviations for any number.
+    """
+    eps = precision(be, frame.length).eps
+    # Above half precision, a tolerance holds the spacing with a margin.
+    spacing = [max(eps, level if level > 1e-4 else level / ROUNDING) for level in tolerance.stored]
+    errors = uncentred_length(be, frame) * be.asarray(spacing, frame.length.dtype)
+    moved = be.xp.max(be.squares(errors.mT * frame.transform), axis=-1)
+    return 2 * be.xp.sqrt(moved / frame.count[:, 0, 0])
+
+
+def _span(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    absorbed: Factor | None,
+    tolerance: Tolerance,
+    stepwise: bool,
+    with_rounding: bool,
+) -> Span:
+    levels = None
+    if absorbed is not None:
+        x, levels = _absorb(be, x, weights, absorbed.codes, levels=absorbed.levels)
+    if not with_rounding:
+        found = basis(
+            be, x, weights, tolerance=tolerance, follow="variables" if stepwise else "any"
         )
+        return Span(found.z, found.rank, levels, None)
+    options: dict[str, Any] = {"tolerance": tolerance, "stepwise": stepwise}
+    z, rank, rounding = over_data_sets(be, partial(_with_rounding, be, **options), x, weights)
+    return Span(z, rank, levels, rounding)
 
-    return run_test(x, others, batches, options, build)
+
+def _with_rounding(
+    be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance, stepwise: bool
+) -> Tree:
+    frame = factor(be, x, weights, tolerance=tolerance, by_variable=stepwise)
+    z = stepwise_basis(be, x, frame) if stepwise else apply(be, x, frame, frame.transform)
+    return z, frame.rank, be.stage(rounding_bound, be.constant(frame), tolerance=tolerance)
+
+
+@staged
+def _absorb(be: Backend, x: Array, weights: Array | None, codes: Array, *, levels: int) -> Tree:
+    """Centre within the levels, and count those that have rows.
+
+    Each column is then moved to the root mean square of its means. It so keeps its length, by
+    which the core tells rounding from a dimension.
+    """
+    xp = be.xp
+    centred = centre_groups(be, x, weights, codes, levels)
+    means, counts = be.constant((centred.shift, centred.counts))
+    largest = xp.max(xp.abs(means), axis=1, keepdims=True)
+    total = xp.sum(counts, axis=1, keepdims=True)
+    squares = (means * reciprocal(be, largest, largest > precision(be, x).tiny)) ** 2
+    share = xp.sum(squares * counts, axis=1, keepdims=True) * reciprocal(be, total, total > 0)
+    moved = present_rows(be, be.keep_apart(centred.rows) + largest * xp.sqrt(share), weights)
+    return moved, as_count(be, counts[:, :, 0] > 0, x.dtype)
+
+
+def _levels_with_rows(data: DataSets, term: Factor | None, weights: Array | None) -> Any:
+    if term is None:
+        return 1
+    be, dtype = data.be, data.x.dtype
+    weights = be.full((*term.codes.shape, 1), 1.0, dtype) if weights is None else weights
+    return as_count(be, group_sums(be, weights, term.codes, term.levels)[:, :, 0] > 0, dtype)
+
+
+@staged
+def _live_count(be: Backend, z: Array, weights: Array | None) -> Array:
+    return as_count(be, live_columns(be, z, weights), z.dtype)
+
+
+@staged
+def _live_part(be: Backend, z: Array, rank: Array, weights: Array | None) -> Tree:
+    """Count the columns that are not zero, and drop most others from wide data."""
+    xp, live = be.xp, live_columns(be, z, weights)
+    if z.shape[2] >= z.shape[1]:
+        order = xp.argsort(xp.astype(~live, xp.int8), axis=-1, stable=True)
+        z = xp.take_along_axis(z, order[:, None, : max(z.shape[1] - 1, 1)], axis=-1)
+    return z, xp.where(rank < 0, rank, xp.astype(xp.count_nonzero(live, axis=-1), rank.dtype))
+
+
+def _for_batch(be: Backend, values: Array, b: int) -> Array:
+    return be.xp.broadcast_to(values, (b, *values.shape[1:]))
 
 
 def _join(be: Backend, first: Side | None, second: Side) -> Side:
     """Two tables side by side."""
     if first is None:
         return second
-    xp, sides = be.xp, (first, second)
+    sides = (first, second)
     b = second.values.shape[0] if first.values.shape[0] == 1 else first.values.shape[0]
-    values = [xp.broadcast_to(side.values, (b, *side.values.shape[1:])) for side in sides]
     stored = [
         level
         for values, tolerance, _ in sides
         for level in tolerance.stored * (values.shape[-1] // len(tolerance.stored))
     ]
-    tolerance = first.tolerance._replace(stored=tuple(stored))
-    return Side(xp.concat(values, axis=-1), tolerance, either(first.missing, second.missing))
+    values = be.xp.concat([_for_batch(be, side.values, b) for side in sides], axis=-1)
+    return Side(values, first.tolerance._replace(stored=tuple(stored)))
 
 
-@dataclass
-class _Design:
-    data: DataSets
-    tested: Side
-    covariates: Side | None
-    test: str
-    resampled: bool
+def require_effect(data: DataSets, terms: Terms, model: Model | None, name: str) -> None:
+    """Refuse terms that test nothing. Those that do so only in some data sets give NaN.
 
-    @property
-    def nuisance(self) -> int:
-        return 0 if self.covariates is None else self.covariates.values.shape[-1]
-
-    @cached_property
-    def joined(self) -> Side:
-        return _join(self.data.be, self.covariates, self.tested)
-
-    @cached_property
-    def on_all_rows(self) -> Tree:
-        return self._basis(self.joined.values, None)
-
-    def _basis(self, values: Array, weights: Array | None) -> Tree:
-        """The covariates' basis and then what the hypothesis adds, and the rank of each."""
-        be = self.data.be
-        found = basis(be, values, weights, tolerance=self.joined.tolerance, follow="variables")
-        return _with_ranks(be, found.z, weights, nuisance=self.nuisance)
-
-    def require_effect(self, name: str) -> None:
-        """Refuse a design that tests nothing. One that does so only in some data sets gives NaN."""
-        be, xp, data = self.data.be, self.data.be.xp, self.data
-        values = self.joined.values
-        if data.x.shape[0] == 0 or (data.invalid is not None and be.any(~data.invalid) is not True):
-            return
-        if data.weights is None:
-            ranks = self.on_all_rows[2]
-        elif be.is_lazy(values, data.weights):
-            return
-        else:
-            # Rows that were omitted still count, unless the design itself lacks their values.
-            rows = data.weights > 0
-            if data.omitted is not None:
-                rows = rows | data.omitted[:, :, None]
-            if self.joined.missing is not None:
-                rows = rows & ~self.joined.missing[:, :, None]
-            if values.shape[0] == 1:
-                rows = xp.any(rows, axis=0, keepdims=True)
-            ranks = self._basis(xp.where(rows, values, 0.0), xp.astype(rows, values.dtype))[2]
-        if be.any(ranks > 0) is not False:
-            return
-        if self.covariates is not None:
-            raise ValueError(
-                f"`{name}` are confounded with `covariates`: after those, nothing of them is left "
-                "to test. Drop the covariates that determine them."
-            )
-        raise ValueError(
-            "`groups` holds a single group among the rows that count. Keep rows of at least two."
-            if name == "groups"
-            else "`predictors` are constant, so there is nothing to test. Give one that varies."
-        )
-
-    def fit(self, piece: Piece) -> Fit:
-        data = piece.data
-        be, xp, weights = data.be, data.be.xp, data.weights
-
-        def own(array: Array) -> Array:
-            return array if array.shape[0] == 1 else piece.spread(array)
-
-        if weights is None:
-            design, taken, tested = map(own, self.on_all_rows)
-        else:
-            design, taken, tested = self._basis(for_each(data, own(self.joined.values)), weights)
-        known = None if self.covariates is None else for_each(data, own(self.covariates.values))
-        (b, n, p), q = data.x.shape, design.shape[-1]
-        options: dict[str, Any] = {"covariates": self.covariates, "tolerance": data.tolerance}
-        z, rank, blur = be.map_blocks(
-            partial(_responses, be, **options),
-            (data.x, known, weights),
-            cost=n * (p + self.nuisance) // 32,
-        )
-        data.settle(rank, saturation=False)
-        z = cleared(data, z)
-        rank = xp.astype(rank, z.dtype)
-        tested = xp.broadcast_to(tested, (b,))
-        size = Dimensions(rank, tested, data.count[:, 0, 0] - 1 - taken - tested)
-
-        score = be.map_blocks(
-            partial(observed_score, be, test=criterion(self.test)),
-            (
-                z,
-                xp.broadcast_to(design[:, :, self.nuisance :], (b, n, q - self.nuisance)),
-                weights,
-                rank > tested,
-            ),
-            cost=n * (z.shape[-1] + q) // 4,
-        )
-        return Fit(score, size, *((z, blur, design) if self.resampled else (None, None)))
-
-
-@staged
-def _with_ranks(be: Backend, z: Array, weights: Array | None, *, nuisance: int) -> Tree:
-    live = live_columns(be, z, weights)
-    return z, as_count(be, live[:, :nuisance], z.dtype), as_count(be, live[:, nuisance:], z.dtype)
-
-
-def _responses(
-    be: Backend,
-    x: Array,
-    known: Array | None,
-    weights: Array | None,
-    *,
-    covariates: Side | None,
-    tolerance: Tolerance,
-) -> Tree:
-    """The basis of what `x` adds to the `known` columns, its rank and its blur.
-
-    One factorisation of both decides that rank: a residual on its own could pass its rounding
-    off as a dimension.
+    `model` is that of all rows, or None if the data have weights.
     """
-    follow: Orientation = "any"
-    if covariates is not None:
-        x, tolerance, _ = _join(be, Side(known, covariates.tolerance), Side(x, tolerance))
-        follow = "variables"
-    z, rank, blur = basis(be, x, weights, tolerance=tolerance, follow=follow, with_blur=True)
-    b, _, p = x.shape
-    rank = be.full((b,), p) if rank is None else rank
-    if known is not None:
-        z, rank = _after_covariates(be, z, rank, weights, nuisance=known.shape[-1])
-    return z, rank, be.full((b,), 0.0, x.dtype) if blur is None else blur
-
-
-@staged
-def _after_covariates(
-    be: Backend, z: Array, rank: Array, weights: Array | None, *, nuisance: int
-) -> Tree:
-    xp, z = be.xp, z[:, :, nuisance:]
-    live = live_columns(be, z, weights)
-    if z.shape[2] >= z.shape[1]:  # wide: keep the few columns that are not zero
-        order = xp.argsort(xp.astype(~live, xp.int8), axis=-1, stable=True)
-        z = xp.take_along_axis(z, order[:, None, : max(z.shape[1] - 1, 1)], axis=-1)
-    return z, xp.where(rank < 0, rank, xp.astype(xp.count_nonzero(live, axis=-1), rank.dtype))
+    be, xp = data.be, data.be.xp
+    if data.x.shape[0] == 0 or (data.invalid is not None and be.any(~data.invalid) is not True):
+        return
+    if model is None:
+        if be.is_lazy(data.weights, [term[0] for term in terms if term is not None]):
+            return
+        # Rows that were omitted still count, unless the terms themselves lack their values.
+        rows = either(data.weights[:, :, 0] > 0, data.omitted)
+        for term in terms:
+            if isinstance(term, Side) and term.missing is not None:
+                rows = rows & ~term.missing
+        rows = xp.any(rows, axis=0, keepdims=True) if terms.shared else rows
+        model = model_of(
+            data, terms, xp.astype(rows, data.x.dtype)[:, :, None], with_rounding=False
+        )
+    df = model.hypothesis_df
+    if isinstance(df, int) or be.any(df > 0) is not False:
+        return
+    if terms.covariates is not None:
+        beside = "`covariates`" if terms.strata is None else "`covariates` and `strata`"
+        raise ValueError(
+            f"`{name}` are confounded with {beside}: after those, nothing of them is left "
+            "to test. Drop the covariates that determine them."
+        )
+    if terms.strata is not None:
+        raise ValueError(
+            f"`{name}` are constant within each of the `strata`, so nothing of them is left to "
+            "test. Use strata in which they vary, or test the means of the strata as the rows."
+        )
+    raise ValueError(
+        "`groups` holds a single group among the rows that count. Keep rows of at least two."
+        if name == "groups"
+        else "`predictors` are constant, so there is nothing to test. Give one that varies."
+    )

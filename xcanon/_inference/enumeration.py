@@ -1,6 +1,9 @@
 """All the distinct arrangements of a design's rows, where they are few."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -79,10 +82,16 @@ def enumeration(design: list[Array], strata: Array, rows: Array, limit: int) -> 
     return None if classes is None else Enumeration(classes, strata)
 
 
+class TracedEnumeration(NamedTuple):
+    total: Array  # 0 if there are too many
+    block: Callable[[Any, int], Array]
+    """``(start, count)`` to ``(count, n)`` permutations, with the identity past the last."""
+
+
 def traced_enumeration(
     be: Backend, design: list[Array], strata: Array | None, rows: Array, limit: int
-) -> Array | None:
-    """The same for a traced design, as ``(limit, n)`` permutations; -1 where there are no more."""
+) -> TracedEnumeration | None:
+    """The same for a traced design, by calls to the host."""
     xp, n = be.xp, len(rows)
     if n > _MOST_TRACED_ROWS:
         return None
@@ -94,14 +103,23 @@ def traced_enumeration(
         same = same & xp.all(values[:, None, :] == values, axis=-1)
     first_in_class = xp.argmax(xp.astype(same | (be.eye(n, xp.int8) > 0), xp.int8), axis=1)
 
-    def listed(classes: Array, strata: Array) -> Array:
-        result = np.full(classes.shape, -1.0)
-        for at in np.ndindex(classes.shape[:-2]):  # the axes of any vmap
-            own = [classes[at][0, :, None]], strata[at][0].astype(int)
-            if (every := enumeration(*own, np.arange(n), limit)) is not None:
-                result[at][: every.total] = every.between(0, every.total)
-        return result
+    def on_host(fill: Callable[..., None], start: Any, count: int) -> Array:
+        def filled(classes: Array, strata: Array, start: Array) -> Array:
+            result = np.empty(classes.shape)
+            for at in np.ndindex(classes.shape[:-2]):  # the axes of any vmap
+                own = [classes[at][0, :, None]], strata[at][0].astype(int)
+                fill(result[at], enumeration(*own, np.arange(n), limit), int(start[at][0, 0]))
+            return result
 
-    codes = [xp.astype(first, xp.float32) for first in (first_in_class, first_in_stratum)]
-    found = be.call_on_host(listed, *(xp.broadcast_to(own, (limit, n)) for own in codes))
-    return xp.astype(found, first_in_class.dtype)
+        arrays = (first_in_class, first_in_stratum, be.asarray(start))
+        return be.call_on_host(filled, *(xp.broadcast_to(own, (count, n)) for own in arrays))
+
+    def total(out: Array, every: Enumeration | None, _: int) -> None:
+        out[:] = 0 if every is None else every.total
+
+    def block(out: Array, every: Enumeration | None, start: int) -> None:
+        out[:] = np.arange(n)
+        if every is not None and start < every.total:
+            out[: every.total - start] = every.between(start, min(start + len(out), every.total))
+
+    return TracedEnumeration(on_host(total, 0, 1)[0, 0], partial(on_host, block))

@@ -6,21 +6,23 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, Backend, Tree, staged
-from .._core.frame import Frame, apply, blur, leaves_span
+from .._core.frame import Frame, apply, leaves_span
 from .._core.metric import fit_metric
 from .._core.parts import Parts, difference, split, total
+from .._core.tolerances import ROUNDING, Tolerance
 from .._inputs.arrays import Received, receive, working_type
 from .._inputs.checks import NanPolicy, broadcast_batches, either, flatten_batch, require
-from .._inputs.data import DataSets
 from .._inputs.labels import Groups
 from .._inputs.pairing import same_rows
 from .._inputs.rows import entry_rounding
 from .arguments import backend_for, cleared, receive_data, refuse_missing, spread_over
-from .arrangements import sign_flips
+from .arrangements import plan_for, sign_flips
 from .column_sets import Piece, in_any_set, read_unordered_sets
 from .criteria import Dimensions, Score
-from .design import fit_and_test
-from .hypothesis import Fit, LinearTest, Model, Options, run_test
+from .design import rounding_bound
+from .hypothesis import Fit, LinearTest, Options, conclude, read_responses
+from .linear import fit_and_test
+from .panels import Bases
 
 
 @same_rows("x+y covariates strata weights")
@@ -154,34 +156,27 @@ def _one_sample(x: Received, mean: Any, options: Options) -> LinearTest:
             f"got {given.shape}."
         )
 
-    def build(data: DataSets) -> Model:
-        be, xp = data.be, data.be.xp
+    call = read_responses(x, {"mean": given}, {"mean": given.shape[:-1]}, options)
+    data, be, xp = call.data, call.data.be, call.data.be.xp
+
+    def flat(array: Array) -> Array:
+        array = xp.broadcast_to(array, (*data.batch, p))
+        return flatten_batch(be, array, data.batch, 1)[:, None, :]
+
+    with be.context():
         parts = split(be, given.parts, data.x.dtype)
         bad = ~xp.isfinite(parts[0])
         message = "`mean` holds a value that is not finite. Give a number for each column of `x`."
         if data.nan_policy == "raise":
             require(be, bad, lambda _: message)
-
-        def flat(array: Array) -> Array:
-            return flatten_batch(be, xp.broadcast_to(array, (*data.batch, p)), data.batch, 1)[
-                :, None, :
-            ]
-
         point = tuple(flat(xp.where(bad, 0.0, part)) for part in parts)
-        return Model(
-            partial(
-                _fit_one,
-                point,
-                entry_rounding(be, given, point),
-                data.origin,
-                flat(bad),
-                options.n_resamples > 0,
-            ),
-            lambda rows, draws: sign_flips(be, len(rows), options.n_resamples, draws),
-            "t2",
-        )
-
-    return run_test(x, {"mean": given}, {"mean": given.shape[:-1]}, options, build)
+        plan = None
+        if options.n_resamples:
+            arrange = partial(sign_flips, be, options.n_resamples)
+            plan = plan_for(data, arrange, options.rng, call.family_axes)
+        stored = entry_rounding(be, given, point)
+        fit = partial(_fit_one, point, stored, data.origin, flat(bad), plan is not None)
+        return conclude(call, map(fit, call.pieces()), plan, options.progress, t2=True)
 
 
 def _fit_one(
@@ -192,16 +187,18 @@ def _fit_one(
     frame = fit_metric(be, data.x, data.weights, None, data.tolerance).frame
     data.settle(frame.rank, saturation=False)
     data.invalid = either(data.invalid, be.xp.any(piece.pick(bad), axis=(1, 2)))
-    point = tuple(map(piece.pick, point))
+    point, stored = tuple(map(piece.pick, point)), piece.pick(stored)
     if origin:
         point = (difference(be, point, tuple(map(piece.pick, origin))),)
     # Digits of the point that its first float cannot hold go to the mean.
     frame_at = frame._replace(mean=frame.mean - sum(part * frame.scale for part in point[1:]))
-    score, size, where, off = _distance(be, point[0], piece.pick(stored), frame_at)
-    if not resampled:
-        return Fit(score, size, None, None)
-    x, frame, where = be.constant((data.x, frame, where))
-    return Fit(score, size, cleared(data, _about_point(be, x, frame, where, off)), blur(be, frame))
+    score, size, where, off = _distance(be, point[0], stored, frame_at)
+    bases = None
+    if resampled:
+        arrays = be.constant((data.x, frame, where, off, stored))
+        z, rounding = _about_point(be, *arrays, tolerance=data.tolerance)
+        bases = Bases(cleared(data, z), rounding)
+    return Fit(data, "hotelling_lawley", score, size, bases)
 
 
 @staged
@@ -220,8 +217,20 @@ def _distance(be: Backend, point: Array, stored: Array, frame: Frame) -> Tree:
 
 
 @staged
-def _about_point(be: Backend, x: Array, frame: Frame, where: Array, off: Array) -> Array:
-    """An orthonormal basis of the rows less the point, over the length of a column of signs."""
+def _about_point(
+    be: Backend,
+    x: Array,
+    frame: Frame,
+    where: Array,
+    off: Array,
+    stored: Array,
+    *,
+    tolerance: Tolerance,
+) -> Tree:
+    """An orthonormal basis of the rows less the point, over the length of a column of signs.
+
+    Also its `rounding_bound`, with the point's own error, which moves all rows alike.
+    """
     xp, count = be.xp, frame.count
     z = apply(be, x, frame, frame.transform)
     off = off[:, None, None]
@@ -230,4 +239,8 @@ def _about_point(be: Backend, x: Array, frame: Frame, where: Array, off: Array) 
     stretch = xp.sqrt(1 + count * be.squares(where)[:, :, None])
     z = z - ((z @ where.mT) * (count / (1 + stretch)) + 1) * (where / stretch)
     constant = xp.broadcast_to(xp.astype(off, z.dtype) / xp.sqrt(count), (*z.shape[:2], 1))
-    return xp.concat([z, constant], axis=-1) / xp.sqrt(count)
+
+    # A far point's error is small beside its distance, by which the basis is shrunk.
+    error = (stored * frame.scale / ROUNDING).mT * frame.transform * (xp.sqrt(count) / stretch)
+    rounding = rounding_bound(be, frame, tolerance) + xp.sqrt(xp.max(be.squares(error), axis=-1))
+    return xp.concat([z, constant], axis=-1) / xp.sqrt(count), rounding

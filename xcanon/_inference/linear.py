@@ -1,13 +1,32 @@
 """Multivariate analysis of variance, and its counterpart for numeric predictors."""
 
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from .._backend import Array, backend_of, tree_map
+from .._inputs.arrays import Received
 from .._inputs.checks import NanPolicy, check_choice
+from .._inputs.labels import Groups
 from .._inputs.pairing import same_rows
-from .arguments import read_classes, receive_data, receive_side
-from .criteria import TESTS, Test
-from .design import fit_and_test
-from .hypothesis import LinearTest, Options
+from .arguments import cleared, group_codes, read_classes, read_side, receive_data, receive_side
+from .arrangements import permutations, plan_for, read_strata
+from .column_sets import Piece
+from .criteria import TESTS, Dimensions, Test
+from .design import (
+    MOST_INDICATORS,
+    Factor,
+    Model,
+    Terms,
+    indicators,
+    model_of,
+    require_effect,
+    responses,
+)
+from .hypothesis import Fit, LinearTest, Options, conclude, read_responses
+from .panels import Bases
+from .statistic import has_one_root, observed_score
 
 
 @same_rows("x groups covariates strata weights")
@@ -31,7 +50,8 @@ def manova(
     """Test whether groups differ in their means, in each of many data sets.
 
     Affine invariant. Degrees of freedom come from ranks, so a redundant column changes nothing.
-    Statistics and F approximations are those of R's ``summary.manova``.
+    Statistics and F approximations are those of R's ``summary.manova``. Roy's p-value comes from
+    the exact law of the largest root, where R gives a bound.
 
     Parameters
     ----------
@@ -49,9 +69,11 @@ def manova(
     n_resamples : int
         Random permutations, shared by the batch: p is ``(1 + hits) / (1 + n_resamples)``, and a
         tie up to rounding is a hit. If the rows of the design have no more distinct arrangements
-        than that, all are used once and p is exact (for a traced design, up to 32 rows).
+        than that, all are used once and p is exact (for a traced design, up to 32 rows). At most
+        ``10**9``. `family_axis`, `rng` and ``progress=True`` need it.
     strata : labels, shape (n,), optional
-        Rows are permuted only within a stratum. The F test does not use them.
+        Blocks, such as subjects or sites. The test is adjusted for them, as with their indicators
+        as covariates, and rows are permuted only within a stratum.
     family_axis : int or tuple of int, optional
         Batch axes along which data sets form one family for `fwer_pvalue`. The `column_sets` of
         a table always belong to one family.
@@ -74,7 +96,8 @@ def manova(
     Raises
     ------
     ValueError
-        For a single group, groups that the covariates determine, or the wrong number of labels.
+        For a single group, groups that the covariates or strata determine, or the wrong number
+        of labels.
 
     Warns
     -----
@@ -135,3 +158,98 @@ def linear_test(
         column_sets, n_resamples, family_axis, rng, progress, weights, rtol, nan_policy
     )
     return fit_and_test(data, given, None, covariates, strata, test, options)
+
+
+def fit_and_test(
+    x: Received,
+    effect: Groups | Received,
+    labels: Any,
+    covariates: Any,
+    strata: Any,
+    test: str,
+    options: Options,
+) -> LinearTest:
+    """Test groups, read from `labels`, or numeric predictors. `test` may also be "t2"."""
+    n, p = x.shape[-2:]
+    if isinstance(effect, Groups):
+        name, given, columns = "groups", labels, [effect.codes[..., None]]
+    else:
+        name, given, columns = "predictors", effect, list(effect.parts)
+    others, batches = {name: given, "strata": strata}, {name: tuple(columns[0].shape[:-2])}
+    nuisance = None if covariates is None else receive_side(covariates, "covariates", n)
+    if nuisance is not None and nuisance.shape[-1]:
+        others["covariates"], batches["covariates"] = nuisance, nuisance.shape[:-2]
+        columns.extend(nuisance.parts)
+    codes = read_strata(strata, n)
+    call = read_responses(x, others, batches, options)
+    data, be, resampled = call.data, call.data.be, options.n_resamples > 0
+
+    with be.context():
+        blocks = known = None
+        if codes is not None:
+            levels = n if backend_of(codes).is_lazy(codes) else int(codes.max()) + 1
+            blocks = Factor(be.asarray(codes)[None, :], levels)
+        if isinstance(effect, Groups):
+            groups = Factor(group_codes(data, effect), len(effect.classes))
+            many = groups.levels - 1 > max(MOST_INDICATORS, p, blocks.levels if blocks else 0)
+            tested = groups if many else indicators(data, groups)
+        else:
+            tested = read_side(data, effect, name, options.rtol)
+        if "covariates" in others:
+            known = read_side(data, others["covariates"], "covariates", options.rtol)
+        terms = Terms(tested, known, blocks)
+
+        # Indicators are exact, and the covariates' rounding is counted with the responses'.
+        with_rounding = resampled and name == "predictors"
+        model_for = partial(model_of, with_rounding=with_rounding)
+        common = model_for(data, terms, None) if data.weights is None else None
+        require_effect(data, terms, common, name)
+        plan = None
+        if resampled:
+            arrange = partial(permutations, be, columns, codes, options.n_resamples)
+            plan = plan_for(data, arrange, options.rng, call.family_axes)
+
+        def fit(piece: Piece) -> Fit:
+            def own(array: Any) -> Any:
+                return (
+                    array if isinstance(array, int) or array.shape[0] == 1 else piece.spread(array)
+                )
+
+            spread = Terms(*(term and type(term)(own(term[0]), *term[1:]) for term in terms))
+            if piece.data.weights is None:
+                model = tree_map(own, common)
+            else:
+                model = model_for(piece.data, spread, piece.data.weights)
+            return _observe(piece, spread, model, test, resampled)
+
+        return conclude(call, map(fit, call.pieces()), plan, options.progress, t2=test == "t2")
+
+
+def _observe(piece: Piece, terms: Terms, model: Model, test: str, resampled: bool) -> Fit:
+    data = piece.data
+    be, (b, n, p) = data.be, data.x.shape
+    z, rank, _, rounding = responses(data, terms, with_rounding=resampled)
+    data.settle(rank, saturation=False)
+    z = cleared(data, z)
+
+    taken, tested = model.nuisance_df, model.hypothesis_df
+    known = rank is None and isinstance(taken + tested, int) and data.invalid is None
+    if known:  # from the shapes, which spares a device many small steps
+        dtype = f"float{be.xp.finfo(z.dtype).bits}"
+        size = Dimensions(*np.array([[p], [tested], [n - taken - tested]], dtype))
+    else:
+        counts: list[Array] = [p if rank is None else rank, tested]
+        counts.append(data.count[:, 0, 0] - taken - tested)
+        size = Dimensions(
+            *(be.xp.broadcast_to(be.xp.astype(be.asarray(c), z.dtype), (b,)) for c in counts)
+        )
+
+    # With one root, Roy's is the Hotelling-Lawley trace, and its F law is exact.
+    if test == "t2" or (test == "roy" and has_one_root(z.shape[-1], model.design, terms.nuisance)):
+        test = "hotelling_lawley"
+    options = {"test": test, "nuisance": terms.nuisance, "groups": terms.absorbed_groups}
+    score = observed_score(be, z, model.design, data.weights, None if known else size, **options)
+    if not resampled:
+        return Fit(data, test, score, size, None)
+    rounding = rounding if model.rounding is None else rounding + model.rounding
+    return Fit(data, test, score, size, Bases(z, rounding, model.design), terms)
