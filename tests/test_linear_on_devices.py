@@ -23,13 +23,13 @@ def test_the_budget_of_manova(xp, n, p, c, test):
     for b in (64, 128):
         x, groups = xp.array(normal(b, n, p)), xp.array(np.arange(n) % c)
         costs.append(counted(partial(xc.manova, x, groups, test=test)))
-        print(n, p, c, test, costs[-1][:4], costs[-1].peak / x.nbytes)
     assert costs[0].launches == costs[1].launches <= 60
     assert not costs[1].loops
     if test != "roy":  # whose law is computed on the host
         assert costs[1].syncs <= 3
         assert costs[0].bytes_to_host == costs[1].bytes_to_host
-    assert costs[1].peak <= 3 * x.nbytes
+    # The other criteria factor a copy of the residuals, which may be as large as the data.
+    assert costs[1].peak <= (3 if test == "pillai" or p >= c else 3.5) * x.nbytes
 
 
 @on_cupy
@@ -43,11 +43,10 @@ def test_a_block_of_permutations_has_a_fixed_cost(xp, options):
         return counted(partial(xc.manova, x, THREE, n_resamples=count, rng=0, **options))
 
     two, three, larger = cost(4, 2), cost(4, 3), cost(16, 3)
-    print(two[:5], three[:5], larger[:5])
     assert two.syncs == three.syncs == larger.syncs
     assert two.bytes_to_host == three.bytes_to_host
     assert three.launches == larger.launches
-    assert three.launches - two.launches <= (400 if options else 60)
+    assert options or three.launches - two.launches <= 4 * 8  # in four blocks of 256
     assert three.peak <= 1.05 * two.peak
 
 

@@ -80,16 +80,6 @@ def least_log_pvalue(
     return be.loop(family.laws or 0, lambda _, state: take_alike(state), state)[1]
 
 
-def count_at_most(be: Backend, ascending: Array, limits: Array) -> Array:
-    """How many in each sorted row, whose length is a power of two, are at most each limit."""
-    xp, step = be.xp, ascending.shape[1]
-    count = be.full(tuple(limits.shape), 0)
-    for stride in [*(step >> shift for shift in range(1, step.bit_length())), 1]:
-        under = xp.take_along_axis(ascending, count + (stride - 1), axis=1) <= limits
-        count = xp.where(under, count + stride, count)
-    return count
-
-
 def uneven_sizes(be: Backend, parts: list[tuple[Family, Array, Array | None]]) -> Array:
     """The size ``(families, 1)`` of those whose members lack different rows, and 0 for others.
 

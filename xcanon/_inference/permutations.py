@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._backend import Array, Backend, Tree, staged, tree_map
 from .._inputs.progress import progress_bar
 from .arrangements import Arrangements, Layout
-from .families import count_at_most, least_log_pvalue, uneven_sizes
+from .families import least_log_pvalue, uneven_sizes
 from .panels import Bar, Method, Panel
 from .refitting import cost_per_refit, refit_where
 from .rescoring import cost_per_score, rescore
@@ -44,7 +44,6 @@ def resample(
             hits, skipped, own = _count(be, panel, bar, orders, layout, method=method)
             counts.append((hits, skipped))
             least = own if least is None else xp.minimum(least, own)
-        least = None if least is None else xp.sort(least, axis=-1)
         return tuple(
             _add(be, tally, *count, least, bar.log_pvalue)
             for tally, count, bar in zip(tallies, counts, bars, strict=True)
@@ -127,7 +126,10 @@ def _scores(
 def _add(
     be: Backend, tally: _Tally, hits: Array, skipped: Array | None, least: Tree, bar: Tree
 ) -> _Tally:
-    found = _Tally(hits, skipped, None if least is None else count_at_most(be, least, bar))
+    found = _Tally(hits, skipped, None)
+    if least is not None:
+        reached = least[:, None, :] <= bar[:, :, None]
+        found = found._replace(family_hits=be.xp.count_nonzero(reached, axis=-1))
     return _Tally(
         *(
             old if old is None or new is None else old + be.xp.astype(new, old.dtype)
