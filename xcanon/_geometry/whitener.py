@@ -138,18 +138,21 @@ class Whitener(Record):
 
         With a ridge, that is the number of variables that are not constant.
         """
-        return self._metric.frame.rank + 0
+        with backend_of(self._metric.frame.mean).context():
+            return self._metric.frame.rank + 0
 
     @property
     def count(self) -> Array:
         """The number of rows, or the sum of their weights, ``(...)``."""
-        return self._marked(self._metric.frame.count[..., 0, 0] + 0)
+        with backend_of(self._metric.frame.mean).context():
+            return self._marked(self._metric.frame.count[..., 0, 0] + 0)
 
     @property
     def shrinkage(self) -> Array:
         """The share by which ``ridge="auto"`` shrank the correlations, ``(...)``; else 0."""
         share = self._metric.shrinkage
-        return self.count * 0 if share is None else self._marked(share + 0)
+        with backend_of(self._metric.frame.mean).context():
+            return self.count * 0 if share is None else self._marked(share + 0)
 
     @property
     def mean(self) -> Array:
@@ -157,7 +160,7 @@ class Whitener(Record):
         frame = self._metric.frame
         with backend_of(frame.mean).context():
             mean = total((frame.mean / frame.scale, frame.shift, *reversed(self._origin)))
-        return self._marked(mean[..., 0, :])
+            return self._marked(mean[..., 0, :])
 
     @property
     def covariance(self) -> Array:
