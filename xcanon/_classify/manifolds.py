@@ -222,7 +222,8 @@ class ManifoldClassifier(Record):
     @property
     def dims(self) -> Array:
         """The dimension of each manifold, nuisance included, ``(..., c)``."""
-        return self._dims + 0
+        with backend_of(self._dims).context():
+            return self._dims + 0
 
     def squared_distances(self, x: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         """Squared Mahalanobis distances to the manifolds, ``(..., n, c)``.
