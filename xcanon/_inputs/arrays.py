@@ -134,7 +134,8 @@ def _from_container(value: Any, name: str) -> Array:
         if any(isinstance(item, np.ma.MaskedArray) for item in value):
             return _stacked(np.ma.stack, value, name)
         if (be := common_backend(**{name: tuple(value)})) is not HOST:
-            return _stacked(be.xp.stack, [be.asarray(item) for item in value], name)
+            with be.context():
+                return _stacked(be.xp.stack, [be.asarray(item) for item in value], name)
     return _stacked(np.asarray, value, name)
 
 
