@@ -336,3 +336,14 @@ def test_other_results_larger_than_memory():
     ):
         with pytest.raises(MemoryError, match="GB, and this machine has"):
             call()
+
+
+def test_an_option_that_would_be_ignored_is_refused():
+    means, known = np.eye(2), {"covariance": np.eye(2)}
+    with pytest.raises(ValueError, match="`rtol` decides the rank of a `design`"):
+        xc.PopulationClassifier(means, rtol=0.1, **known)
+    with pytest.raises(ValueError, match="`rtol` decides the rank of a `design`"):
+        xc.PopulationClassifier.from_samples(means, [0, 1], rtol=0.1, **known)
+    points = xc.ManifoldClassifier(np.zeros((2, 2, 0)), offsets=means, **known)
+    with pytest.raises(ValueError, match="`rule` is for the decisions of `predict`"):
+        points.confusion(means, alpha=0.1, rule="distance")
