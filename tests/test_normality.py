@@ -1,11 +1,15 @@
 """mardia and henze_zirkler."""
 
+import re
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from scipy import stats
 
 import xcanon as xc
 
+from .budget import counted
 from .geometry import normal, uncompiled
 from .inference_cases import (
     R,
@@ -113,8 +117,9 @@ def test_images_and_seeds_give_one_answer_on_every_library(xp):
 def test_weights_repeat_rows(xp, function, p):
     x, counts = normal(140, p), np.arange(140) % 3
     for count in (0, 19):
-        expected = function(np.repeat(x, counts, axis=0), n_resamples=count, rng=0)
-        same_records(run(xp, function, x, weights=counts, n_resamples=count, rng=0), expected)
+        options = {"n_resamples": count, "rng": 0 if count else None}
+        expected = function(np.repeat(x, counts, axis=0), **options)
+        same_records(run(xp, function, x, weights=counts, **options), expected)
 
 
 def test_simulated_pvalues_hold_their_level_in_small_samples():
@@ -153,3 +158,63 @@ def test_memory_is_linear_in_the_rows(function, shape):
     x = normal(*shape)
     function(x[:200])
     assert with_peak_bytes(lambda: function(x))[1] < 10 * x.nbytes + 3e7  # n x n is 1.3e8 or more
+
+
+def warns_of_no_power(xp):
+    return nullcontext() if xp.traced else pytest.warns(xc.SaturatedWarning, match="`mardia`")
+
+
+@every_library
+def test_henze_zirkler_gives_nan_at_sizes_where_it_cannot_reject(xp):
+    x = np.random.default_rng(0).exponential(size=(2, 40, 33))
+    x[1, :, 4:] = 0
+    with warns_of_no_power(xp):
+        result = run(xp, xc.henze_zirkler, x)
+    close(xp, result.statistic[0], 1, 1e-3, 1e-3)
+    assert np.isnan([result.pvalue[0], result.log_pvalue[0]]).all()
+    assert result.pvalue[1] < 1e-3
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize(("n", "p"), [(200, 100), (600, 300)])
+def test_mardia_rejects_what_henze_zirkler_cannot(xp, n, p):
+    x = np.exp(normal(n, p))
+    for options in ({}, {"n_resamples": 9}):
+        with warns_of_no_power(xp):
+            assert np.isnan(run(xp, xc.henze_zirkler, x, **options).pvalue)
+    assert run(xp, xc.mardia, x).kurtosis_pvalue < 1e-6
+
+
+@pytest.mark.only("numpy-float32")
+def test_henze_zirkler_gives_nan_where_its_spread_underflows(xp):
+    with warns_of_no_power(xp):
+        found = run(xp, xc.henze_zirkler, normal(320, 300), weights=np.full(320, 100.0))
+    assert np.isnan(found.pvalue)
+
+
+def log_pvalues(x, weights=None):
+    first, second = xc.mardia(x, weights=weights), xc.henze_zirkler(x, weights=weights)
+    return first.skewness_log_pvalue, first.kurtosis_log_pvalue, second.log_pvalue
+
+
+@pytest.mark.only("jit-float64")
+def test_closed_form_laws_have_derivatives_and_no_callback(xp):
+    import jax
+
+    # The first data set takes the finite law of the kurtosis, and the second the normal one.
+    x, weights = np.exp(normal(2, 12, 2) / 2), np.array([[1.0], [9.0]]) + np.zeros(12)
+    program = jax.jit(jax.grad(lambda *given: sum(log_pvalues(*given)).sum(), (0, 1)))
+    program = program.lower(xp.array(x), xp.array(weights))
+    assert not re.search(r"custom_call @\w*callback", program.as_text())
+    gradients = xp.host(program.compile()(xp.array(x), xp.array(weights)))
+    dx, dw = 1e-6 * normal(2, 12, 2, seed=1), 1e-6 * normal(2, 12, seed=2)
+    for gradient, step, (a, b) in zip(gradients, (dx, dw), [(dx, 0), (0, dw)], strict=True):
+        change = np.subtract(log_pvalues(x + a, weights + b), log_pvalues(x - a, weights - b))
+        assert np.sum(gradient * step) == pytest.approx(change.sum() / 2, rel=1e-6)
+
+
+@pytest.mark.only("cupy-float32")
+def test_closed_form_laws_stay_on_the_device(xp):
+    small, large = (xp.array(normal(b, 20, 3)) for b in (4, 64))
+    costs = [counted(lambda x=x: log_pvalues(x)) for x in (small, large)]
+    assert costs[0].bytes_to_host == costs[1].bytes_to_host

@@ -223,7 +223,9 @@ def test_log_pvalues_have_derivatives_in_the_data_and_the_weights(xp, new):
 @pytest.mark.parametrize("job", ["fitted rows", "new rows", "one fit"])
 def test_the_budget_on_a_gpu(xp, job, n, p):
     def cost(b):
-        x = xp.array(normal(b, n, p))
+        x = normal(b, n, p)
+        x[1, 0, 0] = 1e3 if p > 1 else 0  # a row so far out takes a longer route
+        x = xp.array(x)
         given = {"fitted rows": (x,), "new rows": (x, x), "one fit": (x[0], x)}[job]
         found = counted(lambda: xc.outliers(*given))
         assert found.launches <= 60

@@ -49,6 +49,13 @@ def chi2_log_tail(be: Backend, x: Array, df: Array) -> Array:
     return _log_tail(be, "chi2", x, df)
 
 
+def chi2_tail(be: Backend, x: Array, df: Array) -> Array:
+    """``P(χ² > x)`` on `df` degrees of freedom."""
+    if be is HOST and np.all((df > 0) & (df <= _MANY)):  # quicker without the logarithm
+        return be.special("gammaincc", np.asarray(df / 2, x.dtype), np.maximum(x, 0) / 2)
+    return be.xp.exp(chi2_log_tail(be, x, df))
+
+
 def chi2_log_cdf(be: Backend, x: Array, df: Array) -> Array:
     """``log P(χ² < x)`` on `df` degrees of freedom."""
     return _log_tail(be, "chi2_below", x, df)
@@ -57,11 +64,6 @@ def chi2_log_cdf(be: Backend, x: Array, df: Array) -> Array:
 def normal_log_tail(be: Backend, z: Array) -> Array:
     """``log P(Z > z)`` for a standard normal Z."""
     return _log_tail(be, "normal", z)
-
-
-def normal_tail(be: Backend, z: Array) -> Array:
-    """``P(Z > z)`` for a standard normal Z."""
-    return be.xp.exp(normal_log_tail(be, z))
 
 
 def _log_tail(be: Backend, law: str, x: Array, *others: Array) -> Array:

@@ -14,13 +14,19 @@ from .._core.tails import chi2_log_tail
 from .._core.tolerances import precision
 from .._core.vectors import call_on_vectors
 from .._inputs.checks import NanPolicy, in_data_set, read_rng, require, tolerance_for
-from .._inputs.data import DataSets, read_data
+from .._inputs.data import DataSets, SaturatedWarning, read_data, warn
 from .._inputs.pairing import same_rows
 from .._inputs.progress import progress_bar
 from .._inputs.rows import mark
 from .._inputs.to_table import Library, fields_of, to_table
 from .arguments import check_resampling, cleared, warn_saturated
-from .normality_laws import kurtosis_log_pvalue, log_normal_fails, log_normal_log_pvalue, smoothing
+from .normality_laws import (
+    has_no_power,
+    kurtosis_log_pvalue,
+    log_normal_fails,
+    log_normal_log_pvalue,
+    smoothing,
+)
 from .pair_sums import pair_sum
 
 _SAMPLES = 9999
@@ -125,7 +131,7 @@ def mardia(
     >>> print(xc.mardia(x, n_resamples=99, rng=0).skewness_pvalue.round(3))
     0.01
     """
-    n_resamples = check_resampling(n_resamples, progress)
+    n_resamples = check_resampling(n_resamples, progress, rng=rng)
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     be, xp = data.be, data.be.xp
     with be.context():
@@ -167,25 +173,39 @@ def henze_zirkler(
     -------
     HenzeZirkler
 
+    Warns
+    -----
+    SaturatedWarning
+        Also for ``rank >= 6 * (sqrt(n) - 1)``, and in float32 above a rank of about 240. There
+        the statistic barely depends on the law of the data, and the p-value is NaN.
+
     Examples
     --------
     >>> x = np.random.default_rng(0).exponential(size=(100, 2))
     >>> bool(xc.henze_zirkler(x).pvalue < 1e-6)
     True
     """
-    n_resamples = check_resampling(n_resamples, progress)
+    n_resamples = check_resampling(n_resamples, progress, rng=rng)
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     be = data.be
     with be.context():
         sample = _sample(data)
         excess = _excess(be, sample.z, data.weights, sample.rows, sample.rank)
+        powerless = has_no_power(be, sample.rows, sample.rank) & ~sample.untestable
+        if be.any(powerless):
+            warn(
+                "With so many variables the Henze-Zirkler statistic barely depends on the law of "
+                "the data, so its p-value is NaN. Use `mardia`, or fewer variables.",
+                SaturatedWarning,
+            )
+        tested = _without(be, sample, powerless)
         if n_resamples:
-            log_p = _simulated(data, sample, excess, _excess, (False,), n_resamples, rng, progress)
+            log_p = _simulated(data, tested, excess, _excess, (False,), n_resamples, rng, progress)
+            log_p = log_p[:, 0]
         else:
-            sizes = (sample.rows[:, None], sample.rank[:, None])
-            log_p = call_on_vectors(be, _excess_tail, excess, *sizes)
-        fields = [1 + excess[:, 0], be.xp.exp(log_p[:, 0]), log_p[:, 0]]
-        return HenzeZirkler(*_marked(data, sample, fields))
+            log_p = _excess_tail(data, excess[:, 0], tested)
+        log_p = mark(be, log_p, powerless)
+        return HenzeZirkler(*_marked(data, sample, [1 + excess[:, 0], be.xp.exp(log_p), log_p]))
 
 
 class _Sample(NamedTuple):
@@ -206,8 +226,14 @@ def _sample(data: DataSets) -> _Sample:
     saturated = (rank > 0) & (dimensions > count - 1.5)
     warn_saturated(be, saturated)
     untestable = saturated | (rank <= 0)
-    count, dimensions = (xp.where(untestable, 1.0, value) for value in (count, dimensions))
-    return _Sample(cleared(data, data.without_absent(z)), count, dimensions, rank, untestable)
+    z = cleared(data, data.without_absent(z))
+    return _without(be, _Sample(z, count, dimensions, rank, untestable), untestable)
+
+
+def _without(be: Backend, sample: _Sample, flags: Array) -> _Sample:
+    """Mark data sets as untestable, and give them sizes at which every law is finite."""
+    rows, rank = be.xp.where(flags, 3.0, sample.rows), be.xp.where(flags, 1.0, sample.rank)
+    return sample._replace(rows=rows, rank=rank, untestable=sample.untestable | flags)
 
 
 def _marked(data: DataSets, sample: _Sample, fields: list[Array]) -> list[Array]:
@@ -246,7 +272,7 @@ def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: A
 @staged
 def _moment_tails(be: Backend, found: Array, count: Array, rank: Array) -> Array:
     skew = chi2_log_tail(be, count * found[:, 0] / 6, rank * (rank + 1) * (rank + 2) / 6)
-    kurtosis = call_on_vectors(be, kurtosis_log_pvalue, found[:, 1], count, rank)
+    kurtosis = kurtosis_log_pvalue(be, found[:, 1], count, rank)
     return be.xp.stack([skew, kurtosis], axis=-1)
 
 
@@ -276,10 +302,24 @@ def _excess(be: Backend, z: Array, weights: Array | None, count: Array, rank: Ar
     return (pairs / count - singles + count * (1 + 2 * beta) ** (-rank / 2))[:, None]
 
 
-def _excess_tail(excess: Array, count: Array, rank: Array) -> Array:
-    """The log p-value without `n_resamples`, on the host."""
-    result, rows = log_normal_log_pvalue(excess, count, rank), np.floor(count + 0.5)
-    fails = log_normal_fails(rows, rank)
+def _excess_tail(data: DataSets, excess: Array, sample: _Sample) -> Array:
+    """The log p-value without `n_resamples`."""
+    be, xp, (n, p) = data.be, data.be.xp, data.x.shape[1:]
+    log_p = be.stage(log_normal_log_pvalue, excess, sample.rows, sample.rank)
+    # With weights, the count may be as small as a test of this rank allows.
+    sizes = ((n if data.weights is None else rank + 2, rank) for rank in range(1, p + 1))
+    if not any(log_normal_fails(*size) for size in sizes):
+        return log_p  # by the shape alone, so that a traced call has no callback
+    rows = xp.floor(sample.rows + 0.5)
+    fails = log_normal_fails(rows, sample.rank)
+    if be.any(fails) is False:
+        return log_p
+    return xp.where(fails, call_on_vectors(be, _fixed_tail, excess, rows, sample.rank), log_p)
+
+
+def _fixed_tail(excess: Array, rows: Array, rank: Array) -> Array:
+    """The log p-value by the fixed normal samples, where the log-normal law fails."""
+    result, fails = np.zeros_like(excess), log_normal_fails(rows, rank)
     for n, p in np.unique(np.c_[rows[fails], rank[fails]], axis=0).astype(int).tolist():
         mine = (rows == n) & (rank == p)
         result[mine] = np.log(_tail(_fixed_null(n, p), excess[mine], 0.0, two_sided=False))

@@ -206,12 +206,15 @@ def _saturated(be: Backend, frame: Frame, *, new: bool) -> Array:
 def _own_rows(be: Backend, x: Array, weights: Array | None, frame: Frame) -> Tree:
     xp = be.xp
     z = present_rows(be, apply(be, x, frame, frame.transform), weights)
-    count, rank = _sizes(be, frame)
+    # As plain numbers, the sizes cost no work on a device.
+    count = x.shape[1] if weights is None else frame.count[:, :, 0]
+    rank = x.shape[2] if frame.relations is None else _sizes(be, frame)[1]
     share = be.squares(z) * (count / (count - 1))
     rest = _one_less_share(be, z, weights, share, count)
     log_p = beta_log_tail(be, share, rank / 2, (count - 1 - rank) / 2, rest=rest)
+    del rest  # with one variable, each array of this function is as large as the data
     distance = share * ((count - 1) ** 2 / count)
-    del share, rest  # with few variables, each array of this function is as large as the data
+    del share
     z = z @ _to_pulls(be, frame, _redundant(be, be.constant(frame)))
     drop = z * z
     del z
@@ -234,9 +237,11 @@ def _one_less_share(
         return 1 - share
     # The diagonal sums to k + 1, so at most that many are so near 1. Since H is a projection,
     # H[i, i] * (1 - H[i, i]) is the sum of squares of the rest of column i.
-    top = xp.argsort(xp.astype(~near, xp.int8), axis=1, stable=False)[:, : min(k + 1, n)]
-    own = be.arange(n)[:, None] == top[:, None, :]
-    hat = z @ be.take_rows(z, top).mT + 1 / count[:, :, None]
+    top = xp.argsort(xp.astype(near, xp.int8), axis=1, stable=False)[:, max(n - k - 1, 0) :]
+    own, hat = be.arange(n)[:, None] == top[:, None, :], be.take_rows(z, top).mT
+    del top
+    hat = z @ hat
+    hat += 1 / (count if weights is None else count[:, :, None])
     hat = xp.where(own, 0.0, hat)
     others = column_squares(be, hat, weights)
     del hat
@@ -294,6 +299,8 @@ def _to_pulls(be: Backend, frame: Frame, redundant: Array | None) -> Array:
     # Any positive factor cancels, and this one keeps the squares in range.
     rows = be.constant(frame.length).mT * frame.transform
     diagonal = be.squares(rows)[:, None, :]
+    if frame.relations is None:
+        return rows.mT * xp.sqrt((frame.count - 1) / diagonal)
     free = diagonal > 0 if redundant is None else (diagonal > 0) & (redundant == 0)
     scale = xp.sqrt(xp.where(free, frame.count - 1, 1.0) / xp.where(free, diagonal, 1.0))
     return rows.mT * xp.where(free, scale, 0.0)
