@@ -11,6 +11,7 @@ from . import nearest
 from .manifolds import Manifolds, of_manifold
 from .moments import over_rows
 from .parts import Parts, difference
+from .tails import chi2_tail
 from .tolerances import precision
 
 
@@ -86,10 +87,11 @@ def choose(be: Backend, squares: Array, test: FitTest) -> tuple[Array, Array]:
 def pvalues(be: Backend, squares: Array, dims: Array, p: int) -> Array:
     """The chance of a larger squared distance, for `dims` of shape ``(..., 1, c)``."""
     xp = be.xp
-    half = xp.astype(p - dims, squares.dtype) / 2
+    whole = dims == p
+    df = xp.astype(xp.where(whole, 1, p - dims), squares.dtype)
 
     def rows(squares: Array) -> Array:
-        return xp.where(half == 0, 1.0, be.special("gammaincc", half, squares / 2))
+        return xp.where(whole, 1.0, chi2_tail(be, squares, df))
 
     return over_rows(be, rows, squares)
 
