@@ -18,6 +18,8 @@ PACKAGES = {
 class Missing:
     """Stands for a package that is not installed, and for everything in it."""
 
+    __all__ = ()
+
     def __init__(self, package):
         self._package = package
 
