@@ -13,6 +13,7 @@ from .geometry import close, mixed_batch, normal
 from .test_jax import run
 
 jax = pytest.importorskip("jax")
+jax_batches = pytest.importorskip("xcanon._backend.jax_batches")
 pytestmark = pytest.mark.only("jit-float32")
 
 
@@ -63,6 +64,13 @@ def test_a_batch_of_several_blocks_gives_each_data_set_its_own_result(xp):
     picks = np.random.default_rng(0).choice(6, 30_001, p=[0.95] + [0.01] * 5)
     picks[-6:] = range(6)
     close(xp(jax.vmap(xc.whiten), few[picks]), xc.whiten(few)[picks], 10 * xp.floor)
+
+
+def test_only_a_program_lowered_for_a_cpu_takes_a_batch_in_blocks(xp):
+    program = jax.jit(xc.whiten).trace(jax.ShapeDtypeStruct((30_001, 32, 4), np.float32))
+    block = f"tensor<{jax_batches._BLOCK // 128}x32x4xf32>"
+    assert block in program.lower(lowering_platforms=("cpu",)).as_text()
+    assert block not in program.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_products_traced_again_by_vmap_ask_for_full_precision(xp):

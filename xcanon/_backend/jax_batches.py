@@ -106,10 +106,10 @@ def in_cache(function: Callable[..., Tree], entries: Tree, shared: Tree) -> Tree
     def by_platform(entries: Tree, shared: Tree) -> Tree:
         first = jax.tree.leaves(entries)[0]
         size = _BLOCK // max(math.prod(first.shape[1:]), 1)
-        # Only speed depends on the platform, which is not worth tracing both ways.
-        if size < _REPAIR_ROUNDS or len(first) < 2 * size or jax.default_backend() != "cpu":
+        if size < _REPAIR_ROUNDS or len(first) < 2 * size:
             return whole(entries, shared)
-        return _in_blocks(whole, size, entries, shared)
+        in_blocks = partial(_in_blocks, whole, size)
+        return lax.platform_dependent(entries, shared, cpu=in_blocks, default=whole)
 
     blocked = jax.custom_batching.custom_vmap(
         lambda entries, shared: on_each_device(by_platform, entries, shared)
