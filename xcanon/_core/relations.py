@@ -8,6 +8,7 @@ and as the noise changes, although those of rows inside the span do not.
 from .._backend import Array, Backend, Tree
 from .careful import without_constants
 from .covariance import cholesky
+from .factor import factor
 from .frame import Frame, noise_of, reciprocal
 from .tolerances import Tolerance
 
@@ -20,6 +21,15 @@ def for_any_rows(be: Backend, frame: Frame, tolerance: Tolerance) -> Frame:
         return frame
     transform, span, noise = be.with_derivative_of(_as_found, _moving, frame, tolerance=tolerance)
     return frame._replace(transform=transform, relations=relations._replace(span=span, noise=noise))
+
+
+def factor_for_any_rows(
+    be: Backend, x: Array, weights: Array | None, tolerance: Tolerance, *, centre: bool = True
+) -> Frame:
+    """`factor`, for a caller that hands out the transform. Only its derivative needs relations."""
+    relations = be.differentiable
+    frame = factor(be, x, weights, tolerance=tolerance, by_variable=relations, centre=centre)
+    return for_any_rows(be, frame, tolerance) if relations else frame
 
 
 def _as_found(be: Backend, frame: Frame, *, tolerance: Tolerance) -> Tree:

@@ -9,6 +9,7 @@ from .._core.covariance import cholesky
 from .._core.factor import factor, orthonormal
 from .._core.frame import Frame, amplification, apply, reciprocal, uncentred_length
 from .._core.regression import as_target, at_most_one, column_squares, products
+from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
 from .._core.tolerances import ROUNDING, Tolerance, precision, usable
 from .._core.wide_ridge import is_wide
@@ -176,7 +177,9 @@ def _ridge_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> Ridge:
 
 def _frame(data: DataSets, x: Array, ridge: Ridge, tolerance: Tolerance) -> Frame:
     be = data.be
-    if ridge is None or not is_wide(*x.shape[1:]):
+    if ridge is None:
+        return factor_for_any_rows(be, x, data.weights, tolerance)
+    if not is_wide(*x.shape[1:]):
         return factor(be, x, data.weights, ridge, tolerance=tolerance)
     if not isinstance(ridge, Shrinkage):
         return _wide_frame(be, x, data.weights, ridge, tolerance=tolerance)

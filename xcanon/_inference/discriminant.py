@@ -18,15 +18,14 @@ from .._backend import (
 )
 from .._core.careful import without_constants
 from .._core.distances import safe_root
-from .._core.factor import factor, orthonormal
+from .._core.factor import orthonormal
 from .._core.frame import Frame, apply, centred, reciprocal
 from .._core.grouping import centre_groups
 from .._core.moments import weigh
 from .._core.parts import Parts, difference, split
 from .._core.regression import column_squares
-from .._core.relations import for_any_rows
+from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import Shrinkage, estimated
-from .._core.tolerances import Tolerance
 from .._core.wide_ridge import is_wide
 from .._inputs.arrays import receive, working_type
 from .._inputs.checks import (
@@ -166,7 +165,7 @@ def discriminant(
     with be.context():
         codes = _codes(data, classes)
         data.require_spread()
-        frame = _frame(be, data.x, data.weights, data.tolerance)
+        frame = factor_for_any_rows(be, data.x, data.weights, data.tolerance)
         data.settle(frame.rank, saturation=False)
         if data.ridge is None:
             rows, transform = apply(be, data.x, frame, frame.transform), frame.transform
@@ -219,15 +218,6 @@ def _codes(data: DataSets, groups: Groups) -> Array:
     return flatten_batch(be, codes, tuple(codes.shape[:-1]) if shared else data.batch, 1)
 
 
-def _frame(
-    be: Backend, x: Array, weights: Array | None, tolerance: Tolerance, *, centre: bool = True
-) -> Frame:
-    """A frame for new rows too. Only their derivatives need its relations."""
-    relations = be.differentiable
-    frame = factor(be, x, weights, tolerance=tolerance, by_variable=relations, centre=centre)
-    return for_any_rows(be, frame, tolerance) if relations else frame
-
-
 class _Split(NamedTuple):
     """Rows whose Gram matrices are the scatter within groups and that among them."""
 
@@ -270,7 +260,8 @@ def _with_ridge(data: DataSets, y: Array, frame: Frame, codes: Array, c: int) ->
         within, among = within @ span, among @ span
     added = xp.where(ridged, safe_root(be, ridge) * be.eye(among.shape[2], y.dtype), 0.0)
     within = xp.concat([within, cleared(data, added)], axis=1)
-    whole = _frame(be, xp.concat([within, among], axis=1), None, tolerance, centre=False)
+    rows = xp.concat([within, among], axis=1)
+    whole = factor_for_any_rows(be, rows, None, tolerance, centre=False)
     transform = whole.transform if whole.scale is None else whole.scale.mT * whole.transform
     parts = _Split(within @ transform, among @ transform, counts)
     return parts, per_unit.mT * (transform if span is None else span @ transform), share
