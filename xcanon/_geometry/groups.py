@@ -97,7 +97,8 @@ def center(
         if n_groups is not None:
             raise ValueError("`n_groups` is given without `groups`. Pass both, or neither.")
         data = read_data(x, fitted=False, **options)
-        codes, c = data.be.full((1, data.x.shape[1]), 0), 1
+        with data.be.context():
+            codes, c = data.be.full((1, data.x.shape[1]), 0), 1
     else:
         data, labels = read_grouped(x, groups, n_groups, **options)
         codes, c = labels.codes, len(labels.classes)
