@@ -373,19 +373,3 @@ def _svd(be: Backend, matrix: Array) -> tuple[Array, Array]:
     moved = mirrors.mT @ (be.invert_upper(upper) @ (mirrors[..., :rows] @ vectors))
     padding = jnp.zeros_like(moved[..., rows:, :])
     return values, jnp.concat([vectors, padding], axis=-2) - moved
-
-
-def register_record(kind: type, arrays: list[str], static: list[str]) -> None:
-    """Let instances of a record class pass through jit and vmap."""
-
-    def flatten(record: Any) -> tuple[list[Tree], tuple[Any, ...]]:
-        # Not from its dictionary: a record from an older pickle lacks the fields added since.
-        value = partial(getattr, record)
-        return list(map(value, arrays)), tuple(map(value, static))
-
-    def unflatten(metadata: tuple[Any, ...], children: Any) -> Any:
-        record: Any = object.__new__(kind)
-        vars(record).update(zip([*arrays, *static], [*children, *metadata], strict=True))
-        return record
-
-    jax.tree_util.register_pytree_node(kind, flatten, unflatten)
