@@ -19,6 +19,7 @@ from .._inputs.pairing import same_rows
 from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, to_table
+from .._inputs.wider_tables import decorrelated
 from .angles import Axes, leading_sign, principal_axes, roots
 from .arguments import (
     as_count,
@@ -136,6 +137,9 @@ def canonical_correlations(
     remedy = "Select fewer variables, or pass a part of the batch at a time."
     check_memory(be, data.x, (*data.batch, sum(widths), pairs), "The weights", remedy)
     with be.context():
+        to_new = None
+        if data.ridge is None:  # a ridge is not invariant, and has no small directions to lose
+            (second,), to_new = decorrelated(data, [second], rtol)
         other = read_side(data, second, "y", rtol, ridge)
         count = data.require_spread()[:, 0, 0] + 1
         tables = (data.x, for_each(data, other.values))
@@ -159,6 +163,8 @@ def canonical_correlations(
             *(data.unflatten(data.marked_rank(frame.rank)) for frame in frames),
             data.unflatten(mark(be, share, data.invalid)),
         )
+        if to_new is not None:
+            found = replace(found, y_weights=to_new @ found.y_weights)
         return replace(found, x_columns=data.columns, y_columns=second.columns)
 
 
