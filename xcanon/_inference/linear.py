@@ -8,8 +8,10 @@ import numpy as np
 from .._backend import Array, backend_of, tree_map
 from .._inputs.arrays import Received
 from .._inputs.checks import NanPolicy, check_choice
+from .._inputs.data import DataSets
 from .._inputs.labels import Groups
 from .._inputs.pairing import same_rows
+from .._inputs.wider_tables import decorrelated
 from .arguments import cleared, group_codes, read_classes, read_side, receive_data, receive_side
 from .arrangements import permutations, plan_for, read_strata
 from .column_sets import Piece
@@ -170,7 +172,7 @@ def fit_and_test(
     options: Options,
 ) -> LinearTest:
     """Test groups, read from `labels`, or numeric predictors. `test` may also be "t2"."""
-    n, p = x.shape[-2:]
+    n = x.shape[-2]
     if isinstance(effect, Groups):
         name, given, columns = "groups", labels, [effect.codes[..., None]]
     else:
@@ -185,20 +187,7 @@ def fit_and_test(
     data, be, resampled = call.data, call.data.be, options.n_resamples > 0
 
     with be.context():
-        blocks = known = None
-        if codes is not None:
-            levels = n if backend_of(codes).is_lazy(codes) else int(codes.max()) + 1
-            blocks = Factor(be.asarray(codes)[None, :], levels)
-        if isinstance(effect, Groups):
-            groups = Factor(group_codes(data, effect), len(effect.classes))
-            many = groups.levels - 1 > max(MOST_INDICATORS, p, blocks.levels if blocks else 0)
-            tested = groups if many else indicators(data, groups)
-        else:
-            tested = read_side(data, effect, name, options.rtol)
-        if "covariates" in others:
-            known = read_side(data, others["covariates"], "covariates", options.rtol)
-        terms = Terms(tested, known, blocks)
-
+        terms = _read_terms(data, effect, others.get("covariates"), codes, options.rtol)
         # Indicators are exact, and the covariates' rounding is counted with the responses'.
         with_rounding = resampled and name == "predictors"
         model_for = partial(model_of, with_rounding=with_rounding)
@@ -210,11 +199,7 @@ def fit_and_test(
             plan = plan_for(data, arrange, options.rng, call.family_axes)
 
         def fit(piece: Piece) -> Fit:
-            def own(array: Any) -> Any:
-                return (
-                    array if isinstance(array, int) or array.shape[0] == 1 else piece.spread(array)
-                )
-
+            own = partial(_for_piece, piece)
             spread = Terms(*(term and type(term)(own(term[0]), *term[1:]) for term in terms))
             if piece.data.weights is None:
                 model = tree_map(own, common)
@@ -225,7 +210,39 @@ def fit_and_test(
         return conclude(call, map(fit, call.pieces()), plan, options.progress, t2=test == "t2")
 
 
+def _read_terms(
+    data: DataSets,
+    effect: Groups | Received,
+    covariates: Received | None,
+    codes: Array | None,
+    rtol: float | None,
+) -> Terms:
+    """Put the terms beside the data. `codes` are those of the strata."""
+    (_, n, p), strata = data.x.shape, None
+    if codes is not None:
+        levels = n if backend_of(codes).is_lazy(codes) else int(codes.max()) + 1
+        strata = Factor(data.be.asarray(codes)[None, :], levels)
+    given = {"covariates": covariates, "predictors": effect}
+    tables = {name: table for name, table in given.items() if isinstance(table, Received)}
+    narrowed = decorrelated(data, list(tables.values()), rtol)[0]
+    sides = {
+        name: read_side(data, table, name, rtol)
+        for name, table in zip(tables, narrowed, strict=True)
+    }
+    if isinstance(effect, Received):
+        return Terms(sides["predictors"], sides.get("covariates"), strata)
+    groups = Factor(group_codes(data, effect), len(effect.classes))
+    many = groups.levels - 1 > max(MOST_INDICATORS, p, strata.levels if strata else 0)
+    return Terms(groups if many else indicators(data, groups), sides.get("covariates"), strata)
+
+
+def _for_piece(piece: Piece, value: Any) -> Any:
+    """Repeat for each column set what belongs to one table and not to the whole batch."""
+    return value if isinstance(value, int) or value.shape[0] == 1 else piece.spread(value)
+
+
 def _observe(piece: Piece, terms: Terms, model: Model, test: str, resampled: bool) -> Fit:
+    """The observed test of a piece."""
     data = piece.data
     be, (b, n, p) = data.be, data.x.shape
     z, rank, _, rounding = responses(data, terms, with_rounding=resampled)
