@@ -37,9 +37,13 @@ def _spectrum(be: Backend, tall: Array) -> Tree:
 def _spectrum_tangent(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tree:
     xp = be.xp
     squares, vectors = result
-    change = (arrays[0] @ vectors).mT @ (tangents[0] @ vectors)
-    change = change + change.mT
     values = xp.sqrt(be.constant(squares))[..., None, :]
+    # Rounding in the vector of a small value mixes in much of the larger ones' images.
+    images, larger = arrays[0] @ vectors, values.mT > 2 * values
+    mixed = be.constant(images.mT @ images) / xp.where(larger, values.mT**2, 1.0)
+    larger = larger & (values.mT > _resolution(be, squares)[..., None])
+    change = (images - images @ xp.where(larger, mixed, 0.0)).mT @ (tangents[0] @ vectors)
+    change = change + change.mT
     apart = xp.abs(values - values.mT) > _resolution(be, squares)[..., None]
     gaps = xp.where(apart, squares[..., None, :] - squares[..., :, None], 1.0)
     return be.diagonal(change), vectors @ xp.where(apart, change / gaps, 0.0)
