@@ -1,11 +1,12 @@
 """Lets the suite run without its optional packages, as it must on a GPU machine.
 
 A test module may import them at its top. If one is missing, that import gives a placeholder, and
-only the tests that call it are skipped. `sys.modules` is untouched, so xcanon sees what is there.
+only the tests that use it are skipped. `sys.modules` is untouched, so xcanon sees what is there.
 """
 
 import builtins
 import importlib.util
+import os
 
 import pytest
 
@@ -16,22 +17,31 @@ PACKAGES = {
 
 
 class Missing:
-    """Stands for a package that is not installed, and for everything in it."""
+    """Stands for a package that is not installed, and for all that a module's top makes from it."""
 
     __all__ = ()
 
     def __init__(self, package):
         self._package = package
 
+    def _skip(self, *_, **__):
+        __tracebackhide__ = True
+        pytest.skip(f"needs {self._package}, which is not installed", allow_module_level=True)
+
+    def _derive(self, *_, **__):
+        __tracebackhide__ = True
+        return self._skip() if "PYTEST_CURRENT_TEST" in os.environ else self
+
     def __getattr__(self, name):
+        __tracebackhide__ = True
         # pytest looks for marks and fixtures on every object of a test module.
         if name.startswith(("_", "pytest")):
             raise AttributeError(name)
-        return self
+        return self._derive()
 
-    def __call__(self, *arguments, **options):
-        __tracebackhide__ = True
-        pytest.skip(f"needs {self._package}, which is not installed", allow_module_level=True)
+    __call__ = __getitem__ = _derive
+    __array__ = __float__ = __iter__ = __enter__ = __exit__ = _skip
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __pow__ = _skip
 
 
 def _package_behind(error):
