@@ -42,8 +42,9 @@ def _as_pytree(kind: type["Record"]) -> tuple[Callable[..., Any], Callable[..., 
     others = [item.name for item in fields(kind) if item.metadata]
 
     def flatten(record: Any) -> tuple[list[Tree], tuple[Any, ...]]:
-        values = vars(record)
-        return [values[name] for name in arrays], tuple(values[name] for name in others)
+        # Not from its dictionary: a record from an older pickle lacks the fields added since.
+        children = [getattr(record, name) for name in arrays]
+        return children, tuple(getattr(record, name) for name in others)
 
     def unflatten(metadata: tuple[Any, ...], children: Any) -> Any:
         record: Any = object.__new__(kind)
