@@ -1,0 +1,310 @@
+"""The level of every p-value, by seeded simulation under its null hypothesis.
+
+`CASES` is the one table. tests/test_levels.py runs its quick cases, and fails if a public p-value
+is missing from it. Run as a script, this prints the whole grid and fails if any is off its level.
+"""
+
+import argparse
+import itertools
+import sys
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+import xcanon as xc
+from xcanon.estimators import OutlierDetector
+
+from .harness import table_row
+
+LEVELS = (0.05, 0.01)
+
+BANDS = {
+    "exact": [(0.05, 0.05), (0.01, 0.01)],
+    "approximate": [(0.025, 0.075), (0.002, 0.02)],
+    "large n": [(0.0, 0.09), (0.0, 0.02)],
+}
+"""For each kind of law, the least and greatest true level accepted at each of LEVELS."""
+
+
+class Case(NamedTuple):
+    function: str  # public, as "manova" or "ManifoldClassifier.decide"
+    setting: str
+    simulate: Callable  # (rng, b) -> a record for b null data sets
+    laws: dict[str, str]  # for each field that is checked, its key in BANDS
+    quick: bool = False
+    pick: Callable = lambda pvalues: pvalues  # one p-value for each data set
+    share: float = 1.0  # of the usual number of data sets, for a slow case
+
+    @property
+    def name(self):
+        return f"{self.function}: {self.setting}"
+
+
+def rejections(case, data_sets):
+    """For each field: its name, the shares rejected at LEVELS, and whether they are acceptable."""
+    b = int(data_sets * case.share)
+    record = case.simulate(np.random.default_rng(zlib.crc32(case.name.encode())), b)
+    for field, law in case.laws.items():
+        pvalues = case.pick(getattr(record, field))
+        assert pvalues.shape == (b,)
+        counts = np.array([np.count_nonzero(pvalues <= level + 1e-9) for level in LEVELS])
+        least, most = np.transpose(BANDS[law])
+        inside = (stats.binom.ppf(1e-5, b, least) <= counts) & (
+            counts <= stats.binom.isf(1e-5, b, most)
+        )
+        yield field, counts / b, bool(inside.all() and not np.isnan(pvalues).any())
+
+
+def null_data(rng, b, n, p, variant="plain"):
+    """Correlated normal data sets of rank p and mean 3, and the options that `variant` needs."""
+    x = rng.standard_normal((b, n, p)) @ (np.eye(p) + np.triu(rng.standard_normal((p, p))) / p) + 3
+    ignored = np.arange(n) % 5 == 1
+    if variant == "singular":
+        return np.concatenate([x, x[..., :1] - x[..., -1:] / 2, x[..., :1] * 0 + 7], axis=-1), {}
+    if variant == "weights":
+        x[:, ignored] += 50
+        return x, {"weights": 1.0 - ignored}
+    if variant == "omitted":
+        x[:, ignored, 0] = np.where(rng.random((b, ignored.sum())) < 0.5, np.nan, x[:, ignored, 0])
+        return x, {"nan_policy": "omit"}
+    return x.astype(np.float32 if variant == "float32" else float), {}
+
+
+DATA_VARIANTS = ("singular", "weights", "omitted", "float32")
+DESIGN_VARIANTS = ("covariates", "strata", "strata and covariates")
+
+
+def with_nuisance(rng, x, effect, variant):
+    """Add the effects of covariates or strata that are confounded with the rows' `effect`."""
+    n, p, options = *x.shape[1:], {}
+    if "covariates" in variant:
+        options["covariates"] = effect[:, None] + rng.standard_normal((n, 2))
+        x = x + options["covariates"] @ rng.standard_normal((2, p))
+    if "strata" in variant:
+        options["strata"] = (effect > np.median(effect) - 0.01) ^ (np.arange(n) % 4 == 0)
+        x = x + 3 * options["strata"][:, None]
+    return x, options
+
+
+def linear(function, sizes, p, variant, rng, b, /, **options):
+    """`sizes` are those of the groups; for `linear_test`, the rows and the predictors."""
+    if function == "linear_test":
+        design = rng.standard_normal(sizes)
+        effect = design[:, 0]
+    else:
+        design = effect = np.repeat(np.arange(len(sizes)), sizes)
+    x, of_data = null_data(rng, b, len(effect), p, variant)
+    x, of_design = with_nuisance(rng, x, effect, variant)
+    options |= of_data | of_design
+    if function != "hotelling":
+        return getattr(xc, function)(x, design, **options)
+    if len(sizes) == 1:
+        return xc.hotelling(x, mean=mean_of_null(p, variant), **options)
+    return xc.hotelling(x[:, : sizes[0]], x[:, sizes[0] :], **options)
+
+
+def mean_of_null(p, variant):
+    return np.array([3.0] * p + [1.5, 7.0] * (variant == "singular"))
+
+
+def tabulated(rng, b):
+    """Two groups of 100 rows on a 3 x 3 grid, given as the count of each point."""
+    points = np.array(list(itertools.product([-1.0, 0.0, 1.0], repeat=2)) * 2)
+    counts = rng.multinomial(100, np.outer(*[[0.25, 0.5, 0.25]] * 2).ravel(), (b, 2))
+    return xc.manova(points, np.arange(18) // 9, weights=counts.reshape(b, 18))
+
+
+def linear_cases():
+    tests = ("pillai", "wilks", "hotelling_lawley", "roy")
+    shapes = {
+        "manova": [
+            ((20, 20, 20), 5),
+            ((3, 4, 30), 3),  # unequal groups
+            ((4, 4), 6),  # from here on, few error degrees of freedom
+            ((3, 3, 3), 4),
+            ((3, 3, 3), 6),
+            ((2,) * 6, 4),
+            ((5, 5, 5, 5), 12),
+            ((2,) * 20, 3),
+            ((8,) * 12, 12),
+        ],
+        "linear_test": [((40, 3), 4), ((8, 1), 5), ((12, 4), 5), ((30, 12), 12)],
+        "hotelling": [((15, 20), 4), ((2, 30), 3), ((3, 3), 4), ((20,), 3), ((5,), 4)],
+    }
+
+    def case(function, sizes, p, variant, test, quick):
+        roots = min(p, sizes[1] if function == "linear_test" else len(sizes) - 1)
+        exact = roots <= 1 or test == "roy" or (test == "wilks" and roots == 2)
+        options = {} if function == "hotelling" else {"test": test}
+        simulate = partial(linear, function, sizes, p, variant, **options)
+        rows = f"{len(sizes)} groups of {sizes[0]}" if len(sizes) > 4 else sizes
+        setting = ", ".join([f"{rows}, p = {p}", variant, *options.values()])
+        return Case(
+            function, setting, simulate, {"pvalue": "exact" if exact else "approximate"}, quick
+        )
+
+    for function, own in shapes.items():
+        for test in tests[:1] if function == "hotelling" else tests:
+            for at, (sizes, p) in enumerate(own):
+                if (sizes, p, test) == ((3, 3, 3), 6, "hotelling_lawley"):
+                    continue  # its F law has no degrees of freedom there, and the call warns
+                yield case(
+                    function, sizes, p, "plain", test, at in (0, 2) or (at, test) == (3, "roy")
+                )
+            for variant in DATA_VARIANTS + DESIGN_VARIANTS:
+                yield case(function, *own[0], variant, test, test == "pillai")
+    for variant in DATA_VARIANTS:
+        yield case("hotelling", (20,), 3, variant, "pillai", False)
+    yield Case("manova", "counts of 9 points", tabulated, {"pvalue": "approximate"}, True)
+
+
+def permutation_cases():
+    samples = [("manova", (4, 6, 14)), ("linear_test", (24, 2)), ("hotelling", (8, 16))]
+    resampling = {"n_resamples": 199, "rng": 0}
+    for (function, sizes), variant in itertools.product(
+        [*samples, ("hotelling", (24,))], ("plain", *DATA_VARIANTS, *DESIGN_VARIANTS)
+    ):
+        if len(sizes) == 1 and variant in DESIGN_VARIANTS:
+            continue
+        # A batch shares its permutations, and so their chance error.
+        laws = {"permutation_pvalue": "approximate"}
+        simulate = partial(linear, function, sizes, 3, variant, **resampling)
+        setting = f"{sizes}, p = 3, {variant}, permuted"
+        yield Case(function, setting, simulate, laws, variant in ("plain", "strata"), share=0.25)
+    for function, sizes in samples:
+        sets = [[0], [0, 1], [1, 2, 3, 4]]
+        simulate = partial(linear, function, sizes, 5, "plain", column_sets=sets, **resampling)
+        setting, least = f"{sizes}, a family of 3 column sets", partial(np.min, axis=-1)
+        yield Case(function, setting, simulate, {"fwer_pvalue": "approximate"}, True, least, 0.25)
+
+
+def correlations(n, p, q, variant, shared, rng, b):
+    """Two tables with `shared` correlations near 1, where the next test rejects most often."""
+    x, options = null_data(rng, b, n, p, variant)
+    y = rng.standard_normal((b, n, q)).astype(x.dtype)
+    y[..., :shared] += 1e3 * np.nan_to_num(x[..., :shared])
+    return xc.canonical_correlations(x, y, **options)
+
+
+def correlation_cases():
+    grid = [(40, 3, 4, variant, 0) for variant in ("plain", *DATA_VARIANTS)]
+    edges = [(6, 2, 3, 0), (10, 4, 4, 0), (9, 4, 4, 0), (30, 12, 12, 0), (25, 12, 12, 0)]
+    later = [(40, 3, 4, 1), (40, 3, 4, 2), (12, 4, 4, 1), (12, 4, 4, 3), (30, 10, 10, 5)]
+    grid += [(n, p, q, "plain", shared) for n, p, q, shared in edges + later]
+    for n, p, q, variant, shared in grid:
+        law = "exact" if min(p, q) <= 2 and not shared else "approximate"
+        yield Case(
+            "canonical_correlations",
+            f"n = {n}, {p} and {q} variables, {variant}, pair {shared}",
+            partial(correlations, n, p, q, variant, shared),
+            {"pvalues": law},
+            n in (6, 40),
+            lambda pvalues, at=shared: pvalues[:, at],
+        )
+
+
+def of_one_table(function, n, p, variant, rng, b, /, **options):
+    x, of_data = null_data(rng, b, n, p, variant)
+    return function(x, **options, **of_data)
+
+
+def new_outliers(n, p, variant, rng, b):
+    x, options = null_data(rng, b, n + 1, p, variant)
+    if "weights" in options:
+        options["weights"] = options["weights"][:n]
+    return xc.outliers(x[:, :n], x[:, n:], **options)
+
+
+def detector(novelty, rng, b):
+    """The rows of one large sample stand for data sets."""
+    x = null_data(rng, 1, 2 * b, 3, "singular")[0][0]
+    fitted = OutlierDetector(novelty=novelty).fit(x[:b])
+    log_p = fitted.score_samples(x[b:]) if novelty else fitted.log_pvalues_
+    return argparse.Namespace(pvalues=np.exp(log_p))
+
+
+def outlier_cases():
+    grid = [(20, 4, variant) for variant in ("plain", *DATA_VARIANTS)]
+    grid += [(n, p, "plain") for n, p in [(3, 1), (8, 6), (34, 32)]] + [(8, 6, "float32")]
+    for n, p, variant in grid:
+        fitted = partial(of_one_table, xc.outliers, n, p, variant)
+        for rows, simulate in [("fitted", fitted), ("new", partial(new_outliers, n, p, variant))]:
+            setting, first = f"{n} x {p}, {variant}, {rows} rows", lambda pvalues: pvalues[:, 0]
+            yield Case("outliers", setting, simulate, {"pvalue": "exact"}, n < 30, first)
+    for novelty in (False, True):
+        simulate = partial(detector, novelty)
+        yield Case("OutlierDetector", f"novelty={novelty}", simulate, {"pvalues": "exact"}, True)
+
+
+def normality_cases():
+    grid = [(30, 3, variant) for variant in ("plain", *DATA_VARIANTS)]
+    sizes = [(5, 1), (6, 4), (12, 10), (20, 14), (20, 10), (50, 1), (50, 4), (60, 20), (100, 30)]
+    grid += [(n, p, "plain") for n, p in sizes]
+    fields = {"mardia": ("skewness_pvalue", "kurtosis_pvalue"), "henze_zirkler": ("pvalue",)}
+    for name, own in fields.items():
+        for n, p, variant in grid:
+            simulate = partial(of_one_table, getattr(xc, name), n, p, variant)
+            laws, share = dict.fromkeys(own, "large n"), 0.25 if n > 50 else 1
+            yield Case(name, f"{n} x {p}, {variant}", simulate, laws, n == 30, share=share)
+        for variant in ("plain", "singular", "weights"):
+            options = {"n_resamples": 49_999, "rng": 0}
+            simulate = partial(of_one_table, getattr(xc, name), 10, 3, variant, **options)
+            laws = dict.fromkeys(own, "exact")
+            yield Case(name, f"10 x 3, {variant}, simulated", simulate, laws, share=0.25)
+
+
+def decisions(p, dims, variant, rng, b):
+    """Rows about points of the first of two manifolds."""
+    axes, offsets = rng.standard_normal((2, p, dims)), rng.standard_normal((2, p))
+    roots = np.eye(p) + rng.standard_normal((2, p, p)) / (2 * p)
+    x = rng.standard_normal((b, p)) @ roots[0] + 5 * rng.standard_normal((b, dims)) @ axes[0].T
+    options = {"covariance": roots[0].T @ roots[0]}
+    if variant == "class_covariances":
+        options = {"class_covariances": roots.mT @ roots}
+    if variant == "singular":
+        axes = np.concatenate([axes, axes], axis=-1)
+    return xc.ManifoldClassifier(axes, offsets=offsets, **options).decide(x + offsets[0])
+
+
+def decision_cases():
+    for (p, dims), variant in itertools.product(
+        [(1, 0), (5, 2), (5, 4), (60, 3)], ("plain", "class_covariances", "singular")
+    ):
+        setting, simulate = f"p = {p}, {dims} axes, {variant}", partial(decisions, p, dims, variant)
+        laws, first = {"pvalues": "exact"}, lambda pvalues: pvalues[:, 0]
+        yield Case("ManifoldClassifier.decide", setting, simulate, laws, dims == 2, first)
+
+
+CASES = [
+    *linear_cases(),
+    *permutation_cases(),
+    *correlation_cases(),
+    *outlier_cases(),
+    *normality_cases(),
+    *decision_cases(),
+]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.levels", description=__doc__)
+    parser.add_argument("--only", nargs="*", help="run the cases with one of these words")
+    parser.add_argument("--data-sets", type=int, default=20_000, help="null data sets in a case")
+    options = parser.parse_args()
+    headings = ["Case", "Field", "Law", *(f"Rejected at {level:.0%}, %" for level in LEVELS), ""]
+    print(table_row(*headings), table_row(*["---"] * len(headings)), sep="\n")
+    failures = 0
+    for case in CASES:
+        if options.only is None or any(text in case.name for text in options.only):
+            for field, shares, acceptable in rejections(case, options.data_sets):
+                failures += not acceptable
+                cells = [*(f"{100 * share:.2f}" for share in shares), "" if acceptable else "OFF"]
+                print(table_row(case.name, field, case.laws[field], *cells), flush=True)
+    sys.exit(f"{failures} p-values are off their level." if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
