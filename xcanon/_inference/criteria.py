@@ -6,9 +6,10 @@ is an eigenvalue of ``inv(E) @ H``, which is ``θ / (1 - θ)`` for a squared can
 
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from .._backend import Array, Backend, backend_of
+from .._backend import HOST, Array, Backend, backend_of
 from .._core.tails import f_log_tail
 from .angles import odds
+from .closer_laws import CLOSER_LAWS
 from .largest_root import largest_root_log_tail
 
 Test: TypeAlias = Literal["pillai", "wilks", "hotelling_lawley", "roy"]
@@ -71,7 +72,18 @@ def f_ratio(be: Backend, test: str, score: Score, size: Dimensions) -> Array:
 
 
 def log_pvalue(be: Backend, test: str, score: Score, size: Dimensions) -> Array:
-    """From the law of the largest root for Roy's test, and from the F law for the others."""
+    """From R's F law where it holds its level, and otherwise from a closer one.
+
+    The dimensions alone choose the law, never the values.
+    """
     if test == "roy":
         return largest_root_log_tail(be, score.value, *map(be.asarray, size))
-    return f_log_tail(be, f_ratio(be, test, score, size), *degrees_of_freedom(test, size))
+    f, (df1, df2) = f_ratio(be, test, score, size), degrees_of_freedom(test, size)
+    own = backend_of(size.rank)
+    law = CLOSER_LAWS[test](own, *size, df2)
+    if own is not HOST or law.needed.any():
+        df1, df2 = own.xp.where(law.needed, law.df1, df1), own.xp.where(law.needed, law.df2, df2)
+        if law.scale is not None:
+            needed, shift, scale = map(be.asarray, (law.needed, law.shift, law.scale))
+            f = be.xp.where(needed, (score.value - shift) / scale, f)
+    return f_log_tail(be, f, df1, df2)

@@ -33,8 +33,8 @@ class LinearTest(Record):
         Its F statistic and degrees of freedom. For normal errors the F law is exact if the rank or
         the hypothesis has one dimension. Otherwise it is an approximation, or Roy's upper bound.
     pvalue, log_pvalue : array
-        From that law, or for Roy's test from the exact law of the largest root. The natural
-        logarithm stays accurate where `pvalue` underflows.
+        From that law, or from a closer one if too few degrees of freedom are left for it; for
+        Roy's test, from the exact law. The logarithm stays accurate where `pvalue` underflows.
     rank : array
         Dimensions of the responses that are left after the covariates; -1 for invalid input.
     count : array

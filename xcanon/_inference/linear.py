@@ -52,8 +52,8 @@ def manova(
     """Test whether groups differ in their means, in each of many data sets.
 
     Affine invariant. Degrees of freedom come from ranks, so a redundant column changes nothing.
-    Statistics and F approximations are those of R's ``summary.manova``. Roy's p-value comes from
-    the exact law of the largest root, where R gives a bound.
+    Statistics and F approximations are those of R's ``summary.manova``. So are the p-values,
+    except where R's miss their level: for Roy's root, and for several roots with few rows.
 
     Parameters
     ----------
