@@ -228,6 +228,16 @@ def test_linear_algebra_agrees_with_numpy(cupy, batch):
         np.testing.assert_allclose(found, compute(np, a, gram), rtol=1e-10, atol=1e-12)
 
 
+def test_half_precision_and_streams(cupy):
+    x = np.array([1 / 3, -6e-8, 65504, np.inf], np.float16)
+    with cupy.cuda.Stream() as stream:
+        widened = cupy.asarray(x).astype(np.float32)
+        narrowed = (widened / 3).astype(np.float16)
+        stream.synchronize()
+    np.testing.assert_array_equal(widened.get(), x)
+    np.testing.assert_array_equal(narrowed.get(), (x.astype(np.float32) / 3).astype(np.float16))
+
+
 def test_a_script_exits_with_its_own_status(cupy, tmp_path):
     script = tmp_path / "script.py"
     script.write_text("import cupy\nx = cupy.ones(3) + 1\nprint(x)\nraise SystemExit(7)")

@@ -54,7 +54,7 @@ def test_launches_do_not_grow_with_a_batch_that_takes_every_route(xp):
     block[0, :, 3] = block[0, :, 0]  # singular, tied and ill conditioned
     block[1, -2] = block[1, -1]
     block[2, :, 1] = block[2, :, 0] + 1e-4 * block[2, :, 1]
-    small, large = (xp.array(np.tile(block, (copies, 1, 1))) for copies in (10, 200))
+    small, large = (xp.array(np.tile(block, (copies, 1, 1))) for copies in (100, 400))
     costs = [counted(lambda x=x: xc.canonical_form(x)) for x in (small, large)]
     assert 0 < costs[0].launches == costs[1].launches
     assert costs[0].syncs == costs[1].syncs

@@ -1,7 +1,7 @@
 """What the emulator needs. As a script, this says why the machine cannot run it, and fails."""
 
 import platform
-import shutil
+import subprocess
 import sys
 from importlib import metadata
 
@@ -12,7 +12,8 @@ CUPY_VERSION = "14.3.0"
 def unsuitable_machine():
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         return "it needs Linux on x86-64"
-    return None if shutil.which("g++") else "it needs g++"
+    major = subprocess.getoutput("g++ -dumpversion").partition(".")[0]
+    return None if major.isdigit() and int(major) >= 12 else "it needs g++ 12 or later"
 
 
 def unmet():
