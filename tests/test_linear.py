@@ -331,6 +331,11 @@ def test_batches_broadcast_and_may_be_empty():
     assert empty.pvalue.shape == empty.fwer_pvalue.shape == (0,)
 
 
+def test_weights_too_large_to_resample_are_refused():
+    with pytest.raises(MemoryError, match="repeats each row"):
+        xc.manova(X, TWO, weights=np.full(200, 1e12), n_resamples=9)
+
+
 def test_the_result_is_a_record():
     result = xc.manova(X, THREE)
     same_records(result, pickle.loads(pickle.dumps(result)))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import Array, Backend, Draws, Tree, backend_of
-from .._inputs.checks import Index, read_rng, require
+from .._inputs.checks import Index, check_memory, read_rng, require
 from .._inputs.data import DataSets
 from .arguments import read_labels
 from .enumeration import enumeration, traced_enumeration
@@ -115,7 +115,7 @@ def plan_for(
         rows = np.arange(data.x.shape[1]) if copies is None else copies[0]
         return Plan(arrange(rows, lambda: source or draws()), copies, family_axes)
 
-    copies = _repeated_rows(be, data.weights)
+    copies = _repeated_rows(data)
     # Padding must not stop an enumeration. Random draws keep it, so as not to depend on the batch.
     if copies is None and (used := _without_padding(be, data.weights)) is not None:
         plan = over(used)
@@ -139,8 +139,9 @@ def read_strata(strata: Any, n: int) -> Array | None:
     return read_labels(strata, n, None, "strata").codes
 
 
-def _repeated_rows(be: Backend, weights: Array | None) -> tuple[Array, Array] | None:
+def _repeated_rows(data: DataSets) -> tuple[Array, Array] | None:
     """For frequencies above 1, the row and the serial number of each copy; else None."""
+    be, weights, (b, _, p) = data.be, data.weights, data.x.shape
     if weights is None or be.is_lazy(weights):
         return None
     require(
@@ -153,7 +154,10 @@ def _repeated_rows(be: Backend, weights: Array | None) -> tuple[Array, Array] | 
     )
     if not be.any(weights > 1):
         return None
-    most = be.to_numpy(be.xp.max(weights[:, :, 0], axis=0)).astype(int)
+    most = be.to_numpy(be.xp.max(weights[:, :, 0], axis=0))
+    remedy = "Resampling repeats each row as often as its weight says: use n_resamples=0."
+    check_memory(be, data.x, (b, int(most.sum(dtype=float)), p), "The repeated rows", remedy)
+    most = most.astype(int)
     rows = np.repeat(np.arange(len(most)), most)
     return rows, np.arange(len(rows)) - (np.cumsum(most) - most)[rows]
 

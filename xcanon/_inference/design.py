@@ -5,6 +5,7 @@ within its levels. Strata are always absorbed. Groups are if they are many, sinc
 would take memory that grows with rows times groups.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,6 +50,11 @@ class Terms(NamedTuple):
     def shared(self) -> bool:
         """Whether they are the same for all data sets."""
         return all(term is None or term[0].shape[0] == 1 for term in self)
+
+    def with_arrays(self, change: Callable[[Array], Array]) -> "Terms":
+        """The same terms, with each one's values or codes changed."""
+        terms: list[Any] = list(self)
+        return Terms(*(term and type(term)(change(term[0]), *term[1:]) for term in terms))
 
 
 class Design(NamedTuple):
@@ -259,6 +265,7 @@ def require_effect(data: DataSets, terms: Terms, model: Model | None, name: str)
     if data.x.shape[0] == 0 or (data.invalid is not None and be.any(~data.invalid) is not True):
         return
     if model is None:
+        assert data.weights is not None
         if be.is_lazy(data.weights, [term[0] for term in terms if term is not None]):
             return
         # Rows that were omitted still count, unless the terms themselves lack their values.

@@ -151,10 +151,10 @@ def conclude(
         for batch, found, more in zip(batches, fields, resampled, strict=True)
     ]
     *found, single, corrected = results[0] if sets is None else tree_map(sets.join, *results)
-    single, corrected = tree_map(
+    counted = tree_map(
         lambda p: be.without_derivative(p, found[0], "a permutation p-value"), (single, corrected)
     )
-    result = LinearTest(*found, single, corrected)
+    result = LinearTest(*found, *counted)
     return result if sets is None else replace(result, _sets=sets.labels())
 
 

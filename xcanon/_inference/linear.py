@@ -200,7 +200,7 @@ def fit_and_test(
 
         def fit(piece: Piece) -> Fit:
             own = partial(_for_piece, piece)
-            spread = Terms(*(term and type(term)(own(term[0]), *term[1:]) for term in terms))
+            spread = terms.with_arrays(own)
             if piece.data.weights is None:
                 model = tree_map(own, common)
             else:
