@@ -5,8 +5,8 @@ and returns the library, device and dtype of that array. NaN, or a parameter tha
 gives NaN. Up to 1e7 degrees of freedom, the relative error of a tail and of its logarithm is under
 1e-10 in float64 and 1e-4 in float32. Every argument has derivatives.
 
-`incomplete_beta` holds the mathematics. It has two faster twins: a fused kernel, and SciPy for
-NumPy's arrays.
+`incomplete_beta` holds the mathematics. It has two faster twins: a fused kernel, and `scipy_tails`
+for NumPy's arrays.
 """
 
 from collections.abc import Callable
@@ -15,14 +15,8 @@ from functools import partial
 import numpy as np
 
 from .._backend import HOST, Array, Backend
-from . import incomplete_beta
+from . import incomplete_beta, scipy_tails
 from .vectors import call_on_vectors
-
-_DEEP = np.log(1e-200)
-"""SciPy's tails lose digits some way before they underflow."""
-
-_MANY = 2e4
-"""SciPy's χ² tails lose digits at many more degrees of freedom than this."""
 
 
 def beta_log_tail(be: Backend, x: Array, a: Array, b: Array, *, rest: Array | None = None) -> Array:
@@ -51,7 +45,7 @@ def chi2_log_tail(be: Backend, x: Array, df: Array) -> Array:
 
 def chi2_tail(be: Backend, x: Array, df: Array) -> Array:
     """``P(χ² > x)`` on `df` degrees of freedom."""
-    if be is HOST and np.all((df > 0) & (df <= _MANY)):  # quicker without the logarithm
+    if be is HOST and np.all((df > 0) & (df <= scipy_tails.MANY)):  # quicker without the logarithm
         return be.special("gammaincc", np.asarray(df / 2, x.dtype), np.maximum(x, 0) / 2)
     return be.xp.exp(chi2_log_tail(be, x, df))
 
@@ -84,9 +78,6 @@ def portable_log_tail(be: Backend, law: str, *arrays: Array) -> Array:
     return be.elementwise(_LAWS[law][0], *arrays)
 
 
-# From here on, every array is a NumPy vector of float64.
-
-
 def _by_scipy(law: str, *vectors: Array) -> Array:
     result, doubtful = _LAWS[law][1](*vectors)
     if doubtful.any():
@@ -94,49 +85,11 @@ def _by_scipy(law: str, *vectors: Array) -> Array:
     return result
 
 
-def _scipy_f(f: Array, df1: Array, df2: Array) -> tuple[Array, Array]:
-    f, scale = np.maximum(f, 0), df2 / df1
-    return _scipy_beta(1 / (1 + scale / f), df1 / 2, df2 / 2, scale / (scale + f))
-
-
-def _scipy_beta(x: Array, a: Array, b: Array, rest: Array) -> tuple[Array, Array]:
-    from scipy import special
-
-    # The smaller tail is computed, as that of Beta(c, d) above u, where u + v = 1.
-    low = x * b < rest * a
-    u, v = np.clip(np.where(low, rest, x), 0, 1), np.clip(np.where(low, x, rest), 0, 1)
-    c, d = np.where(low, b, a), np.where(low, a, b)
-    outer = np.full(x.shape, np.nan)
-    valid, rounded = (a > 0) & (b > 0), u * u < 1e-6 + 1e-8 * c  # v has lost the digits of u
-    near, far = valid & rounded, valid & ~rounded
-    outer[near] = special.betaincc(c[near], d[near], u[near])
-    outer[far] = special.betainc(d[far], c[far], v[far])
-    result = np.where(low, np.log1p(-outer), np.log(outer))
-    return result, (result < _DEEP) & (rest > 0)
-
-
-def _scipy_chi2(x: Array, df: Array, *, upper: bool) -> tuple[Array, Array]:
-    from scipy import special
-
-    x, a = np.maximum(x, 0) / 2, df / 2
-    outer = np.full(x.shape, np.nan)
-    low, high = (a > 0) & (x < a), (a > 0) & (x >= a)
-    outer[low], outer[high] = special.gammainc(a[low], x[low]), special.gammaincc(a[high], x[high])
-    result = np.where(low == upper, np.log1p(-outer), np.log(outer))
-    return result, ((result < _DEEP) | (df > _MANY)) & (x > 0) & (x < np.inf)
-
-
-def _scipy_normal(z: Array) -> tuple[Array, Array]:
-    from scipy import special
-
-    return special.log_ndtr(-z), np.False_
-
-
 _LAWS: dict[str, tuple[Callable[..., Array], Callable[..., tuple[Array, Array]]]] = {
-    "beta": (incomplete_beta.log_beta, _scipy_beta),
-    "f": (incomplete_beta.log_f, _scipy_f),
-    "chi2": (incomplete_beta.log_chi2, partial(_scipy_chi2, upper=True)),
-    "chi2_below": (incomplete_beta.log_chi2_below, partial(_scipy_chi2, upper=False)),
-    "normal": (incomplete_beta.log_normal, _scipy_normal),
+    "beta": (incomplete_beta.log_beta, scipy_tails.log_beta),
+    "f": (incomplete_beta.log_f, scipy_tails.log_f),
+    "chi2": (incomplete_beta.log_chi2, partial(scipy_tails.log_chi2, upper=True)),
+    "chi2_below": (incomplete_beta.log_chi2_below, partial(scipy_tails.log_chi2, upper=False)),
+    "normal": (incomplete_beta.log_normal, scipy_tails.log_normal),
 }
 """Each law's portable function, and SciPy's, which also flags the results not to be trusted."""

@@ -176,7 +176,7 @@ def henze_zirkler(
     Warns
     -----
     SaturatedWarning
-        Also for ``rank >= 6 * (sqrt(n) - 1)``, and in float32 above a rank of about 240. There
+        Also for ``rank >= 5 + log(n) ** 3 / 2``, and in float32 above a rank of about 240. There
         the statistic barely depends on the law of the data, and the p-value is NaN.
 
     Examples

@@ -78,11 +78,11 @@ def has_no_power(be: Backend, n: Array, p: Array) -> Array:
     """Flags for the sizes at which the Henze-Zirkler statistic barely depends on the law.
 
     The rows then lie so far apart that their kernels do not meet. The first bound follows the
-    rank at which, by simulation, exponential data are rejected about as seldom as normal ones
-    should be. Beyond the second, the statistic's spread underflows.
+    rank at which, by simulation from 40 to 4,000 rows, a test at 5% rejects only about 5% of
+    exponential samples. Beyond the second, the statistic's spread underflows.
     """
     eps, tiny, _ = precision(be, n)
-    return (p >= 6 * (be.xp.sqrt(n) - 1)) | (_log_scale(be, n, p) < math.log(tiny / eps))
+    return (p >= 5 + be.xp.log(n) ** 3 / 2) | (_log_scale(be, n, p) < math.log(tiny / eps))
 
 
 def _log_scale(be: Backend, n: Array, p: Array) -> Array:
