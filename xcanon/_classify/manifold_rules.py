@@ -129,8 +129,8 @@ def _fit_test(call: Call, dims: Array, noise: Noise, alpha: Received) -> tuple[C
 def decide(call: Call, dims: Array, noise: Noise, alpha: Received) -> Decision:
     be, p = call.be, call.manifolds.axes.shape[-2]
     call, test = _fit_test(call, dims, noise, alpha)
-    squares = nearest.squared_distances(be, *be.constant((call.x, call.manifolds)))
-    label, ambiguous = decisions.choose(be, squares, test)
+    squares = nearest.squared_distances(be, call.x, call.manifolds)
+    label, ambiguous = decisions.choose(be, *be.constant((squares, test)))
     return Decision(
         call.finish(label, -2),
         call.finish(ambiguous, False),
@@ -158,7 +158,8 @@ def confusion(
         call, test = _fit_test(call, dims, noise, alpha)
     draws = read_rng(be, rng, call.x, call.manifolds, call.bad)
     means = tuple(xp.reshape(part, (b, c, p)) for part in call.x)
-    means, *model = be.constant((means, call.fitted(noise.root), call.manifolds, test))
+    sources = (means, call.fitted(noise.root), call.manifolds, test)
+    means, *model = be.constant(sources)
 
     cost = max(c * p, b * (p + c * (r + 1)))
     blocks = min(-(-n * cost // max(_SIMULATED, be.block_size)), n)
@@ -173,4 +174,5 @@ def confusion(
     if test is None:  # `predict` finds no manifold only where the distances overflow
         counts, bad = counts[..., :c], either(bad, counts[..., c] > 0)
     chances = mark(be, xp.astype(counts, axes.dtype) / n, bad)
-    return Confusion(chances, xp.sqrt(chances * (1 - chances) / n))
+    fields = (chances, xp.sqrt(chances * (1 - chances) / n))
+    return Confusion(*be.without_derivative(fields, sources, "simulated chances"))

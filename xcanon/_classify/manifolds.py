@@ -323,7 +323,7 @@ class ManifoldClassifier(Record):
         """Choose the simplest manifold that fits: the rule for nested hypotheses.
 
         Each squared distance is tested at level `alpha` against χ² on ``p - dims`` degrees of
-        freedom. A manifold that fills the space always passes. The p-values have no derivative.
+        freedom. A manifold that fills the space always passes.
 
         Examples
         --------
