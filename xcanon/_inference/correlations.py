@@ -152,12 +152,12 @@ def canonical_correlations(
 
         axes = _pairs(be, sides, data.weights, pairs=pairs)
         if chosen is None:
-            log_p, saturated = _test(be, sides, data.weights, count, axes.cosines)
+            *tests, saturated = _test(be, sides, data.weights, count, axes.cosines)
             warn_saturated(be, mark(be, saturated, data.invalid, False), "the p-values are NaN")
         else:
-            log_p = be.full(axes.cosines.shape, math.nan, count.dtype)
+            tests = [be.full(axes.cosines.shape, math.nan, count.dtype) for _ in range(2)]
             axes = _within_ranks(be, axes, sides, tables, data.weights, tolerances=tolerances)
-        fields = *_variates(be, axes, sides, count, share), be.xp.exp(log_p), log_p
+        fields = *_variates(be, axes, sides, count, share), *tests
         found = CanonicalCorrelations(
             *(data.unflatten(mark(be, field, data.invalid)) for field in fields),
             *(data.unflatten(data.marked_rank(frame.rank)) for frame in frames),
@@ -286,7 +286,7 @@ def _variates(be: Backend, axes: Axes, sides: Tree, count: Array, share: Array) 
 
 @staged
 def _test(be: Backend, sides: Tree, weights: Array | None, count: Array, cosines: Array) -> Tree:
-    """The logarithms of the p-values, and flags for the data sets that have too few rows."""
+    """The p-values, their logarithms, and flags for the data sets that have too few rows."""
     xp = be.xp
     p, q = (as_count(be, side.live, count.dtype)[:, None] for side in sides)
     saturated = (p + q > count[:, None] - 1)[:, 0] & (p * q > 0)[:, 0]
@@ -295,8 +295,10 @@ def _test(be: Backend, sides: Tree, weights: Array | None, count: Array, cosines
     if be.differentiable:  # this is 0, and has the derivatives of -log(1 - cosines²)
         change = cosines * cosines - be.constant(cosines * cosines)
         terms = terms - xp.log1p(-change * xp.where(xp.isfinite(odds), 1 + odds, 0.0))
-    score = Score(xp.flip(xp.cumulative_sum(xp.flip(terms, axis=-1), axis=-1), axis=-1))
+    score = xp.flip(xp.cumulative_sum(xp.flip(terms, axis=-1), axis=-1), axis=-1)
     before = xp.astype(be.arange(cosines.shape[-1]), count.dtype)
-    size = Dimensions(p - before, q - before, count[:, None] - 1 - q)
     exists = (before < xp.minimum(p, q)) & ~saturated[:, None]
-    return xp.where(exists, log_pvalue(be, "wilks", score, size), math.nan), saturated
+    # A test that does not exist gets harmless numbers, which put no NaN in a gradient.
+    size = (xp.where(exists, own, 1.0) for own in (p - before, q - before, count[:, None] - 1 - q))
+    log_p = log_pvalue(be, "wilks", Score(xp.where(exists, score, 1.0)), Dimensions(*size))
+    return xp.where(exists, xp.exp(log_p), math.nan), xp.where(exists, log_p, math.nan), saturated
