@@ -8,8 +8,8 @@ from .._core.distances import safe_root
 from .._core.frame import Frame, reciprocal
 from .._core.grouping import centre_groups
 from .._core.metric import Metric, fit_metric
-from .._core.moments import gram_of, or_ones, sum_products, weigh
-from .._core.parts import Parts, difference
+from .._core.moments import gram_of, or_ones, sum_products
+from .._core.parts import Parts, difference, total
 from .._core.shrinkage import Ridge, Shrinkage, estimated
 from .._core.tolerances import Tolerance
 
@@ -46,9 +46,9 @@ def by_class(
 def _moved_out(be: Backend, residuals: Array, means: Array, counts: Array) -> Array:
     """The residuals about a point as far from 0 as the stored numbers were."""
     xp = be.xp
-    peak = xp.max(xp.abs(means), axis=1, keepdims=True)
+    peak = xp.max(xp.abs(be.constant(means)), axis=1, keepdims=True)
     relative = means * reciprocal(be, peak, peak > 0)
-    return residuals + be.constant(peak * xp.sqrt(_shares(be, counts).mT @ (relative * relative)))
+    return residuals + peak * safe_root(be, _shares(be, counts).mT @ (relative * relative))
 
 
 def _shares(be: Backend, counts: Array) -> Array:
@@ -72,7 +72,7 @@ def pool(
     keep are chosen with that size put back. The residuals themselves then give the metric.
     """
     xp = be.xp
-    moved = _moved_out(be, residuals, means[0], counts)
+    moved = _moved_out(be, residuals, total(means), counts)
     if isinstance(ridge, Shrinkage):
         shrinkage = estimated(be, moved, weights, ridge, tolerance)
         ridge = shrinkage.ridge(be)
@@ -81,11 +81,10 @@ def pool(
         scatter, *ranks = pool(be, residuals, weights, means, counts, freedom, ridge, tolerance)
         assert shrinkage.share is not None
         return scatter._replace(shrinkage=shrinkage.share[:, 0, 0]), ranks[0], ranks[1]
-    moved = be.constant(moved)
-    frame, wide, _ = fit_metric(be, moved, be.constant(weights), be.constant(ridge), tolerance)
+    frame, wide, _ = fit_metric(be, moved, weights, ridge, tolerance)
     rank, live = frame.rank, frame.length > 0
     if wide is None:
-        scatter = _polished(be, residuals, weights, ridge, frame, freedom)
+        scatter = _polished(be, *be.constant((residuals, weights, ridge)), frame, freedom)
     else:
         own, wide, _ = fit_metric(be, xp.where(live, residuals, 0.0), weights, ridge, tolerance)
         zero, scale = xp.zeros_like(own.mean), own.scale * xp.sqrt(freedom)[:, None, None]
@@ -94,15 +93,12 @@ def pool(
     if be.any(rank < residuals.shape[-1]) is False:
         return scatter, rank, rank
 
-    if ridge is None:
-        arrays = scatter.root, scatter.whiten, residuals, weights, freedom
-        scatter = scatter._replace(root=be.with_derivative_of(_first, _turned_root, *arrays))
-    sharp, found = _sharp(be, be.constant(means), be.constant(counts), frame)
+    sharp, found = _sharp(be, *be.constant((means, counts, frame)))
     if be.any(found > 0) is False:
         return scatter, rank, rank
     if ridge is None:
         among = _among(be, means, counts)
-        axes = be.with_derivative_of(_first, _turned_axes, sharp.axes, scatter, among)
+        axes = be.with_derivative_of(_first, _turned_axes, sharp.axes, among, frame)
         sharp = sharp._replace(axes=axes)
         # Adding sharp coordinates to the whitened ones changes no residual. The affine invariant
         # choice leaves the two uncorrelated over all the rows.
@@ -120,8 +116,8 @@ def _polished(
     frame: Frame,
     freedom: Array,
 ) -> Scatter:
-    """One Cholesky pass in the directions that `frame` kept. `frame` itself has no derivative."""
-    xp, transform, scale = be.xp, frame.transform, frame.scale
+    """One Cholesky pass in the directions that `frame` kept. It mends rounding: no derivative."""
+    xp, transform, scale = be.xp, be.constant(frame.transform), frame.scale
     assert scale is not None
     kept = xp.astype(xp.any(transform != 0, axis=1), transform.dtype)
     gram = gram_of(be, residuals, weights, RowMap(scale=scale, matrix=transform))
@@ -134,7 +130,7 @@ def _polished(
         gram = gram + ridge * ((diagonal * transform).mT @ transform)
     upper, inverse = cholesky(be, gram + (1 - kept[:, None, :]) * be.eye(kept.shape[1], kept.dtype))
     length = xp.sqrt(freedom)[:, None, None]
-    whiten, root = transform @ inverse * length, upper @ frame.loadings / length
+    whiten, root = frame.transform @ inverse * length, upper @ frame.loadings / length
     return Scatter(scale.mT * whiten, root / scale, kept, None, freedom)
 
 
@@ -148,50 +144,50 @@ def _among(be: Backend, means: Parts, counts: Array) -> Array:
 @staged
 def _sharp(be: Backend, means: Parts, counts: Array, frame: Frame) -> tuple[Sharp, Array]:
     """What the class means hold beyond the span of the residuals, and its rank."""
-    xp, relations = be.xp, frame.relations
+    xp, among = be.xp, _among(be, means, counts)
+    per_noise, fitted = _per_noise(be, among, frame), (frame.rank >= 0)[:, None, None]
+    values, vectors = be.svd(xp.where(fitted, _off_span(among * per_noise, frame), 0.0))
+    kept = values > 1
+    inverse = reciprocal(be, values, kept)
+    axes = (_off_span(vectors.mT, frame) * per_noise).mT * inverse[:, None, :]
+    blur = xp.max(inverse, axis=-1)
+    sharp = Sharp(xp.where(fitted, axes, 0.0), xp.where(blur < 0.25, blur, 0.25))
+    return sharp, xp.count_nonzero(kept, axis=-1)
+
+
+def _per_noise(be: Backend, among: Array, frame: Frame) -> Array:
+    """One over the noise of each variable's means, or 0 if it can be in no sharp direction."""
+    xp, relations, live = be.xp, frame.relations, frame.length > 0
     assert relations is not None
     assert frame.scale is not None
-    live, fitted = frame.length > 0, (frame.rank >= 0)[:, None, None]
     scale = frame.scale * xp.sqrt(frame.count)  # from standard deviations to the frame's lengths
-    among = _among(be, means, counts)
     per_noise = scale * reciprocal(be, relations.noise, relations.noise > 0)
     varies = be.squares(among * per_noise, axis=-2)[:, None, :] > 1
     wanted = varies & ~live
     if relations.span is not None:
         # A relation known to within the noise is less certain as far out as the means lie.
-        reach = xp.sqrt(xp.sum(((among * scale) @ frame.transform) ** 2, axis=(1, 2)))
+        reach = safe_root(be, xp.sum(((among * scale) @ frame.transform) ** 2, axis=(1, 2)))
         per_noise = xp.where(live, per_noise / (1 + reach[:, None, None]), per_noise)
         related = frame.rank < xp.count_nonzero(live[:, 0, :], axis=-1)
         wanted = wanted | (live & related[:, None, None])
-    per_noise = xp.where(wanted, per_noise, 0.0)
+    return xp.where(wanted, per_noise, 0.0)
 
-    def off_span(rows: Array) -> Array:
-        span = relations.span
-        return rows if span is None else rows - (rows @ span) @ span.mT
 
-    values, vectors = be.svd(xp.where(fitted, off_span(among * per_noise), 0.0))
-    kept = values > 1
-    inverse = reciprocal(be, values, kept)
-    axes = xp.where(fitted, (off_span(vectors.mT) * per_noise).mT * inverse[:, None, :], 0.0)
-    blur = xp.max(inverse, axis=-1)
-    return Sharp(axes, xp.where(blur < 0.25, blur, 0.25)), xp.count_nonzero(kept, axis=-1)
+def _off_span(rows: Array, frame: Frame) -> Array:
+    assert frame.relations is not None
+    span = frame.relations.span
+    return rows if span is None else rows - (rows @ span) @ span.mT
 
 
 def _first(be: Backend, value: Array, *others: Tree) -> Array:
     return value
 
 
-def _turned_root(
-    be: Backend, _: Array, whiten: Array, residuals: Array, weights: Array | None, freedom: Array
-) -> Array:
-    """The root again, in a form that follows the span of the residuals as it turns."""
-    return weigh(residuals @ whiten, weights).mT @ residuals / freedom[:, None, None]
-
-
-def _turned_axes(be: Backend, axes: Array, scatter: Scatter, among: Array) -> Array:
-    """The sharp axes again, kept free of the residuals and of unit variance as the data move."""
-    assert scatter.whiten is not None
+def _turned_axes(be: Backend, axes: Array, among: Array, frame: Frame) -> Array:
+    """The sharp axes again, as combinations of the means' parts off the span of the residuals."""
     unused = be.xp.astype(be.xp.all(axes == 0, axis=1, keepdims=True), axes.dtype)
-    axes = axes - scatter.whiten @ (scatter.root @ axes)
+    per_noise = _per_noise(be, among, frame)
+    outside = _off_span(be.constant(among @ axes).mT @ (among * per_noise), frame).mT
+    axes = per_noise.mT * (outside / be.constant(be.squares(outside, -2)[:, None, :] + unused))
     places = among @ axes
     return axes @ cholesky(be, places.mT @ places + unused * be.eye(axes.shape[2], axes.dtype))[1]

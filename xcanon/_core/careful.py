@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from .._backend import Array, Backend, RowMap
 from .echelon import walk
-from .frame import Frame, Relations, reciprocal, row_map, uncentred_length
+from .frame import Frame, Relations, noise_of, reciprocal, row_map, uncentred_length
 from .moments import gram_of, mean_of, over_rows, total_weight, triangle_of
 from .tolerances import ROUNDING, Tolerance, precision
 
@@ -88,11 +88,7 @@ def complete(
     largest = be.singular_values(triangle * reciprocal(be, length, live))[:, :1, None]
     if ridge is not None:  # what counts as a constant does not depend on the ridge
         largest = largest / xp.sqrt(1 + ridge)
-    # Rounding in a factorisation grows with the largest singular value of y / (uncentred length).
-    whole = uncentred_length(be, frame)
-    share = xp.max(frame.length * reciprocal(be, whole, live), axis=-1, keepdims=True)
-    computed = ROUNDING * precision(be, x).eps * largest * share * whole
-    noise = xp.maximum(xp.maximum(rounding, computed), tolerance.rtol * largest * frame.length)
+    noise = noise_of(be, frame, rounding, largest, tolerance.rtol)
     per_noise = reciprocal(be, noise, live)
 
     # One QR leaves tens of eps in a null direction. Factoring again, with the directions already

@@ -6,6 +6,7 @@ from .._backend import Array, Backend, staged
 from .basis import place
 from .factor import factor
 from .frame import Frame, apply, blur, reciprocal, with_scale
+from .relations import for_any_rows
 from .shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
 from .tolerances import Tolerance, precision
 from .wide_ridge import WideRidge, fit_wide, is_wide, unit_columns, unwhiten_wide, whiten_wide
@@ -27,7 +28,8 @@ def fit_metric(
     if ridge is not None and is_wide(*x.shape[1:]):
         return Metric(*fit_wide(be, x, weights, ridge, tolerance=tolerance))
     frame = factor(be, x, weights, ridge, tolerance=tolerance, by_variable=True)
-    return Metric(with_scale(be, frame))
+    frame = with_scale(be, frame)
+    return Metric(for_any_rows(be, frame, tolerance) if ridge is None else frame)
 
 
 def _shrunk(

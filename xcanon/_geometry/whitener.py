@@ -18,6 +18,7 @@ from .._core.metric import (
 )
 from .._core.orientation import oriented_frame
 from .._core.parts import Parts, difference, split, total
+from .._core.relations import for_any_rows
 from .._inputs.arrays import receive, working_type
 from .._inputs.checks import (
     NanPolicy,
@@ -73,10 +74,11 @@ def whitener_of(data: DataSets) -> "Whitener":
     with be.context():
         if data.ridge is None:
             frame, rotation = oriented_frame(be, data.x, data.weights, data.tolerance)
-            metric, rotation = Metric(frame), rotation[:, :, :k]
+            metric, rotation = Metric(for_any_rows(be, frame, data.tolerance)), rotation[:, :, :k]
         else:
             metric = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
-            frame, rotation = metric.frame, None
+            rotation = None
+        frame = metric.frame
         data.settle(frame.rank)
         metric = metric._replace(frame=frame._replace(rank=data.marked_rank(frame.rank)))
         # A copy of the origin, which is a view of the caller's array or keeps a large one alive.
