@@ -84,7 +84,8 @@ def pool(
     frame, wide, _ = fit_metric(be, moved, weights, ridge, tolerance)
     rank, live = frame.rank, frame.length > 0
     if wide is None:
-        scatter = _polished(be, *be.constant((residuals, weights, ridge)), frame, freedom)
+        rows, frequencies, amount = be.constant((residuals, weights, ridge))
+        scatter = _polished(be, rows, frequencies, amount, frame, freedom)
     else:
         own, wide, _ = fit_metric(be, xp.where(live, residuals, 0.0), weights, ridge, tolerance)
         zero, scale = xp.zeros_like(own.mean), own.scale * xp.sqrt(freedom)[:, None, None]
