@@ -152,9 +152,7 @@ def linear_cases():
             for at, (sizes, p) in enumerate(own):
                 if (sizes, p, test) == ((3, 3, 3), 6, "hotelling_lawley"):
                     continue  # its F law has no degrees of freedom there, and the call warns
-                yield case(
-                    function, sizes, p, "plain", test, at in (0, 2) or (at, test) == (3, "roy")
-                )
+                yield case(function, sizes, p, "plain", test, at in (0, 2, 3))
             for variant in DATA_VARIANTS + DESIGN_VARIANTS:
                 yield case(function, *own[0], variant, test, test == "pillai")
     for variant in DATA_VARIANTS:
@@ -202,7 +200,7 @@ def correlation_cases():
             f"n = {n}, {p} and {q} variables, {variant}, pair {shared}",
             partial(correlations, n, p, q, variant, shared),
             {"pvalues": law},
-            n in (6, 40),
+            n in (6, 25, 40),
             lambda pvalues, at=shared: pvalues[:, at],
         )
 
