@@ -203,7 +203,7 @@ class JaxBackend(Backend):
     def triangle(self, matrix: Array) -> Array:
         if matrix.shape[-2] <= _SMALL:
             return elimination.triangle(self, matrix)
-        return _each(partial(jnp.linalg.qr, mode="r"), matrix)
+        return _each(_triangle, matrix)
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
         return self.stage(_svd, matrix)
@@ -348,6 +348,12 @@ def _each(function: Callable[[Array], Tree], stack: Array) -> Tree:
 def _invert_upper(upper: Array) -> Array:
     identity = jnp.broadcast_to(jnp.eye(upper.shape[-1], dtype=upper.dtype), upper.shape)
     return lax.linalg.triangular_solve(upper.mT, identity.mT, lower=True).mT
+
+
+def _triangle(matrix: Array) -> Array:
+    # With mode="r", JAX also emits the call that forms Q, and leaves XLA to drop it.
+    packed, _ = jnp.linalg.qr(matrix, mode="raw")
+    return jnp.triu(packed.mT[..., : min(matrix.shape[-2:]), :])
 
 
 def _singular_values(be: Backend, matrix: Array) -> Array:

@@ -57,22 +57,6 @@ def roots(be: Backend, one: Array, other: Array, weights: Array | None) -> Array
     return odds(be, cosines * cosines, sines * sines)
 
 
-def root_matrix(be: Backend, one: Array, other: Array, weights: Array | None) -> Tree:
-    """A matrix whose squared singular values are the `roots`, and the sum of their ``log1p``.
-
-    Less accurate, but smooth also where roots repeat.
-    """
-    xp = be.xp
-    narrow, wide = _narrow_first(one, other)
-    outside, dead = _with_dead_rows(be, narrow, wide, weights)
-    error = products(be, outside, outside, weights) + dead
-    # An infinite root has no derivative, and must not spoil that of a covariate which is shared.
-    sound = xp.all(xp.isfinite(be.cholesky(be.constant(error))[1]), axis=(1, 2), keepdims=True)
-    upper, inverse = cholesky(be, xp.where(sound, error, be.eye(error.shape[-1], error.dtype)))
-    log_sum = -2 * xp.sum(xp.log(xp.linalg.diagonal(upper)), axis=-1)
-    return products(be, wide, narrow, weights) @ inverse, log_sum
-
-
 class Axes(NamedTuple):
     """The leading terms of a singular value decomposition, zero where there is none."""
 

@@ -48,8 +48,8 @@ class CanonicalCorrelations(Record):
         likewise for `y`. The first variable of `x` that is correlated with a variate is
         positively so. With a ridge, variances and correlations include it.
     pvalues, log_pvalues : array, shape (..., m)
-        Entry j tests that the correlations from the j-th on are all 0, by Wilks's Λ and Rao's F.
-        They are NaN with a ridge, which has no such law.
+        Entry j tests that the correlations from the j-th on are all 0, by Wilks's Λ and the law
+        that `manova` gives it. They are NaN with a ridge, which has no such law.
     x_rank, y_rank : array, shape (...)
         -1 for invalid input. With a ridge, the number of variables that are not constant.
     shrinkage : array, shape (...)
