@@ -1,4 +1,7 @@
-"""JAX's first and second derivatives, against finite differences of the NumPy results."""
+"""Second derivatives, and gradients under vmap and without jit, against finite differences.
+
+The gradient of every public result is tested from derivative_table.py.
+"""
 
 import itertools
 
@@ -98,7 +101,7 @@ def test_a_whitener_and_its_new_rows(xp):
     def outputs(z, mixing, weights, new):
         x, y = data(z, mixing), in_span(new, mixing)
         fitted = xc.fit(x, weights=weights)
-        forward = fitted.canonical_form(y), fitted.whiten(y), fitted.centered_leverage(y)
+        forward = fitted.canonical_form(new), fitted.whiten(new), fitted.centered_leverage(y)
         back = fitted.from_canonical(new), fitted.unwhiten(new)
         members = fitted.mean, fitted.count, fitted.covariance, fitted.singular_values
         return *forward, *back, *members, xc.pairwise_mahalanobis(x, y, weights=weights)
@@ -201,3 +204,34 @@ def test_derivatives_without_jit(xp):
     _, change = jax.jvp(xc.canonical_form, (xp.array(x),), (xp.array(along),))
     expected = (xc.canonical_form(x + 1e-6 * along) - xc.canonical_form(x - 1e-6 * along)) / 2e-6
     close(xp.host(change), expected, 1e-7)
+
+
+def off_span_losses(x):
+    new, groups = normal(4, 8, seed=1), np.arange(6) % 3
+    fitted = xc.fit(x).whiten(new), xc.discriminant(x, groups).transform(new)
+    return [(rows**2).sum() for rows in fitted]
+
+
+@pytest.mark.only("jax-float64")
+@pytest.mark.filterwarnings("ignore::xcanon.SaturatedWarning")
+def test_rows_off_the_span_without_jit(xp):
+    """Both discriminant axes have an infinite eigenvalue, and the loss treats them alike."""
+    x, along = normal(6, 8), normal(6, 8, seed=2)
+    _, change = jax.jvp(off_span_losses, (xp.array(x),), (xp.array(along),))
+    after, before = (np.array(off_span_losses(x + t * along)) for t in (1e-5, -1e-5))
+    np.testing.assert_allclose(change, (after - before) / 2e-5, rtol=1e-6)
+
+
+@pytest.mark.only("jit")
+def test_rows_off_the_span_under_vmap(xp):
+    def loss(mixing, z):
+        return (xc.fit(z @ mixing).whiten(normal(4, 3, seed=1)) ** 2).sum()
+
+    z, mixing = normal(2, 12, 3), xp.stored(np.eye(3) + normal(3, 3, seed=2) / 4)
+    z[1, :, 2] = 0
+    gradient = jax.vmap(jax.grad(loss), (None, 0))
+    expected = [
+        numeric_gradient(lambda many, z=z: np.array([loss(one, z) for one in many]), mixing)
+        for z in xp.stored(z)
+    ]
+    close(xp(gradient, mixing, z), expected, 1e-7 if xp.double else 1e-4)

@@ -10,7 +10,7 @@ from .inference_cases import TESTS, close
 
 pytestmark = pytest.mark.only("jax-float64")
 
-X, Z, THREE = normal(18, 3), normal(18, 1, seed=1), np.arange(18) % 3
+X, THREE = normal(18, 3), np.arange(18) % 3
 
 
 def assert_derivatives(xp, function, arguments, order):
@@ -35,27 +35,6 @@ def test_criteria_have_two_derivatives(xp):
         return [xc.linear_test(x, predictors, test=test).f for test in TESTS]
 
     assert_derivatives(xp, criteria, (X, normal(18, 3, seed=2)), order=2)
-
-
-def test_gradients_reach_covariates_weights_and_means(xp):
-    def statistics(x, z, weights):
-        adjusted = xc.manova(x, THREE, covariates=z, weights=weights, test="wilks")
-        return [adjusted.statistic, xc.hotelling(x, mean=z[:3, 0]).statistic]
-
-    assert_derivatives(xp, statistics, (X, Z, 1.0 + THREE), order=1)
-
-
-def test_axes_and_distances_have_gradients(xp):
-    def results(x, y):
-        pairs, fitted = xc.canonical_correlations(x, y), xc.discriminant(x, THREE)
-        found = xc.outliers(x, y)
-        arrays = (pairs.correlations, pairs.x_weights, pairs.y_weights, fitted.eigenvalues)
-        arrays += (fitted.transform(y), found.squared_mahalanobis, found.drop)
-        shape = xc.mardia(x)
-        scalars = [shape.skewness, shape.kurtosis, xc.henze_zirkler(x).statistic]
-        return [*(array.ravel() @ np.sin(1 + np.arange(array.size)) for array in arrays), *scalars]
-
-    assert_derivatives(xp, results, (X, normal(18, 3, seed=2)), order=1)
 
 
 def test_sums_of_repeated_roots_have_gradients(xp):

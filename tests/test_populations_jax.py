@@ -40,24 +40,6 @@ def scored(classifier, new, **options):
 
 
 @pytest.mark.only("jit-float64")
-def test_gradient_of_a_fit_with_dead_repeated_and_sharp_variables(xp):
-    rng = np.random.default_rng(0)
-
-    def widened(z, flag):
-        return np.c_[z, np.full(12, flag * 0.1), z[:, 0], flag * (GROUPS == 2)]
-
-    def loss(x, new, weights, mix):  # `mix` turns the relations among the variables
-        classifier = Classifier.from_samples(x @ mix, GROUPS, weights=weights)
-        return scored(classifier, new @ mix) + classifier.covariance.sum()
-
-    points = [
-        widened(z, flag) for z, flag in zip(rng.normal(size=(4, 12, 2)), [1, 1, 0, 0], strict=True)
-    ]
-    arguments = *points[:2], 1 + rng.random(12), np.eye(5)
-    check_gradient(loss, arguments, (*points[2:], rng.normal(size=12), rng.normal(size=(5, 5))))
-
-
-@pytest.mark.only("jit-float64")
 def test_gradient_in_every_parameter_with_an_empty_cell(xp):
     rng = np.random.default_rng(1)
 
