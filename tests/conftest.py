@@ -20,7 +20,7 @@ def pytest_addoption(parser, pluginmanager):
 
 
 def pytest_configure(config):
-    optional.skip_where_missing()
+    config.pluginmanager.register(optional)
     if not config.pluginmanager.hasplugin("timeout"):
         config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
     config.addinivalue_line(

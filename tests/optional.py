@@ -1,4 +1,4 @@
-"""Lets the suite run without its optional packages, as it must on a GPU machine.
+"""A plug-in that lets the suite run without its optional packages, as on a GPU machine.
 
 A test module may import them at its top. If one is missing, that import gives a placeholder, and
 only the tests that use it are skipped. `sys.modules` is untouched, so xcanon sees what is there.
@@ -53,7 +53,7 @@ def _package_behind(error):
     return None
 
 
-def skip_where_missing():
+def pytest_configure():
     real_import = builtins.__import__
 
     def lenient_import(name, globals=None, locals=None, fromlist=(), level=0):
@@ -66,3 +66,14 @@ def skip_where_missing():
             raise
 
     builtins.__import__ = lenient_import
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skip a test in which xcanon itself asks for a missing package."""
+    try:
+        return (yield)
+    except ImportError as error:
+        if package := _package_behind(error):
+            Missing(package)._skip()
+        raise

@@ -99,7 +99,6 @@ def use_member(kind, name):
     def use(inputs):
         member = getattr(inputs.model(kind), name)
         if name == "to_table":
-            pytest.importorskip("pandas")
             return np.asarray(member().select_dtypes("number"))
         if kind is xc.laws.Law and callable(member):
             return member(*[inputs.shares][: len(inspect.signature(member).parameters)])

@@ -1,6 +1,7 @@
 """The emulator in backends/cupy: kernels run as CUDA would run them, and faults are caught."""
 
 import contextlib
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -123,6 +124,17 @@ def test_global_memory_is_poisoned_when_the_pool_reuses_it(cupy, run):
     out = cupy.zeros(1, np.float32)
     run("move", 1, 1, new, 3, out, 0)
     assert np.isnan(out.get()).all()
+
+
+def test_an_array_in_a_cycle_of_references_is_freed(cupy):
+    gc.collect()
+    before = emulator().usage.now
+    cycle = [cupy.empty(1000)]
+    cycle.append(cycle)
+    del cycle
+    assert emulator().usage.now == before + 8192
+    gc.collect()
+    assert emulator().usage.now == before
 
 
 @pytest.mark.parametrize("size", [5, 1024])

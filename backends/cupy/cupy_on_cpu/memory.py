@@ -26,33 +26,34 @@ class Usage:
 usage = Usage()
 
 
-class _Allocator:
-    """Holds all that `free` needs, since arrays outlive this module when Python shuts down."""
+class _Loan:
+    """A block of the pool, for as long as an array refers to it."""
 
-    def __init__(self):
-        self.pool = cupy.get_default_memory_pool()
-        self.lent, self.sizes, self.usage = {}, allocations, usage
+    # Arrays outlive this module's names when Python shuts down.
+    _usage, _allocations = usage, allocations
 
-    def malloc(self, size, _device):
-        block = self.pool.malloc(size)
-        ctypes.memset(block.ptr, POISON, block.mem.size)
-        self.lent[block.ptr], self.sizes[block.ptr] = block, size
-        usage.now += block.mem.size
+    def __init__(self, block, size):
+        self.address, self.held, self.block = block.ptr, block.mem.size, block
+        ctypes.memset(self.address, POISON, self.held)
+        allocations[self.address] = size
+        usage.now += self.held
         usage.peak = max(usage.peak, usage.now)
-        return block.ptr
 
-    def free(self, address, _device):
-        del self.sizes[address]
-        self.usage.now -= self.lent.pop(address).mem.size
+    def __del__(self):
+        del self._allocations[self.address]
+        self._usage.now -= self.held
+
+
+def _allocate(size):
+    block = cupy.get_default_memory_pool().malloc(size)
+    if not size:
+        return block
+    memory = cupy.cuda.UnownedMemory(block.ptr, size, _Loan(block, size), block.device_id)
+    return cupy.cuda.MemoryPointer(memory, 0)
 
 
 def install():
-    allocator = _Allocator()
-    # The garbage collector must not take the allocator apart before the last array is freed.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(allocator))
-    hook = cupy.cuda.PythonFunctionAllocator(allocator.malloc, allocator.free)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(hook))
-    cupy.cuda.set_allocator(hook.malloc)
+    cupy.cuda.set_allocator(_allocate)
 
 
 def view(address, shape, dtype, steps=None):
