@@ -182,9 +182,17 @@ def _parametric_fields(
     def for_each(value: Array, dtype: Any = count.dtype) -> Array:
         return xp.astype(xp.broadcast_to(be.asarray(value), count.shape), dtype)
 
+    df1, df2 = map(for_each, degrees_of_freedom(test, size))
+    if be.differentiable:  # NaN must not flow back from a result that is infinite or missing
+        broken = xp.isinf(score.value) if score.ratio is None else xp.isinf(score.ratio)
+        broken = broken if untested is None else broken | untested
+
+        def held(array: Array) -> Array:
+            return xp.where(broken, be.constant(array), array) if be.is_lazy(array) else array
+
+        score, size = tree_map(held, (score, size))
     statistic = xp.exp(-score.value) if test == "wilks" else score.value
     statistic = be.asarray(size.error) * statistic if t2 else statistic
-    df1, df2 = map(for_each, degrees_of_freedom(test, size))
     log_p = log_pvalue(be, test, score, size)
     fields = [statistic, f_ratio(be, test, score, size), df1, df2, xp.exp(log_p), log_p]
     if untested is not None:
