@@ -40,11 +40,14 @@ def _as_found(be: Backend, frame: Frame, *, tolerance: Tolerance) -> Tree:
 def _moving(be: Backend, frame: Frame, *, tolerance: Tolerance) -> Tree:
     singular = (frame.rank >= 0) & (frame.rank < frame.length.shape[-1])
     found = _as_found(be, frame, tolerance=tolerance)
-    return be.if_any(singular, found, _from_loadings, frame, singular, tolerance=tolerance)
+    # As corrections, they leave data of full rank no copy to make.
+    none = tuple(be.xp.zeros_like(array) for array in found)
+    changes = be.if_any(singular, none, _from_loadings, frame, singular, tolerance=tolerance)
+    return tuple(array + change for array, change in zip(found, changes, strict=True))
 
 
 def _from_loadings(be: Backend, frame: Frame, singular: Array, *, tolerance: Tolerance) -> Tree:
-    """The transform, span and noise again, as smooth functions of the loadings."""
+    """Corrections, of value 0, that make the transform, span and noise follow the loadings."""
     xp, found = be.xp, _as_found(be, frame, tolerance=tolerance)
     transform, span, noise = found
     singular = singular[:, None, None]
@@ -67,4 +70,4 @@ def _from_loadings(be: Backend, frame: Frame, singular: Array, *, tolerance: Tol
     unused = xp.astype(xp.all(fixed == 0, axis=1, keepdims=True), span.dtype)
     span = span @ cholesky(be, span.mT @ span + unused * be.eye(span.shape[-1], span.dtype))[1]
     moved = per_noise.mT * (span @ (span.mT @ scaled)), span, noise
-    return tuple(xp.where(singular, new, old) for new, old in zip(moved, found, strict=True))
+    return tuple(xp.where(singular, new - old, 0.0) for new, old in zip(moved, found, strict=True))

@@ -145,7 +145,8 @@ def canonical_correlations(
         tables = (data.x, for_each(data, other.values))
         tolerances = (data.tolerance, other.tolerance)
         chosen = _ridge_of_both(data, tables, tolerances)
-        share = chosen.share[:, 0, 0] if isinstance(chosen, Shrinkage) else count * 0
+        share = chosen.share if isinstance(chosen, Shrinkage) else None
+        share = count * 0 if share is None else share[:, 0, 0]
         frames = [_frame(data, x, chosen, own) for x, own in zip(tables, tolerances, strict=True)]
         data.settle(frames[0].rank, saturation=False)
         sides = tuple(_side(data, *own) for own in zip(tables, frames, tolerances, strict=True))
@@ -158,11 +159,10 @@ def canonical_correlations(
             tests = [be.full(axes.cosines.shape, math.nan, count.dtype) for _ in range(2)]
             axes = _within_ranks(be, axes, sides, tables, data.weights, tolerances=tolerances)
         fields = *_variates(be, axes, sides, count, share), *tests
-        found = CanonicalCorrelations(
-            *(data.unflatten(mark(be, field, data.invalid)) for field in fields),
-            *(data.unflatten(data.marked_rank(frame.rank)) for frame in frames),
-            data.unflatten(mark(be, share, data.invalid)),
-        )
+        results = [mark(be, field, data.invalid) for field in fields]
+        results += [data.marked_rank(frame.rank) for frame in frames]
+        results.append(mark(be, share, data.invalid))
+        found = CanonicalCorrelations(*map(data.unflatten, results))
         if to_new is not None:
             found = replace(found, y_weights=to_new @ found.y_weights)
         return replace(found, x_columns=data.columns, y_columns=second.columns)

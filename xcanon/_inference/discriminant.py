@@ -249,6 +249,7 @@ def _with_ridge(data: DataSets, y: Array, frame: Frame, codes: Array, c: int) ->
     if isinstance(ridge, Shrinkage):
         residuals = centre_groups(be, xp.where(varies, y, 0.0), data.weights, codes, c).rows
         ridge = share = estimated(be, residuals, data.weights, ridge, tolerance).share
+        assert share is not None
         within = within * safe_root(be, 1 - share)
 
     span, ridged = None, varies
