@@ -7,8 +7,8 @@ from functools import cache
 
 import pytest
 
-from . import optional
-from .libraries import LIBRARIES, REQUESTED
+from tests.support import optional
+from tests.support.libraries import LIBRARIES, REQUESTED
 
 # Compiling dominates the tests on JAX, and their arrays are too small to repay optimised code.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
@@ -31,7 +31,7 @@ def pytest_configure(config):
 
 @cache
 def _offered():
-    """A missing library is skipped once, in test_libraries.py, unless it was requested."""
+    """A missing library is skipped once, in backend/test_libraries.py, unless it was requested."""
     return [name for name, kind in LIBRARIES.items() if name in REQUESTED or not kind.missing()]
 
 

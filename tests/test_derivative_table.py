@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import xcanon as xc
-
-from .derivative_table import (
+from tests.support.derivative_table import (
     EXEMPT,
     KINDS,
     REFUSED,
@@ -17,7 +16,7 @@ from .derivative_table import (
     members,
     public_members,
 )
-from .geometry import normal
+from tests.support.geometry import normal
 
 pytestmark = pytest.mark.filterwarnings("ignore::xcanon.SaturatedWarning")
 
@@ -119,4 +118,4 @@ def test_every_public_name_is_in_the_table():
         if entry.shape == "tall":
             found = members(entry.call(Case("tall", arguments_of("tall"), entry.ridge)))
             listed |= {name.partition(" ")[0] for name in found}
-    assert wanted - listed == set(), "Add these to tests/derivative_table.py."
+    assert wanted - listed == set(), "Add these to tests/support/derivative_table.py."

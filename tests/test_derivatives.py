@@ -10,8 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import xcanon as xc
-
-from .geometry import close, mixed_batch, normal
+from tests.support.geometry import close, mixed_batch, normal
 
 jax = pytest.importorskip("jax")
 pytestmark = pytest.mark.only("jit-float64")

@@ -14,7 +14,7 @@ import pytest
 from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 
-from .budget import counted
+from tests.support.budget import counted
 
 BACKENDS = Path(__file__).parents[1] / "backends"
 

@@ -1,13 +1,12 @@
 """Multivariate statistics that do not depend on units or coordinates, on NumPy, CuPy and JAX."""
 
 from . import laws
-from ._classify.designs import two_way_design
-from ._classify.joint import JointPrediction, NodeLimitWarning
-from ._classify.manifold_rules import Confusion, Decision
-from ._classify.manifolds import ManifoldClassifier
-from ._classify.populations import PopulationClassifier
+from ._classify.manifolds.classifier import ManifoldClassifier
+from ._classify.manifolds.rules import Confusion, Decision
+from ._classify.populations.classifier import PopulationClassifier
+from ._classify.populations.designs import two_way_design
+from ._classify.populations.joint import JointPrediction, NodeLimitWarning
 from ._geometry.affine import AffineMap, affine_map, equivalent
-from ._geometry.chunks import fit_chunks
 from ._geometry.form import (
     canonical_form,
     centered_leverage,
@@ -24,12 +23,13 @@ from ._geometry.variables import Contributions, block_form, contributions, stepw
 from ._geometry.whitener import Whitener, fit
 from ._inference.correlations import CanonicalCorrelations, canonical_correlations
 from ._inference.discriminant import Discriminant, discriminant
-from ._inference.hotelling import hotelling
-from ._inference.hypothesis import LinearTest
-from ._inference.linear import linear_test, manova
+from ._inference.linear.hotelling import hotelling
+from ._inference.linear.hypothesis import LinearTest
+from ._inference.linear.manova import linear_test, manova
 from ._inference.normality import HenzeZirkler, Mardia, henze_zirkler, mardia
 from ._inference.outliers import Outliers, outliers
-from ._inputs.data import SaturatedWarning
+from ._inputs.datasets import SaturatedWarning
+from ._streaming.fit_chunks import fit_chunks
 
 __version__ = "0.2.0"
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 import array_api_compat as compat
 import numpy as np
 
+from .base import Backend, Limits, RowMap
 from .draws import Draws
-from .numpy_backend import NumpyBackend
-from .portable import Backend, Limits, RowMap
+from .numpy.backend import NumpyBackend
 from .records import Record, map_record, register_records, static
 from .trees import Array, DType, Tree, leaves, tree_map
 
@@ -56,7 +56,7 @@ def staged(function: Function) -> Function:
 
 @cache
 def _jax() -> Backend:
-    from .jax_backend import JaxBackend
+    from .jax.backend import JaxBackend
 
     register_records()
     return JaxBackend()
@@ -81,11 +81,11 @@ def backend_of(value: Any) -> Backend:
         )
     xp, device = compat.array_namespace(value), compat.device(value)
     if compat.is_cupy_array(value):
-        from .cupy_backend import CupyBackend
+        from .cupy.backend import CupyBackend
 
         return CupyBackend(xp, device)
     if compat.is_torch_array(value):
-        from .torch_backend import TorchBackend
+        from .torch import TorchBackend
 
         return TorchBackend(xp, device)
     return HOST if isinstance(value, np.generic) else Backend(xp, device)

@@ -9,7 +9,7 @@ import numpy as np
 from .trees import Array, DType
 
 if TYPE_CHECKING:
-    from .portable import Backend
+    from .base import Backend
 
 
 class Draws:

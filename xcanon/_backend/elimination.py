@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from .trees import Array
 
 if TYPE_CHECKING:
-    from .portable import Backend
+    from .base import Backend
 
 
 def cholesky(be: Backend, gram: Array) -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """The singular value decomposition, with a derivative that repeated values do not spoil."""
 
-from .portable import Backend
+from .base import Backend
 from .trees import Array, Tree
 
 _ROUNDING = 8

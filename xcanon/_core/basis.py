@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from .._backend import Array, Backend, Tree
 from .blocks import over_data_sets
 from .factor import factor, suits_kernels
-from .frame import Frame, apply, blur
+from .factorization import Frame, apply, blur
 from .orientation import orientation
 from .tolerances import Tolerance, limits
 

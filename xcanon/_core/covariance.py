@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, staged
 from .distances import distances
-from .frame import reciprocal
-from .tangents import cholesky_tangent, inverse_root_tangent
+from .factorization import reciprocal
+from .jvp import cholesky_tangent, inverse_root_tangent
 from .tolerances import ROUNDING, Tolerance, precision
 
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from .._backend import Array, Backend, RowMap, Tree, copied, staged
-from .careful import careful_frame
-from .frame import (
+from .factorization import (
     Frame,
     amplification,
     row_map,
@@ -12,9 +11,10 @@ from .frame import (
     with_full_rank_relations,
     with_scale,
 )
+from .jvp import frame_tangent
 from .moments import guess_mean, over_rows, sums_and_products, total_weight
+from .rank_revealing import careful_frame
 from .shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
-from .tangents import frame_tangent
 from .tolerances import Tolerance, limits, usable
 
 

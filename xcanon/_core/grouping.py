@@ -6,7 +6,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree
-from .frame import reciprocal
+from .factorization import reciprocal
 from .moments import or_ones, sum_products, weigh
 
 _FEW = 32

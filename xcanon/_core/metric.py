@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._backend import Array, Backend, staged
 from .basis import place
 from .factor import factor
-from .frame import Frame, apply, blur, reciprocal, with_scale
+from .factorization import Frame, apply, blur, reciprocal, with_scale
 from .relations import for_any_rows
 from .shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
 from .tolerances import Tolerance, precision

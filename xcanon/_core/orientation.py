@@ -3,7 +3,7 @@
 from .._backend import Array, Backend, Limits, Tree, copied, staged
 from .echelon import Echelon, untied, walk
 from .factor import factor, fused_frame
-from .frame import (
+from .factorization import (
     Frame,
     amplification,
     apply,
@@ -12,8 +12,8 @@ from .frame import (
     with_full_rank_relations,
     with_scale,
 )
+from .jvp import echelon_tangent
 from .moments import tree_sum, weigh
-from .tangents import echelon_tangent
 from .tolerances import CLEAR, Tolerance, limits
 
 

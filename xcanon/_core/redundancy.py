@@ -1,7 +1,7 @@
 """How far each variable takes part in the linear relations of its data set."""
 
 from .._backend import Array, Backend
-from .frame import Frame
+from .factorization import Frame
 from .regression import residual
 from .tolerances import ROUNDING, precision
 

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend
-from .careful import locate, without_constants
-from .frame import Frame, centred
+from .factorization import Frame, centred
 from .moments import sum_products, weigh
+from .rank_revealing import locate, without_constants
 from .tolerances import Tolerance
 
 

@@ -6,10 +6,10 @@ and as the noise changes, although those of rows inside the span do not.
 """
 
 from .._backend import Array, Backend, Tree
-from .careful import without_constants
 from .covariance import cholesky
 from .factor import factor
-from .frame import Frame, noise_of, reciprocal
+from .factorization import Frame, noise_of, reciprocal
+from .rank_revealing import without_constants
 from .tolerances import Tolerance
 
 

@@ -7,10 +7,10 @@ divided by ``1 + ridge``, so every route that takes a ridge serves.
 from typing import NamedTuple, TypeAlias
 
 from .._backend import Array, Backend, Tree, staged
-from .careful import locate, without_constants
 from .distances import safe_root
-from .frame import Frame, centred, reciprocal, row_map
+from .factorization import Frame, centred, reciprocal, row_map
 from .moments import gram_of, or_ones, sum_products, weigh
+from .rank_revealing import locate, without_constants
 from .tolerances import Tolerance, precision
 
 LEAST_SHARE = 1e-4

@@ -8,11 +8,11 @@ dual form, which needs only the n x n sum of their outer products.
 from typing import NamedTuple
 
 from .._backend import Array, Backend, staged
-from .careful import locate, without_constants
 from .covariance import cholesky
 from .distances import safe_root
-from .frame import Frame, Relations, centred, reciprocal
+from .factorization import Frame, Relations, centred, reciprocal
 from .moments import weigh
+from .rank_revealing import locate, without_constants
 from .tolerances import Tolerance, usable
 
 

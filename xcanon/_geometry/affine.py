@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, staged, static
 from .._core.factor import factor
-from .._core.frame import Frame, apply, centred, reciprocal, uncentred_length, with_scale
+from .._core.factorization import Frame, apply, centred, reciprocal, uncentred_length, with_scale
 from .._core.parts import total
 from .._core.regression import as_target, at_most_one, present_rows, regress
 from .._core.spans import complement, independent_columns
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._inputs.checks import NanPolicy, check_memory
-from .._inputs.data import DataSets
+from .._inputs.datasets import DataSets
+from .._inputs.new_rows import mark
+from .._inputs.paired import read_pair
 from .._inputs.pairing import same_rows
-from .._inputs.rows import mark
 from .._inputs.tables import Columns
-from .._inputs.together import read_pair
 
 
 class AffineMap(Record):

@@ -9,8 +9,8 @@ from .._core.distances import distances
 from .._core.metric import by_variable, fit_metric, metric_blur
 from .._core.wide_ridge import is_wide
 from .._inputs.checks import NanPolicy, RidgeOption, check_memory
-from .._inputs.data import SMALLER_BATCH, DataSets, read_data
-from .._inputs.lazy import diverted
+from .._inputs.datasets import SMALLER_BATCH, DataSets, read_data
+from .._inputs.dispatch import diverted
 from .._inputs.pairing import same_rows
 
 
@@ -60,7 +60,7 @@ def apart_if_absent(data: DataSets, result: Array) -> Array:
 
 
 @same_rows("x weights")
-@diverted(".lazy_form", "by_row")
+@diverted("form", "by_row")
 def canonical_form(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -110,7 +110,7 @@ def canonical_form(
 
 
 @same_rows("x weights")
-@diverted(".lazy_form", "by_pair")
+@diverted("form", "by_pair")
 def projection(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -133,7 +133,7 @@ def projection(
 
 
 @same_rows("x weights")
-@diverted(".lazy_form", "by_pair")
+@diverted("form", "by_pair")
 def squared_distances(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -160,7 +160,7 @@ def squared_distances(
 
 
 @same_rows("x weights")
-@diverted(".lazy_form", "by_row")
+@diverted("form", "by_row")
 def centered_leverage(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -180,7 +180,7 @@ def centered_leverage(
 
 
 @same_rows("x weights")
-@diverted(".lazy_form", "rank")
+@diverted("form", "rank")
 def rank(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -204,7 +204,7 @@ def rank(
 
 
 @same_rows("x weights")
-@diverted(".lazy_form", "by_row")
+@diverted("form", "by_row")
 def whiten(
     x: Any,
     *,

@@ -7,18 +7,18 @@ from typing import Any
 
 from .._backend import Array, Backend, Record, Tree, staged, static
 from .._core.distances import distances
-from .._core.frame import reciprocal
+from .._core.factorization import reciprocal
 from .._core.grouping import centre_groups, group_sums
 from .._core.moments import gram_of, or_ones, weigh
 from .._core.parts import total
 from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, check_memory
-from .._inputs.data import DataSets, read_data
+from .._inputs.datasets import DataSets, read_data
 from .._inputs.labels import Groups
+from .._inputs.new_rows import mark
+from .._inputs.paired import read_grouped
 from .._inputs.pairing import same_rows
-from .._inputs.rows import mark
 from .._inputs.tables import Columns
-from .._inputs.together import read_grouped
 from .form import own_basis
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .._backend import Array, Backend, tree_map
 from .._core.covariance import Side, differences_leave_span
 from .._core.distances import distances
-from .._core.frame import leaves_span, reciprocal
+from .._core.factorization import leaves_span, reciprocal
 from .._core.metric import coordinates, fit_metric, metric_blur
 from .._core.parts import difference, exact_difference, product, product_rounding, split
 from .._core.tolerances import ROUNDING, precision
@@ -29,16 +29,16 @@ from .._inputs.covariance import (
     receive_covariance,
     require_in_range,
 )
-from .._inputs.data import DataSets, read_data
-from .._inputs.lazy import diverted
+from .._inputs.datasets import DataSets, read_data
+from .._inputs.dispatch import diverted
+from .._inputs.new_rows import entry_rounding, mark, move, read_rows
 from .._inputs.pairing import same_rows
-from .._inputs.rows import entry_rounding, mark, move, read_rows
 from .._inputs.tables import as_rows
 from .form import apart_if_absent, own_basis
 
 
 @same_rows("x weights")
-@diverted(".lazy_form", "by_pair")
+@diverted("form", "by_pair")
 def pairwise_mahalanobis(
     x: Any,
     y: Any = None,

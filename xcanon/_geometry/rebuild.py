@@ -7,7 +7,7 @@ import numpy as np
 
 from .._backend import Array, Backend, Tree, common_backend, staged
 from .._core.factor import factor
-from .._core.frame import apply
+from .._core.factorization import apply
 from .._core.moments import mean_of, total_weight, weigh
 from .._core.orientation import orientation
 from .._core.spans import spanning_columns
@@ -23,7 +23,7 @@ from .._inputs.checks import (
     require,
     tolerance_for,
 )
-from .._inputs.data import DataSets, read_data
+from .._inputs.datasets import DataSets, read_data
 from .._inputs.pairing import same_rows
 from .._inputs.sizes import read_count, read_like
 

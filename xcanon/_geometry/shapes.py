@@ -4,12 +4,12 @@ import math
 from typing import Any, Literal
 
 from .._backend import Array, Record
-from .._core.matching import Rule, Shapes, best_matches
 from .._inputs.checks import NanPolicy, broadcast_batches, check_choice, check_memory, either
-from .._inputs.data import SaturatedWarning, read_data, warn
+from .._inputs.datasets import SaturatedWarning, read_data, warn
+from .._inputs.paired import receive_two, spread_to
 from .._inputs.pairing import same_rows
 from .._inputs.sizes import read_count
-from .._inputs.together import receive_two, spread_to
+from .matching import Rule, Shapes, best_matches
 
 
 class Matches(Record):

@@ -9,16 +9,16 @@ from .._backend import Array, Backend, Record, Tree, staged, static
 from .._core.basis import stepwise_basis
 from .._core.blocks import over_data_sets
 from .._core.factor import factor
-from .._core.frame import Frame, apply, reciprocal
+from .._core.factorization import Frame, apply, reciprocal
 from .._core.redundancy import share_in_relations
 from .._core.regression import at_most_one
 from .._core.tolerances import Tolerance
 from .._inputs.arrays import Received, receive
 from .._inputs.checks import NanPolicy, check_rows, either
 from .._inputs.columns import column_name, read_columns, read_disjoint_sets, select
-from .._inputs.data import DataSets, read_data
+from .._inputs.datasets import DataSets, read_data
+from .._inputs.new_rows import mark
 from .._inputs.pairing import same_rows
-from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, as_text, fields_of, to_table
 from .form import own_basis

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, backend_of, common_backend, static, tree_map
-from .._core.frame import apply, leaves_span
+from .._core.factorization import apply, leaves_span
 from .._core.metric import (
     Metric,
     by_variable,
@@ -29,15 +29,15 @@ from .._inputs.checks import (
     either,
     is_auto,
 )
-from .._inputs.data import DataSets, read_data
-from .._inputs.lazy import diverted, is_mapped_data_set, takes_dask_rows
+from .._inputs.datasets import DataSets, read_data
+from .._inputs.dispatch import diverted, is_mapped_data_set, takes_dask_rows
+from .._inputs.new_rows import entry_rounding, mark, move, read_rows
 from .._inputs.pairing import same_rows
-from .._inputs.rows import entry_rounding, mark, move, read_rows
 from .._inputs.tables import Columns, as_rows, is_labelled_by
 
 
 @same_rows("x weights")
-@diverted(".lazy_whitener", "fit")
+@diverted("whitener", "fit")
 def fit(
     x: Any,
     *,
@@ -59,7 +59,7 @@ def fit(
     array([False,  True])
     """
     if not is_auto(ridge) and is_mapped_data_set(x, weights, ridge):
-        from .chunks import fit_mapped
+        from .._streaming.fit_chunks import fit_mapped
 
         return fit_mapped(x, ridge, weights, rtol, nan_policy)
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge)

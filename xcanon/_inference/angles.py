@@ -13,7 +13,7 @@ from .._backend import Array, Backend, Tree, staged
 from .._backend.spectrum import spectrum
 from .._core.covariance import cholesky
 from .._core.distances import safe_root
-from .._core.frame import reciprocal
+from .._core.factorization import reciprocal
 from .._core.moments import triangle_of
 from .._core.regression import column_squares, products, residual
 from .._core.tolerances import ROUNDING, precision

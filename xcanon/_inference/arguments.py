@@ -21,7 +21,7 @@ from .._inputs.checks import (
     require,
     tolerance_for,
 )
-from .._inputs.data import DataSets, SaturatedWarning, read_data, require_range, warn
+from .._inputs.datasets import DataSets, SaturatedWarning, read_data, require_range, warn
 from .._inputs.labels import Groups, read_groups
 
 MOST_RESAMPLES = 10**9

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 from .._backend import Array, Backend, Record, Tree, staged, static
 from .._core.covariance import cholesky
 from .._core.factor import factor, orthonormal
-from .._core.frame import Frame, amplification, apply, reciprocal, uncentred_length
+from .._core.factorization import Frame, amplification, apply, reciprocal, uncentred_length
 from .._core.regression import as_target, at_most_one, column_squares, products
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
 from .._core.tolerances import ROUNDING, Tolerance, precision, usable
 from .._core.wide_ridge import is_wide
 from .._inputs.checks import NanPolicy, RidgeOption, check_memory
-from .._inputs.data import DataSets
+from .._inputs.datasets import DataSets
+from .._inputs.new_rows import mark
 from .._inputs.pairing import same_rows
-from .._inputs.rows import mark
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, to_table
 from .._inputs.wider_tables import decorrelated
@@ -30,7 +30,7 @@ from .arguments import (
     receive_data,
     warn_saturated,
 )
-from .criteria import Dimensions, Score, log_pvalue
+from .linear.criteria import Dimensions, Score, log_pvalue
 
 
 class CanonicalCorrelations(Record):

@@ -16,13 +16,13 @@ from .._backend import (
     static,
     tree_map,
 )
-from .._core.careful import without_constants
 from .._core.distances import safe_root
 from .._core.factor import orthonormal
-from .._core.frame import Frame, apply, centred, reciprocal
+from .._core.factorization import Frame, apply, centred, reciprocal
 from .._core.grouping import centre_groups
 from .._core.moments import weigh
 from .._core.parts import Parts, difference, split
+from .._core.rank_revealing import without_constants
 from .._core.regression import column_squares
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import Shrinkage, estimated
@@ -36,10 +36,10 @@ from .._inputs.checks import (
     either,
     flatten_batch,
 )
-from .._inputs.data import DataSets
+from .._inputs.datasets import DataSets
 from .._inputs.labels import Groups
+from .._inputs.new_rows import mark, move, read_rows
 from .._inputs.pairing import same_rows
-from .._inputs.rows import mark, move, read_rows
 from .._inputs.tables import Columns, as_rows
 from .angles import leading_sign, odds, principal_axes, vanishes
 from .arguments import as_count, cleared, read_beside, read_classes, receive_data, warn_saturated

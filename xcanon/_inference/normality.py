@@ -10,14 +10,14 @@ from .._backend import HOST, Array, Backend, Record, Tree, staged
 from .._core.basis import basis
 from .._core.moments import or_ones
 from .._core.regression import products
-from .._core.tails import chi2_log_tail
+from .._core.special.on_host import call_on_vectors
+from .._core.special.tails import chi2_log_tail
 from .._core.tolerances import precision
-from .._core.vectors import call_on_vectors
 from .._inputs.checks import NanPolicy, in_data_set, read_rng, require, tolerance_for
-from .._inputs.data import DataSets, SaturatedWarning, read_data, warn
+from .._inputs.datasets import DataSets, SaturatedWarning, read_data, warn
+from .._inputs.new_rows import mark
 from .._inputs.pairing import same_rows
 from .._inputs.progress import progress_bar
-from .._inputs.rows import mark
 from .._inputs.to_table import Library, fields_of, to_table
 from .arguments import check_resampling, cleared, warn_saturated
 from .normality_laws import (

@@ -6,7 +6,7 @@ A law is chosen by the count n and the rank p, never by the data. Arrays have on
 import math
 
 from .._backend import Array, Backend
-from .._core.tails import chi2_log_cdf, chi2_log_tail, normal_log_tail
+from .._core.special.tails import chi2_log_cdf, chi2_log_tail, normal_log_tail
 from .._core.tolerances import precision
 
 _TOLERABLE = (0.025, 0.09)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, Backend, Record, Tree, staged, static, tree_map
-from .._core.frame import Frame, apply, centred, leaves_span, reciprocal
+from .._core.factorization import Frame, apply, centred, leaves_span, reciprocal
 from .._core.metric import fit_metric
 from .._core.parts import difference
 from .._core.redundancy import share_in_relations
 from .._core.regression import column_squares, present_rows
-from .._core.tails import beta_log_tail, f_log_tail
+from .._core.special.tails import beta_log_tail, f_log_tail
 from .._core.tolerances import ROUNDING, precision
 from .._inputs.arrays import Received, receive
 from .._inputs.checks import (
@@ -22,9 +22,9 @@ from .._inputs.checks import (
     either,
     flatten_batch,
 )
-from .._inputs.data import DataSets, read_data
+from .._inputs.datasets import DataSets, read_data
+from .._inputs.new_rows import entry_rounding, mark, read_rows
 from .._inputs.pairing import same_rows
-from .._inputs.rows import entry_rounding, mark, read_rows
 from .._inputs.tables import Columns, as_rows
 from .._inputs.to_table import Library, as_text, fields_of, on_host, to_table
 from .angles import vanishes

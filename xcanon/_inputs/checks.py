@@ -10,7 +10,7 @@ import numpy as np
 from .._backend import Array, Backend, Draws, DType, Tree, backend_of, tree_map
 from .._core.shrinkage import AUTO, Ridge
 from .._core.tolerances import Tolerance
-from . import place
+from . import block_position as place
 from .arrays import Received, as_float, receive, stored_rounding
 from .tables import Columns
 

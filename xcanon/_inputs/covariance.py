@@ -12,10 +12,10 @@ from .._core.covariance import (
     singular_root,
 )
 from .._core.tolerances import Tolerance, precision
-from . import place
+from . import block_position as place
 from .arrays import Received, as_float, receive, working_type
 from .checks import Index, check_ridge, either, narrower, require, tolerance_for, with_ridge
-from .rows import move
+from .new_rows import move
 from .tables import (
     Columns,
     columns_of,

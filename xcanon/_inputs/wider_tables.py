@@ -10,8 +10,8 @@ from .._core.basis import place
 from .._core.metric import by_variable, fit_metric
 from .._core.tolerances import usable
 from .arrays import Received, as_float, working_type
-from .data import DataSets, read_data
-from .rows import move
+from .datasets import DataSets, read_data
+from .new_rows import move
 
 _HARMLESS = 100.0
 """The condition number up to which narrowing a table stays within the accuracy promise."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, backend_of, common_backend
-from .._core.vectors import call_on_vectors
+from .._core.special.on_host import call_on_vectors
 from .._inputs.arrays import as_float, receive, working_type
 from .._inputs.checks import broadcast_batches, require
 

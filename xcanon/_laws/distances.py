@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._backend import HOST, Array, Record, backend_of
-from .._core.tails import beta_log_tail, beta_tail
+from .._core.special.tails import beta_log_tail, beta_tail
 from .._inputs.arrays import as_float, receive
 from .._inputs.checks import require
 from .arguments import evaluate, read_sizes

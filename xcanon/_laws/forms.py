@@ -23,11 +23,11 @@ from .._inputs.checks import (
     require,
     tolerance_for,
 )
-from .._inputs.data import DataSets, read_data
+from .._inputs.datasets import DataSets, read_data
+from .._inputs.new_rows import mark
+from .._inputs.paired import read_grouped, spread_to
 from .._inputs.pairing import same_rows
-from .._inputs.rows import mark
 from .._inputs.sizes import read_count, read_like
-from .._inputs.together import read_grouped, spread_to
 from .arguments import evaluate, read_parameter, read_sizes, too_few_rows
 
 _TERMS = 129

@@ -10,11 +10,11 @@ from sklearn.utils import _safe_indexing
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from .._backend import HOST, Array
-from .._classify.manifolds import ManifoldClassifier
-from .._classify.population_call import read_call
-from .._classify.population_covariance import has_too_few_rows, whitened
-from .._classify.populations import PopulationClassifier
-from .._core.manifolds import centre_of
+from .._classify.manifolds.classifier import ManifoldClassifier
+from .._classify.manifolds.prepared import centre_of
+from .._classify.populations.call import read_call
+from .._classify.populations.classifier import PopulationClassifier
+from .._classify.populations.covariance import has_too_few_rows, whitened
 from .._core.parts import difference
 from .._geometry.form import rank
 from .._geometry.whitener import Whitener, fit

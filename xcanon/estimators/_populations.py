@@ -7,7 +7,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 
 from .._backend import HOST, Array
 from .._classify.by_class import read_priors, receive_by_class
-from .._classify.populations import PopulationClassifier
+from .._classify.populations.classifier import PopulationClassifier
 from .._inputs.checks import RidgeOption
 from .._inputs.pairing import require_class_order, same_rows
 from ._arguments import labelled_rows, new_rows

@@ -13,10 +13,10 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 
 from .._backend import Array
-from .._geometry.chunks import Stream
 from .._geometry.whitener import Whitener, fit
 from .._inputs.checks import RidgeOption, check_choice, is_auto, refuse_auto
 from .._inputs.pairing import same_rows
+from .._streaming.fit_chunks import Stream
 from ._arguments import fitting_rows, frequencies, new_rows
 
 

@@ -1,0 +1,389 @@
+"""The seams between the mathematics and an array library, filled from the Array API alone."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import elimination
+from .draws import Draws
+from .trees import Array, DType, Tree, leaves, tree_map
+
+
+class Limits(NamedTuple):
+    """What a fused kernel needs to know of the core's rules to apply the same ones."""
+
+    one_pass: float  # largest estimate of κ² at which one Cholesky pass is accurate enough
+    drift: float  # largest ratio of the sum of squares about the shift to that about the mean
+    floor: float  # smallest sum of squares that underflow has not touched
+    rtol: float  # doubt a rank unless rtol * |diag(centred lengths) T| < 1 ...
+    rounding: float  # ... and rounding * |diag(uncentred lengths) T| < 1
+    tie: float  # rounding of a row's coordinates, over their size
+    tie_cap: float  # no row is a tie whose residual exceeds tie_cap / sqrt(n)
+    clear: float  # a pivot is surely no tie if its squared residual is this many times the noise
+
+
+class RowMap(NamedTuple):
+    """Takes rows x to ``((x - shift) * scale - mean) @ matrix``. None leaves a step out."""
+
+    shift: Array | None = None
+    scale: Array | None = None
+    mean: Array | None = None
+    matrix: Array | None = None
+
+
+class Backend:
+    """One array library on one device. Subclasses override what their library does better.
+
+    Functions handed to `stage`, `with_rule` and `repair` are called as
+    ``function(backend, *arrays, **options)``: arrays are trees and options are hashable.
+    """
+
+    differentiable = False
+    block_size = 2**22
+    """Array elements that one block of `map_blocks` should touch."""
+
+    def __init__(self, xp: Any, device: Any = None) -> None:
+        self.xp = xp
+        self.device = device
+
+    # Arrays
+
+    def context(self) -> AbstractContextManager[Any]:
+        """The settings under which the core runs. It meets NaN and overflow on purpose."""
+        return np.errstate(all="ignore")
+
+    def asarray(self, value: Any, dtype: DType = None) -> Array:
+        """Move a number, a list or a NumPy array to this library and device."""
+        return self.xp.asarray(value, dtype=dtype, device=self.device)
+
+    def to_numpy(self, array: Array) -> Array:
+        """Copy to the host, for error messages and printing."""
+        return np.from_dlpack(array, device="cpu")
+
+    def float_type(self, bits: int | None = None) -> DType:
+        """The floating dtype nearest to `bits` wide, or the library's default."""
+        if bits is None:
+            return self.asarray(0.0).dtype
+        return self.xp.float64 if bits > 32 else self.xp.float32
+
+    def arange(self, stop: int) -> Array:
+        return self.xp.arange(stop, device=self.device)
+
+    def eye(self, size: int, dtype: DType) -> Array:
+        return self.xp.eye(size, dtype=dtype, device=self.device)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
+        return self.xp.full(shape, value, dtype=dtype, device=self.device)
+
+    def on_host(self, array: Array) -> bool:
+        """Whether results computed from `array` take up the host's memory at once."""
+        return str(self.device).lower().startswith("cpu")
+
+    # Values
+
+    def is_lazy(self, *arrays: Tree) -> bool:
+        """Whether results computed from these arrays have no values to look at."""
+        return False
+
+    def any(self, flags: Array) -> bool | None:
+        """Whether any flag is set, or None if that cannot be known yet."""
+        return bool(self.xp.any(flags))
+
+    def all_in_each(self, flags: Array) -> Array:
+        """Whether all flags are set, for each matrix of a stack."""
+        return self.xp.all(flags, axis=(-2, -1))
+
+    def keep_apart(self, tree: Tree) -> Tree:
+        """Stop a compiler from merging these arrays with other constants, which would round."""
+        return tree
+
+    # Compilation and derivatives
+
+    def stage(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
+        """Call `function`, as one compiled program where the library has them."""
+        return function(self, *arrays, **options)
+
+    def with_rule(
+        self,
+        function: Callable[..., Tree],
+        rule: Callable[..., Tree],
+        *arrays: Tree,
+        **options: Any,
+    ) -> Tree:
+        """Call `function`, with derivative ``rule(backend, arrays, tangents, result, **options)``.
+
+        The rule returns a tree like the result, with None for each array that is constant.
+        """
+        return function(self, *arrays, **options)
+
+    def with_derivative_of(
+        self,
+        function: Callable[..., Tree],
+        twin: Callable[..., Tree],
+        *arrays: Tree,
+        **options: Any,
+    ) -> Tree:
+        """Call `function`, but differentiate `twin`, a smooth formula for the same thing."""
+        return function(self, *arrays, **options)
+
+    def constant(self, tree: Tree) -> Tree:
+        """The same values, with no derivative."""
+        return tree
+
+    def without_derivative(self, result: Tree, sources: Tree, what: str) -> Tree:
+        """`result`, marked as depending on `sources` in a way that has no derivative.
+
+        A gradient that needs one raises an error that names `what`, and other gradients pass.
+        Forward mode cannot know which results will be used, so there the tangent is NaN.
+        """
+        return result
+
+    def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """`stage` for an elementwise function, differentiable even if it uses `loop_while`."""
+        return function(self, *arrays)
+
+    # Control flow
+
+    def if_any(
+        self,
+        flags: Array,
+        otherwise: Tree,
+        function: Callable[..., Tree],
+        *arrays: Tree,
+        **options: Any,
+    ) -> Tree:
+        """``function(self, *arrays)``, or `otherwise` if no flag is set. Differentiable.
+
+        `function` sees the whole batch, and must be right for the entries with no flag too.
+        """
+        return function(self, *arrays, **options) if self.any(flags) else otherwise
+
+    def loop(self, count: int, step: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
+        """Run ``state = step(index, state)``; the index may be an array."""
+        for index in range(count):
+            state = step(index, state)
+        return state
+
+    def loop_while(
+        self, unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree
+    ) -> Tree:
+        """Run ``state = step(state)`` while any flag of ``unfinished(state)`` is set."""
+        while self.any(unfinished(state)):
+            state = step(state)
+        return state
+
+    def map_range(self, function: Callable[[Any], Tree], count: int) -> Tree:
+        """Stack ``function(index)`` along a new last axis; the index may be an array."""
+        results = [function(index) for index in range(count)]
+        return tree_map(lambda *parts: self.xp.stack(parts, axis=-1), *results)
+
+    def map_blocks(
+        self,
+        function: Callable[..., Tree],
+        arrays: tuple[Tree, ...],
+        *,
+        axis: int = 0,
+        cost: int,
+        at_least: int = 1,
+    ) -> Tree:
+        """Apply `function` to blocks of `arrays` along `axis`, and join its results along it.
+
+        `cost` is the number of elements touched per index, and `at_least` the shortest block
+        worth having. A result may be shorter than its block, by a ratio that is the same for
+        all full blocks.
+        """
+        blocks = self._blocks(arrays, axis, cost, at_least)
+        if len(blocks) <= 1:
+            return function(*arrays)
+        results = [function(*block) for block in blocks]
+        return tree_map(lambda *parts: self.xp.concat(parts, axis=axis), *results)
+
+    def blockwise(self, x: Array) -> AbstractContextManager[Any]:
+        """A context for several passes over `x` in blocks, with only small steps between them."""
+        return nullcontext()
+
+    def _blocks(self, arrays: Tree, axis: int, cost: int, at_least: int) -> list[Tree]:
+        length = leaves(arrays)[0].shape[axis]
+        size = max(self.block_size // max(cost, 1), at_least)
+        if length <= size:
+            return [arrays]
+        before = (slice(None),) * axis
+        spans = [(*before, slice(at, min(at + size, length)), ...) for at in range(0, length, size)]
+        return [tree_map(lambda array, span=span: array[span], arrays) for span in spans]
+
+    def map_entries(
+        self,
+        function: Callable[..., Tree],
+        arrays: tuple[Tree, ...],
+        shared: tuple[Tree, ...] = (),
+        **options: Any,
+    ) -> Tree:
+        """``function(self, *arrays, *shared)``, which a compiler may take in blocks.
+
+        `arrays` and the results run along their first axis. There is no derivative.
+        """
+        return function(self, *arrays, *shared, **options)
+
+    def repair(
+        self,
+        flags: Array,
+        results: Tree,
+        function: Callable[..., Tree],
+        arrays: tuple[Tree, ...],
+        shared: tuple[Tree, ...] = (),
+        **options: Any,
+    ) -> Tree:
+        """Replace the flagged entries of `results` with ``function(self, *arrays, *shared)``.
+
+        `flags`, `results` and `arrays` run along their first axis, and `function` sees only
+        flagged entries. `results` may be overwritten.
+        """
+        chosen = self.xp.nonzero(flags)[0]
+        if chosen.shape[0] == 0:
+            return results
+        if chosen.shape[0] == flags.shape[0]:
+            return function(self, *arrays, *shared, **options)
+        arrays = tree_map(lambda array: self._gather(array, chosen), arrays)
+        mended = function(self, *arrays, *shared, **options)
+        return tree_map(lambda old, new: self._scatter(old, chosen, flags, new), results, mended)
+
+    def _gather(self, array: Array, chosen: Array) -> Array:
+        return self.xp.take(array, chosen, axis=0)
+
+    def _scatter(self, old: Array, chosen: Array, flags: Array, new: Array) -> Array:
+        # The standard has no assignment by index.
+        xp = self.xp
+        place = xp.maximum(xp.cumulative_sum(xp.astype(flags, chosen.dtype)) - 1, chosen[0] * 0)
+        flags = xp.reshape(flags, (-1,) + (1,) * (old.ndim - 1))
+        return xp.where(flags, xp.take(new, place, axis=0), old)
+
+    # Linear algebra on stacks. One bad matrix never raises, nor touches another's result.
+
+    def squares(self, array: Array, axis: int = -1) -> Array:
+        """The sum of squares along a negative axis."""
+        return self.xp.sum(array * array, axis=axis)
+
+    def mapped(self, x: Array, row_map: RowMap) -> Array:
+        """The rows of `x` under the map."""
+        shift, scale, mean, matrix = row_map
+        y = x if shift is None else x - shift
+        y = y if scale is None else y * scale
+        y = y if mean is None else y - self.keep_apart(mean)
+        return y if matrix is None else y @ matrix
+
+    def column_sums(self, rows: Array) -> Array:
+        """The sum of the rows of each matrix, ``(..., 1, p)``. A product is NumPy's fastest way."""
+        return self.full((1, rows.shape[-2]), 1.0, rows.dtype) @ rows
+
+    def product(self, left: Array, right: Array) -> Array:
+        """``left @ right`` for one dtype, where there may be very many tiny matrices."""
+        return left @ right
+
+    def diagonal(self, matrix: Array) -> Array:
+        """The diagonal of each square matrix."""
+        return self.xp.linalg.diagonal(matrix)
+
+    def take_rows(self, rows: Array, indices: Array) -> Array:
+        """Rows ``(b, k)`` of each ``(b, n, p)`` matrix. The indices lie from 0 to n - 1."""
+        return self.xp.take_along_axis(rows, indices[:, :, None], axis=1)
+
+    def cholesky(self, gram: Array) -> tuple[Array, Array]:
+        """Upper triangular R with ``R.mT @ R = gram``, and its inverse, not finite on failure."""
+        return elimination.cholesky(self, gram)
+
+    def invert_upper(self, upper: Array) -> Array:
+        """The inverse of an upper triangular matrix, not finite if it is singular."""
+        return elimination.invert_upper(self, upper)
+
+    def triangle(self, matrix: Array) -> Array:
+        """R of the reduced QR factorisation."""
+        return self.xp.linalg.qr(matrix)[1]
+
+    def svd(self, matrix: Array) -> tuple[Array, Array]:
+        """Singular values, descending, and right singular vectors as columns. Finite input only."""
+        _, values, rows = self.xp.linalg.svd(matrix, full_matrices=False)
+        return values, rows.mT
+
+    def singular_values(self, matrix: Array) -> Array:
+        """Singular values, descending and differentiable. Finite input only."""
+        return self.xp.linalg.svdvals(matrix)
+
+    def eigh(self, symmetric: Array) -> tuple[Array, Array]:
+        """Eigenvalues, ascending, and eigenvectors as columns. Finite input only."""
+        values, vectors = self.xp.linalg.eigh(symmetric)
+        return values, vectors
+
+    # Special functions and random draws
+
+    def call_on_host(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """Apply an elementwise NumPy function in float64. The result is like the first array.
+
+        It has no derivative, in the sense of `without_derivative`.
+        """
+        values = function(*(self.to_numpy(array).astype(np.float64) for array in arrays))
+        return self.asarray(np.asarray(values), arrays[0].dtype)
+
+    def special(self, name: str, *arrays: Array) -> Array:
+        """`call_on_host` for a function of `scipy.special`, on the device if that can be."""
+        import scipy.special
+
+        return self.call_on_host(getattr(scipy.special, name), *arrays)
+
+    def draws(self, rng: Any) -> Draws:
+        """The source of random numbers that a seed or a NumPy generator stands for."""
+        return Draws(self, np.random.default_rng(rng))
+
+    # Fused kernels. Each returns None for work that it leaves to its portable twin.
+
+    def fused_basis(
+        self, x: Array, limits: Limits, *, orient: bool, gain: float
+    ) -> tuple[Array, ...] | None:
+        """An orthonormal basis of each centred ``(n, p)`` data set, and flags for the doubtful.
+
+        The basis is W if `orient`, and otherwise triangular in the variables; it comes multiplied
+        by `gain`. Equal rows get equal bits. The basis of a doubtful data set is meaningless.
+        """
+        return None
+
+    def fused_leverage(self, x: Array, limits: Limits) -> tuple[Array, ...] | None:
+        """The same, with only the sum of squares ``(b, n, 1)`` of each row of the basis."""
+        return None
+
+    def fused_factor(self, x: Array, limits: Limits, *, orient: bool) -> tuple[Array, ...] | None:
+        """The same, with a frame's shift, mean, length, transform and loadings for the basis.
+
+        If `orient`, the rotation of that basis to W comes between those and the flags.
+        """
+        return None
+
+    def fused_mean(self, x: Array) -> Array | None:
+        """A point ``(b, 1, p)`` near the mean of each data set."""
+        return None
+
+    def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
+        """The column sums ``(b, 1, p)`` and the Gram matrix of the mapped rows."""
+        return None
+
+    def fused_triangle(self, x: Array, row_map: RowMap) -> Array | None:
+        """A few rows with the Gram matrix of the mapped rows, by QR."""
+        return None
+
+    def fused_apply(self, x: Array, row_map: RowMap) -> Array | None:
+        """The mapped rows."""
+        return None
+
+    def fused_log_tail(self, law: str, *arrays: Array | float) -> Array | None:
+        """The twin of the function that `xcanon._core.special.tails` lists under the name `law`."""
+        return None
+
+    def fused_distances(
+        self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
+    ) -> Array | None:
+        """The twin of `xcanon._core.distances.summed_differences`."""
+        return None
+
+    def fused_nearest(self, x: Array, manifolds: Tree) -> Array | None:
+        """The twin of `xcanon._classify.manifolds.nearest.nearest`."""
+        return None

@@ -1,0 +1,144 @@
+"""CuPy: fused kernels, and factorisations that take a whole stack at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+
+from .. import elimination
+from ..base import Backend, Limits
+from ..trees import Array, DType, Tree
+from .cuda import cholesky_qr, distances, nearest, small_matrices, tails
+
+# Unlike a product and a sum, this makes no temporary array.
+_sum_of_squares = cupy.ReductionKernel("T x", "T y", "x * x", "a + b", "y = a", "0", "sum_squares")
+
+_EIGH_ENTRIES = 2**20
+"""Matrix entries in one call of cuSOLVER's batched `eigh`, whose workspace has a 32-bit size."""
+
+
+class CupyBackend(Backend):
+    block_size = 2**28
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        with self.device, cupyx.errstate(linalg="ignore"):
+            yield
+
+    def asarray(self, value: Any, dtype: DType = None) -> Array:
+        with self.device:
+            return self.xp.asarray(value, dtype=dtype)
+
+    def to_numpy(self, array: Array) -> Array:
+        return array.get()
+
+    def float_type(self, bits: int | None = None) -> DType:
+        return np.dtype(super().float_type(bits or 64))
+
+    def on_host(self, array: Array) -> bool:
+        return False
+
+    def _gather(self, array: Array, chosen: Array) -> Array:
+        return array[chosen]
+
+    def _scatter(self, old: Array, chosen: Array, flags: Array, new: Array) -> Array:
+        old[chosen] = new
+        return old
+
+    def squares(self, array: Array, axis: int = -1) -> Array:
+        return _sum_of_squares(array, axis=axis)
+
+    def cholesky(self, gram: Array) -> tuple[Array, Array]:
+        if kernels := small_matrices.load(gram):
+            upper = small_matrices.of_square(kernels, "cholesky", gram)
+            return upper, self.invert_upper(upper)
+        xp, size = self.xp, gram.shape[-1]
+        upper = xp.linalg.cholesky(gram).mT
+        # CuPy does not report a failure: it leaves the pivot that was not positive in place.
+        # Whatever it leaves, only a true factor gives the diagonal back.
+        diagonal = xp.linalg.diagonal(gram)
+        error = xp.abs(self.squares(upper, -2) - diagonal)
+        sound = (xp.linalg.diagonal(upper) > 0) & (
+            error <= 4 * (size + 1) * xp.finfo(gram.dtype).eps * diagonal
+        )
+        upper = xp.where(xp.all(sound, axis=-1)[..., None, None], upper, xp.nan)
+        return upper, self.invert_upper(upper)
+
+    def invert_upper(self, upper: Array) -> Array:
+        # CuPy's inverse of a stack pivots on the transpose, so that the units choose the pivots.
+        if upper.shape[-1] > small_matrices.LARGEST:
+            return elimination.invert_by_halves(self, upper)
+        if kernels := small_matrices.load(upper):
+            return small_matrices.of_square(kernels, "invert_upper", upper)
+        return super().invert_upper(upper)
+
+    def triangle(self, matrix: Array) -> Array:
+        if kernels := small_matrices.load(matrix):
+            return small_matrices.triangle(kernels, matrix)
+        # CuPy's QR takes one matrix at a time; elimination takes one column at a time.
+        n, p = matrix.shape[-2:]
+        if min(n, p) <= small_matrices.LARGEST or matrix.size > n * p * min(n, p):
+            return elimination.triangle(self, matrix)
+        return super().triangle(matrix)
+
+    def svd(self, matrix: Array) -> tuple[Array, Array]:
+        n, p = matrix.shape[-2:]
+        if not _needs_reduction(matrix):
+            return super().svd(matrix)
+        if n > p:
+            return super().svd(self.triangle(matrix))
+        q, r = elimination.qr(self, matrix.mT)
+        values, vectors = super().svd(r.mT)
+        return values, q @ vectors
+
+    def singular_values(self, matrix: Array) -> Array:
+        if _needs_reduction(matrix):
+            matrix = self.triangle(matrix if matrix.shape[-2] > matrix.shape[-1] else matrix.mT)
+        return super().singular_values(matrix)
+
+    def eigh(self, symmetric: Array) -> tuple[Array, Array]:
+        size = symmetric.shape[-1]
+        step = max(_EIGH_ENTRIES // max(size * size, 1), 2**10)
+        if symmetric.size <= step * size * size:
+            return super().eigh(symmetric)
+        stack = symmetric.reshape(-1, size, size)
+        parts = [Backend.eigh(self, stack[at : at + step]) for at in range(0, len(stack), step)]
+        values, vectors = (cupy.concatenate(part) for part in zip(*parts, strict=True))
+        return values.reshape(symmetric.shape[:-1]), vectors.reshape(symmetric.shape)
+
+    def special(self, name: str, *arrays: Array) -> Array:
+        import cupyx.scipy.special
+
+        function = getattr(cupyx.scipy.special, name)
+        return function(*(array.astype(np.float64) for array in arrays)).astype(arrays[0].dtype)
+
+    def fused_basis(
+        self, x: Array, limits: Limits, *, orient: bool, gain: float
+    ) -> tuple[Array, ...] | None:
+        return cholesky_qr.cholesky_qr(x, limits, ("basis",), orient=orient, gain=gain)
+
+    def fused_leverage(self, x: Array, limits: Limits) -> tuple[Array, ...] | None:
+        return cholesky_qr.cholesky_qr(x, limits, ("leverage",), orient=False)
+
+    def fused_factor(self, x: Array, limits: Limits, *, orient: bool) -> tuple[Array, ...] | None:
+        wanted = (*cholesky_qr.FACTORS, "rotation") if orient else cholesky_qr.FACTORS
+        return cholesky_qr.cholesky_qr(x, limits, wanted, orient=orient)
+
+    def fused_log_tail(self, law: str, *arrays: Array | float) -> Array | None:
+        return tails.log_tail(law, *arrays)
+
+    def fused_distances(
+        self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
+    ) -> Array | None:
+        return distances.distances(a, b, slack_a, slack_b, root=root)
+
+    def fused_nearest(self, x: Array, manifolds: Tree) -> Array | None:
+        return nearest.nearest(x, manifolds)
+
+
+def _needs_reduction(matrix: Array) -> bool:
+    """cuSOLVER batches an SVD only if both sides are at most 32. A QR can shorten the other."""
+    return 0 < min(matrix.shape[-2:]) <= 32 < max(matrix.shape[-2:])

@@ -1,0 +1,84 @@
+"""Compiles a file of CUDA kernels, and checks it against NumPy before its first use on a device."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ...trees import Array, DType
+
+OPTIONS = ("--std=c++17",)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The compiled kernels of one file."""
+
+    module: Any
+
+    def launch(self, name: str, blocks: int, threads: int, *arguments: Any) -> None:
+        """Arrays must be contiguous. An int arrives as ``long long``, and None as ``nullptr``."""
+        if blocks:
+            values = [np.int64(value) if isinstance(value, int) else value for value in arguments]
+            self.module.get_function(name)((blocks,), (threads,), tuple(values))
+
+
+@dataclass(frozen=True)
+class Program:
+    """A file in this folder. It is compiled after common.cuh, for one dtype and one `WIDTH`."""
+
+    file: str
+    probe: Callable[[Kernels, DType, int], Iterable[tuple[Array, Array]]]
+    """Given the kernels, dtype and width, yields results of a small job, each with NumPy's."""
+    widths: tuple[int, ...] = (0,)
+    """The values of the constant `WIDTH` that the file is written for."""
+
+    def source(self, dtype: DType, width: int = 0) -> str:
+        real = "double" if dtype == np.float64 else "float"
+        texts = [
+            files(__package__).joinpath(name).read_text(encoding="utf-8")
+            for name in ("common.cuh", self.file)
+        ]
+        return "\n".join([f"typedef {real} real;", f"constexpr int WIDTH = {width};", *texts])
+
+    def load(self, dtype: DType, width: int = 0) -> Kernels | None:
+        """The kernels for the current device, or None if they do not work there."""
+        return _load(self, np.dtype(dtype), width, cupy.cuda.Device().id)
+
+
+@cache
+def _load(program: Program, dtype: DType, width: int, device: int) -> Kernels | None:
+    tolerance = float(np.finfo(dtype).eps) ** 0.5
+    try:
+        kernels = Kernels(cupy.RawModule(code=program.source(dtype, width), options=OPTIONS))
+        pairs = [(found.get(), right) for found, right in program.probe(kernels, dtype, width)]
+    except MemoryError:  # no fault of the kernels, so the next call tries again
+        raise
+    except Exception as error:  # NVRTC, the driver and CuPy's loader share no narrower class
+        problem = f"could not be compiled or launched ({error})"
+    else:
+        if all(np.allclose(found, right, tolerance, tolerance) for found, right in pairs):
+            return kernels
+        problem = "disagree with NumPy on a small probe"
+    warnings.warn(
+        f"xcanon's {dtype} CUDA kernels in {program.file} {problem} on device {device}. "
+        "It uses the portable route instead, which gives the same results more slowly.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return None
+
+
+def blocks_for(total: int, per_block: int) -> int:
+    """The number of blocks that hold `total` items."""
+    return -(-total // per_block)
+
+
+def contiguous(*arrays: Array | None) -> list[Array | None]:
+    """The arrays in C order. Only those in another order are copied."""
+    return [None if array is None else cupy.ascontiguousarray(array) for array in arrays]

@@ -1,0 +1,383 @@
+"""JAX: compiled stages, derivative rules, and repair inside a trace."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .. import elimination
+from ..base import Backend, RowMap
+from ..draws import Draws
+from ..spectrum import smooth_singular_values
+from ..trees import Array, DType, Tree
+from . import batches as jax_batches
+from . import derivatives as jax_derivatives
+from .products import FEW_TERMS, product
+
+_SMALL = 8
+"""Matrices up to this size are factorised by elimination, which beats one LAPACK call each."""
+
+_BATCHED_SVD = 32
+"""cuSOLVER takes a stack's SVDs together only if neither side is longer than this."""
+
+
+class JaxBackend(Backend):
+    differentiable = True
+
+    def __init__(self) -> None:
+        # No device: constants follow the data, whose "device" may be a sharding.
+        super().__init__(jnp)
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        # A caller's strict settings are for the caller's code: the core broadcasts, mixes integers
+        # with floats, and meets NaN on purpose.
+        with (
+            jax.default_matmul_precision("highest"),  # not TF32, the default on NVIDIA cards
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
+            yield
+
+    def to_numpy(self, array: Array) -> Array:
+        return np.asarray(array)
+
+    def float_type(self, bits: int | None = None) -> DType:
+        return jax.dtypes.canonicalize_dtype(super().float_type(bits or 64))
+
+    def arange(self, stop: int) -> Array:
+        # XLA would lift an iota out of each loop, into a kernel of its own.
+        return jnp.asarray(np.arange(stop)) if stop <= 2**10 else jnp.arange(stop)
+
+    def on_host(self, array: Array) -> bool:
+        return not self.is_lazy(array) and all(at.platform == "cpu" for at in array.devices())
+
+    def is_lazy(self, *arrays: Tree) -> bool:
+        return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arrays))
+
+    def any(self, flags: Array) -> bool | None:
+        # On the host, so that the answer is a value even while something else is being traced.
+        return None if self.is_lazy(flags) else bool(np.asarray(flags).any())
+
+    def all_in_each(self, flags: Array) -> Array:
+        if flags.shape[-2] * flags.shape[-1] <= 2**10:
+            return super().all_in_each(flags)
+        # XLA unrolls a long reduction of booleans into thousands of instructions.
+        return jnp.min(flags.astype(jnp.int8), axis=(-2, -1)) > 0
+
+    def keep_apart(self, tree: Tree) -> Tree:
+        return lax.optimization_barrier(tree)
+
+    def stage(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
+        return _compiled(self, function, tuple(options.items()))(*arrays)
+
+    def with_rule(
+        self,
+        function: Callable[..., Tree],
+        rule: Callable[..., Tree],
+        *arrays: Tree,
+        **options: Any,
+    ) -> Tree:
+        return _ruled(self, function, rule, tuple(options.items()))(*arrays)
+
+    def with_derivative_of(
+        self,
+        function: Callable[..., Tree],
+        twin: Callable[..., Tree],
+        *arrays: Tree,
+        **options: Any,
+    ) -> Tree:
+        return self.with_rule(function, _rule_from(twin), *arrays, **options)
+
+    def constant(self, tree: Tree) -> Tree:
+        return lax.stop_gradient(tree)
+
+    def if_any(
+        self,
+        flags: Array,
+        otherwise: Tree,
+        function: Callable[..., Tree],
+        *arrays: Tree,
+        **options: Any,
+    ) -> Tree:
+        if not self.is_lazy(flags):
+            return self.stage(function, *arrays, **options) if self.any(flags) else otherwise
+        # Without the checkpoint, a gradient would fill the branch's intermediates with zeros.
+        branch = jax.checkpoint(_compiled(self, function, tuple(options.items())))
+        return lax.cond(_any_of_all_calls(flags), lambda: branch(*arrays), lambda: otherwise)
+
+    def without_derivative(self, result: Tree, sources: Tree, what: str) -> Tree:
+        return jax_derivatives.without_derivative(result, sources, what)
+
+    def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        return jax_derivatives.elementwise(_compiled(self, function, ()))(*arrays)
+
+    def loop(self, count: int, step: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
+        return lax.fori_loop(0, count, step, state) if count else state
+
+    def loop_while(
+        self, unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree
+    ) -> Tree:
+        return lax.while_loop(lambda state: jnp.any(unfinished(state)), step, state)
+
+    def map_range(self, function: Callable[[Any], Tree], count: int) -> Tree:
+        # The checkpoint keeps a gradient from storing every step's intermediates.
+        stacked = lax.map(jax.checkpoint(function), jnp.arange(count))
+        return jax.tree.map(lambda array: jnp.moveaxis(array, 0, -1), stacked)
+
+    def map_blocks(
+        self,
+        function: Callable[..., Tree],
+        arrays: tuple[Tree, ...],
+        *,
+        axis: int = 0,
+        cost: int,
+        at_least: int = 1,
+    ) -> Tree:
+        return function(*arrays)
+
+    def map_entries(
+        self,
+        function: Callable[..., Tree],
+        arrays: tuple[Tree, ...],
+        shared: tuple[Tree, ...] = (),
+        **options: Any,
+    ) -> Tree:
+        # Step by step, an eager call compiles only the routes that its data take.
+        if not self.is_lazy(arrays) and not jax_batches.is_sharded(arrays):
+            return function(self, *arrays, *shared, **options)
+        compiled = _compiled(self, function, tuple(options.items()))
+        return self.stage(_map_entries, arrays, shared, compiled=compiled)
+
+    def repair(
+        self,
+        flags: Array,
+        results: Tree,
+        function: Callable[..., Tree],
+        arrays: tuple[Tree, ...],
+        shared: tuple[Tree, ...] = (),
+        **options: Any,
+    ) -> Tree:
+        if flags.size == 0 or self.any(flags) is False:
+            return results
+        mender = _compiled(self, function, tuple(options.items()))
+        return self.stage(_repair, flags, results, arrays, shared, mender=mender)
+
+    def column_sums(self, rows: Array) -> Array:
+        return jnp.sum(rows, axis=-2, keepdims=True)
+
+    def product(self, left: Array, right: Array) -> Array:
+        return product(left, right)
+
+    def diagonal(self, matrix: Array) -> Array:
+        # JAX's own is a gather and two transposes, where this fuses with its neighbours.
+        flat = lax.collapse(matrix, matrix.ndim - 2)
+        return lax.slice_in_dim(flat, 0, None, matrix.shape[-1] + 1, axis=-1)
+
+    def take_rows(self, rows: Array, indices: Array) -> Array:
+        if len(rows) != len(indices):
+            return super().take_rows(rows, indices)
+        return jax.vmap(jax_batches.take)(rows, indices)
+
+    def cholesky(self, gram: Array) -> tuple[Array, Array]:
+        if gram.shape[-1] <= _SMALL:
+            return elimination.cholesky(self, gram)
+
+        # The transposes cost nothing: they match LAPACK's order of storage.
+        def factor(matrix: Array) -> tuple[Array, Array]:
+            upper = lax.linalg.cholesky(matrix.mT, symmetrize_input=False).mT
+            return upper, _invert_upper(upper)
+
+        return _each(factor, gram)
+
+    def invert_upper(self, upper: Array) -> Array:
+        if upper.shape[-1] <= _SMALL:
+            return elimination.invert_upper(self, upper)
+        return _each(_invert_upper, upper)
+
+    def triangle(self, matrix: Array) -> Array:
+        if matrix.shape[-2] <= _SMALL:
+            return elimination.triangle(self, matrix)
+        return _each(_triangle, matrix)
+
+    def svd(self, matrix: Array) -> tuple[Array, Array]:
+        return self.stage(_svd, matrix)
+
+    def singular_values(self, matrix: Array) -> Array:
+        return self.with_derivative_of(_singular_values, smooth_singular_values, matrix)
+
+    def eigh(self, symmetric: Array) -> tuple[Array, Array]:
+        return _each(super().eigh, symmetric)
+
+    def call_on_host(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        if not self.is_lazy(arrays):
+            return super().call_on_host(function, *arrays)
+        sources, arrays = arrays, tuple(jnp.broadcast_arrays(*lax.stop_gradient(arrays)))
+        dtype = arrays[0].dtype
+        # Values cross as 32-bit words: the callback's thread knows nothing of a caller's
+        # `jax.enable_x64`, and would narrow float64 in both directions.
+        words = [lax.bitcast_convert_type(array.astype(dtype), jnp.uint32) for array in arrays]
+
+        def in_double(*words: Array) -> Array:
+            own = words[0].shape[:-1] if dtype.itemsize == 8 else words[0].shape
+            values = (np.ravel(np.asarray(word)).view(dtype).reshape(own) for word in words)
+            with np.errstate(all="ignore"):
+                result = function(*(value.astype(np.float64) for value in values))
+                return np.ravel(np.asarray(result, dtype)).view(np.uint32).reshape(words[0].shape)
+
+        like = jax.ShapeDtypeStruct(words[0].shape, jnp.uint32)
+        result = jax.pure_callback(in_double, like, *words, vmap_method="broadcast_all")
+        what = "a law or p-value that is computed on the host"
+        return self.without_derivative(lax.bitcast_convert_type(result, dtype), sources, what)
+
+    def draws(self, rng: Any) -> Draws:
+        return KeyDraws(self, rng) if isinstance(rng, jax.Array) else super().draws(rng)
+
+    def fused_mean(self, x: Array) -> Array | None:
+        return _column_sums(x) / x.shape[1] if x.shape[1] <= FEW_TERMS else None
+
+    def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
+        if x.shape[1] > FEW_TERMS:
+            return None
+        y = self.fused_apply(x, row_map)
+        return _column_sums(y), product(y.mT, y)
+
+    def fused_apply(self, x: Array, row_map: RowMap) -> Array:
+        y = self.mapped(x, row_map._replace(matrix=None))
+        return y if row_map.matrix is None else product(y, row_map.matrix)
+
+
+class KeyDraws(Draws):
+    """Draws from a JAX key, which may be traced."""
+
+    def _key(self) -> Array:
+        self.source, key = jax.random.split(self.source)
+        return key
+
+    def normal(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return jax.random.normal(self._key(), shape, dtype)
+
+    def permutations(self, count: int, n: int) -> Array:
+        rows = jnp.broadcast_to(jnp.arange(n), (count, n))
+        return jax.random.permutation(self._key(), rows, axis=1, independent=True)
+
+
+Options = tuple[tuple[str, Any], ...]
+
+
+@cache
+def _compiled(be: Backend, function: Callable[..., Tree], options: Options) -> Any:
+    # Like a rule for derivatives, one for vmap may trace this after the call has returned.
+    def staged(*arrays: Tree) -> Tree:
+        with be.context():
+            return function(be, *arrays, **dict(options))
+
+    staged.__name__ = getattr(function, "__name__", "staged")
+    return jax.jit(staged)
+
+
+@cache
+def _ruled(
+    be: Backend, function: Callable[..., Tree], rule: Callable[..., Tree], options: Options
+) -> Any:
+    # A rule may be traced long after the call has returned, so both parts enter the context.
+    @jax.custom_jvp
+    def ruled(*arrays: Tree) -> Tree:
+        with be.context():
+            return function(be, *arrays, **dict(options))
+
+    @ruled.defjvp
+    def jvp(arrays: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        result = ruled(*arrays)  # calling the ruled function gives every higher order too
+        with be.context():
+            change = rule(be, arrays, tangents, result, **dict(options))
+        return result, jax.tree.map(_or_zero, change, result, is_leaf=lambda node: node is None)
+
+    return ruled
+
+
+def _or_zero(tangent: Array | None, value: Tree) -> Tree:
+    if tangent is None:
+        return jax.tree.map(jax.custom_derivatives.zero_from_primal, value)
+    return tangent
+
+
+@cache
+def _rule_from(twin: Callable[..., Tree]) -> Callable[..., Tree]:
+    def rule(be: Backend, arrays: Tree, tangents: Tree, result: Tree, **options: Any) -> Tree:
+        return jax.jvp(_compiled(be, twin, tuple(options.items())), arrays, tangents)[1]
+
+    return rule
+
+
+def _map_entries(be: Backend, arrays: Tree, shared: Tree, *, compiled: Any) -> Tree:
+    return jax_batches.in_cache(compiled, arrays, shared)
+
+
+def _repair(be: Backend, *arguments: Tree, mender: Any) -> Tree:
+    return jax_batches.repair(mender, *arguments)
+
+
+@jax.custom_batching.custom_vmap
+def _any_of_all_calls(flags: Array) -> Array:
+    """One answer for a whole vmap. With one for each call, a conditional runs both branches."""
+    return jnp.any(flags)
+
+
+_any_of_all_calls.def_vmap(lambda size, mapped, flags: (_any_of_all_calls(flags), False))
+
+
+def _column_sums(x: Array) -> Array:
+    return product(jnp.ones((1, x.shape[1]), x.dtype), x)
+
+
+def _each(function: Callable[[Array], Tree], stack: Array) -> Tree:
+    """Call LAPACK one matrix at a time on a CPU, under vmap too.
+
+    JAX 0.10 shares a batch among its own threads, and two such calls can wait for each other.
+    """
+    one_by_one = partial(jax_batches.strictly_in_turn, function)
+    return lax.platform_dependent(stack, cpu=one_by_one, default=function)
+
+
+def _invert_upper(upper: Array) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(upper.shape[-1], dtype=upper.dtype), upper.shape)
+    return lax.linalg.triangular_solve(upper.mT, identity.mT, lower=True).mT
+
+
+def _triangle(matrix: Array) -> Array:
+    # With mode="r", JAX also emits the call that forms Q, and leaves XLA to drop it.
+    packed, _ = jnp.linalg.qr(matrix, mode="raw")
+    return jnp.triu(packed.mT[..., : min(matrix.shape[-2:]), :])
+
+
+def _singular_values(be: Backend, matrix: Array) -> Array:
+    # JAX sets aside a square of each side, even for the values alone.
+    if matrix.shape[-2] != matrix.shape[-1]:
+        matrix = be.triangle(matrix if matrix.shape[-2] > matrix.shape[-1] else matrix.mT)
+    return _each(jnp.linalg.svdvals, matrix)
+
+
+def _svd(be: Backend, matrix: Array) -> tuple[Array, Array]:
+    """By way of the small square, since a GPU takes a larger SVD one matrix at a time."""
+    rows, columns = matrix.shape[-2:]
+    if rows >= columns:
+        square = be.triangle(matrix) if rows > max(columns, _BATCHED_SVD) else matrix
+        return _each(partial(Backend.svd, be), square)
+    packed, scales = _each(lambda wide: tuple(jnp.linalg.qr(wide.mT, mode="raw")), matrix)
+    values, vectors = _svd(be, jnp.tril(packed[..., :rows]))
+    # A GPU forms Q one matrix at a time too. For Householder vectors V it is I - V inv(T) V.mT,
+    # where T is the upper triangle of V.mT V with its diagonal halved.
+    used, identity = (scales != 0)[..., None], jnp.eye(rows, dtype=matrix.dtype)
+    mirrors = jnp.where(used, jnp.triu(packed, 1) + jnp.eye(rows, columns, dtype=matrix.dtype), 0)
+    upper = jnp.triu(mirrors @ mirrors.mT, 1) + identity / jnp.where(used, scales[..., None], 1)
+    moved = mirrors.mT @ (be.invert_upper(upper) @ (mirrors[..., :rows] @ vectors))
+    padding = jnp.zeros_like(moved[..., rows:, :])
+    return values, jnp.concat([vectors, padding], axis=-2) - moved

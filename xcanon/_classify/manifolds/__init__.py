@@ -1,0 +1,1 @@
+"""Classification by least distance to known linear manifolds."""

@@ -1,0 +1,1 @@
+"""Classification into populations that are known from samples."""

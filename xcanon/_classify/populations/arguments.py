@@ -1,0 +1,321 @@
+"""The arguments of `PopulationClassifier`, checked and turned into a fit."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
+from ..._core.covariance import Root
+from ..._core.parts import Parts, split
+from ..._core.tolerances import Tolerance, usable
+from ..._inputs.arrays import Received, as_float, receive, receive_optional, working_type
+from ..._inputs.checks import (
+    Index,
+    broadcast_batches,
+    broadcast_tree,
+    check_rows,
+    either,
+    in_data_set,
+    require,
+    tolerance_for,
+)
+from ..._inputs.columns import column_name
+from ..._inputs.covariance import (
+    at_index,
+    at_own_precision,
+    check_square,
+    definite_in,
+    read_semidefinite,
+    receive_covariance,
+)
+from ..._inputs.new_rows import move
+from ..._inputs.paired import read_grouped
+from ..._inputs.pairing import require_class_order
+from ..._inputs.tables import Columns, index_of
+from ..by_class import read_not_negative, receive_by_class
+from .class_labels import ClassLabels
+from .covariance import estimated_scatter
+from .designs import Design, Means, design_span, factor_design, fit_means, least_determined
+from .pooled import Scatter, by_class
+
+
+class Fit(NamedTuple):
+    """Every array has the whole batch shape."""
+
+    scatter: Scatter
+    means: Means
+    invalid: Array  # (...)
+    labels: ClassLabels
+    columns: Columns | None
+
+
+def parts_of(**given: Received | None) -> dict[str, Tree]:
+    return {name: value and value.parts for name, value in given.items()}
+
+
+def receive_square(value: Any, name: str, p: int, columns: Columns | None) -> Received | None:
+    """Covariances ``(..., p, p)``. Tables are matched to any `columns`."""
+    if value is None:
+        return None
+    given = receive_covariance(value, name, columns)
+    check_square(given, name, p)
+    return given
+
+
+def _check_design(design: Received | None, c: int, remedy: str = "") -> None:
+    if design is not None and (design.shape[-2:-1] != (c,) or design.shape[-1] == 0):
+        raise ValueError(
+            f"`design` must have shape ({c}, q), a row for each of the {c} classes and at least "
+            f"one column; got {design.shape}.{remedy}"
+        )
+
+
+def _check_rtol(rtol: Any, design: Any) -> None:
+    if rtol is not None and design is None:
+        raise ValueError(
+            "`rtol` decides the rank of a `design` or of an estimated covariance, and this call "
+            "has neither. Leave it out."
+        )
+
+
+def batch_of(given: Received | None, core: int) -> Index:
+    return () if given is None else given.shape[:-core]
+
+
+def read_share(be: Backend, count: Received, dtype: DType) -> tuple[Array, Array | None]:
+    """``1 / count``; under a trace, also a flag for a bad count."""
+    if count.shape:
+        raise ValueError(
+            f"`count` must be one number, the size of the sample that each row is the mean of; got "
+            f"shape {count.shape}. Classify rows of different counts in separate calls."
+        )
+    source = backend_of(count.parts[0])
+    value = as_float(source, count, source.float_type(64))
+    limit = float(be.xp.finfo(dtype).max) / 8
+    bad = require(
+        source,
+        ~((value > 1 / limit) & (value < limit)),
+        lambda _: f"`count` must be positive and finite; got {float(source.to_numpy(value)):g}.",
+    )
+    return be.asarray(1 / (value if bad is None else source.xp.where(bad, 1.0, value)), dtype), bad
+
+
+def read_error(be: Backend, given: Received, dtype: DType) -> tuple[Parts, Array | None]:
+    """A covariance that may be singular; under a trace, also flags for those that are invalid."""
+    own, matrices, tolerance = at_own_precision(be, given, dtype)
+    with own.context():
+        *_, bad = read_semidefinite(own, own.constant(matrices), "error_covariance", tolerance)
+    error = split(be, (matrices,), dtype)
+    if bad is None:
+        return error, None
+    return tuple(be.xp.where(bad[..., None, None], 0.0, part) for part in error), bad
+
+
+def _read_root(
+    be: Backend, given: Received, name: str, dtype: DType, ridge: Any = 0.0
+) -> tuple[Root, Array | None]:
+    root, _, bad = definite_in(be, dtype, at_own_precision(be, given, dtype, ridge=ridge), name)
+    return root, bad
+
+
+def _known(be: Backend, root: Root) -> Scatter:
+    return Scatter(root.inverse, root.root, be.full(root.root.shape[:-1], 1.0, root.root.dtype))
+
+
+def _design_matrix(
+    be: Backend, given: Received, dtype: DType, rtol: Any
+) -> tuple[Array, Tolerance, Array | None]:
+    """Columns in `dtype` that span the design, their tolerance, and under a trace flags ``(...)``.
+
+    Rounding a design of years or timestamps to float32 would change its span. So one that is
+    stored more finely than the data is first made orthonormal, where it is.
+    """
+    source = backend_of(given.parts[0])
+    with source.context():
+        own = working_type(source, given)
+        finer = source.xp.finfo(own).bits > be.xp.finfo(dtype).bits
+        if not finer:
+            source, own = be, dtype
+        matrix = as_float(source, given, own)
+        bad = require(
+            source,
+            ~usable(source, matrix),
+            lambda at: f"{at_index('design', at)} is not finite. Mend it.",
+        )
+        if bad is not None:
+            matrix, bad = source.xp.where(bad, 0.0, matrix), source.xp.any(bad, axis=(-2, -1))
+        if finer:
+            matrix = design_span(source, matrix, tolerance_for(source, own, rtol, given).coarsest())
+    return move(be, matrix, dtype), tolerance_for(be, dtype, rtol, given).coarsest(), bad
+
+
+def _read_design(
+    be: Backend,
+    given: Received | None,
+    counts: Array,
+    labels: ClassLabels,
+    rtol: Any,
+    excused: Array | None = None,
+) -> tuple[Design | None, Array | None]:
+    """Require that every mean is determined. Flags the data sets that are excused, or traced."""
+    xp, dtype = be.xp, counts.dtype
+    design = bad = None
+    if given is None:
+        undetermined = xp.any(counts == 0, axis=-1)
+    else:
+        matrix, tolerance, bad = _design_matrix(be, given, dtype, rtol)
+        matrix = xp.broadcast_to(matrix, (*counts.shape, matrix.shape[-1]))
+        design = factor_design(be, matrix, counts, tolerance)
+        undetermined = ~design.determined
+
+    def message(at: Index) -> str:
+        own = be.to_numpy(counts)[at]
+        if given is None:
+            return (
+                f"Class {labels.values[own.argmin()]!r} has a count of 0{in_data_set(at)}, which "
+                "leaves its mean undetermined. Drop the class, or give a `design` that ties its "
+                "mean to the others."
+            )
+        label = labels.values[least_determined(be.to_numpy(matrix)[at], own)]
+        return (
+            f"`design` leaves the mean of class {label!r} undetermined{in_data_set(at)}: its count "
+            "is 0, and its row is no combination of the rows of the classes that have a count. "
+            "Observe that class, drop it, or use a design with fewer columns."
+        )
+
+    require(be, undetermined if excused is None else undetermined & ~excused, message)
+    return design, either(bad, undetermined)
+
+
+def _invalid(be: Backend, batch: Index, *flags: Array | None) -> Array:
+    return either(be.full(batch, False, be.xp.bool), *flags)
+
+
+def from_means(
+    means: Any, covariance: Any, counts: Any, mean_covariances: Any, design: Any, rtol: Any
+) -> Fit:
+    index, means = index_of(means), receive(means, "means")
+    if len(means.shape) < 2 or 0 in means.shape[-2:]:
+        raise ValueError(
+            f"`means` must have shape (..., c, p), a row for each class and a column for each "
+            f"variable; got {means.shape}. Use `means[:, None]` for one variable."
+        )
+    if covariance is None:
+        raise ValueError("`covariance` is None. Give it, or estimate it with `from_samples`.")
+    if counts is not None and mean_covariances is not None:
+        raise ValueError("Give `counts` or `mean_covariances`, not both.")
+    _check_rtol(rtol, design)
+    c, p = means.shape[-2:]
+    covariance = receive_square(covariance, "covariance", p, means.columns)
+    columns = means.columns or covariance.columns
+    separate = receive_square(mean_covariances, "mean_covariances", p, columns)
+    if separate is not None and separate.shape[-3:-2] != (c,):
+        raise ValueError(
+            f"`mean_covariances` must have shape (..., {c}, {p}, {p}), a matrix for each class; "
+            f"got {separate.shape}."
+        )
+    counts = receive_by_class(counts, "counts", index or range(c))
+    design = receive_optional(design, "design")
+    _check_design(design, c)
+    given = {"means": means, "covariance": covariance, "mean_covariances": separate}
+    be = common_backend(**parts_of(**given, counts=counts, design=design))
+    xp, dtype = be.xp, working_type(be, *(value for value in given.values() if value))
+    batch = broadcast_batches(
+        means=batch_of(means, 2),
+        covariance=batch_of(covariance, 2),
+        mean_covariances=batch_of(separate, 3),
+        counts=batch_of(counts, 1),
+        design=batch_of(design, 2),
+    )
+    labels = ClassLabels.of(np.arange(c))
+
+    with be.context():
+        sizes, bad_counts = be.full((c,), 1.0, dtype), None
+        if counts is not None:
+            sizes, bad_counts = read_not_negative(be, counts, "counts", dtype)
+        observed, bad_means = _read_means(be, means, sizes, batch)
+        sizes = xp.broadcast_to(sizes, (*batch, c)) * 1  # not a view of the caller's array
+        root, bad_root = _read_root(be, covariance, "covariance", dtype)
+        scatter = broadcast_tree(be, _known(be, root), batch_of(covariance, 2), batch)
+        own = bad_own = None
+        if separate is not None:
+            own, bad_own = _read_root(be, separate, "mean_covariances", dtype)
+            own = broadcast_tree(be, own, batch_of(separate, 3), batch)
+            bad_own = None if bad_own is None else xp.any(bad_own, axis=-1)
+        design, bad_design = _read_design(be, design, sizes, labels, rtol)
+        fitted = fit_means(be, observed, sizes, own, design, scatter)
+        invalid = _invalid(be, batch, bad_counts, bad_means, bad_root, bad_own, bad_design)
+    return Fit(scatter, fitted, invalid, labels, columns or (separate and separate.columns))
+
+
+def _read_means(
+    be: Backend, means: Received, counts: Array, batch: Index
+) -> tuple[Parts, Array | None]:
+    """The mean of a class with no count is absent, whatever it holds."""
+    xp, present = be.xp, counts[..., None] > 0
+    parts = broadcast_tree(be, split(be, means.parts, counts.dtype), batch_of(means, 2), batch)
+    finite = usable(be, parts[0])
+    bad = require(
+        be,
+        present & ~finite,
+        lambda at: (
+            f"`means` is not finite{in_data_set(at[:-2])} at row {at[-2]}, column "
+            f"{column_name(means, at[-1])}. Mend it, or give that class "
+            "a count of 0 and a `design`."
+        ),
+    )
+    parts = tuple(xp.where(present & finite, part, 0.0) for part in parts)
+    return parts, None if bad is None else xp.any(bad, axis=(-2, -1))
+
+
+def from_rows(
+    x: Any,
+    groups: Any,
+    *,
+    covariance: Any,
+    design: Any,
+    ridge: Any,
+    n_groups: int | None,
+    rtol: Any,
+    **options: Any,
+) -> Fit:
+    x = receive(x, "x")
+    check_rows(x, "x")
+    covariance = receive_square(covariance, "covariance", x.shape[-1], x.columns)
+    if covariance is not None:
+        _check_rtol(rtol, design)
+    table, design = design, receive_optional(design, "design")
+    beside = parts_of(covariance=covariance, design=design)
+    options["ridge"] = 0.0 if ridge is None else ridge
+    data, (codes, classes, _) = read_grouped(
+        x, groups, n_groups, beside=beside, fitted=covariance is None, rtol=rtol, **options
+    )
+    c, labels = len(classes), ClassLabels.of(classes)
+    require_class_order(table, "design", labels.values)
+    _check_design(design, c, " For empty cells, pass `groups` as codes from 0, with `n_groups`.")
+    be, dtype = data.be, data.x.dtype
+    batch = broadcast_batches(
+        x=data.batch, covariance=batch_of(covariance, 2), design=batch_of(design, 2)
+    )
+
+    with be.context():
+        residuals, means, counts = by_class(be, data.x, data.weights, codes, c=c)
+
+        def spread(tree: Tree) -> Tree:
+            return broadcast_tree(be, tree_map(data.unflatten, tree), data.batch, batch)
+
+        origin = tuple(part + be.xp.zeros_like(means[0]) for part in data.origin)
+        observed, sizes, excused = spread(((*origin, *means), counts, data.excused()))
+        design, bad_design = _read_design(be, design, sizes, labels, rtol, excused)
+        if design is None:
+            data.invalid = either(data.invalid, be.xp.any(counts == 0, axis=-1))
+        if covariance is None:
+            scatter = estimated_scatter(data, residuals, means, counts, default=ridge is None)
+            scatter, bad_root = spread(scatter), None
+        else:
+            root, bad_root = _read_root(be, covariance, "covariance", dtype, options["ridge"])
+            scatter = broadcast_tree(be, _known(be, root), batch_of(covariance, 2), batch)
+        fitted = fit_means(be, observed, sizes, None, design, scatter)
+        invalid = _invalid(be, batch, spread(data.invalid), bad_root, bad_design)
+    columns = data.columns or (covariance and covariance.columns)
+    return Fit(scatter, fitted, invalid, labels, columns)

@@ -1,0 +1,49 @@
+"""A population classifier as the general rule of Ellison's section 2, on all the observations."""
+
+from ..._backend import Array, Backend
+from ..._inputs.checks import Index, check_memory
+from ..manifolds.classifier import ManifoldClassifier, voided
+from .designs import Means
+
+
+def stacked_manifolds(
+    be: Backend,
+    covariance: Array,
+    means: Means,
+    share: Array,
+    error: Array | None,
+    invalid: Array,
+    batch: Index,
+) -> ManifoldClassifier:
+    """The manifolds for the vector ``(new, mean_1, ..., mean_c)``."""
+    xp, dtype, counts = be.xp, covariance.dtype, means.counts
+    c, p = counts.shape[-1], covariance.shape[-1]
+    size = (c + 1) * p
+    check_memory(be, covariance, (*batch, c, size, c * p), "The bases", "Use `predict` instead.")
+
+    def joined(new: Array, old: Array, tail: Index, axis: int) -> Array:
+        shapes = [(*batch, *tail[:axis], length, *tail[axis:][1:]) for length in (1, c)]
+        return xp.concat(list(map(xp.broadcast_to, (new, old), shapes)), axis=axis)
+
+    def by_variable(matrix: Array) -> Array:
+        """The Kronecker product with the identity."""
+        blocks = matrix[..., :, None, :, None] * be.eye(p, dtype)[:, None, :]
+        return xp.reshape(blocks, (*matrix.shape[:-2], size, matrix.shape[-1] * p))
+
+    of_new = covariance * share if error is None else covariance * share + error
+    of_means = means.covariances
+    if of_means is None:
+        of_means = covariance[..., None, :, :] / xp.where(counts > 0, counts, 1.0)[..., None, None]
+    blocks = joined(of_new[..., None, :, :], of_means, (c, p, p), -3)
+    stacked = blocks[..., :, :, None, :] * be.eye(c + 1, dtype)[:, None, :, None]
+    stacked = xp.reshape(stacked, (*batch, size, size))
+    stacked = xp.where(invalid[..., None, None], be.eye(size, dtype), stacked)
+
+    design = be.eye(c, dtype) if means.hat_root is None else means.hat_root
+    bases = joined(design[..., :, None, :], design[..., None, :, :], (c, c, design.shape[-1]), -2)
+    nuisance = None
+    if be.any(counts == 0) is not False:
+        empty = xp.astype(counts == 0, dtype)[..., None, :]
+        nuisance = by_variable(be.eye(c + 1, dtype)[:, 1:] * empty)
+    classifier = ManifoldClassifier(by_variable(bases), covariance=stacked, nuisance=nuisance)
+    return voided(classifier, invalid)

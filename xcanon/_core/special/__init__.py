@@ -1,0 +1,1 @@
+"""Special functions: tail probabilities, on the device where that can be."""

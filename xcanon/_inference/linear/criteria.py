@@ -1,0 +1,89 @@
+"""The four criteria of a multivariate linear hypothesis, and their laws.
+
+A *score* grows with the effect: it is the statistic, except that Wilks's is ``-log Λ``. A *root*
+is an eigenvalue of ``inv(E) @ H``, which is ``θ / (1 - θ)`` for a squared canonical correlation θ.
+"""
+
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+from ..._backend import HOST, Array, Backend, backend_of
+from ..._core.special.tails import f_log_tail
+from ..angles import odds
+from .closer_laws import CLOSER_LAWS
+from .largest_root import largest_root_log_tail
+
+Test: TypeAlias = Literal["pillai", "wilks", "hotelling_lawley", "roy"]
+TESTS = get_args(Test)
+
+
+class Dimensions(NamedTuple):
+    """Floats of one shape. They are on the host, with shape ``(1,)``, if shapes alone give them."""
+
+    rank: Array  # of the responses, after the covariates
+    hypothesis: Array  # degrees of freedom
+    error: Array
+
+
+class Score(NamedTuple):
+    value: Array
+    ratio: Array | None = None
+    """For Pillai's V out of a possible s, ``V / (s - V)`` without cancellation."""
+
+
+def from_roots(be: Backend, test: str, roots: Array) -> Array:
+    """The score from descending roots ``(b, s)``, for any criterion but Pillai's."""
+    if test == "roy":
+        return roots[:, 0]
+    return be.xp.sum(be.xp.log1p(roots) if test == "wilks" else roots, axis=-1)
+
+
+def degrees_of_freedom(test: str, size: Dimensions) -> tuple[Array, Array]:
+    """Those of the F statistic, as R has them, on the library of `size`."""
+    xp = backend_of(size.rank).xp
+    p, q, v = size
+    if test == "roy":
+        return xp.maximum(p, q), v - xp.maximum(p, q) + q
+    s = xp.minimum(p, q)
+    if test == "pillai":
+        return p * q, s * (v - p + s)
+    if test == "hotelling_lawley":  # Pillai and Samson
+        return p * q, s * (v - p - 1) + 2
+    return p * q, (v - (p - q + 1) / 2) * _rao_power(p, q) - (p * q - 2) / 2
+
+
+def _rao_power(p: Array, q: Array) -> Array:
+    xp, several = backend_of(p).xp, (p > 1) & (q > 1)
+    squared = ((p * q) ** 2 - 4) / xp.where(several, p * p + q * q - 5, 1.0)
+    return xp.sqrt(xp.where(several, squared, 1.0))
+
+
+def f_ratio(be: Backend, test: str, score: Score, size: Dimensions) -> Array:
+    """The F statistic of a score."""
+    own, value = backend_of(size.rank).xp, score.value
+    df1, df2 = degrees_of_freedom(test, size)
+    s = own.minimum(size.rank, size.hypothesis)
+    if test == "pillai":
+        value = odds(be, value, be.asarray(s) - value) if score.ratio is None else score.ratio
+    elif test == "wilks":
+        value = be.xp.expm1(value / be.asarray(_rao_power(size.rank, size.hypothesis)))
+    elif test == "hotelling_lawley":
+        df1 = df1 * s
+    return value * be.asarray(df2 / own.where(df1 > 0, df1, 1.0))
+
+
+def log_pvalue(be: Backend, test: str, score: Score, size: Dimensions) -> Array:
+    """From R's F law where it holds its level, and otherwise from a closer one.
+
+    The dimensions alone choose the law, never the values.
+    """
+    if test == "roy":
+        return largest_root_log_tail(be, score.value, *map(be.asarray, size))
+    f, (df1, df2) = f_ratio(be, test, score, size), degrees_of_freedom(test, size)
+    own = backend_of(size.rank)
+    law = CLOSER_LAWS[test](own, *size, df2)
+    if own is not HOST or law.needed.any():
+        df1, df2 = own.xp.where(law.needed, law.df1, df1), own.xp.where(law.needed, law.df2, df2)
+        if law.scale is not None:
+            needed, shift, scale = map(be.asarray, (law.needed, law.shift, law.scale))
+            f = be.xp.where(needed, (score.value - shift) / scale, f)
+    return f_log_tail(be, f, df1, df2)

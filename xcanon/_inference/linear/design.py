@@ -1,0 +1,298 @@
+"""The terms of a linear model, and orthonormal bases for them and for the responses.
+
+A factor is either written out as indicator columns or *absorbed*, by centring every other variable
+within its levels. Strata are always absorbed. Groups are if they are many, since their indicators
+would take memory that grows with rows times groups.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..._backend import Array, Backend, Tree, staged
+from ..._core.basis import basis, stepwise_basis
+from ..._core.blocks import over_data_sets
+from ..._core.factor import factor
+from ..._core.factorization import Frame, apply, reciprocal, uncentred_length
+from ..._core.grouping import centre_groups, group_sums
+from ..._core.regression import present_rows
+from ..._core.tolerances import ROUNDING, Tolerance, precision
+from ..._inputs.checks import check_memory, either, tolerance_for
+from ..._inputs.datasets import DataSets
+from ..angles import live_columns
+from ..arguments import Side, as_count
+
+MOST_INDICATORS = 64
+"""Groups that need more indicators than this, the responses and the strata are absorbed."""
+
+
+class Factor(NamedTuple):
+    codes: Array  # (b, n), or (1, n) if the batch shares them
+    levels: int
+
+
+class Terms(NamedTuple):
+    """What the model holds beside the intercept."""
+
+    tested: Side | Factor
+    covariates: Side | None
+    strata: Factor | None
+
+    @property
+    def nuisance(self) -> int:
+        return 0 if self.covariates is None else self.covariates.values.shape[-1]
+
+    @property
+    def absorbed_groups(self) -> int:
+        return self.tested.levels if isinstance(self.tested, Factor) else 0
+
+    @property
+    def shared(self) -> bool:
+        """Whether they are the same for all data sets."""
+        return all(term is None or term[0].shape[0] == 1 for term in self)
+
+    def with_arrays(self, change: Callable[[Array], Array]) -> "Terms":
+        """The same terms, with each one's values or codes changed."""
+        terms: list[Any] = list(self)
+        return Terms(*(term and type(term)(change(term[0]), *term[1:]) for term in terms))
+
+
+class Design(NamedTuple):
+    """Bases of the terms, ``(b, n, ·)`` or ``(1, n, ·)``, whose columns are orthonormal or zero."""
+
+    basis: Array
+    """Of the covariates within the strata, followed by what the tested columns add."""
+    groups: Array | None = None
+    """The codes of groups that are absorbed. Then `basis` has only the covariates."""
+    within_groups: Array | None = None
+    """Of what the covariates and strata add to those groups."""
+
+
+class Model(NamedTuple):
+    """A count is a plain number where the shapes alone give it, and otherwise an array."""
+
+    design: Design
+    nuisance_df: Any  # the intercept, strata and covariates
+    hypothesis_df: Any
+    rounding: Array | None  # see `rounding_bound`
+
+
+class Span(NamedTuple):
+    """An orthonormal basis of some columns, after an intercept or an absorbed factor."""
+
+    z: Array
+    rank: Array | None  # -1 for data that are not finite; None if known to be full
+    levels: Array | None  # of the factor, those that have rows
+    rounding: Array | None
+
+
+def indicators(data: DataSets, groups: Factor) -> Side:
+    """A column for each level but the first. They are exact, whatever `rtol` says of the data."""
+    be, codes, dtype = data.be, groups.codes, data.x.dtype
+    remedy = "Only the larger of `groups` and `strata` may have this many levels."
+    check_memory(be, data.x, (*codes.shape, groups.levels), "The indicators", remedy)
+    columns = be.xp.astype(codes[:, :, None] == be.arange(groups.levels)[1:], dtype)
+    return Side(columns, tolerance_for(be, dtype, None))
+
+
+def model_of(data: DataSets, terms: Terms, weights: Array | None, *, with_rounding: bool) -> Model:
+    """The bases and degrees of freedom of the terms, over the rows that have weight."""
+    be, (tested, covariates, strata) = data.be, terms
+
+    def span(side: Side, absorbed: Factor | None) -> Span:
+        b = side.values.shape[0] if absorbed is None else absorbed.codes.shape[0]
+        b = weights.shape[0] if weights is not None else side.values.shape[0] if b == 1 else b
+        values = present_rows(be, _for_batch(be, side.values, b), weights)
+        return _span(be, values, weights, absorbed, side.tolerance, True, with_rounding)
+
+    def rank(found: Span, start: int = 0, stop: int | None = None) -> Any:
+        columns = found.z[:, :, start:stop]
+        if found.rank is None or columns.shape[-1] == 0:
+            return columns.shape[-1]
+        return _live_count(be, columns, weights)
+
+    if isinstance(tested, Side):
+        both = span(_join(be, covariates, tested), strata)
+        taken = rank(both, 0, terms.nuisance) + (1 if both.levels is None else both.levels)
+        return Model(Design(both.z), taken, rank(both, terms.nuisance), both.rounding)
+
+    design = Design(data.x[:1, :, :0], tested.codes)
+    full, reduced = (_levels_with_rows(data, one, weights) for one in (tested, strata))
+    others = covariates
+    if covariates is not None:
+        known = span(covariates, strata)
+        design, reduced = design._replace(basis=known.z), reduced + rank(known)
+    if strata is not None and strata.levels > 1:
+        others = _join(be, covariates, indicators(data, strata))
+    if others is not None:
+        added = span(others, tested)
+        design, full = design._replace(within_groups=added.z), full + rank(added)
+    return Model(design, reduced, full - reduced, None)
+
+
+def responses(data: DataSets, terms: Terms, *, with_rounding: bool) -> Span:
+    """The basis of what the data add to the strata and covariates.
+
+    One factorisation of covariates and data decides its rank: a residual on its own could pass
+    its rounding off as a dimension.
+    """
+    be, (b, n, p), covariates = data.be, data.x.shape, terms.covariates
+    if covariates is None:
+        return _span(be, data.x, data.weights, terms.strata, data.tolerance, False, with_rounding)
+
+    def after_covariates(x: Array, known: Array, weights: Array | None) -> Span:
+        known = present_rows(be, known, weights)
+        both = _join(be, covariates._replace(values=known), Side(x, data.tolerance))
+        found = _span(be, both.values, weights, terms.strata, both.tolerance, True, with_rounding)
+        rank = be.full((x.shape[0],), p) if found.rank is None else found.rank
+        z, rank = _live_part(be, found.z[:, :, terms.nuisance :], rank, weights)
+        return found._replace(z=z, rank=rank)
+
+    arrays = (data.x, _for_batch(be, covariates.values, b), data.weights)
+    return be.map_blocks(after_covariates, arrays, cost=n * (p + terms.nuisance) // 32)
+
+
+def rounding_bound(be: Backend, frame: Frame, tolerance: Tolerance) -> Array:
+    """How far rounding in the stored numbers can move a correlation with the basis, ``(b,)``.
+
+    An entry errs by at most half its spacing, and the errors of different rows average out. The
+    bound is the worst case up to about 8 rows, and five standard deviations for any number.
+    """
+    eps = precision(be, frame.length).eps
+    # Above half precision, a tolerance holds the spacing with a margin.
+    spacing = [max(eps, level if level > 1e-4 else level / ROUNDING) for level in tolerance.stored]
+    errors = uncentred_length(be, frame) * be.asarray(spacing, frame.length.dtype)
+    moved = be.xp.max(be.squares(errors.mT * frame.transform), axis=-1)
+    return 2 * be.xp.sqrt(moved / frame.count[:, 0, 0])
+
+
+def _span(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    absorbed: Factor | None,
+    tolerance: Tolerance,
+    stepwise: bool,
+    with_rounding: bool,
+) -> Span:
+    levels = None
+    if absorbed is not None:
+        x, levels = _absorb(be, x, weights, absorbed.codes, levels=absorbed.levels)
+    if not with_rounding:
+        found = basis(
+            be, x, weights, tolerance=tolerance, follow="variables" if stepwise else "any"
+        )
+        return Span(found.z, found.rank, levels, None)
+    options: dict[str, Any] = {"tolerance": tolerance, "stepwise": stepwise}
+    z, rank, rounding = over_data_sets(be, partial(_with_rounding, be, **options), x, weights)
+    return Span(z, rank, levels, rounding)
+
+
+def _with_rounding(
+    be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance, stepwise: bool
+) -> Tree:
+    frame = factor(be, x, weights, tolerance=tolerance, by_variable=stepwise)
+    z = stepwise_basis(be, x, frame) if stepwise else apply(be, x, frame, frame.transform)
+    return z, frame.rank, be.stage(rounding_bound, be.constant(frame), tolerance=tolerance)
+
+
+@staged
+def _absorb(be: Backend, x: Array, weights: Array | None, codes: Array, *, levels: int) -> Tree:
+    """Centre within the levels, and count those that have rows.
+
+    Each column is then moved to the root mean square of its means. It so keeps its length, by
+    which the core tells rounding from a dimension.
+    """
+    xp = be.xp
+    centred = centre_groups(be, x, weights, codes, levels)
+    means, counts = be.constant((centred.shift, centred.counts))
+    largest = xp.max(xp.abs(means), axis=1, keepdims=True)
+    total = xp.sum(counts, axis=1, keepdims=True)
+    squares = (means * reciprocal(be, largest, largest > precision(be, x).tiny)) ** 2
+    share = xp.sum(squares * counts, axis=1, keepdims=True) * reciprocal(be, total, total > 0)
+    moved = present_rows(be, be.keep_apart(centred.rows) + largest * xp.sqrt(share), weights)
+    return moved, as_count(be, counts[:, :, 0] > 0, x.dtype)
+
+
+def _levels_with_rows(data: DataSets, term: Factor | None, weights: Array | None) -> Any:
+    if term is None:
+        return 1
+    be, dtype = data.be, data.x.dtype
+    weights = be.full((*term.codes.shape, 1), 1.0, dtype) if weights is None else weights
+    return as_count(be, group_sums(be, weights, term.codes, term.levels)[:, :, 0] > 0, dtype)
+
+
+@staged
+def _live_count(be: Backend, z: Array, weights: Array | None) -> Array:
+    return as_count(be, live_columns(be, z, weights), z.dtype)
+
+
+@staged
+def _live_part(be: Backend, z: Array, rank: Array, weights: Array | None) -> Tree:
+    """Count the columns that are not zero, and drop most others from wide data."""
+    xp, live = be.xp, live_columns(be, z, weights)
+    if z.shape[2] >= z.shape[1]:
+        order = xp.argsort(xp.astype(~live, xp.int8), axis=-1, stable=True)
+        z = xp.take_along_axis(z, order[:, None, : max(z.shape[1] - 1, 1)], axis=-1)
+    return z, xp.where(rank < 0, rank, xp.astype(xp.count_nonzero(live, axis=-1), rank.dtype))
+
+
+def _for_batch(be: Backend, values: Array, b: int) -> Array:
+    return be.xp.broadcast_to(values, (b, *values.shape[1:]))
+
+
+def _join(be: Backend, first: Side | None, second: Side) -> Side:
+    """Two tables side by side."""
+    if first is None:
+        return second
+    sides = (first, second)
+    b = second.values.shape[0] if first.values.shape[0] == 1 else first.values.shape[0]
+    stored = [
+        level
+        for values, tolerance, _ in sides
+        for level in tolerance.stored * (values.shape[-1] // len(tolerance.stored))
+    ]
+    values = be.xp.concat([_for_batch(be, side.values, b) for side in sides], axis=-1)
+    return Side(values, first.tolerance._replace(stored=tuple(stored)))
+
+
+def require_effect(data: DataSets, terms: Terms, model: Model | None, name: str) -> None:
+    """Refuse terms that test nothing. Those that do so only in some data sets give NaN.
+
+    `model` is that of all rows, or None if the data have weights.
+    """
+    be, xp = data.be, data.be.xp
+    if data.x.shape[0] == 0 or (data.invalid is not None and be.any(~data.invalid) is not True):
+        return
+    if model is None:
+        assert data.weights is not None
+        if be.is_lazy(data.weights, [term[0] for term in terms if term is not None]):
+            return
+        # Rows that were omitted still count, unless the terms themselves lack their values.
+        rows = either(data.weights[:, :, 0] > 0, data.omitted)
+        for term in terms:
+            if isinstance(term, Side) and term.missing is not None:
+                rows = rows & ~term.missing
+        rows = xp.any(rows, axis=0, keepdims=True) if terms.shared else rows
+        model = model_of(
+            data, terms, xp.astype(rows, data.x.dtype)[:, :, None], with_rounding=False
+        )
+    df = model.hypothesis_df
+    if isinstance(df, int) or be.any(df > 0) is not False:
+        return
+    if terms.covariates is not None:
+        beside = "`covariates`" if terms.strata is None else "`covariates` and `strata`"
+        raise ValueError(
+            f"`{name}` are confounded with {beside}: after those, nothing of them is left "
+            "to test. Drop the covariates that determine them."
+        )
+    if terms.strata is not None:
+        raise ValueError(
+            f"`{name}` are constant within each of the `strata`, so nothing of them is left to "
+            "test. Use strata in which they vary, or test the means of the strata as the rows."
+        )
+    raise ValueError(
+        "`groups` holds a single group among the rows that count. Keep rows of at least two."
+        if name == "groups"
+        else "`predictors` are constant, so there is nothing to test. Give one that varies."
+    )

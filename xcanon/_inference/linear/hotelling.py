@@ -1,0 +1,246 @@
+"""Hotelling's T², for one sample or two."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..._backend import Array, Backend, Tree, staged
+from ..._core.factorization import Frame, apply, leaves_span
+from ..._core.metric import fit_metric
+from ..._core.parts import Parts, difference, split, total
+from ..._core.tolerances import ROUNDING, Tolerance
+from ..._inputs.arrays import Received, receive, working_type
+from ..._inputs.checks import NanPolicy, broadcast_batches, either, flatten_batch, require
+from ..._inputs.labels import Groups
+from ..._inputs.new_rows import entry_rounding
+from ..._inputs.pairing import same_rows
+from ..arguments import backend_for, cleared, receive_data, refuse_missing, spread_over
+from ..permutation.arrangements import plan_for, sign_flips
+from ..permutation.panels import Bases
+from .column_sets import Piece, in_any_set, read_unordered_sets
+from .criteria import Dimensions, Score
+from .design import rounding_bound
+from .hypothesis import Fit, LinearTest, Options, conclude, read_responses
+from .manova import fit_and_test
+
+
+@same_rows("x+y covariates strata weights")
+def hotelling(
+    x: Any,
+    y: Any = None,
+    *,
+    mean: Any = None,
+    covariates: Any = None,
+    column_sets: Any = None,
+    n_resamples: int = 0,
+    strata: Any = None,
+    family_axis: int | tuple[int, ...] | None = None,
+    rng: Any = None,
+    progress: bool | None = None,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> LinearTest:
+    """Test whether two samples have one mean, or whether one sample has a given mean.
+
+    The `statistic` is T², with the pooled covariance for two samples. It is infinite if the
+    means differ in a direction in which the samples do not vary. For pairs, pass their
+    differences as one sample.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+    y : array, shape (..., m, p), optional
+        A second sample. Two tables are matched by column name.
+    mean : array, shape (..., p), or a number, optional
+        The mean to test one sample against; 0 by default.
+    n_resamples : int
+        Permutations for two samples. For one, random changes of sign of the rows of
+        ``x - mean``, which assume symmetry about `mean`; all are used if ``2 ** n`` is no more.
+    covariates, strata, weights
+        As for `manova`, for the rows of `x` followed by those of `y`. One sample takes only
+        `weights`.
+    column_sets, family_axis, rng, progress, rtol, nan_policy
+        As for `manova`.
+
+    Returns
+    -------
+    LinearTest
+
+    Examples
+    --------
+    >>> x, y = [[1, 2], [2, 1], [3, 4], [2, 2]], [[6, 1], [7, 3], [8, 2], [7, 1]]
+    >>> print(f"{xc.hotelling(x, y).statistic:.1f} {xc.hotelling(x, mean=[2, 2]).pvalue:.2f}")
+    116.3 0.92
+    """
+    first = receive_data(x, "x")
+    options = Options(
+        column_sets, n_resamples, family_axis, rng, progress, weights, rtol, nan_policy
+    )
+    if y is None:
+        if covariates is not None or strata is not None:
+            raise ValueError(
+                "`covariates` and `strata` need a second sample `y`: one sample is resampled by "
+                "changing signs, not by permuting. Leave them out."
+            )
+        return _one_sample(first, mean, options)
+    if mean is not None:
+        raise ValueError(
+            "`mean` is for one sample, and `y` was given too. To test a difference of means "
+            "other than 0, add it to `y`."
+        )
+    both = _stacked(first, y, options)
+    n = first.shape[-2]
+    groups = Groups((np.arange(both.shape[-2]) >= n).astype(int), np.arange(2), None)
+    return fit_and_test(both, groups, None, covariates, strata, "t2", options)
+
+
+def _stacked(first: Received, y: Any, options: Options) -> Received:
+    """The rows of both samples, as one table."""
+    second = receive_data(receive(y, "y", first.columns), "y")
+    (n, p), m = first.shape[-2:], second.shape[-2]
+    if second.shape[-1] != p:
+        raise ValueError(
+            f"`y` must have the {p} columns of `x`; got shape {second.shape}. "
+            "Put individuals in rows and variables in columns."
+        )
+    weights = None if options.weights is None else receive(options.weights, "weights")
+    if weights is not None and weights.shape[-1:] != (n + m,):
+        raise ValueError(
+            f"`weights` must have shape (..., {n + m}), for the rows of `x` and then those of "
+            f"`y`; got {weights.shape}."
+        )
+    be = backend_for({"x": first, "y": second}, weights and weights.parts)
+    batch = broadcast_batches(x=first.shape[:-2], y=second.shape[:-2])
+    xp, dtype = be.xp, working_type(be, first)
+    with be.context():
+        samples = [spread_over(sample, batch).parts for sample in (first, second)]
+        halves = first.bits == second.bits == (16,) and first.eps == second.eps
+        floats = [split(be, parts, dtype) for parts in samples]
+        if all(first.bits) and len(floats[0]) == 1:  # the rounding of `x` hides any further digits
+            floats[1] = (total(floats[1]),)
+        # Only its dtype tells which half-precision format a number was stored in.
+        samples = [tuple(map(be.asarray, parts)) for parts in samples] if halves else floats
+        if options.column_sets is not None:
+            options.column_sets = read_unordered_sets(options.column_sets, first)
+        if options.nan_policy == "raise":  # here, while the rows of `y` still have their name
+            counted = be.asarray(in_any_set(options.column_sets or [list(range(p))], p))
+            if weights is not None:
+                counted = counted & (be.asarray(weights.parts[0])[..., n:, None] != 0)
+            refuse_missing(be, floats[1][0], counted, "y", second)
+        parts = tuple(
+            xp.concat(
+                [own[at] if at < len(own) else xp.zeros_like(own[0]) for own in samples], axis=-2
+            )
+            for at in range(max(map(len, samples)))
+        )
+    # A column is as coarse as its coarser sample, and exact only if both are.
+    widths = np.broadcast_arrays(first.bits, second.bits)
+    bits = tuple(min(filter(None, map(int, pair)), default=0) for pair in zip(*widths, strict=True))
+    return Received(parts, bits * p if bits == (16,) and not halves else bits, first.columns)
+
+
+def _one_sample(x: Received, mean: Any, options: Options) -> LinearTest:
+    p = x.shape[-1]
+    if x.columns is not None and hasattr(mean, "keys"):
+        if missing := [name for name in x.columns if name not in mean.keys()]:  # noqa: SIM118
+            raise ValueError(f"`mean` lacks the columns {missing} of `x`. Give a value for each.")
+        mean = [mean[name] for name in x.columns]
+    given = receive(0 if mean is None else mean, "mean", x.columns)
+    if given.columns is not None and given.shape[0] == 1:  # a table's mean is a table of one row
+        given = given._replace(parts=tuple(part[0] for part in given.parts))
+    if given.shape[-1:] not in ((), (p,)):
+        raise ValueError(
+            f"`mean` must be one number or have shape (..., {p}), one for each column of `x`; "
+            f"got {given.shape}."
+        )
+
+    call = read_responses(x, {"mean": given}, {"mean": given.shape[:-1]}, options)
+    data, be, xp = call.data, call.data.be, call.data.be.xp
+
+    def flat(array: Array) -> Array:
+        array = xp.broadcast_to(array, (*data.batch, p))
+        return flatten_batch(be, array, data.batch, 1)[:, None, :]
+
+    with be.context():
+        parts = split(be, given.parts, data.x.dtype)
+        bad = ~xp.isfinite(parts[0])
+        message = "`mean` holds a value that is not finite. Give a number for each column of `x`."
+        if data.nan_policy == "raise":
+            require(be, bad, lambda _: message)
+        point = tuple(flat(xp.where(bad, 0.0, part)) for part in parts)
+        plan = None
+        if options.n_resamples:
+            arrange = partial(sign_flips, be, options.n_resamples)
+            plan = plan_for(data, arrange, options.rng, call.family_axes)
+        stored = entry_rounding(be, given, point)
+        fit = partial(_fit_one, point, stored, data.origin, flat(bad), plan is not None)
+        return conclude(call, map(fit, call.pieces()), plan, options.progress, t2=True)
+
+
+def _fit_one(
+    point: Parts, stored: Array, origin: Parts, bad: Array, resampled: bool, piece: Piece
+) -> Fit:
+    data = piece.data
+    be = data.be
+    frame = fit_metric(be, data.x, data.weights, None, data.tolerance).frame
+    data.settle(frame.rank, saturation=False)
+    data.invalid = either(data.invalid, be.xp.any(piece.pick(bad), axis=(1, 2)))
+    point, stored = tuple(map(piece.pick, point)), piece.pick(stored)
+    if origin:
+        point = (difference(be, point, tuple(map(piece.pick, origin))),)
+    # Digits of the point that its first float cannot hold go to the mean.
+    frame_at = frame._replace(mean=frame.mean - sum(part * frame.scale for part in point[1:]))
+    score, size, where, off = _distance(be, point[0], stored, frame_at)
+    bases = None
+    if resampled:
+        arrays = be.constant((data.x, frame, where, off, stored))
+        z, rounding = _about_point(be, *arrays, tolerance=data.tolerance)
+        bases = Bases(cleared(data, z), rounding)
+    return Fit(data, "hotelling_lawley", score, size, bases)
+
+
+@staged
+def _distance(be: Backend, point: Array, stored: Array, frame: Frame) -> Tree:
+    """The root and dimensions of the test; the point's coordinates, and whether it is off the span.
+
+    Working about the sample's own mean keeps the rank right however far the point is.
+    """
+    xp, count = be.xp, frame.count[:, 0, 0]
+    where = apply(be, point, frame, frame.transform)
+    leverage = be.squares(where)
+    off = leaves_span(be, *be.constant((point, frame, leverage, stored)))[:, 0] & (count > 0)
+    rank = xp.astype(frame.rank, count.dtype) + xp.astype(off, count.dtype)
+    root = xp.where(off, xp.inf, count * leverage[:, 0])
+    return Score(root), Dimensions(rank, xp.ones_like(rank), count - 1), where, off
+
+
+@staged
+def _about_point(
+    be: Backend,
+    x: Array,
+    frame: Frame,
+    where: Array,
+    off: Array,
+    stored: Array,
+    *,
+    tolerance: Tolerance,
+) -> Tree:
+    """An orthonormal basis of the rows less the point, over the length of a column of signs.
+
+    Also its `rounding_bound`, with the point's own error, which moves all rows alike.
+    """
+    xp, count = be.xp, frame.count
+    z = apply(be, x, frame, frame.transform)
+    off = off[:, None, None]
+    where = xp.where(off, 0.0, where)
+    # The rows z - u have the Gram matrix I + n u u', whose inverse root is known.
+    stretch = xp.sqrt(1 + count * be.squares(where)[:, :, None])
+    z = z - ((z @ where.mT) * (count / (1 + stretch)) + 1) * (where / stretch)
+    constant = xp.broadcast_to(xp.astype(off, z.dtype) / xp.sqrt(count), (*z.shape[:2], 1))
+
+    # A far point's error is small beside its distance, by which the basis is shrunk.
+    error = (stored * frame.scale / ROUNDING).mT * frame.transform * (xp.sqrt(count) / stretch)
+    rounding = rounding_bound(be, frame, tolerance) + xp.sqrt(xp.max(be.squares(error), axis=-1))
+    return xp.concat([z, constant], axis=-1) / xp.sqrt(count), rounding

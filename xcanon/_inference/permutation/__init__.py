@@ -1,0 +1,1 @@
+"""Permutation p-values for the linear tests."""

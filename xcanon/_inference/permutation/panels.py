@@ -1,0 +1,180 @@
+"""Fitted data sets made ready for resampling, with the score that counts as a tie."""
+
+from typing import NamedTuple
+
+from ..._backend import Array, Backend, Tree, staged, tree_map
+from ..._core.regression import present_rows
+from ..._core.tolerances import precision
+from ..._inputs.datasets import DataSets
+from ..linear.criteria import Dimensions, Score, log_pvalue
+from ..linear.design import Design, Terms
+from ..linear.statistic import has_one_root
+from .arrangements import Plan
+from .families import Family, with_laws_counted
+from .refitting import fitted_again, score_of
+from .rescoring import Table, project, score
+
+
+class Bases(NamedTuple):
+    """What resampling needs of an observed test."""
+
+    z: Array  # (b, n, k)
+    rounding: Array  # (b,): see `design.rounding_bound`
+    design: Design | None = None  # None for sign flips
+
+
+class Panel(NamedTuple):
+    """Data sets of one width."""
+
+    z: Array  # (b, k, n); zero in absent rows, and for a data set that cannot be tested
+    table: Table
+    design: Design | None
+    testable: Array  # (b,)
+    size: Dimensions  # (b,)
+    usual: Table | None = None
+    """With a table each only because rows are missing, that of the fullest data set."""
+
+
+class Method(NamedTuple):
+    """How a panel is scored. A compiled program has it fixed."""
+
+    test: str
+    nuisance: int  # leading columns of the table that are covariates
+    groups: int  # how many are absorbed, or 0. They leave only refits
+    refits: bool
+    may_enumerate: bool
+    family: Family | None
+
+
+class Bar(NamedTuple):
+    """What a rearranged data set, or its family, must reach to count as a hit."""
+
+    score: Array  # (b,)
+    log_pvalue: Array | None  # (families, members)
+    refit_from: Array | None  # (b,): a score from products that reaches this is found again
+
+
+def prepare(
+    data: DataSets,
+    bases: Bases,
+    terms: Terms | None,
+    testable: Array,
+    size: Dimensions,
+    test: str,
+    plan: Plan,
+) -> tuple[Panel, Method, Bar]:
+    be, xp, layout = data.be, data.be.xp, plan.arrangements.layout
+    nuisance, groups = (terms.nuisance, terms.absorbed_groups) if terms else (0, 0)
+    shared = terms is None or terms.shared
+    (z, rounding, design), weights, size = be.constant((bases, data.weights, size))
+    if plan.copies is not None:
+        rows, serial = be.asarray(plan.copies[0]), be.asarray(plan.copies[1], z.dtype)
+        z, design, weights = tree_map(lambda a: xp.take(a, rows, axis=1), (z, design, weights))
+        weights = xp.astype(weights > serial[:, None], weights.dtype)
+    if weights is not None and be.any(weights != 1) is False:
+        weights, design = None, tree_map(lambda a: a[:1, ...], design) if shared else design
+    panel = _panel(be, z, design, weights, testable, size, shared=shared)
+
+    # With one root the criteria rank arrangements alike, and Pillai's is the cheapest.
+    single = design is None or has_one_root(z.shape[-1], design, nuisance)
+    huge = None
+    if design is not None and not groups and (single or test != "pillai"):
+        huge = _has_huge_root(be, panel, layout.identity, nuisance=nuisance)
+        huge = None if be.any(huge) is False else huge
+    if single:
+        test = "pillai" if huge is None and not groups else "hotelling_lawley"
+    family = None
+    if plan.family_axes is not None:
+        family = with_laws_counted(be, Family(data.batch, plan.family_axes), panel.testable, size)
+    refits = groups > 0 or huge is not None
+    method = Method(test, nuisance, groups, refits, layout.listed is not None, family)
+    return panel, method, _bar(be, panel, rounding, huge, layout.identity, method=method)
+
+
+@staged
+def _panel(
+    be: Backend,
+    z: Array,
+    design: Design | None,
+    weights: Array | None,
+    testable: Array,
+    size: Dimensions,
+    *,
+    shared: bool,
+) -> Panel:
+    xp, absent = be.xp, None
+    kept = testable[:, None, None]
+    if weights is not None:
+        absent = weights[:, :, 0] == 0
+        # Traced frequencies cannot be turned into repeated rows.
+        testable = testable & xp.all(absent | (weights[:, :, 0] == 1), axis=-1)
+        kept = testable[:, None, None] & (weights > 0)
+    b, n, k = z.shape
+
+    def transposed(z: Array, kept: Array) -> Array:
+        flat = xp.reshape(xp.where(kept, z, 0.0).mT, (-1,))  # a copy, in the order that is read
+        return xp.reshape(flat, (z.shape[0], k, n))
+
+    z = be.map_blocks(transposed, (z, kept), cost=n * k // 2)
+    if design is None:
+        return Panel(z, Table(be.asarray([[[1.0, -1.0]]], z.dtype)), None, testable, size)
+    design = design._replace(basis=present_rows(be, design.basis, weights))
+    table, usual = Table(design.basis.mT, absent), None
+    if absent is not None and shared and b > 1:
+        fullest = xp.argmin(xp.count_nonzero(absent, axis=-1), keepdims=True)
+        usual = tree_map(lambda array: xp.take(array, fullest, axis=0), table)
+    return Panel(z, table, design, testable, size, usual)
+
+
+def _observed_products(be: Backend, panel: Panel, identity: Array) -> Array:
+    return project(be, panel.z, be.xp.take(panel.table.columns, identity, axis=2), 1)
+
+
+def _slack(be: Backend, array: Array) -> float:
+    """The relative error that the arithmetic may leave in the products of two bases."""
+    return max(2 * precision(be, array).eps ** 0.75, 1e-10)
+
+
+@staged
+def _has_huge_root(be: Backend, panel: Panel, identity: Array, *, nuisance: int) -> Array:
+    """Flags for the data sets whose roots the products give to fewer than about three digits."""
+    cross = _observed_products(be, panel, identity)[:, :, nuisance:, :]
+    return score(be, cross, "hotelling_lawley", 0)[:, 0] * _slack(be, cross) > 2e-3
+
+
+@staged
+def _bar(
+    be: Backend, panel: Panel, rounding: Array, huge: Tree, identity: Array, *, method: Method
+) -> Bar:
+    """The observed score, lowered by its rounding and that of the data, so that a tie is a hit."""
+    xp, slack = be.xp, _slack(be, panel.z)
+    test, nuisance, groups, *_ = method
+    rank, hypothesis, error = panel.size
+
+    def shrunk(cosines: Array) -> Array:
+        """Shrinking these, and not the score, allows for how steep it is near θ = 1."""
+        others = tuple(range(1, cosines.ndim))
+        length = xp.sqrt(xp.sum(cosines * cosines, axis=others))
+        kept = xp.where(length > rounding, 1 - slack - rounding / length, 0.0)
+        return cosines * xp.reshape(kept, (kept.shape[0], *[1] * len(others)))
+
+    def floored(found: Array) -> Array:
+        found = found - slack * rank * hypothesis / (hypothesis + error)
+        return xp.where(panel.testable & (found > 0), found, 0.0)
+
+    bar, refit_from = xp.zeros_like(rank), None
+    if not groups:
+        bar = floored(
+            score(be, shrunk(_observed_products(be, panel, identity)), test, nuisance)[:, 0]
+        )
+    if method.refits:
+        assert panel.design is not None
+        wanted = panel.testable if huge is None else huge
+        parts = fitted_again(be, panel.z.mT, panel.design, panel.table.absent, nuisance, groups)
+        widen = xp.where(panel.testable, rounding, 0.0) + 4 * precision(be, bar).eps
+        found = score_of(be, parts._replace(inside=shrunk(parts.inside)), test, widen)
+        bar, refit_from = xp.where(wanted, floored(found), bar), xp.where(wanted, bar, xp.inf)
+    if method.family is None:
+        return Bar(bar, None, refit_from)
+    log_p = log_pvalue(be, test, Score(bar), panel.size)
+    return Bar(bar, method.family.gather(be, log_p), refit_from)

@@ -1,0 +1,177 @@
+"""Permutation p-values: score each block of arrangements, and count the hits."""
+
+import math
+from typing import NamedTuple
+
+from ..._backend import Array, Backend, Tree, staged, tree_map
+from ..._inputs.progress import progress_bar
+from .arrangements import Arrangements, Layout
+from .families import least_log_pvalue, uneven_sizes
+from .panels import Bar, Method, Panel
+from .refitting import cost_per_refit, refit_where
+from .rescoring import cost_per_score, rescore
+
+_STEP = 256
+"""The most arrangements scored at a time, so that memory does not grow with their number."""
+
+_LEAST_ROOM = 2**23
+"""Array elements that a step may hold on any library."""
+
+_SKIPPED = -1.0
+"""The score under an arrangement that a data set does not use."""
+
+
+class _Tally(NamedTuple):
+    hits: Array  # (b,)
+    skipped: Array  # (b,)
+    family_hits: Array | None  # (families, members)
+
+
+def resample(
+    be: Backend,
+    prepared: list[tuple[Panel, Method, Bar]],
+    arrangements: Arrangements,
+    progress: bool | None,
+) -> list[tuple[Array, Array | None]]:
+    """For each panel the permutation p-values and the family-wise ones, ``(b,)``."""
+    xp, layout = be.xp, arrangements.layout
+    panels, methods, bars = zip(*prepared, strict=True)
+    size = min(arrangements.at_once, *(_step_size(be, *one[:2]) for one in prepared))
+
+    def step(orders: Array, tallies: Tree) -> Tree:
+        counts, least = [], None
+        for panel, method, bar in prepared:
+            hits, skipped, own = _count(be, panel, bar, orders, layout, method=method)
+            counts.append((hits, skipped))
+            least = own if least is None else xp.minimum(least, own)
+        return tuple(
+            _add(be, tally, *count, least, bar.log_pvalue)
+            for tally, count, bar in zip(tallies, counts, bars, strict=True)
+        )
+
+    def zeros(like: Array) -> Array:
+        return be.full(tuple(like.shape), 0, layout.identity.dtype)
+
+    tallies = tuple(
+        _Tally(*tree_map(zeros, (bar.score, bar.score, bar.log_pvalue))) for bar in bars
+    )
+    if be.is_lazy(panels, layout):
+        tallies, scored = arrangements.fold(be, step, tallies, size)
+    else:
+        scored = 0
+        with progress_bar(arrangements.total, progress, "resamples") as shown:
+            for orders in arrangements.in_steps(be, size):
+                tallies, scored = step(orders, tallies), scored + size
+                shown.update(min(size, arrangements.total - shown.n))
+
+    # Random arrangements are joined by the observed one.
+    total = be.asarray(arrangements.total + 1, layout.identity.dtype)
+    if layout.listed is not None:
+        total = xp.where(layout.listed > 0, xp.astype(layout.listed, total.dtype), total)
+    # Those scored beyond that were copies of the identity, and so were hits.
+    return list(_pvalues(be, panels, tallies, layout, total, total - scored, methods=methods))
+
+
+def _step_size(be: Backend, panel: Panel, method: Method) -> int:
+    """A power of two. NumPy takes a step in blocks of the batch, and others all at once."""
+    held = 1
+    if be.differentiable or not be.on_host(panel.z):
+        shared = panel.usual is not None or panel.table.columns.shape[0] == 1
+        one_pass = method.test == "pillai" and not method.nuisance
+        held = cost_per_score(panel.z, panel.table, shared=shared, one_pass=one_pass)
+        if method.refits and panel.design is not None:  # a compiled fallback takes a 64th at a time
+            held += cost_per_refit(panel.z, panel.design) // 64
+    room = max(be.block_size, _LEAST_ROOM * (2 if be.differentiable else 1))
+    room //= max(held * panel.z.shape[0], 1)
+    return min(_STEP, 2 ** (max(room, 1).bit_length() - 1))
+
+
+@staged
+def _count(
+    be: Backend, panel: Panel, bar: Bar, orders: Array, layout: Layout, *, method: Method
+) -> Tree:
+    """Each data set's hits and skips among `orders`, and each family's least log p-values."""
+    xp, absent, skipped, least = be.xp, panel.table.absent, None, None
+    scores = _scores(be, panel, bar, orders, layout, method)
+    if method.may_enumerate and absent is not None:
+        # Of all arrangements, those that leave the absent rows alone are all of the others'.
+        moved = xp.astype(orders != layout.identity, scores.dtype)
+        unused = (xp.astype(absent, scores.dtype) @ moved.mT > 0) & (layout.listed != 0)
+        scores, skipped = xp.where(unused, _SKIPPED, scores), xp.count_nonzero(unused, axis=-1)
+    if method.family is not None:
+        least = least_log_pvalue(be, method.family, method.test, scores, panel.testable, panel.size)
+    return xp.count_nonzero(scores >= bar.score[:, None], axis=-1), skipped, least
+
+
+def _scores(
+    be: Backend, panel: Panel, bar: Bar, orders: Array, layout: Layout, method: Method
+) -> Array:
+    z, table, design, testable, _, usual = panel
+    options: Tree = {"test": method.test, "nuisance": method.nuisance}
+    if method.groups:
+        scores = be.full((z.shape[0], orders.shape[0]), 0.0, z.dtype)
+    else:
+        scores = rescore(be, z, usual or table, orders, layout, **options)
+        if usual is not None:
+            unusual = be.xp.any(table.absent != usual.absent, axis=-1) & testable
+            scores = be.repair(unusual, scores, rescore, (z, table), (orders, layout), **options)
+    if bar.refit_from is None or design is None:
+        return scores
+    arrays = (z, design, table.absent, orders, layout)
+    flags = scores >= bar.refit_from[:, None]
+    return refit_where(be, flags, scores, *arrays, groups=method.groups, **options)
+
+
+@staged
+def _add(
+    be: Backend, tally: _Tally, hits: Array, skipped: Array | None, least: Tree, bar: Tree
+) -> _Tally:
+    found = _Tally(hits, skipped, None)
+    if least is not None:
+        reached = least[:, None, :] <= bar[:, :, None]
+        found = found._replace(family_hits=be.xp.count_nonzero(reached, axis=-1))
+    return _Tally(
+        *(
+            old if old is None or new is None else old + be.xp.astype(new, old.dtype)
+            for old, new in zip(tally, found, strict=True)
+        )
+    )
+
+
+@staged
+def _pvalues(
+    be: Backend,
+    panels: Tree,
+    tallies: Tree,
+    layout: Layout,
+    total: Array,
+    extra: Array,
+    *,
+    methods: tuple[Method, ...],
+) -> Tree:
+    xp, dtype, uneven = be.xp, panels[0].z.dtype, None
+    # Enumerated members that lack different rows share no arrangements: use Bonferroni's bound.
+    if methods[0].may_enumerate and any(panel.table.absent is not None for panel in panels):
+        parts = [
+            (method.family, xp.astype(panel.testable, dtype), panel.table.absent)
+            for panel, method in zip(panels, methods, strict=True)
+            if method.family is not None
+        ]
+        uneven = uneven_sizes(be, parts) if parts else None
+    results = []
+    for panel, tally, method in zip(panels, tallies, methods, strict=True):
+        used = xp.astype(total - tally.skipped, dtype)
+        single, corrected = xp.astype(tally.hits + extra, dtype) / used, None
+        if (family := method.family) is not None:
+            hits = family.scatter(be, tally.family_hits + extra)
+            corrected = xp.maximum(xp.astype(hits, dtype) / used, single)
+            if uneven is not None:
+                members = family.scatter(be, xp.broadcast_to(uneven, tally.family_hits.shape))
+                bound = xp.where(members * single < 1, members * single, 1.0)
+                corrected = xp.where((members > 0) & (layout.listed != 0), bound, corrected)
+        results.append(
+            tree_map(
+                lambda p, kept=panel.testable: xp.where(kept, p, math.nan), (single, corrected)
+            )
+        )
+    return tuple(results)

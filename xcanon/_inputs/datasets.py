@@ -1,0 +1,332 @@
+"""Data sets to fit: weights, missing values, and the marks that they leave on results."""
+
+import math
+import sys
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
+from .._core.moments import total_weight
+from .._core.parts import Parts, difference, split
+from .._core.shrinkage import Ridge
+from .._core.tolerances import Tolerance, precision, usable
+from .._core.wide_ridge import is_wide
+from . import block_position as place
+from .arrays import Received, as_float, receive, receive_optional, working_type
+from .checks import (
+    Index,
+    NanPolicy,
+    broadcast_batches,
+    check_memory,
+    check_nan_policy,
+    check_ridge,
+    check_rows,
+    either,
+    flatten_batch,
+    flatten_tree,
+    in_data_set,
+    narrower,
+    not_finite,
+    require,
+    tolerance_for,
+)
+from .columns import column_name
+from .tables import Columns
+
+SMALLER_BATCH = "Pass a part of the batch at a time, or `fit` once and map blocks of rows."
+
+_NO_OPTION = object()
+
+
+class SaturatedWarning(UserWarning):
+    """The rank is n - 1, where every data set has the same form (Obenchain's Lemma 3.5).
+
+    For a pooled covariance, it exceeds n - c, the degrees of freedom within classes.
+    """
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn from the nearest frame outside this package."""
+    if place.is_block():  # lazy input never warns
+        return
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "xcanon":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
+
+
+@dataclass
+class DataSets:
+    """A call's data as the core takes them, with what is needed to shape and mark its results.
+
+    The core finds entries that are not finite at no cost, so unless something else forces a look
+    at them first, `settle` is where they are reported.
+    """
+
+    be: Backend
+    x: Array  # (b, n, p), less the origin
+    weights: Array | None  # (b, n, 1); 0 for rows that are absent or omitted
+    ridge: Ridge
+    tolerance: Tolerance
+    batch: Index
+    origin: Parts  # (b, 1, p); empty for floating data
+    columns: Columns | None
+    nan_policy: NanPolicy
+    omitted: Array | None = None  # (b, n)
+    invalid: Array | None = None  # (b,): data sets whose results are NaN
+    name: str = "x"  # of the argument, for messages
+    takes_ridge: bool = False  # whether the call has that option, for messages
+
+    @property
+    def count(self) -> Array:
+        """The number that stands for n, ``(b, 1, 1)``."""
+        return total_weight(self.be, self.x, self.weights)
+
+    def unflatten(self, array: Array) -> Array:
+        return self.be.xp.reshape(array, (*self.batch, *array.shape[1:]))
+
+    def broadcast(self, batch: Index) -> "DataSets":
+        """The same marks, for a result with a larger batch shape."""
+
+        marks = tree_map(self.unflatten, (self.weights, self.omitted, self.invalid))
+        weights, omitted, invalid = flatten_tree(self.be, marks, self.batch, batch)
+        return replace(self, batch=batch, weights=weights, omitted=omitted, invalid=invalid)
+
+    def settle(self, rank: Array | None, *, saturation: bool = True) -> None:
+        """Act on the ranks that the core found; None means that all is finite and of rank p."""
+        be = self.be
+        if rank is not None and be.any(rank < 0) is not False:
+            if self.nan_policy == "raise" and not be.is_lazy(rank):
+                _require_finite(self, self.x, None)
+            self.invalid = either(self.invalid, rank < 0)
+        if saturation and self.ridge is None:
+            self._warn_if_saturated(rank)
+
+    def _warn_if_saturated(self, rank: Array | None) -> None:
+        be, xp = self.be, self.be.xp
+        b, n, p = self.x.shape
+        if self.weights is None and not 2 < n <= p + 1:
+            return
+        rows = be.full((b,), n)
+        if self.weights is not None:
+            rows = xp.count_nonzero(self.weights[:, :, 0], axis=1)
+        saturated = (rows - 1 == (p if rank is None else rank)) & (rows > 2)
+        saturated = saturated & (self.count[:, 0, 0] < xp.astype(rows, self.x.dtype) + 0.5)
+        if be.any(saturated if self.invalid is None else saturated & ~self.invalid):
+            advice = ", or give a `ridge`" if self.takes_ridge else ""
+            warn(
+                f"`{self.name}` has rank n - 1, where every data set has the same form: the result "
+                f"says nothing about the data. Use more rows or fewer variables{advice}.",
+                SaturatedWarning,
+            )
+
+    def require_spread(self) -> Array:
+        """The divisor ``count - 1``, ``(b, 1, 1)``. Too few rows are an error, unless omitted."""
+        be, xp = self.be, self.be.xp
+        count = self.count
+        if self.weights is None:
+            if self.x.shape[1] == 1:
+                raise ValueError(
+                    f"`{self.name}` has 1 row, and a variance needs at least 2. Add rows."
+                )
+            return count - 1
+        # Weights that were scaled to sum to 1 do so only up to rounding.
+        few = count[:, 0, 0] <= 1 + 16 * precision(be, count).eps
+        excused = self.excused()
+        require(
+            be,
+            self.unflatten(few if excused is None else few & ~excused),
+            lambda index: (
+                f"The rows' `weights` sum to at most 1{in_data_set(index)}, and a variance "
+                "divides by their sum less 1. Weights are frequencies: scale them to sum to the "
+                "sample size."
+            ),
+        )
+        self.invalid = either(self.invalid, few)
+        return xp.where(few[:, None, None], 1.0, count - 1)
+
+    def excused(self) -> Array | None:
+        """Data sets that `nan_policy` has left short of rows get NaN, and do not stop the batch."""
+        omitted = None if self.omitted is None else self.be.xp.any(self.omitted, axis=1)
+        return either(self.invalid, omitted)
+
+    def unknown_rows(self) -> Array | None:
+        """Flags for the rows whose results are NaN, broadcastable to ``(b, n)``."""
+        return either(self.omitted, None if self.invalid is None else self.invalid[:, None])
+
+    def without_absent(self, z: Array) -> Array:
+        """Set to 0 the coordinates of rows that have no weight."""
+        return z if self.weights is None else self.be.xp.where(self.weights > 0, z, 0.0)
+
+    def by_row(self, result: Array) -> Array:
+        """Mark and shape a ``(b, n)`` or ``(b, n, ·)`` result."""
+        unknown = self.unknown_rows()
+        if unknown is not None and self.be.any(unknown) is not False:
+            unknown = unknown if result.ndim == 2 else unknown[:, :, None]
+            result = self.be.xp.where(unknown, math.nan, result)
+        return self.unflatten(result)
+
+    def by_pair(self, result: Array) -> Array:
+        """Mark and shape a ``(b, n, n)`` result."""
+        unknown = self.unknown_rows()
+        if unknown is not None and self.be.any(unknown) is not False:
+            result = self.be.xp.where(unknown[:, :, None] | unknown[:, None, :], math.nan, result)
+        return self.unflatten(result)
+
+    def marked_rank(self, rank: Array) -> Array:
+        """The ranks, with -1 for data sets that have none."""
+        return rank if self.invalid is None else self.be.xp.where(self.invalid, -1, rank)
+
+
+def read_data(
+    x: Any,
+    *,
+    weights: Any,
+    rtol: Any,
+    nan_policy: NanPolicy,
+    ridge: Any = _NO_OPTION,
+    beside: dict[str, Tree] | None = None,
+    fitted: bool = True,
+    name: str = "x",
+    on: tuple[Backend, DType] | None = None,
+) -> DataSets:
+    """Check the arguments of a fit. `beside` names the call's other arrays, to find its library.
+
+    Unless the data will be `fitted` and then settled, they are searched for bad values here.
+    `on` is the library and the dtype to work in, if another argument has set them.
+    """
+    check_nan_policy(nan_policy)
+    data = receive(x, name)
+    check_rows(data, name)
+    batch, (n, p) = data.shape[:-2], data.shape[-2:]
+    if n == 0 or p == 0:
+        raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
+    given = receive_optional(weights, "weights")
+    arrays = {name: data.parts, "weights": given and given.parts, "ridge": ridge}
+    be = common_backend(**arrays, **beside or {})
+    be, dtype = on or (be, working_type(be, data))
+    if given is not None:
+        if given.shape[-1:] != (n,):
+            raise ValueError(
+                f"`weights` must have shape (..., {n}), one for each row of `{name}`; "
+                f"got {given.shape}."
+            )
+        batch = broadcast_batches(**{name: batch}, weights=given.shape[:-1])
+    least = float(be.xp.finfo(dtype).eps) ** 0.6 if fitted and is_wide(n, p) else 0.0
+    takes_ridge = ridge is not _NO_OPTION
+    ridge, bad_ridge = check_ridge(be, ridge if takes_ridge else 0.0, dtype, least)
+    tolerance = tolerance_for(be, dtype, rtol, data)
+
+    with be.context():
+        parts = split(be, data.parts, dtype)
+        if given is not None:
+            check_memory(be, parts[0], (*batch, n, p), "The weighted data", SMALLER_BATCH)
+        parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
+        sets = DataSets(be, parts[0], None, ridge, tolerance, batch, (), data.columns, nan_policy)
+        sets.name, sets.takes_ridge = name, takes_ridge
+        if bad_ridge is not None:
+            sets.invalid = be.xp.broadcast_to(bad_ridge, parts[0].shape[:1])
+        if given is not None:
+            sets.weights = flatten_batch(be, as_float(be, given, dtype), batch, 1)[:, :, None]
+        exact = len(parts) > 1 or 0 in data.bits
+        if given is not None or nan_policy == "omit" or be.is_lazy(parts) or exact or not fitted:
+            parts = _screen(sets, parts, data.parts[0])
+        if len(parts) > len(data.parts):
+            require_range(sets, data, name)
+        sets.x = parts[0]
+        if exact:
+            _move_origin(sets, parts, data.bits)
+    return sets
+
+
+def _require_finite(sets: DataSets, x: Array, present: Array | None, given: Array = None) -> None:
+    be, x = sets.be, sets.unflatten(x)
+    bad = ~usable(be, x)
+    require(
+        be,
+        bad if present is None else bad & sets.unflatten(present),
+        lambda at: not_finite(be, x, at, sets.name, sets.columns, given),
+    )
+
+
+def require_range(sets: DataSets, given: Received, name: str) -> None:
+    """Apply the policy to an argument's columns that the dtype of `sets` would turn into zeros."""
+    if max(given.bits) <= sets.be.xp.finfo(sets.x.dtype).bits:
+        return
+    source, (eps, tiny, _) = backend_of(given.parts[0]), precision(sets.be, sets.x)
+    with source.context():
+        size = source.xp.abs(given.parts[0])
+        lost = source.xp.any(size > 0, axis=-2) & ~source.xp.any(size > tiny / eps, axis=-2)
+
+    def message(at: Index) -> str:
+        return (
+            f"Column {column_name(given, at[-1])} of `{name}`{in_data_set(at[:-1])} "
+            f"is too small for {narrower(sets.be, sets.x)}"
+        )
+
+    if sets.nan_policy == "raise":
+        require(source, lost, message)
+    if source.any(lost) is not False:
+        lost = sets.be.asarray(source.xp.any(lost, axis=-1))
+        sets.invalid = either(sets.invalid, flatten_batch(sets.be, lost, sets.batch, 0))
+
+
+def _screen(sets: DataSets, parts: Parts, given: Array) -> Parts:
+    """Apply the policy, and put zeros in the rows that take no part."""
+    be, xp, weights = sets.be, sets.be.xp, sets.weights
+    finite = usable(be, parts[0])
+    if weights is None and be.any(~finite) is False:  # far quicker than a look at each short row
+        return parts
+    if weights is None and sets.nan_policy != "omit" and be.is_lazy(finite):
+        whole = be.all_in_each(finite)
+        sets.invalid = either(sets.invalid, ~whole)
+        return tuple(xp.where(whole[:, None, None], part, 0.0) for part in parts)
+    unused = bad = ~xp.all(finite, axis=-1, keepdims=True)
+    if weights is not None:
+        shaped = sets.unflatten(weights[:, :, 0])
+
+        def bad_weight(index: Index) -> str:
+            return (
+                f"`weights` holds {float(be.to_numpy(shaped[index])):g}{in_data_set(index[:-1])} "
+                f"at row {place.of_row(sets.name, index[-1])}. Weights are frequencies: make them "
+                "finite, not negative, and not too large to sum."
+            )
+
+        unknown = ~usable(be, weights * weights.shape[1])
+        refused = (
+            (weights < 0) | unknown if sets.nan_policy == "raise" else (weights < 0) & ~unknown
+        )
+        if require(be, sets.unflatten(refused[:, :, 0]), bad_weight) is not None:
+            sets.invalid = either(sets.invalid, xp.any(refused, axis=(1, 2)))
+        bad = (bad & (weights != 0)) | unknown
+        unused = bad | (weights <= 0)
+        sets.weights = xp.where(unused, 0.0, weights)
+
+    found = be.any(bad)
+    if found and sets.nan_policy == "raise":
+        _require_finite(sets, parts[0], bad, given)
+    if found is not False and sets.nan_policy == "omit":
+        sets.omitted = bad[:, :, 0]
+        if weights is None:
+            sets.weights = xp.astype(~bad, parts[0].dtype)
+    elif found is not False:
+        sets.invalid = either(sets.invalid, xp.any(bad, axis=(1, 2)))
+    if be.any(unused) is False:
+        return parts
+    return tuple(xp.where(unused, 0.0, part) for part in parts)
+
+
+def _move_origin(sets: DataSets, parts: Parts, bits: tuple[int, ...]) -> None:
+    """Measure exact numbers from one of their rows, so that an offset is not taken for rounding."""
+    be, xp, weights = sets.be, sets.be.xp, sets.weights
+    if weights is None:
+        origin = tuple(part[:, :1, :] for part in parts)
+    else:
+        first = xp.argmax(xp.astype(weights > 0, xp.int8), axis=1, keepdims=True)
+        origin = tuple(xp.take_along_axis(part, first, axis=1) for part in parts)
+    if 0 in bits and any(bits):  # floating columns keep their offset, which sets their rounding
+        exact = be.asarray([width == 0 for width in bits])
+        origin = tuple(xp.where(exact, part, 0.0) for part in origin)
+    sets.origin = be.constant(origin)
+    sets.x = sets.without_absent(difference(be, parts, sets.origin))

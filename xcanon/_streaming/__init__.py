@@ -1,0 +1,1 @@
+"""Fits of data that are not in memory: streams, mapped files and Dask arrays."""

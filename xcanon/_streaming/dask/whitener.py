@@ -1,0 +1,133 @@
+"""The whitener of a Dask array, which is itself lazy."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..._backend import HOST, Array, backend_of, is_dask, map_record
+from ..._backend import dask as graphs
+from ..._geometry.whitener import Whitener
+from ..._inputs.arrays import working_type
+from ..._inputs.checks import Index, NanPolicy, check_nan_policy, check_rows
+from ..._inputs.new_rows import read_rows
+from ..._inputs.tables import as_rows
+from .blocks import Blocks, Layout, array_of, blocks_of, hollow, receive_lazily, run
+from .fit import LazyFit, Terms, fit_blocks, read_sets, second_pass
+from .rows import call_method
+
+
+def fit(function: Callable[..., Any], arguments: dict[str, Any]) -> "LazyWhitener":
+    fitted = fit_blocks(read_sets(arguments, spread=True), spread=True)
+    source = arguments["x"].name if is_dask(arguments["x"]) else None
+    return LazyWhitener(fitted.whiteners, fitted.sets.terms, {source: fitted})
+
+
+class LazyWhitener(graphs.Collection, Whitener):
+    """A `Whitener` whose members are Dask arrays.
+
+    ``compute()`` gives the ordinary whitener. ``persist()`` keeps the fit, which is otherwise made
+    again for each result that is computed on its own.
+    """
+
+    _fits: Blocks
+    _terms: Terms
+    _sources: dict[str | None, LazyFit]  # until it is persisted, by the name of the fitted array
+
+    def __init__(self, fits: Blocks, terms: Terms, sources: dict[str | None, LazyFit]) -> None:
+        self._fill(_fits=fits, _terms=terms, _sources=sources, _k=terms.k, columns=terms.columns)
+        self._fill(_metric=None, _rotation=() if terms.ridge is None else None, _origin=())
+
+    def __repr__(self) -> str:
+        return f"LazyWhitener(p={self._terms.p}, batch={self._fits.batch_shape})"
+
+    @property
+    def rank(self) -> Array:
+        return self._member("rank", (), np.intp)
+
+    @property
+    def count(self) -> Array:
+        return self._member("count", ())
+
+    @property
+    def shrinkage(self) -> Array:
+        return self._member("shrinkage", ())
+
+    @property
+    def mean(self) -> Array:
+        return self._member("mean", (self._terms.p,))
+
+    @property
+    def covariance(self) -> Array:
+        return self._member("covariance", (self._terms.p, self._terms.p))
+
+    @property
+    def singular_values(self) -> Array:
+        return self._member("singular_values", (self._k,))
+
+    def canonical_form(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        self._require_no_ridge("canonical_form")
+        return self._map("canonical_form", "new", new, nan_policy, (self._k,))
+
+    def from_canonical(self, w: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        self._require_no_ridge("from_canonical")
+        return self._map("from_canonical", "w", w, nan_policy, (self._terms.p,))
+
+    def whiten(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        return self._map("whiten", "new", new, nan_policy, (self._terms.p,))
+
+    def unwhiten(self, z: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        return self._map("unwhiten", "z", z, nan_policy, (self._terms.p,))
+
+    def centered_leverage(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        return self._map("centered_leverage", "new", new, nan_policy, ())
+
+    def off_span(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        return self._map("off_span", "new", new, nan_policy, (), bool)
+
+    def _member(self, name: str, tail: Index, dtype: Any = None) -> Array:
+        return array_of(self._fits.value, self._fits.batch, tail, dtype or self._terms.dtype, name)
+
+    def _map(
+        self,
+        method: str,
+        name: str,
+        value: Any,
+        nan_policy: NanPolicy,
+        tail: Index,
+        dtype: Any = None,
+    ) -> Array:
+        check_nan_policy(nan_policy)
+        rows = receive_lazily(as_rows(value), name, self.columns if name == "new" else None)
+        outline, width = hollow(rows, name), self._k if name == "w" else self._terms.p
+        check_rows(outline, name)
+        if outline.shape[-1] != width:
+            read_rows(HOST, outline, name, self._terms.dtype, width, nan_policy)  # raises
+        given = blocks_of(rows, 1, rows=True)
+        if is_dask(rows) and rows.name in self._sources:
+            given = second_pass(self._sources[rows.name])
+        blocks = {name: given, "Whitener": self._fits}
+        task = partial(call_method, getattr(Whitener, method), "Whitener", nan_policy=nan_policy)
+        layout = Layout.of(blocks)
+        grid = run(method, task, blocks, layout)
+        return array_of(grid, layout.chunks, tail, dtype or working_type(HOST, outline))
+
+    def _grid(self) -> Array:
+        return self._fits.value
+
+    def _from_grid(self, grid: Array) -> "LazyWhitener":
+        return LazyWhitener(self._fits._replace(value=grid), self._terms, {})
+
+    def _joiner(self) -> Callable[[Any], Whitener]:
+        return _joined
+
+
+def _joined(fits: Any, axis: int = 0) -> Whitener:
+    """One whitener from nested lists of those of blocks."""
+    if isinstance(fits, Whitener):
+        return fits
+    each = [_joined(inner, axis + 1) for inner in fits]
+    if len(each) == 1:
+        return each[0]
+    return map_record(lambda *arrays: backend_of(arrays[0]).xp.concat(arrays, axis=axis), *each)

@@ -1,0 +1,102 @@
+"""One data set fitted from pieces of its rows: what `fit_chunks` and Dask's row chunks share."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend import HOST, Array, Backend, DType, tree_map
+from .._core.metric import Metric
+from .._core.orientation import orientation_from_tail
+from .._core.parts import Parts, difference, split
+from .._geometry.whitener import Whitener
+from .._inputs.checks import NanPolicy
+from .._inputs.datasets import DataSets, read_data
+from .summary import Summary, frame_of, measured_from, merge, summarise
+
+
+class Rows(NamedTuple):
+    """Checked rows of positive weight, in float64."""
+
+    be: Backend
+    x: Array  # (1, n, p), less the origin
+    weights: Array | None  # (1, n, 1)
+    origin: Parts  # two arrays (1, 1, p) on the host
+
+    def summary(self) -> Summary | None:
+        """None stands for no rows."""
+        with self.be.context(), HOST.context():
+            return summarise(*self) if self.x.shape[1] else None
+
+
+def screened(x: Any, weights: Any = None, *, nan_policy: NanPolicy, name: str = "x") -> DataSets:
+    """A piece of the rows, with the policy applied."""
+    return read_data(x, weights=weights, rtol=None, nan_policy=nan_policy, fitted=False, name=name)
+
+
+def rows_of(data: DataSets, at: int = 0) -> Rows:
+    """The rows that take part, of one of the data sets. Those must have been screened."""
+    be, xp = data.be, data.be.xp
+    x, weights, origin = tree_map(
+        lambda array: xp.astype(array[at : at + 1, ...], xp.float64, copy=False),
+        (data.x, data.weights, data.origin),
+    )
+    if weights is not None:
+        present = xp.nonzero(weights[0, :, 0])[0]
+        x, weights = xp.take(x, present, axis=1), xp.take(weights, present, axis=1)
+        weights = weights if be.any(weights != 1) else None
+    high, *rest = [np.array(be.to_numpy(part)) for part in origin] or [_zeros(x)]
+    return Rows(be, x, weights, (high, sum(rest, _zeros(x))))
+
+
+def _zeros(x: Array) -> Array:
+    return np.zeros((1, 1, x.shape[-1]))
+
+
+def joined(pieces: Sequence[Rows], origin: Parts) -> Rows:
+    """Rows on the host, end to end and about one origin."""
+    x = [
+        piece.x + step if (step := difference(HOST, piece.origin, origin)).any() else piece.x
+        for piece in pieces
+    ]
+    weights = None
+    if any(piece.weights is not None for piece in pieces):
+        each = [np.ones_like(r.x[:, :, :1]) if r.weights is None else r.weights for r in pieces]
+        weights = np.concat(each, axis=1)
+    return Rows(HOST, np.concat(x, axis=1), weights, origin)
+
+
+def merged(*summaries: Summary | None) -> Summary | None:
+    """The merge of summaries, of which any may stand for no rows."""
+    present = [summary for summary in summaries if summary is not None]
+    with HOST.context():
+        return merge(present) if present else None
+
+
+def kept_origin(origin: Parts, exact: Any) -> Parts:
+    """Floating columns keep their offset, which sets their rounding."""
+    return tuple(np.where(exact, part, 0.0) for part in origin)
+
+
+def fit_summaries(
+    data: DataSets, summaries: Sequence[Summary | None], exact: Any, dtype: DType
+) -> Whitener:
+    """The whitener of a summary for each data set. `data` holds the options and the marks."""
+    p = data.x.shape[-1]
+    zeros = _zeros(data.x)
+    nothing = Summary(0.0, (zeros, zeros), zeros, zeros, zeros, zeros)
+    fits = []
+    with HOST.context():
+        for summary in summaries:
+            summary = summary or nothing
+            summary = measured_from(summary, kept_origin(summary.origin, exact))
+            frame = frame_of(summary, data.ridge, data.tolerance, dtype)
+            rotation, tail = None, summary.tail.astype(dtype)
+            if data.ridge is None:
+                rotation = orientation_from_tail(HOST, tail, frame, data.tolerance)
+            origin = split(HOST, summary.origin, dtype) if np.any(exact) else ()
+            fits.append((frame, rotation, origin))
+        frame, rotation, origin = tree_map(lambda *arrays: np.concat(arrays), *fits)
+        metric = Metric(frame._replace(rank=data.marked_rank(frame.rank)))
+        metric, rotation, origin = tree_map(data.unflatten, (metric, rotation, origin))
+    return Whitener(metric, rotation, origin, p, data.columns)

@@ -1,0 +1,60 @@
+"""The few rows of a data set that can orient W, whatever rows are later put before or after them.
+
+W's pivots are the rows that add a direction, last first, and which those are depends on a mean and
+a metric that are not known until every row has been seen. But a row that is an affine combination
+of later rows adds no direction about any mean. If the coefficients are small, that still holds, to
+a small multiple of the rounding, in any metric. So only the other rows are kept.
+
+Each row kept multiplies the volume that the kept rows span, so their number depends on p and on the
+range of the floats, and not on n: about 2p for most data.
+"""
+
+from .._backend import Array, Backend
+from .._core.factorization import Frame, apply, centred, reciprocal
+from .._core.tolerances import precision
+
+_REACH = 16.0
+"""The largest sum of squared coefficients at which later rows stand in for a row."""
+
+_AT_ONCE = 64
+"""The most rows kept in one step."""
+
+
+def tail_of(be: Backend, x: Array, frame: Frame) -> Array:
+    """Those of the ``(1, n, p)`` rows, in order. `frame` needs only its centring and lengths."""
+    xp, (_, n, p) = be.xp, x.shape
+    first = 2 * p + 8
+    stop, size = max(n - first, 0), 8 * first
+    kept = [x[:, stop:, :]]
+    among = xp.mean(centred(be, kept[0], frame), axis=1, keepdims=True)
+    frame = frame._replace(mean=frame.mean + among)
+    per_spread = reciprocal(be, frame.length, frame.length > 0) * xp.sqrt(frame.count)
+    # Rows at the level of the rounding stand in for what is only rounding.
+    upper = 4 * p**0.5 * precision(be, x).eps * be.eye(p, x.dtype)[None, :, :]
+    transform = None
+    while stop > 0:
+        if transform is None:  # it gives a row the length of its least coefficients on those kept
+            upper = be.triangle(
+                xp.concat([centred(be, kept[0], frame) * per_spread, upper], axis=1)
+            )
+            transform = per_spread.mT * be.invert_upper(upper)
+        start = max(stop - size, 0)
+        z = apply(be, x[:, start:stop, :], frame, transform)
+        far = xp.nonzero(be.squares(z)[0, :] > _REACH)[0]
+        if far.shape[0] == 0:
+            stop, size = start, 8 * size
+            continue
+        far = far[-min(_AT_ONCE, far.shape[0]) :]
+        far = far[-_still_far(be, xp.flip(xp.take(z, far, axis=1), axis=1)) :] + start
+        kept.insert(0, xp.take(x, far, axis=1))
+        stop, size, transform = int(far[0]), first, None
+    return xp.concat(kept, axis=1)
+
+
+def _still_far(be: Backend, z: Array) -> int:
+    """How many far rows, from the first, stay far when those before them have been kept."""
+    xp, m = be.xp, z.shape[1]
+    # The square of diagonal entry j is 1 more than row j's sum of squared coefficients by then.
+    upper = be.triangle(xp.concat([z.mT, be.eye(m, z.dtype)[None, :, :]], axis=1))
+    near = xp.nonzero(xp.abs(xp.linalg.diagonal(upper))[0, :] < (1 + _REACH) ** 0.5)[0]
+    return max(int(near[0]), 1) if near.shape[0] else m

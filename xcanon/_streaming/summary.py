@@ -1,0 +1,134 @@
+"""All that a fit needs of some rows of one data set, in a size that does not grow with them.
+
+Summaries merge associatively, in the order of their rows. They are always in float64 and on the
+host, and no rank is decided until the last is turned into a frame.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend import HOST, Array, Backend, DType, RowMap, tree_map
+from .._core.factor import factor, has_full_rank
+from .._core.factorization import Frame, reciprocal, with_full_rank_relations, with_scale
+from .._core.moments import guess_mean, total_weight
+from .._core.parts import Parts, difference
+from .._core.rank_revealing import complete
+from .._core.tolerances import Tolerance
+from .gram_root import gram_root
+from .last_rows import tail_of
+
+
+class Summary(NamedTuple):
+    """The mean is ``total(origin) + shift + mean``. Arrays have a leading axis of length 1."""
+
+    weight: float  # the count of the rows, which is positive
+    origin: Parts  # (1, 1, p); a row of the data in the columns that are exact, else 0
+    shift: Array  # (1, 1, p)
+    mean: Array  # (1, 1, p)
+    root: Array  # (1, at most p, p); ``root.mT @ root`` is S over the weight
+    tail: Array  # (1, ·, p), from the origin: the rows that may orient W
+
+
+def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Summary:
+    """Summarise finite float64 rows ``(1, n, p)`` of positive weight, measured from `origin`."""
+    count = total_weight(be, x, weights)
+    shift = guess_mean(be, x, weights, count)
+    weight = be.to_numpy(count).item()
+    found = gram_root(be, x, weights, shift, weight) if x.shape[1] > 2 * x.shape[2] else None
+    if found is None:
+        # Without its offset, a column loses nothing that would be lost in rounding here but not
+        # among all the rows. The root keeps even the directions that this factor drops.
+        frame = factor(be, x - shift, weights, tolerance=Tolerance(0.0), by_variable=True)
+        about = of_frame(be, frame, origin)
+        found = about.shift + about.mean, about.root
+    return with_tail(be, Summary(weight, origin, be.to_numpy(shift), *found, None), x)
+
+
+def of_frame(be: Backend, frame: Frame, origin: Parts) -> Summary:
+    """The summary, with no rows to orient W, in a frame that follows the variables."""
+    frame = with_scale(be, frame)
+    assert frame.relations is not None
+    arrays = frame.count, frame.shift, frame.scale, frame.mean, frame.relations.root
+    count, shift, scale, mean, root = (be.to_numpy(array).astype(np.float64) for array in arrays)
+    root = root / np.sqrt(count) / scale
+    return Summary(count.item(), origin, shift, mean / scale, root, shift[:, :0])
+
+
+def without_ridge(summary: Summary, ridge: float) -> Summary:
+    """Take a ridge out of the root. What that loses is rounding once the ridge is put back."""
+    frame, rows = _located(summary, np.float64)
+    values, vectors = HOST.svd(rows * reciprocal(HOST, frame.length, frame.length > 0))
+    squares = np.maximum(values**2 - ridge / (1 + ridge), np.finfo(float).eps ** 4)
+    root = np.sqrt(squares)[:, :, None] * vectors.mT
+    spread = frame.length / np.sqrt(frame.count * (1 + ridge)) / frame.scale
+    return summary._replace(root=root / np.linalg.norm(root, axis=1, keepdims=True) * spread)
+
+
+def with_tail(be: Backend, summary: Summary, rows: Array) -> Summary:
+    """The summary, with those of `rows` that may orient W."""
+    frame = tree_map(be.asarray, _located(summary, np.float64)[0])
+    return summary._replace(tail=be.to_numpy(tail_of(be, rows, frame)))
+
+
+def measured_from(summary: Summary, origin: Parts) -> Summary:
+    """The same summary about another origin."""
+    step = difference(HOST, summary.origin, origin)
+    shift = step + summary.shift
+    mean = summary.mean + difference(HOST, (step, summary.shift), (shift,))
+    return summary._replace(origin=origin, shift=shift, mean=mean, tail=summary.tail + step)
+
+
+def merge(summaries: Sequence[Summary]) -> Summary:
+    """The summary of the rows of all, in this order."""
+    if len(summaries) == 1:
+        return summaries[0]
+    origin = summaries[0].origin
+    counts, _, *fields = zip(*(measured_from(one, origin) for one in summaries), strict=True)
+    roots, tails = fields[2:]
+    shares = np.array(counts)[:, None] / sum(counts)
+    shifts, means = (np.concat(field, axis=1) for field in fields[:2])
+    shift = shares.T @ (shifts + means)
+    gaps = (shifts - shift) + means
+    mean = shares.T @ gaps
+    within = [root * share**0.5 for root, share in zip(roots, shares, strict=True)]
+    root = HOST.triangle(np.concat([*within, (gaps - mean) * shares**0.5], axis=1))
+    merged = Summary(sum(counts), origin, shift, mean, root, None)
+    return with_tail(HOST, merged, np.concat(tails, axis=1))
+
+
+def _located(summary: Summary, dtype: DType) -> tuple[Frame, Array]:
+    """The centring and lengths of a frame in `dtype`, and p rows with the Gram matrix of its y."""
+    count, _, shift, mean, root, _ = summary
+    peak = np.abs(np.concat([shift, mean, root], axis=1)).max(axis=1, keepdims=True)
+    # A power of two rounds nothing.
+    scale = np.exp2(-np.floor(np.log2(np.where(peak > np.finfo(dtype).tiny, peak, 1.0))))
+    rounded = (shift + mean).astype(dtype)
+    mean = ((shift - rounded) + mean) * scale
+    rows = np.pad(root * scale * count**0.5, ((0, 0), (0, root.shape[2] - root.shape[1]), (0, 0)))
+    length = np.linalg.norm(rows, axis=1, keepdims=True)
+    arrays = (rounded, scale, mean, np.full((1, 1, 1), count), length, rows)
+    shift, scale, mean, total, length, rows = (array.astype(dtype) for array in arrays)
+    return Frame(shift, scale, mean, total, length, None, None, None), rows
+
+
+def frame_of(summary: Summary, ridge: Array | None, tolerance: Tolerance, dtype: DType) -> Frame:
+    """The frame, following the variables, of more than p rows that were stored in `dtype`."""
+    frame, rows = _located(summary, dtype)
+    extra = (
+        [] if ridge is None else [np.sqrt(ridge) * frame.length * HOST.eye(rows.shape[2], dtype)]
+    )
+    upper = HOST.triangle(np.concat([rows, *extra], axis=1))
+    upper = upper * np.sign(np.linalg.diagonal(upper))[:, :, None]
+    full = frame._replace(
+        transform=HOST.invert_upper(upper), loadings=upper, rank=np.full(1, rows.shape[2])
+    )
+    if has_full_rank(HOST, rows, full, tolerance, ridge).all():
+        return with_full_rank_relations(HOST, full)
+    options = {"by_variable": True, "centre": False}
+    return complete(HOST, frame, _as_they_are, rows, None, ridge, tolerance=tolerance, **options)
+
+
+def _as_they_are(frame: Frame, matrix: Array | None) -> RowMap:
+    return RowMap(matrix=matrix)
