@@ -72,8 +72,8 @@ def test_cholesky_qr_matches_numpy(xp, order, shape, least):
     q, r = by_qr(x)
     promise = max(xp.floor, 20 * xp.eps / least)
 
-    z, doubtful = fused(xp, "fused_basis", x, orient=False, gain=2.0)
-    assert not doubtful.any()
+    z, needs_fallback = fused(xp, "fused_basis", x, orient=False, gain=2.0)
+    assert not needs_fallback.any()
     np.testing.assert_allclose(z / 2, q, rtol=0, atol=promise * abs(q).max())
     leverage = fused(xp, "fused_leverage", x)[0][..., 0]
     np.testing.assert_allclose(leverage, np.vecdot(q, q), rtol=0, atol=promise * leverage.max())
@@ -131,8 +131,8 @@ def test_hard_data_sets_match_the_twin_and_touch_no_other(xp, order, portable, s
 def test_the_kernel_skips_ties_as_the_twin_does(xp, order, portable, shape):
     x = np.random.default_rng(3).integers(0, 2, shape).astype(float)
     x[:, -4:] = x[:, -1:]
-    w, doubtful = fused(xp, "fused_basis", x, orient=True, gain=1.0)
-    assert not doubtful.any()
+    w, needs_fallback = fused(xp, "fused_basis", x, orient=True, gain=1.0)
+    assert not needs_fallback.any()
     np.testing.assert_allclose(w, portable(xc.canonical_form, x), rtol=0, atol=xp.floor)
 
 
@@ -177,8 +177,8 @@ def test_small_factorisations_match_their_twins(xp, order, shape):
     np.testing.assert_allclose((inverse.mT * units)[1:], (twin[1].mT * units)[1:], atol=xp.floor)
 
     matrix[0, :, 0], matrix[1, :, -1] = 0, matrix[1, :, -1] * 2.0 ** (-600 if xp.double else -100)
-    found = xp.host(be.triangle(xp.array(matrix)))
-    twin = xp.host(elimination.triangle(be, xp.array(matrix)))
+    found = xp.host(be.qr_r(xp.array(matrix)))
+    twin = xp.host(elimination.qr_r(be, xp.array(matrix)))
     scale = np.maximum(abs(twin).max(axis=1, keepdims=True), 1e-300).astype(float)
     np.testing.assert_array_equal(found, np.triu(found))
     np.testing.assert_allclose(abs(found[1:]) / scale[1:], abs(twin[1:]) / scale[1:], atol=xp.floor)

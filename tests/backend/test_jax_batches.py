@@ -21,7 +21,7 @@ def shifted(be, x, shift):
 
 
 def repaired(flags, x, shift):
-    return backend_of(x).repair(flags, -x, shifted, (x,), (shift,))
+    return backend_of(x).recompute_where(flags, -x, shifted, (x,), (shift,))
 
 
 @pytest.mark.parametrize("total", [1, 150])

@@ -48,19 +48,19 @@ def leverages(x):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_basis_matches_its_twin(xp, portable, shape):
     x = np.random.default_rng(0).standard_normal(shape) + 3
-    z, doubtful = kernel(xp, x, orient=False)
-    assert not doubtful.any()
+    z, needs_fallback = kernel(xp, x, orient=False)
+    assert not needs_fallback.any()
     twin = portable(xc.whiten, x) / (shape[1] - 1) ** 0.5
     np.testing.assert_allclose(z, twin, rtol=0, atol=xp.floor * np.abs(twin).max())
 
-    w, doubtful = kernel(xp, x, orient=True)
-    assert doubtful.mean() < 0.01
+    w, needs_fallback = kernel(xp, x, orient=True)
+    assert needs_fallback.mean() < 0.01
     twin = portable(xc.canonical_form, x)
     # The orientation is as uncertain as the last rows are dependent.
     last = twin[:, ::-1][:, : shape[2] - 1]
     growth = np.linalg.cond(last) if shape[2] > 1 else 1.0
     error = np.abs(w - twin).max(axis=(1, 2)) / np.abs(twin).max() / growth
-    assert error[~doubtful].max() < xp.floor
+    assert error[~needs_fallback].max() < xp.floor
 
 
 @pytest.mark.parametrize("shape", SHAPES[2:], ids=str)
@@ -70,8 +70,8 @@ def test_second_pass_keeps_the_promise(xp, shape):
     spread = np.logspace(0, -4 if xp.double else -2, p)
     mixing = np.linalg.qr(rng.standard_normal((b, p, p)))[0]
     x = xp.stored(rng.standard_normal(shape) * spread @ mixing)
-    z, doubtful = kernel(xp, x, orient=False)
-    assert not doubtful.any()
+    z, needs_fallback = kernel(xp, x, orient=False)
+    assert not needs_fallback.any()
     y = x - x.mean(1, keepdims=True)
     promise = np.maximum(xp.floor, 20 * xp.eps * np.linalg.cond(y / y.std(1, keepdims=True)))
     z, expected = z.astype(float), leverages(x)
@@ -148,7 +148,7 @@ def test_moments_and_triangle_of_mapped_rows(xp, shape, steps):
     )
     y = ((x - shift) * scale - mean) @ matrix
     row_map = RowMap(*(xp.array(drawn[at]) if at in steps else None for at in range(4)))
-    rows = HOST.fused_triangle(xp.array(x), row_map).astype(float)
+    rows = HOST.fused_tsqr(xp.array(x), row_map).astype(float)
     found = *HOST.fused_moments(xp.array(x), row_map), rows.mT @ rows
     for ours, expected in zip(found, (y.sum(1, keepdims=True), *[y.mT @ y] * 2), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=0, atol=xp.floor * abs(expected).max())
@@ -169,7 +169,7 @@ def test_triangle_matches_numpy(xp, shape):
     matrix = xp.stored(np.random.default_rng(10).standard_normal(shape))
     matrix[0, :, 0] = 0
     matrix[0, :, 1] *= 2.0 ** (-600 if xp.double else -100)
-    found, expected = HOST.triangle(xp.array(matrix)), np.linalg.qr(matrix, mode="r")
+    found, expected = HOST.qr_r(xp.array(matrix)), np.linalg.qr(matrix, mode="r")
     assert found.dtype == xp.array(matrix).dtype
     np.testing.assert_allclose(abs(found), abs(expected), rtol=1e3 * xp.eps, atol=xp.floor)
     np.testing.assert_allclose(abs(found[0, :2, 1]), abs(expected[0, :2, 1]), rtol=8 * xp.eps)

@@ -27,9 +27,9 @@ __all__ = [
     "common_backend",
     "copied",
     "is_dask",
+    "jit",
     "leaves",
     "map_record",
-    "staged",
     "static",
     "tree_map",
 ]
@@ -44,12 +44,12 @@ def copied(tree: Tree) -> Tree:
     return tree_map(lambda array: array * 1, tree)
 
 
-def staged(function: Function) -> Function:
+def jit(function: Function) -> Function:
     """Compile ``function(backend, *arrays, **options)`` on libraries that compile."""
 
     @wraps(function)
     def call(be: Backend, *arrays: Tree, **options: Any) -> Tree:
-        return be.stage(function, *arrays, **options)
+        return be.jit(function, *arrays, **options)
 
     return cast(Function, call)
 

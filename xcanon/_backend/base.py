@@ -36,11 +36,13 @@ class RowMap(NamedTuple):
 class Backend:
     """One array library on one device. Subclasses override what their library does better.
 
-    Functions handed to `stage`, `with_rule` and `repair` are called as
+    Functions handed to `jit`, `custom_jvp` and `recompute_where` are called as
     ``function(backend, *arrays, **options)``: arrays are trees and options are hashable.
     """
 
     differentiable = False
+    compiles = False
+    """Whether each new shape costs a compilation, and arrays cannot be written to."""
     block_size = 2**22
     """Array elements that one block of `map_blocks` should touch."""
 
@@ -83,7 +85,7 @@ class Backend:
 
     # Values
 
-    def is_lazy(self, *arrays: Tree) -> bool:
+    def is_traced(self, *arrays: Tree) -> bool:
         """Whether results computed from these arrays have no values to look at."""
         return False
 
@@ -95,17 +97,17 @@ class Backend:
         """Whether all flags are set, for each matrix of a stack."""
         return self.xp.all(flags, axis=(-2, -1))
 
-    def keep_apart(self, tree: Tree) -> Tree:
+    def optimization_barrier(self, tree: Tree) -> Tree:
         """Stop a compiler from merging these arrays with other constants, which would round."""
         return tree
 
     # Compilation and derivatives
 
-    def stage(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
+    def jit(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
         """Call `function`, as one compiled program where the library has them."""
         return function(self, *arrays, **options)
 
-    def with_rule(
+    def custom_jvp(
         self,
         function: Callable[..., Tree],
         rule: Callable[..., Tree],
@@ -128,7 +130,7 @@ class Backend:
         """Call `function`, but differentiate `twin`, a smooth formula for the same thing."""
         return function(self, *arrays, **options)
 
-    def constant(self, tree: Tree) -> Tree:
+    def stop_gradient(self, tree: Tree) -> Tree:
         """The same values, with no derivative."""
         return tree
 
@@ -141,7 +143,7 @@ class Backend:
         return result
 
     def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        """`stage` for an elementwise function, differentiable even if it uses `loop_while`."""
+        """`jit` for an elementwise function, differentiable even if it uses `loop_while`."""
         return function(self, *arrays)
 
     # Control flow
@@ -226,7 +228,7 @@ class Backend:
         """
         return function(self, *arrays, *shared, **options)
 
-    def repair(
+    def recompute_where(
         self,
         flags: Array,
         results: Tree,
@@ -270,7 +272,7 @@ class Backend:
         shift, scale, mean, matrix = row_map
         y = x if shift is None else x - shift
         y = y if scale is None else y * scale
-        y = y if mean is None else y - self.keep_apart(mean)
+        y = y if mean is None else y - self.optimization_barrier(mean)
         return y if matrix is None else y @ matrix
 
     def column_sums(self, rows: Array) -> Array:
@@ -297,7 +299,7 @@ class Backend:
         """The inverse of an upper triangular matrix, not finite if it is singular."""
         return elimination.invert_upper(self, upper)
 
-    def triangle(self, matrix: Array) -> Array:
+    def qr_r(self, matrix: Array) -> Array:
         """R of the reduced QR factorisation."""
         return self.xp.linalg.qr(matrix)[1]
 
@@ -366,7 +368,7 @@ class Backend:
         """The column sums ``(b, 1, p)`` and the Gram matrix of the mapped rows."""
         return None
 
-    def fused_triangle(self, x: Array, row_map: RowMap) -> Array | None:
+    def fused_tsqr(self, x: Array, row_map: RowMap) -> Array | None:
         """A few rows with the Gram matrix of the mapped rows, by QR."""
         return None
 

@@ -52,7 +52,7 @@ def invert_by_halves(be: Backend, upper: Array) -> Array:
     return xp.concat([xp.concat(row, axis=-1) for row in rows], axis=-2)
 
 
-def triangle(be: Backend, matrix: Array) -> Array:
+def qr_r(be: Backend, matrix: Array) -> Array:
     """R by Householder reflections."""
 
     def step(j: int, work: Array) -> Array:

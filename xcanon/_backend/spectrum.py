@@ -13,7 +13,7 @@ def spectrum(be: Backend, tall: Array) -> tuple[Array, Array]:
     The vectors of a repeated value do not turn among themselves, which is the right derivative
     for whatever depends only on their span.
     """
-    return be.with_rule(_spectrum, _spectrum_tangent, tall)
+    return be.custom_jvp(_spectrum, _spectrum_tangent, tall)
 
 
 def smooth_singular_values(be: Backend, matrix: Array) -> Array:
@@ -25,7 +25,7 @@ def smooth_singular_values(be: Backend, matrix: Array) -> Array:
 
 
 def _resolution(be: Backend, squares: Array) -> Array:
-    largest = be.xp.sqrt(be.constant(squares[..., :1]))
+    largest = be.xp.sqrt(be.stop_gradient(squares[..., :1]))
     return _ROUNDING * float(be.xp.finfo(squares.dtype).eps) * largest
 
 
@@ -37,10 +37,10 @@ def _spectrum(be: Backend, tall: Array) -> Tree:
 def _spectrum_tangent(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tree:
     xp = be.xp
     squares, vectors = result
-    values = xp.sqrt(be.constant(squares))[..., None, :]
+    values = xp.sqrt(be.stop_gradient(squares))[..., None, :]
     # Rounding in the vector of a small value mixes in much of the larger ones' images.
     images, larger = arrays[0] @ vectors, values.mT > 2 * values
-    mixed = be.constant(images.mT @ images) / xp.where(larger, values.mT**2, 1.0)
+    mixed = be.stop_gradient(images.mT @ images) / xp.where(larger, values.mT**2, 1.0)
     larger = larger & (values.mT > _resolution(be, squares)[..., None])
     change = (images - images @ xp.where(larger, mixed, 0.0)).mT @ (tangents[0] @ vectors)
     change = change + change.mT

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from .._backend import Array, Backend, Tree
 from .blocks import over_data_sets
 from .factor import factor, suits_kernels
-from .factorization import Frame, apply, blur
+from .factorization import Factorization, apply, rounding_bound
 from .orientation import orientation
 from .tolerances import Tolerance, limits
 
@@ -17,7 +17,7 @@ class Basis(NamedTuple):
     """``(b, n, k)``, or ``(b, n, p)`` when it follows the variables; ``(b, n, 1)`` leverages."""
     rank: Array | None
     """``(b,)``; None when every data set is known to be finite and of rank p."""
-    blur: Array | None
+    rounding_bound: Array | None
     """``(b,)``: how far apart equal rows may be, over their length; None when they are equal."""
 
 
@@ -29,7 +29,7 @@ def basis(
     *,
     tolerance: Tolerance,
     follow: Orientation,
-    with_blur: bool = False,
+    with_rounding_bound: bool = False,
     gain: float = 1.0,
 ) -> Basis:
     """Orthonormalise the centred columns: to W if `follow` is "rows", stepwise if "variables".
@@ -40,19 +40,19 @@ def basis(
     options: dict[str, Any] = {
         "tolerance": tolerance,
         "follow": follow,
-        "with_blur": with_blur,
+        "with_rounding_bound": with_rounding_bound,
         "gain": gain,
     }
     b, _, p = x.shape
     fused = _fused(be, x, tolerance, follow, gain) if suits_kernels(x, weights, ridge) else None
     if fused is None:
         return _in_blocks(be, x, weights, ridge, **options)
-    z, doubtful = fused
-    if not be.any(doubtful):
+    z, needs_fallback = fused
+    if not be.any(needs_fallback):
         return Basis(z, None, None)
-    start = Basis(z, be.full((b,), p), be.full((b,), 0.0, x.dtype) if with_blur else None)
+    start = Basis(z, be.full((b,), p), be.full((b,), 0.0, x.dtype) if with_rounding_bound else None)
     with be.blockwise(x):
-        return be.repair(doubtful, start, _in_blocks, (x, None), (None,), **options)
+        return be.recompute_where(needs_fallback, start, _in_blocks, (x, None), (None,), **options)
 
 
 def _fused(be: Backend, x: Array, tolerance: Tolerance, follow: Orientation, gain: float) -> Tree:
@@ -70,7 +70,7 @@ def ranks(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) ->
     fused = suits_kernels(x, weights) and be.fused_leverage(x, limits(be, x, tolerance))
     if fused and not be.any(fused[1]):
         return None
-    return factor(be, *be.constant((x, weights)), tolerance=tolerance).rank
+    return factor(be, *be.stop_gradient((x, weights)), tolerance=tolerance).rank
 
 
 def _in_blocks(
@@ -81,7 +81,7 @@ def _in_blocks(
     *,
     tolerance: Tolerance,
     follow: Orientation,
-    with_blur: bool,
+    with_rounding_bound: bool,
     gain: float,
 ) -> Basis:
     def portable(x: Array, weights: Array | None) -> Basis:
@@ -96,28 +96,32 @@ def _in_blocks(
         else:
             z = apply(be, x, frame, frame.transform * gain)
         z = be.squares(z)[:, :, None] if follow == "leverage" else z
-        return Basis(z, frame.rank, blur(be, be.constant(frame)) if with_blur else None)
+        return Basis(
+            z,
+            frame.rank,
+            rounding_bound(be, be.stop_gradient(frame)) if with_rounding_bound else None,
+        )
 
     return over_data_sets(be, portable, x, weights)
 
 
-def place(z: Array, frame: Frame) -> Array:
+def place(z: Array, frame: Factorization) -> Array:
     """Put each column of a basis that follows the variables in its variable's place."""
     assert frame.relations is not None
     placement = frame.relations.placement
     return z if placement is None else z @ placement.mT
 
 
-def stepwise_basis(be: Backend, x: Array, frame: Frame, gain: float = 1.0) -> Array:
+def stepwise_basis(be: Backend, x: Array, frame: Factorization, gain: float = 1.0) -> Array:
     """What each variable adds to those before it, ``(b, n, p)``, for a frame that follows them."""
     return be.with_derivative_of(_stepwise, _stepwise_from_pivots, x, frame, gain=gain)
 
 
-def _stepwise(be: Backend, x: Array, frame: Frame, *, gain: float) -> Tree:
+def _stepwise(be: Backend, x: Array, frame: Factorization, *, gain: float) -> Tree:
     return place(apply(be, x, frame, frame.transform * gain), frame)
 
 
-def _stepwise_from_pivots(be: Backend, x: Array, frame: Frame, *, gain: float) -> Tree:
+def _stepwise_from_pivots(be: Backend, x: Array, frame: Factorization, *, gain: float) -> Tree:
     """The same from the variables that add something, so that no other gets a gradient."""
     assert frame.relations is not None
     # The mean is small. Mapped on its own, it spares a gradient one array the size of x.

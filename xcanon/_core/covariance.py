@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, Tree, staged
+from .._backend import Array, Backend, Tree, jit
 from .distances import distances
 from .factorization import reciprocal
-from .jvp import cholesky_tangent, inverse_root_tangent
+from .jvp import cholesky_jvp, inverse_root_jvp
 from .tolerances import ROUNDING, Tolerance, precision
 
 
@@ -15,7 +15,7 @@ def _plain_cholesky(be: Backend, gram: Array) -> Tree:
 
 def cholesky(be: Backend, gram: Array) -> tuple[Array, Array]:
     """Differentiable R and inverse of R, with ``R.mT @ R = gram``; not finite on failure."""
-    return be.with_rule(_plain_cholesky, cholesky_tangent, gram)
+    return be.custom_jvp(_plain_cholesky, cholesky_jvp, gram)
 
 
 class Correlation(NamedTuple):
@@ -26,7 +26,7 @@ class Correlation(NamedTuple):
     signed: Array  # (...): no variance is negative, and none of 0 has a covariance
 
 
-@staged
+@jit
 def correlation(be: Backend, covariance: Array, *, tolerance: Tolerance) -> Correlation:
     """Take a covariance apart, and say what is wrong with it."""
     xp = be.xp
@@ -35,7 +35,7 @@ def correlation(be: Backend, covariance: Array, *, tolerance: Tolerance) -> Corr
     covariance = xp.where(finite[..., None, None], covariance, identity)
     variance = xp.linalg.diagonal(covariance)[..., None, :]
     live = variance > 0
-    spread = be.constant(xp.sqrt(xp.where(live, variance, 0.0)))
+    spread = be.stop_gradient(xp.sqrt(xp.where(live, variance, 0.0)))
     scale = reciprocal(be, spread, live)
     matrix = covariance * scale * scale.mT
     allowed = _rounding(be, covariance, tolerance) ** 0.5
@@ -57,11 +57,11 @@ class Root(NamedTuple):
     definite: Array  # (...); where false, the rest is that of the identity
 
 
-@staged
+@jit
 def definite_root(be: Backend, parts: Correlation, *, tolerance: Tolerance) -> Root:
     """Factor a covariance that should be positive definite by more than its rounding."""
     xp, p = be.xp, parts.matrix.shape[-1]
-    _, trial = be.cholesky(be.constant(parts.matrix))
+    _, trial = be.cholesky(be.stop_gradient(parts.matrix))
     definite = xp.sum(trial * trial, axis=(-2, -1)) * _rounding(be, trial, tolerance) < 1
     usable = definite[..., None, None]
     upper, inverse = cholesky(be, xp.where(usable, parts.matrix, be.eye(p, trial.dtype)))
@@ -83,11 +83,11 @@ class SingularRoot(NamedTuple):
 def singular_root(be: Backend, matrix: Array, tolerance: Tolerance) -> SingularRoot:
     """Factor a correlation matrix of any rank. Differentiable at constant rank."""
     return SingularRoot(
-        *be.with_rule(_by_eigenvalues, inverse_root_tangent, matrix, tolerance=tolerance)
+        *be.custom_jvp(_by_eigenvalues, inverse_root_jvp, matrix, tolerance=tolerance)
     )
 
 
-@staged
+@jit
 def _by_eigenvalues(be: Backend, matrix: Array, *, tolerance: Tolerance) -> Tree:
     xp = be.xp
     values, vectors = be.eigh(matrix)

@@ -1,20 +1,24 @@
 """Euclidean distances between whitened rows: symmetric, never negative, 0 between equal rows."""
 
-from .._backend import Array, Backend, staged
+from .._backend import Array, Backend, jit
 
 _STRIDE = 8
 """Columns added per step of the loop, which a compiler then fuses into one pass."""
 
 
-def distances(be: Backend, a: Array, b: Array, blur: Array | None, *, root: bool = False) -> Array:
+def distances(
+    be: Backend, a: Array, b: Array, rounding_bound: Array | None, *, root: bool = False
+) -> Array:
     """Squared distances, or with `root` distances, from ``(s, n, k)`` rows to ``(s, m, k)`` rows.
 
-    A product gives equal rows different bits, so rows within `blur` ``(s,)`` times their length
+    A product gives equal rows different bits, so rows within `rounding_bound` ``(s,)`` times their length
     of each other are at distance 0. The derivative of a root there is 0.
     """
     slack = [
-        be.full(z.shape[:-1], 0.0, z.dtype) if blur is None else blur[:, None] ** 2 * be.squares(z)
-        for z in be.constant((a, b))
+        be.full(z.shape[:-1], 0.0, z.dtype)
+        if rounding_bound is None
+        else rounding_bound[:, None] ** 2 * be.squares(z)
+        for z in be.stop_gradient((a, b))
     ]
     fused = be.fused_distances(a, b, *slack, root=root)
     if fused is not None:
@@ -31,7 +35,7 @@ def safe_root(be: Backend, squared: Array) -> Array:
     return xp.where(squared == 0, 0.0, xp.sqrt(xp.where(squared == 0, 1.0, squared)))
 
 
-@staged
+@jit
 def summed_differences(
     be: Backend, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
 ) -> Array:

@@ -17,22 +17,24 @@ class Echelon(NamedTuple):
     pivots: Array  # (b, m)
 
 
-class _Walk(NamedTuple):
+class _Search(NamedTuple):
     echelon: Echelon
     noise: Array  # (b, m), of the pivots
     found: Array  # (b,), pivots so far
     position: Array  # (b,), of the next vector to look at
 
 
-def untied(be: Backend, vectors: Array, noise: Array, rank: Array) -> tuple[Array, Array, Array]:
+def qr_rotation(
+    be: Backend, vectors: Array, noise: Array, rank: Array
+) -> tuple[Array, Array, Array]:
     """The rotation and inverse of `Echelon`, if the first `rank` of m vectors are its pivots.
 
     Also ``(b, m, m)`` ratios: those in row j are the terms of pivot j's noise, counted as in
-    `walk`, over its residual.
+    `select_pivots`, over its residual.
     """
     xp, m = be.xp, vectors.shape[-1]
     identity = xp.broadcast_to(be.eye(m, vectors.dtype), vectors.shape)
-    reduced = be.triangle(xp.concat([vectors.mT, identity], axis=-1))  # [R, Q.mT]
+    reduced = be.qr_r(xp.concat([vectors.mT, identity], axis=-1))  # [R, Q.mT]
     used = be.arange(m)[:, None] < rank[:, None, None]
     negative = be.diagonal(reduced[:, :, :m])[:, :, None] < 0
     reduced = xp.where(used, xp.where(negative, -reduced, reduced), 0.0)
@@ -41,21 +43,21 @@ def untied(be: Backend, vectors: Array, noise: Array, rank: Array) -> tuple[Arra
     return reduced[:, :, m:].mT, inverse, inverse * noise[:, None, :]
 
 
-def _head_start(be: Backend, vectors: Array, noise: Array, rank: Array) -> _Walk:
+def _head_start(be: Backend, vectors: Array, noise: Array, rank: Array) -> _Search:
     """Take at once the first vectors, as far as each is surely a pivot."""
     xp, m = be.xp, vectors.shape[-1]
     vectors, noise, slots = vectors[:, :m, :], noise[:, :m], be.arange(m)
-    rotation, inverse, ratios = untied(be, vectors, noise, rank)
+    rotation, inverse, ratios = qr_rotation(be, vectors, noise, rank)
     clear = (be.squares(ratios) < CLEAR**-2) & (slots < rank[:, None])
     found = xp.min(xp.where(clear, m, slots), axis=1)
     taken = slots < found[:, None]
     rotation = xp.where(taken[:, None, :], rotation, 0.0)
     inverse = xp.where(taken[:, :, None], inverse, 0.0)
     echelon = Echelon(rotation, inverse, xp.where(taken, slots, 0))
-    return _Walk(echelon, xp.where(taken, noise, 0.0), found, found)
+    return _Search(echelon, xp.where(taken, noise, 0.0), found, found)
 
 
-def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> Echelon:
+def select_pivots(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> Echelon:
     """Take `rank` pivots from ``(b, n, m)`` vectors, first to last.
 
     A vector is skipped when its residual from the pivots so far is within the noise of that
@@ -67,10 +69,10 @@ def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> 
     size = min(n, max(8, min(n // 4, be.block_size) // m))
     window, slots = be.arange(size), be.arange(m)
 
-    def unfinished(state: _Walk) -> Array:
+    def unfinished(state: _Search) -> Array:
         return (state.found < rank) & (state.position < n)
 
-    def step(state: _Walk) -> _Walk:
+    def step(state: _Search) -> _Search:
         rotation, inverse, pivots = state.echelon
         at = state.position[:, None] + window
         inside = (at < n) & unfinished(state)[:, None]
@@ -98,7 +100,7 @@ def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> 
             xp.where(slot[:, :, None], row / norm, inverse),
             xp.where(slot, place[:, None], pivots),
         )
-        return _Walk(
+        return _Search(
             echelon,
             xp.where(slot, known[:, :, 2 * m], state.noise),
             xp.where(accepted, state.found + 1, state.found),
@@ -106,10 +108,10 @@ def walk(be: Backend, vectors: Array, noise: Array, cap: Array, rank: Array) -> 
         )
 
     # A tie by chance comes late. In a compiled loop the steps up to it cost little.
-    if 8 < m <= n and not be.is_lazy(vectors):
+    if 8 < m <= n and not be.is_traced(vectors):
         start = _head_start(be, vectors, noise, rank)
     else:
         zeros, none = be.full((b, m, m), 0.0, vectors.dtype), be.full((b,), 0, window.dtype)
         empty = Echelon(zeros, zeros, be.full((b, m), 0, window.dtype))
-        start = _Walk(empty, zeros[:, 0, :], none, none)
+        start = _Search(empty, zeros[:, 0, :], none, none)
     return be.loop_while(unfinished, step, start).echelon

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from .._backend import Array, Backend, RowMap, Tree, copied, staged
+from .._backend import Array, Backend, RowMap, Tree, copied, jit
 from .factorization import (
-    Frame,
+    Factorization,
     amplification,
     row_map,
     uncentred_length,
     with_full_rank_relations,
     with_scale,
 )
-from .jvp import frame_tangent
+from .jvp import factorization_jvp
 from .moments import guess_mean, over_rows, sums_and_products, total_weight
-from .rank_revealing import careful_frame
+from .rank_revealing import rank_revealing_qr
 from .shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
 from .tolerances import Tolerance, limits, usable
 
@@ -27,7 +27,7 @@ def factor(
     tolerance: Tolerance,
     by_variable: bool = False,
     centre: bool = True,
-) -> Frame:
+) -> Factorization:
     """Find the frame of each data set. Differentiable at constant rank.
 
     With `by_variable`, column j of the basis is what variable j adds to those before it, and
@@ -36,15 +36,15 @@ def factor(
     """
     options = {"tolerance": tolerance, "by_variable": by_variable, "centre": centre}
     if not isinstance(ridge, Shrinkage):
-        return be.with_rule(_factor_each, frame_tangent, x, weights, ridge, **options)
+        return be.custom_jvp(_factor_each, factorization_jvp, x, weights, ridge, **options)
     ridge = estimated(be, x, weights, ridge, tolerance).ridge(be)
-    frame = be.with_rule(_factor_each, frame_tangent, x, weights, ridge, **options)
+    frame = be.custom_jvp(_factor_each, factorization_jvp, x, weights, ridge, **options)
     return with_variances_kept(be, frame, ridge)
 
 
 def _factor_each(
     be: Backend, x: Array, weights: Array | None, ridge: Array | None, **options: Any
-) -> Frame:
+) -> Factorization:
     if ridge is not None:
         ridge = be.xp.broadcast_to(ridge, (x.shape[0], 1, 1))
     return be.map_entries(_factor, (x, weights, ridge), **options)
@@ -59,26 +59,32 @@ def _factor(
     tolerance: Tolerance,
     by_variable: bool,
     centre: bool,
-) -> Frame:
+) -> Factorization:
     n, p = x.shape[1:]
     options: dict[str, Any] = {"tolerance": tolerance, "by_variable": by_variable, "centre": centre}
     if ridge is None and n - centre < p:  # wide: the Gram matrix is singular, and may be huge
-        return _careful_where_finite(be, x, weights, ridge, **options)
+        return _rank_revealing_where_finite(be, x, weights, ridge, **options)
 
-    if fused := centre and fused_frame(be, x, weights, ridge, tolerance, orient=False):
-        frame, doubtful = fused
+    if fused := centre and fused_factorization(be, x, weights, ridge, tolerance, orient=False):
+        frame, needs_fallback = fused
     else:
-        frame, doubtful = _cholesky_qr(be, x, weights, ridge, tolerance=tolerance, centre=centre)
+        frame, needs_fallback = _one_or_two_passes(
+            be, x, weights, ridge, tolerance=tolerance, centre=centre
+        )
     if by_variable:
         frame = with_full_rank_relations(be, frame)
-    if doubtful is None or be.any(doubtful) is False:
+    if needs_fallback is None or be.any(needs_fallback) is False:
         return frame
     frame = frame._replace(relations=copied(frame.relations))
     frame = with_scale(be, frame)
-    if be.is_lazy(doubtful):  # nothing may be in doubt, so look at the data only on repair
-        return be.repair(doubtful, frame, _careful_where_finite, (x, weights, ridge), **options)
-    frame, doubtful = _set_aside_unusable(be, x, frame, doubtful)
-    return be.repair(doubtful, frame, careful_frame, (x, weights, ridge), **options)
+    if be.is_traced(needs_fallback):  # nothing may be in doubt, so look at the data only on repair
+        return be.recompute_where(
+            needs_fallback, frame, _rank_revealing_where_finite, (x, weights, ridge), **options
+        )
+    frame, needs_fallback = _set_aside_unusable(be, x, frame, needs_fallback)
+    return be.recompute_where(
+        needs_fallback, frame, rank_revealing_qr, (x, weights, ridge), **options
+    )
 
 
 def suits_kernels(x: Array, weights: Array | None, ridge: Ridge = None) -> bool:
@@ -87,7 +93,7 @@ def suits_kernels(x: Array, weights: Array | None, ridge: Ridge = None) -> bool:
     return weights is None and ridge is None and n > p and b > 0
 
 
-def fused_frame(
+def fused_factorization(
     be: Backend,
     x: Array,
     weights: Array | None,
@@ -103,9 +109,57 @@ def fused_frame(
         return None
     shift, mean, length, transform, loadings, *rest = fused
     count, rank = total_weight(be, x, None), be.full(x.shape[:1], x.shape[2])
-    return Frame(shift, None, mean, count, length, transform, loadings, rank), *rest
+    return Factorization(shift, None, mean, count, length, transform, loadings, rank), *rest
 
 
+def _one_or_two_passes(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Array | None,
+    *,
+    tolerance: Tolerance,
+    centre: bool,
+) -> tuple[Factorization, Array | None]:
+    """One pass or two, and flags for the data sets that need the fallback; None if none can."""
+    frame, rough, needs_fallback = _cholesky_qr(
+        be, x, weights, ridge, tolerance=tolerance, centre=centre
+    )
+    if be.any(rough | needs_fallback) is False:
+        return frame, None
+    transform, loadings, needs_fallback = be.recompute_where(
+        rough,
+        (frame.transform, frame.loadings, needs_fallback),
+        _cholesky_qr2,
+        (x, weights, frame, ridge),
+        tolerance=tolerance,
+    )
+    return frame._replace(transform=transform, loadings=loadings), needs_fallback
+
+
+def _finite_sets(be: Backend, x: Array) -> Array:
+    by_block = over_rows(be, lambda x: be.all_in_each(usable(be, x))[:, None], x, reduces=True)
+    return be.xp.all(by_block, axis=1)
+
+
+@jit
+def _set_aside_unusable(be: Backend, x: Array, frame: Factorization, needs_fallback: Array) -> Tree:
+    """Mark the data sets that no route can help."""
+    finite = _finite_sets(be, x)
+    rank = be.xp.where(needs_fallback & ~finite, -1, frame.rank)
+    return frame._replace(rank=rank), needs_fallback & finite
+
+
+@jit
+def _rank_revealing_where_finite(
+    be: Backend, x: Array, *others: Array | None, **options: Any
+) -> Factorization:
+    finite = _finite_sets(be, x)
+    frame = rank_revealing_qr(be, be.xp.where(finite[:, None, None], x, 0.0), *others, **options)
+    return frame._replace(rank=be.xp.where(finite, frame.rank, -1))
+
+
+@jit
 def _cholesky_qr(
     be: Backend,
     x: Array,
@@ -114,51 +168,7 @@ def _cholesky_qr(
     *,
     tolerance: Tolerance,
     centre: bool,
-) -> tuple[Frame, Array | None]:
-    """One pass or two, and flags for the data sets that need the fallback; None if none can."""
-    frame, rough, doubtful = _first_pass(be, x, weights, ridge, tolerance=tolerance, centre=centre)
-    if be.any(rough | doubtful) is False:
-        return frame, None
-    transform, loadings, doubtful = be.repair(
-        rough,
-        (frame.transform, frame.loadings, doubtful),
-        _second_pass,
-        (x, weights, frame, ridge),
-        tolerance=tolerance,
-    )
-    return frame._replace(transform=transform, loadings=loadings), doubtful
-
-
-def _finite_sets(be: Backend, x: Array) -> Array:
-    by_block = over_rows(be, lambda x: be.all_in_each(usable(be, x))[:, None], x, reduces=True)
-    return be.xp.all(by_block, axis=1)
-
-
-@staged
-def _set_aside_unusable(be: Backend, x: Array, frame: Frame, doubtful: Array) -> Tree:
-    """Mark the data sets that no route can help."""
-    finite = _finite_sets(be, x)
-    rank = be.xp.where(doubtful & ~finite, -1, frame.rank)
-    return frame._replace(rank=rank), doubtful & finite
-
-
-@staged
-def _careful_where_finite(be: Backend, x: Array, *others: Array | None, **options: Any) -> Frame:
-    finite = _finite_sets(be, x)
-    frame = careful_frame(be, be.xp.where(finite[:, None, None], x, 0.0), *others, **options)
-    return frame._replace(rank=be.xp.where(finite, frame.rank, -1))
-
-
-@staged
-def _first_pass(
-    be: Backend,
-    x: Array,
-    weights: Array | None,
-    ridge: Array | None,
-    *,
-    tolerance: Tolerance,
-    centre: bool,
-) -> tuple[Frame, Array, Array]:
+) -> tuple[Factorization, Array, Array]:
     """One Cholesky pass; flags for the data sets that need a second, and for the doubtful."""
     xp = be.xp
     b, _, p = x.shape
@@ -176,7 +186,9 @@ def _first_pass(
         gram = gram + be.eye(p, x.dtype) * (ridge * squares)
     # Cholesky needs no equilibration: scaling the columns does not change its rounding.
     loadings, transform = be.cholesky(gram)
-    frame = Frame(shift, None, mean, count, xp.sqrt(squares), transform, loadings, be.full((b,), p))
+    frame = Factorization(
+        shift, None, mean, count, xp.sqrt(squares), transform, loadings, be.full((b,), p)
+    )
 
     bound = limits(be, x, tolerance)
     # The eigenvalues of a correlation matrix sum to p, so this bounds 1 / (the least of them).
@@ -185,15 +197,15 @@ def _first_pass(
     if ridge is not None:
         in_range = in_range & xp.isfinite(be.diagonal(gram))[:, None, :]
     trusted = frame._replace(length=xp.where(in_range, frame.length, xp.nan))
-    doubtful = ~has_full_rank(be, x, trusted, tolerance, ridge)
-    return frame, (condition > bound.one_pass) & ~doubtful, doubtful
+    needs_fallback = ~has_full_rank(be, x, trusted, tolerance, ridge)
+    return frame, (condition > bound.one_pass) & ~needs_fallback, needs_fallback
 
 
-def _second_pass(
+def _cholesky_qr2(
     be: Backend,
     x: Array,
     weights: Array | None,
-    frame: Frame,
+    frame: Factorization,
     ridge: Array | None,
     *,
     tolerance: Tolerance,
@@ -211,7 +223,7 @@ def _second_pass(
 
 
 def has_full_rank(
-    be: Backend, x: Array, frame: Frame, tolerance: Tolerance, ridge: Array | None = None
+    be: Backend, x: Array, frame: Factorization, tolerance: Tolerance, ridge: Array | None = None
 ) -> Array:
     """True only where the careful route would keep every direction too."""
     bound = limits(be, x, tolerance)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, RowMap, staged
+from .._backend import Array, Backend, RowMap, jit
 from .moments import over_rows
 from .tolerances import ROUNDING, precision
 
@@ -22,7 +22,7 @@ class Relations(NamedTuple):
     """``(b, 1, p)``: the length under which a column of y counts as zero."""
 
 
-class Frame(NamedTuple):
+class Factorization(NamedTuple):
     """With ``y = (x - shift) * scale - mean``, the basis is ``z = y @ transform``.
 
     Its m columns are orthonormal under the weights, or zero, and ``y = z @ loadings``.
@@ -44,28 +44,30 @@ def reciprocal(be: Backend, values: Array, wanted: Array) -> Array:
     return be.xp.where(wanted, 1 / be.xp.where(wanted, values, 1.0), 0.0)
 
 
-def row_map(frame: Frame, matrix: Array | None = None) -> RowMap:
+def row_map(frame: Factorization, matrix: Array | None = None) -> RowMap:
     """The map from rows to y, or to ``y @ matrix``."""
     return RowMap(frame.shift, frame.scale, frame.mean, matrix)
 
 
-def centred(be: Backend, x: Array, frame: Frame) -> Array:
+def centred(be: Backend, x: Array, frame: Factorization) -> Array:
     """The rows y of `x`."""
     return be.mapped(x, row_map(frame))
 
 
-def with_scale(be: Backend, frame: Frame) -> Frame:
+def with_scale(be: Backend, frame: Factorization) -> Factorization:
     """The same frame, with a scale of 1 written out where None stood for it."""
     return frame._replace(scale=be.xp.ones_like(frame.mean)) if frame.scale is None else frame
 
 
-def uncentred_length(be: Backend, frame: Frame) -> Array:
+def uncentred_length(be: Backend, frame: Factorization) -> Array:
     """Column lengths before centring, on the scale of y. They set the size of its rounding."""
     location = (frame.shift if frame.scale is None else frame.shift * frame.scale) + frame.mean
     return be.xp.sqrt(frame.length * frame.length + frame.count * (location * location))
 
 
-def noise_of(be: Backend, frame: Frame, rounding: Array, largest: Array, rtol: float) -> Array:
+def noise_of(
+    be: Backend, frame: Factorization, rounding: Array, largest: Array, rtol: float
+) -> Array:
     """The length under which each column of y counts as zero, ``(b, 1, p)``.
 
     `rounding` is that of the stored numbers, and `largest` the largest singular value of the
@@ -85,21 +87,21 @@ def amplification(be: Backend, length: Array, transform: Array) -> Array:
     return be.squares(scaled)
 
 
-def blur(be: Backend, frame: Frame) -> Array:
+def rounding_bound(be: Backend, frame: Factorization) -> Array:
     """How far rounding in a product can set equal rows apart, over their length, ``(b,)``."""
     growth = be.xp.sqrt(amplification(be, frame.length, frame.transform)) + 1
     return 2 * precision(be, growth).eps * frame.length.shape[-1] ** 0.5 * growth
 
 
-@staged
-def apply(be: Backend, x: Array, frame: Frame, matrix: Array) -> Array:
+@jit
+def apply(be: Backend, x: Array, frame: Factorization, matrix: Array) -> Array:
     """``y @ matrix`` for the rows of `x`."""
     to_result = row_map(frame, matrix)
     fused = be.fused_apply(x, to_result)
     return over_rows(be, lambda x: be.mapped(x, to_result), x) if fused is None else fused
 
 
-def with_full_rank_relations(be: Backend, frame: Frame) -> Frame:
+def with_full_rank_relations(be: Backend, frame: Factorization) -> Factorization:
     """Fill in the relations of a frame of rank p: there are none to break. Nothing is copied."""
     identity = be.eye(frame.length.shape[-1], frame.mean.dtype)
     span = be.xp.broadcast_to(identity, frame.transform.shape)
@@ -107,9 +109,9 @@ def with_full_rank_relations(be: Backend, frame: Frame) -> Frame:
     return frame._replace(relations=relations)
 
 
-@staged
+@jit
 def leaves_span(
-    be: Backend, x: Array, frame: Frame, leverage: Array, stored: Array | None = None
+    be: Backend, x: Array, frame: Factorization, leverage: Array, stored: Array | None = None
 ) -> Array:
     """Flags for the rows of `x` that break a relation of the fitted data, ``(..., n)``.
 

@@ -82,8 +82,8 @@ def centre_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c:
     shift = group_sums(be, x * share, codes, c)
     # Once corrected, the shift is the nearest float to the mean: a constant column's own value.
     shift = shift + group_sums(be, (x - of_own_group(be, shift, codes)) * share, codes, c)
-    shift = be.constant(shift)
+    shift = be.stop_gradient(shift)
     y = x - of_own_group(be, shift, codes)
     mean = group_sums(be, y * share, codes, c)
-    y = y - of_own_group(be, be.keep_apart(mean), codes)
+    y = y - of_own_group(be, be.optimization_barrier(mean), codes)
     return Centred(y if weights is None else xp.where(weights > 0, y, 0.0), shift, mean, counts)

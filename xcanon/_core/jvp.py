@@ -3,8 +3,8 @@
 Each rule is written in terms of its function's own results, and so holds to any order.
 """
 
-from .._backend import Array, Backend, Tree, staged
-from .factorization import Frame, Relations, centred
+from .._backend import Array, Backend, Tree, jit
+from .factorization import Factorization, Relations, centred
 from .moments import weigh
 from .tolerances import Tolerance
 
@@ -14,17 +14,17 @@ def _upper_half(be: Backend, symmetric: Array) -> Array:
     return be.xp.triu(symmetric) - symmetric * be.eye(symmetric.shape[-1], symmetric.dtype) / 2
 
 
-@staged
-def frame_tangent(
+@jit
+def factorization_jvp(
     be: Backend,
     arrays: Tree,
     tangents: Tree,
-    frame: Frame,
+    frame: Factorization,
     *,
     tolerance: Tolerance,
     by_variable: bool,
     centre: bool,
-) -> Frame:
+) -> Factorization:
     """Keep ``G.mT @ S @ G = I``: then ``dG = -G @ Ω``, with Ω the upper half of ``G.mT @ dS @ G``.
 
     G is the transform or, if there are relations, the response, for which an upper triangular Ω
@@ -66,11 +66,11 @@ def frame_tangent(
         drelations = Relations(dtransform, None, droot, None, None)
         # The transform gives the same basis as the response while the relations turn.
         dtransform = be.product(transform, be.product(cross, response - transform) - omega)
-    return Frame(None, None, dmean, dcount, None, dtransform, dloadings, None, drelations)
+    return Factorization(None, None, dmean, dcount, None, dtransform, dloadings, None, drelations)
 
 
-@staged
-def echelon_tangent(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tree:
+@jit
+def echelon_jvp(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tree:
     """Turn the rotation by the skew matrix that keeps the pivot rows triangular."""
     rotation, inverse = result
     moved = inverse @ tangents[0] @ rotation
@@ -79,8 +79,8 @@ def echelon_tangent(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> 
     return rotation @ turn, -(moved + turn) @ inverse
 
 
-@staged
-def cholesky_tangent(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tree:
+@jit
+def cholesky_jvp(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tree:
     """The derivative of R and its inverse, for ``R.mT @ R`` the symmetric part of the input."""
     upper, inverse = result
     change = inverse.mT @ tangents[0] @ inverse
@@ -88,8 +88,8 @@ def cholesky_tangent(be: Backend, arrays: Tree, tangents: Tree, result: Tree) ->
     return omega @ upper, -inverse @ omega
 
 
-@staged
-def inverse_root_tangent(
+@jit
+def inverse_root_jvp(
     be: Backend, arrays: Tree, tangents: Tree, result: Tree, *, tolerance: Tolerance
 ) -> Tree:
     """The derivative of a T with ``T.mT @ S @ T = I`` in any orientation; the rest is constant."""

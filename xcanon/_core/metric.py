@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, staged
+from .._backend import Array, Backend, jit
 from .basis import place
 from .factor import factor
-from .factorization import Frame, apply, blur, reciprocal, with_scale
+from .factorization import Factorization, apply, reciprocal, rounding_bound, with_scale
 from .relations import for_any_rows
 from .shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
 from .tolerances import Tolerance, precision
@@ -15,7 +15,7 @@ from .wide_ridge import WideRidge, fit_wide, is_wide, unit_columns, unwhiten_wid
 class Metric(NamedTuple):
     """A frame that follows the variables; for wide data with a ridge, `wide` holds its maps."""
 
-    frame: Frame
+    frame: Factorization
     wide: WideRidge | None = None
     shrinkage: Array | None = None  # (b,): the share that was estimated, if one was
 
@@ -67,16 +67,16 @@ def from_variables(be: Backend, z: Array, metric: Metric) -> Array:
     return (z if placement is None else z @ placement) @ frame.loadings
 
 
-def metric_blur(be: Backend, metric: Metric) -> Array:
+def metric_rounding_bound(be: Backend, metric: Metric) -> Array:
     """How far apart `coordinates` can set equal rows, over their length."""
-    frame, wide, _ = be.constant(metric)
+    frame, wide, _ = be.stop_gradient(metric)
     if wide is None:
-        return blur(be, frame)
+        return rounding_bound(be, frame)
     growth = be.xp.sqrt(wide.upper.shape[-1] / wide.ridge[:, 0, 0] + 1)
     return 8 * precision(be, growth).eps * growth
 
 
-@staged
+@jit
 def sums_of_products(be: Backend, metric: Metric) -> Array:
     """S on the scale of y, with any ridge, ``(..., p, p)``."""
     frame, wide, _ = metric
@@ -88,7 +88,7 @@ def sums_of_products(be: Backend, metric: Metric) -> Array:
     return (unit.mT @ unit + ridge) * frame.length * frame.length.mT
 
 
-@staged
+@jit
 def relative_singular_values(be: Backend, metric: Metric) -> Array:
     """Those of the centred data in unit columns, with any ridge, over the largest."""
     xp = be.xp

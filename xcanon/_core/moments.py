@@ -138,18 +138,16 @@ def gram_of(be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_T
     return (_fused_if_long(be, x, weights, row_map) or sum_products(be, factors, x, weights))[-1]
 
 
-def triangle_of(
-    be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_THEY_ARE
-) -> Array:
+def tsqr(be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_THEY_ARE) -> Array:
     """At most p rows with the Gram matrix of the mapped rows, by QR, which squares nothing."""
 
     def reduce(y: Array) -> Array:
-        return be.triangle(y) if y.shape[1] > y.shape[2] else y
+        return be.qr_r(y) if y.shape[1] > y.shape[2] else y
 
     def reduce_block(x: Array, weights: Array | None) -> Array:
         return reduce(
             weigh(be.mapped(x, row_map), None if weights is None else be.xp.sqrt(weights))
         )
 
-    rows = be.fused_triangle(x, row_map) if weights is None else None
+    rows = be.fused_tsqr(x, row_map) if weights is None else None
     return reduce(over_rows(be, reduce_block, x, weights, reduces=True) if rows is None else rows)

@@ -1,10 +1,10 @@
 """Obenchain's orientation (2.11): the echelon rotation of the rows, last first."""
 
-from .._backend import Array, Backend, Limits, Tree, copied, staged
-from .echelon import Echelon, untied, walk
-from .factor import factor, fused_frame
+from .._backend import Array, Backend, Limits, Tree, copied, jit
+from .echelon import Echelon, qr_rotation, select_pivots
+from .factor import factor, fused_factorization
 from .factorization import (
-    Frame,
+    Factorization,
     amplification,
     apply,
     centred,
@@ -12,49 +12,53 @@ from .factorization import (
     with_full_rank_relations,
     with_scale,
 )
-from .jvp import echelon_tangent
+from .jvp import echelon_jvp
 from .moments import tree_sum, weigh
 from .tolerances import CLEAR, Tolerance, limits
 
 
 def orientation(
-    be: Backend, x: Array, weights: Array | None, frame: Frame, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, frame: Factorization, *, tolerance: Tolerance
 ) -> Array:
     """The ``(b, m, m)`` rotation of the frame's basis to W. Differentiable while pivots stay."""
-    echelon = be.map_entries(_echelon, be.constant((x, weights, frame)), tolerance=tolerance)
-    if not be.is_lazy(x, frame):
+    echelon = be.map_entries(_echelon, be.stop_gradient((x, weights, frame)), tolerance=tolerance)
+    if not be.is_traced(x, frame):
         return echelon.rotation
     rows = apply(be, be.take_rows(x, echelon.pivots), frame, frame.transform)
-    return be.with_rule(_already_found, echelon_tangent, rows, echelon.rotation, echelon.inverse)[0]
+    return be.custom_jvp(_already_found, echelon_jvp, rows, echelon.rotation, echelon.inverse)[0]
 
 
-def oriented_frame(
+def oriented_factorization(
     be: Backend, x: Array, weights: Array | None, tolerance: Tolerance
-) -> tuple[Frame, Array]:
+) -> tuple[Factorization, Array]:
     """A frame that follows the variables, and its `orientation`."""
-    fused = fused_frame(be, x, weights, None, tolerance, orient=True)
+    fused = fused_factorization(be, x, weights, None, tolerance, orient=True)
     if fused is None:
         return _factor_and_orient(be, x, weights, tolerance=tolerance)
-    frame, rotation, doubtful = fused
+    frame, rotation, needs_fallback = fused
     found = with_scale(be, with_full_rank_relations(be, frame)), rotation
-    if not be.any(doubtful):
+    if not be.any(needs_fallback):
         return found
-    return be.repair(doubtful, copied(found), _factor_and_orient, (x, weights), tolerance=tolerance)
+    return be.recompute_where(
+        needs_fallback, copied(found), _factor_and_orient, (x, weights), tolerance=tolerance
+    )
 
 
 def _factor_and_orient(
     be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance
-) -> tuple[Frame, Array]:
+) -> tuple[Factorization, Array]:
     frame = with_scale(be, factor(be, x, weights, tolerance=tolerance, by_variable=True))
     return frame, orientation(be, x, weights, frame, tolerance=tolerance)
 
 
 def _echelon(be: Backend, *data: Tree, tolerance: Tolerance) -> Echelon:
     echelon, tied = _from_last_rows(be, *data, tolerance=tolerance)
-    return be.repair(tied, echelon, _from_all_rows, data, tolerance=tolerance)
+    return be.recompute_where(tied, echelon, _from_all_rows, data, tolerance=tolerance)
 
 
-def orientation_from_tail(be: Backend, tail: Array, frame: Frame, tolerance: Tolerance) -> Array:
+def orientation_from_tail(
+    be: Backend, tail: Array, frame: Factorization, tolerance: Tolerance
+) -> Array:
     """The same for one data set of which only some rows were kept, the last m among them."""
     xp, m = be.xp, frame.transform.shape[-1]
     if tail.shape[1] >= m:
@@ -65,14 +69,14 @@ def orientation_from_tail(be: Backend, tail: Array, frame: Frame, tolerance: Tol
     # The basis's own axes, which the walk meets last, then complete the rotation.
     axes = xp.where(xp.any(frame.transform != 0, axis=1, keepdims=True), be.eye(m, tail.dtype), 0.0)
     z = xp.concat([axes, centred(be, tail, frame) @ frame.transform], axis=1)
-    return _walk_back(be, z, frame, tolerance).rotation
+    return _select_last_first(be, z, frame, tolerance).rotation
 
 
 def _already_found(be: Backend, rows: Array, rotation: Array, inverse: Array) -> Tree:
     return rotation, inverse
 
 
-def _noise(be: Backend, z: Array, frame: Frame, bound: Limits) -> Array:
+def _noise(be: Backend, z: Array, frame: Factorization, bound: Limits) -> Array:
     """The rounding of each row of the basis: that of a typical row, or more if far out."""
     xp = be.xp
     typical = amplification(be, uncentred_length(be, frame), frame.transform) / frame.count[:, 0, 0]
@@ -80,9 +84,9 @@ def _noise(be: Backend, z: Array, frame: Frame, bound: Limits) -> Array:
     return bound.tie * xp.sqrt(xp.maximum(typical[:, None], growth[:, None] * be.squares(z)))
 
 
-@staged
+@jit
 def _from_last_rows(
-    be: Backend, x: Array, weights: Array | None, frame: Frame, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, frame: Factorization, *, tolerance: Tolerance
 ) -> tuple[Echelon, Array]:
     """Take the last rows as the pivots, and flag the data sets where one might be a tie."""
     xp = be.xp
@@ -97,26 +101,28 @@ def _from_last_rows(
         rows = be.take_rows(x, pivots)
     z = centred(be, rows, frame) @ frame.transform
     noise = _noise(be, z, frame, limits(be, x, tolerance))
-    rotation, inverse, ratios = untied(be, z, noise, frame.rank)
+    rotation, inverse, ratios = qr_rotation(be, z, noise, frame.rank)
     clear = be.squares(xp.reshape(ratios, (b, m * m))) < CLEAR**-2
     return Echelon(rotation, inverse, pivots), ~clear & (frame.rank >= 0)
 
 
 def _from_all_rows(
-    be: Backend, x: Array, weights: Array | None, frame: Frame, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, frame: Factorization, *, tolerance: Tolerance
 ) -> Echelon:
     z = apply(be, x, frame, frame.transform)
     # A mean that is good enough for the basis can still move a row off a tie.
     z -= tree_sum(be, weigh(z, weights))[:, None, :] / frame.count
     z = z if weights is None else be.xp.where(weights > 0, z, 0.0)
-    return _walk_back(be, z, frame, tolerance)
+    return _select_last_first(be, z, frame, tolerance)
 
 
-def _walk_back(be: Backend, z: Array, frame: Frame, tolerance: Tolerance) -> Echelon:
+def _select_last_first(
+    be: Backend, z: Array, frame: Factorization, tolerance: Tolerance
+) -> Echelon:
     """The echelon rotation of rows of the frame's basis, last first, skipping ties."""
     xp, bound = be.xp, limits(be, z, tolerance)
     z = xp.flip(z, axis=1)
     noise = _noise(be, z, frame, bound)
     # Each direction has a sum of squares of 1, so rows under the cap cannot hide one.
-    found = walk(be, z, noise, bound.tie_cap / xp.sqrt(frame.count[:, 0, 0]), frame.rank)
+    found = select_pivots(be, z, noise, bound.tie_cap / xp.sqrt(frame.count[:, 0, 0]), frame.rank)
     return found._replace(pivots=z.shape[1] - 1 - found.pivots)

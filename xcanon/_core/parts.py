@@ -48,7 +48,7 @@ def total(parts: Parts) -> Array:
 
 def difference(be: Backend, left: Parts, right: Parts) -> Array:
     """``total(left) - total(right)``, rounded as the difference and not as its terms."""
-    right = be.keep_apart(right) if len(right) > 1 else right
+    right = be.optimization_barrier(right) if len(right) > 1 else right
     result = left[0]
     for level in range(max(len(left), len(right))):
         if 0 < level < len(left):
@@ -60,7 +60,7 @@ def difference(be: Backend, left: Parts, right: Parts) -> Array:
 
 def exact_difference(be: Backend, left: Array, right: Array) -> Parts:
     """``left - right`` and its rounding error, by Knuth's two-sum."""
-    left, right = be.keep_apart((left, right))
+    left, right = be.optimization_barrier((left, right))
     rounded = left - right
     taken = left - rounded
     return rounded, (left - (rounded + taken)) + (taken - right)
@@ -77,7 +77,7 @@ def product(be: Backend, left: Parts, right: Parts) -> Array:
     a1, a2, a3 = _slices(be, tuple(part * balance.mT for part in left), -1, bits)
     b1, b2, b3 = _slices(be, tuple(part / balance for part in right), -2, bits)
     rest = a1 @ b3 + a2 @ (b2 + b3) + a3 @ (b1 + b2 + b3)
-    first, second, third = be.keep_apart((a1 @ b1, a1 @ b2, a2 @ b1))
+    first, second, third = be.optimization_barrier((a1 @ b1, a1 @ b2, a2 @ b1))
     return first + (second + third) + rest
 
 
@@ -94,7 +94,7 @@ def _slice_bits(be: Backend, left: Array) -> int:
 def _power_of_two(be: Backend, array: Array, axis: int) -> Array:
     """One within a factor of two of the largest entry along `axis`, or 1 if that is negligible."""
     xp, info = be.xp, be.xp.finfo(array.dtype)
-    peak = xp.max(xp.abs(be.constant(array)), axis=axis, keepdims=True)
+    peak = xp.max(xp.abs(be.stop_gradient(array)), axis=axis, keepdims=True)
     peak = xp.where(peak > float(info.smallest_normal) / float(info.eps), peak, 1.0)
     return (xp.nextafter(peak, 2 * peak) - peak) / float(info.eps)
 
@@ -104,6 +104,6 @@ def _slices(be: Backend, parts: Parts, axis: int, bits: int) -> tuple[Array, Arr
     rest, unit, leading = parts[0], 2 * _power_of_two(be, parts[0], axis), []
     for _ in range(2):
         unit = unit / 2**bits
-        leading.append(be.xp.round(be.constant(rest) / unit) * unit)
+        leading.append(be.xp.round(be.stop_gradient(rest) / unit) * unit)
         rest = rest - leading[-1]
     return leading[0], leading[1], total((rest, *parts[1:]))

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from .._backend import Array, Backend, RowMap
-from .echelon import walk
-from .factorization import Frame, Relations, noise_of, reciprocal, row_map, uncentred_length
-from .moments import gram_of, mean_of, over_rows, total_weight, triangle_of
+from .echelon import select_pivots
+from .factorization import Factorization, Relations, noise_of, reciprocal, row_map, uncentred_length
+from .moments import gram_of, mean_of, over_rows, total_weight, tsqr
 from .tolerances import ROUNDING, Tolerance, precision
 
 
-def locate(be: Backend, x: Array, weights: Array | None, *, centre: bool = True) -> Frame:
+def locate(be: Backend, x: Array, weights: Array | None, *, centre: bool = True) -> Factorization:
     """A frame with only its centring filled in, on a scale at which no square overflows."""
     xp = be.xp
     peaks = over_rows(be, lambda x: xp.max(xp.abs(x), axis=1, keepdims=True), x, reduces=True)
@@ -17,16 +17,16 @@ def locate(be: Backend, x: Array, weights: Array | None, *, centre: bool = True)
     scale = 1 / xp.where(peak > precision(be, x).tiny, peak, 1.0)
     count = total_weight(be, x, weights)
     shift = mean = xp.zeros_like(scale)
-    scale = be.constant(scale)
+    scale = be.stop_gradient(scale)
     if centre:
-        shift = be.constant(mean_of(be, x, weights, count, RowMap(scale=scale)) / scale)
+        shift = be.stop_gradient(mean_of(be, x, weights, count, RowMap(scale=scale)) / scale)
         mean = mean_of(be, x, weights, count, RowMap(shift, scale))
-    return Frame(shift, scale, mean, count, None, None, None, None)
+    return Factorization(shift, scale, mean, count, None, None, None, None)
 
 
 def without_constants(
-    be: Backend, frame: Frame, length: Array, tolerance: Tolerance
-) -> tuple[Frame, Array]:
+    be: Backend, frame: Factorization, length: Array, tolerance: Tolerance
+) -> tuple[Factorization, Array]:
     """Record the column lengths, as 0 where only rounding varies, and return that rounding."""
     levels = [max(level, ROUNDING * precision(be, length).eps) for level in tolerance.stored]
     rounding = be.asarray(levels, length.dtype) * uncentred_length(
@@ -35,7 +35,7 @@ def without_constants(
     return frame._replace(length=be.xp.where(length > rounding, length, 0.0)), rounding
 
 
-def careful_frame(
+def rank_revealing_qr(
     be: Backend,
     x: Array,
     weights: Array | None,
@@ -44,7 +44,7 @@ def careful_frame(
     tolerance: Tolerance,
     by_variable: bool,
     centre: bool,
-) -> Frame:
+) -> Factorization:
     """The frame of finite data sets, at any rank."""
     frame = locate(be, x, weights, centre=centre)
     options = {"by_variable": by_variable, "centre": centre}
@@ -53,8 +53,8 @@ def careful_frame(
 
 def complete(
     be: Backend,
-    frame: Frame,
-    rows: Callable[[Frame, Array | None], RowMap],
+    frame: Factorization,
+    rows: Callable[[Factorization, Array | None], RowMap],
     x: Array,
     weights: Array | None,
     ridge: Array | None,
@@ -62,7 +62,7 @@ def complete(
     tolerance: Tolerance,
     by_variable: bool,
     centre: bool,
-) -> Frame:
+) -> Factorization:
     """Decide the rank of a located frame, and fill in its basis.
 
     ``rows(frame, None)`` takes `x` to y or, without `centre`, to any rows with its Gram matrix.
@@ -72,7 +72,7 @@ def complete(
     xp = be.xp
     n, p = x.shape[1:]
     width = p if ridge is not None else max(min(p, n - centre), 1)
-    triangle = triangle_of(be, x, weights, rows(frame, None))
+    triangle = tsqr(be, x, weights, rows(frame, None))
     length = xp.linalg.vector_norm(triangle, axis=1, keepdims=True)
     frame, rounding = without_constants(be, frame, length, tolerance)
     live = frame.length > 0
@@ -84,7 +84,7 @@ def complete(
         return xp.concat([rows, xp.sqrt(ridge) * frame.length.mT * matrix], axis=1)
 
     if ridge is not None:
-        triangle = be.triangle(with_ridge(triangle, be.eye(p, x.dtype)))
+        triangle = be.qr_r(with_ridge(triangle, be.eye(p, x.dtype)))
     largest = be.singular_values(triangle * reciprocal(be, length, live))[:, :1, None]
     if ridge is not None:  # what counts as a constant does not depend on the ridge
         largest = largest / xp.sqrt(1 + ridge)
@@ -98,7 +98,7 @@ def complete(
     if centre:  # so too for the mean, whose error on sorted rows would pass for a direction
         left = mean_of(be, x, weights, frame.count, rows(frame, rough))
         frame = frame._replace(mean=frame.mean + xp.where(live, (left @ axes.mT) * noise, 0.0))
-    triangle = triangle_of(be, x, weights, rows(frame, rough))
+    triangle = tsqr(be, x, weights, rows(frame, rough))
     values, correction = be.svd(with_ridge(triangle, rough))
     values, span = values[:, None, :width], (axes @ correction)[:, :, :width]
     span = xp.where(live.mT, span, 0.0)
@@ -126,14 +126,16 @@ def complete(
 
 
 def _follow_variables(
-    be: Backend, frame: Frame, relations: Relations, per_noise: Array, least: Array
-) -> Frame:
+    be: Backend, frame: Factorization, relations: Relations, per_noise: Array, least: Array
+) -> Factorization:
     """Rotate the basis so that each column is what one variable adds (Lemma 3.1)."""
     xp = be.xp
     p, width = frame.transform.shape[1:]
     variables = (frame.loadings * per_noise).mT
     # Under the cap, the variables skipped cannot between them hold a direction that was kept.
-    found = walk(be, variables, xp.ones_like(per_noise[:, 0, :]), least / (2 * p**0.5), frame.rank)
+    found = select_pivots(
+        be, variables, xp.ones_like(per_noise[:, 0, :]), least / (2 * p**0.5), frame.rank
+    )
     owns = (be.arange(p)[:, None] == found.pivots[:, None, :]) & (
         be.arange(width) < frame.rank[:, None, None]
     )

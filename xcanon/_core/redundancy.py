@@ -1,12 +1,12 @@
 """How far each variable takes part in the linear relations of its data set."""
 
 from .._backend import Array, Backend
-from .factorization import Frame
+from .factorization import Factorization
 from .regression import residual
 from .tolerances import ROUNDING, precision
 
 
-def share_in_relations(be: Backend, frame: Frame) -> Array:
+def share_in_relations(be: Backend, frame: Factorization) -> Array:
     """The share ``(b, p)`` of each variable that lies in the relations; 0 if that is only noise.
 
     Let A be the data over their noise, whose directions are kept above a singular value of 1.

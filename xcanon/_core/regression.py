@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend
-from .factorization import Frame, centred
+from .factorization import Factorization, centred
 from .moments import sum_products, weigh
 from .rank_revealing import locate, without_constants
 from .tolerances import Tolerance
@@ -26,7 +26,7 @@ def present_rows(be: Backend, rows: Array, weights: Array | None) -> Array:
 
 def at_most_one(be: Backend, share: Array) -> Array:
     """Remove what rounding adds beyond 1, as a constant, so that derivatives are left alone."""
-    return share - be.constant(be.xp.where(share > 1, share - 1, 0.0))
+    return share - be.stop_gradient(be.xp.where(share > 1, share - 1, 0.0))
 
 
 def regress(
@@ -57,7 +57,7 @@ def _take_out(
 
 
 class Target(NamedTuple):
-    frame: Frame  # only its centring and lengths
+    frame: Factorization  # only its centring and lengths
     rows: Array  # (b, n, q): the rows y, with 0 for a column in which only rounding varies
     share: Array  # (b, 1, q): scales them to the original proportions and a sum of squares of 1
 
@@ -68,10 +68,10 @@ def as_target(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance
     frame = locate(be, x, weights)
     y = present_rows(be, centred(be, x, frame), weights)
     squares = column_squares(be, y, weights)
-    frame, _ = without_constants(be, frame, xp.sqrt(be.constant(squares)), tolerance)
+    frame, _ = without_constants(be, frame, xp.sqrt(be.stop_gradient(squares)), tolerance)
     live, scale = frame.length > 0, frame.scale
     least = xp.min(xp.where(live, scale, xp.inf), axis=-1, keepdims=True)
     share = xp.where(live, least / scale, 0.0)
     whole = xp.sum(squares * share * share, axis=-1, keepdims=True)
     share = share / xp.sqrt(xp.where(whole > 0, whole, 1.0))
-    return Target(be.constant(frame)._replace(mean=frame.mean), xp.where(live, y, 0.0), share)
+    return Target(be.stop_gradient(frame)._replace(mean=frame.mean), xp.where(live, y, 0.0), share)

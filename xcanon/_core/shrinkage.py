@@ -6,9 +6,9 @@ divided by ``1 + ridge``, so every route that takes a ridge serves.
 
 from typing import NamedTuple, TypeAlias
 
-from .._backend import Array, Backend, Tree, staged
+from .._backend import Array, Backend, Tree, jit
 from .distances import safe_root
-from .factorization import Frame, centred, reciprocal, row_map
+from .factorization import Factorization, centred, reciprocal, row_map
 from .moments import gram_of, or_ones, sum_products, weigh
 from .rank_revealing import locate, without_constants
 from .tolerances import Tolerance, precision
@@ -45,7 +45,7 @@ def estimated(
     return Shrinkage(_ledoit_wolf(be, x, weights, tolerance=tolerance))
 
 
-@staged
+@jit
 def _ledoit_wolf(be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance) -> Array:
     """The variance of the correlation matrix over its squared distance from I, at most 1.
 
@@ -82,8 +82,8 @@ def _ledoit_wolf(be: Backend, x: Array, weights: Array | None, *, tolerance: Tol
     return xp.where((share > LEAST_SHARE) & (variables > 1), share, LEAST_SHARE)
 
 
-@staged
-def with_variances_kept(be: Backend, frame: Frame, ridge: Array) -> Frame:
+@jit
+def with_variances_kept(be: Backend, frame: Factorization, ridge: Array) -> Factorization:
     """The frame of S with a ridge, made that of the same matrix over ``1 + ridge``."""
     gain, relations = be.xp.sqrt(1 + ridge), frame.relations
     if relations is not None:

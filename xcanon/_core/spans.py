@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend
 from .covariance import cholesky
-from .echelon import walk
-from .moments import gram_of, triangle_of
+from .echelon import select_pivots
+from .moments import gram_of, tsqr
 
 
 class Span(NamedTuple):
@@ -23,8 +23,8 @@ def independent_columns(
     xp = be.xp
     columns = xp.where(live, columns, 0.0)
     dead = xp.astype(~live, columns.dtype) * be.eye(columns.shape[-1], columns.dtype)
-    rows = triangle_of(be, *be.constant((columns, weights)))
-    rough = be.triangle(xp.concat([rows, dead], axis=1))
+    rows = tsqr(be, *be.stop_gradient((columns, weights)))
+    rough = be.qr_r(xp.concat([rows, dead], axis=1))
     rough = xp.where(xp.linalg.diagonal(rough)[:, :, None] < 0, -rough, rough)
     columns = xp.where(live, columns @ be.invert_upper(rough), 0.0)
     upper, inverse = cholesky(be, gram_of(be, columns, weights) + dead)
@@ -42,7 +42,7 @@ def complement(be: Backend, basis: Array, dimension: Array) -> Array:
     projector = be.eye(p, basis.dtype) - basis @ basis.mT
     # While a direction is missing, some row has a residual of 1 / sqrt(p) or more.
     clear = be.full(projector.shape[:2], 0.45 / p**0.5, basis.dtype)
-    pivots = walk(be, be.constant(projector), clear, clear[:, 0], dimension).pivots
+    pivots = select_pivots(be, be.stop_gradient(projector), clear, clear[:, 0], dimension).pivots
     live = be.arange(p) < dimension[:, None, None]
     return independent_columns(be, be.take_rows(projector, pivots).mT, live).basis
 

@@ -7,10 +7,10 @@ dual form, which needs only the n x n sum of their outer products.
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, staged
+from .._backend import Array, Backend, jit
 from .covariance import cholesky
 from .distances import safe_root
-from .factorization import Frame, Relations, centred, reciprocal
+from .factorization import Factorization, Relations, centred, reciprocal
 from .moments import weigh
 from .rank_revealing import locate, without_constants
 from .tolerances import Tolerance, usable
@@ -47,10 +47,10 @@ def _sum_before(be: Backend, blocks: Array) -> Array:
     return be.xp.cumulative_sum(blocks, axis=-3, include_initial=True)[..., :-1, :, :]
 
 
-@staged
+@jit
 def fit_wide(
     be: Backend, x: Array, weights: Array | None, ridge: Array, *, tolerance: Tolerance
-) -> tuple[Frame, WideRidge]:
+) -> tuple[Factorization, WideRidge]:
     """The centring, lengths and rank of a frame, and the factor that stands for its transform."""
     xp = be.xp
     b, n, _ = x.shape
@@ -64,7 +64,7 @@ def fit_wide(
     y = y * reciprocal(be, frame.length, live)
     # Directions that the rows do not span get coordinates of their own, where the ridge is not
     # lost in the rounding of larger numbers.
-    y = be.eigh(be.constant(y @ y.mT))[1].mT @ y
+    y = be.eigh(be.stop_gradient(y @ y.mT))[1].mT @ y
 
     columns, identity = _in_blocks(be, y, n), be.eye(n, x.dtype)
     ridge = ridge + be.full((b, 1, 1), 0.0, x.dtype)
@@ -77,8 +77,8 @@ def fit_wide(
     return frame._replace(rank=rank, relations=relations), factor
 
 
-@staged
-def whiten_wide(be: Backend, x: Array, frame: Frame, factor: WideRidge) -> Array:
+@jit
+def whiten_wide(be: Backend, x: Array, frame: Factorization, factor: WideRidge) -> Array:
     """The coordinates that `frame.transform` would give."""
     y = centred(be, x, frame) * reciprocal(be, frame.length, frame.length > 0)
     y = _in_blocks(be, y, factor.upper.shape[-1])
@@ -86,8 +86,8 @@ def whiten_wide(be: Backend, x: Array, frame: Frame, factor: WideRidge) -> Array
     return _joined(be, residual @ factor.inverse, x.shape[-1])
 
 
-@staged
-def unwhiten_wide(be: Backend, z: Array, frame: Frame, factor: WideRidge) -> Array:
+@jit
+def unwhiten_wide(be: Backend, z: Array, frame: Factorization, factor: WideRidge) -> Array:
     """The rows y that `frame.loadings` would give."""
     blocks = _in_blocks(be, z, factor.upper.shape[-1])
     own = factor.ridge[..., None] * factor.gain @ factor.inverse
@@ -95,6 +95,6 @@ def unwhiten_wide(be: Backend, z: Array, frame: Frame, factor: WideRidge) -> Arr
     return _joined(be, y, z.shape[-1]) * frame.length
 
 
-def unit_columns(be: Backend, frame: Frame, factor: WideRidge) -> Array:
+def unit_columns(be: Backend, frame: Factorization, factor: WideRidge) -> Array:
     """n rows whose Gram matrix is the correlation matrix, without the ridge."""
     return _joined(be, factor.columns, frame.length.shape[-1])

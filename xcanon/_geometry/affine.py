@@ -4,9 +4,16 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, Record, Tree, staged, static
+from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.factor import factor
-from .._core.factorization import Frame, apply, centred, reciprocal, uncentred_length, with_scale
+from .._core.factorization import (
+    Factorization,
+    apply,
+    centred,
+    reciprocal,
+    uncentred_length,
+    with_scale,
+)
 from .._core.parts import total
 from .._core.regression import as_target, at_most_one, present_rows, regress
 from .._core.spans import complement, independent_columns
@@ -135,25 +142,31 @@ def equivalent(
     with be.context():
         sides = []
         for data in (first, second):
-            rows, frame = be.constant((data.x, _frame(data)))
-            data.settle(frame.rank, saturation=data is first)
+            rows, frame = be.stop_gradient((data.x, _frame(data)))
+            data.validate_rank(frame.rank, saturation=data is first)
             sides.append(_side(be, rows, frame, tolerance=data.tolerance, rtol=_rtol(data, rtol)))
-        same = _same_span(be, sides[0], sides[1], be.constant(first.weights))
+        same = _same_span(be, sides[0], sides[1], be.stop_gradient(first.weights))
         return first.unflatten(mark(be, same, first.invalid, False))
 
 
-def _frame(data: DataSets) -> Frame:
+def _frame(data: DataSets) -> Factorization:
     frame = factor(data.be, data.x, data.weights, tolerance=data.tolerance)
     return with_scale(data.be, frame)
 
 
-def _mean(be: Backend, frame: Frame, origin: Tree) -> Array:
+def _mean(be: Backend, frame: Factorization, origin: Tree) -> Array:
     return total((frame.mean / frame.scale, frame.shift, *reversed(origin)))
 
 
-@staged
+@jit
 def _fit(
-    be: Backend, x: Array, y: Array, weights: Array | None, frame: Frame, *, tolerance: Tolerance
+    be: Backend,
+    x: Array,
+    y: Array,
+    weights: Array | None,
+    frame: Factorization,
+    *,
+    tolerance: Tolerance,
 ) -> Tree:
     """A least-squares matrix ``(b, p, q)``, the residual, and the target's centring."""
     assert frame.scale is not None
@@ -165,8 +178,10 @@ def _fit(
     return matrix, at_most_one(be, residual), target.frame
 
 
-@staged
-def _choose(be: Backend, matrix: Array, source: Frame, target: Frame | None) -> Array:
+@jit
+def _choose(
+    be: Backend, matrix: Array, source: Factorization, target: Factorization | None
+) -> Array:
     """Of the matrices that fit alike, the shortest; completed to (2.16) where the ranks agree."""
     unit, span = _span_of_rows(be, source)
     chosen = span @ (span.mT @ (unit.mT * matrix))
@@ -178,7 +193,7 @@ def _choose(be: Backend, matrix: Array, source: Frame, target: Frame | None) -> 
     return chosen / unit.mT
 
 
-def _span_of_rows(be: Backend, frame: Frame) -> tuple[Array, Array]:
+def _span_of_rows(be: Backend, frame: Factorization) -> tuple[Array, Array]:
     """A unit ``(b, 1, p)`` for each variable, and in those units a basis of the centred rows.
 
     The unit is the standard deviation. A constant has none, and takes the geometric mean of the
@@ -211,8 +226,10 @@ class _Side(NamedTuple):
     rank: Array  # (b,)
 
 
-@staged
-def _side(be: Backend, x: Array, frame: Frame, *, tolerance: Tolerance, rtol: float) -> _Side:
+@jit
+def _side(
+    be: Backend, x: Array, frame: Factorization, *, tolerance: Tolerance, rtol: float
+) -> _Side:
     levels = [max(level, ROUNDING * precision(be, x).eps) for level in tolerance.stored]
     rounding = be.asarray(levels, x.dtype) * uncentred_length(be, frame)
     # The largest singular value of unit columns is at most sqrt(p).
@@ -220,7 +237,7 @@ def _side(be: Backend, x: Array, frame: Frame, *, tolerance: Tolerance, rtol: fl
     return _Side(centred(be, x, frame), frame.transform, frame.length, noise, frame.rank)
 
 
-@staged
+@jit
 def _same_span(be: Backend, first: _Side, second: _Side, weights: Array | None) -> Array:
     """Judge variable by variable, so that one ill-determined direction excuses no other."""
     xp = be.xp
@@ -232,7 +249,7 @@ def _same_span(be: Backend, first: _Side, second: _Side, weights: Array | None) 
         coefficients, squares = regress(be, z, y, weights, passes=4)
         # The source's noise reaches the target through the coefficients. The triangle has their
         # lengths without a p x q array.
-        carried = be.triangle(source.noise.mT * source.transform) @ coefficients
+        carried = be.qr_r(source.noise.mT * source.transform) @ coefficients
         # Each column of z has its own rounding too, which does not cancel between columns.
         rounding = ROUNDING * precision(be, z).eps * source.length.mT * source.transform
         computed = be.squares(rounding, -2)[:, None, :] @ coefficients**2

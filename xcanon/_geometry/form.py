@@ -6,16 +6,20 @@ from typing import Any
 from .._backend import Array
 from .._core.basis import Basis, Orientation, basis, ranks
 from .._core.distances import distances
-from .._core.metric import by_variable, fit_metric, metric_blur
+from .._core.metric import by_variable, fit_metric, metric_rounding_bound
 from .._core.wide_ridge import is_wide
 from .._inputs.checks import NanPolicy, RidgeOption, check_memory
 from .._inputs.datasets import SMALLER_BATCH, DataSets, read_data
-from .._inputs.dispatch import diverted
+from .._inputs.dispatch import dispatch_dask
 from .._inputs.pairing import same_rows
 
 
 def own_basis(
-    data: DataSets, follow: Orientation, *, with_blur: bool = False, unit_variance: bool = False
+    data: DataSets,
+    follow: Orientation,
+    *,
+    with_rounding_bound: bool = False,
+    unit_variance: bool = False,
 ) -> Basis:
     """The basis of checked data, with zeros in the rows that have no weight."""
     be, arrays = data.be, (data.x, data.weights, data.ridge)
@@ -27,12 +31,19 @@ def own_basis(
         divisor = data.require_spread()
     if wide:
         metric = fit_metric(be, *arrays, data.tolerance)
-        found = Basis(by_variable(be, data.x, metric), metric.frame.rank, metric_blur(be, metric))
+        found = Basis(
+            by_variable(be, data.x, metric), metric.frame.rank, metric_rounding_bound(be, metric)
+        )
     else:
         found = basis(
-            be, *arrays, tolerance=data.tolerance, follow=follow, with_blur=with_blur, gain=gain
+            be,
+            *arrays,
+            tolerance=data.tolerance,
+            follow=follow,
+            with_rounding_bound=with_rounding_bound,
+            gain=gain,
         )
-    data.settle(found.rank)
+    data.validate_rank(found.rank)
     z = found.z if divisor is None else found.z * be.xp.sqrt(divisor)
     return found._replace(z=data.without_absent(z))
 
@@ -60,7 +71,7 @@ def apart_if_absent(data: DataSets, result: Array) -> Array:
 
 
 @same_rows("x weights")
-@diverted("form", "by_row")
+@dispatch_dask("form", "by_row")
 def canonical_form(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -110,7 +121,7 @@ def canonical_form(
 
 
 @same_rows("x weights")
-@diverted("form", "by_pair")
+@dispatch_dask("form", "by_pair")
 def projection(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -133,7 +144,7 @@ def projection(
 
 
 @same_rows("x weights")
-@diverted("form", "by_pair")
+@dispatch_dask("form", "by_pair")
 def squared_distances(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -155,12 +166,12 @@ def squared_distances(
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     check_pairs(data, "The distances")
     with data.be.context():
-        z, _, blur = own_basis(data, "any", with_blur=True)
-        return data.by_pair(apart_if_absent(data, distances(data.be, z, z, blur)))
+        z, _, rounding_bound = own_basis(data, "any", with_rounding_bound=True)
+        return data.by_pair(apart_if_absent(data, distances(data.be, z, z, rounding_bound)))
 
 
 @same_rows("x weights")
-@diverted("form", "by_row")
+@dispatch_dask("form", "by_row")
 def centered_leverage(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -180,7 +191,7 @@ def centered_leverage(
 
 
 @same_rows("x weights")
-@diverted("form", "rank")
+@dispatch_dask("form", "rank")
 def rank(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -198,13 +209,13 @@ def rank(
     be = data.be
     with be.context():
         found = ranks(be, data.x, data.weights, data.tolerance)
-        data.settle(found, saturation=False)
+        data.validate_rank(found, saturation=False)
         found = be.full(data.x.shape[:1], data.x.shape[2]) if found is None else found
         return data.unflatten(data.marked_rank(found))
 
 
 @same_rows("x weights")
-@diverted("form", "by_row")
+@dispatch_dask("form", "by_row")
 def whiten(
     x: Any,
     *,

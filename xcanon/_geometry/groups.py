@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from .._backend import Array, Backend, Record, Tree, staged, static
+from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.distances import distances
 from .._core.factorization import reciprocal
 from .._core.grouping import centre_groups, group_sums
@@ -182,12 +182,12 @@ def _marked(data: DataSets, labels: Groups, arrays: Tree) -> list[Any]:
     return [*(data.unflatten(mark(data.be, one, data.invalid)) for one in arrays), tuple(classes)]
 
 
-@staged
+@jit
 def _centred_rows(be: Backend, x: Array, weights: Array | None, codes: Array, *, c: int) -> Array:
     return centre_groups(be, x, weights, codes, c).rows
 
 
-@staged
+@jit
 def _scatter(
     be: Backend, x: Array, weights: Array | None, codes: Array, origin: Tree, *, c: int
 ) -> Tree:
@@ -215,7 +215,7 @@ def _scatter(
     return within + among, within, among, by_group, means, counts[:, :, 0]
 
 
-@staged
+@jit
 def _group_distances(be: Backend, z: Array, weights: Array | None, codes: Array, *, c: int) -> Tree:
     xp = be.xp
     y, shift, mean, counts = centre_groups(be, z, weights, codes, c)

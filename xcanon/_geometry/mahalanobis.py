@@ -7,7 +7,7 @@ from .._backend import Array, Backend, tree_map
 from .._core.covariance import Side, differences_leave_span
 from .._core.distances import distances
 from .._core.factorization import leaves_span, reciprocal
-from .._core.metric import coordinates, fit_metric, metric_blur
+from .._core.metric import coordinates, fit_metric, metric_rounding_bound
 from .._core.parts import difference, exact_difference, product, product_rounding, split
 from .._core.tolerances import ROUNDING, precision
 from .._inputs.arrays import Received, receive, receive_optional
@@ -30,7 +30,7 @@ from .._inputs.covariance import (
     require_in_range,
 )
 from .._inputs.datasets import DataSets, read_data
-from .._inputs.dispatch import diverted
+from .._inputs.dispatch import dispatch_dask
 from .._inputs.new_rows import entry_rounding, mark, move, read_rows
 from .._inputs.pairing import same_rows
 from .._inputs.tables import as_rows
@@ -38,7 +38,7 @@ from .form import apart_if_absent, own_basis
 
 
 @same_rows("x weights")
-@diverted("form", "by_pair")
+@dispatch_dask("form", "by_pair")
 def pairwise_mahalanobis(
     x: Any,
     y: Any = None,
@@ -118,8 +118,10 @@ def pairwise_mahalanobis(
         elif rows:
             result = _to_new_rows(data, rows, batch, root=not squared)
         else:
-            z, _, blur = own_basis(data, "any", with_blur=True, unit_variance=True)
-            result = distances(be, z, z, blur, root=not squared)
+            z, _, rounding_bound = own_basis(
+                data, "any", with_rounding_bound=True, unit_variance=True
+            )
+            result = distances(be, z, z, rounding_bound, root=not squared)
         data = data.broadcast(batch)
         if not rows:
             return data.by_pair(apart_if_absent(data, result))
@@ -148,18 +150,18 @@ def _to_new_rows(data: DataSets, rows: _Queries, batch: Index, *, root: bool) ->
     be = data.be
     spread = be.xp.sqrt(data.require_spread())
     metric = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
-    data.settle(metric.frame.rank)
+    data.validate_rank(metric.frame.rank)
     own = data.without_absent(coordinates(be, data.x, metric)) * spread
-    blur = metric_blur(be, metric)
+    rounding_bound = metric_rounding_bound(be, metric)
 
     metric, y = tree_map(data.unflatten, metric), rows.y
     z = coordinates(be, y, metric)
-    off = leaves_span(be, *be.constant((y, metric.frame, be.squares(z), rows.rounding)))
+    off = leaves_span(be, *be.stop_gradient((y, metric.frame, be.squares(z), rows.rounding)))
     result = distances(
         be,
         flatten_batch(be, data.unflatten(own), batch, 2),
         flatten_batch(be, z * data.unflatten(spread), batch, 2),
-        flatten_batch(be, data.unflatten(blur), batch, 0),
+        flatten_batch(be, data.unflatten(rounding_bound), batch, 0),
         root=root,
     )
     return mark(be, result, flatten_batch(be, off, batch, 1)[:, None, :], math.inf)
@@ -185,19 +187,19 @@ def _with_covariance(
     if rows:
         sides.append(flat(rows.y))
     per_spread = reciprocal(be, spread, spread > 0)
-    median = flat(data.unflatten(_median(be, *be.constant((data.x, data.weights)))))
+    median = flat(data.unflatten(_median(be, *be.stop_gradient((data.x, data.weights)))))
     weights = None if data.weights is None else flat(data.unflatten(data.weights))
     # The median itself may lie far out along a direction of little variance. A row does not.
-    centre = _nearest_row(be, *be.constant((sides[0], weights, median, per_spread)))
+    centre = _nearest_row(be, *be.stop_gradient((sides[0], weights, median, per_spread)))
     eps = rounding = precision(be, spread).eps
     if len(whiten) == 1:
         whitened = [(side - centre) @ whiten[0] for side in sides]
     else:  # a wider covariance can hold directions that a plain product would lose
         whitened = [product(be, exact_difference(be, side, centre), whiten) for side in sides]
         rounding = product_rounding(be, centre)
-    magnified = flat(be.constant(xp.linalg.matrix_norm(factor.inverse)), 0)
-    blur = 2 * p**0.5 * (rounding * magnified + eps)
-    result = distances(be, whitened[0], whitened[-1], blur, root=root)
+    magnified = flat(be.stop_gradient(xp.linalg.matrix_norm(factor.inverse)), 0)
+    rounding_bound = 2 * p**0.5 * (rounding * magnified + eps)
+    result = distances(be, whitened[0], whitened[-1], rounding_bound, root=root)
 
     null = flat(factor.null)
     singular = xp.any(null != 0, axis=(1, 2))
@@ -214,7 +216,9 @@ def _with_covariance(
             right = Side(sides[1], standard[1], stored)
         arrays = (left, right, result**2 if root else result, spread, null, cut)
         apart = be.full(result.shape, False)
-        apart = be.repair(singular, apart, differences_leave_span, be.constant(arrays))
+        apart = be.recompute_where(
+            singular, apart, differences_leave_span, be.stop_gradient(arrays)
+        )
         result = xp.where(apart, math.inf, result)
     return mark(be, result, None if bad is None else flat(bad, 0))
 

@@ -8,7 +8,7 @@ centred columns scaled to a sum of squares of 1, or its own orthonormal basis.
 import math
 from typing import NamedTuple
 
-from .._backend import Array, Backend, Tree, staged, tree_map
+from .._backend import Array, Backend, Tree, jit, tree_map
 from .._core.basis import basis
 from .._core.regression import as_target, at_most_one, present_rows, regress
 from .._core.tolerances import Tolerance, precision
@@ -118,7 +118,7 @@ def _explained_on_visible(be: Backend, y: Array, z: Array, weights: Array) -> tu
     # A pivot is in doubt when so much has cancelled that the score could miss the promised floor.
     doubt = 1e-3 if precision(be, y).eps < 1e-10 else 1e-2
 
-    explained, doubtful = 0, False
+    explained, needs_fallback = 0, False
     done: list[tuple[Array, Array]] = []
     for j in range(m):
         products = xp.reshape(z[:, :, j : j + 1, :] * z[:, :, j:, :], (s, n, (m - j) * t))
@@ -130,11 +130,11 @@ def _explained_on_visible(be: Backend, y: Array, z: Array, weights: Array) -> tu
         pivot = row[:, :, :1, :]
         sound = pivot > doubt * (raw[:, :, :1, :] + 1 / n) / 2
         live = xp.any(z[:, :, j, :] != 0, axis=1)[:, None, :]
-        doubtful = (live & ~sound[:, :, 0, :]) | doubtful
+        needs_fallback = (live & ~sound[:, :, 0, :]) | needs_fallback
         scale = 1 / xp.sqrt(xp.where(sound, pivot, math.inf))
         done.append((row * scale, right * scale))
         explained = explained + be.squares(done[-1][1], -2)
-    return explained, doubtful
+    return explained, needs_fallback
 
 
 def _least(be: Backend, scores: Array, top: int) -> Array:
@@ -149,7 +149,7 @@ def _least(be: Backend, scores: Array, top: int) -> Array:
     return xp.concat(found, axis=-1)
 
 
-@staged
+@jit
 def best_matches(
     be: Backend,
     queries: Shapes,
@@ -170,7 +170,7 @@ def best_matches(
     own, theirs = _of_queries(be, queries, rule), _of_templates(be, templates, rule.templates)
     sides = (queries, templates) if hidden else (own, theirs)
     k, m = own.z.shape[2], theirs.z.shape[2]
-    z = xp.permute_dims(xp.reshape(be.constant(theirs.z), (s, t, n, m)), (0, 2, 3, 1))
+    z = xp.permute_dims(xp.reshape(be.stop_gradient(theirs.z), (s, t, n, m)), (0, 2, 3, 1))
     z = xp.reshape(xp.reshape(z, (-1,)), z.shape)  # laid out once, for every block
 
     # With hidden landmarks, any pair might have to be scored afresh.
@@ -186,7 +186,7 @@ def best_matches(
     def screen(which: Array) -> Array:
         """The scores of a block of queries against all templates, ``(s, size, t)``."""
         (y, rank), weights = _take(
-            be, be.constant((own, queries.weights)), xp.reshape(which, (-1,))
+            be, be.stop_gradient((own, queries.weights)), xp.reshape(which, (-1,))
         )
         y = xp.reshape(y, (s, size, n, k)).mT
         if rule.projection:
@@ -194,21 +194,23 @@ def best_matches(
         else:
             whole = xp.astype(xp.any(y != 0, axis=(2, 3)), y.dtype)[..., None]
         if weights is None:
-            explained, doubtful = _explained(be, y, z), None
+            explained, needs_fallback = _explained(be, y, z), None
         else:
-            explained, doubtful = _explained_on_visible(be, y, z, xp.reshape(weights, (s, size, n)))
+            explained, needs_fallback = _explained_on_visible(
+                be, y, z, xp.reshape(weights, (s, size, n))
+            )
         scores = whole - explained
         # That difference cancels for a close match, and could not tell it from a closer one.
         flags = scores < precision(be, y).eps ** 0.5 * whole
-        if doubtful is not None:
-            flags = flags | doubtful
+        if needs_fallback is not None:
+            flags = flags | needs_fallback
         if templates.weights is not None:
             flags = flags | xp.reshape(xp.any(templates.weights == 0, axis=(1, 2)), (s, 1, t))
         if be.any(flags) is False:
             return scores
         flags, scores = xp.reshape(flags, (-1,)), xp.reshape(scores, (-1,))
         every = pairs(which, be.arange(t))
-        scores = be.repair(flags, scores, _mend, every, be.constant(sides), rule=rule)
+        scores = be.recompute_where(flags, scores, _mend, every, be.stop_gradient(sides), rule=rule)
         return xp.reshape(scores, (s, size, t))
 
     def block(index: Array) -> Tree:
@@ -223,7 +225,7 @@ def best_matches(
         if unusable is not None:
             scores = xp.where(xp.take(unusable, right), math.inf, scores)
         scores, saturated = (xp.reshape(field, indices.shape) for field in (scores, saturated))
-        order = xp.argsort(be.constant(scores), axis=-1, stable=True)
+        order = xp.argsort(be.stop_gradient(scores), axis=-1, stable=True)
         return tuple(xp.take_along_axis(a, order, axis=-1) for a in (indices, scores, saturated))
 
     def joined(field: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Backend, Tree, common_backend, staged
+from .._backend import Array, Backend, Tree, common_backend, jit
 from .._core.factor import factor
 from .._core.factorization import apply
 from .._core.moments import mean_of, total_weight, weigh
@@ -127,7 +127,7 @@ def form_from_distances(
         bad = bad if data.invalid is None else bad & ~data.invalid
         if require(be, data.unflatten(bad), lambda at: _fault(data, at, rank, allowed)) is not None:
             data.invalid = either(data.invalid, bad)
-        data.settle(be.full(bad.shape, rank))
+        data.validate_rank(be.full(bad.shape, rank))
         return data.by_row(data.without_absent(w))
 
 
@@ -147,7 +147,7 @@ def _without_absent_columns(d2: Received, weights: Any) -> Received:
         return Received((xp.where(keep, values, 0.0),), (xp.finfo(dtype).bits,))
 
 
-@staged
+@jit
 def _recover(be: Backend, d2: Array, weights: Array | None, *, rank: int) -> Tree:
     """W, and how far its own distances are from `d2`, over the largest."""
     xp = be.xp
@@ -157,7 +157,7 @@ def _recover(be: Backend, d2: Array, weights: Array | None, *, rank: int) -> Tre
         return matrix if present is None else xp.where(present, matrix, 0.0)
 
     def error_of(z: Array) -> Array:
-        z, given = be.constant((z, among_present(d2)))
+        z, given = be.stop_gradient((z, among_present(d2)))
         leverage = be.squares(z)[:, :, None]
         gap = among_present(leverage + leverage.mT - 2 * (z @ z.mT)) - given
         largest = xp.max(xp.abs(given), axis=(1, 2))
@@ -170,7 +170,7 @@ def _recover(be: Backend, d2: Array, weights: Array | None, *, rank: int) -> Tre
         projection = (projection - mean_of(be, projection, weights, count)).mT
     projection = among_present(projection)
     # Any columns that span P are data whose form is W. The product averages out P's rounding.
-    x = projection @ weigh(spanning_columns(be, be.constant(projection), rank), weights)
+    x = projection @ weigh(spanning_columns(be, be.stop_gradient(projection), rank), weights)
     tolerance = tolerance_for(be, x.dtype, None)
     frame = factor(be, x, weights, tolerance=tolerance)
     error = error_of(apply(be, x, frame, frame.transform))

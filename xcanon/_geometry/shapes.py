@@ -107,7 +107,7 @@ def match(
         )
         lost = either(scores == math.inf, None if own.invalid is None else own.invalid[:, None])
         assert lost is not None
-        if not be.is_lazy(scores) and be.any(saturated & ~lost):
+        if not be.is_traced(scores) and be.any(saturated & ~lost):
             warn(
                 "A template has rank n - 1 on the landmarks that it shares with a query, so it "
                 "would fit any query: the match says nothing. Use at least p + 2 landmarks.",

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .._backend import Array, Backend, Record, Tree, staged, static
+from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.basis import stepwise_basis
 from .._core.blocks import over_data_sets
 from .._core.factor import factor
-from .._core.factorization import Frame, apply, reciprocal
+from .._core.factorization import Factorization, apply, reciprocal
 from .._core.redundancy import share_in_relations
 from .._core.regression import at_most_one
 from .._core.tolerances import Tolerance
@@ -172,7 +172,7 @@ def _read_order(data: DataSets, order: Any, x: Received) -> tuple[Array, Toleran
     """The order as an array, and the tolerance for the columns in that order."""
     be, xp, p = data.be, data.be.xp, x.shape[-1]
     wanted = f"`order` must be a permutation of the {p} columns of `x`"
-    if be.is_lazy(order):
+    if be.is_traced(order):
         order = be.asarray(order)
         if order.shape != (p,) or not xp.isdtype(order.dtype, "integral"):
             raise ValueError(f"{wanted}; got {order.dtype} of shape {order.shape}.")
@@ -201,7 +201,7 @@ def _in_blocks(data: DataSets, fields: Callable[..., Tree], x: Array, tolerance:
 
 def _result(data: DataSets, fields: Tree) -> Contributions:
     axes, kept, share, rank = fields
-    data.settle(rank)
+    data.validate_rank(rank)
     return Contributions(
         data.by_row(data.without_absent(axes)),
         data.unflatten(mark(data.be, kept, data.invalid, False)),
@@ -210,14 +210,14 @@ def _result(data: DataSets, fields: Tree) -> Contributions:
     )
 
 
-def _adds_something(be: Backend, frame: Frame) -> Array:
+def _adds_something(be: Backend, frame: Factorization) -> Array:
     """Flags ``(b, p)`` for the variables that those before them do not determine."""
     assert frame.relations is not None
     return be.xp.any(frame.relations.response != 0, axis=-1)
 
 
-@staged
-def _in_turn(be: Backend, x: Array, frame: Frame) -> Tree:
+@jit
+def _in_turn(be: Backend, x: Array, frame: Factorization) -> Tree:
     xp, relations = be.xp, frame.relations
     assert relations is not None
     kept = _adds_something(be, frame)
@@ -229,11 +229,11 @@ def _in_turn(be: Backend, x: Array, frame: Frame) -> Tree:
     return stepwise_basis(be, x, frame), kept, share
 
 
-@staged
-def _after_the_others(be: Backend, x: Array, frame: Frame) -> Tree:
+@jit
+def _after_the_others(be: Backend, x: Array, frame: Factorization) -> Tree:
     """Row j of the transform is at right angles to the loadings of every other variable."""
     xp = be.xp
-    kept = _adds_something(be, frame) & (share_in_relations(be, be.constant(frame)) == 0)
+    kept = _adds_something(be, frame) & (share_in_relations(be, be.stop_gradient(frame)) == 0)
     rows = frame.transform * frame.length.mT
     squares = xp.where(kept, be.squares(rows), 1.0)
     directions = xp.where(kept[:, :, None], rows / xp.sqrt(squares)[:, :, None], 0.0)

@@ -16,7 +16,7 @@ from .._core.metric import (
     relative_singular_values,
     sums_of_products,
 )
-from .._core.orientation import oriented_frame
+from .._core.orientation import oriented_factorization
 from .._core.parts import Parts, difference, split, total
 from .._core.relations import for_any_rows
 from .._inputs.arrays import receive, working_type
@@ -30,14 +30,14 @@ from .._inputs.checks import (
     is_auto,
 )
 from .._inputs.datasets import DataSets, read_data
-from .._inputs.dispatch import diverted, is_mapped_data_set, takes_dask_rows
+from .._inputs.dispatch import dispatch_dask, is_mapped_data_set, takes_dask_rows
 from .._inputs.new_rows import entry_rounding, mark, move, read_rows
 from .._inputs.pairing import same_rows
 from .._inputs.tables import Columns, as_rows, is_labelled_by
 
 
 @same_rows("x weights")
-@diverted("whitener", "fit")
+@dispatch_dask("whitener", "fit")
 def fit(
     x: Any,
     *,
@@ -73,13 +73,13 @@ def whitener_of(data: DataSets) -> "Whitener":
     be, k = data.be, min(data.x.shape[2], data.x.shape[1] - 1)
     with be.context():
         if data.ridge is None:
-            frame, rotation = oriented_frame(be, data.x, data.weights, data.tolerance)
+            frame, rotation = oriented_factorization(be, data.x, data.weights, data.tolerance)
             metric, rotation = Metric(for_any_rows(be, frame, data.tolerance)), rotation[:, :, :k]
         else:
             metric = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
             rotation = None
         frame = metric.frame
-        data.settle(frame.rank)
+        data.validate_rank(frame.rank)
         metric = metric._replace(frame=frame._replace(rank=data.marked_rank(frame.rank)))
         # A copy of the origin, which is a view of the caller's array or keeps a large one alive.
         origin = tuple(part * 1 for part in data.origin)
@@ -127,7 +127,7 @@ class Whitener(Record):
         if not hasattr(frame.mean, "shape"):  # JAX prints trees of placeholders
             return "Whitener(...)"
         be, p, batch = backend_of(frame.mean), frame.mean.shape[-1], tuple(frame.rank.shape)
-        if batch or be.is_lazy(frame):
+        if batch or be.is_traced(frame):
             return f"Whitener(p={p}, batch={batch})"
         words = f"p={p}, count={be.to_numpy(self.count)}, rank={be.to_numpy(self.rank)}"
         if self._metric.shrinkage is not None:
@@ -175,7 +175,10 @@ class Whitener(Record):
             assert frame.scale is not None
             products = sums_of_products(be, self._metric) / (frame.count - 1)
             # The product of two scales may leave the range, and their order affects rounding.
-            products, index = be.keep_apart(products / frame.scale) / frame.scale.mT, be.arange(p)
+            products, index = (
+                be.optimization_barrier(products / frame.scale) / frame.scale.mT,
+                be.arange(p),
+            )
             return self._marked(be.xp.where(index[:, None] < index, products, products.mT))
 
     @property
@@ -297,7 +300,7 @@ def _spread(be: Backend, metric: Metric) -> Array:
 def _leverage(call: _Call) -> tuple[Array, Array]:
     be = call.be
     leverage = be.squares(coordinates(be, call.rows, call.metric))
-    arrays = be.constant((call.rows, call.metric.frame, leverage, call.rounding()))
+    arrays = be.stop_gradient((call.rows, call.metric.frame, leverage, call.rounding()))
     return leverage, leaves_span(be, *arrays)
 
 

@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Backend, Tree, staged
+from .._backend import Array, Backend, Tree, jit
 from .._backend.spectrum import spectrum
 from .._core.covariance import cholesky
 from .._core.distances import safe_root
 from .._core.factorization import reciprocal
-from .._core.moments import triangle_of
+from .._core.moments import tsqr
 from .._core.regression import column_squares, products, residual
 from .._core.tolerances import ROUNDING, precision
 
 
 def live_columns(be: Backend, basis: Array, weights: Array | None) -> Array:
     """Flags ``(b, m)`` for the columns that are not zero."""
-    return column_squares(be, *be.constant((basis, weights)))[:, 0, :] > 0.5
+    return column_squares(be, *be.stop_gradient((basis, weights)))[:, 0, :] > 0.5
 
 
 def vanishes(be: Backend, squared_sine: Array) -> Array:
@@ -45,13 +45,13 @@ def _with_dead_rows(be: Backend, narrow: Array, wide: Array, weights: Array | No
     return residual(be, narrow, wide, weights), dead[:, None, :] * be.eye(dead.shape[1], dead.dtype)
 
 
-@staged
+@jit
 def roots(be: Backend, one: Array, other: Array, weights: Array | None) -> Array:
     """Every ``θ / (1 - θ)``, descending, ``(b, m)`` for the narrower basis. Values only."""
     xp = be.xp
     narrow, wide = _narrow_first(one, other)
     outside, dead = _with_dead_rows(be, narrow, wide, weights)
-    triangle = xp.concat([triangle_of(be, outside, weights), dead], axis=1)
+    triangle = xp.concat([tsqr(be, outside, weights), dead], axis=1)
     sines = xp.flip(be.singular_values(triangle), axis=-1)
     cosines = be.singular_values(products(be, wide, narrow, weights))
     return odds(be, cosines * cosines, sines * sines)
@@ -100,7 +100,7 @@ def _completed(be: Backend, axes: Array, found: Array, wanted: Array, live: Arra
 def leading_sign(be: Backend, values: Array) -> Array:
     """For each column of ``(b, ·, m)``, the sign of its first entry that is clearly not 0."""
     xp = be.xp
-    size = xp.abs(be.constant(values))
+    size = xp.abs(be.stop_gradient(values))
     clear = size > 1e-3 * xp.max(size, axis=1, keepdims=True)
     first = xp.argmax(xp.astype(clear, xp.int8), axis=1, keepdims=True)
     return 1 - 2 * xp.astype(xp.take_along_axis(values, first, axis=1) < 0, values.dtype)

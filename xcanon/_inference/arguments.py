@@ -160,7 +160,7 @@ def cleared(data: DataSets, array: Array) -> Array:
 def read_labels(labels: Any, n: int, n_groups: int | None, name: str = "groups") -> Groups:
     """Labels as codes: on the host, unless they are traced."""
     source = backend_of(labels)
-    if source.is_lazy(labels):
+    if source.is_traced(labels):
         return read_groups(source, labels, n, n_groups, name)
     return read_groups(
         HOST, labels if source is HOST else source.to_numpy(labels), n, n_groups, name

@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, Record, Tree, staged, static
+from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.covariance import cholesky
 from .._core.factor import factor, orthonormal
-from .._core.factorization import Frame, amplification, apply, reciprocal, uncentred_length
+from .._core.factorization import Factorization, amplification, apply, reciprocal, uncentred_length
 from .._core.regression import as_target, at_most_one, column_squares, products
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
@@ -148,7 +148,7 @@ def canonical_correlations(
         share = chosen.share if isinstance(chosen, Shrinkage) else None
         share = count * 0 if share is None else share[:, 0, 0]
         frames = [_frame(data, x, chosen, own) for x, own in zip(tables, tolerances, strict=True)]
-        data.settle(frames[0].rank, saturation=False)
+        data.validate_rank(frames[0].rank, saturation=False)
         sides = tuple(_side(data, *own) for own in zip(tables, frames, tolerances, strict=True))
 
         axes = _pairs(be, sides, data.weights, pairs=pairs)
@@ -181,7 +181,7 @@ def _ridge_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> Ridge:
     return estimated(data.be, both, data.weights, data.ridge, tolerance)
 
 
-def _frame(data: DataSets, x: Array, ridge: Ridge, tolerance: Tolerance) -> Frame:
+def _frame(data: DataSets, x: Array, ridge: Ridge, tolerance: Tolerance) -> Factorization:
     be = data.be
     if ridge is None:
         return factor_for_any_rows(be, x, data.weights, tolerance)
@@ -193,10 +193,10 @@ def _frame(data: DataSets, x: Array, ridge: Ridge, tolerance: Tolerance) -> Fram
     return with_variances_kept(be, frame, ridge.ridge(be))
 
 
-@staged
+@jit
 def _wide_frame(
     be: Backend, x: Array, weights: Array | None, ridge: Array, *, tolerance: Tolerance
-) -> Frame:
+) -> Factorization:
     """With a ridge the best weights are combinations of the rows, so n directions hold them."""
     xp = be.xp
     finite = be.all_in_each(usable(be, x))
@@ -224,24 +224,24 @@ class _Side(NamedTuple):
     noise: Array | None  # (b,), with a ridge: how long `z` can be in a direction that the data lack
 
 
-def _side(data: DataSets, x: Array, frame: Frame, tolerance: Tolerance) -> _Side:
+def _side(data: DataSets, x: Array, frame: Factorization, tolerance: Tolerance) -> _Side:
     be = data.be
     scalings = frame.transform if frame.scale is None else frame.scale.mT * frame.transform
     scalings = cleared(data, scalings)
     structure = (frame.loadings * reciprocal(be, frame.length, frame.length > 0)).mT
     z = cleared(data, data.without_absent(apply(be, x, frame, frame.transform)))
-    noise = None if data.ridge is None else _noise(be, be.constant(frame), tolerance=tolerance)
+    noise = None if data.ridge is None else _noise(be, be.stop_gradient(frame), tolerance=tolerance)
     return _Side(z, scalings, structure, be.xp.any(scalings != 0, axis=1), noise)
 
 
-@staged
-def _noise(be: Backend, frame: Frame, *, tolerance: Tolerance) -> Array:
+@jit
+def _noise(be: Backend, frame: Factorization, *, tolerance: Tolerance) -> Array:
     rounding = max(ROUNDING * precision(be, frame.mean).eps, *tolerance.stored)
     noise = tolerance.rtol * frame.length + rounding * uncentred_length(be, frame)
     return be.xp.sqrt(amplification(be, noise, frame.transform))
 
 
-@staged
+@jit
 def _pairs(be: Backend, sides: Tree, weights: Array | None, *, pairs: int) -> Axes:
     xp, (x, y) = be.xp, sides
     most = xp.minimum(xp.count_nonzero(x.live, axis=-1), xp.count_nonzero(y.live, axis=-1))
@@ -254,13 +254,15 @@ def _within_ranks(
 ) -> Axes:
     """Drop the pairs that are only rounding. A ridge hides the ranks, so find them if in doubt."""
     xp, (b, m) = be.xp, axes.cosines.shape
-    cosines, exists = be.constant(axes.cosines), xp.any(axes.left != 0, axis=1)
+    cosines, exists = be.stop_gradient(axes.cosines), xp.any(axes.left != 0, axis=1)
     noise = (sides[0].noise + sides[1].noise)[:, None] * (1 + cosines[:, :1])
-    doubtful = xp.any(exists & (cosines <= noise), axis=1)
-    if be.any(doubtful) is False:
+    needs_fallback = xp.any(exists & (cosines <= noise), axis=1)
+    if be.any(needs_fallback) is False:
         return axes
-    arrays = be.constant((*tables, weights))
-    most = be.repair(doubtful, be.full((b,), m), _smaller_rank, arrays, tolerances=tolerances)
+    arrays = be.stop_gradient((*tables, weights))
+    most = be.recompute_where(
+        needs_fallback, be.full((b,), m), _smaller_rank, arrays, tolerances=tolerances
+    )
     kept = (be.arange(m) < most[:, None])[:, None, :]
     left, right = (xp.where(kept, side, 0.0) for side in (axes.left, axes.right))
     return Axes(left, xp.where(kept[:, 0, :], axes.cosines, 0.0), right)
@@ -275,7 +277,7 @@ def _smaller_rank(
     )
 
 
-@staged
+@jit
 def _variates(be: Backend, axes: Axes, sides: Tree, count: Array, share: Array) -> Tree:
     """The correlations, and the weights of each set."""
     x, y = sides
@@ -284,16 +286,16 @@ def _variates(be: Backend, axes: Axes, sides: Tree, count: Array, share: Array) 
     return at_most_one(be, cosines), x.scalings @ axes.left * scale, y.scalings @ axes.right * scale
 
 
-@staged
+@jit
 def _test(be: Backend, sides: Tree, weights: Array | None, count: Array, cosines: Array) -> Tree:
     """The p-values, their logarithms, and flags for the data sets that have too few rows."""
     xp = be.xp
     p, q = (as_count(be, side.live, count.dtype)[:, None] for side in sides)
     saturated = (p + q > count[:, None] - 1)[:, 0] & (p * q > 0)[:, 0]
-    odds = roots(be, *be.constant((sides[0].z, sides[1].z, weights)))
+    odds = roots(be, *be.stop_gradient((sides[0].z, sides[1].z, weights)))
     terms = xp.log1p(odds)
     if be.differentiable:  # this is 0, and has the derivatives of -log(1 - cosines²)
-        change = cosines * cosines - be.constant(cosines * cosines)
+        change = cosines * cosines - be.stop_gradient(cosines * cosines)
         terms = terms - xp.log1p(-change * xp.where(xp.isfinite(odds), 1 + odds, 0.0))
     score = xp.flip(xp.cumulative_sum(xp.flip(terms, axis=-1), axis=-1), axis=-1)
     before = xp.astype(be.arange(cosines.shape[-1]), count.dtype)

@@ -12,13 +12,13 @@ from .._backend import (
     Tree,
     backend_of,
     common_backend,
-    staged,
+    jit,
     static,
     tree_map,
 )
 from .._core.distances import safe_root
 from .._core.factor import orthonormal
-from .._core.factorization import Frame, apply, centred, reciprocal
+from .._core.factorization import Factorization, apply, centred, reciprocal
 from .._core.grouping import centre_groups
 from .._core.moments import weigh
 from .._core.parts import Parts, difference, split
@@ -166,7 +166,7 @@ def discriminant(
         codes = _codes(data, classes)
         data.require_spread()
         frame = factor_for_any_rows(be, data.x, data.weights, data.tolerance)
-        data.settle(frame.rank, saturation=False)
+        data.validate_rank(frame.rank, saturation=False)
         if data.ridge is None:
             rows, transform = apply(be, data.x, frame, frame.transform), frame.transform
             rows, share = cleared(data, data.without_absent(rows)), None
@@ -175,7 +175,7 @@ def discriminant(
             rows = cleared(data, data.without_absent(centred(be, data.x, frame)))
             parts, transform, share = _with_ridge(data, rows, frame, codes, c)
         live = be.xp.any(cleared(data, transform) != 0, axis=1)
-        eigenvalues, axes, freedom, single = _axes(
+        eigenvalues, axes, df, single = _axes(
             be, parts, live, frame.rank, data.count, d=min(p, n - 1, c - 1)
         )
         if data.omitted is None and data.x.shape[0] and be.any(~single) is False:
@@ -183,8 +183,8 @@ def discriminant(
                 "`groups` holds a single group among the rows that have weight. Give weight to two."
             )
         data.invalid = either(data.invalid, single)
-        needed = be.xp.astype(frame.rank if data.ridge is None else frame.rank > 0, freedom.dtype)
-        saturated = mark(be, needed > freedom, data.invalid, False)
+        needed = be.xp.astype(frame.rank if data.ridge is None else frame.rank > 0, df.dtype)
+        saturated = mark(be, needed > df, data.invalid, False)
         warn_saturated(be, saturated, "some axis separates any groups perfectly")
 
         scalings, mean = transform @ axes, frame.mean
@@ -226,14 +226,14 @@ class _Split(NamedTuple):
     counts: Array  # (b, c, 1)
 
 
-@staged
+@jit
 def _by_group(be: Backend, rows: Array, weights: Array | None, codes: Array, *, c: int) -> _Split:
     residuals, shift, mean, counts = centre_groups(be, rows, weights, codes, c)
     within = weigh(residuals, None if weights is None else safe_root(be, weights))
     return _Split(within, safe_root(be, counts) * (shift + mean), counts)
 
 
-def _with_ridge(data: DataSets, y: Array, frame: Frame, codes: Array, c: int) -> Tree:
+def _with_ridge(data: DataSets, y: Array, frame: Factorization, codes: Array, c: int) -> Tree:
     """The split in a basis that is orthonormal with the ridge, the map to it, and any share."""
     be, xp, (_, n, p) = data.be, data.be.xp, y.shape
     tolerance, live = data.tolerance.coarsest(), frame.length > 0
@@ -268,7 +268,7 @@ def _with_ridge(data: DataSets, y: Array, frame: Frame, codes: Array, c: int) ->
     return parts, per_unit.mT * (transform if span is None else span @ transform), share
 
 
-@staged
+@jit
 def _axes(be: Backend, parts: _Split, live: Array, rank: Array, count: Array, *, d: int) -> Tree:
     """The eigenvalues, the map from the basis to the scores, n - c, and flags for one group."""
     xp = be.xp
@@ -280,8 +280,8 @@ def _axes(be: Backend, parts: _Split, live: Array, rank: Array, count: Array, *,
     within = xp.where(wanted, column_squares(be, parts.within @ axes, None)[:, 0, :], 1.0)
 
     count = count[:, :, 0]
-    freedom, exact = count - as_count(be, present, count.dtype)[:, None], vanishes(be, within)
-    precision = xp.where(exact, count - 1, freedom * reciprocal(be, within, ~exact))
-    totals = xp.sqrt(be.constant(parts.counts)) * (parts.among @ axes)
+    df, exact = count - as_count(be, present, count.dtype)[:, None], vanishes(be, within)
+    precision = xp.where(exact, count - 1, df * reciprocal(be, within, ~exact))
+    totals = xp.sqrt(be.stop_gradient(parts.counts)) * (parts.among @ axes)
     scale = -leading_sign(be, totals) * xp.sqrt(xp.where(precision > 0, precision, 1.0))[:, None, :]
-    return odds(be, cosines * cosines, within), axes * scale, freedom[:, 0], groups <= 1
+    return odds(be, cosines * cosines, within), axes * scale, df[:, 0], groups <= 1

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, Record, Tree, staged
+from .._backend import HOST, Array, Backend, Record, Tree, jit
 from .._core.basis import basis
 from .._core.moments import or_ones
 from .._core.regression import products
@@ -220,7 +220,7 @@ def _sample(data: DataSets) -> _Sample:
     be, xp = data.be, data.be.xp
     b, _, p = data.x.shape
     z, rank, _ = basis(be, data.x, data.weights, tolerance=data.tolerance, follow="any")
-    data.settle(rank, saturation=False)
+    data.validate_rank(rank, saturation=False)
     rank = data.marked_rank(be.full((b,), p) if rank is None else rank)
     count, dimensions = data.count[:, 0, 0], xp.astype(rank, z.dtype)
     saturated = (rank > 0) & (dimensions > count - 1.5)
@@ -242,7 +242,7 @@ def _marked(data: DataSets, sample: _Sample, fields: list[Array]) -> list[Array]
     return [data.unflatten(field) for field in (*marked, sample.true_rank, count)]
 
 
-@staged
+@jit
 def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: Array) -> Array:
     """The skewness, and the kurtosis less the squared rank, ``(b, 2)``.
 
@@ -269,14 +269,14 @@ def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: A
     return count[:, None] * be.map_blocks(moments, (z, weights, rank / count), cost=n * k // 2)
 
 
-@staged
+@jit
 def _moment_tails(be: Backend, found: Array, count: Array, rank: Array) -> Array:
     skew = chi2_log_tail(be, count * found[:, 0] / 6, rank * (rank + 1) * (rank + 2) / 6)
     kurtosis = kurtosis_log_pvalue(be, found[:, 1], count, rank)
     return be.xp.stack([skew, kurtosis], axis=-1)
 
 
-@staged
+@jit
 def _excess(be: Backend, z: Array, weights: Array | None, count: Array, rank: Array) -> Array:
     """The Henze-Zirkler statistic less 1, ``(b, 1)``.
 
@@ -305,7 +305,7 @@ def _excess(be: Backend, z: Array, weights: Array | None, count: Array, rank: Ar
 def _excess_tail(data: DataSets, excess: Array, sample: _Sample) -> Array:
     """The log p-value without `n_resamples`."""
     be, xp, (n, p) = data.be, data.be.xp, data.x.shape[1:]
-    log_p = be.stage(log_normal_log_pvalue, excess, sample.rows, sample.rank)
+    log_p = be.jit(log_normal_log_pvalue, excess, sample.rows, sample.rank)
     # With weights, the count may be as small as a test of this rank allows.
     sizes = ((n if data.weights is None else rank + 2, rank) for rank in range(1, p + 1))
     if not any(log_normal_fails(*size) for size in sizes):
@@ -358,8 +358,8 @@ def _simulated(
         ),
     )
     seed = read_rng(be, rng, found).normal((2,), xp.float32)
-    simulator = HOST if be.differentiable else be
-    shown = False if be.is_lazy(found) else progress
+    simulator = HOST if be.compiles else be
+    shown = False if be.is_traced(found) else progress
 
     def pvalues(*arrays: Array) -> Array:
         value, which, *keys = np.broadcast_arrays(*arrays)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Backend, Record, Tree, staged, static, tree_map
-from .._core.factorization import Frame, apply, centred, leaves_span, reciprocal
+from .._backend import Array, Backend, Record, Tree, jit, static, tree_map
+from .._core.factorization import Factorization, apply, centred, leaves_span, reciprocal
 from .._core.metric import fit_metric
 from .._core.parts import difference
 from .._core.redundancy import share_in_relations
@@ -146,18 +146,20 @@ def outliers(
         return Outliers(distance, pvalue, log_p, off, drop, data.columns)
 
 
-def _fit(data: DataSets) -> Frame:
+def _fit(data: DataSets) -> Factorization:
     """The frame. It has no `relations` if every data set is known to have full rank."""
     be = data.be
     frame = fit_metric(be, data.x, data.weights, None, data.tolerance).frame
     frame = frame._replace(loadings=None)  # not needed, and as large as a short data set
     if be.any(data.marked_rank(frame.rank) != data.x.shape[2]) is False:
         return frame._replace(relations=None)
-    data.settle(frame.rank, saturation=False)
+    data.validate_rank(frame.rank, saturation=False)
     return frame._replace(rank=data.marked_rank(frame.rank))
 
 
-def _read_new(data: DataSets, frame: Frame, given: Received, batch: tuple[int, ...]) -> Tree:
+def _read_new(
+    data: DataSets, frame: Factorization, given: Received, batch: tuple[int, ...]
+) -> Tree:
     """The rows, their rounding, the frame and flags for NaN results, on one flat batch axis.
 
     One fit takes all the rows as one table, so that its matrices are not repeated.
@@ -186,13 +188,13 @@ def _read_new(data: DataSets, frame: Frame, given: Received, batch: tuple[int, .
     return difference(be, parts, origin), stored, frame, bad
 
 
-def _sizes(be: Backend, frame: Frame) -> tuple[Array, Array]:
+def _sizes(be: Backend, frame: Factorization) -> tuple[Array, Array]:
     """The count and the rank, as ``(b, 1)`` floats."""
     return frame.count[:, :, 0], be.xp.astype(frame.rank, frame.count.dtype)[:, None]
 
 
-@staged
-def _saturated(be: Backend, frame: Frame, *, new: bool) -> Array:
+@jit
+def _saturated(be: Backend, frame: Factorization, *, new: bool) -> Array:
     """Flags ``(b, 1)`` for the fits that leave no degrees of freedom."""
     count, rank = _sizes(be, frame)
     saturated = (rank > 0) & (rank >= count - 1)
@@ -202,8 +204,8 @@ def _saturated(be: Backend, frame: Frame, *, new: bool) -> Array:
     return saturated & (as_count(be, frame.length > 0, rank.dtype) > rank)
 
 
-@staged
-def _own_rows(be: Backend, x: Array, weights: Array | None, frame: Frame) -> Tree:
+@jit
+def _own_rows(be: Backend, x: Array, weights: Array | None, frame: Factorization) -> Tree:
     xp = be.xp
     z = present_rows(be, apply(be, x, frame, frame.transform), weights)
     # As plain numbers, the sizes cost no work on a device.
@@ -215,7 +217,7 @@ def _own_rows(be: Backend, x: Array, weights: Array | None, frame: Frame) -> Tre
     del rest  # with one variable, each array of this function is as large as the data
     distance = share * ((count - 1) ** 2 / count)
     del share
-    z = z @ _to_pulls(be, frame, _redundant(be, be.constant(frame)))
+    z = z @ _to_pulls(be, frame, _redundant(be, be.stop_gradient(frame)))
     drop = z * z
     del z
     return distance, xp.exp(log_p), log_p, xp.zeros_like(distance, dtype=xp.bool), drop
@@ -253,8 +255,8 @@ def _one_less_share(
     return xp.where(near, exact, 1 - share)
 
 
-@staged
-def _new_rows(be: Backend, rows: Array, stored: Array | None, frame: Frame) -> Tree:
+@jit
+def _new_rows(be: Backend, rows: Array, stored: Array | None, frame: Factorization) -> Tree:
     xp = be.xp
     z = apply(be, rows, frame, frame.transform)
     count, rank = _sizes(be, frame)
@@ -262,7 +264,7 @@ def _new_rows(be: Backend, rows: Array, stored: Array | None, frame: Frame) -> T
     f = leverage * (count / (count + 1) * (count - rank) * reciprocal(be, rank, rank > 0))
     log_p = f_log_tail(be, f, rank, count - rank)
     del f
-    redundant = _redundant(be, be.constant(frame))
+    redundant = _redundant(be, be.stop_gradient(frame))
     z = z @ _to_pulls(be, frame, redundant)
     drop = z * z
     del z
@@ -271,7 +273,7 @@ def _new_rows(be: Backend, rows: Array, stored: Array | None, frame: Frame) -> T
         del leverage
         return distance, xp.exp(log_p), log_p, xp.zeros_like(distance, dtype=xp.bool), drop
 
-    still = be.constant((rows, frame, leverage, stored))
+    still = be.stop_gradient((rows, frame, leverage, stored))
     off = leaves_span(be, *still)
     log_p = xp.where(_saturated(be, frame, new=True), math.nan, xp.where(off, -math.inf, log_p))
     if be.any(off) is not False:
@@ -282,7 +284,7 @@ def _new_rows(be: Backend, rows: Array, stored: Array | None, frame: Frame) -> T
     return xp.where(off, math.inf, (count - 1) * leverage), xp.exp(log_p), log_p, off, drop
 
 
-def _redundant(be: Backend, frame: Frame) -> Array | None:
+def _redundant(be: Backend, frame: Factorization) -> Array | None:
     """The share ``(b, 1, p)`` of each variable that lies in the relations; None if none does."""
     if frame.relations is None:
         return None
@@ -293,11 +295,11 @@ def _redundant(be: Backend, frame: Frame) -> Array | None:
     return xp.where(related & live, share_in_relations(be, frame)[:, None, :], 0.0)
 
 
-def _to_pulls(be: Backend, frame: Frame, redundant: Array | None) -> Array:
+def _to_pulls(be: Backend, frame: Factorization, redundant: Array | None) -> Array:
     """Takes z to the signed roots of the drops, ``(inv(S) @ y)[j] / sqrt(inv(S)[j, j])``."""
     xp = be.xp
     # Any positive factor cancels, and this one keeps the squares in range.
-    rows = be.constant(frame.length).mT * frame.transform
+    rows = be.stop_gradient(frame.length).mT * frame.transform
     diagonal = be.squares(rows)[:, None, :]
     if frame.relations is None:
         return rows.mT * xp.sqrt((frame.count - 1) / diagonal)
@@ -307,7 +309,7 @@ def _to_pulls(be: Backend, frame: Frame, redundant: Array | None) -> Array:
 
 
 def _blamed(
-    be: Backend, redundant: Array, rows: Array, frame: Frame, leverage: Array, stored: Array
+    be: Backend, redundant: Array, rows: Array, frame: Factorization, leverage: Array, stored: Array
 ) -> Array:
     """Flags ``(b, m, p)``: the constants that moved, and the best single causes of other breaks."""
     xp, relations = be.xp, frame.relations

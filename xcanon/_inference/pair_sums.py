@@ -18,7 +18,7 @@ def pair_sum(
     xp = be.xp
     b, n, _ = left.shape
     # A library that does not work in blocks holds b * n * size products at once.
-    size = min(_TILE, max(2**25 // max(b * n, 1), 8)) if be.differentiable else _TILE
+    size = min(_TILE, max(2**25 // max(b * n, 1), 8)) if be.compiles else _TILE
     count = -(-n // size)
     size = -(-n // count)
 

@@ -193,7 +193,7 @@ def check_ridge(be: Backend, ridge: Any, dtype: DType, least: float = 0.0) -> tu
 
 def read_rng(be: Backend, rng: Any, *arrays: Tree) -> Draws:
     """The draws for a call on `arrays`: from a seed, a NumPy generator or, on JAX, a key."""
-    if rng is None and be.is_lazy(*arrays):
+    if rng is None and be.is_traced(*arrays):
         raise ValueError(
             "`rng` is None under a JAX trace, which would freeze the draws into the compiled "
             "function. Pass a JAX key, or a seed if fixed draws are what you want."

@@ -10,7 +10,7 @@ from .arrays import Received
 
 def _as_list(value: Any, name: str, wanted: str) -> list[Any]:
     items = value if isinstance(value, list | tuple) else [value]
-    if any(backend_of(item).is_lazy(item) for item in items if hasattr(item, "shape")):
+    if any(backend_of(item).is_traced(item) for item in items if hasattr(item, "shape")):
         raise TypeError(
             f"`{name}` sets the shape of the result, so it cannot be traced. "
             "Close over it, or make it a static argument."

@@ -61,7 +61,7 @@ class DataSets:
     """A call's data as the core takes them, with what is needed to shape and mark its results.
 
     The core finds entries that are not finite at no cost, so unless something else forces a look
-    at them first, `settle` is where they are reported.
+    at them first, `validate_rank` is where they are reported.
     """
 
     be: Backend
@@ -93,11 +93,11 @@ class DataSets:
         weights, omitted, invalid = flatten_tree(self.be, marks, self.batch, batch)
         return replace(self, batch=batch, weights=weights, omitted=omitted, invalid=invalid)
 
-    def settle(self, rank: Array | None, *, saturation: bool = True) -> None:
+    def validate_rank(self, rank: Array | None, *, saturation: bool = True) -> None:
         """Act on the ranks that the core found; None means that all is finite and of rank p."""
         be = self.be
         if rank is not None and be.any(rank < 0) is not False:
-            if self.nan_policy == "raise" and not be.is_lazy(rank):
+            if self.nan_policy == "raise" and not be.is_traced(rank):
                 _require_finite(self, self.x, None)
             self.invalid = either(self.invalid, rank < 0)
         if saturation and self.ridge is None:
@@ -230,7 +230,7 @@ def read_data(
         if given is not None:
             sets.weights = flatten_batch(be, as_float(be, given, dtype), batch, 1)[:, :, None]
         exact = len(parts) > 1 or 0 in data.bits
-        if given is not None or nan_policy == "omit" or be.is_lazy(parts) or exact or not fitted:
+        if given is not None or nan_policy == "omit" or be.is_traced(parts) or exact or not fitted:
             parts = _screen(sets, parts, data.parts[0])
         if len(parts) > len(data.parts):
             require_range(sets, data, name)
@@ -278,7 +278,7 @@ def _screen(sets: DataSets, parts: Parts, given: Array) -> Parts:
     finite = usable(be, parts[0])
     if weights is None and be.any(~finite) is False:  # far quicker than a look at each short row
         return parts
-    if weights is None and sets.nan_policy != "omit" and be.is_lazy(finite):
+    if weights is None and sets.nan_policy != "omit" and be.is_traced(finite):
         whole = be.all_in_each(finite)
         sets.invalid = either(sets.invalid, ~whole)
         return tuple(xp.where(whole[:, None, None], part, 0.0) for part in parts)
@@ -328,5 +328,5 @@ def _move_origin(sets: DataSets, parts: Parts, bits: tuple[int, ...]) -> None:
     if 0 in bits and any(bits):  # floating columns keep their offset, which sets their rounding
         exact = be.asarray([width == 0 for width in bits])
         origin = tuple(xp.where(exact, part, 0.0) for part in origin)
-    sets.origin = be.constant(origin)
+    sets.origin = be.stop_gradient(origin)
     sets.x = sets.without_absent(difference(be, parts, sets.origin))

@@ -14,7 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
 
 
-def diverted(module: str, route: str, **fixed: Any) -> Callable[[Function], Function]:
+def dispatch_dask(module: str, route: str, **fixed: Any) -> Callable[[Function], Function]:
     """With a Dask argument, call that module's ``route(function, arguments, **fixed)`` instead.
 
     `module` is one of `_streaming.dask`. `arguments` holds every parameter by name.
@@ -42,7 +42,7 @@ def takes_dask_rows(methods: str, batch: Callable[[Any], Any]) -> Callable[[Clas
     """
 
     def decorate(kind: Class) -> Class:
-        divert = diverted("rows", "by_rows", batch=batch)
+        divert = dispatch_dask("rows", "by_rows", batch=batch)
         for method in methods.split():
             setattr(kind, method, divert(getattr(kind, method)))
         return kind

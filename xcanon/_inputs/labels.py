@@ -33,7 +33,7 @@ def read_groups(
         )
     if n_groups is not None:
         return _from_codes(be, groups, n_groups, name)
-    if groups.ndim > 1 or source.is_lazy(groups):
+    if groups.ndim > 1 or source.is_traced(groups):
         raise ValueError(
             f"`{name}` is traced or has a batch axis, so its classes cannot be read off it. Pass "
             "integer codes from 0, with their number as `n_groups`."

@@ -27,7 +27,7 @@ def read_rows(
             "Put individuals in rows and variables in columns."
         )
     xp, parts = be.xp, split(be, rows.parts, dtype)
-    x = be.constant(parts[0])
+    x = be.stop_gradient(parts[0])
     # A row's mean cannot overflow, and takes one pass with no array of flags.
     share = be.full((p,), 0.5 / max(p, 1), dtype)
     bad = ~xp.isfinite(over_rows(be, lambda x: x @ share, x))
@@ -60,7 +60,7 @@ def entry_rounding(be: Backend, rows: Received, parts: Parts) -> Array:
         max(level, ROUNDING * precision(be, parts[0]).eps) if bits else 0.0
         for level, bits in zip(stored_rounding(rows), rows.bits, strict=True)
     ]
-    return be.asarray(levels, parts[0].dtype) * be.xp.abs(be.constant(parts[0]))
+    return be.asarray(levels, parts[0].dtype) * be.xp.abs(be.stop_gradient(parts[0]))
 
 
 def mark(be: Backend, result: Array, bad: Array | None, value: float = math.nan) -> Array:

@@ -10,7 +10,7 @@ from .arrays import receive, working_type
 def read_count(value: Any, name: str, *, least: int = 1) -> int:
     """A whole number that fixes a shape."""
     be = backend_of(value)
-    if getattr(value, "shape", None) == () and not be.is_lazy(value):
+    if getattr(value, "shape", None) == () and not be.is_traced(value):
         value = be.to_numpy(value)  # such as a rank that was computed on a device
     try:
         count = operator.index(value)

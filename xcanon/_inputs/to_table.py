@@ -50,7 +50,7 @@ def to_table(library: Library, fields: dict[str, Array], **axes: Sequence[Any] |
 
 def on_host(array: Array) -> Array:
     be = backend_of(array)
-    if be.is_lazy(array):
+    if be.is_traced(array):
         raise TypeError("A traced result has no values yet. Use it outside jit, vmap and grad.")
     return be.to_numpy(array)
 

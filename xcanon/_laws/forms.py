@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, staged
+from .._backend import HOST, Array, Backend, jit
 from .._core.basis import basis
 from .._core.covariance import cholesky
 from .._core.grouping import group_sums
@@ -241,7 +241,7 @@ def _basis_and_rank(data: DataSets, *, by_shape: bool) -> tuple[Array, Array]:
     return data.without_absent(z), rank
 
 
-@staged
+@jit
 def _pillai(be: Backend, z: Array, codes: Array, weights: Array | None) -> Array:
     counts = group_sums(be, or_ones(be, weights, z), codes, 2)
     sums = group_sums(be, weigh(z, weights), codes, 2)
@@ -268,7 +268,7 @@ def _log_kummer(a: Array, b: Array, x: Array) -> Array:
     return logsumexp(rising + xlogy(k, x) - gammaln(k + 1), axis=0) + np.log(stride)
 
 
-@staged
+@jit
 def _log_dispersion(
     be: Backend, z: Array, rank: Array, variances: Array, weights: Array | None
 ) -> Array:
@@ -279,7 +279,7 @@ def _log_dispersion(
     xp = be.xp
     count = total_weight(be, z, weights)
     logs = xp.log(variances)
-    logs = be.constant(mean_of(be, logs, weights, count)) - logs
+    logs = be.stop_gradient(mean_of(be, logs, weights, count)) - logs
     precisions = weigh(xp.exp(logs), weights)
     total = total_weight(be, z, precisions)
     centre = mean_of(be, z, precisions, total)

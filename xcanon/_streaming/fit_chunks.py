@@ -19,7 +19,7 @@ from .._inputs.pairing import require_same_rows, same_rows
 from .._inputs.progress import progress_bar
 from .._inputs.tables import Columns, columns_of, is_table, match_columns
 from .fit_summary import Rows, fit_summaries, joined, kept_origin, merged, rows_of, screened
-from .summary import Summary, of_frame, summarise, with_tail, without_ridge
+from .summary import Summary, of_factorization, summarise, with_tail, without_ridge
 
 _LEAST = 2**16
 """Numbers worth a summary. Smaller chunks wait until they make up as many."""
@@ -147,7 +147,7 @@ class Stream:
             lossy = np.ptp(data.x[0][:, frame.length[0, 0] == 0], axis=0).any()
             no_rows = replace(data, x=data.x[:, :0], weights=None)
             rows = rows_of(data if oriented or lossy else no_rows)
-            summary = summarise(*rows) if lossy else of_frame(HOST, frame, rows.origin)
+            summary = summarise(*rows) if lossy else of_factorization(HOST, frame, rows.origin)
             if oriented:
                 self._add(summary if lossy else with_tail(HOST, summary, rows.x))
             elif lossy or data.ridge is None:
@@ -186,7 +186,7 @@ class Stream:
                 f"got {given.shape}."
             )
         # A library that compiles would do so for each size of chunk, and may lack float64.
-        in_place = not source.differentiable and not source.on_host(array)
+        in_place = not source.compiles and not source.on_host(array)
         size = max(8 * (source if in_place else HOST).block_size // self.p + 1, 16 * self.p)
         for start in range(0, n, size):
             stop = min(start + size, n)
@@ -228,7 +228,7 @@ class Stream:
         """Record the library and the dtypes of a block."""
         array = block.parts[0]
         source = backend_of(array)
-        if source.is_lazy(array):
+        if source.is_traced(array):
             raise TypeError(
                 f"`{name}` is traced, and `fit_chunks` is eager. Call it outside jit, vmap and "
                 "grad, or pass the concatenated rows to `fit`."

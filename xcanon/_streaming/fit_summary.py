@@ -12,7 +12,7 @@ from .._core.parts import Parts, difference, split
 from .._geometry.whitener import Whitener
 from .._inputs.checks import NanPolicy
 from .._inputs.datasets import DataSets, read_data
-from .summary import Summary, frame_of, measured_from, merge, summarise
+from .summary import Summary, factorization_of, measured_from, merge, summarise
 
 
 class Rows(NamedTuple):
@@ -90,7 +90,7 @@ def fit_summaries(
         for summary in summaries:
             summary = summary or nothing
             summary = measured_from(summary, kept_origin(summary.origin, exact))
-            frame = frame_of(summary, data.ridge, data.tolerance, dtype)
+            frame = factorization_of(summary, data.ridge, data.tolerance, dtype)
             rotation, tail = None, summary.tail.astype(dtype)
             if data.ridge is None:
                 rotation = orientation_from_tail(HOST, tail, frame, data.tolerance)

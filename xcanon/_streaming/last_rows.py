@@ -10,7 +10,7 @@ range of the floats, and not on n: about 2p for most data.
 """
 
 from .._backend import Array, Backend
-from .._core.factorization import Frame, apply, centred, reciprocal
+from .._core.factorization import Factorization, apply, centred, reciprocal
 from .._core.tolerances import precision
 
 _REACH = 16.0
@@ -20,7 +20,7 @@ _AT_ONCE = 64
 """The most rows kept in one step."""
 
 
-def tail_of(be: Backend, x: Array, frame: Frame) -> Array:
+def tail_of(be: Backend, x: Array, frame: Factorization) -> Array:
     """Those of the ``(1, n, p)`` rows, in order. `frame` needs only its centring and lengths."""
     xp, (_, n, p) = be.xp, x.shape
     first = 2 * p + 8
@@ -34,9 +34,7 @@ def tail_of(be: Backend, x: Array, frame: Frame) -> Array:
     transform = None
     while stop > 0:
         if transform is None:  # it gives a row the length of its least coefficients on those kept
-            upper = be.triangle(
-                xp.concat([centred(be, kept[0], frame) * per_spread, upper], axis=1)
-            )
+            upper = be.qr_r(xp.concat([centred(be, kept[0], frame) * per_spread, upper], axis=1))
             transform = per_spread.mT * be.invert_upper(upper)
         start = max(stop - size, 0)
         z = apply(be, x[:, start:stop, :], frame, transform)
@@ -55,6 +53,6 @@ def _still_far(be: Backend, z: Array) -> int:
     """How many far rows, from the first, stay far when those before them have been kept."""
     xp, m = be.xp, z.shape[1]
     # The square of diagonal entry j is 1 more than row j's sum of squared coefficients by then.
-    upper = be.triangle(xp.concat([z.mT, be.eye(m, z.dtype)[None, :, :]], axis=1))
+    upper = be.qr_r(xp.concat([z.mT, be.eye(m, z.dtype)[None, :, :]], axis=1))
     near = xp.nonzero(xp.abs(xp.linalg.diagonal(upper))[0, :] < (1 + _REACH) ** 0.5)[0]
     return max(int(near[0]), 1) if near.shape[0] else m

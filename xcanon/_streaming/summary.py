@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, DType, RowMap, tree_map
 from .._core.factor import factor, has_full_rank
-from .._core.factorization import Frame, reciprocal, with_full_rank_relations, with_scale
+from .._core.factorization import Factorization, reciprocal, with_full_rank_relations, with_scale
 from .._core.moments import guess_mean, total_weight
 from .._core.parts import Parts, difference
 from .._core.rank_revealing import complete
@@ -41,12 +41,12 @@ def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Su
         # Without its offset, a column loses nothing that would be lost in rounding here but not
         # among all the rows. The root keeps even the directions that this factor drops.
         frame = factor(be, x - shift, weights, tolerance=Tolerance(0.0), by_variable=True)
-        about = of_frame(be, frame, origin)
+        about = of_factorization(be, frame, origin)
         found = about.shift + about.mean, about.root
     return with_tail(be, Summary(weight, origin, be.to_numpy(shift), *found, None), x)
 
 
-def of_frame(be: Backend, frame: Frame, origin: Parts) -> Summary:
+def of_factorization(be: Backend, frame: Factorization, origin: Parts) -> Summary:
     """The summary, with no rows to orient W, in a frame that follows the variables."""
     frame = with_scale(be, frame)
     assert frame.relations is not None
@@ -93,12 +93,12 @@ def merge(summaries: Sequence[Summary]) -> Summary:
     gaps = (shifts - shift) + means
     mean = shares.T @ gaps
     within = [root * share**0.5 for root, share in zip(roots, shares, strict=True)]
-    root = HOST.triangle(np.concat([*within, (gaps - mean) * shares**0.5], axis=1))
+    root = HOST.qr_r(np.concat([*within, (gaps - mean) * shares**0.5], axis=1))
     merged = Summary(sum(counts), origin, shift, mean, root, None)
     return with_tail(HOST, merged, np.concat(tails, axis=1))
 
 
-def _located(summary: Summary, dtype: DType) -> tuple[Frame, Array]:
+def _located(summary: Summary, dtype: DType) -> tuple[Factorization, Array]:
     """The centring and lengths of a frame in `dtype`, and p rows with the Gram matrix of its y."""
     count, _, shift, mean, root, _ = summary
     peak = np.abs(np.concat([shift, mean, root], axis=1)).max(axis=1, keepdims=True)
@@ -110,16 +110,18 @@ def _located(summary: Summary, dtype: DType) -> tuple[Frame, Array]:
     length = np.linalg.norm(rows, axis=1, keepdims=True)
     arrays = (rounded, scale, mean, np.full((1, 1, 1), count), length, rows)
     shift, scale, mean, total, length, rows = (array.astype(dtype) for array in arrays)
-    return Frame(shift, scale, mean, total, length, None, None, None), rows
+    return Factorization(shift, scale, mean, total, length, None, None, None), rows
 
 
-def frame_of(summary: Summary, ridge: Array | None, tolerance: Tolerance, dtype: DType) -> Frame:
+def factorization_of(
+    summary: Summary, ridge: Array | None, tolerance: Tolerance, dtype: DType
+) -> Factorization:
     """The frame, following the variables, of more than p rows that were stored in `dtype`."""
     frame, rows = _located(summary, dtype)
     extra = (
         [] if ridge is None else [np.sqrt(ridge) * frame.length * HOST.eye(rows.shape[2], dtype)]
     )
-    upper = HOST.triangle(np.concat([rows, *extra], axis=1))
+    upper = HOST.qr_r(np.concat([rows, *extra], axis=1))
     upper = upper * np.sign(np.linalg.diagonal(upper))[:, :, None]
     full = frame._replace(
         transform=HOST.invert_upper(upper), loadings=upper, rank=np.full(1, rows.shape[2])
@@ -130,5 +132,5 @@ def frame_of(summary: Summary, ridge: Array | None, tolerance: Tolerance, dtype:
     return complete(HOST, frame, _as_they_are, rows, None, ridge, tolerance=tolerance, **options)
 
 
-def _as_they_are(frame: Frame, matrix: Array | None) -> RowMap:
+def _as_they_are(frame: Factorization, matrix: Array | None) -> RowMap:
     return RowMap(matrix=matrix)

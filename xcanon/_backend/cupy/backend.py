@@ -75,28 +75,28 @@ class CupyBackend(Backend):
             return small_matrices.of_square(kernels, "invert_upper", upper)
         return super().invert_upper(upper)
 
-    def triangle(self, matrix: Array) -> Array:
+    def qr_r(self, matrix: Array) -> Array:
         if kernels := small_matrices.load(matrix):
-            return small_matrices.triangle(kernels, matrix)
+            return small_matrices.qr_r(kernels, matrix)
         # CuPy's QR takes one matrix at a time; elimination takes one column at a time.
         n, p = matrix.shape[-2:]
         if min(n, p) <= small_matrices.LARGEST or matrix.size > n * p * min(n, p):
-            return elimination.triangle(self, matrix)
-        return super().triangle(matrix)
+            return elimination.qr_r(self, matrix)
+        return super().qr_r(matrix)
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
         n, p = matrix.shape[-2:]
         if not _needs_reduction(matrix):
             return super().svd(matrix)
         if n > p:
-            return super().svd(self.triangle(matrix))
+            return super().svd(self.qr_r(matrix))
         q, r = elimination.qr(self, matrix.mT)
         values, vectors = super().svd(r.mT)
         return values, q @ vectors
 
     def singular_values(self, matrix: Array) -> Array:
         if _needs_reduction(matrix):
-            matrix = self.triangle(matrix if matrix.shape[-2] > matrix.shape[-1] else matrix.mT)
+            matrix = self.qr_r(matrix if matrix.shape[-2] > matrix.shape[-1] else matrix.mT)
         return super().singular_values(matrix)
 
     def eigh(self, symmetric: Array) -> tuple[Array, Array]:

@@ -27,7 +27,7 @@ _BATCHED_SVD = 32
 
 
 class JaxBackend(Backend):
-    differentiable = True
+    differentiable = compiles = True
 
     def __init__(self) -> None:
         # No device: constants follow the data, whose "device" may be a sharding.
@@ -57,14 +57,14 @@ class JaxBackend(Backend):
         return jnp.asarray(np.arange(stop)) if stop <= 2**10 else jnp.arange(stop)
 
     def on_host(self, array: Array) -> bool:
-        return not self.is_lazy(array) and all(at.platform == "cpu" for at in array.devices())
+        return not self.is_traced(array) and all(at.platform == "cpu" for at in array.devices())
 
-    def is_lazy(self, *arrays: Tree) -> bool:
+    def is_traced(self, *arrays: Tree) -> bool:
         return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arrays))
 
     def any(self, flags: Array) -> bool | None:
         # On the host, so that the answer is a value even while something else is being traced.
-        return None if self.is_lazy(flags) else bool(np.asarray(flags).any())
+        return None if self.is_traced(flags) else bool(np.asarray(flags).any())
 
     def all_in_each(self, flags: Array) -> Array:
         if flags.shape[-2] * flags.shape[-1] <= 2**10:
@@ -72,13 +72,13 @@ class JaxBackend(Backend):
         # XLA unrolls a long reduction of booleans into thousands of instructions.
         return jnp.min(flags.astype(jnp.int8), axis=(-2, -1)) > 0
 
-    def keep_apart(self, tree: Tree) -> Tree:
+    def optimization_barrier(self, tree: Tree) -> Tree:
         return lax.optimization_barrier(tree)
 
-    def stage(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
+    def jit(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
         return _compiled(self, function, tuple(options.items()))(*arrays)
 
-    def with_rule(
+    def custom_jvp(
         self,
         function: Callable[..., Tree],
         rule: Callable[..., Tree],
@@ -94,9 +94,9 @@ class JaxBackend(Backend):
         *arrays: Tree,
         **options: Any,
     ) -> Tree:
-        return self.with_rule(function, _rule_from(twin), *arrays, **options)
+        return self.custom_jvp(function, _rule_from(twin), *arrays, **options)
 
-    def constant(self, tree: Tree) -> Tree:
+    def stop_gradient(self, tree: Tree) -> Tree:
         return lax.stop_gradient(tree)
 
     def if_any(
@@ -107,8 +107,8 @@ class JaxBackend(Backend):
         *arrays: Tree,
         **options: Any,
     ) -> Tree:
-        if not self.is_lazy(flags):
-            return self.stage(function, *arrays, **options) if self.any(flags) else otherwise
+        if not self.is_traced(flags):
+            return self.jit(function, *arrays, **options) if self.any(flags) else otherwise
         # Without the checkpoint, a gradient would fill the branch's intermediates with zeros.
         branch = jax.checkpoint(_compiled(self, function, tuple(options.items())))
         return lax.cond(_any_of_all_calls(flags), lambda: branch(*arrays), lambda: otherwise)
@@ -151,12 +151,12 @@ class JaxBackend(Backend):
         **options: Any,
     ) -> Tree:
         # Step by step, an eager call compiles only the routes that its data take.
-        if not self.is_lazy(arrays) and not jax_batches.is_sharded(arrays):
+        if not self.is_traced(arrays) and not jax_batches.is_sharded(arrays):
             return function(self, *arrays, *shared, **options)
         compiled = _compiled(self, function, tuple(options.items()))
-        return self.stage(_map_entries, arrays, shared, compiled=compiled)
+        return self.jit(_map_entries, arrays, shared, compiled=compiled)
 
-    def repair(
+    def recompute_where(
         self,
         flags: Array,
         results: Tree,
@@ -168,7 +168,7 @@ class JaxBackend(Backend):
         if flags.size == 0 or self.any(flags) is False:
             return results
         mender = _compiled(self, function, tuple(options.items()))
-        return self.stage(_repair, flags, results, arrays, shared, mender=mender)
+        return self.jit(_repair, flags, results, arrays, shared, mender=mender)
 
     def column_sums(self, rows: Array) -> Array:
         return jnp.sum(rows, axis=-2, keepdims=True)
@@ -202,13 +202,13 @@ class JaxBackend(Backend):
             return elimination.invert_upper(self, upper)
         return _each(_invert_upper, upper)
 
-    def triangle(self, matrix: Array) -> Array:
+    def qr_r(self, matrix: Array) -> Array:
         if matrix.shape[-2] <= _SMALL:
-            return elimination.triangle(self, matrix)
+            return elimination.qr_r(self, matrix)
         return _each(_triangle, matrix)
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
-        return self.stage(_svd, matrix)
+        return self.jit(_svd, matrix)
 
     def singular_values(self, matrix: Array) -> Array:
         return self.with_derivative_of(_singular_values, smooth_singular_values, matrix)
@@ -217,7 +217,7 @@ class JaxBackend(Backend):
         return _each(super().eigh, symmetric)
 
     def call_on_host(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        if not self.is_lazy(arrays):
+        if not self.is_traced(arrays):
             return super().call_on_host(function, *arrays)
         sources, arrays = arrays, tuple(jnp.broadcast_arrays(*lax.stop_gradient(arrays)))
         dtype = arrays[0].dtype
@@ -275,12 +275,12 @@ Options = tuple[tuple[str, Any], ...]
 @cache
 def _compiled(be: Backend, function: Callable[..., Tree], options: Options) -> Any:
     # Like a rule for derivatives, one for vmap may trace this after the call has returned.
-    def staged(*arrays: Tree) -> Tree:
+    def jit(*arrays: Tree) -> Tree:
         with be.context():
             return function(be, *arrays, **dict(options))
 
-    staged.__name__ = getattr(function, "__name__", "staged")
-    return jax.jit(staged)
+    jit.__name__ = getattr(function, "__name__", "jit")
+    return jax.jit(jit)
 
 
 @cache
@@ -322,7 +322,7 @@ def _map_entries(be: Backend, arrays: Tree, shared: Tree, *, compiled: Any) -> T
 
 
 def _repair(be: Backend, *arguments: Tree, mender: Any) -> Tree:
-    return jax_batches.repair(mender, *arguments)
+    return jax_batches.recompute_where(mender, *arguments)
 
 
 @jax.custom_batching.custom_vmap
@@ -361,7 +361,7 @@ def _triangle(matrix: Array) -> Array:
 def _singular_values(be: Backend, matrix: Array) -> Array:
     # JAX sets aside a square of each side, even for the values alone.
     if matrix.shape[-2] != matrix.shape[-1]:
-        matrix = be.triangle(matrix if matrix.shape[-2] > matrix.shape[-1] else matrix.mT)
+        matrix = be.qr_r(matrix if matrix.shape[-2] > matrix.shape[-1] else matrix.mT)
     return _each(jnp.linalg.svdvals, matrix)
 
 
@@ -369,15 +369,19 @@ def _svd(be: Backend, matrix: Array) -> tuple[Array, Array]:
     """By way of the small square, since a GPU takes a larger SVD one matrix at a time."""
     rows, columns = matrix.shape[-2:]
     if rows >= columns:
-        square = be.triangle(matrix) if rows > max(columns, _BATCHED_SVD) else matrix
+        square = be.qr_r(matrix) if rows > max(columns, _BATCHED_SVD) else matrix
         return _each(partial(Backend.svd, be), square)
     packed, scales = _each(lambda wide: tuple(jnp.linalg.qr(wide.mT, mode="raw")), matrix)
     values, vectors = _svd(be, jnp.tril(packed[..., :rows]))
     # A GPU forms Q one matrix at a time too. For Householder vectors V it is I - V inv(T) V.mT,
     # where T is the upper triangle of V.mT V with its diagonal halved.
     used, identity = (scales != 0)[..., None], jnp.eye(rows, dtype=matrix.dtype)
-    mirrors = jnp.where(used, jnp.triu(packed, 1) + jnp.eye(rows, columns, dtype=matrix.dtype), 0)
-    upper = jnp.triu(mirrors @ mirrors.mT, 1) + identity / jnp.where(used, scales[..., None], 1)
-    moved = mirrors.mT @ (be.invert_upper(upper) @ (mirrors[..., :rows] @ vectors))
+    reflectors = jnp.where(
+        used, jnp.triu(packed, 1) + jnp.eye(rows, columns, dtype=matrix.dtype), 0
+    )
+    upper = jnp.triu(reflectors @ reflectors.mT, 1) + identity / jnp.where(
+        used, scales[..., None], 1
+    )
+    moved = reflectors.mT @ (be.invert_upper(upper) @ (reflectors[..., :rows] @ vectors))
     padding = jnp.zeros_like(moved[..., rows:, :])
     return values, jnp.concat([vectors, padding], axis=-2) - moved

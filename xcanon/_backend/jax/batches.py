@@ -145,7 +145,7 @@ def _in_blocks(function: Callable[..., Tree], size: int, entries: Tree, shared: 
     return lax.fori_loop(0, -(-total // size), step, empty)
 
 
-def repair(mender: Any, flags: Array, results: Tree, arrays: Tree, shared: Tree) -> Tree:
+def recompute_where(mender: Any, flags: Array, results: Tree, arrays: Tree, shared: Tree) -> Tree:
     """`Backend.repair`, at no cost if nothing is flagged."""
 
     @jax.custom_batching.custom_vmap
@@ -174,7 +174,9 @@ def repair(mender: Any, flags: Array, results: Tree, arrays: Tree, shared: Tree)
 
         calls = jax.vmap(one_call, in_axes=(0, 0, *[None] * len(common)))
         flags, results, _ = entries
-        return _all_mapped(repair(calls, flags.any(axis=1), results, (entries, own), common))
+        return _all_mapped(
+            recompute_where(calls, flags.any(axis=1), results, (entries, own), common)
+        )
 
     return repaired((flags, results, arrays), shared)
 

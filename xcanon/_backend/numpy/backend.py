@@ -89,7 +89,7 @@ class NumpyBackend(Backend):
         inverse[..., :half, half:] = -(first @ upper[..., :half, half:]) @ second
         return inverse
 
-    def triangle(self, matrix: Array) -> Array:
+    def qr_r(self, matrix: Array) -> Array:
         n, p = matrix.shape[-2:]
         if matrix.ndim == 3 and 64 <= n <= p and (kernels := self._kernels(matrix.size * n // 256)):
             return kernels.triangle(matrix)
@@ -127,7 +127,7 @@ class NumpyBackend(Backend):
         kernels = self._row_kernels(x, row_map)
         return kernels and kernels.moments(x, row_map)
 
-    def fused_triangle(self, x: Array, row_map: RowMap) -> Array | None:
+    def fused_tsqr(self, x: Array, row_map: RowMap) -> Array | None:
         _, n, p = x.shape
         kernels = self._row_kernels(x, row_map) if 8 <= p < n / 16 else None
         return kernels and kernels.tall_triangle(x, row_map)

@@ -104,8 +104,8 @@ class ManifoldClassifier(Record):
                 points = given.shaped("offsets", c, p)
             metric, ignored = _common_arguments(given, c, p)
             bases, points = given.broadcast(bases, "bases"), given.broadcast(points, "offsets")
-            blur = given.rounding("offsets", points)
-            self._prepare(given, bases, points, blur, ignored, metric, tolerance)
+            rounding_bound = given.rounding("offsets", points)
+            self._prepare(given, bases, points, rounding_bound, ignored, metric, tolerance)
 
     @classmethod
     @same_rows("constraints values")
@@ -162,7 +162,7 @@ class ManifoldClassifier(Record):
                         f"manifolds have {rows} rows, and {counts} values."
                     )
             metric, ignored = _common_arguments(given, c, p)
-            bases, points, blur, solvable = solve_constraints(
+            bases, points, rounding_bound, solvable = solve_constraints(
                 be,
                 given.broadcast(constraints, "constraints"),
                 given.broadcast(targets, "values"),
@@ -180,7 +180,7 @@ class ManifoldClassifier(Record):
             if empty is not None:
                 given.invalid.append(be.xp.any(empty, axis=-1))
             classifier = cls.__new__(cls)
-            classifier._prepare(given, bases, (points,), blur, ignored, metric, tolerance)
+            classifier._prepare(given, bases, (points,), rounding_bound, ignored, metric, tolerance)
         return classifier
 
     def _prepare(
@@ -188,7 +188,7 @@ class ManifoldClassifier(Record):
         given: Arguments,
         bases: Array,
         offsets: Parts,
-        blur: Array,
+        rounding_bound: Array,
         nuisance: Array,
         metric: tuple[Root | None, Array | None],
         tolerance: Tolerance,
@@ -196,7 +196,14 @@ class ManifoldClassifier(Record):
         be, own = given.be, "class_covariances" in given.given
         offsets = tuple(part * 1 for part in offsets)  # not a view of the caller's array
         manifolds, dims, nested, repeats = prepare(
-            be, bases, offsets, blur, nuisance, *metric, own_covariances=own, tolerance=tolerance
+            be,
+            bases,
+            offsets,
+            rounding_bound,
+            nuisance,
+            *metric,
+            own_covariances=own,
+            tolerance=tolerance,
         )
         self._fill(
             _manifolds=manifolds,
@@ -214,7 +221,7 @@ class ManifoldClassifier(Record):
         if not hasattr(axes, "shape"):  # JAX prints trees of placeholders
             return "ManifoldClassifier(...)"
         be, (*batch, c, p, _) = backend_of(axes), axes.shape
-        if batch or be.is_lazy(self._dims):
+        if batch or be.is_traced(self._dims):
             return f"ManifoldClassifier(c={c}, p={p}, batch={tuple(batch)})"
         return f"ManifoldClassifier(c={c}, p={p}, dims={be.to_numpy(self._dims).tolist()})"
 
@@ -402,7 +409,7 @@ class ManifoldClassifier(Record):
                 "use `decide`."
             )
 
-        if be.is_lazy(self._nested):
+        if be.is_traced(self._nested):
             return self._nested >= 0
         return require(HOST, be.to_numpy(self._nested) >= 0, message)
 

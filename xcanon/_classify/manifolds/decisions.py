@@ -6,7 +6,7 @@ Rows are ``(n, p)`` with one set of manifolds, or ``(b, n, p)`` with a set for e
 import math
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, Tree, staged, tree_map
+from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference
 from ..._core.special.tails import chi2_tail
@@ -23,7 +23,7 @@ class FitTest(NamedTuple):
     repeats: Array  # flags for the manifolds that equal an earlier one
 
 
-@staged
+@jit
 def squares_along(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     """Squared distances ``(..., n, c)`` from each offset to the rows' nearest points."""
     assert manifolds.whiten is not None
@@ -39,7 +39,7 @@ def squares_along(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     return over_rows(be, rows, *x)
 
 
-@staged
+@jit
 def log_scores(
     be: Backend,
     off: Array,
@@ -62,7 +62,7 @@ def log_scores(
     return constant - (off + along / (1 + spread)) / 2
 
 
-@staged
+@jit
 def choose(be: Backend, squares: Array, test: FitTest) -> tuple[Array, Array]:
     """The nearest passing manifold of least dimension, or -1; and flags for where it has rivals."""
     xp, eps = be.xp, precision(be, squares).eps
@@ -96,7 +96,7 @@ def pvalues(be: Backend, squares: Array, dims: Array, p: int) -> Array:
     return over_rows(be, rows, squares)
 
 
-@staged
+@jit
 def count_decisions(
     be: Backend,
     means: Parts,

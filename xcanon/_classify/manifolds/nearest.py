@@ -5,7 +5,7 @@ Rows are ``(n, p)`` with one set of manifolds, or ``(b, n, p)`` with a set for e
 
 from collections.abc import Callable
 
-from ..._backend import Array, Backend, Tree, staged, tree_map
+from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference, total
 from ..._core.tolerances import precision
@@ -53,7 +53,7 @@ def _residual_squares(
         whiten = None if manifolds.whiten is None else of_manifold(be, manifolds.whiten, j, -3)
         z = y if whiten is None else y @ whiten
         residual = off_axes(z, of_manifold(be, manifolds.axes, j, -3))
-        y, whiten = be.constant((y, whiten))
+        y, whiten = be.stop_gradient((y, whiten))
         return be.squares(residual), _magnitude(be, y, _per_unit(be, whiten))
 
     return be.map_range(to_manifold, manifolds.axes.shape[-3])
@@ -68,8 +68,8 @@ def _repaired(
     manifolds: Manifolds,
 ) -> Array:
     if doubt.ndim == 1:
-        return be.repair(doubt, quick, mend, (x, quick, doubt), (manifolds,))
-    return be.repair(be.xp.any(doubt, axis=-1), quick, mend, (x, quick, doubt, manifolds))
+        return be.recompute_where(doubt, quick, mend, (x, quick, doubt), (manifolds,))
+    return be.recompute_where(be.xp.any(doubt, axis=-1), quick, mend, (x, quick, doubt, manifolds))
 
 
 def squared_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
@@ -79,7 +79,7 @@ def squared_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     return be.with_derivative_of(_screened_distances, _exact_distances, x, manifolds)
 
 
-@staged
+@jit
 def _exact_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     return _over_rows(be, lambda x: _residual_squares(be, x, manifolds)[0], x)
 
@@ -90,7 +90,7 @@ def _screened_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     return _repaired(be, _mend_distances, x, quick, doubt, manifolds)
 
 
-@staged
+@jit
 def _quick_distances(be: Backend, x: Parts, screen: Screen) -> Tree:
     xp = be.xp
     # Lose at most four digits of float64's, or two of float32's.
@@ -113,7 +113,7 @@ def _mend_distances(
 
 def nearest(be: Backend, x: Parts, manifolds: Manifolds, *, likelihood: bool) -> Array:
     """The index of the best manifold ``(..., n)``: the first of those that tie up to rounding."""
-    x, manifolds = be.constant((x, manifolds))
+    x, manifolds = be.stop_gradient((x, manifolds))
     manifolds = manifolds if likelihood else manifolds._replace(log_det=None)
     if len(x) == 1 and (fused := be.fused_nearest(x[0], manifolds)) is not None:
         return fused
@@ -123,7 +123,7 @@ def nearest(be: Backend, x: Parts, manifolds: Manifolds, *, likelihood: bool) ->
     return _repaired(be, _mend_nearest, x, quick, doubt, manifolds)
 
 
-@staged
+@jit
 def _quick_nearest(be: Backend, x: Parts, manifolds: Manifolds) -> Tree:
     xp, screen = be.xp, manifolds.screen
     assert screen is not None
@@ -144,7 +144,7 @@ def _quick_nearest(be: Backend, x: Parts, manifolds: Manifolds) -> Tree:
     return _over_rows(be, rows, x)
 
 
-@staged
+@jit
 def _exact_nearest(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     xp, eps = be.xp, precision(be, x[0]).eps
 
@@ -174,7 +174,7 @@ def _mend_nearest(be: Backend, x: Parts, quick: Array, doubt: Array, manifolds: 
     return be.xp.where(doubt, _exact_nearest(be, x, manifolds), quick)
 
 
-@staged
+@jit
 def nearest_points(be: Backend, x: Parts, labels: Array, manifolds: Manifolds) -> Array:
     """Each row's nearest point on the manifold that its label names. Differentiable."""
     xp = be.xp

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, staged, tree_map
+from ..._backend import Array, Backend, jit, tree_map
 from ..._core.covariance import Root
 from ..._core.factor import orthonormal
 from ..._core.parts import Parts, difference, total
@@ -38,7 +38,7 @@ def prepare(
     be: Backend,
     bases: Array,
     offsets: Parts,
-    blur: Array,
+    rounding_bound: Array,
     nuisance: Array,
     root: Root | None,
     spread: Array | None,
@@ -48,7 +48,7 @@ def prepare(
 ) -> tuple[Manifolds, Array, Array, Array]:
     """The manifolds, their dimensions ``(..., c)`` and the two results of `nesting`.
 
-    `bases` is ``(..., c, p, r)`` and `nuisance` ``(..., p, q)``. `blur` is the rounding of the
+    `bases` is ``(..., c, p, r)`` and `nuisance` ``(..., p, q)``. `rounding_bound` is that of the
     offsets. `root` and the standard deviations `spread` have an axis of length 1 or c for the
     manifolds.
     """
@@ -61,16 +61,18 @@ def prepare(
     whiten, directions = (None, axes.mT) if root is None else (root.inverse, axes.mT @ root.root)
     if own_covariances:
         assert root is not None and spread is not None
-        log_det = _relative_log_det(be, *be.constant((root.root, spread)))
+        log_det = _relative_log_det(be, *be.stop_gradient((root.root, spread)))
         manifolds = Manifolds(offsets, whiten, axes, directions, log_det, None)
         return manifolds, dims, be.full(tuple(batch), -1), be.full((*batch, c), False)
     _, ignored, _ = _orthonormalise(be, nuisance[..., None, :, :], root, spread, tolerance)
-    screen = _screen(be, *be.constant((offsets, whiten, axes, ignored)))
-    nested = nesting(be, *be.constant((spans, offsets, blur, spread)), tolerance=tolerance)
+    screen = _screen(be, *be.stop_gradient((offsets, whiten, axes, ignored)))
+    nested = nesting(
+        be, *be.stop_gradient((spans, offsets, rounding_bound, spread)), tolerance=tolerance
+    )
     return Manifolds(offsets, whiten, axes, directions, None, screen), dims, *nested
 
 
-@staged
+@jit
 def _relative_log_det(be: Backend, root: Array, spread: Array) -> Array:
     """Log determinants ``(..., c)`` in units that the classes share, so that theirs do not matter.
 
@@ -98,7 +100,7 @@ def _orthonormalise(
 def centre_of(be: Backend, points: Parts) -> Parts:
     """A point ``(..., 1, p)`` among the ``(..., c, p)``. One that is far off does not move it."""
     c = points[0].shape[-2]
-    return (be.xp.sort(be.constant(total(points)), axis=-2)[..., c // 2 : c // 2 + 1, :],)
+    return (be.xp.sort(be.stop_gradient(total(points)), axis=-2)[..., c // 2 : c // 2 + 1, :],)
 
 
 def off_axes(rows: Array, axes: Array) -> Array:
@@ -106,7 +108,7 @@ def off_axes(rows: Array, axes: Array) -> Array:
     return rows - (rows @ axes) @ axes.mT
 
 
-@staged
+@jit
 def _screen(
     be: Backend, offsets: Parts, whiten: Array | None, axes: Array, ignored: Array
 ) -> Screen:
@@ -137,12 +139,12 @@ def of_manifold(be: Backend, array: Array, index: int, axis: int) -> Array:
     return array[(..., index if array.shape[axis] > 1 else 0, *[slice(None)] * (-1 - axis))]
 
 
-@staged
+@jit
 def nesting(
     be: Backend,
     spans: Array,
     offsets: Parts,
-    blur: Array,
+    rounding_bound: Array,
     spread: Array | None,
     *,
     tolerance: Tolerance,
@@ -162,7 +164,12 @@ def nesting(
         origin = tree_map(lambda part: of_manifold(be, part, j, -2)[..., None, :], offsets)
         gap = difference(be, offsets, origin) / unit
         # Each variable answers for its own rounding, so that a large one hides no gap in another.
-        moved = xp.where(gap == 0, 0.0, blur + of_manifold(be, blur, j, -2)[..., None, :]) / unit
+        moved = (
+            xp.where(
+                gap == 0, 0.0, rounding_bound + of_manifold(be, rounding_bound, j, -2)[..., None, :]
+            )
+            / unit
+        )
         slack = moved + (moved @ xp.abs(outer)) @ xp.abs(outer).mT
         slack = slack + allowed * xp.max(xp.abs(gap), axis=-1, keepdims=True)
         return (
@@ -193,7 +200,7 @@ def solve_constraints(
     point = point + (values[..., None, :] - point @ scaled.mT) @ first @ second @ normals.mT
 
     # Projecting a fixed basis of the complement makes it follow the constraints smoothly.
-    fixed = be.constant(normals)
+    fixed = be.stop_gradient(normals)
     kept, vectors = be.eigh(fixed @ fixed.mT)
     free = off_axes(xp.where(kept[..., None] < 0.5, vectors.mT, 0.0), normals)
     width = p
@@ -205,7 +212,7 @@ def solve_constraints(
     size = xp.sum(xp.abs(scaled), axis=-1) * xp.max(xp.abs(point), axis=-1) + xp.abs(values)
     solvable = xp.all(miss <= max(tolerance.rtol, precision(be, point).eps ** 0.5) * size, axis=-1)
     largest = xp.max(xp.abs(point), axis=-1, keepdims=True)
-    blur = xp.broadcast_to(max(tolerance.rtol, *tolerance.stored) * largest, point.shape)
+    rounding_bound = xp.broadcast_to(max(tolerance.rtol, *tolerance.stored) * largest, point.shape)
     if spread is not None:
-        free, point, blur = free * spread, point * spread, blur * spread
-    return free.mT, point[..., 0, :], blur[..., 0, :], solvable
+        free, point, rounding_bound = free * spread, point * spread, rounding_bound * spread
+    return free.mT, point[..., 0, :], rounding_bound[..., 0, :], solvable

@@ -116,8 +116,8 @@ def _fit_test(call: Call, dims: Array, noise: Noise, alpha: Received) -> tuple[C
             f"got {float(source.to_numpy(level)):g}."
         ),
     )
-    freedom = source.xp.astype(p - source.arange(p), level.dtype)
-    table = be.asarray(2 * source.special("gammainccinv", freedom / 2, level), axes.dtype)
+    df = source.xp.astype(p - source.arange(p), level.dtype)
+    table = be.asarray(2 * source.special("gammainccinv", df / 2, level), axes.dtype)
     table = xp.concat([table, be.full((1,), math.inf, axes.dtype)])
     dims, repeats = (array[..., None, :] for array in call.fitted((dims, noise.repeats)))
     limits = xp.take(table, xp.reshape(xp.where(dims < 0, 0, dims), (math.prod(dims.shape),)))
@@ -130,7 +130,7 @@ def decide(call: Call, dims: Array, noise: Noise, alpha: Received) -> Decision:
     be, p = call.be, call.manifolds.axes.shape[-2]
     call, test = _fit_test(call, dims, noise, alpha)
     squares = nearest.squared_distances(be, call.x, call.manifolds)
-    label, ambiguous = decisions.choose(be, *be.constant((squares, test)))
+    label, ambiguous = decisions.choose(be, *be.stop_gradient((squares, test)))
     return Decision(
         call.finish(label, -2),
         call.finish(ambiguous, False),
@@ -159,7 +159,7 @@ def confusion(
     draws = read_rng(be, rng, call.x, call.manifolds, call.bad)
     means = tuple(xp.reshape(part, (b, c, p)) for part in call.x)
     sources = (means, call.fitted(noise.root), call.manifolds, test)
-    means, *model = be.constant(sources)
+    means, *model = be.stop_gradient(sources)
 
     cost = max(c * p, b * (p + c * (r + 1)))
     blocks = min(-(-n * cost // max(_SIMULATED, be.block_size)), n)

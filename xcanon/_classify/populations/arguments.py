@@ -104,7 +104,7 @@ def read_error(be: Backend, given: Received, dtype: DType) -> tuple[Parts, Array
     """A covariance that may be singular; under a trace, also flags for those that are invalid."""
     own, matrices, tolerance = at_own_precision(be, given, dtype)
     with own.context():
-        *_, bad = read_semidefinite(own, own.constant(matrices), "error_covariance", tolerance)
+        *_, bad = read_semidefinite(own, own.stop_gradient(matrices), "error_covariance", tolerance)
     error = split(be, (matrices,), dtype)
     if bad is None:
         return error, None

@@ -46,7 +46,7 @@ class ClassLabels(NamedTuple):
                 xp.where(positions < 0, c, positions) if with_none else positions, (-1,)
             )
             return xp.reshape(xp.take(table, flat), positions.shape)
-        if be.is_lazy(positions):
+        if be.is_traced(positions):
             raise TypeError(
                 f"The classes, of dtype {self.dtype}, do not fit a JAX array, so `predict` cannot "
                 "give them under a trace. Fit to integer codes, or take the argmin of "

@@ -177,10 +177,10 @@ class PopulationClassifier(Record):
         if not hasattr(means, "shape"):  # JAX prints trees of placeholders
             return "PopulationClassifier(...)"
         *batch, c, p = means.shape
-        covariance = "known" if self._scatter.freedom is None else "estimated"
+        covariance = "known" if self._scatter.df is None else "estimated"
         words = f", batch={tuple(batch)}" if batch else ""
         share = self._scatter.shrinkage
-        if share is not None and not backend_of(share).is_lazy(share):
+        if share is not None and not backend_of(share).is_traced(share):
             shares = backend_of(share).to_numpy(self.shrinkage)
             if np.any(shares > 0):
                 shown = np.array2string(shares, threshold=6, formatter={"all": "{:.3g}".format})
@@ -334,7 +334,7 @@ class PopulationClassifier(Record):
         be, batch, n = call.be, call.batch, call.given.shape[-2]
         with be.context():
             joint = scores.joint_problem(be, call.x, call.problem)
-            if be.is_lazy(joint):
+            if be.is_traced(joint):
                 raise TypeError(
                     "`predict_jointly` searches on the host and cannot run under a JAX trace. Call "
                     "it outside jit, vmap and grad; it takes batches as they are."

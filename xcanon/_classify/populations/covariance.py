@@ -1,6 +1,6 @@
 """The covariance that `PopulationClassifier.from_samples` estimates, and when it is shrunk."""
 
-from ..._backend import Array, Backend, Tree, staged, tree_map
+from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.metric import coordinates
 from ..._core.parts import Parts
 from ..._core.shrinkage import AUTO, Ridge
@@ -13,9 +13,9 @@ _FEW_DIMENSIONS = 10
 """Up to this rank, the default keeps any pooled covariance that has enough rows to be regular."""
 
 
-def has_too_few_rows(rank: Array, freedom: Array) -> Array:
+def has_too_few_rows(rank: Array, df: Array) -> Array:
     """Whether the default is to shrink a pooled covariance. It takes numbers or arrays."""
-    return (rank > freedom) | ((rank > _FEW_DIMENSIONS) & (2 * rank > freedom))
+    return (rank > df) | ((rank > _FEW_DIMENSIONS) & (2 * rank > df))
 
 
 def estimated_scatter(
@@ -23,10 +23,10 @@ def estimated_scatter(
 ) -> Scatter:
     """The pooled covariance. By `default`, it is shrunk in the data sets that have too few rows."""
     be, (_, n, p) = data.be, data.x.shape
-    freedom = _freedom(data, counts)
+    df = _freedom(data, counts)
 
     def pooled(ridge: Ridge) -> tuple[Scatter, Array]:
-        arrays = residuals, data.weights, means, counts, freedom, ridge
+        arrays = residuals, data.weights, means, counts, df, ridge
         scatter, within, rank = pool(be, *arrays, data.tolerance)
         return scatter, data.marked_rank(be.xp.where(within < 0, within, rank))
 
@@ -34,15 +34,15 @@ def estimated_scatter(
     # Often the shape alone rules out too few rows, and a trace then compiles only one fit.
     ample = data.weights is None and not has_too_few_rows(min(p, n - 1), n - counts.shape[-1])
     if ample or data.ridge is not None:
-        data.settle(rank)
+        data.validate_rank(rank)
         return scatter
 
-    size = be.xp.astype(rank, freedom.dtype)
+    size = be.xp.astype(rank, df.dtype)
     # Weights that sum to a whole number do so only up to rounding.
-    enough = be.constant(freedom) * (1 + 16 * precision(be, freedom).eps)
+    enough = be.stop_gradient(df) * (1 + 16 * precision(be, df).eps)
     short = has_too_few_rows(size, enough) if default else size > enough
     found = be.any(short)
-    data.settle(rank, saturation=found is False)
+    data.validate_rank(rank, saturation=found is False)
     if found and not default:
         warn(
             "The rank of `x` exceeds its number of rows less the number of classes, so the pooled "
@@ -60,8 +60,8 @@ def _freedom(data: DataSets, counts: Array) -> Array:
     """The count of the rows less that of the classes that have any, which must be positive."""
     be, xp = data.be, data.be.xp
     whole = xp.sum(counts, axis=-1)
-    freedom = whole - xp.sum(xp.astype(counts > 0, counts.dtype), axis=-1)
-    few, excused = freedom <= 16 * precision(be, whole).eps * whole, data.excused()
+    df = whole - xp.sum(xp.astype(counts > 0, counts.dtype), axis=-1)
+    few, excused = df <= 16 * precision(be, whole).eps * whole, data.excused()
     require(
         be,
         data.unflatten(few if excused is None else few & ~excused),
@@ -72,10 +72,10 @@ def _freedom(data: DataSets, counts: Array) -> Array:
         ),
     )
     data.invalid = either(data.invalid, few)
-    return xp.where(few, 1.0, freedom)
+    return xp.where(few, 1.0, df)
 
 
-@staged
+@jit
 def _merged(be: Backend, chosen: Array, shrunk: Scatter, plain: Scatter) -> Scatter:
     """`shrunk` for the chosen data sets, and `plain` for the others."""
     xp = be.xp
@@ -104,7 +104,7 @@ def _merged(be: Backend, chosen: Array, shrunk: Scatter, plain: Scatter) -> Scat
         pick(shrunk.root, root),
         pick(shrunk.kept, _widened(be, plain.kept, p)),
         wide,
-        pick(shrunk.freedom, plain.freedom),
+        pick(shrunk.df, plain.df),
         pick(shrunk.sharp, plain.sharp),
         pick(shrunk.shrinkage, None),
     )

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._backend import Array, Backend, staged
+from ..._backend import Array, Backend, jit
 from ..._core.covariance import Root
 from ..._core.factor import factor, orthonormal
-from ..._core.factorization import Frame, amplification, reciprocal
+from ..._core.factorization import Factorization, amplification, reciprocal
 from ..._core.parts import Parts, difference, total
 from ..._core.tolerances import ROUNDING, Tolerance, precision
 from ..._inputs.sizes import read_count
@@ -72,8 +72,8 @@ def factor_design(be: Backend, design: Array, counts: Array, tolerance: Toleranc
     return _from_frames(be, design, frame, stored=max(tolerance.stored))
 
 
-@staged
-def _from_frames(be: Backend, design: Array, frame: Frame, *, stored: float) -> Design:
+@jit
+def _from_frames(be: Backend, design: Array, frame: Factorization, *, stored: float) -> Design:
     xp = be.xp
     *batch, c, q = design.shape
     transform = frame.transform if frame.scale is None else frame.scale.mT * frame.transform
@@ -84,7 +84,7 @@ def _from_frames(be: Backend, design: Array, frame: Frame, *, stored: float) -> 
     off = 1 - span @ xp.sum(span, axis=-2)[..., None]
     # With an intercept this must be exactly 0, since it multiplies the offset of the means.
     intercept = xp.max(xp.abs(off), axis=(-2, -1)) <= rounding[0, ...]
-    off = off - be.constant(xp.where(intercept[..., None, None], off, 0.0))
+    off = off - be.stop_gradient(xp.where(intercept[..., None, None], off, 0.0))
     return Design(span, bases[1, ...], off, rank[0, ...] == rank[1, ...], rounding[0, ...])
 
 
@@ -96,7 +96,7 @@ def design_span(be: Backend, design: Array, tolerance: Tolerance) -> Array:
     xp = be.xp
     own = factor_design(be, design, xp.ones_like(design[..., 0]), tolerance)
     noise = xp.abs(own.span) <= own.rounding[..., None, None]
-    return own.span - be.constant(xp.where(noise, own.span, 0.0))
+    return own.span - be.stop_gradient(xp.where(noise, own.span, 0.0))
 
 
 def least_determined(design: Array, counts: Array) -> int:
@@ -139,14 +139,16 @@ def _each(matrix: Array) -> Array:
     return matrix[..., None, :, :]
 
 
-@staged
+@jit
 def _centred(
     be: Backend, observed: Parts, counts: Array, off_ones: Array
 ) -> tuple[Parts, Array, Array]:
     """A centre, the means less as much of it as the design holds, and the rest of the centre."""
     xp = be.xp
     largest = xp.argmax(counts, axis=-1, keepdims=True)[..., None]
-    centre = be.constant(tuple(xp.take_along_axis(part, largest, axis=-2) for part in observed))
+    centre = be.stop_gradient(
+        tuple(xp.take_along_axis(part, largest, axis=-2) for part in observed)
+    )
     lost = off_ones * total(centre)
     gaps = difference(be, observed, centre) + lost
     return tuple(part + xp.zeros_like(gaps) for part in centre), gaps, lost

@@ -8,7 +8,7 @@ agree, only its leading terms are computed, and a bound stands for the others.
 import math
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, Tree, staged
+from ..._backend import Array, Backend, Tree, jit
 from ..._core.factorization import reciprocal
 from ..._core.parts import Parts, difference
 from ..._core.tolerances import precision
@@ -31,7 +31,7 @@ class _Terms(NamedTuple):
 
 def nearest_class(be: Backend, x: Parts, problem: Problem) -> Array:
     """The position of the nearest class ``(..., n)``; -1 for a row that is not finite."""
-    x, problem = be.constant((x, problem))
+    x, problem = be.stop_gradient((x, problem))
     scatter = problem.scatter
     extras = (problem.error, problem.means.error_root, scatter.wide, scatter.sharp)
     if any(extra is not None for extra in extras):
@@ -41,9 +41,9 @@ def nearest_class(be: Backend, x: Parts, problem: Problem) -> Array:
     centred = not (linear and be.any(_rounding_of_offset(be, problem) < _MARGIN / 100))
     quick, doubt = _by_one_product(be, x, problem, terms, centred=centred)
     if doubt.ndim == 1:
-        return be.repair(doubt, quick, first_nearest, (x,), (problem,))
+        return be.recompute_where(doubt, quick, first_nearest, (x,), (problem,))
     own = (x, problem._replace(share=None))
-    return be.repair(be.xp.any(doubt, axis=-1), quick, _by_data_set, own, (problem.share,))
+    return be.recompute_where(be.xp.any(doubt, axis=-1), quick, _by_data_set, own, (problem.share,))
 
 
 def _by_data_set(be: Backend, x: Parts, problem: Problem, share: Array) -> Array:
@@ -58,7 +58,7 @@ def _terms(be: Backend, x: Parts, problem: Problem) -> _Terms:
     xp, whiten = be.xp, problem.scatter.whiten
     assert whiten is not None
     few = x[0].ndim > 2 or math.prod(x[0].shape) < _MANY
-    if few or be.is_lazy(x, problem) or not be.on_host(x[0]):
+    if few or be.is_traced(x, problem) or not be.on_host(x[0]):
         return _Terms(whiten, None)
     weight = _weights(problem)
     spread = xp.max(weight) - xp.min(weight)
@@ -76,7 +76,7 @@ def _terms(be: Backend, x: Parts, problem: Problem) -> _Terms:
     return _Terms(whiten @ vectors[:, :k], squares * values[k] ** 2)
 
 
-@staged
+@jit
 def _by_one_product(
     be: Backend, x: Parts, problem: Problem, terms: _Terms, *, centred: bool
 ) -> Tree:

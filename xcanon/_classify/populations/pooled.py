@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, RowMap, Tree, staged
+from ..._backend import Array, Backend, RowMap, Tree, jit
 from ..._core.covariance import cholesky
 from ..._core.distances import safe_root
-from ..._core.factorization import Frame, reciprocal
+from ..._core.factorization import Factorization, reciprocal
 from ..._core.grouping import centre_groups
 from ..._core.metric import Metric, fit_metric
 from ..._core.moments import gram_of, or_ones, sum_products
@@ -14,11 +14,11 @@ from ..._core.shrinkage import Ridge, Shrinkage, estimated
 from ..._core.tolerances import Tolerance
 
 
-class Sharp(NamedTuple):
+class WithinNullSpace(NamedTuple):
     """The directions that vary between classes and not within them."""
 
     axes: Array  # (..., p, k): maps to coordinates of unit variance over the fitted rows, or to 0
-    blur: Array  # (...): the rounding of those coordinates
+    rounding_bound: Array  # (...): the rounding of those coordinates
 
 
 class Scatter(NamedTuple):
@@ -28,12 +28,12 @@ class Scatter(NamedTuple):
     root: Array | None  # (..., m, p)
     kept: Array  # (..., m): 1 for a coordinate in use, 0 for one that is always 0
     wide: Metric | None = None  # for wide data with a ridge; adds to each map, or stands for it
-    freedom: Array | None = None  # (...), if the covariance is an estimate; more if it is shrunk
-    sharp: Sharp | None = None
+    df: Array | None = None  # (...), if the covariance is an estimate; more if it is shrunk
+    sharp: WithinNullSpace | None = None
     shrinkage: Array | None = None  # (...): the share that was estimated, if one was
 
 
-@staged
+@jit
 def by_class(
     be: Backend, x: Array, weights: Array | None, codes: Array, *, c: int
 ) -> tuple[Array, Parts, Array]:
@@ -42,11 +42,11 @@ def by_class(
     return residuals, (shift, mean), counts[:, :, 0]
 
 
-@staged
+@jit
 def _moved_out(be: Backend, residuals: Array, means: Array, counts: Array) -> Array:
     """The residuals about a point as far from 0 as the stored numbers were."""
     xp = be.xp
-    peak = xp.max(xp.abs(be.constant(means)), axis=1, keepdims=True)
+    peak = xp.max(xp.abs(be.stop_gradient(means)), axis=1, keepdims=True)
     relative = means * reciprocal(be, peak, peak > 0)
     return residuals + peak * safe_root(be, _shares(be, counts).mT @ (relative * relative))
 
@@ -62,7 +62,7 @@ def pool(
     weights: Array | None,
     means: Parts,
     counts: Array,
-    freedom: Array,
+    df: Array,
     ridge: Ridge,
     tolerance: Tolerance,
 ) -> tuple[Scatter, Array, Array]:
@@ -77,24 +77,24 @@ def pool(
         shrinkage = estimated(be, moved, weights, ridge, tolerance)
         ridge = shrinkage.ridge(be)
         # The ridge acts as further rows. Counting them in the divisor keeps the variances.
-        freedom = freedom * (1 + ridge[:, 0, 0])
-        scatter, *ranks = pool(be, residuals, weights, means, counts, freedom, ridge, tolerance)
+        df = df * (1 + ridge[:, 0, 0])
+        scatter, *ranks = pool(be, residuals, weights, means, counts, df, ridge, tolerance)
         assert shrinkage.share is not None
         return scatter._replace(shrinkage=shrinkage.share[:, 0, 0]), ranks[0], ranks[1]
     frame, wide, _ = fit_metric(be, moved, weights, ridge, tolerance)
     rank, live = frame.rank, frame.length > 0
     if wide is None:
-        rows, frequencies, amount = be.constant((residuals, weights, ridge))
-        scatter = _polished(be, rows, frequencies, amount, frame, freedom)
+        rows, frequencies, amount = be.stop_gradient((residuals, weights, ridge))
+        scatter = _polished(be, rows, frequencies, amount, frame, df)
     else:
         own, wide, _ = fit_metric(be, xp.where(live, residuals, 0.0), weights, ridge, tolerance)
-        zero, scale = xp.zeros_like(own.mean), own.scale * xp.sqrt(freedom)[:, None, None]
+        zero, scale = xp.zeros_like(own.mean), own.scale * xp.sqrt(df)[:, None, None]
         metric = Metric(own._replace(shift=zero, mean=zero, scale=scale), wide)
-        scatter = Scatter(None, None, xp.astype(live[:, 0, :], residuals.dtype), metric, freedom)
+        scatter = Scatter(None, None, xp.astype(live[:, 0, :], residuals.dtype), metric, df)
     if be.any(rank < residuals.shape[-1]) is False:
         return scatter, rank, rank
 
-    sharp, found = _sharp(be, *be.constant((means, counts, frame)))
+    sharp, found = _sharp(be, *be.stop_gradient((means, counts, frame)))
     if be.any(found > 0) is False:
         return scatter, rank, rank
     if ridge is None:
@@ -108,17 +108,17 @@ def pool(
     return scatter._replace(sharp=sharp), rank, rank + found
 
 
-@staged
+@jit
 def _polished(
     be: Backend,
     residuals: Array,
     weights: Array | None,
     ridge: Array | None,
-    frame: Frame,
-    freedom: Array,
+    frame: Factorization,
+    df: Array,
 ) -> Scatter:
     """One Cholesky pass in the directions that `frame` kept. It mends rounding: no derivative."""
-    xp, transform, scale = be.xp, be.constant(frame.transform), frame.scale
+    xp, transform, scale = be.xp, be.stop_gradient(frame.transform), frame.scale
     assert scale is not None
     kept = xp.astype(xp.any(transform != 0, axis=1), transform.dtype)
     gram = gram_of(be, residuals, weights, RowMap(scale=scale, matrix=transform))
@@ -130,20 +130,22 @@ def _polished(
         (diagonal,) = sum_products(be, squares, residuals, weights)
         gram = gram + ridge * ((diagonal * transform).mT @ transform)
     upper, inverse = cholesky(be, gram + (1 - kept[:, None, :]) * be.eye(kept.shape[1], kept.dtype))
-    length = xp.sqrt(freedom)[:, None, None]
+    length = xp.sqrt(df)[:, None, None]
     whiten, root = frame.transform @ inverse * length, upper @ frame.loadings / length
-    return Scatter(scale.mT * whiten, root / scale, kept, None, freedom)
+    return Scatter(scale.mT * whiten, root / scale, kept, None, df)
 
 
 def _among(be: Backend, means: Parts, counts: Array) -> Array:
     """Rows ``(b, c, p)`` whose Gram matrix is the covariance of the class means."""
     shares = _shares(be, counts)
-    gaps = difference(be, means, (be.constant(shares.mT @ means[0]),))
+    gaps = difference(be, means, (be.stop_gradient(shares.mT @ means[0]),))
     return safe_root(be, shares) * (gaps - shares.mT @ gaps)
 
 
-@staged
-def _sharp(be: Backend, means: Parts, counts: Array, frame: Frame) -> tuple[Sharp, Array]:
+@jit
+def _sharp(
+    be: Backend, means: Parts, counts: Array, frame: Factorization
+) -> tuple[WithinNullSpace, Array]:
     """What the class means hold beyond the span of the residuals, and its rank."""
     xp, among = be.xp, _among(be, means, counts)
     per_noise, fitted = _per_noise(be, among, frame), (frame.rank >= 0)[:, None, None]
@@ -151,12 +153,14 @@ def _sharp(be: Backend, means: Parts, counts: Array, frame: Frame) -> tuple[Shar
     kept = values > 1
     inverse = reciprocal(be, values, kept)
     axes = (_off_span(vectors.mT, frame) * per_noise).mT * inverse[:, None, :]
-    blur = xp.max(inverse, axis=-1)
-    sharp = Sharp(xp.where(fitted, axes, 0.0), xp.where(blur < 0.25, blur, 0.25))
+    rounding_bound = xp.max(inverse, axis=-1)
+    sharp = WithinNullSpace(
+        xp.where(fitted, axes, 0.0), xp.where(rounding_bound < 0.25, rounding_bound, 0.25)
+    )
     return sharp, xp.count_nonzero(kept, axis=-1)
 
 
-def _per_noise(be: Backend, among: Array, frame: Frame) -> Array:
+def _per_noise(be: Backend, among: Array, frame: Factorization) -> Array:
     """One over the noise of each variable's means, or 0 if it can be in no sharp direction."""
     xp, relations, live = be.xp, frame.relations, frame.length > 0
     assert relations is not None
@@ -174,7 +178,7 @@ def _per_noise(be: Backend, among: Array, frame: Frame) -> Array:
     return xp.where(wanted, per_noise, 0.0)
 
 
-def _off_span(rows: Array, frame: Frame) -> Array:
+def _off_span(rows: Array, frame: Factorization) -> Array:
     assert frame.relations is not None
     span = frame.relations.span
     return rows if span is None else rows - (rows @ span) @ span.mT
@@ -184,11 +188,11 @@ def _first(be: Backend, value: Array, *others: Tree) -> Array:
     return value
 
 
-def _turned_axes(be: Backend, axes: Array, among: Array, frame: Frame) -> Array:
+def _turned_axes(be: Backend, axes: Array, among: Array, frame: Factorization) -> Array:
     """The sharp axes again, as combinations of the means' parts off the span of the residuals."""
     unused = be.xp.astype(be.xp.all(axes == 0, axis=1, keepdims=True), axes.dtype)
     per_noise = _per_noise(be, among, frame)
-    outside = _off_span(be.constant(among @ axes).mT @ (among * per_noise), frame).mT
-    axes = per_noise.mT * (outside / be.constant(be.squares(outside, -2)[:, None, :] + unused))
+    outside = _off_span(be.stop_gradient(among @ axes).mT @ (among * per_noise), frame).mT
+    axes = per_noise.mT * (outside / be.stop_gradient(be.squares(outside, -2)[:, None, :] + unused))
     places = among @ axes
     return axes @ cholesky(be, places.mT @ places + unused * be.eye(axes.shape[2], axes.dtype))[1]

@@ -6,7 +6,7 @@ Rows are ``(n, p)`` with one classifier, or ``(b, n, p)`` with a classifier for 
 import math
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, Tree, staged, tree_map
+from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.covariance import cholesky
 from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference, product, total
@@ -15,7 +15,7 @@ from ..manifolds import nearest
 from ..manifolds.prepared import Manifolds, Screen, centre_of
 from .covariance import whitened
 from .designs import Means
-from .pooled import Scatter, Sharp
+from .pooled import Scatter, WithinNullSpace
 
 _FAR = 256
 """A squared distance beyond which its rounding starts to show in a probability."""
@@ -38,7 +38,7 @@ class Space(NamedTuple):
     whiten: Array | None  # (..., p, m); None if `x` and `points` are whitened already
     within: Array  # (..., m): an individual's variance, 1 or 0
     row_covariance: Array | None  # (..., m, m); None stands for share * I
-    sharp: Sharp | None  # the directions in which nothing varies, the error included
+    sharp: WithinNullSpace | None  # the directions in which nothing varies, the error included
 
 
 def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
@@ -75,27 +75,29 @@ def diagonal(be: Backend, entries: Array) -> Array:
     return entries[..., None, :] * be.eye(entries.shape[-1], entries.dtype)
 
 
-def _blurred_by(be: Backend, sharp: Sharp, error: Array) -> tuple[Array, Sharp, Array]:
+def _blurred_by(
+    be: Backend, sharp: WithinNullSpace, error: Array
+) -> tuple[Array, WithinNullSpace, Array]:
     """Split the sharp axes into those that the error gives a variance, and those it leaves."""
     xp = be.xp
-    fixed, error = be.constant((sharp.axes, error))
+    fixed, error = be.stop_gradient((sharp.axes, error))
     variances, rotation = be.eigh(fixed.mT @ error @ fixed)
     terms = xp.sqrt(xp.linalg.diagonal(error))[..., None, :] @ xp.abs(fixed)
     rounding = ROUNDING * precision(be, error).eps * be.squares(terms)
-    noisy = xp.astype(variances > rounding + sharp.blur[..., None] ** 2, error.dtype)
+    noisy = xp.astype(variances > rounding + sharp.rounding_bound[..., None] ** 2, error.dtype)
     axes = sharp.axes @ rotation
     blurred = axes * noisy[..., None, :]
-    return blurred, Sharp(axes - blurred, sharp.blur), noisy
+    return blurred, WithinNullSpace(axes - blurred, sharp.rounding_bound), noisy
 
 
 def ruled_out(
-    be: Backend, x: Parts, points: Parts, sharp: Sharp | None, priors: Array | None = None
+    be: Backend, x: Parts, points: Parts, sharp: WithinNullSpace | None, priors: Array | None = None
 ) -> Array | None:
     """Flags ``(..., n, c)`` for the classes that are not the nearest in the sharp directions."""
     if sharp is None:
         return None
     xp = be.xp
-    x, points, (axes, blur) = be.constant((x, points, sharp))
+    x, points, (axes, rounding_bound) = be.stop_gradient((x, points, sharp))
     centre = centre_of(be, points)
     places = difference(be, points, centre) @ axes
 
@@ -107,14 +109,17 @@ def ruled_out(
         if priors is not None:
             gaps = xp.where(priors[..., None, :] > 0, gaps, math.inf)
         least = xp.min(gaps, axis=-1, keepdims=True)
-        return gaps > least * (1 + ROUNDING * precision(be, gaps).eps) + blur[..., None, None]
+        return (
+            gaps
+            > least * (1 + ROUNDING * precision(be, gaps).eps) + rounding_bound[..., None, None]
+        )
 
     return over_rows(be, rows, *x)
 
 
 def screen_of(be: Backend, points: Parts, whiten: Array | None) -> Screen:
     xp = be.xp
-    points, whiten = be.constant((points, whiten))
+    points, whiten = be.stop_gradient((points, whiten))
     centre = centre_of(be, points)
     white = difference(be, points, centre)
     white = white if whiten is None else white @ whiten
@@ -153,7 +158,7 @@ def _distances(
     return nearest.squared_distances(be, space.x, points), log_det, excluded
 
 
-@staged
+@jit
 def squared_distances(be: Backend, x: Parts, problem: Problem) -> Array:
     """``(..., n, c)``. Differentiable."""
     squares, _, excluded = _distances(be, x, problem)
@@ -184,7 +189,7 @@ def _less_common_part(
 
     means = placed(space.points)
     own = be.squares(means)[..., None, :]
-    extra = weight - be.constant(xp.min(weight, axis=-1, keepdims=True))
+    extra = weight - be.stop_gradient(xp.min(weight, axis=-1, keepdims=True))
 
     def rows(squares: Array, far: Array, x: Parts) -> Tree:
         z = placed(x)
@@ -192,7 +197,7 @@ def _less_common_part(
         expanded = extra * whole + weight * (own - 2 * (z @ means.mT))
         # Weights that differ may do so only by their rounding.
         terms = weight * (own + xp.where(extra > 0, whole, 0.0))
-        terms = be.constant(terms + 2 * weight * (xp.abs(z) @ xp.abs(means).mT))
+        terms = be.stop_gradient(terms + 2 * weight * (xp.abs(z) @ xp.abs(means).mT))
         far = far & (whole > 4 * xp.max(own, axis=-1, keepdims=True))
         return xp.where(far, expanded, squares), xp.where(far, terms, squares)
 
@@ -211,11 +216,11 @@ def _within_range(be: Backend, x: Parts, problem: Problem) -> Parts:
     eps, _, largest = precision(be, x[0])
     centre = centre_of(be, points)
     reach = xp.max(xp.abs(difference(be, points, centre)) * per_unit, axis=(-2, -1), keepdims=True)
-    limit = be.constant((largest**0.4 + reach / eps) / per_unit)
+    limit = be.stop_gradient((largest**0.4 + reach / eps) / per_unit)
 
     def rows(*x: Array) -> Parts:
         y = difference(be, x, centre)
-        share = xp.min(limit / xp.abs(be.constant(y)), axis=-1, keepdims=True)
+        share = xp.min(limit / xp.abs(be.stop_gradient(y)), axis=-1, keepdims=True)
         (first, *rest), far = x, share < 1
         drawn = xp.where(far, centre[0] + xp.where(far, share, 1.0) * y, first)
         return drawn, *(xp.where(far, 0.0, part) for part in rest)
@@ -223,7 +228,7 @@ def _within_range(be: Backend, x: Parts, problem: Problem) -> Parts:
     return over_rows(be, rows, *x)
 
 
-@staged
+@jit
 def first_nearest(be: Backend, x: Parts, problem: Problem) -> Array:
     """The first of the nearest classes, up to rounding, ``(..., n)``; -1 for a row that is bad."""
     xp, x = be.xp, _within_range(be, x, problem)
@@ -239,11 +244,11 @@ def first_nearest(be: Backend, x: Parts, problem: Problem) -> Array:
     return over_rows(be, rows, *_less_common_part(be, x, problem, squares), excluded)
 
 
-@staged
+@jit
 def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None) -> Array:
     """The posterior ``(..., n, c)`` for flat priors on the means. Differentiable."""
     xp, scatter = be.xp, problem.scatter
-    found = None if be.is_lazy(x, problem) else _distances(be, x, problem, priors)
+    found = None if be.is_traced(x, problem) else _distances(be, x, problem, priors)
     if found is None or be.any(~(found[0] < precision(be, x[0]).largest ** 0.9)):
         x = _within_range(be, x, problem)
         found = _distances(be, x, problem, priors)
@@ -252,26 +257,26 @@ def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None)
     if priors is not None:
         possible = priors[..., None, :] > 0
         offset = offset + xp.log(xp.where(priors > 0, priors, 1.0))
-    if scatter.freedom is None:
+    if scatter.df is None:
         squares, _ = _less_common_part(be, x, problem, squares)
     else:
-        freedom = scatter.freedom[..., None, None]
+        df = scatter.df[..., None, None]
         rank = xp.sum(scatter.kept, axis=-1)[..., None, None]
         # Only a ridge can give more dimensions than degrees of freedom; the law must stay proper.
-        power = 1 + xp.maximum(freedom, rank)
+        power = 1 + xp.maximum(df, rank)
         if scatter.shrinkage is not None:
             # The shrunk covariance is the posterior mean under an inverse Wishart prior.
-            power = xp.where(scatter.shrinkage[..., None, None] > 0, freedom + rank + 2, power)
+            power = xp.where(scatter.shrinkage[..., None, None] > 0, df + rank + 2, power)
 
     def rows(squares: Array, excluded: Array | None) -> Array:
-        if scatter.freedom is not None:
-            squares = power * xp.log1p(squares / freedom)
+        if scatter.df is not None:
+            squares = power * xp.log1p(squares / df)
         logs = offset[..., None, :] - squares / 2
         if possible is not None:
             logs = xp.where(possible, logs, -math.inf)
         if excluded is not None:
             logs = xp.where(excluded, -math.inf, logs)
-        odds = xp.exp(logs - be.constant(xp.max(logs, axis=-1, keepdims=True)))
+        odds = xp.exp(logs - be.stop_gradient(xp.max(logs, axis=-1, keepdims=True)))
         return odds / xp.sum(odds, axis=-1, keepdims=True)
 
     return over_rows(be, rows, squares, excluded)
@@ -290,7 +295,7 @@ class Joint(NamedTuple):
     excluded: Array | None  # (..., n, c)
 
 
-@staged
+@jit
 def joint_problem(be: Backend, x: Parts, problem: Problem) -> Joint:
     xp, means, space = be.xp, problem.means, space_of(be, x, problem)
     *batch, c = means.leverage.shape

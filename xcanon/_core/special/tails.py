@@ -79,9 +79,11 @@ def portable_log_tail(be: Backend, law: str, *arrays: Array) -> Array:
 
 
 def _by_scipy(law: str, *vectors: Array) -> Array:
-    result, doubtful = _LAWS[law][1](*vectors)
-    if doubtful.any():
-        result[doubtful] = portable_log_tail(HOST, law, *(vector[doubtful] for vector in vectors))
+    result, needs_fallback = _LAWS[law][1](*vectors)
+    if needs_fallback.any():
+        result[needs_fallback] = portable_log_tail(
+            HOST, law, *(vector[needs_fallback] for vector in vectors)
+        )
     return result
 
 

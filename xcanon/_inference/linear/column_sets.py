@@ -60,7 +60,7 @@ class ColumnSets:
             key: Any = len(columns)
             if self.mixed:
                 key = tuple(np.sort(self.stored[columns]))
-            elif be.differentiable:  # every shape is compiled: pad to within a factor of two
+            elif be.compiles:  # every shape is compiled: pad to within a factor of two
                 key = (key - 1).bit_length()
             alike[key].append(position)
         self.groups = list(alike.values())

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..._backend import Array, Backend, Tree, staged
+from ..._backend import Array, Backend, Tree, jit
 from ..._core.basis import basis, stepwise_basis
 from ..._core.blocks import over_data_sets
 from ..._core.factor import factor
-from ..._core.factorization import Frame, apply, reciprocal, uncentred_length
+from ..._core.factorization import Factorization, apply, reciprocal, uncentred_length
 from ..._core.grouping import centre_groups, group_sums
 from ..._core.regression import present_rows
 from ..._core.tolerances import ROUNDING, Tolerance, precision
@@ -152,7 +152,7 @@ def responses(data: DataSets, terms: Terms, *, with_rounding: bool) -> Span:
     return be.map_blocks(after_covariates, arrays, cost=n * (p + terms.nuisance) // 32)
 
 
-def rounding_bound(be: Backend, frame: Frame, tolerance: Tolerance) -> Array:
+def rounding_bound(be: Backend, frame: Factorization, tolerance: Tolerance) -> Array:
     """How far rounding in the stored numbers can move a correlation with the basis, ``(b,)``.
 
     An entry errs by at most half its spacing, and the errors of different rows average out. The
@@ -193,10 +193,10 @@ def _with_rounding(
 ) -> Tree:
     frame = factor(be, x, weights, tolerance=tolerance, by_variable=stepwise)
     z = stepwise_basis(be, x, frame) if stepwise else apply(be, x, frame, frame.transform)
-    return z, frame.rank, be.stage(rounding_bound, be.constant(frame), tolerance=tolerance)
+    return z, frame.rank, be.jit(rounding_bound, be.stop_gradient(frame), tolerance=tolerance)
 
 
-@staged
+@jit
 def _absorb(be: Backend, x: Array, weights: Array | None, codes: Array, *, levels: int) -> Tree:
     """Centre within the levels, and count those that have rows.
 
@@ -205,12 +205,14 @@ def _absorb(be: Backend, x: Array, weights: Array | None, codes: Array, *, level
     """
     xp = be.xp
     centred = centre_groups(be, x, weights, codes, levels)
-    means, counts = be.constant((centred.shift, centred.counts))
+    means, counts = be.stop_gradient((centred.shift, centred.counts))
     largest = xp.max(xp.abs(means), axis=1, keepdims=True)
     total = xp.sum(counts, axis=1, keepdims=True)
     squares = (means * reciprocal(be, largest, largest > precision(be, x).tiny)) ** 2
     share = xp.sum(squares * counts, axis=1, keepdims=True) * reciprocal(be, total, total > 0)
-    moved = present_rows(be, be.keep_apart(centred.rows) + largest * xp.sqrt(share), weights)
+    moved = present_rows(
+        be, be.optimization_barrier(centred.rows) + largest * xp.sqrt(share), weights
+    )
     return moved, as_count(be, counts[:, :, 0] > 0, x.dtype)
 
 
@@ -222,12 +224,12 @@ def _levels_with_rows(data: DataSets, term: Factor | None, weights: Array | None
     return as_count(be, group_sums(be, weights, term.codes, term.levels)[:, :, 0] > 0, dtype)
 
 
-@staged
+@jit
 def _live_count(be: Backend, z: Array, weights: Array | None) -> Array:
     return as_count(be, live_columns(be, z, weights), z.dtype)
 
 
-@staged
+@jit
 def _live_part(be: Backend, z: Array, rank: Array, weights: Array | None) -> Tree:
     """Count the columns that are not zero, and drop most others from wide data."""
     xp, live = be.xp, live_columns(be, z, weights)
@@ -266,7 +268,7 @@ def require_effect(data: DataSets, terms: Terms, model: Model | None, name: str)
         return
     if model is None:
         assert data.weights is not None
-        if be.is_lazy(data.weights, [term[0] for term in terms if term is not None]):
+        if be.is_traced(data.weights, [term[0] for term in terms if term is not None]):
             return
         # Rows that were omitted still count, unless the terms themselves lack their values.
         rows = either(data.weights[:, :, 0] > 0, data.omitted)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, Backend, Tree, staged
-from ..._core.factorization import Frame, apply, leaves_span
+from ..._backend import Array, Backend, Tree, jit
+from ..._core.factorization import Factorization, apply, leaves_span
 from ..._core.metric import fit_metric
 from ..._core.parts import Parts, difference, split, total
 from ..._core.tolerances import ROUNDING, Tolerance
@@ -185,7 +185,7 @@ def _fit_one(
     data = piece.data
     be = data.be
     frame = fit_metric(be, data.x, data.weights, None, data.tolerance).frame
-    data.settle(frame.rank, saturation=False)
+    data.validate_rank(frame.rank, saturation=False)
     data.invalid = either(data.invalid, be.xp.any(piece.pick(bad), axis=(1, 2)))
     point, stored = tuple(map(piece.pick, point)), piece.pick(stored)
     if origin:
@@ -195,14 +195,14 @@ def _fit_one(
     score, size, where, off = _distance(be, point[0], stored, frame_at)
     bases = None
     if resampled:
-        arrays = be.constant((data.x, frame, where, off, stored))
+        arrays = be.stop_gradient((data.x, frame, where, off, stored))
         z, rounding = _about_point(be, *arrays, tolerance=data.tolerance)
         bases = Bases(cleared(data, z), rounding)
     return Fit(data, "hotelling_lawley", score, size, bases)
 
 
-@staged
-def _distance(be: Backend, point: Array, stored: Array, frame: Frame) -> Tree:
+@jit
+def _distance(be: Backend, point: Array, stored: Array, frame: Factorization) -> Tree:
     """The root and dimensions of the test; the point's coordinates, and whether it is off the span.
 
     Working about the sample's own mean keeps the rank right however far the point is.
@@ -210,17 +210,17 @@ def _distance(be: Backend, point: Array, stored: Array, frame: Frame) -> Tree:
     xp, count = be.xp, frame.count[:, 0, 0]
     where = apply(be, point, frame, frame.transform)
     leverage = be.squares(where)
-    off = leaves_span(be, *be.constant((point, frame, leverage, stored)))[:, 0] & (count > 0)
+    off = leaves_span(be, *be.stop_gradient((point, frame, leverage, stored)))[:, 0] & (count > 0)
     rank = xp.astype(frame.rank, count.dtype) + xp.astype(off, count.dtype)
     root = xp.where(off, xp.inf, count * leverage[:, 0])
     return Score(root), Dimensions(rank, xp.ones_like(rank), count - 1), where, off
 
 
-@staged
+@jit
 def _about_point(
     be: Backend,
     x: Array,
-    frame: Frame,
+    frame: Factorization,
     where: Array,
     off: Array,
     stored: Array,

@@ -132,12 +132,12 @@ def conclude(
     batches, fields, prepared, saturated = [], [], [], False
     for data, test, score, size, bases, terms in fits:
         own = backend_of(size.rank)
-        testable, spent = own.stage(_testable, size, data.invalid, test=test)
+        testable, spent = own.jit(_testable, size, data.invalid, test=test)
         saturated = saturated or bool(own.any(spent))
         untested = None if own is HOST and testable.all() else be.asarray(~testable)
         arrays = (score, size, data.count[:, 0, 0], data.invalid, untested)
         batches.append(data.batch)
-        fields.append(be.stage(_parametric_fields, *arrays, test=test, t2=t2))
+        fields.append(be.jit(_parametric_fields, *arrays, test=test, t2=t2))
         if plan is not None and bases is not None:
             prepared.append(prepare(data, bases, terms, testable, size, test, plan))
     warn_saturated(HOST, HOST.asarray(saturated))
@@ -188,7 +188,9 @@ def _parametric_fields(
         broken = broken if untested is None else broken | untested
 
         def held(array: Array) -> Array:
-            return xp.where(broken, be.constant(array), array) if be.is_lazy(array) else array
+            return (
+                xp.where(broken, be.stop_gradient(array), array) if be.is_traced(array) else array
+            )
 
         score, size = tree_map(held, (score, size))
     statistic = xp.exp(-score.value) if test == "wilks" else score.value

@@ -220,7 +220,7 @@ def _read_terms(
     """Put the terms beside the data. `codes` are those of the strata."""
     (_, n, p), strata = data.x.shape, None
     if codes is not None:
-        levels = n if backend_of(codes).is_lazy(codes) else int(codes.max()) + 1
+        levels = n if backend_of(codes).is_traced(codes) else int(codes.max()) + 1
         strata = Factor(data.be.asarray(codes)[None, :], levels)
     given = {"covariates": covariates, "predictors": effect}
     tables = {name: table for name, table in given.items() if isinstance(table, Received)}
@@ -246,7 +246,7 @@ def _observe(piece: Piece, terms: Terms, model: Model, test: str, resampled: boo
     data = piece.data
     be, (b, n, p) = data.be, data.x.shape
     z, rank, _, rounding = responses(data, terms, with_rounding=resampled)
-    data.settle(rank, saturation=False)
+    data.validate_rank(rank, saturation=False)
     z = cleared(data, z)
 
     taken, tested = model.nuisance_df, model.hypothesis_df

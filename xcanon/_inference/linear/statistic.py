@@ -8,12 +8,12 @@ from residuals, since ``1 - θ`` would leave no digit of a strong effect.
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..._backend import Array, Backend, Tree, staged, tree_map
+from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._backend.spectrum import spectrum
 from ..._core.covariance import cholesky
 from ..._core.distances import safe_root
 from ..._core.grouping import group_means
-from ..._core.moments import sum_products, triangle_of
+from ..._core.moments import sum_products, tsqr
 from ..._core.regression import products, residual
 from ..angles import live_columns, odds
 from .criteria import Dimensions, Score, from_roots
@@ -52,7 +52,7 @@ def has_one_root(k: int, design: Design, nuisance: int) -> bool:
     return k == 1 or (design.groups is None and design.basis.shape[-1] - nuisance == 1)
 
 
-@staged
+@jit
 def _score(
     be: Backend,
     z: Array,
@@ -76,8 +76,8 @@ def _score(
         inside, s = parts.inside, xp.minimum(size.rank, size.hypothesis)
         shortfall = total_squares(be, parts.outside) - (size.rank - s)
         # That cancels if so few groups have rows that some angles must be right ones.
-        rough, *arrays = be.constant((shortfall, parts, s))
-        exact = be.repair(size.rank > s, rough * 1, _least_squared_sines, tuple(arrays))
+        rough, *arrays = be.stop_gradient((shortfall, parts, s))
+        exact = be.recompute_where(size.rank > s, rough * 1, _least_squared_sines, tuple(arrays))
         shortfall = exact + (shortfall - rough)
     else:
         z, tested = _weighted(be, weights, z, design.basis[:, :, nuisance:])
@@ -130,7 +130,7 @@ def split(
 
 def cosines_and_sines(be: Backend, parts: Split) -> tuple[Array, Array]:
     """Of the principal angles, from the smallest angle to the largest. Values only."""
-    rows = triangle_of(be, parts.outside, None)
+    rows = tsqr(be, parts.outside, None)
     rows = rows if parts.dead is None else be.xp.concat([rows, parts.dead], axis=1)
     return be.singular_values(parts.inside), be.xp.flip(be.singular_values(rows), axis=-1)
 
@@ -152,7 +152,7 @@ def _smooth(be: Backend, parts: Split, *, test: str) -> Array:
     error = products(be, parts.outside, parts.outside, None)
     error = error if parts.dead is None else error + parts.dead
     # An infinite root has no derivative, and must not spoil that of a covariate which is shared.
-    sound = xp.all(xp.isfinite(be.cholesky(be.constant(error))[1]), axis=(1, 2), keepdims=True)
+    sound = xp.all(xp.isfinite(be.cholesky(be.stop_gradient(error))[1]), axis=(1, 2), keepdims=True)
     upper, inverse = cholesky(be, xp.where(sound, error, be.eye(error.shape[-1], error.dtype)))
     if test == "wilks":
         return -2 * xp.sum(xp.log(xp.linalg.diagonal(upper)), axis=-1)

@@ -134,7 +134,7 @@ def read_strata(strata: Any, n: int) -> Array | None:
             f"`strata` must hold one label for each of the {n} rows, shared by the batch; "
             f"got shape {tuple(shape)}."
         )
-    if source.is_lazy(strata) and shape == (n,):
+    if source.is_traced(strata) and shape == (n,):
         return source.xp.searchsorted(source.xp.sort(strata), strata)
     return read_labels(strata, n, None, "strata").codes
 
@@ -142,7 +142,7 @@ def read_strata(strata: Any, n: int) -> Array | None:
 def _repeated_rows(data: DataSets) -> tuple[Array, Array] | None:
     """For frequencies above 1, the row and the serial number of each copy; else None."""
     be, weights, (b, _, p) = data.be, data.weights, data.x.shape
-    if weights is None or be.is_lazy(weights):
+    if weights is None or be.is_traced(weights):
         return None
     require(
         be,
@@ -164,7 +164,7 @@ def _repeated_rows(data: DataSets) -> tuple[Array, Array] | None:
 
 def _without_padding(be: Backend, weights: Array | None) -> tuple[Array, Array] | None:
     """The same for the rows that some data set has, if there are others; else None."""
-    if weights is None or be.is_lazy(weights):
+    if weights is None or be.is_traced(weights):
         return None
     rows = np.flatnonzero(be.to_numpy(be.xp.any(weights[:, :, 0] > 0, axis=0)))
     return (rows, np.zeros_like(rows)) if 0 < len(rows) < weights.shape[1] else None
@@ -203,7 +203,7 @@ def permutations(
     xp, identity = be.xp, be.arange(len(rows))
     keys = None if strata is None else xp.take(be.asarray(strata), be.asarray(rows))
     traced = None
-    if any(backend_of(array).is_lazy(array) for array in [*design, strata]):
+    if any(backend_of(array).is_traced(array) for array in [*design, strata]):
         traced = traced_enumeration(be, design, keys, rows, n_resamples)
     elif every := enumeration(
         design, np.zeros(len(rows), int) if strata is None else strata[rows], rows, n_resamples

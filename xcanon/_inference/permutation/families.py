@@ -38,7 +38,7 @@ class Family(NamedTuple):
 
 def with_laws_counted(be: Backend, family: Family, testable: Array, size: Dimensions) -> Family:
     """Look at the dimensions once, so that no block of permutations has to."""
-    if be.differentiable:
+    if be.compiles:
         return family
     waiting, size = tree_map(lambda array: family.gather(be, array), (testable, size))
     laws = 0

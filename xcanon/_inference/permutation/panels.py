@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, Tree, staged, tree_map
+from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.regression import present_rows
 from ..._core.tolerances import precision
 from ..._inputs.datasets import DataSets
@@ -66,7 +66,7 @@ def prepare(
     be, xp, layout = data.be, data.be.xp, plan.arrangements.layout
     nuisance, groups = (terms.nuisance, terms.absorbed_groups) if terms else (0, 0)
     shared = terms is None or terms.shared
-    (z, rounding, design), weights, size = be.constant((bases, data.weights, size))
+    (z, rounding, design), weights, size = be.stop_gradient((bases, data.weights, size))
     if plan.copies is not None:
         rows, serial = be.asarray(plan.copies[0]), be.asarray(plan.copies[1], z.dtype)
         z, design, weights = tree_map(lambda a: xp.take(a, rows, axis=1), (z, design, weights))
@@ -91,7 +91,7 @@ def prepare(
     return panel, method, _bar(be, panel, rounding, huge, layout.identity, method=method)
 
 
-@staged
+@jit
 def _panel(
     be: Backend,
     z: Array,
@@ -135,14 +135,14 @@ def _slack(be: Backend, array: Array) -> float:
     return max(2 * precision(be, array).eps ** 0.75, 1e-10)
 
 
-@staged
+@jit
 def _has_huge_root(be: Backend, panel: Panel, identity: Array, *, nuisance: int) -> Array:
     """Flags for the data sets whose roots the products give to fewer than about three digits."""
     cross = _observed_products(be, panel, identity)[:, :, nuisance:, :]
     return score(be, cross, "hotelling_lawley", 0)[:, 0] * _slack(be, cross) > 2e-3
 
 
-@staged
+@jit
 def _bar(
     be: Backend, panel: Panel, rounding: Array, huge: Tree, identity: Array, *, method: Method
 ) -> Bar:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, Tree, staged, tree_map
+from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._inputs.progress import progress_bar
 from .arrangements import Arrangements, Layout
 from .families import least_log_pvalue, uneven_sizes
@@ -55,7 +55,7 @@ def resample(
     tallies = tuple(
         _Tally(*tree_map(zeros, (bar.score, bar.score, bar.log_pvalue))) for bar in bars
     )
-    if be.is_lazy(panels, layout):
+    if be.is_traced(panels, layout):
         tallies, scored = arrangements.fold(be, step, tallies, size)
     else:
         scored = 0
@@ -75,18 +75,18 @@ def resample(
 def _step_size(be: Backend, panel: Panel, method: Method) -> int:
     """A power of two. NumPy takes a step in blocks of the batch, and others all at once."""
     held = 1
-    if be.differentiable or not be.on_host(panel.z):
+    if be.compiles or not be.on_host(panel.z):
         shared = panel.usual is not None or panel.table.columns.shape[0] == 1
         one_pass = method.test == "pillai" and not method.nuisance
         held = cost_per_score(panel.z, panel.table, shared=shared, one_pass=one_pass)
         if method.refits and panel.design is not None:  # a compiled fallback takes a 64th at a time
             held += cost_per_refit(panel.z, panel.design) // 64
-    room = max(be.block_size, _LEAST_ROOM * (2 if be.differentiable else 1))
+    room = max(be.block_size, _LEAST_ROOM * (2 if be.compiles else 1))
     room //= max(held * panel.z.shape[0], 1)
     return min(_STEP, 2 ** (max(room, 1).bit_length() - 1))
 
 
-@staged
+@jit
 def _count(
     be: Backend, panel: Panel, bar: Bar, orders: Array, layout: Layout, *, method: Method
 ) -> Tree:
@@ -114,7 +114,9 @@ def _scores(
         scores = rescore(be, z, usual or table, orders, layout, **options)
         if usual is not None:
             unusual = be.xp.any(table.absent != usual.absent, axis=-1) & testable
-            scores = be.repair(unusual, scores, rescore, (z, table), (orders, layout), **options)
+            scores = be.recompute_where(
+                unusual, scores, rescore, (z, table), (orders, layout), **options
+            )
     if bar.refit_from is None or design is None:
         return scores
     arrays = (z, design, table.absent, orders, layout)
@@ -122,7 +124,7 @@ def _scores(
     return refit_where(be, flags, scores, *arrays, groups=method.groups, **options)
 
 
-@staged
+@jit
 def _add(
     be: Backend, tally: _Tally, hits: Array, skipped: Array | None, least: Tree, bar: Tree
 ) -> _Tally:
@@ -138,7 +140,7 @@ def _add(
     )
 
 
-@staged
+@jit
 def _pvalues(
     be: Backend,
     panels: Tree,

@@ -31,7 +31,7 @@ def refit_where(
     xp, (b, r) = be.xp, scores.shape
     flags, scores = xp.reshape(flags, (b * r,)), xp.reshape(scores, (b * r,))
     shared = (z, design, absent, orders, layout)
-    scores = be.repair(flags, scores, _refit, (be.arange(b * r),), shared, **options)
+    scores = be.recompute_where(flags, scores, _refit, (be.arange(b * r),), shared, **options)
     return xp.reshape(scores, (b, r))
 
 

@@ -32,7 +32,7 @@ class Blocks(NamedTuple):
         return tuple(map(sum, self.batch))
 
 
-def hollow(value: Any, name: str, shape: Index | None = None) -> Received:
+def shape_stub(value: Any, name: str, shape: Index | None = None) -> Received:
     """Zeros that take no memory, with the dtype and by default the shape of an argument."""
     shape = tuple(value.shape) if shape is None else shape
     if any(map(math.isnan, shape)):
@@ -47,7 +47,7 @@ def hollow(value: Any, name: str, shape: Index | None = None) -> Received:
 def receive_lazily(value: Any, name: str, columns: Columns | None = None) -> Any:
     """A Dask array as it is, once its dtype and shape are known to serve; else a `Received`."""
     if is_dask(value):
-        hollow(value, name)
+        shape_stub(value, name)
         return value
     return receive(value, name, columns)
 
@@ -167,7 +167,7 @@ def first_of(given: Blocks, name: str) -> Any:
     """The first row of the first data set of an argument; zeros, if that is lazy."""
     lengths = [sum(sizes) for sizes in (*given.batch, given.rows) if sizes is not None]
     cuts = tuple(_Cut(0, min(length, 1), length) for length in lengths)
-    return _cut(hollow(given.value, name) if is_dask(given.value) else given.value, cuts)
+    return _cut(shape_stub(given.value, name) if is_dask(given.value) else given.value, cuts)
 
 
 def _copy(value: Any, name: str, arguments: Mapping[str, Blocks]) -> Any:

@@ -18,7 +18,7 @@ from ..._inputs.datasets import DataSets, read_data
 from ..._inputs.tables import Columns
 from ..fit_summary import Rows, fit_summaries, merged, rows_of, screened
 from ..summary import Summary
-from .blocks import Blocks, Layout, array_of, blocks_of, grid_of, hollow, receive_lazily, run
+from .blocks import Blocks, Layout, array_of, blocks_of, grid_of, receive_lazily, run, shape_stub
 
 _FAN_IN = 8
 """Summaries merged by one task."""
@@ -63,15 +63,15 @@ def read_sets(arguments: dict[str, Any], *, spread: bool, fitted: bool = True) -
     x, weights = receive_lazily(arguments["x"], "x"), arguments["weights"]
     options: dict[str, Any] = {name: arguments[name] for name in ("rtol", "nan_policy")}
     every = {**options, "ridge": arguments.get("ridge", 0.0), "fitted": fitted}
-    outline = hollow(x, "x")
+    outline = shape_stub(x, "x")
     check_rows(outline, "x")
     *batch, n, p = x.shape
     if weights is not None:
         weights = receive_lazily(weights, "weights")
     if 0 in (n, p) or (weights is not None and tuple(weights.shape[-1:]) != (n,)):
-        given = None if weights is None else hollow(weights, "weights")
+        given = None if weights is None else shape_stub(weights, "weights")
         read_data(outline, weights=given, **every)  # raises
-    trial = read_data(hollow(x, "x", (min(n, p + 1), p)), weights=None, **every)
+    trial = read_data(shape_stub(x, "x", (min(n, p + 1), p)), weights=None, **every)
     if spread and weights is None:
         trial.require_spread()
 

@@ -14,7 +14,7 @@ import numpy as np
 from ..._backend import HOST, Array, backend_of, is_dask
 from ..._backend import dask as graphs
 from ..._core.distances import distances
-from ..._core.metric import coordinates, metric_blur
+from ..._core.metric import coordinates, metric_rounding_bound
 from ..._core.parts import split
 from ..._geometry.whitener import Whitener
 from ..._inputs import block_position as place
@@ -25,7 +25,17 @@ from ..._inputs.datasets import DataSets
 from ..._inputs.new_rows import mark, read_rows
 from ..._inputs.tables import as_rows
 from ..fit_summary import screened
-from .blocks import Blocks, Layout, Span, array_of, blocks_of, hollow, receive_lazily, run, sizes_of
+from .blocks import (
+    Blocks,
+    Layout,
+    Span,
+    array_of,
+    blocks_of,
+    receive_lazily,
+    run,
+    shape_stub,
+    sizes_of,
+)
 from .fit import LazySets, fit_blocks, read_sets, second_pass
 
 _PAIR_ROWS = 4096
@@ -135,7 +145,7 @@ def _beside(
     terms, columns, y, shared = sets.terms, sets.terms.columns, {}, {}
     if (value := arguments.get("y")) is not None:
         value = receive_lazily(as_rows(value), "y", columns)
-        check_rows(outline := hollow(value, "y"), "y")
+        check_rows(outline := shape_stub(value, "y"), "y")
         columns = columns or outline.columns
         if outline.shape[-1] != terms.p:
             read_rows(HOST, outline, "y", terms.dtype, terms.p, "raise")  # raises
@@ -145,7 +155,7 @@ def _beside(
     if (value := arguments.get("covariance")) is not None:
         if not is_dask(value):
             value = receive_covariance(value, "covariance", columns)
-        check_square(hollow(value, "covariance"), "covariance", terms.p)
+        check_square(shape_stub(value, "covariance"), "covariance", terms.p)
         shared["covariance"] = blocks_of(value, 2)
     return y, shared
 
@@ -164,7 +174,7 @@ class _Side(NamedTuple):
 
     start: int
     z: Array  # (..., m, k)
-    blur: Array  # (...)
+    rounding_bound: Array  # (...)
     apart: Array  # (..., m): rows at distance inf from all others
     unknown: Array  # (..., m)
 
@@ -186,7 +196,7 @@ def _own_side(
 def _blur(call: Any) -> Array:
     be, batch = call.be, tuple(call.metric.frame.rank.shape)
     flat = flatten_tree(be, call.metric, batch, batch)
-    return be.xp.reshape(metric_blur(be, flat), batch)
+    return be.xp.reshape(metric_rounding_bound(be, flat), batch)
 
 
 def _new_side(nan_policy: NanPolicy, whitener: Whitener, y: Any) -> _Side:
@@ -210,7 +220,9 @@ def _between(products: bool, root: bool, same: bool, a: _Side, b: _Side) -> Arra
         else:
             batch = np.broadcast_shapes(a.z.shape[:-2], b.z.shape[:-2])
             left, right = (flatten_batch(be, side.z, batch, 2) for side in (a, b))
-            result = distances(be, left, right, flatten_batch(be, a.blur, batch, 0), root=root)
+            result = distances(
+                be, left, right, flatten_batch(be, a.rounding_bound, batch, 0), root=root
+            )
             result = be.xp.reshape(result, (*batch, *result.shape[1:]))
             apart = a.apart[..., :, None] | b.apart[..., None, :]
             if same and a.start == b.start:

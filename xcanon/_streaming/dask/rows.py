@@ -19,9 +19,9 @@ from .blocks import (
     as_array,
     blocks_of,
     first_of,
-    hollow,
     receive_lazily,
     run,
+    shape_stub,
 )
 
 _CORE_AXES = {"spread": 1, "priors": 1, "error_covariance": 2}
@@ -45,7 +45,9 @@ def by_rows(
     if labels is not None:
         labels = receive_lazily(arguments.pop("labels"), "labels")
         if not single and tuple(labels.shape[-1:]) not in ((), (1,), tuple(rows.shape[-2:-1])):
-            method(record, hollow(rows, name), hollow(labels, "labels"))  # to raise its error
+            method(
+                record, shape_stub(rows, name), shape_stub(labels, "labels")
+            )  # to raise its error
         blocks["labels"] = blocks_of(labels, 0, rows=not single)
     for option, core in _CORE_AXES.items():
         if (value := arguments.get(option)) is None:

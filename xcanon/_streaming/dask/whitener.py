@@ -13,7 +13,7 @@ from ..._inputs.arrays import working_type
 from ..._inputs.checks import Index, NanPolicy, check_nan_policy, check_rows
 from ..._inputs.new_rows import read_rows
 from ..._inputs.tables import as_rows
-from .blocks import Blocks, Layout, array_of, blocks_of, hollow, receive_lazily, run
+from .blocks import Blocks, Layout, array_of, blocks_of, receive_lazily, run, shape_stub
 from .fit import LazyFit, Terms, fit_blocks, read_sets, second_pass
 from .rows import call_method
 
@@ -100,7 +100,7 @@ class LazyWhitener(graphs.Collection, Whitener):
     ) -> Array:
         check_nan_policy(nan_policy)
         rows = receive_lazily(as_rows(value), name, self.columns if name == "new" else None)
-        outline, width = hollow(rows, name), self._k if name == "w" else self._terms.p
+        outline, width = shape_stub(rows, name), self._k if name == "w" else self._terms.p
         check_rows(outline, name)
         if outline.shape[-1] != width:
             read_rows(HOST, outline, name, self._terms.dtype, width, nan_policy)  # raises

@@ -38,7 +38,7 @@ def of_square(kernels: Kernels, name: str, matrix: Array) -> Array:
     return out
 
 
-def triangle(kernels: Kernels, matrix: Array) -> Array:
+def qr_r(kernels: Kernels, matrix: Array) -> Array:
     """R of the reduced QR factorisation."""
     *batch, n, p = matrix.shape
     if n <= _PANEL:
@@ -50,7 +50,7 @@ def triangle(kernels: Kernels, matrix: Array) -> Array:
     work[..., :n, :] = matrix
     work = work.reshape(*batch, panels, _PANEL, p)
     _launch(kernels, "householder", work, (_PANEL, p))
-    return triangle(kernels, work[..., :p, :].reshape(*batch, panels * p, p))
+    return qr_r(kernels, work[..., :p, :].reshape(*batch, panels * p, p))
 
 
 def _probe(kernels: Kernels, dtype: DType, width: int) -> Iterator[tuple[Array, Array]]:
@@ -59,7 +59,7 @@ def _probe(kernels: Kernels, dtype: DType, width: int) -> Iterator[tuple[Array, 
     upper = np.linalg.cholesky(gram).mT
     yield of_square(kernels, "cholesky", cupy.asarray(gram)), upper
     yield of_square(kernels, "invert_upper", cupy.asarray(upper)), np.linalg.inv(upper)
-    yield triangle(kernels, cupy.asarray(matrix)), np.linalg.qr(matrix, mode="r")
+    yield qr_r(kernels, cupy.asarray(matrix)), np.linalg.qr(matrix, mode="r")
 
 
 PROGRAM = Program("small_matrices.cu", _probe)

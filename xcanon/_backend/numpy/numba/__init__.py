@@ -78,18 +78,18 @@ def _side_by_side(x: Array, limits: Limits, orient: bool, gain: float) -> tuple[
     sets, n, p = x.shape
     lanes, padded = LINE // x.itemsize, _padded(p)
     flat = x.reshape(sets, n * p)
-    out, doubtful = np.empty(flat.shape, x.dtype), np.empty(sets, bool)
+    out, needs_fallback = np.empty(flat.shape, x.dtype), np.empty(sets, bool)
     spans = _spans(sets, n * p, lanes)
 
     def task(index: int) -> None:
         span = spans[index]
         work = [_vectors(rows, padded, x.dtype) for rows in (n, n, p + 1, p, _ROWS, 2)]
-        arrays = _read_only(flat[span]), out[span], doubtful[span]
+        arrays = _read_only(flat[span]), out[span], needs_fallback[span]
         square = _vectors(lanes, 1, x.dtype)[:, 0]
         kernels.short_sets(*arrays, p, limits, orient, gain, *work, square)
 
     run_tasks(task, len(spans))
-    return out.reshape(x.shape), doubtful
+    return out.reshape(x.shape), needs_fallback
 
 
 def _work_in_turn(p: int, dtype: DType) -> list[Array]:
@@ -102,17 +102,17 @@ def _work_in_turn(p: int, dtype: DType) -> list[Array]:
 
 def _in_turn(x: Array, limits: Limits, orient: bool, gain: float) -> tuple[Array, Array]:
     sets, n, p = x.shape
-    out, doubtful = np.empty(x.shape, x.dtype), np.empty(sets, bool)
+    out, needs_fallback = np.empty(x.shape, x.dtype), np.empty(sets, bool)
     spans = _spans(sets, n * p, 1)
 
     def task(index: int) -> None:
         span = spans[index]
-        arrays = _read_only(x[span]), out[span], doubtful[span]
+        arrays = _read_only(x[span]), out[span], needs_fallback[span]
         work = *_work_in_turn(p, x.dtype), _matrix(p + 1, p, x.dtype)
         wide.wide_sets(*arrays, limits, orient, gain, *work)
 
     run_tasks(task, len(spans))
-    return out, doubtful
+    return out, needs_fallback
 
 
 def _packed(x: Array, row_map: RowMap) -> Array:
@@ -180,12 +180,12 @@ def tall_triangle(x: Array, row_map: RowMap) -> Array:
         at, part = divmod(index, len(spans))
         rows, own = x[at : at + 1, spans[part]], maps[at : at + 1]
         work, y = _work_to_apply(x), np.empty((1, 2 * block, p), x.dtype)
-        table, mirrors = _matrix(p + 2 * block, p, np.float64), np.zeros((p + 1, p + 2 * block))
+        table, reflectors = _matrix(p + 2 * block, p, np.float64), np.zeros((p + 1, p + 2 * block))
         starts = range(0, rows.shape[1] - block + 1, block)  # the last block takes what is left
         for start, stop in pairwise([*starts, rows.shape[1]]):
             passes.apply(_read_only(rows[:, start:stop]), own, 0, y, *work)
             table[p : p + stop - start, :p] = y[0, : stop - start]
-            triangulate(table, p + stop - start, p, mirrors)
+            triangulate(table, p + stop - start, p, reflectors)
         out[at, part] = np.triu(table[:p, :p])
 
     run_tasks(task, sets * len(spans))

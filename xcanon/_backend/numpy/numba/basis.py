@@ -148,7 +148,7 @@ def first_pass(
     gram: Array, n: int, t: Array, columns: Array, flags: Array, p: int, limits: Limits
 ) -> None:
     zero, one, rows = splat(t, 0), splat(t, 1), splat(t, n)
-    doubtful = zero
+    needs_fallback = zero
     for a in range(p):
         mean, raw = load(gram, p, a) / rows, load(gram, a, a)
         for b in range(a + 1):
@@ -160,9 +160,9 @@ def first_pass(
         store(columns, RAW, a, raw)
         store(columns, SQUARES, a, squares)
         store(columns, WHOLE, a, squares + rows * location * location)
-        doubtful = if_less(raw, squares * splat(t, limits.drift), doubtful, one)
-        doubtful = if_less(splat(t, limits.floor), squares, doubtful, one)
-    store(flags, DOUBTFUL, 0, doubtful)
+        needs_fallback = if_less(raw, squares * splat(t, limits.drift), needs_fallback, one)
+        needs_fallback = if_less(splat(t, limits.floor), squares, needs_fallback, one)
+    store(flags, DOUBTFUL, 0, needs_fallback)
     eliminate(gram, t, p)
     check_rank(t, columns, flags, p, limits)
     condition = splat(t, 2 - p)
@@ -209,7 +209,7 @@ def orient(
             far += growth * load(z, i, c) * load(z, i, c)
         store(columns, BIAS, i, splat(t, limits.tie) * sqrt(if_less(far, typical, typical, far)))
 
-    doubtful = load(flags, DOUBTFUL, 0)
+    needs_fallback = load(flags, DOUBTFUL, 0)
     for s in range(p):
         pivot = p - 1 - s
         noise, head = load(columns, BIAS, pivot), load(z, pivot, s)
@@ -218,7 +218,7 @@ def orient(
             allowed += load(z, pivot, c) * load(z, pivot, c)
         for c in range(s, p):
             residual += load(z, pivot, c) * load(z, pivot, c)
-        doubtful = if_less(splat(t, limits.clear) * allowed, residual, doubtful, one)
+        needs_fallback = if_less(splat(t, limits.clear) * allowed, residual, needs_fallback, one)
 
         # Reflect the pivot onto axis s, and make it point the positive way.
         flip, norm = zero - copysign(one, head), copysign(sqrt(residual), head)
@@ -239,7 +239,7 @@ def orient(
             for c in range(s):
                 store(z, i, c, add_product(minus, load(z, pivot, c), load(z, i, c)))
             store(z, i, s, minus * noise)
-    store(flags, DOUBTFUL, 0, doubtful)
+    store(flags, DOUBTFUL, 0, needs_fallback)
 
 
 @kernel
@@ -255,7 +255,7 @@ def scale(matrix: Array, factor: float) -> None:
 def short_sets(
     x: Array,
     out: Array,
-    doubtful: Array,
+    needs_fallback: Array,
     p: int,
     limits: Limits,
     oriented: bool,
@@ -297,4 +297,4 @@ def short_sets(
         multiply(y, t, columns, z, p, not oriented)
         write(z, out, first, p, square)
         for lane in range(lanes):
-            doubtful[first + lane] = flags[DOUBTFUL, 0, lane] != 0
+            needs_fallback[first + lane] = flags[DOUBTFUL, 0, lane] != 0

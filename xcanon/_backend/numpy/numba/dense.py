@@ -51,7 +51,7 @@ def substitute(table: Array, p: int, factorise: bool) -> None:
 
 
 @kernel
-def _reflect(table: Array, n: int, left: int, mirrors: Array, first: int, stop: int) -> None:
+def _reflect(table: Array, n: int, left: int, reflectors: Array, first: int, stop: int) -> None:
     """Apply ``I - v @ v.T`` to two vectors of n rows, for each v in ``mirrors[first:stop]``.
 
     Mirror j is 0 before entry j. Each pass also takes the products that the next one needs.
@@ -59,24 +59,24 @@ def _reflect(table: Array, n: int, left: int, mirrors: Array, first: int, stop: 
     right, zero = left + count(table), splat(table, 0)
     next_left = next_right = zero
     for i in range(first, n):
-        next_left = add_product(entry(mirrors, first, i), load(table, i, left), next_left)
-        next_right = add_product(entry(mirrors, first, i), load(table, i, right), next_right)
+        next_left = add_product(entry(reflectors, first, i), load(table, i, left), next_left)
+        next_right = add_product(entry(reflectors, first, i), load(table, i, right), next_right)
     for j in range(first, stop):
         along_left, along_right = zero - next_left, zero - next_right
         next_left = next_right = zero
         for i in range(j, n):
-            a = add_product(entry(mirrors, j, i), along_left, load(table, i, left))
-            b = add_product(entry(mirrors, j, i), along_right, load(table, i, right))
+            a = add_product(entry(reflectors, j, i), along_left, load(table, i, left))
+            b = add_product(entry(reflectors, j, i), along_right, load(table, i, right))
             store(table, i, left, a)
             store(table, i, right, b)
-            next_left = add_product(entry(mirrors, j + 1, i), a, next_left)
-            next_right = add_product(entry(mirrors, j + 1, i), b, next_right)
+            next_left = add_product(entry(reflectors, j + 1, i), a, next_left)
+            next_right = add_product(entry(reflectors, j + 1, i), b, next_right)
 
 
 @kernel
-def _set_mirror(table: Array, n: int, mirrors: Array, j: int) -> None:
+def _set_mirror(table: Array, n: int, reflectors: Array, j: int) -> None:
     """The mirror, of length √2, that clears column j under the diagonal; 0 if the column is."""
-    mirror, squares = mirrors[j, j:n], 0.0
+    mirror, squares = reflectors[j, j:n], 0.0
     for i in range(n - j):
         mirror[i] = table[j + i, j]
         squares += mirror[i] * mirror[i]
@@ -97,15 +97,15 @@ def _set_mirror(table: Array, n: int, mirrors: Array, j: int) -> None:
 
 
 @kernel
-def triangulate(table: Array, n: int, p: int, mirrors: Array) -> None:
+def triangulate(table: Array, n: int, p: int, reflectors: Array) -> None:
     """Take n rows and p columns to R, by Householder reflections; under it is rounding.
 
-    A strip of columns stays in cache while every reflection passes over it. `mirrors` is work
+    A strip of columns stays in cache while every reflection passes over it. `reflectors` is work
     space, ``(min(n, p) + 1, n)`` and 0 under its diagonal.
     """
     width = 2 * count(table)
     for left in range(0, p, width):
-        _reflect(table, n, left, mirrors, 0, min(left, n))
+        _reflect(table, n, left, reflectors, 0, min(left, n))
         for j in range(left, min(left + width, n, p)):
-            _set_mirror(table, n, mirrors, j)
-            _reflect(table, n, left, mirrors, j, j + 1)
+            _set_mirror(table, n, reflectors, j)
+            _reflect(table, n, left, reflectors, j, j + 1)

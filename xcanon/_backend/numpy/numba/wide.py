@@ -183,7 +183,7 @@ def _orient(
     columns: Array,
     y: Array,
     z: Array,
-    mirrors: Array,
+    reflectors: Array,
 ) -> bool:
     """Turn t to give W, and say whether the last p rows are surely no ties."""
     n, p = x.shape
@@ -201,7 +201,7 @@ def _orient(
                 table[a, pivot] = z[i, a]
                 far += z[i, a] * z[i, a]
             columns[BIAS, pivot] = limits.tie**2 * max(typical, growth * far)
-    triangulate(table, p, 2 * len(t), mirrors)
+    triangulate(table, p, 2 * len(t), reflectors)
     for b in range(p):
         sign = math.copysign(1, table[b, b])
         for a in range(p):
@@ -223,7 +223,7 @@ def _orient(
 def wide_sets(
     x: Array,
     out: Array,
-    doubtful: Array,
+    needs_fallback: Array,
     limits: Limits,
     oriented: bool,
     gain: float,
@@ -232,7 +232,7 @@ def wide_sets(
     columns: Array,
     y: Array,
     z: Array,
-    mirrors: Array,
+    reflectors: Array,
 ) -> None:
     """All steps for each ``(n, p)`` data set of `x`. From `table` on: work space."""
     (_, n, p), lanes = x.shape, count(x)
@@ -240,8 +240,8 @@ def wide_sets(
         result = out[at]
         sound = _factor(x[at], limits, table, t, columns, y, z)
         if sound and oriented:
-            sound = _orient(x[at], limits, table, t, columns, y, z, mirrors)
-        doubtful[at] = not sound
+            sound = _orient(x[at], limits, table, t, columns, y, z, reflectors)
+        needs_fallback[at] = not sound
         if not sound:
             continue
         for first in range(0, n, len(y)):
