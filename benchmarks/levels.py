@@ -1,7 +1,8 @@
 """The level of every p-value, by seeded simulation under its null hypothesis.
 
-`CASES` is the one table. tests/inference/test_levels.py runs its quick cases, and fails if a public p-value
-is missing from it. Run as a script, this prints the whole grid and fails if any is off its level.
+`CASES` is the one table. tests/inference/test_levels.py runs its quick cases, and fails if a public
+p-value is missing from it. Run as a script, this prints the whole grid and fails if any is off its
+level.
 """
 
 import argparse

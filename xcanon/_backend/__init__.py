@@ -1,17 +1,11 @@
-"""The only layer that names array libraries. Each is imported when one of its arrays arrives."""
-
-from collections.abc import Callable
-from functools import cache, wraps
-from typing import Any, TypeVar, cast
-
-import array_api_compat as compat
-import numpy as np
+"""The only layer that names array libraries."""
 
 from .base import Backend, Limits, RowMap
+from .calls import jit, public
 from .draws import Draws
-from .numpy.backend import NumpyBackend
-from .records import Record, map_record, register_records, static
-from .trees import Array, DType, Tree, leaves, tree_map
+from .lookup import HOST, backend_of, common_backend, is_dask
+from .records import Record, map_record, static
+from .trees import Array, DType, Tree, copied, leaves, tree_map
 
 __all__ = [
     "HOST",
@@ -30,83 +24,7 @@ __all__ = [
     "jit",
     "leaves",
     "map_record",
+    "public",
     "static",
     "tree_map",
 ]
-
-HOST = NumpyBackend()
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def copied(tree: Tree) -> Tree:
-    """New arrays with the same values, which may be written to and keep no larger array alive."""
-    return tree_map(lambda array: array * 1, tree)
-
-
-def jit(function: Function) -> Function:
-    """Compile ``function(backend, *arrays, **options)`` on libraries that compile."""
-
-    @wraps(function)
-    def call(be: Backend, *arrays: Tree, **options: Any) -> Tree:
-        return be.jit(function, *arrays, **options)
-
-    return cast(Function, call)
-
-
-@cache
-def _jax() -> Backend:
-    from .jax.backend import JaxBackend
-
-    register_records()
-    return JaxBackend()
-
-
-def is_dask(value: Any) -> bool:
-    """Whether this is a Dask array. Those have no back end: each of their blocks has."""
-    return compat.is_dask_array(value)
-
-
-def backend_of(value: Any) -> Backend:
-    """The back end of an array. Anything that is no library's array belongs to the host."""
-    if isinstance(value, np.ndarray) or not compat.is_array_api_obj(value):
-        return HOST
-    if compat.is_jax_array(value):
-        return _jax()
-    if is_dask(value):
-        raise TypeError(
-            "A Dask array is not supported here, and using it would load all of it. Call its "
-            "`.compute()` first, if it fits in memory. Dask arrays go through `fit`, `whiten` and "
-            "their kin, and as rows through the methods of whiteners and classifiers."
-        )
-    xp, device = compat.array_namespace(value), compat.device(value)
-    if compat.is_cupy_array(value):
-        from .cupy.backend import CupyBackend
-
-        return CupyBackend(xp, device)
-    if compat.is_torch_array(value):
-        from .torch import TorchBackend
-
-        return TorchBackend(xp, device)
-    return HOST if isinstance(value, np.generic) else Backend(xp, device)
-
-
-def common_backend(**arguments: Tree) -> Backend:
-    """The one back end of a call. NumPy arrays give way to any other library."""
-    found: Backend = HOST
-    owner = ""
-    for name, tree in arguments.items():
-        for array in leaves(tree):
-            be = backend_of(array)
-            if found is HOST:
-                found, owner = be, name
-            elif be is not HOST and be.xp is not found.xp:
-                raise TypeError(
-                    f"`{owner}` is a {_library(found)} array and `{name}` is a {_library(be)} "
-                    "array. Convert one of them, so that the call uses one library."
-                )
-    return found
-
-
-def _library(be: Backend) -> str:
-    return be.xp.__name__.removeprefix("array_api_compat.").partition(".")[0]

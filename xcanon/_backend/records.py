@@ -4,9 +4,11 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
+from types import FunctionType
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from .after_import import AfterImport
+from .calls import public
 from .trees import Tree, tree_map
 
 _unregistered: list[type["Record"]] = []
@@ -54,6 +56,14 @@ def _as_pytree(kind: type["Record"]) -> tuple[Callable[..., Any], Callable[..., 
     return flatten, unflatten
 
 
+def _as_public(member: Any) -> Any:
+    if isinstance(member, property) and member.fget:
+        return property(public(member.fget))
+    if isinstance(member, classmethod):
+        return classmethod(public(member.__func__))
+    return public(member) if isinstance(member, FunctionType) else member
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(field, static))
 class Record:
     """Base of frozen dataclasses whose fields are trees of arrays, or `static`.
@@ -65,6 +75,9 @@ class Record:
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
+        for name, member in list(own.items()):
+            if name == "__init__" or not name.startswith("_"):
+                setattr(cls, name, _as_public(member))
         dataclass(frozen=True, eq=False, init="__init__" not in own, repr="__repr__" not in own)(
             cls
         )

@@ -24,3 +24,8 @@ def leaves(tree: Tree) -> list[Array]:
     if isinstance(tree, tuple):
         return [leaf for node in tree for leaf in leaves(node)]
     return [] if tree is None else [tree]
+
+
+def copied(tree: Tree) -> Tree:
+    """New arrays with the same values, which may be written to and keep no larger array alive."""
+    return tree_map(lambda array: array * 1, tree)

@@ -11,8 +11,8 @@ def distances(
 ) -> Array:
     """Squared distances, or with `root` distances, from ``(s, n, k)`` rows to ``(s, m, k)`` rows.
 
-    A product gives equal rows different bits, so rows within `rounding_bound` ``(s,)`` times their length
-    of each other are at distance 0. The derivative of a root there is 0.
+    A product gives equal rows different bits, so rows within `rounding_bound` ``(s,)`` times their
+    length of each other are at distance 0. The derivative of a root there is 0.
     """
     slack = [
         be.full(z.shape[:-1], 0.0, z.dtype)

@@ -1,0 +1,59 @@
+"""Decorators that run a function on the right device, or as a compiled program."""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from .base import Backend
+from .lookup import HOST, backend_of, is_dask
+from .trees import Tree, leaves
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def public(function: Function) -> Function:
+    """Run a function on the device of its arrays, and under the settings that the core needs.
+
+    A record's methods and properties get this on their own.
+    """
+
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        be = _first_backend((*arguments, *options.values()))
+        with HOST.context():
+            if be is HOST:
+                return function(*arguments, **options)
+            with be.context():
+                return function(*arguments, **options)
+
+    return cast(Function, call)
+
+
+def _first_backend(values: Iterable[Any]) -> Backend:
+    """That of the first array that is not NumPy's. Data come before the records that score them."""
+    of_record: Backend = HOST
+    for value in values:
+        while isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple):
+            value = value[0]
+        if isinstance(value, list | tuple):
+            plain = not value or isinstance(value[0], int | float | str)
+            be = HOST if plain else _first_backend(value)
+        elif hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
+            if of_record is HOST:
+                of_record = _first_backend(leaves(tuple(vars(value).values()))[:1])
+            continue
+        else:
+            be = HOST if is_dask(value) else backend_of(value)
+        if be is not HOST:
+            return be
+    return of_record
+
+
+def jit(function: Function) -> Function:
+    """Compile ``function(backend, *arrays, **options)`` on libraries that compile."""
+
+    @wraps(function)
+    def call(be: Backend, *arrays: Tree, **options: Any) -> Tree:
+        return be.jit(function, *arrays, **options)
+
+    return cast(Function, call)

@@ -1,0 +1,70 @@
+"""Finds the back end of an array. Each library is imported when one of its arrays arrives."""
+
+from functools import cache
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from .base import Backend
+from .numpy.backend import NumpyBackend
+from .trees import Tree, leaves
+
+HOST = NumpyBackend()
+
+
+@cache
+def _jax() -> Backend:
+    from .jax.backend import JaxBackend
+
+    return JaxBackend()
+
+
+def is_dask(value: Any) -> bool:
+    """Whether this is a Dask array. Those have no back end: each of their blocks has."""
+    return compat.is_dask_array(value)
+
+
+def backend_of(value: Any) -> Backend:
+    """The back end of an array. Anything that is no library's array belongs to the host."""
+    if isinstance(value, np.ndarray) or not compat.is_array_api_obj(value):
+        return HOST
+    if compat.is_jax_array(value):
+        return _jax()
+    if is_dask(value):
+        raise TypeError(
+            "A Dask array is not supported here, and using it would load all of it. Call its "
+            "`.compute()` first, if it fits in memory. Dask arrays go through `fit`, `whiten` and "
+            "their kin, and as rows through the methods of whiteners and classifiers."
+        )
+    xp, device = compat.array_namespace(value), compat.device(value)
+    if compat.is_cupy_array(value):
+        from .cupy.backend import CupyBackend
+
+        return CupyBackend(xp, device)
+    if compat.is_torch_array(value):
+        from .torch import TorchBackend
+
+        return TorchBackend(xp, device)
+    return HOST if isinstance(value, np.generic) else Backend(xp, device)
+
+
+def common_backend(**arguments: Tree) -> Backend:
+    """The one back end of a call. NumPy arrays give way to any other library."""
+    found: Backend = HOST
+    owner = ""
+    for name, tree in arguments.items():
+        for array in leaves(tree):
+            be = backend_of(array)
+            if found is HOST:
+                found, owner = be, name
+            elif be is not HOST and be.xp is not found.xp:
+                raise TypeError(
+                    f"`{owner}` is a {_library(found)} array and `{name}` is a {_library(be)} "
+                    "array. Convert one of them, so that the call uses one library."
+                )
+    return found
+
+
+def _library(be: Backend) -> str:
+    return be.xp.__name__.removeprefix("array_api_compat.").partition(".")[0]
