@@ -5,6 +5,8 @@ from importlib.resources import files
 
 import pytest
 
+from tests.support.nvrtc import compile_kernels
+
 pytestmark = pytest.mark.only("cupy")
 
 FOLDER = files("xcanon._backend") / "cupy" / "cuda"
@@ -14,18 +16,7 @@ NAMES = sorted(path.name[:-3] for path in FOLDER.iterdir() if path.name.endswith
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("name", NAMES)
 def test_nvrtc_compiles_it(xp, name, architecture):
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-
-    from xcanon._backend.cupy.cuda.runtime import OPTIONS
-
+    pytest.importorskip("cuda.bindings.nvrtc")
     program = importlib.import_module(f"xcanon._backend.cupy.cuda.{name}").PROGRAM
-    options = [option.encode() for option in (*OPTIONS, "-ftz=true", f"-arch={architecture}")]
     for width in program.widths:
-        source = program.source(xp.dtype, width).encode()
-        _, unit = nvrtc.nvrtcCreateProgram(source, program.file.encode(), 0, [], [])
-        (status,) = nvrtc.nvrtcCompileProgram(unit, len(options), options)
-        log = b" " * nvrtc.nvrtcGetProgramLogSize(unit)[1]
-        nvrtc.nvrtcGetProgramLog(unit, log)
-        assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-        assert nvrtc.nvrtcGetCUBINSize(unit)[1] > 0
-        nvrtc.nvrtcDestroyProgram(unit)
+        assert compile_kernels(program, xp.dtype, width, architecture) > 0

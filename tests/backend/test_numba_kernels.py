@@ -102,7 +102,7 @@ def test_long_data_sets_match_the_twin(xp, portable, shape, least):
 @pytest.mark.parametrize(
     "shape", [(900, 20, 4), (19, 1100, 5), (12, 20, 4), (90, 143, 41)], ids=str
 )
-def test_hard_data_sets_are_repaired_and_touch_no_other(xp, portable, shape):
+def test_hard_data_sets_take_the_fallback_and_touch_no_other(xp, portable, shape):
     rng = np.random.default_rng(2)
     clean = rng.standard_normal(shape)
     x = clean.copy()

@@ -112,7 +112,7 @@ class NumpyBackend(Backend):
     def _row_kernels(self, x: Array, row_map: RowMap) -> Any:
         *batch, n, p = x.shape
         square = row_map.matrix is None or row_map.matrix.shape[-1] == p
-        # A single pass must be long to repay the threads and the spreading of its matrix.
+        # A single pass must be long to repay the threads and the copying of its matrix.
         return self._kernels(x.size // 8, p) if len(batch) == 1 and n >= 512 and square else None
 
     def fused_basis(

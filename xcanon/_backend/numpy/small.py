@@ -1,7 +1,7 @@
-"""The quick route for a few small NumPy data sets, where the number of calls sets the time.
+"""The fast path for a few small NumPy data sets, where the number of calls sets the time.
 
 A twin of `_core.factor` and `_core.orientation` in thirty calls. Householder QR needs no second
-pass, and one bound serves both the rank and the ties, at the price of a few more doubts.
+pass, and one bound serves both the rank and the ties, at the price of a few more fallbacks.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-// The twin of _core/special/incomplete_beta.py, which explains the formulas. It works in double throughout.
+// The twin of _core/special/incomplete_beta.py, which explains the formulas. It works in double.
 
 enum Law { BETA, F, CHI2, CHI2_BELOW, NORMAL };  // in the order of LAWS in tails.py
 

@@ -1,4 +1,4 @@
-"""The quick route to an orthonormal basis: centre, factor, orient and apply.
+"""Cholesky QR of each data set: centre, factor, orient and apply.
 
 The twin of `_core.factor` and `_core.orientation`. Each SIMD lane holds a data set of its own, so
 a matrix here is ``(rows, columns, lanes)``, with its columns padded by zeros past a multiple of 4.
@@ -29,7 +29,7 @@ SAMPLE = 8
 # Rows of the table `columns`, which holds a value for each variable ...
 SHIFT, SUM, MEAN, RAW, SQUARES, WHOLE, SIZE, BIAS, SCALE = range(9)
 # ... and of `flags`, which holds 0 or 1 for each data set.
-ROUGH, DOUBTFUL = range(2)
+SECOND_PASS, FALLBACK = range(2)
 
 
 @kernel
@@ -129,7 +129,7 @@ def eliminate(gram: Array, t: Array, p: int) -> None:
 
 @kernel
 def check_rank(t: Array, columns: Array, flags: Array, p: int, limits: Limits) -> None:
-    """Note the size of each row of t, and doubt a data set unless it surely has full rank."""
+    """Note the size of each row of t, and flag a data set unless it surely has full rank."""
     zero, one = splat(t, 0), splat(t, 1)
     total = zero
     for a in range(p):
@@ -140,7 +140,7 @@ def check_rank(t: Array, columns: Array, flags: Array, p: int, limits: Limits) -
         noise = splat(t, limits.rtol) * sqrt(load(columns, SQUARES, a))
         noise += splat(t, limits.rounding) * sqrt(load(columns, WHOLE, a))
         total += noise * noise * size
-    store(flags, DOUBTFUL, 0, if_less(total, one, load(flags, DOUBTFUL, 0), one))
+    store(flags, FALLBACK, 0, if_less(total, one, load(flags, FALLBACK, 0), one))
 
 
 @kernel
@@ -162,14 +162,14 @@ def first_pass(
         store(columns, WHOLE, a, squares + rows * location * location)
         needs_fallback = if_less(raw, squares * splat(t, limits.drift), needs_fallback, one)
         needs_fallback = if_less(splat(t, limits.floor), squares, needs_fallback, one)
-    store(flags, DOUBTFUL, 0, needs_fallback)
+    store(flags, FALLBACK, 0, needs_fallback)
     eliminate(gram, t, p)
     check_rank(t, columns, flags, p, limits)
     condition = splat(t, 2 - p)
     for a in range(p):
         condition += load(columns, RAW, a) * load(columns, SIZE, a)
-    rough = if_less(splat(t, limits.one_pass), condition, one - load(flags, DOUBTFUL, 0), zero)
-    store(flags, ROUGH, 0, rough)
+    again = if_less(splat(t, limits.one_pass), condition, one - load(flags, FALLBACK, 0), zero)
+    store(flags, SECOND_PASS, 0, again)
 
 
 @kernel
@@ -181,10 +181,10 @@ def second_pass(
     for a in range(p):
         for b in range(a + 1):
             identity = one if a == b else zero  # which changes no bit of t
-            entry = if_less(zero, load(flags, ROUGH, 0), load(gram, a, b), identity)
+            entry = if_less(zero, load(flags, SECOND_PASS, 0), load(gram, a, b), identity)
             store(gram, a, b, entry)
             error += (entry - identity) * (entry - identity) * (splat(t, 2) - identity)
-    store(flags, DOUBTFUL, 0, if_less(error, splat(t, 0.25), load(flags, DOUBTFUL, 0), one))
+    store(flags, FALLBACK, 0, if_less(error, splat(t, 0.25), load(flags, FALLBACK, 0), one))
     eliminate(gram, t, p)
     check_rank(t, columns, flags, p, limits)
 
@@ -193,7 +193,7 @@ def second_pass(
 def orient(
     z: Array, n: int, t: Array, columns: Array, flags: Array, p: int, limits: Limits
 ) -> None:
-    """Turn t to give W, from the last p rows z of the basis. Doubt whatever might be a tie.
+    """Turn t to give W, from the last p rows z of the basis. Flag whatever might be a tie.
 
     Entries of z that the triangle no longer needs hold each row's coefficients on the pivots
     before it, times their noise.
@@ -209,7 +209,7 @@ def orient(
             far += growth * load(z, i, c) * load(z, i, c)
         store(columns, BIAS, i, splat(t, limits.tie) * sqrt(if_less(far, typical, typical, far)))
 
-    needs_fallback = load(flags, DOUBTFUL, 0)
+    needs_fallback = load(flags, FALLBACK, 0)
     for s in range(p):
         pivot = p - 1 - s
         noise, head = load(columns, BIAS, pivot), load(z, pivot, s)
@@ -239,7 +239,7 @@ def orient(
             for c in range(s):
                 store(z, i, c, add_product(minus, load(z, pivot, c), load(z, i, c)))
             store(z, i, s, minus * noise)
-    store(flags, DOUBTFUL, 0, needs_fallback)
+    store(flags, FALLBACK, 0, needs_fallback)
 
 
 @kernel
@@ -281,11 +281,11 @@ def short_sets(
         scale(gram, 0.0)
         moments(y, gram, p)
         first_pass(gram, n, t, columns, flags, p, limits)
-        rough = False
+        again = False
         for lane in range(lanes):
-            rough |= flags[ROUGH, 0, lane] != 0
-        if rough:
-            multiply(y, t, columns, z, p, rough)
+            again |= flags[SECOND_PASS, 0, lane] != 0
+        if again:
+            multiply(y, t, columns, z, p, again)
             scale(gram, 0.0)
             moments(z, gram, p)
             second_pass(gram, t, columns, flags, p, limits)
@@ -297,4 +297,4 @@ def short_sets(
         multiply(y, t, columns, z, p, not oriented)
         write(z, out, first, p, square)
         for lane in range(lanes):
-            needs_fallback[first + lane] = flags[DOUBTFUL, 0, lane] != 0
+            needs_fallback[first + lane] = flags[FALLBACK, 0, lane] != 0

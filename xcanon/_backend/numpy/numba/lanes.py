@@ -134,7 +134,7 @@ def prefetch(typing: Any, array: Any, i: Any, j: Any) -> Any:
     return types.void(array, types.intp, types.intp), emit
 
 
-def _spread(context: Any, builder: Any, kind: Lanes, value: Any) -> Any:
+def _broadcast(context: Any, builder: Any, kind: Lanes, value: Any) -> Any:
     vector = context.get_value_type(kind)
     first = builder.insert_element(vector(None), value, _INT(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_INT, vector.count)(None))
@@ -145,7 +145,7 @@ def splat(typing: Any, like: Any, value: Any) -> Any:
     """`value` in every lane, in the dtype of the array `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _spread(context, builder, signature.return_type, values[1])
+        return _broadcast(context, builder, signature.return_type, values[1])
 
     return Lanes(like.dtype)(like, like.dtype), emit
 
@@ -156,7 +156,7 @@ def entry(typing: Any, array: Any, i: Any, j: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         value = builder.load(_address(context, builder, array, *values))
-        return _spread(context, builder, signature.return_type, value)
+        return _broadcast(context, builder, signature.return_type, value)
 
     return Lanes(array.dtype)(array, types.intp, types.intp), emit
 

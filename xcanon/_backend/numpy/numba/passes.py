@@ -13,7 +13,7 @@ FLUSH = 32
 
 
 @kernel
-def _spread(own: Array, t: Array, columns: Array) -> None:
+def _broadcast(own: Array, t: Array, columns: Array) -> None:
     """Copy one data set's map to every lane."""
     p = own.shape[1]
     for b in range(p):
@@ -56,7 +56,7 @@ def sum_moments(
     """
     (tile, _, lanes), (_, n, p) = y.shape, x.shape
     for at in range(len(x)):
-        _spread(maps[at], t, columns)
+        _broadcast(maps[at], t, columns)
         for flush in range(0, n, FLUSH * tile * lanes):
             scale(gram, 0.0)
             for first in range(flush, min(n, flush + FLUSH * tile * lanes), tile * lanes):

@@ -1,4 +1,4 @@
-"""The quick route to an orthonormal basis, for data sets with many variables.
+"""Cholesky QR for data sets with many variables.
 
 The twin of `_core.factor` and `_core.orientation`, like `basis.py`. Here a p x p matrix for each
 lane would leave the cache, so data sets are taken one at a time, and their rows a tile at a time.

@@ -1,0 +1,58 @@
+"""What each call asks of a GPU, counted on the emulator, and NVRTC's time to compile each kernel.
+
+Run it with the Python of `make cupy-on-cpu`, and with backends/cupy on PYTHONPATH.
+"""
+
+import importlib
+import time
+from functools import partial
+from importlib.resources import files
+
+import cupy_on_cpu  # noqa: F401, I001 (it must come before CuPy)
+import cupy
+import numpy as np
+
+import xcanon as xc
+from tests.support.budget import counted
+from tests.support.nvrtc import compile_kernels
+
+from .harness import table_row
+
+
+def normal(*shape):
+    return cupy.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
+
+
+def calls():
+    """Names, calls, and the bytes against which each one's memory is measured."""
+    x, new, rows = normal(200, 100, 16), normal(200, 100, 16) + 0.1, normal(2000, 64)
+    for function in (xc.canonical_form, xc.whiten, xc.centered_leverage, xc.rank, xc.fit):
+        yield f"`{function.__name__}`", partial(function, x), x.nbytes
+    yield "D² of 1,000 x 16", partial(xc.squared_distances, normal(1000, 16)), 4 * 1000**2
+    model = xc.ManifoldClassifier(normal(32, 64, 4), covariance=cupy.eye(64, dtype="f"))
+    yield "`predict`, 2,000 x 64, 32 manifolds", partial(model.predict, rows), rows.nbytes
+    yield "`manova`, 3 groups", partial(xc.manova, x, np.arange(100) % 3), x.nbytes
+    yield "`outliers`, new rows", partial(xc.outliers, x, new), x.nbytes + new.nbytes
+
+
+def main():
+    print(table_row("Call", "Launches", "Synchronisations", "Peak memory"))
+    print(table_row(*["---"] * 4))
+    for name, call, size in calls():
+        cost = counted(call)
+        print(table_row(name, cost.launches, cost.syncs, f"{cost.peak / size:.2f}"), flush=True)
+    print()
+    for path in sorted((files("xcanon._backend") / "cupy" / "cuda").glob("*.cu")):
+        program = importlib.import_module(f"xcanon._backend.cupy.cuda.{path.stem}").PROGRAM
+        seconds = []
+        for architecture in ("sm_75", "sm_90"):
+            for dtype in (np.float32, np.float64):
+                for width in program.widths:
+                    start = time.process_time()
+                    compile_kernels(program, np.dtype(dtype), width, architecture)
+                    seconds.append(time.process_time() - start)
+        print(f"NVRTC compiles {path.name} in at most {max(seconds):.1f} s")
+
+
+if __name__ == "__main__":
+    main()
