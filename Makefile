@@ -2,14 +2,29 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EMULATOR_VENV ?= build/venv-emulator
+TORCH_VENV ?= build/venv-torch
+TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint bench docs wheel gpu cupy-on-cpu
+# The two workers share the programs that JAX compiles, and later runs reuse them.
+JAX_CACHE := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
+PYTEST := -m pytest -q -n 2 --dist worksteal
+
+.PHONY: demo test test-slow test-all test-torch lint bench docs wheel gpu cupy-on-cpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python backends/numpy/digits.py
 
-test: $(VENV)/dev.installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+# tests/conftest.py says which tests are slow.
+test: SELECT := not slow
+test-slow: SELECT := slow
+test test-slow test-all: $(VENV)/dev.installed
+	$(JAX_CACHE) $(BIN)/python $(PYTEST) -m "$(SELECT)" $(ARGS)
+
+# In an environment of its own, so that `make test` does not need PyTorch.
+test-torch:
+	$(MAKE) VENV=$(TORCH_VENV) $(TORCH_VENV)/test.installed
+	$(TORCH_VENV)/bin/python -m pip install -q "$(TORCH)"
+	XCANON_TEST_LIBRARIES=torch $(TORCH_VENV)/bin/python $(PYTEST) $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -20,12 +35,13 @@ bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(VENV)/docs.installed
-	$(BIN)/python -m pdoc --docformat numpy --no-show-source -o build/docs xcanon xcanon.estimators xcanon.plot
+	rm -rf build/docs docs/reference
+	$(BIN)/python -m sphinx -q --fail-on-warning --conf-dir docs . build/docs
 
 wheel:
 	PYTHON=$(PYTHON) .ci/wheel
 
-# Uses the Python environment that already holds CuPy or JAX, and installs nothing.
+# Uses the Python environment that already holds CuPy, JAX or PyTorch, and installs nothing.
 gpu:
 	$(PYTHON) backends/cupy/check.py $(ARGS)
 

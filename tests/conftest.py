@@ -1,4 +1,4 @@
-"""The `xp` fixture: every array library, in both precisions."""
+"""The `xp` fixture, which is every array library in both precisions, and which tests are slow."""
 
 import itertools
 import os
@@ -27,6 +27,7 @@ def pytest_configure(config):
         "markers",
         "only(*names): narrow `xp` to these libraries, precisions or 'library-precision's",
     )
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-slow`")
 
 
 @cache
@@ -57,9 +58,22 @@ def _is_wanted(item):
     return isinstance(case, str) and (not REQUESTED or case.partition("-")[0] in REQUESTED)
 
 
+def _mark_jax_as_slow(items):
+    """JAX spends its time compiling, so only the first jitted test of each file counts as quick."""
+    sampled = set()
+    for item in items:
+        case = item.callspec.params["xp"] if "xp" in getattr(item, "fixturenames", ()) else ""
+        if case.startswith("jit") and item.path not in sampled:
+            sampled.add(item.path)
+        elif case.startswith(("jax", "jit")):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(config, items):
     """With libraries requested, run only what tests them."""
     items[:] = filter(_is_wanted, items)
+    _mark_jax_as_slow(items)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Run the tests and the benchmarks on a GPU, and write a small report. Installs nothing.
 
-The environment needs xcanon's dependencies, pytest, and CuPy or JAX for CUDA. Other packages are
-used if they are there: pytest-xdist, those that some tests need, and PyTorch as a peer.
+The environment needs xcanon's dependencies, pytest, and CuPy, JAX or PyTorch for CUDA. Other
+packages are used if they are there: pytest-xdist, and those that some tests need.
 """
 
 import argparse
@@ -16,8 +16,8 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-NEEDS = {"cupy": "CuPy", "jax": "JAX", "bench": "CuPy"}
-TESTED = {"cupy": "cupy", "jax": "jax,jit"}
+NEEDS = {"cupy": "CuPy", "jax": "JAX", "torch": "PyTorch", "bench": "CuPy"}
+TESTED = {"cupy": "cupy", "jax": "jax,jit", "torch": "torch"}
 
 # Several processes and three libraries share the card, so JAX must not reserve it.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -38,10 +38,22 @@ def jax_device():
     return f"JAX {jax.__version__} on {jax.devices('gpu')[0].device_kind}"
 
 
+def torch_device():
+    import torch
+
+    if not torch.cuda.is_available():
+        raise RuntimeError("it finds no GPU")
+    return f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}"
+
+
 def find_devices():
     """What each library runs on, and for each that has no GPU, the reason."""
     found, lacking = {}, {}
-    for library, describe in (("CuPy", cupy_device), ("JAX", jax_device)):
+    for library, describe in {
+        "CuPy": cupy_device,
+        "JAX": jax_device,
+        "PyTorch": torch_device,
+    }.items():
         try:
             found[library] = describe()
         except (ImportError, RuntimeError) as error:
@@ -114,7 +126,9 @@ def main():
     parts = options.parts or [part for part, library in NEEDS.items() if library in found]
     if not parts or any(NEEDS[part] in lacking for part in parts):
         sys.exit(
-            "\n".join(["This check needs a GPU, and CuPy or JAX to use it.", *lacking.values()])
+            "\n".join(
+                ["This check needs a GPU, and CuPy, JAX or PyTorch to use it.", *lacking.values()]
+            )
         )
 
     commit = options.commit or subprocess.getoutput(f"git -C '{ROOT}' describe --always --dirty")

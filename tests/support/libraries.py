@@ -140,11 +140,19 @@ class Jit(Jax):
 
 
 class Torch(Library):
+    """On a GPU if there is one. PyTorch's default device stays the CPU, as it does for users."""
+
     name = "torch"
 
     @staticmethod
     def missing():
         return _not_installed("torch")
+
+    @property
+    def device(self):
+        import torch
+
+        return "cuda" if torch.cuda.is_available() else "cpu"
 
     @contextlib.contextmanager
     def context(self):
@@ -158,10 +166,11 @@ class Torch(Library):
     def send(self, value):
         import torch
 
-        return torch.asarray(value.copy())
+        return torch.asarray(value.copy(), device=self.device)
 
     def fetch(self, array):
-        return array.numpy()
+        assert array.device.type == self.device
+        return array.cpu().numpy()
 
 
 class Cupy(Library):

@@ -11,8 +11,8 @@ import os
 import pytest
 
 PACKAGES = {
-    *("array_api_strict", "dask", "distributed", "jax", "matplotlib", "mpmath", "numba"),
-    *("pandas", "polars", "pyarrow", "sklearn", "torch", "xarray"),
+    *("array_api_strict", "dask", "distributed", "formulaic", "jax", "matplotlib", "mpmath"),
+    *("numba", "pandas", "polars", "pyarrow", "safetensors", "sklearn", "torch", "xarray"),
 }
 
 
@@ -60,7 +60,7 @@ def pytest_configure():
         try:
             return real_import(name, globals, locals, fromlist, level)
         except ImportError as error:
-            by_a_test = (globals or {}).get("__package__") == __package__
+            by_a_test = (globals or {}).get("__name__", "").startswith("tests.")
             if by_a_test and (package := _package_behind(error)):
                 return Missing(package)
             raise
