@@ -12,7 +12,7 @@ from . import core, inference, populations, shapes
 from .harness import median_seconds, ms, peak_bytes, run, table_row
 
 SUBJECTS = [core, populations, shapes, inference]
-HEADINGS = ["Workload", "ms", "Fastest peer", "ms", "Ratio", "Target", "Without `fast`"]
+HEADINGS = ["Workload", "ms", "Fastest peer", "ms", "Ratio", "Without `fast`"]
 HEADINGS += ["Copies", "Peak MB", "Result MB", "First call, ms"]
 
 
@@ -31,14 +31,12 @@ def measure(workload):
     race = workload.build()
     result = run(race)
     peak, size = peak_bytes(race.ours)
-    missed = " (missed)" if workload.target and result.ratio < workload.target else ""
     return table_row(
         workload.name,
         ms(result.ours),
         result.fastest,
         ms(result.peers[result.fastest]),
         f"{result.ratio:.1f}x",
-        f"{workload.target}x{missed}" if workload.target else "",
         f"{ratio_without_numba(race, result.fastest):.1f}x",
         f"{result.ours / result.copy:.1f}" if result.copy and result.copy > 1e-4 else "",
         f"{peak / 1e6:.1f}",
@@ -56,7 +54,7 @@ def main():
     print(table_row(*HEADINGS), table_row(*["---"] * len(HEADINGS)), sep="\n")
     for workload in (workload for subject in SUBJECTS for workload in subject.WORKLOADS):
         named = any(text in workload.name for text in options.only)
-        if named if options.only else (workload.target is None) == options.neighbours:
+        if named if options.only else workload.headline != options.neighbours:
             print(measure(workload), flush=True)
 
 

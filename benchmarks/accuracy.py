@@ -20,13 +20,11 @@ def accuracy(model, name, repeats):
 
 
 def main():
-    print(table_row("Data", *(model.__name__ for model in MODELS), "Target of the manifolds"))
-    print(table_row(*["---"] * (len(MODELS) + 2)))
+    print(table_row("Data", *(model.__name__ for model in MODELS)))
+    print(table_row(*["---"] * (len(MODELS) + 1)))
     for name in DATA:
         scores = [accuracy(model, name, repeats=10) for model in MODELS]
-        target = 96.5 if name == "digits" else scores[0] - 1
-        missed = " (missed)" if scores[1] < target else ""
-        print(table_row(name, *(f"{score:.1f}" for score in scores), f"{target:.1f}{missed}"))
+        print(table_row(name, *(f"{score:.1f}" for score in scores)))
 
 
 if __name__ == "__main__":

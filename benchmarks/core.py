@@ -115,9 +115,9 @@ def predict(n, p, c, r, dtype):
     return Race(partial(xc.ManifoldClassifier(axes).predict, x), peers, agree, copy=x.copy)
 
 
-def _workload(name, build, target, dtype):
+def _workload(name, build, headline, dtype):
     name = name if dtype == "float64" else f"{name}, {dtype}"
-    return Workload(name, partial(*build, dtype=dtype), target)
+    return Workload(name, partial(*build, dtype=dtype), headline)
 
 
 def form_name(shape):
@@ -125,40 +125,46 @@ def form_name(shape):
     return f"W, {shape[0]:,} x {rest}"
 
 
-def form_workload(shape, target=None, dtype="float64"):
-    return _workload(form_name(shape), (form, shape), target, dtype)
+def form_workload(shape, headline=False, dtype="float64"):
+    return _workload(form_name(shape), (form, shape), headline, dtype)
 
 
-def small_workload(n, p, target=None, dtype="float64"):
-    return _workload(f"W, one {n} x {p}", (partial(form, methods=()), (n, p)), target, dtype)
+def small_workload(n, p, headline=False, dtype="float64"):
+    return _workload(f"W, one {n} x {p}", (partial(form, methods=()), (n, p)), headline, dtype)
 
 
-def distance_workload(n, p, target=None, dtype="float64"):
-    return _workload(f"D², {n:,} x {p}", (distances, n, p), target, dtype)
+def distance_workload(n, p, headline=False, dtype="float64"):
+    return _workload(f"D², {n:,} x {p}", (distances, n, p), headline, dtype)
 
 
-def predict_workload(n, p, c, r, target=None, dtype="float64"):
+def predict_workload(n, p, c, r, headline=False, dtype="float64"):
     name = f"predict, {n:,} x {p}, {c} manifolds of dimension {r}"
-    return _workload(name, (predict, n, p, c, r), target, dtype)
+    return _workload(name, (predict, n, p, c, r), headline, dtype)
 
 
 def core_workloads(dtype):
     return [
-        form_workload((1_000_000, 32), 1.5, dtype),
-        form_workload((100_000, 32, 4), 2.5, dtype),
-        form_workload((10_000, 100, 16), 1.3, dtype),
-        distance_workload(6_000, 16, 1.5, dtype),
-        predict_workload(100_000, 64, 32, 4, 6, dtype),
-        small_workload(50, 4, 2, dtype),
+        form_workload((1_000_000, 32), headline=True, dtype=dtype),
+        form_workload((100_000, 32, 4), headline=True, dtype=dtype),
+        form_workload((10_000, 100, 16), headline=True, dtype=dtype),
+        distance_workload(6_000, 16, headline=True, dtype=dtype),
+        predict_workload(100_000, 64, 32, 4, headline=True, dtype=dtype),
+        small_workload(50, 4, headline=True, dtype=dtype),
     ]
 
 
 WORKLOADS = [
     *core_workloads("float64"),
     *core_workloads("float32"),
-    Workload("W, 1,000,000 x 32, condition 1e4", partial(ill_conditioned, (1_000_000, 32), 1e4), 3),
     Workload(
-        "W, 100,000 x (32 x 4), 1% singular", partial(some_singular, (100_000, 32, 4), 100), 2.5
+        "W, 1,000,000 x 32, condition 1e4",
+        partial(ill_conditioned, (1_000_000, 32), 1e4),
+        headline=True,
+    ),
+    Workload(
+        "W, 100,000 x (32 x 4), 1% singular",
+        partial(some_singular, (100_000, 32, 4), 100),
+        headline=True,
     ),
     # Neighbouring shapes
     Workload("W, 1,000,000 x 32, singular", partial(one_hot, 1_000_000, 32)),

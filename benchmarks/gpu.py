@@ -189,23 +189,23 @@ def manovas(sets, n, p, resamples, *, dtype):
     return Race(finished(ours), peers, agree)
 
 
-_JOBS = [  # the name, the job, its sizes and its target
-    ("W, {:,} x ({} x {})", form, (1_000_000, 32, 4), "3x; 3 copies"),
-    ("W, {:,} x ({} x {})", form, (100_000, 100, 16), "3x; 3 copies"),
-    ("W, {:,} x {}", form, (20_000_000, 32), "1x; 3 copies"),
-    ("D², {:,} x {}", distances, (40_000, 16), "1.5x torch.cdist"),
-    ("predict, {:,} x {}, {} manifolds", predict, (10_000_000, 64, 32, 4), "3x"),
-    ("{:,} MANOVAs ({} x {}), {:,} permutations", manovas, (100_000, 60, 5, 9_999), "1 s, H100"),
+_JOBS = [  # the name, the job and its sizes
+    ("W, {:,} x ({} x {})", form, (1_000_000, 32, 4)),
+    ("W, {:,} x ({} x {})", form, (100_000, 100, 16)),
+    ("W, {:,} x {}", form, (20_000_000, 32)),
+    ("D², {:,} x {}", distances, (40_000, 16)),
+    ("predict, {:,} x {}, {} manifolds", predict, (10_000_000, 64, 32, 4)),
+    ("{:,} MANOVAs ({} x {}), {:,} permutations", manovas, (100_000, 60, 5, 9_999)),
 ]
 
 
 def workloads(scale=1):
-    """The workloads, with `scale` times as many data sets or rows. Their targets are in words."""
-    for name, job, (first, *rest), target in _JOBS:
+    """The workloads, with `scale` times as many data sets or rows."""
+    for name, job, (first, *rest) in _JOBS:
         sizes = max(round(first * scale), 64), *rest
         for dtype in TOLERANCE:
             build = partial(job, *sizes, dtype=dtype)
-            yield Workload(f"{name.format(*sizes)}, {dtype}", build, target)
+            yield Workload(f"{name.format(*sizes)}, {dtype}", build)
 
 
 def _timed(workload):
@@ -215,7 +215,7 @@ def _timed(workload):
     print({name: ms(time) for name, time in result.peers.items()}, flush=True)
     fastest = result.fastest, ms(result.peers[result.fastest]), f"{result.ratio:.1f}x"
     copies = f"{result.ours / result.copy:.1f}" if result.copy else ""
-    return ms(result.ours), *fastest, copies, workload.target, ms(result.first)
+    return ms(result.ours), *fastest, copies, ms(result.first)
 
 
 def _counted(workload):
@@ -227,5 +227,5 @@ def _counted(workload):
     return count["launch"], count["sync"], ", ".join(result.peers)
 
 
-TIMED = ("ms", "Fastest peer", "ms", "Ratio", "Copies", "Target", "First call, ms"), _timed
+TIMED = ("ms", "Fastest peer", "ms", "Ratio", "Copies", "First call, ms"), _timed
 COUNTED = ("Launches", "Synchronisations, with the last wait", "Agrees with"), _counted

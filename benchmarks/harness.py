@@ -32,8 +32,8 @@ class Workload:
     name: str
     build: Callable[[], Race]
     """Makes the data; called only if the workload is run."""
-    target: float | None = None
-    """The least ratio wanted over the fastest peer; None for a neighbouring shape."""
+    headline: bool = False
+    """Whether `make bench` runs it by default. The others are the neighbouring shapes."""
 
 
 def seconds(call):

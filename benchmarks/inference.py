@@ -84,7 +84,7 @@ def henze_zirkler():
 
 
 WORKLOADS = [
-    Workload("MANOVA, 2,000 x (60 x 5), 999 permutations", permutation_manova, 50),
+    Workload("MANOVA, 2,000 x (60 x 5), 999 permutations", permutation_manova, headline=True),
     Workload(
         "MANOVA, 2,000 x (60 x 5), 999 permutations, 3 covariates",
         partial(permutation_manova, covariates=3),
@@ -92,10 +92,10 @@ WORKLOADS = [
     Workload(
         "MANOVA, 2,000 x (60 x 5), Pillai's F",
         partial(parametric_manova, "pillai", "Pillai's trace"),
-        100,
+        headline=True,
     ),
     Workload(
         "MANOVA, 2,000 x (60 x 5), Wilks's F", partial(parametric_manova, "wilks", "Wilks' lambda")
     ),
-    Workload("Henze-Zirkler, 5,000 x 3", henze_zirkler, 3),
+    Workload("Henze-Zirkler, 5,000 x 3", henze_zirkler, headline=True),
 ]

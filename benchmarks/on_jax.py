@@ -39,7 +39,7 @@ def whiten_workload(dtype, gradient, mapped):
     words = ["JAX", "gradient of whiten" if gradient else "whiten", "100,000 x (32 x 4)"]
     words += ["vmap"] * mapped + ["float32"] * (dtype == "float32")
     build = partial(whiten, (100_000, 32, 4), dtype, gradient, mapped)
-    return Workload(", ".join(words), build, 1.2)
+    return Workload(", ".join(words), build)
 
 
 WORKLOADS = [
@@ -79,13 +79,13 @@ def main():
     parser.add_argument("--widths", nargs="*", type=int, default=WIDTHS, help="the p to compile")
     options = parser.parse_args()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
-    print_headings("Workload", "ms", "Fastest peer", "ms", "Ratio", "Target")
+    print_headings("Workload", "ms", "Fastest peer", "ms", "Ratio")
     for workload in WORKLOADS:
         if options.only is None or any(text in workload.name for text in options.only):
             result = run(workload.build())
             peer = result.fastest, ms(result.peers[result.fastest])
-            ratios = f"{result.ratio:.2f}x", f"{workload.target}x"
-            print(table_row(workload.name, ms(result.ours), *peer, *ratios), flush=True)
+            ratio = f"{result.ratio:.2f}x"
+            print(table_row(workload.name, ms(result.ours), *peer, ratio), flush=True)
     print()
     print_headings("Function", "p", "Trace, s", "Lower, s", "XLA, s", "Total, s")
     for p in options.widths:

@@ -37,7 +37,9 @@ def predict(n, p, c, *, dtype=np.float64, trained=20_000, unequal=False):
 
 
 WORKLOADS = [
-    Workload("populations, 1,000,000 x 32, 10 classes", partial(predict, 10**6, 32, 10), 1.0),
+    Workload(
+        "populations, 1,000,000 x 32, 10 classes", partial(predict, 10**6, 32, 10), headline=True
+    ),
     Workload(
         "populations, 1,000,000 x 32, 10 unequal classes",
         partial(predict, 10**6, 32, 10, unequal=True),

@@ -97,7 +97,9 @@ def with_hidden_landmarks(q, t, n, p, hidden):
 
 
 WORKLOADS = [
-    Workload("match 500 to 5,000 of 12 x 2", partial(against_a_loop, 500, 5000, 12, 2), target=100),
+    Workload(
+        "match 500 to 5,000 of 12 x 2", partial(against_a_loop, 500, 5000, 12, 2), headline=True
+    ),
     Workload("match 500 to 5,000 of 12 x 2, by hand", partial(against_numpy, 500, 5000, 12, 2)),
     Workload("match 500 to 2,000 of 68 x 3, by hand", partial(against_numpy, 500, 2000, 68, 3)),
     Workload(
