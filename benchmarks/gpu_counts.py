@@ -8,7 +8,9 @@ import time
 from functools import partial
 from importlib.resources import files
 
-import cupy_on_cpu  # noqa: F401, I001 (it must come before CuPy)
+import cupy_on_cpu  # noqa: F401 (it must come before CuPy)
+
+# isort: split
 import cupy
 import numpy as np
 

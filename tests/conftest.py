@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import optional
 from tests.support.libraries import LIBRARIES, REQUESTED
+from xcanon._backend import HOST
 
 # Compiling dominates the tests on JAX, and their arrays are too small to repay optimised code.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
@@ -84,6 +85,12 @@ def xp(request):
     library = LIBRARIES[name](dtype)
     with library.context():
         yield library
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """Numba takes seconds to compile, and its kernels have tests of their own."""
+    monkeypatch.setattr(HOST, "has_numba", False)
 
 
 _tests_run = itertools.count(1)
