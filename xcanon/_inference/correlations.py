@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, Record, Tree, jit, static
+from .._backend import Array, Backend, Record, Tree, jit, public, static
 from .._core.covariance import cholesky
 from .._core.factor import factor, orthonormal
 from .._core.factorization import Factorization, amplification, apply, reciprocal, uncentred_length
@@ -13,9 +13,10 @@ from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
 from .._core.tolerances import ROUNDING, Tolerance, precision, usable
 from .._core.wide_ridge import is_wide
-from .._inputs.checks import NanPolicy, RidgeOption, check_memory
-from .._inputs.datasets import DataSets
+from .._inputs.checks import NanPolicy, RidgeOption, broadcast_batches, check_memory
+from .._inputs.datasets import DataSets, read_data
 from .._inputs.new_rows import mark
+from .._inputs.paired import aligned, read_second, receive_two, spread_to
 from .._inputs.pairing import same_rows
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, to_table
@@ -24,10 +25,6 @@ from .angles import Axes, leading_sign, principal_axes, roots
 from .arguments import (
     as_count,
     cleared,
-    for_each,
-    read_beside,
-    read_side,
-    receive_data,
     warn_saturated,
 )
 from .linear.criteria import Dimensions, Score, log_pvalue
@@ -75,6 +72,7 @@ class CanonicalCorrelations(Record):
         return to_table(library, {"correlation": self.correlations, **tests}, pair=None)
 
 
+@public
 @same_rows("x y weights")
 def canonical_correlations(
     x: Any,
@@ -117,55 +115,43 @@ def canonical_correlations(
     >>> xc.canonical_correlations(x, y).correlations.round(2)
     array([0.95, 0.42])
     """
-    first, second = receive_data(x, "x"), receive_data(y, "y")
-    if first.shape[-2] != second.shape[-2]:
-        raise ValueError(
-            f"`x` and `y` must hold the same individuals, and have {first.shape[-2]} and "
-            f"{second.shape[-2]} rows. Put individuals in rows and variables in columns."
-        )
-    data = read_beside(
-        first,
-        {"y": second},
-        {"y": second.shape[:-2]},
-        weights=weights,
-        rtol=rtol,
-        nan_policy=nan_policy,
-        ridge=ridge,
-    )
-    be, n, widths = data.be, first.shape[-2], (first.shape[-1], second.shape[-1])
+    be, dtype, first, second = receive_two(weights, x=x, y=y)
+    options: dict[str, Any] = {"rtol": rtol, "ridge": ridge}
+    data = read_data(first, weights=weights, nan_policy=nan_policy, on=(be, dtype), **options)
+    data = spread_to(data, broadcast_batches(x=data.batch, y=second.shape[:-2]))
+    n, widths = first.shape[-2], (first.shape[-1], second.shape[-1])
     pairs = min(*widths, n - 1)
     remedy = "Select fewer variables, or pass a part of the batch at a time."
     check_memory(be, data.x, (*data.batch, sum(widths), pairs), "The weights", remedy)
-    with be.context():
-        to_new = None
-        if data.ridge is None:  # a ridge is not invariant, and has no small directions to lose
-            (second,), to_new = decorrelated(data, [second], rtol)
-        other = read_side(data, second, "y", rtol, ridge)
-        count = data.require_spread()[:, 0, 0] + 1
-        tables = (data.x, for_each(data, other.values))
-        tolerances = (data.tolerance, other.tolerance)
-        chosen = _ridge_of_both(data, tables, tolerances)
-        share = chosen.share if isinstance(chosen, Shrinkage) else None
-        share = count * 0 if share is None else share[:, 0, 0]
-        frames = [_frame(data, x, chosen, own) for x, own in zip(tables, tolerances, strict=True)]
-        data.validate_rank(frames[0].rank, saturation=False)
-        sides = tuple(_side(data, *own) for own in zip(tables, frames, tolerances, strict=True))
+    to_new = None
+    if data.ridge is None:  # a ridge is not invariant, and has no small directions to lose
+        (second,), to_new = decorrelated(data, [second], rtol)
+    other = aligned(data, read_second(data, second, "y", **options))
+    count = data.require_spread()[:, 0, 0] + 1
+    tables = (data.x, other.x)
+    tolerances = (data.tolerance, other.tolerance)
+    chosen = _ridge_of_both(data, tables, tolerances)
+    share = chosen.share if isinstance(chosen, Shrinkage) else None
+    share = count * 0 if share is None else share[:, 0, 0]
+    frames = [_frame(data, x, chosen, own) for x, own in zip(tables, tolerances, strict=True)]
+    data.validate_rank(frames[0].rank, saturation=False)
+    sides = tuple(_variables(data, *own) for own in zip(tables, frames, tolerances, strict=True))
 
-        axes = _pairs(be, sides, data.weights, pairs=pairs)
-        if chosen is None:
-            *tests, saturated = _test(be, sides, data.weights, count, axes.cosines)
-            warn_saturated(be, mark(be, saturated, data.invalid, False), "the p-values are NaN")
-        else:
-            tests = [be.full(axes.cosines.shape, math.nan, count.dtype) for _ in range(2)]
-            axes = _within_ranks(be, axes, sides, tables, data.weights, tolerances=tolerances)
-        fields = *_variates(be, axes, sides, count, share), *tests
-        results = [mark(be, field, data.invalid) for field in fields]
-        results += [data.marked_rank(frame.rank) for frame in frames]
-        results.append(mark(be, share, data.invalid))
-        found = CanonicalCorrelations(*map(data.unflatten, results))
-        if to_new is not None:
-            found = replace(found, y_weights=to_new @ found.y_weights)
-        return replace(found, x_columns=data.columns, y_columns=second.columns)
+    axes = _pairs(be, sides, data.weights, pairs=pairs)
+    if chosen is None:
+        *tests, saturated = _test(be, sides, data.weights, count, axes.cosines)
+        warn_saturated(be, mark(be, saturated, data.invalid, False), "the p-values are NaN")
+    else:
+        tests = [be.full(axes.cosines.shape, math.nan, count.dtype) for _ in range(2)]
+        axes = _within_ranks(be, axes, sides, tables, data.weights, tolerances=tolerances)
+    fields = *_variates(be, axes, sides, count, share), *tests
+    results = [mark(be, field, data.invalid) for field in fields]
+    results += [data.marked_rank(frame.rank) for frame in frames]
+    results.append(mark(be, share, data.invalid))
+    found = CanonicalCorrelations(*map(data.unflatten, results))
+    if to_new is not None:
+        found = replace(found, y_weights=to_new @ found.y_weights)
+    return replace(found, x_columns=data.columns, y_columns=second.columns)
 
 
 def _ridge_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> Ridge:
@@ -214,7 +200,7 @@ def _wide_frame(
     )
 
 
-class _Side(NamedTuple):
+class _Variables(NamedTuple):
     """One set of variables."""
 
     z: Array  # (b, n, k), its basis
@@ -224,14 +210,14 @@ class _Side(NamedTuple):
     noise: Array | None  # (b,), with a ridge: how long `z` can be in a direction that the data lack
 
 
-def _side(data: DataSets, x: Array, frame: Factorization, tolerance: Tolerance) -> _Side:
+def _variables(data: DataSets, x: Array, frame: Factorization, tolerance: Tolerance) -> _Variables:
     be = data.be
     scalings = frame.transform if frame.scale is None else frame.scale.mT * frame.transform
     scalings = cleared(data, scalings)
     structure = (frame.loadings * reciprocal(be, frame.length, frame.length > 0)).mT
     z = cleared(data, data.without_absent(apply(be, x, frame, frame.transform)))
     noise = None if data.ridge is None else _noise(be, be.stop_gradient(frame), tolerance=tolerance)
-    return _Side(z, scalings, structure, be.xp.any(scalings != 0, axis=1), noise)
+    return _Variables(z, scalings, structure, be.xp.any(scalings != 0, axis=1), noise)
 
 
 @jit

@@ -1,6 +1,5 @@
 """Fisher's discriminant axes."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from .._backend import (
     backend_of,
     common_backend,
     jit,
+    public,
     static,
     tree_map,
 )
@@ -34,15 +34,15 @@ from .._inputs.checks import (
     broadcast_batches,
     check_rows,
     either,
-    flatten_batch,
 )
 from .._inputs.datasets import DataSets
-from .._inputs.labels import Groups
+from .._inputs.labels import require_several
 from .._inputs.new_rows import mark, move, read_rows
+from .._inputs.paired import read_grouped
 from .._inputs.pairing import same_rows
 from .._inputs.tables import Columns, as_rows
 from .angles import leading_sign, odds, principal_axes, vanishes
-from .arguments import as_count, cleared, read_beside, read_classes, receive_data, warn_saturated
+from .arguments import as_count, cleared, warn_saturated
 
 
 class Discriminant(Record):
@@ -90,8 +90,7 @@ class Discriminant(Record):
         if self._shrinkage is not None:
             return self._shrinkage
         be = backend_of(self.eigenvalues)
-        with be.context():
-            return mark(be, be.full(self.rank.shape, 0.0, self.eigenvalues.dtype), self.rank < 0)
+        return mark(be, be.full(self.rank.shape, 0.0, self.eigenvalues.dtype), self.rank < 0)
 
     def transform(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         """The scores ``(..., m, d)`` of rows ``(..., m, p)``. `nan_policy` acts on each row."""
@@ -100,15 +99,13 @@ class Discriminant(Record):
         be = common_backend(new=given.parts, discriminant=self.scalings)
         broadcast_batches(new=given.shape[:-2], discriminant=tuple(self.rank.shape))
         dtype = working_type(be, given)
-        with be.context():
-            parts, bad = read_rows(be, given, "new", dtype, self.scalings.shape[-2], nan_policy)
-            centred = difference(be, parts, split(be, self._mean, dtype))
-            scores = centred @ move(be, self.scalings, dtype)
-            return mark(
-                be, scores, bad if bad is None else be.xp.broadcast_to(bad, scores.shape[:-1])
-            )
+        parts, bad = read_rows(be, given, "new", dtype, self.scalings.shape[-2], nan_policy)
+        centred = difference(be, parts, split(be, self._mean, dtype))
+        scores = centred @ move(be, self.scalings, dtype)
+        return mark(be, scores, bad if bad is None else be.xp.broadcast_to(bad, scores.shape[:-1]))
 
 
+@public
 @same_rows("x groups weights")
 def discriminant(
     x: Any,
@@ -150,75 +147,54 @@ def discriminant(
     >>> fitted.eigenvalues.round(1), fitted.transform([[2, 2], [7, 2]]).round(1).ravel()
     (array([19.4]), array([-3.7,  3.7]))
     """
-    given = receive_data(x, "x")
-    classes = read_classes(groups, given.shape[-2], n_groups)
-    data = read_beside(
-        given,
-        {"groups": groups},
-        {"groups": tuple(classes.codes.shape[:-1])},
-        weights=weights,
-        rtol=rtol,
-        nan_policy=nan_policy,
-        ridge=ridge,
-    )
+    options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy, "ridge": ridge}
+    data, classes = read_grouped(x, groups, n_groups, fitted=True, **options)
+    require_several(classes)
     be, (_, n, p), c = data.be, data.x.shape, len(classes.classes)
-    with be.context():
-        codes = _codes(data, classes)
-        data.require_spread()
-        frame = factor_for_any_rows(be, data.x, data.weights, data.tolerance)
-        data.validate_rank(frame.rank, saturation=False)
-        if data.ridge is None:
-            rows, transform = apply(be, data.x, frame, frame.transform), frame.transform
-            rows, share = cleared(data, data.without_absent(rows)), None
-            parts = _by_group(be, rows, data.weights, codes, c=c)
-        else:
-            rows = cleared(data, data.without_absent(centred(be, data.x, frame)))
-            parts, transform, share = _with_ridge(data, rows, frame, codes, c)
-        live = be.xp.any(cleared(data, transform) != 0, axis=1)
-        eigenvalues, axes, df, single = _axes(
-            be, parts, live, frame.rank, data.count, d=min(p, n - 1, c - 1)
+    data.require_spread()
+    frame = factor_for_any_rows(be, data.x, data.weights, data.tolerance)
+    data.validate_rank(frame.rank, saturation=False)
+    if data.ridge is None:
+        rows, transform = apply(be, data.x, frame, frame.transform), frame.transform
+        rows, share = cleared(data, data.without_absent(rows)), None
+        parts = _by_group(be, rows, data.weights, classes.codes, c=c)
+    else:
+        rows = cleared(data, data.without_absent(centred(be, data.x, frame)))
+        parts, transform, share = _with_ridge(data, rows, frame, classes.codes, c)
+    live = be.xp.any(cleared(data, transform) != 0, axis=1)
+    eigenvalues, axes, df, single = _axes(
+        be, parts, live, frame.rank, data.count, d=min(p, n - 1, c - 1)
+    )
+    if data.omitted is None and data.x.shape[0] and be.any(~single) is False:
+        raise ValueError(
+            "`groups` holds a single group among the rows that have weight. Give weight to two."
         )
-        if data.omitted is None and data.x.shape[0] and be.any(~single) is False:
-            raise ValueError(
-                "`groups` holds a single group among the rows that have weight. Give weight to two."
-            )
-        data.invalid = either(data.invalid, single)
-        needed = be.xp.astype(frame.rank if data.ridge is None else frame.rank > 0, df.dtype)
-        saturated = mark(be, needed > df, data.invalid, False)
-        warn_saturated(be, saturated, "some axis separates any groups perfectly")
+    data.invalid = either(data.invalid, single)
+    needed = be.xp.astype(frame.rank if data.ridge is None else frame.rank > 0, df.dtype)
+    saturated = mark(be, needed > df, data.invalid, False)
+    warn_saturated(be, saturated, "some axis separates any groups perfectly")
 
-        scalings, mean = transform @ axes, frame.mean
-        scores = rows @ (axes if data.ridge is None else scalings)
-        if frame.scale is not None:
-            scalings, mean = frame.scale.mT * scalings, mean / frame.scale
-        # Copies: the origin is a view of the caller's array.
-        mean = tuple(part * 1 for part in (*data.origin, frame.shift, mean))
-        return Discriminant(
-            data.unflatten(mark(be, eigenvalues, data.invalid)),
-            data.by_row(scores),
-            data.unflatten(mark(be, scalings, data.invalid)),
-            data.unflatten(data.marked_rank(frame.rank)),
-            tree_map(data.unflatten, mean),
-            tuple(
-                classes.classes.tolist()
-                if classes.classes.dtype.kind not in "mM"
-                else classes.classes
-            ),
-            data.columns,
-            None if share is None else data.unflatten(mark(be, share[:, 0, 0], data.invalid)),
-        )
+    scalings, mean = transform @ axes, frame.mean
+    scores = rows @ (axes if data.ridge is None else scalings)
+    if frame.scale is not None:
+        scalings, mean = frame.scale.mT * scalings, mean / frame.scale
+    # Copies: the origin is a view of the caller's array.
+    mean = tuple(part * 1 for part in (*data.origin, frame.shift, mean))
+    return Discriminant(
+        data.unflatten(mark(be, eigenvalues, data.invalid)),
+        data.by_row(scores),
+        data.unflatten(mark(be, scalings, data.invalid)),
+        data.unflatten(data.marked_rank(frame.rank)),
+        tree_map(data.unflatten, mean),
+        tuple(
+            classes.classes.tolist() if classes.classes.dtype.kind not in "mM" else classes.classes
+        ),
+        data.columns,
+        None if share is None else data.unflatten(mark(be, share[:, 0, 0], data.invalid)),
+    )
 
 
-def _codes(data: DataSets, groups: Groups) -> Array:
-    """Each row's group, ``(b, n)``, or ``(1, n)`` if the batch shares them."""
-    be, codes = data.be, data.be.asarray(groups.codes)
-    if groups.invalid is not None:
-        data.invalid = either(data.invalid, flatten_batch(be, groups.invalid, data.batch, 0))
-    shared = math.prod(codes.shape[:-1]) == 1
-    return flatten_batch(be, codes, tuple(codes.shape[:-1]) if shared else data.batch, 1)
-
-
-class _Split(NamedTuple):
+class _Scatter(NamedTuple):
     """Rows whose Gram matrices are the scatter within groups and that among them."""
 
     within: Array  # (b, ·, m)
@@ -227,10 +203,10 @@ class _Split(NamedTuple):
 
 
 @jit
-def _by_group(be: Backend, rows: Array, weights: Array | None, codes: Array, *, c: int) -> _Split:
+def _by_group(be: Backend, rows: Array, weights: Array | None, codes: Array, *, c: int) -> _Scatter:
     residuals, shift, mean, counts = centre_groups(be, rows, weights, codes, c)
     within = weigh(residuals, None if weights is None else safe_root(be, weights))
-    return _Split(within, safe_root(be, counts) * (shift + mean), counts)
+    return _Scatter(within, safe_root(be, counts) * (shift + mean), counts)
 
 
 def _with_ridge(data: DataSets, y: Array, frame: Factorization, codes: Array, c: int) -> Tree:
@@ -264,12 +240,12 @@ def _with_ridge(data: DataSets, y: Array, frame: Factorization, codes: Array, c:
     rows = xp.concat([within, among], axis=1)
     whole = factor_for_any_rows(be, rows, None, tolerance, centre=False)
     transform = whole.transform if whole.scale is None else whole.scale.mT * whole.transform
-    parts = _Split(within @ transform, among @ transform, counts)
+    parts = _Scatter(within @ transform, among @ transform, counts)
     return parts, per_unit.mT * (transform if span is None else span @ transform), share
 
 
 @jit
-def _axes(be: Backend, parts: _Split, live: Array, rank: Array, count: Array, *, d: int) -> Tree:
+def _axes(be: Backend, parts: _Scatter, live: Array, rank: Array, count: Array, *, d: int) -> Tree:
     """The eigenvalues, the map from the basis to the scores, n - c, and flags for one group."""
     xp = be.xp
     present = xp.broadcast_to(parts.counts[:, :, 0] > 0, parts.among.shape[:2])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, Record, Tree, jit
+from .._backend import HOST, Array, Backend, Record, Tree, jit, public
 from .._core.basis import basis
 from .._core.moments import or_ones
 from .._core.regression import products
@@ -84,6 +84,7 @@ class HenzeZirkler(_Outcome):
     count: Array
 
 
+@public
 @same_rows("x weights")
 def mardia(
     x: Any,
@@ -134,19 +135,19 @@ def mardia(
     n_resamples = check_resampling(n_resamples, progress, rng=rng)
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     be, xp = data.be, data.be.xp
-    with be.context():
-        sample = _sample(data)
-        found = _moments(be, sample.z, data.weights, sample.rows, sample.rank)
-        if n_resamples:
-            sides = (False, True)
-            log_p = _simulated(data, sample, found, _moments, sides, n_resamples, rng, progress)
-        else:
-            log_p = _moment_tails(be, found, sample.rows, sample.rank)
-        fields = [found[:, 0], found[:, 1] + sample.rank**2]
-        fields += [array[:, at] for array in (xp.exp(log_p), log_p) for at in (0, 1)]
-        return Mardia(*_marked(data, sample, fields))
+    sample = _sample(data)
+    found = _moments(be, sample.z, data.weights, sample.rows, sample.rank)
+    if n_resamples:
+        sides = (False, True)
+        log_p = _simulated(data, sample, found, _moments, sides, n_resamples, rng, progress)
+    else:
+        log_p = _moment_tails(be, found, sample.rows, sample.rank)
+    fields = [found[:, 0], found[:, 1] + sample.rank**2]
+    fields += [array[:, at] for array in (xp.exp(log_p), log_p) for at in (0, 1)]
+    return Mardia(*_marked(data, sample, fields))
 
 
+@public
 @same_rows("x weights")
 def henze_zirkler(
     x: Any,
@@ -188,24 +189,23 @@ def henze_zirkler(
     n_resamples = check_resampling(n_resamples, progress, rng=rng)
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     be = data.be
-    with be.context():
-        sample = _sample(data)
-        excess = _excess(be, sample.z, data.weights, sample.rows, sample.rank)
-        powerless = has_no_power(be, sample.rows, sample.rank) & ~sample.untestable
-        if be.any(powerless):
-            warn(
-                "With so many variables the Henze-Zirkler statistic barely depends on the law of "
-                "the data, so its p-value is NaN. Use `mardia`, or fewer variables.",
-                SaturatedWarning,
-            )
-        tested = _without(be, sample, powerless)
-        if n_resamples:
-            log_p = _simulated(data, tested, excess, _excess, (False,), n_resamples, rng, progress)
-            log_p = log_p[:, 0]
-        else:
-            log_p = _excess_tail(data, excess[:, 0], tested)
-        log_p = mark(be, log_p, powerless)
-        return HenzeZirkler(*_marked(data, sample, [1 + excess[:, 0], be.xp.exp(log_p), log_p]))
+    sample = _sample(data)
+    excess = _excess(be, sample.z, data.weights, sample.rows, sample.rank)
+    powerless = has_no_power(be, sample.rows, sample.rank) & ~sample.untestable
+    if be.any(powerless):
+        warn(
+            "With so many variables the Henze-Zirkler statistic barely depends on the law of "
+            "the data, so its p-value is NaN. Use `mardia`, or fewer variables.",
+            SaturatedWarning,
+        )
+    tested = _without(be, sample, powerless)
+    if n_resamples:
+        log_p = _simulated(data, tested, excess, _excess, (False,), n_resamples, rng, progress)
+        log_p = log_p[:, 0]
+    else:
+        log_p = _excess_tail(data, excess[:, 0], tested)
+    log_p = mark(be, log_p, powerless)
+    return HenzeZirkler(*_marked(data, sample, [1 + excess[:, 0], be.xp.exp(log_p), log_p]))
 
 
 class _Sample(NamedTuple):

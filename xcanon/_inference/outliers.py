@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Backend, Record, Tree, jit, static, tree_map
+from .._backend import Array, Backend, Record, Tree, jit, public, static, tree_map
 from .._core.factorization import Factorization, apply, centred, leaves_span, reciprocal
 from .._core.metric import fit_metric
 from .._core.parts import difference
@@ -75,6 +75,7 @@ class Outliers(Record):
         return nw.from_native(table, eager_only=True).with_columns(variable).to_native()
 
 
+@public
 @same_rows("x weights")
 def outliers(
     x: Any,
@@ -125,25 +126,24 @@ def outliers(
         beside = {"new": given.parts}
     data = read_data(fitted, weights=weights, rtol=rtol, nan_policy=nan_policy, beside=beside)
     be = data.be
-    with be.context():
-        data.require_spread()
-        frame = _fit(data)
-        if given is None:
-            fields, bad = _own_rows(be, data.x, data.weights, frame), data.unknown_rows()
-            if data.weights is not None:
-                bad = either(bad, data.weights[:, :, 0] == 0)
-            shape = (*data.batch, data.x.shape[1])
-        else:
-            shape = (*broadcast_batches(x=data.batch, new=given.shape[:-2]), given.shape[-2])
-            rows, stored, frame, bad = _read_new(data, frame, given, shape[:-1])
-            fields = _new_rows(be, rows, stored, frame)
-        if data.weights is not None or data.x.shape[1] <= data.x.shape[2] + 1:
-            saturated = _saturated(be, frame, new=given is not None)
-            warn_saturated(be, saturated, "the p-values are NaN")
-        blanks = (math.nan, math.nan, math.nan, False, math.nan)
-        fields = [mark(be, field, bad, blank) for field, blank in zip(fields, blanks, strict=True)]
-        distance, pvalue, log_p, off, drop = (be.xp.reshape(f, shape + f.shape[2:]) for f in fields)
-        return Outliers(distance, pvalue, log_p, off, drop, data.columns)
+    data.require_spread()
+    frame = _fit(data)
+    if given is None:
+        fields, bad = _own_rows(be, data.x, data.weights, frame), data.unknown_rows()
+        if data.weights is not None:
+            bad = either(bad, data.weights[:, :, 0] == 0)
+        shape = (*data.batch, data.x.shape[1])
+    else:
+        shape = (*broadcast_batches(x=data.batch, new=given.shape[:-2]), given.shape[-2])
+        rows, stored, frame, bad = _read_new(data, frame, given, shape[:-1])
+        fields = _new_rows(be, rows, stored, frame)
+    if data.weights is not None or data.x.shape[1] <= data.x.shape[2] + 1:
+        saturated = _saturated(be, frame, new=given is not None)
+        warn_saturated(be, saturated, "the p-values are NaN")
+    blanks = (math.nan, math.nan, math.nan, False, math.nan)
+    fields = [mark(be, field, bad, blank) for field, blank in zip(fields, blanks, strict=True)]
+    distance, pvalue, log_p, off, drop = (be.xp.reshape(f, shape + f.shape[2:]) for f in fields)
+    return Outliers(distance, pvalue, log_p, off, drop, data.columns)
 
 
 def _fit(data: DataSets) -> Factorization:

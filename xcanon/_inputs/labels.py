@@ -1,12 +1,12 @@
 """Group labels, as integer codes."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._backend import HOST, Array, Backend, backend_of
 from .checks import in_data_set, require
+from .sizes import read_count
 from .tables import read_series
 
 
@@ -45,6 +45,29 @@ def read_groups(
     return Groups(be.asarray(codes), classes, None)
 
 
+def read_host_groups(
+    groups: Any, n: int, n_groups: int | None = None, name: str = "groups"
+) -> Groups:
+    """The same with the codes on the host, where they can be enumerated, unless they are traced."""
+    source = backend_of(groups)
+    if source is not HOST and not source.is_traced(groups):
+        source, groups = HOST, source.to_numpy(groups)
+    return read_groups(source, groups, n, n_groups, name)
+
+
+def require_several(groups: Groups) -> None:
+    """Refuse labels that leave nothing to compare."""
+    codes = groups.codes
+    varied = codes != codes[..., :1]
+    if len(groups.classes) == 1 or (
+        0 not in codes.shape and backend_of(codes).any(varied) is False
+    ):
+        raise ValueError(
+            "`groups` holds a single group, so there is nothing to compare. "
+            "Give labels of at least two groups."
+        )
+
+
 def _present(groups: Any, name: str) -> Array:
     """Host labels as a plain array, none of them missing."""
     if (series := read_series(groups)) is not None:
@@ -77,8 +100,7 @@ def _present(groups: Any, name: str) -> Array:
 
 def _from_codes(be: Backend, codes: Array, n_groups: Any, name: str) -> Groups:
     source = backend_of(codes)
-    if not isinstance(n_groups, numbers.Integral) or int(n_groups) < 1:
-        raise ValueError(f"`n_groups` must be a positive integer; got {n_groups!r}.")
+    n_groups = read_count(n_groups, "n_groups")
     if not source.xp.isdtype(codes.dtype, ("integral", "bool")):
         raise TypeError(f"With `n_groups`, `{name}` must be integer codes; got {codes.dtype}.")
     codes = source.xp.astype(codes, source.arange(0).dtype)
@@ -87,8 +109,8 @@ def _from_codes(be: Backend, codes: Array, n_groups: Any, name: str) -> Groups:
         (codes < 0) | (codes >= n_groups),
         lambda at: (
             f"`{name}` holds {int(source.to_numpy(codes)[at])}{in_data_set(at[:-1])} at row "
-            f"{at[-1]}. With n_groups={n_groups}, codes run from 0 to {int(n_groups) - 1}."
+            f"{at[-1]}. With n_groups={n_groups}, codes run from 0 to {n_groups - 1}."
         ),
     )
     invalid = None if bad is None else be.xp.any(bad, axis=-1)
-    return Groups(be.asarray(codes), np.arange(int(n_groups)), invalid)
+    return Groups(be.asarray(codes), np.arange(n_groups), invalid)

@@ -1,9 +1,13 @@
-"""Data sets that come with labels, or with a second data set on the same rows."""
+"""Arguments that describe the same rows as the data: group labels, or a second table."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
-from .._backend import Backend, DType, Tree, common_backend, tree_map
+from .._backend import Array, Backend, DType, Tree, common_backend, tree_map
+from .._core.moments import or_ones
+from .._core.parts import split
+from .._core.tolerances import usable
 from .arrays import Received, receive, working_type
 from .checks import (
     Index,
@@ -13,14 +17,16 @@ from .checks import (
     either,
     flatten_batch,
     flatten_tree,
+    not_finite,
+    require,
     tolerance_for,
 )
-from .datasets import DataSets, read_data
+from .datasets import DataSets, read_data, require_range
 from .labels import Groups, read_groups
 
 
 def spread_to(data: DataSets, batch: Index) -> DataSets:
-    """The data sets themselves, and not only their marks, repeated over a larger batch."""
+    """Broadcast the data sets, with their weights and flags, to a larger batch."""
     if batch == data.batch:
         return data
     shape = (*batch, *data.x.shape[1:])
@@ -41,18 +47,24 @@ def read_grouped(
     fitted: bool = False,
     **options: Any,
 ) -> tuple[DataSets, Groups]:
-    """Checked data, and codes that are ``(1, n)`` if the batch shares them, else ``(b, n)``."""
+    """Checked data, and its labels with the codes of `group_codes`."""
     data = read_data(x, beside={"groups": groups, **(beside or {})}, fitted=fitted, **options)
-    be, n = data.be, data.x.shape[1]
-    with be.context():
-        codes, classes, invalid = read_groups(be, groups, n, n_groups)
-        batch = broadcast_batches(**{data.name: data.batch}, groups=tuple(codes.shape[:-1]))
-        data = spread_to(data, batch)
-        if invalid is not None:
-            data.invalid = either(data.invalid, flatten_batch(be, invalid, batch, 0))
-            codes = be.xp.where(invalid[..., None], 0, codes)
-        codes = codes[None, :] if codes.ndim == 1 else flatten_batch(be, codes, batch, 1)
-    return data, Groups(codes, classes, None)
+    labels = read_groups(data.be, groups, data.x.shape[1], n_groups)
+    batch = broadcast_batches(**{data.name: data.batch}, groups=tuple(labels.codes.shape[:-1]))
+    data = spread_to(data, batch)
+    return data, Groups(group_codes(data, labels), labels.classes, None)
+
+
+def group_codes(data: DataSets, groups: Groups) -> Array:
+    """The codes on the library of the data: ``(1, n)`` if the batch shares them, else ``(b, n)``.
+
+    A data set with a traced code that is out of range is marked as invalid.
+    """
+    be, codes = data.be, data.be.asarray(groups.codes)
+    if groups.invalid is not None:
+        data.invalid = either(data.invalid, flatten_batch(be, groups.invalid, data.batch, 0))
+        codes = be.xp.where(groups.invalid[..., None], 0, codes)
+    return codes[None, :] if codes.ndim == 1 else flatten_batch(be, codes, data.batch, 1)
 
 
 def receive_two(weights: Any, **arguments: Any) -> tuple[Backend, DType, Received, Received]:
@@ -75,27 +87,69 @@ def read_pair(
 ) -> tuple[DataSets, DataSets]:
     """Two named arguments over one batch. A row or data set that is bad in one is so in both.
 
-    They come in the dtype of the first, or in the `widest` of the two with the ranks of their own.
+    Both get the dtype of the first. With `widest` they get the wider dtype of the two, and each
+    has its rank judged at the precision in which it arrived.
     """
     be, dtype, *given = receive_two(options["weights"], **arguments)
     if widest:
         dtype = be.xp.result_type(dtype, working_type(be, *given))
-    sets = [
-        read_data(x, name=name, fitted=False, on=(be, dtype), **options)
-        for name, x in zip(arguments, given, strict=True)
-    ]
-    for data, x in zip(sets, given, strict=True) if widest else ():
+    name, other = arguments
+    first = read_data(given[0], name=name, fitted=False, on=(be, dtype), **options)
+    first = spread_to(first, broadcast_batches(**{name: first.batch, other: given[1].shape[:-2]}))
+    second = aligned(first, read_second(first, given[1], other, options["rtol"]))
+    for data, x in zip((first, second), given, strict=True) if widest else ():
         data.tolerance = tolerance_for(be, working_type(be, x), options["rtol"], x)
-    batch = broadcast_batches(**{data.name: data.batch for data in sets})
-    with be.context():
-        first, second = (spread_to(data, batch) for data in sets)
-        omitted, weights = either(first.omitted, second.omitted), first.weights
-        if omitted is not None:
-            weights = second.weights if weights is None else weights
-            weights = be.xp.where(omitted[:, :, None], 0.0, weights)
-        invalid = either(first.invalid, second.invalid)
-        for data in (first, second):
-            data.omitted, data.weights, data.invalid = omitted, weights, invalid
-            if omitted is not None:
-                data.x = data.without_absent(data.x)
     return first, second
+
+
+def read_second(data: DataSets, given: Received, name: str, rtol: Any, **options: Any) -> DataSets:
+    """A second table on the rows of `data`, which takes the consequences of its missing values.
+
+    The result has zeros in the rows that lack a value. A table that the batch shares stays one.
+    """
+    be, xp, dtype = data.be, data.be.xp, data.x.dtype
+    shared, parts = math.prod(given.shape[:-2]) == 1, split(be, given.parts, dtype)
+    require_range(data, given, name)
+    shape = given.shape if shared else (*data.batch, *given.shape[-2:])
+    parts = tuple(xp.broadcast_to(part, shape) for part in parts)
+    present = None
+    if data.weights is not None:
+        present = data.weights[:, :, 0] > 0
+        present = xp.any(present, axis=0) if shared else data.unflatten(present)
+    table = Received(parts, tuple(bits and xp.finfo(dtype).bits for bits in given.bits))
+    second = read_data(table, weights=present, rtol=rtol, nan_policy="omit", name=name, **options)
+    if second.omitted is not None:
+        if data.nan_policy == "raise":
+            refuse_missing(be, parts[0], second.unflatten(second.omitted)[..., None], name, given)
+        set_aside(data, second.omitted)
+    return replace(second, tolerance=tolerance_for(be, dtype, rtol, given), columns=given.columns)
+
+
+def aligned(data: DataSets, second: DataSets) -> DataSets:
+    """A second table for each of the data sets, with their weights and flags."""
+    second = spread_to(replace(second, weights=None, omitted=None), data.batch)
+    x = data.without_absent(second.x)
+    return replace(second, x=x, weights=data.weights, omitted=data.omitted, invalid=data.invalid)
+
+
+def refuse_missing(be: Backend, values: Array, counted: Array, name: str, given: Received) -> None:
+    """Raise for the first entry that cannot be used, among those flagged as `counted`."""
+    bad = ~usable(be, values) & counted
+    values = be.xp.broadcast_to(values, bad.shape)
+    require(be, bad, lambda at: not_finite(be, values, at, name, given.columns, given.parts[0]))
+
+
+def set_aside(data: DataSets, bad: Array) -> None:
+    """Apply `nan_policy` to further rows that lack a value, flagged ``(b, n)`` or ``(1, n)``."""
+    be, xp = data.be, data.be.xp
+    bad = xp.broadcast_to(bad, data.x.shape[:2])
+    if data.weights is not None:
+        bad = bad & (data.weights[:, :, 0] > 0)
+    if be.any(bad) is False:
+        return
+    if data.nan_policy != "omit":
+        data.invalid = either(data.invalid, xp.any(bad, axis=1))
+        return
+    data.omitted = either(data.omitted, bad)
+    data.weights = xp.where(bad[:, :, None], 0.0, or_ones(be, data.weights, data.x))
+    data.x = data.without_absent(data.x)

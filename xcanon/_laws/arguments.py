@@ -45,15 +45,14 @@ def read_sizes(n: Any, p: Any) -> tuple[Any, Any]:
     p = read_parameter(p, "p", lambda p: (p >= 1) & (p % 1 == 0), "a whole number, at least 1")
     be = common_backend(n=n, p=p)
     broadcast_batches(n=np.shape(n), p=np.shape(p))
-    with be.context():
-        sizes = be.xp.broadcast_arrays(*(be.asarray(size, be.float_type(64)) for size in (n, p)))
-        bad = require(
-            be,
-            sizes[0] <= sizes[1] + 1,
-            lambda at: too_few_rows(*(be.to_numpy(size)[at] for size in sizes)),
-        )
-        if bad is not None:
-            n, p = (be.xp.where(bad, math.nan, size) for size in sizes)
+    sizes = be.xp.broadcast_arrays(*(be.asarray(size, be.float_type(64)) for size in (n, p)))
+    bad = require(
+        be,
+        sizes[0] <= sizes[1] + 1,
+        lambda at: too_few_rows(*(be.to_numpy(size)[at] for size in sizes)),
+    )
+    if bad is not None:
+        n, p = (be.xp.where(bad, math.nan, size) for size in sizes)
     return n, p
 
 
@@ -64,8 +63,5 @@ def evaluate(function: Callable[..., Array], **arguments: Any) -> Array:
     broadcast_batches(**{name: argument.shape for name, argument in given.items()})
     first, *others = given.values()
 
-    with be.context():
-        parameters = [as_float(be, other, be.float_type(64)) for other in others]
-        return call_on_vectors(
-            be, function, as_float(be, first, working_type(be, first)), *parameters
-        )
+    parameters = [as_float(be, other, be.float_type(64)) for other in others]
+    return call_on_vectors(be, function, as_float(be, first, working_type(be, first)), *parameters)

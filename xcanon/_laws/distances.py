@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .._backend import HOST, Array, Record, backend_of
+from .._backend import HOST, Array, Record, backend_of, public
 from .._core.special.tails import beta_log_tail, beta_tail
 from .._inputs.arrays import as_float, receive
 from .._inputs.checks import require
@@ -82,13 +82,12 @@ class Law(Record, ABC):
     def _quantile(self, q: Any, *, upper: bool) -> Array:
         given = receive(q, "q")
         be = backend_of(given.parts[0])
-        with be.context():
-            value = as_float(be, given, be.float_type(64))
-            require(
-                be,
-                (value < 0) | (value > 1),
-                lambda at: f"`q` must be a probability, in [0, 1]; got {be.to_numpy(value)[at]}.",
-            )
+        value = as_float(be, given, be.float_type(64))
+        require(
+            be,
+            (value < 0) | (value > 1),
+            lambda at: f"`q` must be a probability, in [0, 1]; got {be.to_numpy(value)[at]}.",
+        )
 
         def on_host(q: Array, n: Array, p: Array) -> Array:
             from scipy.special import betainccinv, betaincinv
@@ -120,6 +119,7 @@ class NewCenteredLeverage(Law):
         return p / 2, (n - p) / 2, (n + 1) / n
 
 
+@public
 def centered_leverage(n: Any, p: Any) -> Law:
     """The law of a row's `xcanon.centered_leverage`: ``(n - 1) / n`` times Beta(p/2, (n-1-p)/2).
 
@@ -139,6 +139,7 @@ def centered_leverage(n: Any, p: Any) -> Law:
     return CenteredLeverage(*read_sizes(n, p))
 
 
+@public
 def squared_distance(n: Any, p: Any) -> Law:
     """The law of an entry of D² off its diagonal: twice Beta(p/2, (n-1-p)/2).
 
@@ -152,6 +153,7 @@ def squared_distance(n: Any, p: Any) -> Law:
     return SquaredDistance(*read_sizes(n, p))
 
 
+@public
 def new_centered_leverage(n: Any, p: Any) -> Law:
     """The law of `Whitener.centered_leverage` for a new row from the fitted population.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, jit
+from .._backend import HOST, Array, Backend, jit, public
 from .._core.basis import basis
 from .._core.covariance import cholesky
 from .._core.grouping import group_sums
@@ -34,6 +34,7 @@ _TERMS = 129
 """Terms taken from Kummer's series: ten standard deviations or more on each side of its peak."""
 
 
+@public
 def sample_forms(
     n: int, p: int, *, size: int | tuple[int, ...] = (), rng: Any = None, like: Any = None
 ) -> Array:
@@ -66,12 +67,12 @@ def sample_forms(
     be, empty = read_like(like, rng=rng)
     draws = read_rng(be, rng, like, empty)
     check_memory(be, empty, (*batch, n, p), "The sample", "Draw fewer at a time.")
-    with be.context():
-        x = draws.normal((math.prod(batch), n, p), empty.dtype)
-        w = basis(be, x, None, tolerance=tolerance_for(be, x.dtype, 0.0), follow="rows").z
-        return be.xp.reshape(w, (*batch, n, p))
+    x = draws.normal((math.prod(batch), n, p), empty.dtype)
+    w = basis(be, x, None, tolerance=tolerance_for(be, x.dtype, 0.0), follow="rows").z
+    return be.xp.reshape(w, (*batch, n, p))
 
 
+@public
 def log_uniform_density(n: Any, p: Any) -> Array:
     """log K of (4.12): the constant density of W in one normal population.
 
@@ -96,6 +97,7 @@ def log_uniform_density(n: Any, p: Any) -> Array:
     return evaluate(on_host, n=n, p=p)
 
 
+@public
 @same_rows("w groups weights")
 def log_ratio_location(
     w: Any,
@@ -148,14 +150,14 @@ def log_ratio_location(
         )
     be = data.be
     broadcast_batches(w=data.batch, noncentrality=strength.shape)
-    with be.context():
-        z, rank = _basis_and_rank(data, by_shape=weights is None)
-        trace = mark(be, _pillai(be, z, labels.codes, data.weights), data.invalid)
-        arrays = map(data.unflatten, (trace, data.count[:, 0, 0], rank))
-        sizes = dict(zip(("trace", "n", "p"), arrays, strict=True))
-        return evaluate(_log_location, **sizes, strength=strength.parts[0])
+    z, rank = _basis_and_rank(data, by_shape=weights is None)
+    trace = mark(be, _pillai(be, z, labels.codes, data.weights), data.invalid)
+    arrays = map(data.unflatten, (trace, data.count[:, 0, 0], rank))
+    sizes = dict(zip(("trace", "n", "p"), arrays, strict=True))
+    return evaluate(_log_location, **sizes, strength=strength.parts[0])
 
 
+@public
 @same_rows("w row_variances weights")
 def log_ratio_dispersion(
     w: Any,
@@ -198,27 +200,26 @@ def log_ratio_dispersion(
             f"`row_variances` must have shape (..., {n}), one for each row of `w`; "
             f"got {given.shape}."
         )
-    with be.context():
-        data = spread_to(data, broadcast_batches(w=data.batch, row_variances=given.shape[:-1]))
-        variances = flatten_batch(be, as_float(be, given, data.x.dtype), data.batch, 1)
-        if data.weights is not None:
-            variances = xp.where(data.weights[:, :, 0] > 0, variances, 1.0)
-        shaped = data.unflatten(variances)
-        bad = require(
-            be,
-            ~(xp.isfinite(shaped) & (shaped > 0)),
-            lambda at: (
-                f"`row_variances` holds {float(be.to_numpy(shaped)[at]):g}{in_data_set(at[:-1])} "
-                f"at row {at[-1]}. Make each variance finite and positive."
-            ),
-        )
-        if bad is not None:
-            bad = flatten_batch(be, bad, data.batch, 1)
-            data.invalid = either(data.invalid, xp.any(bad, axis=1))
-            variances = xp.where(bad, 1.0, variances)
-        z, rank = _basis_and_rank(data, by_shape=weights is None)
-        result = _log_dispersion(be, z, rank, variances[:, :, None], data.weights)
-        return data.unflatten(mark(be, result, data.invalid))
+    data = spread_to(data, broadcast_batches(w=data.batch, row_variances=given.shape[:-1]))
+    variances = flatten_batch(be, as_float(be, given, data.x.dtype), data.batch, 1)
+    if data.weights is not None:
+        variances = xp.where(data.weights[:, :, 0] > 0, variances, 1.0)
+    shaped = data.unflatten(variances)
+    bad = require(
+        be,
+        ~(xp.isfinite(shaped) & (shaped > 0)),
+        lambda at: (
+            f"`row_variances` holds {float(be.to_numpy(shaped)[at]):g}{in_data_set(at[:-1])} "
+            f"at row {at[-1]}. Make each variance finite and positive."
+        ),
+    )
+    if bad is not None:
+        bad = flatten_batch(be, bad, data.batch, 1)
+        data.invalid = either(data.invalid, xp.any(bad, axis=1))
+        variances = xp.where(bad, 1.0, variances)
+    z, rank = _basis_and_rank(data, by_shape=weights is None)
+    result = _log_dispersion(be, z, rank, variances[:, :, None], data.weights)
+    return data.unflatten(mark(be, result, data.invalid))
 
 
 def _basis_and_rank(data: DataSets, *, by_shape: bool) -> tuple[Array, Array]:
@@ -231,7 +232,7 @@ def _basis_and_rank(data: DataSets, *, by_shape: bool) -> tuple[Array, Array]:
     rank = xp.astype(be.full((b,), p) if rank is None else rank, z.dtype)
     count = data.count[:, 0, 0]
     few = count <= rank + 1
-    excused = either(data.invalid, None if data.omitted is None else xp.any(data.omitted, axis=1))
+    excused = data.excused()
     require(
         be,
         few if excused is None else few & ~excused,

@@ -15,7 +15,7 @@ from ..._inputs.arrays import Received, stored_rounding, working_type
 from ..._inputs.checks import flatten_batch
 from ..._inputs.columns import read_sets
 from ..._inputs.datasets import DataSets
-from ..arguments import refuse_missing, set_aside
+from ..._inputs.paired import refuse_missing, set_aside
 
 
 @dataclass

@@ -20,10 +20,18 @@ from ..._core.tolerances import ROUNDING, Tolerance, precision
 from ..._inputs.checks import check_memory, either, tolerance_for
 from ..._inputs.datasets import DataSets
 from ..angles import live_columns
-from ..arguments import Side, as_count
+from ..arguments import as_count
 
 MOST_INDICATORS = 64
 """Groups that need more indicators than this, the responses and the strata are absorbed."""
+
+
+class Regressors(NamedTuple):
+    """Numeric columns of the design."""
+
+    values: Array  # (b, n, q), or (1, n, q) if the batch shares them; finite
+    tolerance: Tolerance
+    missing: Array | None = None  # (b, n) or (1, n): rows that hold zeros in place of values
 
 
 class Factor(NamedTuple):
@@ -34,8 +42,8 @@ class Factor(NamedTuple):
 class Terms(NamedTuple):
     """What the model holds beside the intercept."""
 
-    tested: Side | Factor
-    covariates: Side | None
+    tested: Regressors | Factor
+    covariates: Regressors | None
     strata: Factor | None
 
     @property
@@ -86,20 +94,20 @@ class Span(NamedTuple):
     rounding: Array | None
 
 
-def indicators(data: DataSets, groups: Factor) -> Side:
+def indicators(data: DataSets, groups: Factor) -> Regressors:
     """A column for each level but the first. They are exact, whatever `rtol` says of the data."""
     be, codes, dtype = data.be, groups.codes, data.x.dtype
     remedy = "Only the larger of `groups` and `strata` may have this many levels."
     check_memory(be, data.x, (*codes.shape, groups.levels), "The indicators", remedy)
     columns = be.xp.astype(codes[:, :, None] == be.arange(groups.levels)[1:], dtype)
-    return Side(columns, tolerance_for(be, dtype, None))
+    return Regressors(columns, tolerance_for(be, dtype, None))
 
 
 def model_of(data: DataSets, terms: Terms, weights: Array | None, *, with_rounding: bool) -> Model:
     """The bases and degrees of freedom of the terms, over the rows that have weight."""
     be, (tested, covariates, strata) = data.be, terms
 
-    def span(side: Side, absorbed: Factor | None) -> Span:
+    def span(side: Regressors, absorbed: Factor | None) -> Span:
         b = side.values.shape[0] if absorbed is None else absorbed.codes.shape[0]
         b = weights.shape[0] if weights is not None else side.values.shape[0] if b == 1 else b
         values = present_rows(be, _for_batch(be, side.values, b), weights)
@@ -111,7 +119,7 @@ def model_of(data: DataSets, terms: Terms, weights: Array | None, *, with_roundi
             return columns.shape[-1]
         return _live_count(be, columns, weights)
 
-    if isinstance(tested, Side):
+    if isinstance(tested, Regressors):
         both = span(_join(be, covariates, tested), strata)
         taken = rank(both, 0, terms.nuisance) + (1 if both.levels is None else both.levels)
         return Model(Design(both.z), taken, rank(both, terms.nuisance), both.rounding)
@@ -142,7 +150,7 @@ def responses(data: DataSets, terms: Terms, *, with_rounding: bool) -> Span:
 
     def after_covariates(x: Array, known: Array, weights: Array | None) -> Span:
         known = present_rows(be, known, weights)
-        both = _join(be, covariates._replace(values=known), Side(x, data.tolerance))
+        both = _join(be, covariates._replace(values=known), Regressors(x, data.tolerance))
         found = _span(be, both.values, weights, terms.strata, both.tolerance, True, with_rounding)
         rank = be.full((x.shape[0],), p) if found.rank is None else found.rank
         z, rank = _live_part(be, found.z[:, :, terms.nuisance :], rank, weights)
@@ -243,7 +251,7 @@ def _for_batch(be: Backend, values: Array, b: int) -> Array:
     return be.xp.broadcast_to(values, (b, *values.shape[1:]))
 
 
-def _join(be: Backend, first: Side | None, second: Side) -> Side:
+def _join(be: Backend, first: Regressors | None, second: Regressors) -> Regressors:
     """Two tables side by side."""
     if first is None:
         return second
@@ -255,7 +263,7 @@ def _join(be: Backend, first: Side | None, second: Side) -> Side:
         for level in tolerance.stored * (values.shape[-1] // len(tolerance.stored))
     ]
     values = be.xp.concat([_for_batch(be, side.values, b) for side in sides], axis=-1)
-    return Side(values, first.tolerance._replace(stored=tuple(stored)))
+    return Regressors(values, first.tolerance._replace(stored=tuple(stored)))
 
 
 def require_effect(data: DataSets, terms: Terms, model: Model | None, name: str) -> None:
@@ -273,7 +281,7 @@ def require_effect(data: DataSets, terms: Terms, model: Model | None, name: str)
         # Rows that were omitted still count, unless the terms themselves lack their values.
         rows = either(data.weights[:, :, 0] > 0, data.omitted)
         for term in terms:
-            if isinstance(term, Side) and term.missing is not None:
+            if isinstance(term, Regressors) and term.missing is not None:
                 rows = rows & ~term.missing
         rows = xp.any(rows, axis=0, keepdims=True) if terms.shared else rows
         model = model_of(

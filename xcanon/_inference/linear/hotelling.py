@@ -5,26 +5,35 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, Backend, Tree, jit
+from ..._backend import Array, Backend, Tree, common_backend, jit, public
 from ..._core.factorization import Factorization, apply, leaves_span
 from ..._core.metric import fit_metric
 from ..._core.parts import Parts, difference, split, total
 from ..._core.tolerances import ROUNDING, Tolerance
 from ..._inputs.arrays import Received, receive, working_type
-from ..._inputs.checks import NanPolicy, broadcast_batches, either, flatten_batch, require
+from ..._inputs.checks import (
+    NanPolicy,
+    broadcast_batches,
+    broadcast_tree,
+    either,
+    flatten_batch,
+    require,
+)
 from ..._inputs.labels import Groups
 from ..._inputs.new_rows import entry_rounding
+from ..._inputs.paired import refuse_missing
 from ..._inputs.pairing import same_rows
-from ..arguments import backend_for, cleared, receive_data, refuse_missing, spread_over
+from ..arguments import cleared
 from ..permutation.arrangements import plan_for, sign_flips
 from ..permutation.panels import Bases
 from .column_sets import Piece, in_any_set, read_unordered_sets
 from .criteria import Dimensions, Score
 from .design import rounding_bound
-from .hypothesis import Fit, LinearTest, Options, conclude, read_responses
+from .hypothesis import Fit, LinearTest, Options, conclude, read_responses, receive_data
 from .manova import fit_and_test
 
 
+@public
 @same_rows("x+y covariates strata weights")
 def hotelling(
     x: Any,
@@ -111,30 +120,27 @@ def _stacked(first: Received, y: Any, options: Options) -> Received:
             f"`weights` must have shape (..., {n + m}), for the rows of `x` and then those of "
             f"`y`; got {weights.shape}."
         )
-    be = backend_for({"x": first, "y": second}, weights and weights.parts)
+    be = common_backend(x=first.parts, y=second.parts, weights=weights and weights.parts)
     batch = broadcast_batches(x=first.shape[:-2], y=second.shape[:-2])
     xp, dtype = be.xp, working_type(be, first)
-    with be.context():
-        samples = [spread_over(sample, batch).parts for sample in (first, second)]
-        halves = first.bits == second.bits == (16,) and first.eps == second.eps
-        floats = [split(be, parts, dtype) for parts in samples]
-        if all(first.bits) and len(floats[0]) == 1:  # the rounding of `x` hides any further digits
-            floats[1] = (total(floats[1]),)
-        # Only its dtype tells which half-precision format a number was stored in.
-        samples = [tuple(map(be.asarray, parts)) for parts in samples] if halves else floats
-        if options.column_sets is not None:
-            options.column_sets = read_unordered_sets(options.column_sets, first)
-        if options.nan_policy == "raise":  # here, while the rows of `y` still have their name
-            counted = be.asarray(in_any_set(options.column_sets or [list(range(p))], p))
-            if weights is not None:
-                counted = counted & (be.asarray(weights.parts[0])[..., n:, None] != 0)
-            refuse_missing(be, floats[1][0], counted, "y", second)
-        parts = tuple(
-            xp.concat(
-                [own[at] if at < len(own) else xp.zeros_like(own[0]) for own in samples], axis=-2
-            )
-            for at in range(max(map(len, samples)))
-        )
+    samples = [sample.parts for sample in (first, second)]
+    halves = first.bits == second.bits == (16,) and first.eps == second.eps
+    floats = [split(be, parts, dtype) for parts in samples]
+    if all(first.bits) and len(floats[0]) == 1:  # the rounding of `x` hides any further digits
+        floats[1] = (total(floats[1]),)
+    # Only its dtype tells which half-precision format a number was stored in.
+    samples = [tuple(map(be.asarray, parts)) for parts in samples] if halves else floats
+    if options.column_sets is not None:
+        options.column_sets = read_unordered_sets(options.column_sets, first)
+    if options.nan_policy == "raise":  # here, while the rows of `y` still have their name
+        counted = be.asarray(in_any_set(options.column_sets or [list(range(p))], p))
+        if weights is not None:
+            counted = counted & (be.asarray(weights.parts[0])[..., n:, None] != 0)
+        refuse_missing(be, floats[1][0], counted, "y", second)
+    samples = [broadcast_tree(be, parts, parts[0].shape[:-2], batch) for parts in samples]
+    depth = max(map(len, samples))
+    padded = [(*own, *(xp.zeros_like(own[0]) for _ in range(depth - len(own)))) for own in samples]
+    parts = tuple(xp.concat(pair, axis=-2) for pair in zip(*padded, strict=True))
     # A column is as coarse as its coarser sample, and exact only if both are.
     widths = np.broadcast_arrays(first.bits, second.bits)
     bits = tuple(min(filter(None, map(int, pair)), default=0) for pair in zip(*widths, strict=True))
@@ -163,20 +169,19 @@ def _one_sample(x: Received, mean: Any, options: Options) -> LinearTest:
         array = xp.broadcast_to(array, (*data.batch, p))
         return flatten_batch(be, array, data.batch, 1)[:, None, :]
 
-    with be.context():
-        parts = split(be, given.parts, data.x.dtype)
-        bad = ~xp.isfinite(parts[0])
-        message = "`mean` holds a value that is not finite. Give a number for each column of `x`."
-        if data.nan_policy == "raise":
-            require(be, bad, lambda _: message)
-        point = tuple(flat(xp.where(bad, 0.0, part)) for part in parts)
-        plan = None
-        if options.n_resamples:
-            arrange = partial(sign_flips, be, options.n_resamples)
-            plan = plan_for(data, arrange, options.rng, call.family_axes)
-        stored = entry_rounding(be, given, point)
-        fit = partial(_fit_one, point, stored, data.origin, flat(bad), plan is not None)
-        return conclude(call, map(fit, call.pieces()), plan, options.progress, t2=True)
+    parts = split(be, given.parts, data.x.dtype)
+    bad = ~xp.isfinite(parts[0])
+    message = "`mean` holds a value that is not finite. Give a number for each column of `x`."
+    if data.nan_policy == "raise":
+        require(be, bad, lambda _: message)
+    point = tuple(flat(xp.where(bad, 0.0, part)) for part in parts)
+    plan = None
+    if options.n_resamples:
+        arrange = partial(sign_flips, be, options.n_resamples)
+        plan = plan_for(data, arrange, options.rng, call.family_axes)
+    stored = entry_rounding(be, given, point)
+    fit = partial(_fit_one, point, stored, data.origin, flat(bad), plan is not None)
+    return conclude(call, map(fit, call.pieces()), plan, options.progress, t2=True)
 
 
 def _fit_one(

@@ -5,12 +5,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ..._backend import HOST, Array, Backend, Record, Tree, backend_of, static, tree_map
-from ..._inputs.arrays import Received
-from ..._inputs.checks import Index, NanPolicy
-from ..._inputs.datasets import DataSets
+from ..._backend import (
+    HOST,
+    Array,
+    Backend,
+    Record,
+    Tree,
+    backend_of,
+    common_backend,
+    static,
+    tree_map,
+)
+from ..._inputs.arrays import Received, receive
+from ..._inputs.checks import Index, NanPolicy, broadcast_batches, check_rows
+from ..._inputs.datasets import DataSets, read_data
+from ..._inputs.paired import spread_to
 from ..._inputs.to_table import Library, fields_of, to_table
-from ..arguments import backend_for, check_resampling, read_axes, read_beside, warn_saturated
+from ..arguments import check_resampling, read_axes, warn_saturated
 from ..permutation.arrangements import Plan
 from ..permutation.panels import Bases, prepare
 from ..permutation.pvalues import resample
@@ -102,6 +113,28 @@ class Fit(NamedTuple):
     terms: Terms | None = None  # None for one sample
 
 
+def receive_data(value: Any, name: str) -> Received:
+    """Require ``(..., n, p)``, with at least one row and one column."""
+    data = receive(value, name)
+    check_rows(data, name)
+    if 0 in data.shape[-2:]:
+        raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
+    return data
+
+
+def receive_regressors(value: Any, name: str, n: int) -> Received:
+    """Require ``(..., n, q)``. One variable may come as ``(n,)``."""
+    table = receive(value, name)
+    given = table.shape
+    if len(given) == 1:
+        table = table._replace(parts=tuple(part[:, None] for part in table.parts))
+    if table.shape[-2:-1] != (n,):
+        raise ValueError(
+            f"`{name}` must have shape (..., {n}, q), one row for each row of `x`; got {given}."
+        )
+    return table
+
+
 def read_responses(
     x: Received, others: dict[str, Any], batches: dict[str, Index], options: Options
 ) -> Responses:
@@ -109,17 +142,16 @@ def read_responses(
     options.n_resamples = check_resampling(
         options.n_resamples, options.progress, family_axis=options.family_axis, rng=options.rng
     )
-    be = backend_for({"x": x, **others}, options.weights)
-    with be.context():
-        sets = None if options.column_sets is None else ColumnSets(be, options.column_sets, x)
-        data = read_beside(
-            x if sets is None else sets.filled(),
-            others,
-            batches,
-            weights=options.weights,
-            rtol=options.rtol,
-            nan_policy=options.nan_policy,
-        )
+    be = common_backend(x=x.parts, **others, weights=options.weights)
+    sets = None if options.column_sets is None else ColumnSets(be, options.column_sets, x)
+    data = read_data(
+        x if sets is None else sets.filled(),
+        weights=options.weights,
+        rtol=options.rtol,
+        nan_policy=options.nan_policy,
+        beside=others,
+    )
+    data = spread_to(data, broadcast_batches(x=data.batch, **batches))
     axes = None if options.family_axis is None else read_axes(options.family_axis, data.batch)
     return Responses(data, sets, axes if sets is None else (*(axes or ()), len(data.batch)))
 

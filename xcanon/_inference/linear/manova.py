@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, backend_of, tree_map
+from ..._backend import Array, backend_of, public, tree_map
 from ..._inputs.arrays import Received
 from ..._inputs.checks import NanPolicy, check_choice
 from ..._inputs.datasets import DataSets
-from ..._inputs.labels import Groups
+from ..._inputs.labels import Groups, read_host_groups, require_several
+from ..._inputs.paired import group_codes, read_second
 from ..._inputs.pairing import same_rows
 from ..._inputs.wider_tables import decorrelated
-from ..arguments import cleared, group_codes, read_classes, read_side, receive_data, receive_side
+from ..arguments import cleared
 from ..permutation.arrangements import permutations, plan_for, read_strata
 from ..permutation.panels import Bases
 from .column_sets import Piece
@@ -21,16 +22,26 @@ from .design import (
     MOST_INDICATORS,
     Factor,
     Model,
+    Regressors,
     Terms,
     indicators,
     model_of,
     require_effect,
     responses,
 )
-from .hypothesis import Fit, LinearTest, Options, conclude, read_responses
+from .hypothesis import (
+    Fit,
+    LinearTest,
+    Options,
+    conclude,
+    read_responses,
+    receive_data,
+    receive_regressors,
+)
 from .statistic import has_one_root, observed_score
 
 
+@public
 @same_rows("x groups covariates strata weights")
 def manova(
     x: Any,
@@ -115,13 +126,15 @@ def manova(
     """
     check_choice(test, "test", TESTS)
     data = receive_data(x, "x")
-    classes = read_classes(groups, data.shape[-2], n_groups)
+    classes = read_host_groups(groups, data.shape[-2], n_groups)
+    require_several(classes)
     options = Options(
         column_sets, n_resamples, family_axis, rng, progress, weights, rtol, nan_policy
     )
     return fit_and_test(data, classes, groups, covariates, strata, test, options)
 
 
+@public
 @same_rows("x predictors covariates strata weights")
 def linear_test(
     x: Any,
@@ -153,7 +166,7 @@ def linear_test(
     """
     check_choice(test, "test", TESTS)
     data = receive_data(x, "x")
-    given = receive_side(predictors, "predictors", data.shape[-2])
+    given = receive_regressors(predictors, "predictors", data.shape[-2])
     if given.shape[-1] == 0:
         raise ValueError("`predictors` has no columns, so there is nothing to test. Give it one.")
     options = Options(
@@ -178,7 +191,7 @@ def fit_and_test(
     else:
         name, given, columns = "predictors", effect, list(effect.parts)
     others, batches = {name: given, "strata": strata}, {name: tuple(columns[0].shape[:-2])}
-    nuisance = None if covariates is None else receive_side(covariates, "covariates", n)
+    nuisance = None if covariates is None else receive_regressors(covariates, "covariates", n)
     if nuisance is not None and nuisance.shape[-1]:
         others["covariates"], batches["covariates"] = nuisance, nuisance.shape[:-2]
         columns.extend(nuisance.parts)
@@ -186,28 +199,27 @@ def fit_and_test(
     call = read_responses(x, others, batches, options)
     data, be, resampled = call.data, call.data.be, options.n_resamples > 0
 
-    with be.context():
-        terms = _read_terms(data, effect, others.get("covariates"), codes, options.rtol)
-        # Indicators are exact, and the covariates' rounding is counted with the responses'.
-        with_rounding = resampled and name == "predictors"
-        model_for = partial(model_of, with_rounding=with_rounding)
-        common = model_for(data, terms, None) if data.weights is None else None
-        require_effect(data, terms, common, name)
-        plan = None
-        if resampled:
-            arrange = partial(permutations, be, columns, codes, options.n_resamples)
-            plan = plan_for(data, arrange, options.rng, call.family_axes)
+    terms = _read_terms(data, effect, others.get("covariates"), codes, options.rtol)
+    # Indicators are exact, and the covariates' rounding is counted with the responses'.
+    with_rounding = resampled and name == "predictors"
+    model_for = partial(model_of, with_rounding=with_rounding)
+    common = model_for(data, terms, None) if data.weights is None else None
+    require_effect(data, terms, common, name)
+    plan = None
+    if resampled:
+        arrange = partial(permutations, be, columns, codes, options.n_resamples)
+        plan = plan_for(data, arrange, options.rng, call.family_axes)
 
-        def fit(piece: Piece) -> Fit:
-            own = partial(_for_piece, piece)
-            spread = terms.with_arrays(own)
-            if piece.data.weights is None:
-                model = tree_map(own, common)
-            else:
-                model = model_for(piece.data, spread, piece.data.weights)
-            return _observe(piece, spread, model, test, resampled)
+    def fit(piece: Piece) -> Fit:
+        own = partial(_for_piece, piece)
+        spread = terms.with_arrays(own)
+        if piece.data.weights is None:
+            model = tree_map(own, common)
+        else:
+            model = model_for(piece.data, spread, piece.data.weights)
+        return _observe(piece, spread, model, test, resampled)
 
-        return conclude(call, map(fit, call.pieces()), plan, options.progress, t2=test == "t2")
+    return conclude(call, map(fit, call.pieces()), plan, options.progress, t2=test == "t2")
 
 
 def _read_terms(
@@ -225,10 +237,10 @@ def _read_terms(
     given = {"covariates": covariates, "predictors": effect}
     tables = {name: table for name, table in given.items() if isinstance(table, Received)}
     narrowed = decorrelated(data, list(tables.values()), rtol)[0]
-    sides = {
-        name: read_side(data, table, name, rtol)
-        for name, table in zip(tables, narrowed, strict=True)
-    }
+    sides = {}
+    for name, table in zip(tables, narrowed, strict=True):
+        read = read_second(data, table, name, rtol)
+        sides[name] = Regressors(read.x, read.tolerance, read.omitted)
     if isinstance(effect, Received):
         return Terms(sides["predictors"], sides.get("covariates"), strata)
     groups = Factor(group_codes(data, effect), len(effect.classes))

@@ -13,7 +13,7 @@ import numpy as np
 from ..._backend import Array, Backend, Draws, Tree, backend_of
 from ..._inputs.checks import Index, check_memory, read_rng, require
 from ..._inputs.datasets import DataSets
-from ..arguments import read_labels
+from ..._inputs.labels import read_host_groups
 from .enumeration import enumeration, traced_enumeration
 
 _AT_ONCE = 1024
@@ -136,7 +136,7 @@ def read_strata(strata: Any, n: int) -> Array | None:
         )
     if source.is_traced(strata) and shape == (n,):
         return source.xp.searchsorted(source.xp.sort(strata), strata)
-    return read_labels(strata, n, None, "strata").codes
+    return read_host_groups(strata, n, None, "strata").codes
 
 
 def _repeated_rows(data: DataSets) -> tuple[Array, Array] | None:
