@@ -7,7 +7,6 @@ import pytest
 
 import xcanon as xc
 from benchmarks.levels import CASES, rejections
-from tests.support.inference_cases import no_kernels  # noqa: F401
 from xcanon import estimators
 from xcanon._backend import Record
 

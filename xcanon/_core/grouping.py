@@ -9,13 +9,14 @@ from .._backend import Array, Backend, Tree
 from .factorization import reciprocal
 from .moments import or_ones, sum_products, weigh
 
-_FEW = 32
-"""Up to this many groups are summed by a product with their indicators."""
+_FEW, _MOST = 32, 256
+"""Groups are summed by a product with their indicators if they are few, or if they are no more
+than the variables and at most `_MOST`."""
 
 
 def group_sums(be: Backend, rows: Array, codes: Array, c: int) -> Array:
     """The sum of the finite ``(b, n, p)`` rows in each of c groups, ``(b, c, p)``."""
-    if c > _FEW:
+    if c > max(_FEW, min(rows.shape[-1], _MOST)):
         return _sums_by_sorting(be, rows, codes, c)
 
     def factors(rows: Array, codes: Array) -> Tree:
