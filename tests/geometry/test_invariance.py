@@ -288,7 +288,7 @@ def test_helmert_sizes():
     assert xc.helmert(1).shape == (1, 0) and xc.helmert(2).dtype == np.float64
     with pytest.raises(ValueError, match="`n` must be at least 1"):
         xc.helmert(0)
-    with pytest.raises(TypeError, match=r"`n` .* must be one integer"):
+    with pytest.raises(TypeError, match=r"`n` must be a plain integer"):
         xc.helmert(2.5)
     with pytest.raises(MemoryError, match="Helmert"):
         xc.helmert(10**7)

@@ -40,6 +40,8 @@ def check_rows(x: Received, name: str) -> None:
 
 def broadcast_batches(**shapes: Index) -> Index:
     """The batch shape that the named arguments' leading axes broadcast to."""
+    if not any(shapes.values()):
+        return ()
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:
@@ -208,9 +210,9 @@ def read_rng(be: Backend, rng: Any, *arrays: Tree) -> Draws:
 
 
 def check_memory(be: Backend, like: Array, shape: Index, what: str, remedy: str) -> None:
-    """Refuse at once a result on the host that the machine could never hold."""
+    """Refuse at once a result that the host could never hold. A symbolic size passes."""
     size = math.prod(shape) * (be.xp.finfo(like.dtype).bits // 8)
-    if size < 2**28 or not be.on_host(like):
+    if not isinstance(size, int) or size < 2**28 or not be.on_host(like):
         return
     import psutil
 

@@ -1,14 +1,156 @@
-"""New rows to score against something already fitted. The unit of `nan_policy` is the row."""
+"""New rows to score against something already fitted. The unit of `nan_policy` is the row.
+
+Nothing here branches on the number of rows, which may be symbolic under a trace.
+"""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, DType, Tree, backend_of, tree_map
+from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.moments import over_rows
 from .._core.parts import Parts, split
 from .._core.tolerances import ROUNDING, precision
-from .arrays import Received, stored_rounding
-from .checks import Index, NanPolicy, check_nan_policy, flatten_batch, not_finite, require
+from .arrays import Received, receive, stored_rounding, working_type
+from .checks import (
+    Index,
+    NanPolicy,
+    broadcast_batches,
+    check_memory,
+    check_nan_policy,
+    check_rows,
+    either,
+    flatten_batch,
+    flatten_tree,
+    not_finite,
+    require,
+)
+from .tables import Columns, as_rows
+
+
+class Model(NamedTuple):
+    """What the reader needs to know of a fit."""
+
+    name: str  # for messages
+    like: Array  # any array of the fit: all the floating ones have its library, device and dtype
+    batch: Index
+    p: int  # the columns that a row must have
+    columns: Columns | None = None
+
+
+class NewRows(NamedTuple):
+    """Checked rows, with what is needed to bring a fit to them and to shape their results."""
+
+    be: Backend
+    parts: Parts  # (*batch, m, p) until `flattened`, with zeros in the rows that are not finite
+    given: Received  # the rows as they arrived, (..., m, p)
+    model: Model
+    batch: Index  # of the whole call
+    shape: Index  # of a result with one value for each row: the batch, then m unless x was (p,)
+    bad: Array | None = None  # broadcasts to (*batch, m): the rows that get no result
+
+    @property
+    def dtype(self) -> DType:
+        return self.parts[0].dtype
+
+    @property
+    def matches_model(self) -> bool:
+        """Whether the fit already has the library, device and dtype of the rows."""
+        be, own = self.be, backend_of(self.model.like)
+        return own.xp is be.xp and own.device == be.device and self.model.like.dtype == self.dtype
+
+    def moved(self, tree: Tree) -> Tree:
+        """Arrays of the fit in the library and dtype of the rows."""
+        return tree if self.matches_model else move(self.be, tree, self.dtype)
+
+    def moved_exactly(self, location: Parts) -> Parts:
+        """The same for a location, whose digits beyond a narrower dtype go to further parts."""
+        return location if self.matches_model else split(self.be, location, self.dtype)
+
+    def rounding(self) -> Array:
+        """How far rounding may have moved each entry, in the dtype in which it arrived."""
+        return entry_rounding(self.be, self.given, self.parts)
+
+    def flattened(self, *, together: bool) -> "NewRows":
+        """With parts ``(b, m, p)`` or, if one fit is to score them `together`, ``(b * m, p)``."""
+        return self._replace(parts=flatten_rows(self.be, self.parts, self.batch, together=together))
+
+    def flat_model(self, tree: Tree) -> Tree:
+        """Arrays of the fit with one batch axis, to go with parts ``(b, m, p)``."""
+        return flatten_tree(self.be, tree, self.model.batch, self.batch)
+
+    def invalidate(self, *flags: Array | None) -> "NewRows":
+        """The same rows, with no results in the data sets that any of the flags ``(...)`` mark."""
+        by_row = (self.be.asarray(each)[..., None] for each in flags if each is not None)
+        return self._replace(bad=either(self.bad, *by_row))
+
+    def finish(self, result: Array, value: float = math.nan) -> Array:
+        """Give a result that is laid out like `parts` the caller's shape, and `value` if bad."""
+        xp, tail = self.be.xp, result.shape[self.parts[0].ndim - 1 :]
+        if self.bad is not None and self.be.any(self.bad) is not False:
+            result = xp.reshape(result, (*self.batch, self.given.shape[-2], *tail))
+            result = xp.where(self.bad[(..., *[None] * len(tail))], value, result)
+        return xp.reshape(result, (*self.shape, *tail))
+
+
+def read_new_rows(
+    value: Any,
+    name: str,
+    model: Model,
+    nan_policy: NanPolicy,
+    *,
+    allow_vector: bool = False,
+    beside: Mapping[str, Tree] | None = None,
+    batches: Mapping[str, Index] | None = None,
+    result: tuple[str, int] | None = None,
+    on: tuple[Backend, DType] | None = None,
+    check_finite: bool = True,
+) -> NewRows:
+    """Check rows ``(..., m, p)`` against a fit. Call it from a `public` function.
+
+    Parameters
+    ----------
+    allow_vector
+        Take ``(p,)`` for one row, whose results have no axis for rows.
+    beside, batches
+        The call's other arrays, which may set its library, and their batch shapes.
+    result
+        The name and the width of the largest result, to refuse one that cannot fit in memory.
+    on
+        The library and the dtype to work in, if not those of the rows.
+    check_finite
+        False spares a pass and a synchronisation, for a caller that finds bad rows by itself.
+    """
+    check_nan_policy(nan_policy)
+    given = receive(value if allow_vector else as_rows(value), name, model.columns)
+    if not allow_vector:
+        check_rows(given, name)
+    check_width(given, name, model.p)
+    if on is None:
+        be = common_backend(**{name: given.parts, **(beside or {}), model.name: model.like})
+        on = be, working_type(be, given)
+    be, dtype = on
+    batch = broadcast_batches(**{name: given.shape[:-2], model.name: model.batch}, **batches or {})
+    shape = (*batch, *given.shape[-2:-1])
+    if len(given.shape) == 1:
+        given = given._replace(parts=tuple(part[None, :] for part in given.parts))
+
+    parts, bad = split(be, given.parts, dtype), None
+    if result is not None:
+        check_memory(be, parts[0], (*shape, result[1]), result[0], "Pass fewer rows at a time.")
+    if check_finite:
+        parts, bad = _without_bad_rows(be, parts, given, name, nan_policy)
+    if given.shape[:-2] != batch:
+        parts = tuple(be.xp.broadcast_to(part, (*batch, *given.shape[-2:])) for part in parts)
+    return NewRows(be, parts, given, model, batch, shape, bad)
+
+
+def check_width(rows: Received, name: str, p: int) -> None:
+    if rows.shape[-1:] != (p,):
+        raise ValueError(
+            f"`{name}` must have {p} columns, one for each variable; got shape {rows.shape}. "
+            "Put individuals in rows and variables in columns."
+        )
 
 
 class Rows(NamedTuple):
@@ -21,16 +163,19 @@ def read_rows(
 ) -> Rows:
     """Move ``(..., m, p)`` rows to `be`, and apply the policy."""
     check_nan_policy(nan_policy)
-    if rows.shape[-1:] != (p,):
-        raise ValueError(
-            f"`{name}` must have {p} columns, one for each variable; got shape {rows.shape}. "
-            "Put individuals in rows and variables in columns."
-        )
-    xp, parts = be.xp, split(be, rows.parts, dtype)
-    x = be.stop_gradient(parts[0])
+    check_width(rows, name, p)
+    return _without_bad_rows(be, split(be, rows.parts, dtype), rows, name, nan_policy)
+
+
+def _without_bad_rows(
+    be: Backend, parts: Parts, rows: Received, name: str, nan_policy: NanPolicy
+) -> Rows:
+    """Apply the policy: raise, or put zeros in the rows that are not finite and flag them."""
+    xp, x = be.xp, be.stop_gradient(parts[0])
+    p, dtype = x.shape[-1], x.dtype
     # A row's mean cannot overflow, and takes one pass with no array of flags.
     share = be.full((p,), 0.5 / max(p, 1), dtype)
-    bad = ~xp.isfinite(over_rows(be, lambda x: x @ share, x))
+    bad = ~xp.isfinite(x @ share if be.is_traced(x) else over_rows(be, lambda x: x @ share, x))
     found = be.any(bad)
     if found is False:
         return Rows(parts, None)

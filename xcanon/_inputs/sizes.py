@@ -1,6 +1,6 @@
 """Arguments that set the shape or the kind of a result, and so must be known at the call."""
 
-import operator
+import numbers
 from typing import Any
 
 from .._backend import Array, Backend, Tree, backend_of, common_backend
@@ -8,20 +8,15 @@ from .arrays import receive, working_type
 
 
 def read_count(value: Any, name: str, *, least: int = 1) -> int:
-    """A whole number that fixes a shape."""
+    """An integer option. It may be a 0-d array, such as a rank computed on a device."""
     be = backend_of(value)
     if getattr(value, "shape", None) == () and not be.is_traced(value):
-        value = be.to_numpy(value)  # such as a rank that was computed on a device
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise TypeError(
-            f"`{name}` sets the shape of the result, so it must be one integer, and not a traced "
-            f"one; got {value!r}."
-        ) from None
-    if count < least:
-        raise ValueError(f"`{name}` must be at least {least}; got {count}.")
-    return count
+        value = be.to_numpy(value).item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be a plain integer, and not a traced one; got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"`{name}` must be at least {least}; got {value}.")
+    return int(value)
 
 
 def read_like(like: Any, **beside: Tree) -> tuple[Backend, Array]:
