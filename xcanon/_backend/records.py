@@ -7,9 +7,12 @@ from dataclasses import Field, dataclass, field, fields
 from types import FunctionType
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
+from array_api_compat import is_array_api_obj
+
 from .after_import import AfterImport
 from .calls import public
-from .trees import Tree, tree_map
+from .printing import format_record
+from .trees import Tree, leaves, tree_map
 
 _unregistered: list[type["Record"]] = []
 _lock = threading.Lock()
@@ -78,14 +81,24 @@ class Record:
         for name, member in list(own.items()):
             if name == "__init__" or not name.startswith("_"):
                 setattr(cls, name, _as_public(member))
-        dataclass(frozen=True, eq=False, init="__init__" not in own, repr="__repr__" not in own)(
-            cls
-        )
+        dataclass(frozen=True, eq=False, init="__init__" not in own, repr=False)(cls)
         _unregistered.append(cls)
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
         register_records()  # unpickling comes this way too
         return super().__new__(cls)
+
+    @public
+    def __repr__(self) -> str:
+        # JAX prints trees of placeholders, on which a record's properties do not work.
+        has_arrays = any(map(is_array_api_obj, leaves(tuple(vars(self).values()))))
+        return format_record(
+            type(self).__name__, self._shown() if has_arrays else Record._shown(self)
+        )
+
+    def _shown(self) -> dict[str, Any]:
+        """What the repr shows, by name: unless a subclass chooses, its public fields."""
+        return {item.name: getattr(self, item.name) for item in fields(self) if item.name[0] != "_"}
 
     def _fill(self, **values: Any) -> None:
         vars(self).update(values)
