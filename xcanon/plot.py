@@ -17,9 +17,9 @@ from ._geometry.whitener import fit
 from ._inference.outliers import outliers as find_outliers
 from ._inputs.arrays import Received, receive
 from ._inputs.columns import read_columns
+from ._inputs.dispatch import entry_point
 from ._inputs.extras import require_extra
 from ._inputs.labels import read_groups
-from ._inputs.pairing import same_rows
 from ._inputs.to_table import on_host
 from ._laws.limits import leverage_law, squared_limit
 
@@ -35,7 +35,7 @@ _MARKERS = "os^Dv"
 _MOST_NAMED = 8
 
 
-@same_rows("x groups")
+@entry_point("x groups")
 def form(
     x: Any,
     groups: Any = None,
@@ -145,7 +145,7 @@ def outliers(
     return ax
 
 
-@same_rows("x groups")
+@entry_point("x groups")
 def distances(x: Any, groups: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
     """A heat map of D², the `xcanon.squared_distances` of `x`, with the rows sorted by group."""
     n = _one_data_set(x).shape[0]

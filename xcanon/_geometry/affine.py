@@ -20,9 +20,9 @@ from .._core.spans import complement, independent_columns
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.datasets import DataSets
+from .._inputs.dispatch import entry_point
 from .._inputs.new_rows import mark
 from .._inputs.paired import read_pair
-from .._inputs.pairing import same_rows
 from .._inputs.tables import Columns
 
 
@@ -52,7 +52,7 @@ class AffineMap(Record):
     target_columns: Columns | None = static(default=None)
 
 
-@same_rows("source target weights")
+@entry_point("source target weights")
 def affine_map(
     source: Any,
     target: Any,
@@ -103,7 +103,7 @@ def affine_map(
         return replace(found, source_columns=data.columns, target_columns=goal.columns)
 
 
-@same_rows("x y weights")
+@entry_point("x y weights")
 def equivalent(
     x: Any,
     y: Any,

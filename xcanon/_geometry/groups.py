@@ -14,10 +14,10 @@ from .._core.parts import total
 from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.datasets import DataSets, read_data
+from .._inputs.dispatch import entry_point
 from .._inputs.labels import Groups
 from .._inputs.new_rows import mark
 from .._inputs.paired import read_grouped
-from .._inputs.pairing import same_rows
 from .._inputs.tables import Columns
 from .form import own_basis
 
@@ -73,7 +73,7 @@ class GroupDistances(Record):
     classes: tuple[Hashable, ...] = static()
 
 
-@same_rows("x groups weights")
+@entry_point("x groups weights")
 def center(
     x: Any,
     groups: Any = None,
@@ -103,10 +103,10 @@ def center(
         data, labels = read_grouped(x, groups, n_groups, **options)
         codes, c = labels.codes, len(labels.classes)
     with data.be.context():
-        return data.by_row(_centred_rows(data.be, data.x, data.weights, codes, c=c))
+        return data.finish(_centred_rows(data.be, data.x, data.weights, codes, c=c), per="row")
 
 
-@same_rows("x groups weights")
+@entry_point("x groups weights")
 def scatter(
     x: Any,
     groups: Any,
@@ -144,7 +144,7 @@ def scatter(
         return replace(Scatter(*_marked(data, labels, fields)), columns=data.columns)
 
 
-@same_rows("x groups weights")
+@entry_point("x groups weights")
 def group_distances(
     x: Any,
     groups: Any,

@@ -18,13 +18,12 @@ from .._inputs.checks import (
     NanPolicy,
     broadcast_batches,
     check_memory,
-    either,
     in_data_set,
     require,
     tolerance_for,
 )
 from .._inputs.datasets import DataSets, read_data
-from .._inputs.pairing import same_rows
+from .._inputs.dispatch import entry_point
 from .._inputs.sizes import read_count, read_like
 
 
@@ -61,7 +60,7 @@ def helmert(n: int, *, like: Any = None) -> Array:
         return xp.where(rows < last, -unit, xp.where(rows == last, size * unit, 0.0))
 
 
-@same_rows("d2 weights")
+@entry_point("d2 weights")
 def form_from_distances(
     d2: Any,
     rank: int,
@@ -122,13 +121,13 @@ def form_from_distances(
         w, error = _recover(be, data.x, data.weights, rank=rank)
         if data.omitted is not None:  # too few may be left to have any form of this rank
             left = n - be.xp.count_nonzero(data.omitted, axis=1)
-            data.invalid = either(data.invalid, left <= rank)
+            data.invalidate(left <= rank)
         bad = ~(error <= allowed)
         bad = bad if data.invalid is None else bad & ~data.invalid
         if require(be, data.unflatten(bad), lambda at: _fault(data, at, rank, allowed)) is not None:
-            data.invalid = either(data.invalid, bad)
+            data.invalidate(bad)
         data.validate_rank(be.full(bad.shape, rank))
-        return data.by_row(data.without_absent(w))
+        return data.finish(data.without_absent(w), per="row")
 
 
 def _without_absent_columns(d2: Received, weights: Any) -> Received:

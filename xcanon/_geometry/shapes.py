@@ -6,8 +6,8 @@ from typing import Any, Literal
 from .._backend import Array, Record
 from .._inputs.checks import NanPolicy, broadcast_batches, check_choice, check_memory, either
 from .._inputs.datasets import SaturatedWarning, read_data, warn
+from .._inputs.dispatch import entry_point
 from .._inputs.paired import receive_two, spread_to
-from .._inputs.pairing import same_rows
 from .._inputs.sizes import read_count
 from .matching import Rule, Shapes, best_matches
 
@@ -27,7 +27,7 @@ class Matches(Record):
     scores: Array
 
 
-@same_rows("queries templates weights", every_pair=True)
+@entry_point("queries templates weights", every_pair=True)
 def match(
     queries: Any,
     templates: Any,

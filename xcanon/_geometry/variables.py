@@ -14,11 +14,11 @@ from .._core.redundancy import share_in_relations
 from .._core.regression import at_most_one
 from .._core.tolerances import Tolerance
 from .._inputs.arrays import Received, receive
-from .._inputs.checks import NanPolicy, check_rows, either
+from .._inputs.checks import NanPolicy, check_rows
 from .._inputs.columns import column_name, read_columns, read_disjoint_sets, select
 from .._inputs.datasets import DataSets, read_data
+from .._inputs.dispatch import entry_point
 from .._inputs.new_rows import mark
-from .._inputs.pairing import same_rows
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, as_text, fields_of, to_table
 from .form import own_basis
@@ -50,7 +50,7 @@ class Contributions(Record):
         return to_table(library, fields_of(self, without=["axes"]), variable=as_text(self.columns))
 
 
-@same_rows("x weights")
+@entry_point("x weights")
 def stepwise(
     x: Any,
     order: Any = None,
@@ -94,7 +94,7 @@ def stepwise(
         return _result(data, (*(xp.take(field, back, axis=-1) for field in fields), rank))
 
 
-@same_rows("x weights")
+@entry_point("x weights")
 def contributions(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Contributions:
@@ -115,7 +115,7 @@ def contributions(
         return _result(data, _in_blocks(data, _after_the_others, data.x, data.tolerance))
 
 
-@same_rows("x weights")
+@entry_point("x weights")
 def block_form(
     x: Any,
     column_sets: Any,
@@ -159,7 +159,7 @@ def block_form(
             tolerance = _for_columns(data.tolerance, own)
             block = replace(data, x=data.x[:, :, own.start : own.stop], tolerance=tolerance)
             forms.append(own_basis(block, "rows").z[:, :, : min(len(own), data.x.shape[1] - 1)])
-        return data.by_row(data.be.xp.concat(forms, axis=-1))
+        return data.finish(data.be.xp.concat(forms, axis=-1), per="row")
 
 
 def _for_columns(tolerance: Tolerance, positions: Any) -> Tolerance:
@@ -177,7 +177,7 @@ def _read_order(data: DataSets, order: Any, x: Received) -> tuple[Array, Toleran
         if order.shape != (p,) or not xp.isdtype(order.dtype, "integral"):
             raise ValueError(f"{wanted}; got {order.dtype} of shape {order.shape}.")
         bad = xp.any(xp.sort(order) != be.arange(p))
-        data.invalid = either(data.invalid, xp.broadcast_to(bad, data.x.shape[:1]))
+        data.invalidate(xp.broadcast_to(bad, data.x.shape[:1]))
         return xp.where(bad, be.arange(p), order), data.tolerance.coarsest()
     positions = read_columns(order, "order", x)
     times = Counter(positions)
@@ -203,7 +203,7 @@ def _result(data: DataSets, fields: Tree) -> Contributions:
     axes, kept, share, rank = fields
     data.validate_rank(rank)
     return Contributions(
-        data.by_row(data.without_absent(axes)),
+        data.finish(data.without_absent(axes), per="row"),
         data.unflatten(mark(data.be, kept, data.invalid, False)),
         data.unflatten(mark(data.be, at_most_one(data.be, share), data.invalid)),
         data.columns,

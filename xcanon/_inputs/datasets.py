@@ -4,7 +4,7 @@ import math
 import sys
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.moments import total_weight
@@ -35,6 +35,8 @@ from .columns import column_name
 from .tables import Columns
 
 SMALLER_BATCH = "Pass a part of the batch at a time, or `fit` once and map blocks of rows."
+
+Unit: TypeAlias = Literal["data set", "row", "pair"]
 
 _NO_OPTION = object()
 
@@ -99,7 +101,7 @@ class DataSets:
         if rank is not None and be.any(rank < 0) is not False:
             if self.nan_policy == "raise" and not be.is_traced(rank):
                 _require_finite(self, self.x, None)
-            self.invalid = either(self.invalid, rank < 0)
+            self.invalidate(rank < 0)
         if saturation and self.ridge is None:
             self._warn_if_saturated(rank)
 
@@ -143,7 +145,7 @@ class DataSets:
                 "sample size."
             ),
         )
-        self.invalid = either(self.invalid, few)
+        self.invalidate(few)
         return xp.where(few[:, None, None], 1.0, count - 1)
 
     def excused(self) -> Array | None:
@@ -159,20 +161,35 @@ class DataSets:
         """Set to 0 the coordinates of rows that have no weight."""
         return z if self.weights is None else self.be.xp.where(self.weights > 0, z, 0.0)
 
+    def invalidate(self, *flags: Array | None) -> None:
+        """Give no results to the data sets that any of the flags ``(b,)`` mark."""
+        self.invalid = either(self.invalid, *flags)
+
+    def finish(self, results: Tree, per: Unit = "data set", invalid: Array | None = None) -> Tree:
+        """The way out for results ``(b, ...)``: blank what is unknown, and restore the batch axes.
+
+        A blank is NaN, -1 or False, according to the dtype. `per` says whether the axes after the
+        first are one for rows or two for pairs of rows. `invalid` flags further data sets.
+        """
+        self.invalidate(invalid)
+        xp, unknown = self.be.xp, self.invalid if per == "data set" else self.unknown_rows()
+        if unknown is None or self.be.any(unknown) is False:
+            return tree_map(self.unflatten, results)
+        if per == "pair":
+            unknown = unknown[:, :, None] | unknown[:, None, :]
+
+        def blanked(result: Array) -> Array:
+            blank = -1 if xp.isdtype(result.dtype, "integral") else math.nan
+            flags = unknown[(..., *[None] * (result.ndim - unknown.ndim))]
+            return xp.where(flags, False if result.dtype == xp.bool else blank, result)
+
+        return tree_map(self.unflatten, tree_map(blanked, results))
+
     def by_row(self, result: Array) -> Array:
-        """Mark and shape a ``(b, n)`` or ``(b, n, ·)`` result."""
-        unknown = self.unknown_rows()
-        if unknown is not None and self.be.any(unknown) is not False:
-            unknown = unknown if result.ndim == 2 else unknown[:, :, None]
-            result = self.be.xp.where(unknown, math.nan, result)
-        return self.unflatten(result)
+        return self.finish(result, "row")
 
     def by_pair(self, result: Array) -> Array:
-        """Mark and shape a ``(b, n, n)`` result."""
-        unknown = self.unknown_rows()
-        if unknown is not None and self.be.any(unknown) is not False:
-            result = self.be.xp.where(unknown[:, :, None] | unknown[:, None, :], math.nan, result)
-        return self.unflatten(result)
+        return self.finish(result, "pair")
 
     def marked_rank(self, rank: Array) -> Array:
         """The ranks, with -1 for data sets that have none."""
@@ -269,7 +286,7 @@ def require_range(sets: DataSets, given: Received, name: str) -> None:
         require(source, lost, message)
     if source.any(lost) is not False:
         lost = sets.be.asarray(source.xp.any(lost, axis=-1))
-        sets.invalid = either(sets.invalid, flatten_batch(sets.be, lost, sets.batch, 0))
+        sets.invalidate(flatten_batch(sets.be, lost, sets.batch, 0))
 
 
 def _screen(sets: DataSets, parts: Parts, given: Array) -> Parts:
@@ -280,7 +297,7 @@ def _screen(sets: DataSets, parts: Parts, given: Array) -> Parts:
         return parts
     if weights is None and sets.nan_policy != "omit" and be.is_traced(finite):
         whole = be.all_in_each(finite)
-        sets.invalid = either(sets.invalid, ~whole)
+        sets.invalidate(~whole)
         return tuple(xp.where(whole[:, None, None], part, 0.0) for part in parts)
     unused = bad = ~xp.all(finite, axis=-1, keepdims=True)
     if weights is not None:
@@ -298,7 +315,7 @@ def _screen(sets: DataSets, parts: Parts, given: Array) -> Parts:
             (weights < 0) | unknown if sets.nan_policy == "raise" else (weights < 0) & ~unknown
         )
         if require(be, sets.unflatten(refused[:, :, 0]), bad_weight) is not None:
-            sets.invalid = either(sets.invalid, xp.any(refused, axis=(1, 2)))
+            sets.invalidate(xp.any(refused, axis=(1, 2)))
         bad = (bad & (weights != 0)) | unknown
         unused = bad | (weights <= 0)
         sets.weights = xp.where(unused, 0.0, weights)
@@ -311,7 +328,7 @@ def _screen(sets: DataSets, parts: Parts, given: Array) -> Parts:
         if weights is None:
             sets.weights = xp.astype(~bad, parts[0].dtype)
     elif found is not False:
-        sets.invalid = either(sets.invalid, xp.any(bad, axis=(1, 2)))
+        sets.invalidate(xp.any(bad, axis=(1, 2)))
     if be.any(unused) is False:
         return parts
     return tuple(xp.where(unused, 0.0, part) for part in parts)

@@ -1,6 +1,7 @@
 """Sends calls whose input is not in memory on their own way. Dask is loaded only for those."""
 
 import inspect
+import pkgutil
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
@@ -8,10 +9,44 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .._backend import HOST, common_backend, is_dask
+from .._backend import HOST, common_backend, is_dask, public
+from .pairing import row_label_check
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
+
+
+def entry_point(
+    same_rows: str = "", *, every_pair: bool = False, dask: str | None = None, **fixed: Any
+) -> Callable[[Function], Function]:
+    """`public`, for a function that pairs the rows of its arguments or takes Dask arrays.
+
+    Parameters
+    ----------
+    same_rows, every_pair
+        The parameters that describe the same rows, whose labels `row_label_check` compares.
+    dask
+        "module.route" in `_streaming.dask`. A call with a Dask argument goes instead to
+        ``route(function, arguments, **fixed)``, where `arguments` holds every parameter by name.
+    """
+
+    def decorate(function: Function) -> Function:
+        check_labels = row_label_check(function, same_rows, every_pair)
+        in_memory = public(function)
+
+        @wraps(function)
+        def call(*arguments: Any, **options: Any) -> Any:
+            check_labels(arguments, options)
+            if dask is None or not any(map(is_dask, (*arguments, *options.values()))):
+                return in_memory(*arguments, **options)
+            bound = inspect.signature(function).bind(*arguments, **options)
+            bound.apply_defaults()
+            route = public(pkgutil.resolve_name(f"xcanon._streaming.dask.{dask.replace('.', ':')}"))
+            return route(call, dict(bound.arguments), **fixed)
+
+        return cast(Function, call)
+
+    return decorate
 
 
 def dispatch_dask(module: str, route: str, **fixed: Any) -> Callable[[Function], Function]:

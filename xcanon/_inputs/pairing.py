@@ -24,30 +24,40 @@ _REMEDIES = (
 )
 
 
-def same_rows(names: str, *, every_pair: bool = False) -> Callable[[Function], Function]:
-    """Check the labels of the named parameters, which describe the same rows.
+def row_label_check(
+    function: Callable[..., Any], names: str, every_pair: bool
+) -> Callable[[tuple[Any, ...], dict[str, Any]], None]:
+    """A check of a call's arguments, for the named parameters, which describe the same rows.
 
     "x+y" stands for the rows of `x` followed by those of `y`. With `every_pair`, each data set of
     one argument meets each of another, so their batch axes do not correspond.
     """
     groups = [name.split("+") for name in names.split()]
+    parameters = list(inspect.signature(function).parameters)
+    wanted = {name: parameters.index(name) for group in groups for name in group}
+
+    def check(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        given = {
+            name: value
+            for name, at in wanted.items()
+            if (value := arguments[at] if at < len(arguments) else options.get(name)) is not None
+        }
+        if sum(type(value) is not np.ndarray for value in given.values()) > 1:
+            found = {"` and `".join(group): _stacked(group, given) for group in groups}
+            _compare(found, every_pair)
+
+    return check
+
+
+def same_rows(names: str, *, every_pair: bool = False) -> Callable[[Function], Function]:
+    """`row_label_check` alone, as a decorator."""
 
     def decorate(function: Function) -> Function:
-        parameters = list(inspect.signature(function).parameters)
-        wanted = {name: parameters.index(name) for group in groups for name in group}
+        check = row_label_check(function, names, every_pair)
 
         @wraps(function)
         def call(*arguments: Any, **options: Any) -> Any:
-            if len(arguments) + len(options) > 1:
-                given = {
-                    name: value
-                    for name, at in wanted.items()
-                    if (value := arguments[at] if at < len(arguments) else options.get(name))
-                    is not None
-                }
-                if sum(type(value) is not np.ndarray for value in given.values()) > 1:
-                    found = {"` and `".join(group): _stacked(group, given) for group in groups}
-                    _compare(found, every_pair)
+            check(arguments, options)
             return function(*arguments, **options)
 
         return cast(Function, call)

@@ -14,8 +14,9 @@ from .._inputs import block_position as place
 from .._inputs.arrays import Received, receive, receive_optional, stored_rounding, working_type
 from .._inputs.checks import NanPolicy, check_nan_policy, check_ridge, refuse_auto, tolerance_for
 from .._inputs.datasets import DataSets, read_data
+from .._inputs.dispatch import entry_point
 from .._inputs.new_rows import move
-from .._inputs.pairing import require_same_rows, same_rows
+from .._inputs.pairing import require_same_rows
 from .._inputs.progress import progress_bar
 from .._inputs.tables import Columns, columns_of, is_table, match_columns
 from .fit_summary import Rows, fit_summaries, joined, kept_origin, merged, rows_of, screened
@@ -28,7 +29,7 @@ _RADIX = 32
 """Merges in a row before their result moves up a level, so that rounding does not pile up."""
 
 
-@same_rows("chunks weights")
+@entry_point("chunks weights")
 def fit_chunks(
     chunks: Iterable[Any],
     *,

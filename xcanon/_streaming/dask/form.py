@@ -19,7 +19,7 @@ from ..._core.parts import split
 from ..._geometry.whitener import Whitener
 from ..._inputs import block_position as place
 from ..._inputs.arrays import Received, receive, receive_optional
-from ..._inputs.checks import NanPolicy, check_rows, either, flatten_batch, flatten_tree
+from ..._inputs.checks import NanPolicy, check_rows, flatten_batch, flatten_tree
 from ..._inputs.covariance import check_square, receive_covariance
 from ..._inputs.datasets import DataSets
 from ..._inputs.new_rows import mark, read_rows
@@ -77,7 +77,7 @@ def _marks(whitener: Whitener, x: Received, weights: Any, nan_policy: NanPolicy)
     """Fitted rows, screened again for the marks that they leave on results."""
     data = screened(x, weights, nan_policy=nan_policy)
     failed = flatten_batch(data.be, data.be.asarray(whitener.rank < 0), data.batch, 0)
-    data.invalid = either(data.invalid, failed)
+    data.invalidate(failed)
     return data
 
 
@@ -93,7 +93,7 @@ def _own_rows(
         z = getattr(whitener, name)(x, nan_policy="omit")
     with be.context():
         z = data.without_absent(flatten_batch(be, z, data.batch, 2))
-        return data.by_row(be.squares(z) if leverage else z)
+        return data.finish(be.squares(z) if leverage else z, per="row")
 
 
 def _coordinates(
