@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Backend, Tree, jit
+from .._backend import Array, Backend
 from .._backend.spectrum import spectrum
 from .._core.covariance import cholesky
 from .._core.distances import safe_root
 from .._core.factorization import reciprocal
-from .._core.moments import tsqr
-from .._core.regression import column_squares, products, residual
+from .._core.moments import sum_products, tsqr
+from .._core.regression import column_squares
 from .._core.tolerances import ROUNDING, precision
 
 
@@ -35,25 +35,65 @@ def odds(be: Backend, squared_cosine: Array, squared_sine: Array) -> Array:
     return xp.where(exact, xp.inf, squared_cosine / xp.where(exact, 1.0, squared_sine))
 
 
-def _narrow_first(one: Array, other: Array) -> tuple[Array, Array]:
-    return (one, other) if one.shape[-1] <= other.shape[-1] else (other, one)
+class Projection(NamedTuple):
+    """One basis, of m columns, as its parts in and out of the span of another."""
+
+    inside: Array  # (b, ·, m): its singular values are the cosines
+    outside: Array  # (b, n, m): its singular values are the sines
+    padding: Array | None  # (b, m, m): further rows of `outside`, for any zero columns
 
 
-def _with_dead_rows(be: Backend, narrow: Array, wide: Array, weights: Array | None) -> Tree:
-    """The residual of the narrow basis, and rows that put its zero columns at a right angle."""
-    dead = be.xp.astype(~live_columns(be, narrow, weights), narrow.dtype)
-    return residual(be, narrow, wide, weights), dead[:, None, :] * be.eye(dead.shape[1], dead.dtype)
+def weighted(be: Backend, weights: Array | None, *bases: Array) -> tuple[Array, ...]:
+    """Bases that are orthonormal without the weights."""
+    return bases if weights is None else tuple(one * safe_root(be, weights) for one in bases)
 
 
-@jit
-def roots(be: Backend, one: Array, other: Array, weights: Array | None) -> Array:
-    """Every ``θ / (1 - θ)``, descending, ``(b, m)`` for the narrower basis. Values only."""
-    xp = be.xp
-    narrow, wide = _narrow_first(one, other)
-    outside, dead = _with_dead_rows(be, narrow, wide, weights)
-    triangle = xp.concat([tsqr(be, outside, weights), dead], axis=1)
-    sines = xp.flip(be.singular_values(triangle), axis=-1)
-    cosines = be.singular_values(products(be, wide, narrow, weights))
+def cross_products(be: Backend, other: Array, z: Array) -> Array:
+    """``other.mT @ z``, with no copy of `other` if the batch shares it."""
+    return sum_products(be, lambda z, other: [(other, z)], z, other)[0]
+
+
+def first_residual(narrow: Array, wide: Array, cross: Array) -> tuple[Array, Array]:
+    """What `narrow` has outside `wide`, up to sign, and the coordinates of that in `wide`.
+
+    `cross` is ``wide.mT @ narrow``. The coordinates are 0 but for the rounding of the bases.
+    """
+    left = wide @ cross
+    left -= narrow
+    return left, wide.mT @ left
+
+
+def padding_rows(be: Backend, basis: Array, weights: Array | None) -> Array:
+    """Rows that give each zero column of a basis a sine of 1, so that its root is 0."""
+    zero = be.xp.astype(~live_columns(be, basis, weights), basis.dtype)
+    return zero[:, None, :] * be.eye(basis.shape[-1], basis.dtype)
+
+
+def project_narrower(be: Backend, z: Array, other: Array, *, full_rank: bool = False) -> Projection:
+    """Project the narrower of two unweighted bases on the wider. The batch may share `other`."""
+    narrow, wide, inside = z, other, cross_products(be, other, z)
+    if z.shape[-1] > other.shape[-1]:
+        narrow, wide, inside = other, z, inside.mT
+    outside, excess = first_residual(narrow, wide, inside)
+    outside -= wide @ excess
+    if full_rank:
+        return Projection(inside, outside, None)
+    b, _, m = outside.shape
+    return Projection(
+        inside, outside, be.xp.broadcast_to(padding_rows(be, narrow, None), (b, m, m))
+    )
+
+
+def cosines_and_sines(be: Backend, parts: Projection) -> tuple[Array, Array]:
+    """Of the principal angles, from the smallest angle to the largest. Not differentiable."""
+    rows = tsqr(be, parts.outside, None)
+    rows = rows if parts.padding is None else be.xp.concat([rows, parts.padding], axis=1)
+    return be.singular_values(parts.inside), be.xp.flip(be.singular_values(rows), axis=-1)
+
+
+def roots(be: Backend, parts: Projection) -> Array:
+    """Every ``θ / (1 - θ)``, descending, ``(b, m)``. Not differentiable."""
+    cosines, sines = cosines_and_sines(be, parts)
     return odds(be, cosines * cosines, sines * sines)
 
 

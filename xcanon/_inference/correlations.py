@@ -21,13 +21,14 @@ from .._inputs.pairing import same_rows
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, to_table
 from .._inputs.wider_tables import decorrelated
-from .angles import Axes, leading_sign, principal_axes, roots
+from .angles import Axes, leading_sign, principal_axes, project_narrower, roots, weighted
 from .arguments import (
     as_count,
     cleared,
     warn_saturated,
 )
 from .linear.criteria import Dimensions, Score, log_pvalue
+from .linear.design import side_by_side
 
 
 class CanonicalCorrelations(Record):
@@ -158,12 +159,8 @@ def _ridge_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> Ridge:
     """With a share for each set alone, the whole would be no covariance: correlations exceed 1."""
     if not isinstance(data.ridge, Shrinkage):
         return data.ridge
-    stored = [
-        own.stored * (x.shape[2] // len(own.stored))
-        for x, own in zip(tables, tolerances, strict=True)
-    ]
-    both, tolerance = data.be.xp.concat(tables, axis=2), data.tolerance
-    tolerance = tolerance._replace(stored=stored[0] + stored[1])
+    both = data.be.xp.concat(tables, axis=2)
+    tolerance = side_by_side(*zip(tables, tolerances, strict=True))
     return estimated(data.be, both, data.weights, data.ridge, tolerance)
 
 
@@ -238,7 +235,7 @@ def _pairs(be: Backend, sides: Tree, weights: Array | None, *, pairs: int) -> Ax
 def _within_ranks(
     be: Backend, axes: Axes, sides: Tree, tables: Tree, weights: Array | None, *, tolerances: Tree
 ) -> Axes:
-    """Drop the pairs that are only rounding. A ridge hides the ranks, so find them if in doubt."""
+    """Drop the pairs that are only rounding. A ridge hides the ranks, so find them if needed."""
     xp, (b, m) = be.xp, axes.cosines.shape
     cosines, exists = be.stop_gradient(axes.cosines), xp.any(axes.left != 0, axis=1)
     noise = (sides[0].noise + sides[1].noise)[:, None] * (1 + cosines[:, :1])
@@ -278,7 +275,8 @@ def _test(be: Backend, sides: Tree, weights: Array | None, count: Array, cosines
     xp = be.xp
     p, q = (as_count(be, side.live, count.dtype)[:, None] for side in sides)
     saturated = (p + q > count[:, None] - 1)[:, 0] & (p * q > 0)[:, 0]
-    odds = roots(be, *be.stop_gradient((sides[0].z, sides[1].z, weights)))
+    bases = weighted(be, *be.stop_gradient((weights, sides[0].z, sides[1].z)))
+    odds = roots(be, project_narrower(be, *bases))
     terms = xp.log1p(odds)
     if be.differentiable:  # this is 0, and has the derivatives of -log(1 - cosines²)
         change = cosines * cosines - be.stop_gradient(cosines * cosines)

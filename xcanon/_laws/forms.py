@@ -11,6 +11,7 @@ from .._core.covariance import cholesky
 from .._core.grouping import group_sums
 from .._core.moments import gram_of, mean_of, or_ones, total_weight, weigh
 from .._core.spans import independent_columns
+from .._inference.linear.criteria import pillai_trace
 from .._inputs.arrays import as_float, receive
 from .._inputs.checks import (
     NanPolicy,
@@ -53,7 +54,7 @@ def sample_forms(
 
     Returns
     -------
-    array, shape (*size, n, p)
+    array, shape ``(*size, n, p)``
 
     Examples
     --------
@@ -151,7 +152,7 @@ def log_ratio_location(
     be = data.be
     broadcast_batches(w=data.batch, noncentrality=strength.shape)
     z, rank = _basis_and_rank(data, by_shape=weights is None)
-    trace = mark(be, _pillai(be, z, labels.codes, data.weights), data.invalid)
+    trace = mark(be, _two_group_trace(be, z, labels.codes, data.weights), data.invalid)
     arrays = map(data.unflatten, (trace, data.count[:, 0, 0], rank))
     sizes = dict(zip(("trace", "n", "p"), arrays, strict=True))
     return evaluate(_log_location, **sizes, strength=strength.parts[0])
@@ -243,10 +244,10 @@ def _basis_and_rank(data: DataSets, *, by_shape: bool) -> tuple[Array, Array]:
 
 
 @jit
-def _pillai(be: Backend, z: Array, codes: Array, weights: Array | None) -> Array:
+def _two_group_trace(be: Backend, z: Array, codes: Array, weights: Array | None) -> Array:
     counts = group_sums(be, or_ones(be, weights, z), codes, 2)
     sums = group_sums(be, weigh(z, weights), codes, 2)
-    return be.xp.sum(sums * sums / counts, axis=(1, 2))
+    return pillai_trace(be, sums / be.xp.sqrt(counts))
 
 
 def _log_location(trace: Array, n: Array, p: Array, strength: Array) -> Array:

@@ -33,6 +33,10 @@ class Piece:
         wide = xp.broadcast_to(array[:, None, ...], (tables, len(self.columns), *array.shape[1:]))
         return xp.reshape(wide, (tables * len(self.columns), *array.shape[1:]))
 
+    def spread_unless_shared(self, value: Any) -> Any:
+        """The same, but leave a plain number, or an array that the whole batch shares, as it is."""
+        return value if isinstance(value, int) or value.shape[0] == 1 else self.spread(value)
+
     def pick(self, table: Array) -> Array:
         """The column sets of ``(b, m, p)`` tables."""
         if self.columns is None:

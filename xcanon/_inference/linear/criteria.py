@@ -30,11 +30,22 @@ class Score(NamedTuple):
     """For Pillai's V out of a possible s, ``V / (s - V)`` without cancellation."""
 
 
+def pillai_trace(be: Backend, cross: Array) -> Array:
+    """``V = Σ θ``: the sum of squares of a matrix whose singular values are the cosines.
+
+    `cross` is ``(b, k, q)``, or ``(b, k, q, r)`` for r permutations.
+    """
+    b, k, q, *r = cross.shape
+    return be.squares(be.xp.reshape(cross, (b, k * q, *r)), axis=-2 if r else -1)
+
+
 def from_roots(be: Backend, test: str, roots: Array) -> Array:
-    """The score from descending roots ``(b, s)``, for any criterion but Pillai's."""
-    if test == "roy":
-        return roots[:, 0]
-    return be.xp.sum(be.xp.log1p(roots) if test == "wilks" else roots, axis=-1)
+    """The score of each other criterion, from the descending roots λ, ``(b, s)``."""
+    if test == "wilks":  # -log Λ, for Λ = Π 1 / (1 + λ)
+        return be.xp.sum(be.xp.log1p(roots), axis=-1)
+    if test == "hotelling_lawley":  # Σ λ
+        return be.xp.sum(roots, axis=-1)
+    return roots[:, 0]  # Roy's largest root
 
 
 def degrees_of_freedom(test: str, size: Dimensions) -> tuple[Array, Array]:

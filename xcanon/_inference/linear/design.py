@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..._backend import Array, Backend, Tree, jit
 from ..._core.basis import basis, stepwise_basis
 from ..._core.blocks import over_data_sets
@@ -40,15 +42,22 @@ class Factor(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What the model holds beside the intercept."""
+    """What the model holds beside the intercept.
+
+    The hypothesis is that `tested` adds nothing to the `strata` and `covariates`. What the `others`
+    add to all three is orthogonal to the hypothesis. So treating that part as further covariates
+    takes it out of the error, and leaves the hypothesis as it is.
+    """
 
     tested: Regressors | Factor
     covariates: Regressors | None
     strata: Factor | None
+    others: Regressors | None = None
 
     @property
     def nuisance(self) -> int:
-        return 0 if self.covariates is None else self.covariates.values.shape[-1]
+        """The number of columns of the design's basis that are not tested."""
+        return _width(self.covariates) + _width(self.others)
 
     @property
     def absorbed_groups(self) -> int:
@@ -69,7 +78,8 @@ class Design(NamedTuple):
     """Bases of the terms, ``(b, n, ·)`` or ``(1, n, ·)``, whose columns are orthonormal or zero."""
 
     basis: Array
-    """Of the covariates within the strata, followed by what the tested columns add."""
+    """Of the covariates within the strata, and of what the other terms add to the rest of the
+    model; followed by what the tested columns add to the covariates."""
     groups: Array | None = None
     """The codes of groups that are absorbed. Then `basis` has only the covariates."""
     within_groups: Array | None = None
@@ -77,10 +87,10 @@ class Design(NamedTuple):
 
 
 class Model(NamedTuple):
-    """A count is a plain number where the shapes alone give it, and otherwise an array."""
+    """The design and its degrees of freedom, which are plain numbers where the shapes give them."""
 
     design: Design
-    nuisance_df: Any  # the intercept, strata and covariates
+    nuisance_df: Any  # of the intercept, strata, covariates and other terms
     hypothesis_df: Any
     rounding: Array | None  # see `rounding_bound`
 
@@ -105,13 +115,13 @@ def indicators(data: DataSets, groups: Factor) -> Regressors:
 
 def model_of(data: DataSets, terms: Terms, weights: Array | None, *, with_rounding: bool) -> Model:
     """The bases and degrees of freedom of the terms, over the rows that have weight."""
-    be, (tested, covariates, strata) = data.be, terms
+    be, (tested, covariates, strata, others) = data.be, terms
 
-    def span(side: Regressors, absorbed: Factor | None) -> Span:
-        b = side.values.shape[0] if absorbed is None else absorbed.codes.shape[0]
-        b = weights.shape[0] if weights is not None else side.values.shape[0] if b == 1 else b
-        values = present_rows(be, _for_batch(be, side.values, b), weights)
-        return _span(be, values, weights, absorbed, side.tolerance, True, with_rounding)
+    def span(term: Regressors, absorbed: Factor | None) -> Span:
+        b = term.values.shape[0] if absorbed is None else absorbed.codes.shape[0]
+        b = weights.shape[0] if weights is not None else term.values.shape[0] if b == 1 else b
+        values = present_rows(be, _for_batch(be, term.values, b), weights)
+        return _span(be, values, weights, absorbed, term.tolerance, True, with_rounding)
 
     def rank(found: Span, start: int = 0, stop: int | None = None) -> Any:
         columns = found.z[:, :, start:stop]
@@ -120,31 +130,40 @@ def model_of(data: DataSets, terms: Terms, weights: Array | None, *, with_roundi
         return _live_count(be, columns, weights)
 
     if isinstance(tested, Regressors):
-        both = span(_join(be, covariates, tested), strata)
-        taken = rank(both, 0, terms.nuisance) + (1 if both.levels is None else both.levels)
-        return Model(Design(both.z), taken, rank(both, terms.nuisance), both.rounding)
+        found = span(_join(be, covariates, tested, others), strata)
+        if others is not None:  # move the tested columns to the end
+            z, start, stop = found.z, _width(covariates), _width(covariates) + _width(tested)
+            blocks = [z[:, :, :start], z[:, :, stop:], z[:, :, start:stop]]
+            found = found._replace(z=be.xp.concat(blocks, axis=-1))
+        fitted = rank(found, 0, terms.nuisance) + (1 if found.levels is None else found.levels)
+        return Model(Design(found.z), fitted, rank(found, terms.nuisance), found.rounding)
 
     design = Design(data.x[:1, :, :0], tested.codes)
     full, reduced = (_levels_with_rows(data, one, weights) for one in (tested, strata))
-    others = covariates
+    nuisance = covariates
     if covariates is not None:
         known = span(covariates, strata)
         design, reduced = design._replace(basis=known.z), reduced + rank(known)
     if strata is not None and strata.levels > 1:
-        others = _join(be, covariates, indicators(data, strata))
-    if others is not None:
-        added = span(others, tested)
+        nuisance = _join(be, covariates, indicators(data, strata))
+    if nuisance is not None:
+        added = span(nuisance, tested)
         design, full = design._replace(within_groups=added.z), full + rank(added)
     return Model(design, reduced, full - reduced, None)
 
 
-def responses(data: DataSets, terms: Terms, *, with_rounding: bool) -> Span:
-    """The basis of what the data add to the strata and covariates.
+def response_basis(data: DataSets, terms: Terms, model: Model, *, with_rounding: bool) -> Span:
+    """The basis of what the data add to the strata, covariates and other terms.
 
-    One factorisation of covariates and data decides its rank: a residual on its own could pass
-    its rounding off as a dimension.
+    Covariates and data are factored together, since in residuals alone rounding error could be
+    taken for a dimension.
     """
     be, (b, n, p), covariates = data.be, data.x.shape, terms.covariates
+    if terms.others is not None:
+        added = model.design.basis[:, :, _width(covariates) : terms.nuisance]
+        covariates = _join(
+            be, covariates, Regressors(added, data.tolerance._replace(stored=(0.0,)))
+        )
     if covariates is None:
         return _span(be, data.x, data.weights, terms.strata, data.tolerance, False, with_rounding)
 
@@ -208,8 +227,8 @@ def _with_rounding(
 def _absorb(be: Backend, x: Array, weights: Array | None, codes: Array, *, levels: int) -> Tree:
     """Centre within the levels, and count those that have rows.
 
-    Each column is then moved to the root mean square of its means. It so keeps its length, by
-    which the core tells rounding from a dimension.
+    Each column is then moved to the root mean square of its means. That keeps its length before
+    centring, against which the factorization tells rounding error from a dimension.
     """
     xp = be.xp
     centred = centre_groups(be, x, weights, codes, levels)
@@ -251,19 +270,24 @@ def _for_batch(be: Backend, values: Array, b: int) -> Array:
     return be.xp.broadcast_to(values, (b, *values.shape[1:]))
 
 
-def _join(be: Backend, first: Regressors | None, second: Regressors) -> Regressors:
-    """Two tables side by side."""
-    if first is None:
-        return second
-    sides = (first, second)
-    b = second.values.shape[0] if first.values.shape[0] == 1 else first.values.shape[0]
-    stored = [
-        level
-        for values, tolerance, _ in sides
-        for level in tolerance.stored * (values.shape[-1] // len(tolerance.stored))
-    ]
-    values = be.xp.concat([_for_batch(be, side.values, b) for side in sides], axis=-1)
-    return Regressors(values, first.tolerance._replace(stored=tuple(stored)))
+def _width(term: Regressors | None) -> int:
+    return 0 if term is None else term.values.shape[-1]
+
+
+def _join(be: Backend, *terms: Regressors | None) -> Regressors:
+    """The columns of the terms that are given, term by term."""
+    given = [term for term in terms if term is not None]
+    if len(given) == 1:
+        return given[0]
+    (b,) = np.broadcast_shapes(*(term.values.shape[:1] for term in given))
+    values = be.xp.concat([_for_batch(be, term.values, b) for term in given], axis=-1)
+    return Regressors(values, side_by_side(*((term.values, term.tolerance) for term in given)))
+
+
+def side_by_side(*tables: tuple[Array, Tolerance]) -> Tolerance:
+    """The tolerance for the columns of several tables, each with its own rounding."""
+    stored = [own.stored * (values.shape[-1] // len(own.stored)) for values, own in tables]
+    return tables[0][1]._replace(stored=sum(stored, ()))
 
 
 def require_effect(data: DataSets, terms: Terms, model: Model | None, name: str) -> None:

@@ -26,11 +26,12 @@ from ..._inputs.pairing import same_rows
 from ..arguments import cleared
 from ..permutation.arrangements import plan_for, sign_flips
 from ..permutation.panels import Bases
+from .arguments import Options, read_responses, receive_data
 from .column_sets import Piece, in_any_set, read_unordered_sets
 from .criteria import Dimensions, Score
 from .design import rounding_bound
-from .hypothesis import Fit, LinearTest, Options, conclude, read_responses, receive_data
-from .manova import fit_and_test
+from .hypothesis import linear_hypothesis
+from .result import Fit, LinearTest, with_pvalues
 
 
 @public
@@ -102,7 +103,7 @@ def hotelling(
     both = _stacked(first, y, options)
     n = first.shape[-2]
     groups = Groups((np.arange(both.shape[-2]) >= n).astype(int), np.arange(2), None)
-    return fit_and_test(both, groups, None, covariates, strata, "t2", options)
+    return linear_hypothesis(both, groups, "t2", options, covariates=covariates, strata=strata)
 
 
 def _stacked(first: Received, y: Any, options: Options) -> Received:
@@ -181,7 +182,7 @@ def _one_sample(x: Received, mean: Any, options: Options) -> LinearTest:
         plan = plan_for(data, arrange, options.rng, call.family_axes)
     stored = entry_rounding(be, given, point)
     fit = partial(_fit_one, point, stored, data.origin, flat(bad), plan is not None)
-    return conclude(call, map(fit, call.pieces()), plan, options.progress, t2=True)
+    return with_pvalues(call, map(fit, call.pieces()), plan, options.progress, t2=True)
 
 
 def _fit_one(

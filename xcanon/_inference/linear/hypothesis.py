@@ -1,237 +1,155 @@
-"""The first and last steps of every linear test: reading the responses, and making the result."""
+"""The test of a hypothesis in a multivariate linear model: design, bases, statistic, p-values."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-from ..._backend import (
-    HOST,
-    Array,
-    Backend,
-    Record,
-    Tree,
-    backend_of,
-    common_backend,
-    static,
-    tree_map,
+import numpy as np
+
+from ..._backend import Array, backend_of, tree_map
+from ..._inputs.arrays import Received
+from ..._inputs.datasets import DataSets
+from ..._inputs.labels import Groups
+from ..._inputs.paired import group_codes, read_second
+from ..._inputs.wider_tables import decorrelated
+from ..arguments import cleared
+from ..permutation.arrangements import permutations, plan_for, read_strata
+from ..permutation.panels import Bases
+from .arguments import Options, read_responses, receive_regressors
+from .column_sets import Piece
+from .criteria import Dimensions
+from .design import (
+    MOST_INDICATORS,
+    Factor,
+    Model,
+    Regressors,
+    Terms,
+    indicators,
+    model_of,
+    require_effect,
+    response_basis,
 )
-from ..._inputs.arrays import Received, receive
-from ..._inputs.checks import Index, NanPolicy, broadcast_batches, check_rows
-from ..._inputs.datasets import DataSets, read_data
-from ..._inputs.paired import spread_to
-from ..._inputs.to_table import Library, fields_of, to_table
-from ..arguments import check_resampling, read_axes, warn_saturated
-from ..permutation.arrangements import Plan
-from ..permutation.panels import Bases, prepare
-from ..permutation.pvalues import resample
-from .column_sets import ColumnSets, Piece
-from .criteria import Dimensions, Score, degrees_of_freedom, f_ratio, log_pvalue
-from .design import Terms
+from .result import Fit, LinearTest, with_pvalues
+from .statistic import criterion, has_one_root, in_blocks
 
 
-class LinearTest(Record):
-    """The outcome of `manova`, `linear_test` or `hotelling`.
-
-    Each field has the shape of the batch, with a last axis for the `column_sets` if there are
-    any. A data set that cannot be tested has NaN in all but `rank` and `count`.
-
-    Attributes
-    ----------
-    statistic : array
-        The criterion that `test` names, or Hotelling's T².
-    f, df1, df2 : array
-        Its F statistic and degrees of freedom. For normal errors the F law is exact if the rank or
-        the hypothesis has one dimension. Otherwise it is an approximation, or Roy's upper bound.
-    pvalue, log_pvalue : array
-        From that law, or from a closer one if too few degrees of freedom are left for it; for
-        Roy's test, from the exact law. The logarithm stays accurate where `pvalue` underflows.
-    rank : array
-        Dimensions of the responses that are left after the covariates; -1 for invalid input.
-    count : array
-        The number of rows used, or the sum of their weights.
-    permutation_pvalue : array or None
-        With `n_resamples`, the share of resamples whose statistic is at least as extreme.
-    fwer_pvalue : array or None
-        With `n_resamples` and a family, the share in which any member has as small a p-value.
-    """
-
-    statistic: Array
-    f: Array
-    df1: Array
-    df2: Array
-    pvalue: Array
-    log_pvalue: Array
-    rank: Array
-    count: Array
-    permutation_pvalue: Array | None
-    fwer_pvalue: Array | None
-    _sets: range | tuple[str, ...] | None = static(default=None, repr=False)
-
-    def to_table(self, library: Library = "pandas") -> Any:
-        """A "pandas", "polars" or "pyarrow" table, with a row for each data set and column set.
-
-        A set is given by the names of a table's columns, or else by its position.
-        """
-        axes = {} if self._sets is None else {"column_set": self._sets}
-        return to_table(library, fields_of(self), **axes)
-
-
-@dataclass
-class Options:
-    """The keywords that every linear test takes."""
-
-    column_sets: Any
-    n_resamples: int
-    family_axis: Any
-    rng: Any
-    progress: bool | None
-    weights: Any
-    rtol: float | None
-    nan_policy: NanPolicy
-
-
-class Responses(NamedTuple):
-    """The data of a call."""
-
-    data: DataSets
-    sets: ColumnSets | None
-    family_axes: Index | None
-
-    def pieces(self) -> Iterable[Piece]:
-        return [Piece(self.data)] if self.sets is None else self.sets.pieces(self.data)
-
-
-class Fit(NamedTuple):
-    """The observed test of one piece of the data."""
-
-    data: DataSets
-    test: str  # the criterion of `score`
-    score: Score
-    size: Dimensions
-    bases: Bases | None  # only for resampling
-    terms: Terms | None = None  # None for one sample
-
-
-def receive_data(value: Any, name: str) -> Received:
-    """Require ``(..., n, p)``, with at least one row and one column."""
-    data = receive(value, name)
-    check_rows(data, name)
-    if 0 in data.shape[-2:]:
-        raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
-    return data
-
-
-def receive_regressors(value: Any, name: str, n: int) -> Received:
-    """Require ``(..., n, q)``. One variable may come as ``(n,)``."""
-    table = receive(value, name)
-    given = table.shape
-    if len(given) == 1:
-        table = table._replace(parts=tuple(part[:, None] for part in table.parts))
-    if table.shape[-2:-1] != (n,):
-        raise ValueError(
-            f"`{name}` must have shape (..., {n}, q), one row for each row of `x`; got {given}."
-        )
-    return table
-
-
-def read_responses(
-    x: Received, others: dict[str, Any], batches: dict[str, Index], options: Options
-) -> Responses:
-    """Read `x` beside the arguments `others`, whose leading axes are `batches`."""
-    options.n_resamples = check_resampling(
-        options.n_resamples, options.progress, family_axis=options.family_axis, rng=options.rng
-    )
-    be = common_backend(x=x.parts, **others, weights=options.weights)
-    sets = None if options.column_sets is None else ColumnSets(be, options.column_sets, x)
-    data = read_data(
-        x if sets is None else sets.filled(),
-        weights=options.weights,
-        rtol=options.rtol,
-        nan_policy=options.nan_policy,
-        beside=others,
-    )
-    data = spread_to(data, broadcast_batches(x=data.batch, **batches))
-    axes = None if options.family_axis is None else read_axes(options.family_axis, data.batch)
-    return Responses(data, sets, axes if sets is None else (*(axes or ()), len(data.batch)))
-
-
-def conclude(
-    responses: Responses, fits: Iterable[Fit], plan: Plan | None, progress: bool | None, *, t2: bool
-) -> LinearTest:
-    """Add the p-values to the observed tests. With `t2`, the statistic is Hotelling's."""
-    be, sets = responses.data.be, responses.sets
-    batches, fields, prepared, saturated = [], [], [], False
-    for data, test, score, size, bases, terms in fits:
-        own = backend_of(size.rank)
-        testable, spent = own.jit(_testable, size, data.invalid, test=test)
-        saturated = saturated or bool(own.any(spent))
-        untested = None if own is HOST and testable.all() else be.asarray(~testable)
-        arrays = (score, size, data.count[:, 0, 0], data.invalid, untested)
-        batches.append(data.batch)
-        fields.append(be.jit(_parametric_fields, *arrays, test=test, t2=t2))
-        if plan is not None and bases is not None:
-            prepared.append(prepare(data, bases, terms, testable, size, test, plan))
-    warn_saturated(HOST, HOST.asarray(saturated))
-
-    resampled: list[Tree] = [(None, None)] * len(fields)
-    if plan is not None:
-        with be.blockwise(prepared[0][0].z):
-            resampled = resample(be, prepared, plan.arrangements, progress)
-    results = [
-        tree_map(lambda array, batch=batch: be.xp.reshape(array, batch), (*found, *more))
-        for batch, found, more in zip(batches, fields, resampled, strict=True)
-    ]
-    *found, single, corrected = results[0] if sets is None else tree_map(sets.join, *results)
-    counted = tree_map(
-        lambda p: be.without_derivative(p, found[0], "a permutation p-value"), (single, corrected)
-    )
-    result = LinearTest(*found, *counted)
-    return result if sets is None else replace(result, _sets=sets.labels())
-
-
-def _testable(be: Backend, size: Dimensions, invalid: Array | None, *, test: str) -> Tree:
-    """Flags for the data sets that can be tested, and for those that have too few rows for it."""
-    df1, df2 = degrees_of_freedom(test, size)
-    posed = size.hypothesis > 0 if invalid is None else (size.hypothesis > 0) & ~invalid
-    saturated = posed & ((size.error < size.rank) | (size.error <= 0) | ((df1 > 0) & (df2 <= 0)))
-    return posed & (size.rank > 0) & ~saturated, saturated
-
-
-def _parametric_fields(
-    be: Backend,
-    score: Score,
-    size: Dimensions,
-    count: Array,
-    invalid: Array | None,
-    untested: Array | None,
-    *,
+def linear_hypothesis(
+    x: Received,
+    tested: Groups | Received,
     test: str,
-    t2: bool,
-) -> Tree:
-    xp = be.xp
+    options: Options,
+    *,
+    covariates: Any = None,
+    other_terms: Any = None,
+    strata: Any = None,
+    labels: Any = None,
+) -> LinearTest:
+    """Test what groups or columns add to an intercept, the `strata` and the `covariates`.
 
-    def for_each(value: Array, dtype: Any = count.dtype) -> Array:
-        return xp.astype(xp.broadcast_to(be.asarray(value), count.shape), dtype)
+    The error is that of the full model, which also holds the columns `other_terms`. The hypothesis
+    is not adjusted for those, and they may repeat columns of the other arguments. `test` names a
+    criterion, or is "t2" for Hotelling's T². `labels` are the groups as the user gave them.
+    """
+    n = x.shape[-2]
+    name = "groups" if isinstance(tested, Groups) else "predictors"
+    given = {"covariates": covariates, name: tested, "other_terms": other_terms}
+    tables = _receive_tables(given, n)
+    columns = [part for table in tables.values() for part in table.parts]
+    batches = {key: table.shape[:-2] for key, table in tables.items()}
+    if isinstance(tested, Groups):
+        columns.insert(0, tested.codes[..., None])
+        batches[name] = tuple(tested.codes.shape[:-1])
+    blocks = read_strata(strata, n)
+    responses = read_responses(x, {"groups": labels, "strata": strata, **tables}, batches, options)
+    data, be, resampled = responses.data, responses.data.be, options.n_resamples > 0
 
-    df1, df2 = map(for_each, degrees_of_freedom(test, size))
-    if be.differentiable:  # NaN must not flow back from a result that is infinite or missing
-        broken = xp.isinf(score.value) if score.ratio is None else xp.isinf(score.ratio)
-        broken = broken if untested is None else broken | untested
+    # The design. Without weights its bases serve all the column sets.
+    terms = _read_terms(data, tables, tested, blocks, options.rtol)
+    # Indicators are exact, and the covariates' rounding is counted with that of the responses.
+    model_for = partial(model_of, with_rounding=resampled and name == "predictors")
+    common = model_for(data, terms, None) if data.weights is None else None
+    require_effect(data, terms, common, name)
+    plan = None
+    if resampled:
+        arrange = partial(permutations, be, columns, blocks, options.n_resamples)
+        plan = plan_for(data, arrange, options.rng, responses.family_axes)
 
-        def held(array: Array) -> Array:
-            return (
-                xp.where(broken, be.stop_gradient(array), array) if be.is_traced(array) else array
-            )
+    def fit(piece: Piece) -> Fit:
+        # The bases: of the design, and of the responses after all that is not tested.
+        sets, own_terms = piece.data, terms.with_arrays(piece.spread_unless_shared)
+        if sets.weights is None:
+            model = tree_map(piece.spread_unless_shared, common)
+        else:
+            model = model_for(sets, own_terms, sets.weights)
+        z, rank, _, rounding = response_basis(sets, own_terms, model, with_rounding=resampled)
+        sets.validate_rank(rank, saturation=False)
+        z, size = cleared(sets, z), _dimensions(sets, model, rank)
 
-        score, size = tree_map(held, (score, size))
-    statistic = xp.exp(-score.value) if test == "wilks" else score.value
-    statistic = be.asarray(size.error) * statistic if t2 else statistic
-    log_p = log_pvalue(be, test, score, size)
-    fields = [statistic, f_ratio(be, test, score, size), df1, df2, xp.exp(log_p), log_p]
-    if untested is not None:
-        fields = [xp.where(untested, math.nan, field) for field in fields]
-    rank = for_each(size.rank, be.arange(0).dtype)
-    if invalid is None:
-        return (*fields, rank, count)
-    return (*fields, xp.where(invalid, -1, rank), xp.where(invalid, math.nan, count))
+        # The statistic. With one root, Roy's is the Hotelling-Lawley trace, whose F law is exact.
+        one_root = has_one_root(z.shape[-1], model.design, terms.nuisance)
+        kind = "hotelling_lawley" if test == "t2" or (test == "roy" and one_root) else test
+        score = in_blocks(
+            be,
+            partial(criterion, test=kind, nuisance=terms.nuisance, groups=terms.absorbed_groups),
+            (z, model.design, sets.weights, None if _full_rank(sets, model, rank) else size),
+        )
+        if not resampled:
+            return Fit(sets, kind, score, size, None)
+        rounding = rounding if model.rounding is None else rounding + model.rounding
+        return Fit(sets, kind, score, size, Bases(z, rounding, model.design), own_terms)
+
+    # The p-values, from the criterion's law and from permutations.
+    fits = map(fit, responses.pieces())
+    return with_pvalues(responses, fits, plan, options.progress, t2=test == "t2")
+
+
+def _receive_tables(given: dict[str, Any], n: int) -> dict[str, Received]:
+    """Those of the arguments that are numeric columns of the design."""
+    tables = {
+        name: receive_regressors(value, name, n)
+        for name, value in given.items()
+        if value is not None and not isinstance(value, Groups)
+    }
+    return {name: table for name, table in tables.items() if table.shape[-1]}
+
+
+def _read_terms(
+    data: DataSets,
+    tables: dict[str, Received],
+    tested: Groups | Received,
+    blocks: Array | None,
+    rtol: float | None,
+) -> Terms:
+    """Put the terms on the library of the data. `blocks` are the codes of the strata."""
+    (_, n, p), strata = data.x.shape, None
+    if blocks is not None:
+        levels = n if backend_of(blocks).is_traced(blocks) else int(blocks.max()) + 1
+        strata = Factor(data.be.asarray(blocks)[None, :], levels)
+    columns = {}
+    for name, table in zip(tables, decorrelated(data, list(tables.values()), rtol)[0], strict=True):
+        read = read_second(data, table, name, rtol)
+        columns[name] = Regressors(read.x, read.tolerance, read.omitted)
+    covariates, others = columns.get("covariates"), columns.get("other_terms")
+    if isinstance(tested, Received):
+        return Terms(columns["predictors"], covariates, strata, others)
+    groups = Factor(group_codes(data, tested), len(tested.classes))
+    many = groups.levels - 1 > max(MOST_INDICATORS, p, strata.levels if strata else 0)
+    absorbed = many and others is None
+    return Terms(groups if absorbed else indicators(data, groups), covariates, strata, others)
+
+
+def _full_rank(data: DataSets, model: Model, rank: Array | None) -> bool:
+    """Whether it is known, with no look at a device, that no basis has a zero column."""
+    plain = isinstance(model.nuisance_df + model.hypothesis_df, int)
+    return plain and rank is None and data.invalid is None
+
+
+def _dimensions(data: DataSets, model: Model, rank: Array | None) -> Dimensions:
+    be, (b, n, p), dtype = data.be, data.x.shape, data.x.dtype
+    tested, fitted = model.hypothesis_df, model.nuisance_df + model.hypothesis_df
+    if _full_rank(data, model, rank):  # on the host, which spares a device many small steps
+        on_host = f"float{be.xp.finfo(dtype).bits}"
+        return Dimensions(*np.array([[p], [tested], [n - fitted]], on_host))
+    sizes = (p if rank is None else rank, tested, data.count[:, 0, 0] - fitted)
+    return Dimensions(
+        *(be.xp.broadcast_to(be.xp.astype(be.asarray(s), dtype), (b,)) for s in sizes)
+    )

@@ -1,44 +1,15 @@
 """Multivariate analysis of variance, and its counterpart for numeric predictors."""
 
-from functools import partial
 from typing import Any
 
-import numpy as np
-
-from ..._backend import Array, backend_of, public, tree_map
-from ..._inputs.arrays import Received
+from ..._backend import public
 from ..._inputs.checks import NanPolicy, check_choice
-from ..._inputs.datasets import DataSets
-from ..._inputs.labels import Groups, read_host_groups, require_several
-from ..._inputs.paired import group_codes, read_second
+from ..._inputs.labels import read_host_groups, require_several
 from ..._inputs.pairing import same_rows
-from ..._inputs.wider_tables import decorrelated
-from ..arguments import cleared
-from ..permutation.arrangements import permutations, plan_for, read_strata
-from ..permutation.panels import Bases
-from .column_sets import Piece
-from .criteria import TESTS, Dimensions, Test
-from .design import (
-    MOST_INDICATORS,
-    Factor,
-    Model,
-    Regressors,
-    Terms,
-    indicators,
-    model_of,
-    require_effect,
-    responses,
-)
-from .hypothesis import (
-    Fit,
-    LinearTest,
-    Options,
-    conclude,
-    read_responses,
-    receive_data,
-    receive_regressors,
-)
-from .statistic import has_one_root, observed_score
+from .arguments import Options, receive_data, receive_regressors
+from .criteria import TESTS, Test
+from .hypothesis import linear_hypothesis
+from .result import LinearTest
 
 
 @public
@@ -131,7 +102,9 @@ def manova(
     options = Options(
         column_sets, n_resamples, family_axis, rng, progress, weights, rtol, nan_policy
     )
-    return fit_and_test(data, classes, groups, covariates, strata, test, options)
+    return linear_hypothesis(
+        data, classes, test, options, covariates=covariates, strata=strata, labels=groups
+    )
 
 
 @public
@@ -172,113 +145,4 @@ def linear_test(
     options = Options(
         column_sets, n_resamples, family_axis, rng, progress, weights, rtol, nan_policy
     )
-    return fit_and_test(data, given, None, covariates, strata, test, options)
-
-
-def fit_and_test(
-    x: Received,
-    effect: Groups | Received,
-    labels: Any,
-    covariates: Any,
-    strata: Any,
-    test: str,
-    options: Options,
-) -> LinearTest:
-    """Test groups, read from `labels`, or numeric predictors. `test` may also be "t2"."""
-    n = x.shape[-2]
-    if isinstance(effect, Groups):
-        name, given, columns = "groups", labels, [effect.codes[..., None]]
-    else:
-        name, given, columns = "predictors", effect, list(effect.parts)
-    others, batches = {name: given, "strata": strata}, {name: tuple(columns[0].shape[:-2])}
-    nuisance = None if covariates is None else receive_regressors(covariates, "covariates", n)
-    if nuisance is not None and nuisance.shape[-1]:
-        others["covariates"], batches["covariates"] = nuisance, nuisance.shape[:-2]
-        columns.extend(nuisance.parts)
-    codes = read_strata(strata, n)
-    call = read_responses(x, others, batches, options)
-    data, be, resampled = call.data, call.data.be, options.n_resamples > 0
-
-    terms = _read_terms(data, effect, others.get("covariates"), codes, options.rtol)
-    # Indicators are exact, and the covariates' rounding is counted with the responses'.
-    with_rounding = resampled and name == "predictors"
-    model_for = partial(model_of, with_rounding=with_rounding)
-    common = model_for(data, terms, None) if data.weights is None else None
-    require_effect(data, terms, common, name)
-    plan = None
-    if resampled:
-        arrange = partial(permutations, be, columns, codes, options.n_resamples)
-        plan = plan_for(data, arrange, options.rng, call.family_axes)
-
-    def fit(piece: Piece) -> Fit:
-        own = partial(_for_piece, piece)
-        spread = terms.with_arrays(own)
-        if piece.data.weights is None:
-            model = tree_map(own, common)
-        else:
-            model = model_for(piece.data, spread, piece.data.weights)
-        return _observe(piece, spread, model, test, resampled)
-
-    return conclude(call, map(fit, call.pieces()), plan, options.progress, t2=test == "t2")
-
-
-def _read_terms(
-    data: DataSets,
-    effect: Groups | Received,
-    covariates: Received | None,
-    codes: Array | None,
-    rtol: float | None,
-) -> Terms:
-    """Put the terms beside the data. `codes` are those of the strata."""
-    (_, n, p), strata = data.x.shape, None
-    if codes is not None:
-        levels = n if backend_of(codes).is_traced(codes) else int(codes.max()) + 1
-        strata = Factor(data.be.asarray(codes)[None, :], levels)
-    given = {"covariates": covariates, "predictors": effect}
-    tables = {name: table for name, table in given.items() if isinstance(table, Received)}
-    narrowed = decorrelated(data, list(tables.values()), rtol)[0]
-    sides = {}
-    for name, table in zip(tables, narrowed, strict=True):
-        read = read_second(data, table, name, rtol)
-        sides[name] = Regressors(read.x, read.tolerance, read.omitted)
-    if isinstance(effect, Received):
-        return Terms(sides["predictors"], sides.get("covariates"), strata)
-    groups = Factor(group_codes(data, effect), len(effect.classes))
-    many = groups.levels - 1 > max(MOST_INDICATORS, p, strata.levels if strata else 0)
-    return Terms(groups if many else indicators(data, groups), sides.get("covariates"), strata)
-
-
-def _for_piece(piece: Piece, value: Any) -> Any:
-    """Repeat for each column set what belongs to one table and not to the whole batch."""
-    return value if isinstance(value, int) or value.shape[0] == 1 else piece.spread(value)
-
-
-def _observe(piece: Piece, terms: Terms, model: Model, test: str, resampled: bool) -> Fit:
-    """The observed test of a piece."""
-    data = piece.data
-    be, (b, n, p) = data.be, data.x.shape
-    z, rank, _, rounding = responses(data, terms, with_rounding=resampled)
-    data.validate_rank(rank, saturation=False)
-    z = cleared(data, z)
-
-    taken, tested = model.nuisance_df, model.hypothesis_df
-    known = rank is None and isinstance(taken + tested, int) and data.invalid is None
-    if known:  # from the shapes, which spares a device many small steps
-        dtype = f"float{be.xp.finfo(z.dtype).bits}"
-        size = Dimensions(*np.array([[p], [tested], [n - taken - tested]], dtype))
-    else:
-        counts: list[Array] = [p if rank is None else rank, tested]
-        counts.append(data.count[:, 0, 0] - taken - tested)
-        size = Dimensions(
-            *(be.xp.broadcast_to(be.xp.astype(be.asarray(c), z.dtype), (b,)) for c in counts)
-        )
-
-    # With one root, Roy's is the Hotelling-Lawley trace, and its F law is exact.
-    if test == "t2" or (test == "roy" and has_one_root(z.shape[-1], model.design, terms.nuisance)):
-        test = "hotelling_lawley"
-    options = {"test": test, "nuisance": terms.nuisance, "groups": terms.absorbed_groups}
-    score = observed_score(be, z, model.design, data.weights, None if known else size, **options)
-    if not resampled:
-        return Fit(data, test, score, size, None)
-    rounding = rounding if model.rounding is None else rounding + model.rounding
-    return Fit(data, test, score, size, Bases(z, rounding, model.design), terms)
+    return linear_hypothesis(data, given, test, options, covariates=covariates, strata=strata)

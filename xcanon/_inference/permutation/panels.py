@@ -1,4 +1,4 @@
-"""Fitted data sets made ready for resampling, with the score that counts as a tie."""
+"""Observed tests laid out for resampling, with the score at which a resample counts as a hit."""
 
 from typing import NamedTuple
 
@@ -11,8 +11,8 @@ from ..linear.design import Design, Terms
 from ..linear.statistic import has_one_root
 from .arrangements import Plan
 from .families import Family, with_laws_counted
-from .refitting import fitted_again, score_of
-from .rescoring import Table, project, score
+from .refitting import refitted, score_of
+from .rescoring import DesignRows, project, score
 
 
 class Bases(NamedTuple):
@@ -24,34 +24,34 @@ class Bases(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """Data sets of one width."""
+    """Data sets with the same number of columns, laid out for resampling."""
 
     z: Array  # (b, k, n); zero in absent rows, and for a data set that cannot be tested
-    table: Table
+    table: DesignRows
     design: Design | None
     testable: Array  # (b,)
     size: Dimensions  # (b,)
-    usual: Table | None = None
-    """With a table each only because rows are missing, that of the fullest data set."""
+    fullest: DesignRows | None = None
+    """If the designs differ only by missing rows, that of the data set that lacks the fewest."""
 
 
-class Method(NamedTuple):
-    """How a panel is scored. A compiled program has it fixed."""
+class Scoring(NamedTuple):
+    """How a panel is scored. Each value of this gets its own compiled program."""
 
     test: str
     nuisance: int  # leading columns of the table that are covariates
-    groups: int  # how many are absorbed, or 0. They leave only refits
+    groups: int  # how many are absorbed, or 0. With any, every score is a refit
     refits: bool
     may_enumerate: bool
     family: Family | None
 
 
-class Bar(NamedTuple):
+class Threshold(NamedTuple):
     """What a rearranged data set, or its family, must reach to count as a hit."""
 
     score: Array  # (b,)
     log_pvalue: Array | None  # (families, members)
-    refit_from: Array | None  # (b,): a score from products that reaches this is found again
+    refit_from: Array | None  # (b,): a fast-path score that reaches this is recomputed
 
 
 def prepare(
@@ -62,7 +62,8 @@ def prepare(
     size: Dimensions,
     test: str,
     plan: Plan,
-) -> tuple[Panel, Method, Bar]:
+) -> tuple[Panel, Scoring, Threshold]:
+    """All that `resample` needs of one observed test."""
     be, xp, layout = data.be, data.be.xp, plan.arrangements.layout
     nuisance, groups = (terms.nuisance, terms.absorbed_groups) if terms else (0, 0)
     shared = terms is None or terms.shared
@@ -87,8 +88,8 @@ def prepare(
     if plan.family_axes is not None:
         family = with_laws_counted(be, Family(data.batch, plan.family_axes), panel.testable, size)
     refits = groups > 0 or huge is not None
-    method = Method(test, nuisance, groups, refits, layout.listed is not None, family)
-    return panel, method, _bar(be, panel, rounding, huge, layout.identity, method=method)
+    scoring = Scoring(test, nuisance, groups, refits, layout.listed is not None, family)
+    return panel, scoring, _threshold(be, panel, rounding, huge, layout.identity, scoring=scoring)
 
 
 @jit
@@ -117,13 +118,13 @@ def _panel(
 
     z = be.map_blocks(transposed, (z, kept), cost=n * k // 2)
     if design is None:
-        return Panel(z, Table(be.asarray([[[1.0, -1.0]]], z.dtype)), None, testable, size)
+        return Panel(z, DesignRows(be.asarray([[[1.0, -1.0]]], z.dtype)), None, testable, size)
     design = design._replace(basis=present_rows(be, design.basis, weights))
-    table, usual = Table(design.basis.mT, absent), None
+    table, fullest = DesignRows(design.basis.mT, absent), None
     if absent is not None and shared and b > 1:
-        fullest = xp.argmin(xp.count_nonzero(absent, axis=-1), keepdims=True)
-        usual = tree_map(lambda array: xp.take(array, fullest, axis=0), table)
-    return Panel(z, table, design, testable, size, usual)
+        index = xp.argmin(xp.count_nonzero(absent, axis=-1), keepdims=True)
+        fullest = tree_map(lambda array: xp.take(array, index, axis=0), table)
+    return Panel(z, table, design, testable, size, fullest)
 
 
 def _observed_products(be: Backend, panel: Panel, identity: Array) -> Array:
@@ -143,12 +144,12 @@ def _has_huge_root(be: Backend, panel: Panel, identity: Array, *, nuisance: int)
 
 
 @jit
-def _bar(
-    be: Backend, panel: Panel, rounding: Array, huge: Tree, identity: Array, *, method: Method
-) -> Bar:
+def _threshold(
+    be: Backend, panel: Panel, rounding: Array, huge: Tree, identity: Array, *, scoring: Scoring
+) -> Threshold:
     """The observed score, lowered by its rounding and that of the data, so that a tie is a hit."""
     xp, slack = be.xp, _slack(be, panel.z)
-    test, nuisance, groups, *_ = method
+    test, nuisance, groups, *_ = scoring
     rank, hypothesis, error = panel.size
 
     def shrunk(cosines: Array) -> Array:
@@ -162,19 +163,22 @@ def _bar(
         found = found - slack * rank * hypothesis / (hypothesis + error)
         return xp.where(panel.testable & (found > 0), found, 0.0)
 
-    bar, refit_from = xp.zeros_like(rank), None
+    threshold, refit_from = xp.zeros_like(rank), None
     if not groups:
-        bar = floored(
+        threshold = floored(
             score(be, shrunk(_observed_products(be, panel, identity)), test, nuisance)[:, 0]
         )
-    if method.refits:
+    if scoring.refits:
         assert panel.design is not None
         wanted = panel.testable if huge is None else huge
-        parts = fitted_again(be, panel.z.mT, panel.design, panel.table.absent, nuisance, groups)
-        widen = xp.where(panel.testable, rounding, 0.0) + 4 * precision(be, bar).eps
+        parts = refitted(be, panel.z.mT, panel.design, panel.table.absent, nuisance, groups)
+        widen = xp.where(panel.testable, rounding, 0.0) + 4 * precision(be, threshold).eps
         found = score_of(be, parts._replace(inside=shrunk(parts.inside)), test, widen)
-        bar, refit_from = xp.where(wanted, floored(found), bar), xp.where(wanted, bar, xp.inf)
-    if method.family is None:
-        return Bar(bar, None, refit_from)
-    log_p = log_pvalue(be, test, Score(bar), panel.size)
-    return Bar(bar, method.family.gather(be, log_p), refit_from)
+        threshold, refit_from = (
+            xp.where(wanted, floored(found), threshold),
+            xp.where(wanted, threshold, xp.inf),
+        )
+    if scoring.family is None:
+        return Threshold(threshold, None, refit_from)
+    log_p = log_pvalue(be, test, Score(threshold), panel.size)
+    return Threshold(threshold, scoring.family.gather(be, log_p), refit_from)

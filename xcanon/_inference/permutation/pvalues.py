@@ -7,7 +7,7 @@ from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._inputs.progress import progress_bar
 from .arrangements import Arrangements, Layout
 from .families import least_log_pvalue, uneven_sizes
-from .panels import Bar, Method, Panel
+from .panels import Panel, Scoring, Threshold
 from .refitting import cost_per_refit, refit_where
 from .rescoring import cost_per_score, rescore
 
@@ -29,31 +29,32 @@ class _Tally(NamedTuple):
 
 def resample(
     be: Backend,
-    prepared: list[tuple[Panel, Method, Bar]],
+    prepared: list[tuple[Panel, Scoring, Threshold]],
     arrangements: Arrangements,
     progress: bool | None,
 ) -> list[tuple[Array, Array | None]]:
     """For each panel the permutation p-values and the family-wise ones, ``(b,)``."""
     xp, layout = be.xp, arrangements.layout
-    panels, methods, bars = zip(*prepared, strict=True)
+    panels, scorings, thresholds = zip(*prepared, strict=True)
     size = min(arrangements.at_once, *(_step_size(be, *one[:2]) for one in prepared))
 
     def step(orders: Array, tallies: Tree) -> Tree:
         counts, least = [], None
-        for panel, method, bar in prepared:
-            hits, skipped, own = _count(be, panel, bar, orders, layout, method=method)
+        for panel, scoring, threshold in prepared:
+            hits, skipped, own = _count(be, panel, threshold, orders, layout, scoring=scoring)
             counts.append((hits, skipped))
             least = own if least is None else xp.minimum(least, own)
         return tuple(
-            _add(be, tally, *count, least, bar.log_pvalue)
-            for tally, count, bar in zip(tallies, counts, bars, strict=True)
+            _add(be, tally, *count, least, threshold.log_pvalue)
+            for tally, count, threshold in zip(tallies, counts, thresholds, strict=True)
         )
 
     def zeros(like: Array) -> Array:
         return be.full(tuple(like.shape), 0, layout.identity.dtype)
 
     tallies = tuple(
-        _Tally(*tree_map(zeros, (bar.score, bar.score, bar.log_pvalue))) for bar in bars
+        _Tally(*tree_map(zeros, (threshold.score, threshold.score, threshold.log_pvalue)))
+        for threshold in thresholds
     )
     if be.is_traced(panels, layout):
         tallies, scored = arrangements.fold(be, step, tallies, size)
@@ -69,17 +70,19 @@ def resample(
     if layout.listed is not None:
         total = xp.where(layout.listed > 0, xp.astype(layout.listed, total.dtype), total)
     # Those scored beyond that were copies of the identity, and so were hits.
-    return list(_pvalues(be, panels, tallies, layout, total, total - scored, methods=methods))
+    return list(_pvalues(be, panels, tallies, layout, total, total - scored, scorings=scorings))
 
 
-def _step_size(be: Backend, panel: Panel, method: Method) -> int:
+def _step_size(be: Backend, panel: Panel, scoring: Scoring) -> int:
     """A power of two. NumPy takes a step in blocks of the batch, and others all at once."""
     held = 1
     if be.compiles or not be.on_host(panel.z):
-        shared = panel.usual is not None or panel.table.columns.shape[0] == 1
-        one_pass = method.test == "pillai" and not method.nuisance
+        shared = panel.fullest is not None or panel.table.columns.shape[0] == 1
+        one_pass = scoring.test == "pillai" and not scoring.nuisance
         held = cost_per_score(panel.z, panel.table, shared=shared, one_pass=one_pass)
-        if method.refits and panel.design is not None:  # a compiled fallback takes a 64th at a time
+        if (
+            scoring.refits and panel.design is not None
+        ):  # a compiled fallback takes a 64th at a time
             held += cost_per_refit(panel.z, panel.design) // 64
     room = max(be.block_size, _LEAST_ROOM * (2 if be.compiles else 1))
     room //= max(held * panel.z.shape[0], 1)
@@ -88,49 +91,57 @@ def _step_size(be: Backend, panel: Panel, method: Method) -> int:
 
 @jit
 def _count(
-    be: Backend, panel: Panel, bar: Bar, orders: Array, layout: Layout, *, method: Method
+    be: Backend,
+    panel: Panel,
+    threshold: Threshold,
+    orders: Array,
+    layout: Layout,
+    *,
+    scoring: Scoring,
 ) -> Tree:
     """Each data set's hits and skips among `orders`, and each family's least log p-values."""
     xp, absent, skipped, least = be.xp, panel.table.absent, None, None
-    scores = _scores(be, panel, bar, orders, layout, method)
-    if method.may_enumerate and absent is not None:
+    scores = _scores(be, panel, threshold, orders, layout, scoring)
+    if scoring.may_enumerate and absent is not None:
         # Of all arrangements, those that leave the absent rows alone are all of the others'.
         moved = xp.astype(orders != layout.identity, scores.dtype)
         unused = (xp.astype(absent, scores.dtype) @ moved.mT > 0) & (layout.listed != 0)
         scores, skipped = xp.where(unused, _SKIPPED, scores), xp.count_nonzero(unused, axis=-1)
-    if method.family is not None:
-        least = least_log_pvalue(be, method.family, method.test, scores, panel.testable, panel.size)
-    return xp.count_nonzero(scores >= bar.score[:, None], axis=-1), skipped, least
+    if scoring.family is not None:
+        least = least_log_pvalue(
+            be, scoring.family, scoring.test, scores, panel.testable, panel.size
+        )
+    return xp.count_nonzero(scores >= threshold.score[:, None], axis=-1), skipped, least
 
 
 def _scores(
-    be: Backend, panel: Panel, bar: Bar, orders: Array, layout: Layout, method: Method
+    be: Backend, panel: Panel, threshold: Threshold, orders: Array, layout: Layout, scoring: Scoring
 ) -> Array:
-    z, table, design, testable, _, usual = panel
-    options: Tree = {"test": method.test, "nuisance": method.nuisance}
-    if method.groups:
+    z, table, design, testable, _, fullest = panel
+    options: Tree = {"test": scoring.test, "nuisance": scoring.nuisance}
+    if scoring.groups:
         scores = be.full((z.shape[0], orders.shape[0]), 0.0, z.dtype)
     else:
-        scores = rescore(be, z, usual or table, orders, layout, **options)
-        if usual is not None:
-            unusual = be.xp.any(table.absent != usual.absent, axis=-1) & testable
+        scores = rescore(be, z, fullest or table, orders, layout, **options)
+        if fullest is not None:
+            incomplete = be.xp.any(table.absent != fullest.absent, axis=-1) & testable
             scores = be.recompute_where(
-                unusual, scores, rescore, (z, table), (orders, layout), **options
+                incomplete, scores, rescore, (z, table), (orders, layout), **options
             )
-    if bar.refit_from is None or design is None:
+    if threshold.refit_from is None or design is None:
         return scores
     arrays = (z, design, table.absent, orders, layout)
-    flags = scores >= bar.refit_from[:, None]
-    return refit_where(be, flags, scores, *arrays, groups=method.groups, **options)
+    flags = scores >= threshold.refit_from[:, None]
+    return refit_where(be, flags, scores, *arrays, groups=scoring.groups, **options)
 
 
 @jit
 def _add(
-    be: Backend, tally: _Tally, hits: Array, skipped: Array | None, least: Tree, bar: Tree
+    be: Backend, tally: _Tally, hits: Array, skipped: Array | None, least: Tree, threshold: Tree
 ) -> _Tally:
     found = _Tally(hits, skipped, None)
     if least is not None:
-        reached = least[:, None, :] <= bar[:, :, None]
+        reached = least[:, None, :] <= threshold[:, :, None]
         found = found._replace(family_hits=be.xp.count_nonzero(reached, axis=-1))
     return _Tally(
         *(
@@ -149,22 +160,22 @@ def _pvalues(
     total: Array,
     extra: Array,
     *,
-    methods: tuple[Method, ...],
+    scorings: tuple[Scoring, ...],
 ) -> Tree:
     xp, dtype, uneven = be.xp, panels[0].z.dtype, None
     # Enumerated members that lack different rows share no arrangements: use Bonferroni's bound.
-    if methods[0].may_enumerate and any(panel.table.absent is not None for panel in panels):
+    if scorings[0].may_enumerate and any(panel.table.absent is not None for panel in panels):
         parts = [
-            (method.family, xp.astype(panel.testable, dtype), panel.table.absent)
-            for panel, method in zip(panels, methods, strict=True)
-            if method.family is not None
+            (scoring.family, xp.astype(panel.testable, dtype), panel.table.absent)
+            for panel, scoring in zip(panels, scorings, strict=True)
+            if scoring.family is not None
         ]
         uneven = uneven_sizes(be, parts) if parts else None
     results = []
-    for panel, tally, method in zip(panels, tallies, methods, strict=True):
+    for panel, tally, scoring in zip(panels, tallies, scorings, strict=True):
         used = xp.astype(total - tally.skipped, dtype)
         single, corrected = xp.astype(tally.hits + extra, dtype) / used, None
-        if (family := method.family) is not None:
+        if (family := scoring.family) is not None:
             hits = family.scatter(be, tally.family_hits + extra)
             corrected = xp.maximum(xp.astype(hits, dtype) / used, single)
             if uneven is not None:

@@ -9,10 +9,10 @@ from typing import Any
 from ..._backend import Array, Backend, tree_map
 from ..._core.regression import products, residual
 from ..._core.tolerances import precision
-from ..angles import live_columns
-from ..linear.criteria import from_roots
+from ..angles import Projection, cosines_and_sines, padding_rows
+from ..linear.criteria import from_roots, pillai_trace
 from ..linear.design import Design
-from ..linear.statistic import Split, cosines_and_sines, split, total_squares
+from ..linear.statistic import split
 from .arrangements import Layout, among_present_rows
 
 
@@ -59,7 +59,7 @@ def _refit(
         order = order if lacking is None else among_present_rows(be, order, lacking, layout)
         # An order moves the rows of the design, so its inverse moves those of the data.
         moved = be.take_rows(xp.take(z, places // r, axis=0).mT, xp.argsort(order, axis=-1))
-        return score_of(be, fitted_again(be, moved, own, lacking, nuisance, groups), test)
+        return score_of(be, refitted(be, moved, own, lacking, nuisance, groups), test)
 
     return be.map_blocks(scores, (places,), cost=cost_per_refit(z, design))
 
@@ -70,16 +70,15 @@ def cost_per_refit(z: Array, design: Design) -> int:
     return n * (4 * k + sum(basis.shape[-1] for basis in bases if basis is not None))
 
 
-def fitted_again(
+def refitted(
     be: Backend, z: Array, design: Design, absent: Array | None, nuisance: int, groups: int
-) -> Split:
+) -> Projection:
     """Take the covariates out of a ``(b, n, k)`` basis, make it orthonormal, and split it."""
     xp, (b, n, k) = be.xp, z.shape
     if nuisance:
-        dead = xp.astype(~live_columns(be, z, None), z.dtype)[:, None, :]
-        z = residual(be, z, xp.broadcast_to(design.basis[:, :, :nuisance], (b, n, nuisance)), None)
         # The ridge is for a permutation that moves a response into the covariates' span.
-        ridge = (dead + k * precision(be, z).eps) * be.eye(k, z.dtype)
+        ridge = padding_rows(be, z, None) + k * precision(be, z).eps * be.eye(k, z.dtype)
+        z = residual(be, z, xp.broadcast_to(design.basis[:, :, :nuisance], (b, n, nuisance)), None)
         z = z @ be.cholesky(products(be, z, z, None) + ridge)[1]
         z = xp.where(xp.isfinite(z), z, 0.0)
     present = None
@@ -88,10 +87,10 @@ def fitted_again(
     return split(be, z, design, present, nuisance, groups)
 
 
-def score_of(be: Backend, parts: Split, test: str, widen: Array | None = None) -> Array:
+def score_of(be: Backend, parts: Projection, test: str, widen: Array | None = None) -> Array:
     """The score, with `widen` ``(b,)`` added to every sine. It is finite, so that all compare."""
     if test == "pillai":
-        return total_squares(be, parts.inside)
+        return pillai_trace(be, parts.inside)
     cosines, sines = cosines_and_sines(be, parts)
     sines = sines if widen is None else sines + widen[:, None]
     least = be.asarray(precision(be, sines).eps, sines.dtype)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from ..._backend import Array, Backend
 from ..._core.tolerances import precision
+from ..linear.criteria import pillai_trace
 from .arrangements import Layout, among_present_rows
 
 
-class Table(NamedTuple):
+class DesignRows(NamedTuple):
     """The rows that arrangements choose among: one table, or one for each data set."""
 
     columns: Array  # (d, q, ·): the covariates, and then the tested columns
@@ -20,7 +21,14 @@ class Table(NamedTuple):
 
 
 def rescore(
-    be: Backend, z: Array, table: Table, orders: Array, layout: Layout, *, test: str, nuisance: int
+    be: Backend,
+    z: Array,
+    table: DesignRows,
+    orders: Array,
+    layout: Layout,
+    *,
+    test: str,
+    nuisance: int,
 ) -> Array:
     """The scores ``(b, r)`` of ``(b, k, n)`` bases under ``(r, n)`` arrangements."""
     k, r = z.shape[1], orders.shape[0]
@@ -28,7 +36,7 @@ def rescore(
     def scores(z: Array, moved: Array) -> Array:
         return score(be, project(be, z, moved, r), test, nuisance)
 
-    def with_own_table(z: Array, table: Table) -> Array:
+    def with_own_table(z: Array, table: DesignRows) -> Array:
         return scores(z, _rearranged(be, table, orders, layout))
 
     shared, one_pass = table.columns.shape[0] == 1, test == "pillai" and not nuisance
@@ -41,13 +49,13 @@ def rescore(
     return be.map_blocks(lambda z: scores(z, moved), (z,), cost=cost, at_least=least)
 
 
-def cost_per_score(z: Array, table: Table, *, shared: bool, one_pass: bool) -> int:
+def cost_per_score(z: Array, table: DesignRows, *, shared: bool, one_pass: bool) -> int:
     """The array elements held for one data set under one arrangement."""
     (_, k, n), q = z.shape, table.columns.shape[1]
     return (0 if shared else 4 * n * (q + 3)) + k * q * (1 if one_pass else 2)
 
 
-def _rearranged(be: Backend, table: Table, orders: Array, layout: Layout) -> Array:
+def _rearranged(be: Backend, table: DesignRows, orders: Array, layout: Layout) -> Array:
     """The table's columns under each arrangement, ``(d, q * r, n)``."""
     xp = be.xp
     (d, q, size), (r, n) = table.columns.shape, orders.shape
@@ -68,7 +76,11 @@ def project(be: Backend, z: Array, moved: Array, r: int) -> Array:
 
 
 def score(be: Backend, cross: Array, test: str, nuisance: int) -> Array:
-    """The score ``(b, r)`` from what `project` gives. It finds ``1 - θ`` by subtraction."""
+    """The score ``(b, r)`` from what `project` gives: the fast path of `criteria.from_roots`.
+
+    Wilks's determinant and the Hotelling-Lawley trace come by elimination, with no eigenvalues.
+    ``1 - θ`` is found by subtraction, so a huge effect needs the fallback in `refitting`.
+    """
     xp = be.xp
     # Permuted residuals are not orthogonal to the covariates, so each takes its share again.
     for _ in range(nuisance):
@@ -86,12 +98,12 @@ def score(be: Backend, cross: Array, test: str, nuisance: int) -> Array:
     if test == "hotelling_lawley" and min(k, q) > 1:
         for j in range(q):
             cross = _regress_out(be, cross[:, :, j : j + 1, :], cross)[0]
-    trace = be.squares(xp.reshape(cross, (b, k * q, r)), axis=-2)
+    trace = pillai_trace(be, cross)
     return trace / _complement(be, trace) if test != "pillai" and min(k, q) == 1 else trace
 
 
 def _complement(be: Backend, share: Array) -> Array:
-    """``1 - share``, kept from the zero at which only rounding is left."""
+    """``1 - share``, but at least eps, under which it is only rounding error."""
     return be.xp.maximum(1 - share, be.asarray(precision(be, share).eps, share.dtype))
 
 

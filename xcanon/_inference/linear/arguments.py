@@ -1,0 +1,84 @@
+"""The arguments that `manova`, `linear_test` and `hotelling` share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..._backend import (
+    common_backend,
+)
+from ..._inputs.arrays import Received, receive
+from ..._inputs.checks import Index, NanPolicy, broadcast_batches, check_rows
+from ..._inputs.datasets import DataSets, read_data
+from ..._inputs.paired import spread_to
+from ..arguments import check_resampling, read_axes
+from .column_sets import ColumnSets, Piece
+
+
+@dataclass
+class Options:
+    """The keywords that every linear test takes."""
+
+    column_sets: Any
+    n_resamples: int
+    family_axis: Any
+    rng: Any
+    progress: bool | None
+    weights: Any
+    rtol: float | None
+    nan_policy: NanPolicy
+
+
+class Responses(NamedTuple):
+    """The responses of a call, and how they form families for `fwer_pvalue`."""
+
+    data: DataSets
+    sets: ColumnSets | None
+    family_axes: Index | None
+
+    def pieces(self) -> Iterable[Piece]:
+        """All the data sets or, with `column_sets`, those of each width in turn."""
+        return [Piece(self.data)] if self.sets is None else self.sets.pieces(self.data)
+
+
+def receive_data(value: Any, name: str) -> Received:
+    """Require ``(..., n, p)``, with at least one row and one column."""
+    data = receive(value, name)
+    check_rows(data, name)
+    if 0 in data.shape[-2:]:
+        raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
+    return data
+
+
+def receive_regressors(value: Any, name: str, n: int) -> Received:
+    """Require ``(..., n, q)``. One variable may come as ``(n,)``."""
+    table = receive(value, name)
+    given = table.shape
+    if len(given) == 1:
+        table = table._replace(parts=tuple(part[:, None] for part in table.parts))
+    if table.shape[-2:-1] != (n,):
+        raise ValueError(
+            f"`{name}` must have shape (..., {n}, q), one row for each row of `x`; got {given}."
+        )
+    return table
+
+
+def read_responses(
+    x: Received, others: dict[str, Any], batches: dict[str, Index], options: Options
+) -> Responses:
+    """Read `x` beside the arguments `others`, whose leading axes are `batches`."""
+    options.n_resamples = check_resampling(
+        options.n_resamples, options.progress, family_axis=options.family_axis, rng=options.rng
+    )
+    be = common_backend(x=x.parts, **others, weights=options.weights)
+    sets = None if options.column_sets is None else ColumnSets(be, options.column_sets, x)
+    data = read_data(
+        x if sets is None else sets.filled(),
+        weights=options.weights,
+        rtol=options.rtol,
+        nan_policy=options.nan_policy,
+        beside=others,
+    )
+    data = spread_to(data, broadcast_batches(x=data.batch, **batches))
+    axes = None if options.family_axis is None else read_axes(options.family_axis, data.batch)
+    return Responses(data, sets, axes if sets is None else (*(axes or ()), len(data.batch)))

@@ -1,0 +1,167 @@
+"""The last steps of every linear test: its p-values, and the record that holds them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..._backend import (
+    HOST,
+    Array,
+    Backend,
+    Record,
+    Tree,
+    backend_of,
+    static,
+    tree_map,
+)
+from ..._inputs.datasets import DataSets
+from ..._inputs.to_table import Library, fields_of, to_table
+from ..arguments import warn_saturated
+from ..permutation.arrangements import Plan
+from ..permutation.panels import Bases, prepare
+from ..permutation.pvalues import resample
+from .arguments import Responses
+from .criteria import Dimensions, Score, degrees_of_freedom, f_ratio, log_pvalue
+from .design import Terms
+
+
+class LinearTest(Record):
+    """The outcome of `manova`, `linear_test` or `hotelling`.
+
+    Each field has the shape of the batch, with a last axis for the `column_sets` if there are
+    any. A data set that cannot be tested has NaN in all but `rank` and `count`.
+
+    Attributes
+    ----------
+    statistic : array
+        The criterion that `test` names, or Hotelling's T².
+    f, df1, df2 : array
+        Its F statistic and degrees of freedom. For normal errors the F law is exact if the rank or
+        the hypothesis has one dimension. Otherwise it is an approximation, or Roy's upper bound.
+    pvalue, log_pvalue : array
+        From that law, or from a closer one if too few degrees of freedom are left for it; for
+        Roy's test, from the exact law. The logarithm stays accurate where `pvalue` underflows.
+    rank : array
+        Dimensions of the responses that are left after the covariates; -1 for invalid input.
+    count : array
+        The number of rows used, or the sum of their weights.
+    permutation_pvalue : array or None
+        With `n_resamples`, the share of resamples whose statistic is at least as extreme.
+    fwer_pvalue : array or None
+        With `n_resamples` and a family, the share in which any member has as small a p-value.
+    """
+
+    statistic: Array
+    f: Array
+    df1: Array
+    df2: Array
+    pvalue: Array
+    log_pvalue: Array
+    rank: Array
+    count: Array
+    permutation_pvalue: Array | None
+    fwer_pvalue: Array | None
+    _sets: range | tuple[str, ...] | None = static(default=None, repr=False)
+
+    def to_table(self, library: Library = "pandas") -> Any:
+        """A "pandas", "polars" or "pyarrow" table, with a row for each data set and column set.
+
+        A set is given by the names of a table's columns, or else by its position.
+        """
+        axes = {} if self._sets is None else {"column_set": self._sets}
+        return to_table(library, fields_of(self), **axes)
+
+
+class Fit(NamedTuple):
+    """The observed test of one piece of the data."""
+
+    data: DataSets
+    test: str  # the criterion of `score`
+    score: Score
+    size: Dimensions
+    bases: Bases | None  # only for resampling
+    terms: Terms | None = None  # None for one sample
+
+
+def with_pvalues(
+    responses: Responses, fits: Iterable[Fit], plan: Plan | None, progress: bool | None, *, t2: bool
+) -> LinearTest:
+    """Add the p-values to the observed tests. With `t2`, the statistic is Hotelling's."""
+    be, sets = responses.data.be, responses.sets
+    batches, fields, prepared, saturated = [], [], [], False
+    for data, test, score, size, bases, terms in fits:
+        own = backend_of(size.rank)
+        testable, too_few = own.jit(_testable, size, data.invalid, test=test)
+        saturated = saturated or bool(own.any(too_few))
+        untested = None if own is HOST and testable.all() else be.asarray(~testable)
+        arrays = (score, size, data.count[:, 0, 0], data.invalid, untested)
+        batches.append(data.batch)
+        fields.append(be.jit(_parametric_fields, *arrays, test=test, t2=t2))
+        if plan is not None and bases is not None:
+            prepared.append(prepare(data, bases, terms, testable, size, test, plan))
+    warn_saturated(HOST, HOST.asarray(saturated))
+
+    resampled: list[Tree] = [(None, None)] * len(fields)
+    if plan is not None:
+        with be.blockwise(prepared[0][0].z):
+            resampled = resample(be, prepared, plan.arrangements, progress)
+    results = [
+        tree_map(lambda array, batch=batch: be.xp.reshape(array, batch), (*found, *more))
+        for batch, found, more in zip(batches, fields, resampled, strict=True)
+    ]
+    *found, single, corrected = results[0] if sets is None else tree_map(sets.join, *results)
+    counted = tree_map(
+        lambda p: be.without_derivative(p, found[0], "a permutation p-value"), (single, corrected)
+    )
+    result = LinearTest(*found, *counted)
+    return result if sets is None else replace(result, _sets=sets.labels())
+
+
+def _testable(be: Backend, size: Dimensions, invalid: Array | None, *, test: str) -> Tree:
+    """Flags for the data sets that can be tested, and for those that have too few rows for it."""
+    df1, df2 = degrees_of_freedom(test, size)
+    posed = size.hypothesis > 0 if invalid is None else (size.hypothesis > 0) & ~invalid
+    saturated = posed & ((size.error < size.rank) | (size.error <= 0) | ((df1 > 0) & (df2 <= 0)))
+    return posed & (size.rank > 0) & ~saturated, saturated
+
+
+def _parametric_fields(
+    be: Backend,
+    score: Score,
+    size: Dimensions,
+    count: Array,
+    invalid: Array | None,
+    untested: Array | None,
+    *,
+    test: str,
+    t2: bool,
+) -> Tree:
+    xp = be.xp
+
+    def for_each(value: Array, dtype: Any = count.dtype) -> Array:
+        return xp.astype(xp.broadcast_to(be.asarray(value), count.shape), dtype)
+
+    df1, df2 = map(for_each, degrees_of_freedom(test, size))
+    if be.differentiable:  # NaN must not flow back from a result that is infinite or missing
+        undefined = xp.isinf(score.value) if score.ratio is None else xp.isinf(score.ratio)
+        undefined = undefined if untested is None else undefined | untested
+
+        def without_gradient(array: Array) -> Array:
+            return (
+                xp.where(undefined, be.stop_gradient(array), array)
+                if be.is_traced(array)
+                else array
+            )
+
+        score, size = tree_map(without_gradient, (score, size))
+    statistic = xp.exp(-score.value) if test == "wilks" else score.value
+    statistic = be.asarray(size.error) * statistic if t2 else statistic
+    log_p = log_pvalue(be, test, score, size)
+    fields = [statistic, f_ratio(be, test, score, size), df1, df2, xp.exp(log_p), log_p]
+    if untested is not None:
+        fields = [xp.where(untested, math.nan, field) for field in fields]
+    rank = for_each(size.rank, be.arange(0).dtype)
+    if invalid is None:
+        return (*fields, rank, count)
+    return (*fields, xp.where(invalid, -1, rank), xp.where(invalid, math.nan, count))
