@@ -151,7 +151,7 @@ OVERLAPPING = """
 import os
 os.environ["JAX_PLATFORMS"] = "cpu"
 import jax, numpy as np
-from xcanon._backend.jax_batches import _in_blocks
+from xcanon._backend.jax.batches import _in_blocks
 jax.config.update("jax_num_cpu_devices", 4)
 
 sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "sets"), jax.P("sets"))

@@ -10,6 +10,9 @@ from . import elimination
 from .draws import Draws
 from .trees import Array, DType, Tree, leaves, tree_map
 
+ON_HOST = "a law or p-value that is computed on the host"
+"""What an error calls a result of `Backend.call_on_host`."""
+
 
 class Limits(NamedTuple):
     """What a fused kernel needs to know of the core's rules to apply the same ones."""
@@ -88,6 +91,10 @@ class Backend:
     def is_traced(self, *arrays: Tree) -> bool:
         """Whether results computed from these arrays have no values to look at."""
         return False
+
+    def is_differentiated(self, *arrays: Tree) -> bool:
+        """Whether a derivative in one of these arrays may be asked for. They may have values."""
+        return self.is_traced(*arrays)
 
     def any(self, flags: Array) -> bool | None:
         """Whether any flag is set, or None if that cannot be known yet."""
@@ -325,7 +332,8 @@ class Backend:
         It has no derivative, in the sense of `without_derivative`.
         """
         values = function(*(self.to_numpy(array).astype(np.float64) for array in arrays))
-        return self.asarray(np.asarray(values), arrays[0].dtype)
+        result = self.asarray(np.asarray(values), arrays[0].dtype)
+        return self.without_derivative(result, arrays, ON_HOST)
 
     def special(self, name: str, *arrays: Array) -> Array:
         """`call_on_host` for a function of `scipy.special`, on the device if that can be."""

@@ -1,0 +1,5 @@
+"""PyTorch: the portable code, with the core's derivative rules attached to autograd."""
+
+from .backend import TorchBackend
+
+__all__ = ["TorchBackend"]
