@@ -1,12 +1,14 @@
-"""JAX's gradient of every result in the table, against finite differences of NumPy's values."""
+"""The gradient of every result in the table, against finite differences of NumPy's values."""
 
 import inspect
+from functools import cache
 
 import numpy as np
 import pytest
 
 import xcanon as xc
 from tests.support.derivative_table import (
+    EVERY_SHAPE,
     EXEMPT,
     KINDS,
     REFUSED,
@@ -25,7 +27,9 @@ STEP = 1e-4
 
 def floating_results(entry, case):
     found = members(entry.call(case))
-    return {name: a for name, a in found.items() if getattr(a, "dtype", None) == np.float64}
+    return {
+        name: a for name, a in found.items() if str(getattr(a, "dtype", "")).endswith("float64")
+    }
 
 
 def by_data_set(array):
@@ -43,7 +47,20 @@ def differences(entry, name, along, cotangents):
     return slopes
 
 
-def gradients_of(entry, arguments, cotangents):
+@cache
+def quick_compilation():
+    """XLA's older code generator takes half the time, in the versions that still have it."""
+    import jax
+
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda x: x + 1, compiler_options=options)(1.0)
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
+
+
+def gradients_by_jax(entry, arguments, cotangents):
     """The gradient of each result's weighted sum, from one program."""
     import jax
 
@@ -52,15 +69,48 @@ def gradients_of(entry, arguments, cotangents):
         terms = (jax.numpy.where(c != 0, results[name], 0) * c for name, c in cotangents.items())
         return jax.numpy.stack([term.sum() for term in terms])
 
-    # XLA's older code generator takes half the time to compile.
-    quick = {"xla_cpu_use_fusion_emitters": False}
-    found = jax.jit(jax.jacrev(sums), compiler_options=quick)(arguments)
+    found = jax.jit(jax.jacrev(sums), compiler_options=quick_compilation())(arguments)
     return {name: dict(zip(cotangents, np.asarray(a), strict=True)) for name, a in found.items()}
+
+
+def case_in_torch(shape, arguments, ridge=None):
+    import torch
+
+    tensors = {name: torch.tensor(array, requires_grad=True) for name, array in arguments.items()}
+    return Case(shape, tensors, ridge, torch.tensor)
+
+
+def gradients_by_torch(entry, arguments, cotangents):
+    """The same, from one pass back for each result."""
+    import torch
+
+    case = case_in_torch(entry.shape, arguments, entry.ridge)
+    results, found = floating_results(entry, case), {name: {} for name in arguments}
+    for result, cotangent in cotangents.items():
+        # A sum that is 0 keeps every argument in the graph.
+        loss = sum(0 * tensor.sum() for tensor in case.arguments.values())
+        if not isinstance(results[result], np.ndarray | np.generic):
+            weight = torch.tensor(cotangent)
+            loss = loss + (torch.where(weight != 0, results[result], 0) * weight).sum()
+        gradients = torch.autograd.grad(loss, [*case.arguments.values()], retain_graph=True)
+        for name, gradient in zip(arguments, gradients, strict=True):
+            found[name][result] = gradient.numpy()
+    return found
 
 
 @pytest.mark.only("jit-float64")
 @pytest.mark.parametrize("entry", TABLE, ids=str)
 def test_gradients_agree_with_differences(xp, entry):
+    check_against_differences(entry, gradients_by_jax)
+
+
+@pytest.mark.only("torch-float64")
+@pytest.mark.parametrize("entry", EVERY_SHAPE, ids=str)
+def test_backward_agrees_with_differences(xp, entry):
+    check_against_differences(entry, gradients_by_torch)
+
+
+def check_against_differences(entry, gradients_of):
     case = Case(entry.shape, arguments_of(entry.shape), entry.ridge)
     values = floating_results(entry, case)
     arguments = {name: case.arguments[name] for name in sorted(case.read)}
@@ -101,6 +151,13 @@ def test_a_missing_derivative_is_an_error(xp, name):
         (NotImplementedError, TypeError), match=r"no derivative|JAX trace|is traced"
     ):
         jax.eval_shape(gradient, arguments_of("tall"))
+
+
+@pytest.mark.only("torch-float64")
+@pytest.mark.parametrize("name", sorted(REFUSED))
+def test_a_missing_derivative_is_an_error_in_backward(xp, name):
+    with pytest.raises((NotImplementedError, TypeError), match="no derivative"):
+        REFUSED[name](case_in_torch("tall", arguments_of("tall"))).sum().backward()
 
 
 def test_every_public_name_is_in_the_table():

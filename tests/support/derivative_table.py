@@ -6,6 +6,7 @@ results of one name.
 """
 
 import dataclasses
+import itertools
 from functools import cache
 
 import numpy as np
@@ -18,6 +19,9 @@ SHAPES = {"tall": (12, 4), "square": (6, 6), "wide": (6, 8), "very wide": (6, 15
 """Each is a batch of the `KINDS`. With a ridge, very wide data have a route of their own."""
 
 KINDS = ["plain", "singular", "singular, far from 0", "dead", "repeated", "constant in groups"]
+
+MULTIPLES = np.arange(1.0, 4)[:, None, None]
+"""Of one covariance, to give each class its own."""
 
 
 @cache
@@ -34,8 +38,10 @@ def arguments_of(shape):
 class Case:
     """The arguments of one shape of data, from any library. It notes which are read."""
 
-    def __init__(self, shape, arguments, ridge=None):
+    def __init__(self, shape, arguments, ridge=None, constant=np.asarray):
+        """`constant` makes of a NumPy array one that can meet the arguments in arithmetic."""
         self.shape, self.arguments, self._ridge, self.read = shape, arguments, ridge, set()
+        self.constant = constant
         self.n, self.p = SHAPES[shape]
         # Few rows tell only two groups apart along an axis that is unique.
         self.c = 3 if shape == "tall" else 2
@@ -55,10 +61,9 @@ class Case:
         columns[3, 1, 1] = columns[5, 1, 1] = 0
         columns[4, :, 1] = 2 * identity[0]
         offset[5, :, 1] = groups == 1
-        mixing = identity + self["mixing"] / (2 * p**0.5)
-        return (z * used) @ (
-            mixing + np.eye(p, k=-1) + np.tri(p, 1) @ np.ones((1, p))
-        ) @ columns + offset
+        fixed = identity + np.eye(p, k=-1) + np.tri(p, 1) @ np.ones((1, p))
+        used, fixed, columns, offset = map(self.constant, (used, fixed, columns, offset))
+        return (z * used) @ (fixed + self["mixing"] / (2 * p**0.5)) @ columns + offset
 
     @property
     def x(self):
@@ -71,7 +76,7 @@ class Case:
             np.eye(2, self.n) - np.eye(2, self.n, 2) / 2 + np.eye(2, self.n, 4) / 2,
             np.eye(2, self.n),
         ]
-        return shares @ self.x + self["new"] * np.c_[[0, 0, 1, 1]]
+        return self.constant(shares) @ self.x + self["new"] * self.constant(np.c_[[0, 0, 1, 1]])
 
     @property
     def weights(self):
@@ -79,7 +84,7 @@ class Case:
         if self.shape == "square":
             return None
         absent = (np.arange(self.n) == 5) & (np.arange(len(KINDS))[:, None] % 2 == 1)
-        return self.positive("weights") * ~(absent & (self.shape == "tall"))
+        return self.positive("weights") * self.constant(~(absent & (self.shape == "tall")))
 
     @property
     def options(self):
@@ -94,7 +99,7 @@ class Case:
         return 1 + self[name] ** 2 / 2
 
     def definite(self, name="root"):
-        return self[name].mT @ self[name] / self.p + np.eye(self.p)
+        return self[name].mT @ self[name] / self.p + self.constant(np.eye(self.p))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,13 +113,23 @@ class Entry:
 
 
 TABLE = []
+"""The entries that are worth compiling."""
+EVERY_SHAPE = []
+"""The same calls on all the shapes that they accept, for a library that compiles nothing."""
 PLAIN = [("tall", None), ("square", None), ("wide", None)]
 RIDGED = [(shape, ridge) for shape in ("tall", "very wide") for ridge in ("number", "auto")]
 TALL, WIDE = PLAIN[:1], PLAIN[2:]
 
 
-def entry(cases):
-    return lambda call: TABLE.extend(Entry(call, *case) for case in cases) or call
+def entry(cases, shapes=("tall", "square", "wide")):
+    def add(call):
+        TABLE.extend(Entry(call, *case) for case in cases)
+        ridges = dict.fromkeys(ridge for _, ridge in cases)
+        every = dict.fromkeys([*cases, *itertools.product(shapes, ridges)])
+        EVERY_SHAPE.extend(Entry(call, *case) for case in every)
+        return call
+
+    return add
 
 
 def members(results):
@@ -204,12 +219,12 @@ def affine_maps(case):
 
 @entry(TALL)
 def shapes(case):
-    x, weights, plain = case.x, case.weights, case["x"]
+    x, weights, plain = case.x, case.weights, case["x"][..., :4]
     d2 = xc.squared_distances(plain, weights=weights)
     return {
         "match": xc.match(x, plain[..., 2:], top=2, weights=weights),
         "match by projection": xc.match(plain, x[1:], top=2, metric="projection"),
-        "form_from_distances": xc.form_from_distances(d2, case.p, weights=weights),
+        "form_from_distances": xc.form_from_distances(d2, 4, weights=weights),
     }
 
 
@@ -240,7 +255,7 @@ def linear_tests(case):
     return found | {
         "linear_test": xc.linear_test(x, y, **adjusted),
         "hotelling of one": xc.hotelling(x, mean=case.new[:, 0], weights=weights),
-        "hotelling of two": xc.hotelling(x[:, :6], x[:, 6:]).statistic,
+        "hotelling of two": xc.hotelling(x[:, : case.n // 2], x[:, case.n // 2 :]).statistic,
     }
 
 
@@ -297,13 +312,15 @@ def given_populations(case):
     counted = xc.PopulationClassifier(
         means, counts=case.positive("counts"), design=case["design"], **known
     )
-    uncertain = case.definite("other root")[:, None] * np.arange(1, 4)[:, None, None]
+    uncertain = case.definite("other root")[:, None] * case.constant(MULTIPLES)
     spread = xc.PopulationClassifier(means, mean_covariances=uncertain, **known)
     stacked = counted.as_manifolds(count=case["count"], error_covariance=uncertain[:, 0])
     return {
         **population_methods("PopulationClassifier counted", counted, new, case),
         **population_methods("PopulationClassifier uncertain", spread, new, case),
-        "PopulationClassifier.as_manifolds": stacked.squared_distances(new.reshape(-1, 1, 16)),
+        "PopulationClassifier.as_manifolds": stacked.squared_distances(
+            new.reshape(-1, 1, 4 * case.p)
+        ),
     }
 
 
@@ -311,11 +328,11 @@ def given_populations(case):
 def manifolds(case):
     new, covariance = case["new"], case.definite()
     # The third class has a dependent column.
-    bases = case["bases"] @ np.array([np.eye(2), np.eye(2), [[1, 2], [0, 0]]])
+    bases = case["bases"] @ case.constant(np.array([np.eye(2), np.eye(2), [[1, 2], [0, 0]]]))
     spanned = xc.ManifoldClassifier(
         bases, offsets=case["means"], covariance=covariance, nuisance=case["mean"][..., None]
     )
-    each = covariance[:, None] * np.arange(1, 4)[:, None, None]
+    each = covariance[:, None] * case.constant(MULTIPLES)
     constrained = xc.ManifoldClassifier.from_constraints(
         case["bases"].mT, case["design"], class_covariances=each
     )
@@ -329,7 +346,7 @@ def manifolds(case):
 
 @entry(TALL)
 def densities(case):
-    w = xc.canonical_form(case["x"])
+    w = xc.canonical_form(case["x"][..., :4])
     return {"laws.log_ratio_dispersion": laws.log_ratio_dispersion(w, case.positive("weights"))}
 
 

@@ -4,8 +4,9 @@ A rule is linear in the tangents, so its own gradient in them is its transpose, 
 `backward` needs. It is written in differentiable steps, and so gives higher orders too.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -121,7 +122,9 @@ def custom_jvp(function: Callable[..., Tree], rule: Callable[..., Tree], arrays:
     """See `Backend.custom_jvp`."""
 
     def zero(leaf: Any) -> Array | None:
-        return torch.zeros_like(leaf, requires_grad=leaf.requires_grad) if _is_floating(leaf) else None
+        return (
+            torch.zeros_like(leaf, requires_grad=leaf.requires_grad) if _is_floating(leaf) else None
+        )
 
     def linearise(arguments: Tree, results: Tree) -> tuple[Tree, Tree]:
         tangents = tree_map(zero, arguments)
@@ -163,8 +166,16 @@ def _partial_derivative(function: Callable[..., Array], at: int, *arrays: Array)
     def of_one(array: Array) -> Array:
         return function(*arrays[:at], array, *arrays[at + 1 :])
 
+    _load_forward_mode()
     point = arrays[at].contiguous()  # entries that share memory cannot each have a tangent
     return torch.func.jvp(of_one, (point,), (torch.ones_like(point),))[1]
+
+
+@cache
+def _load_forward_mode() -> None:
+    """On its first use, PyTorch calls a deprecated function of its own."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        torch.func.jvp(torch.neg, (torch.ones(1),), (torch.ones(1),))
 
 
 class _Refusal(torch.autograd.Function):
