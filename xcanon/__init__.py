@@ -24,8 +24,8 @@ from ._geometry.whitener import Whitener, fit
 from ._inference.correlations import CanonicalCorrelations, canonical_correlations
 from ._inference.discriminant import Discriminant, discriminant
 from ._inference.linear.hotelling import hotelling
-from ._inference.linear.hypothesis import LinearTest
 from ._inference.linear.manova import linear_test, manova
+from ._inference.linear.result import LinearTest
 from ._inference.normality import HenzeZirkler, Mardia, henze_zirkler, mardia
 from ._inference.outliers import Outliers, outliers
 from ._inputs.datasets import SaturatedWarning
