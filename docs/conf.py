@@ -103,6 +103,11 @@ def read_dollar_math(app: Sphinx, *arguments: Any) -> None:
     lines[:] = re.sub(r"(?<!`)\$([^$`]+)\$", r"\\ :math:`\1`\\ ", text).split("\n")
 
 
+def skip_metadata_requests(app: Sphinx, kind: str, name: str, *arguments: Any) -> bool | None:
+    """scikit-learn adds these methods, and their docstrings link to its own manual."""
+    return True if re.fullmatch(r"set_\w+_request", name) else None
+
+
 def write_mathml(translator: Any, node: nodes.Element) -> None:
     """Browsers draw MathML themselves, so formulas need no script and no network."""
     display = "block" if isinstance(node, nodes.math_block) else "inline"
@@ -120,4 +125,5 @@ def setup(app: Sphinx) -> None:
     app.connect("builder-inited", write_reference)
     app.connect("source-read", add_navigation)
     app.connect("autodoc-process-docstring", read_dollar_math, priority=100)
+    app.connect("autodoc-skip-member", skip_metadata_requests)
     app.connect("build-finished", copy_front_page)
