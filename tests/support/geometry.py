@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import xcanon as xc
+from tests.support.compare import assert_close
 from tests.support.libraries import UNCOMPILED
 
 uncompiled = pytest.mark.only(*UNCOMPILED)
@@ -21,10 +22,7 @@ def normal(*shape, seed=0):
 
 def close(actual, expected, error):
     """Agreement within `error` times the largest finite entry, with NaN and inf in like places."""
-    expected = np.asarray(expected)
-    assert actual.shape == expected.shape
-    size = np.max(np.abs(expected), where=np.isfinite(expected), initial=0) or 1
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=error * size)
+    assert_close(actual, expected, of_largest=error)
 
 
 class Results(NamedTuple):

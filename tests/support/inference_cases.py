@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from sklearn import datasets
 
+from tests.support.compare import assert_close
 from tests.support.geometry import uncompiled_and
 from tests.support.libraries import UNCOMPILED
 from xcanon._backend import HOST
@@ -50,7 +51,9 @@ def run(xp, function, *arguments, **options):
 
 
 def close(xp, actual, expected, double=1e-10, single=1e-4, atol=0.0):
-    np.testing.assert_allclose(actual, expected, rtol=double if xp.double else single, atol=atol)
+    """Agreement entry by entry. A single expected number stands for every entry."""
+    expected = expected if np.ndim(expected) else np.full(np.shape(actual), expected)
+    assert_close(actual, expected, rtol=double if xp.double else single, atol=atol)
 
 
 def same_records(one, other, rtol=1e-9):

@@ -3,6 +3,7 @@
 import numpy as np
 
 import xcanon as xc
+from tests.support import compare
 
 N, C, P, R, Q = 12, 3, 6, 2, 1
 """The sizes that most tests share, so that JAX compiles each program once."""
@@ -78,8 +79,7 @@ def least_squares(x, bases, offsets=None, nuisance=None, covariance=None, class_
 
 def assert_close(xp, found, expected, loss=1):
     """Within the accuracy promise, relative to each entry or to 1 if that is more."""
-    assert found.shape == np.shape(expected)
-    np.testing.assert_allclose(found, expected, rtol=loss * xp.floor, atol=loss * xp.floor)
+    compare.assert_close(found, expected, rtol=loss * xp.floor, atol=loss * xp.floor)
 
 
 def assert_measures(xp, found, case, dims=R + Q, loss=1):

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+from tests.support.compare import assert_close
 from tests.support.geometry import uncompiled_and
 from xcanon._backend import HOST
 
@@ -84,8 +85,7 @@ def assert_near(actual, expected, tolerance):
         for one, other in zip(actual, expected, strict=True):
             assert_near(one, other, tolerance)
         return
-    assert np.shape(actual) == np.shape(expected)
-    np.testing.assert_allclose(np.asarray(actual, float), expected, rtol=0, atol=tolerance)
+    assert_close(np.asarray(actual, float), expected, atol=tolerance)
 
 
 def check_derivatives(function, start, *, order=1):
