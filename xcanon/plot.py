@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ._backend import HOST, Array
+from ._backend import HOST, Array, public
 from ._geometry import variables
 from ._geometry.form import canonical_form, squared_distances
 from ._geometry.whitener import fit
@@ -81,6 +81,7 @@ def form(
     return ax
 
 
+@public
 def stepwise(x: Any, order: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
     """Bars for the share of each variable that is new at its turn in `xcanon.stepwise`.
 
@@ -99,6 +100,7 @@ def stepwise(x: Any, order: Any = None, *, ax: Axes | None = None, **options: An
     return ax
 
 
+@public
 def outliers(
     x: Any, new: Any = None, *, alpha: float = 0.01, ax: Axes | None = None, **options: Any
 ) -> Axes:

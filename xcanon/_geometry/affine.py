@@ -1,7 +1,6 @@
 """Theorem 2.1 as a tool: whether two data sets lie on one orbit, and the map between them."""
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, jit, static
@@ -21,7 +20,6 @@ from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
-from .._inputs.new_rows import mark
 from .._inputs.paired import read_pair
 from .._inputs.tables import Columns
 
@@ -86,21 +84,18 @@ def affine_map(
     )
     be, xp, p, q = data.be, data.be.xp, data.x.shape[2], goal.x.shape[2]
     check_memory(be, data.x, (*data.batch, q, p), "The matrix", "Fit a few columns at a time.")
-    with be.context():
-        frame = _frame(data)
-        matrix, residual, centre = _fit(
-            be, data.x, goal.x, data.weights, frame, tolerance=goal.tolerance
-        )
-        unique = frame.rank == p
-        if be.any(~unique) is not False:
-            chosen = _choose(be, matrix, frame, _frame(goal) if p == q else None)
-            matrix = xp.where(unique[:, None, None], matrix, chosen)
-        offset = _mean(be, centre, goal.origin) - _mean(be, frame, data.origin) @ matrix
-        invalid = data.count[:, 0, 0] == 0
-        invalid = invalid if data.invalid is None else invalid | data.invalid
-        fields = [mark(be, field, invalid) for field in (matrix.mT, offset[:, 0, :], residual)]
-        found = AffineMap(*map(data.unflatten, (*fields, mark(be, unique, invalid, False))))
-        return replace(found, source_columns=data.columns, target_columns=goal.columns)
+    frame = _factorize(data)
+    matrix, residual, centre = _least_squares(
+        be, data.x, goal.x, data.weights, frame, tolerance=goal.tolerance
+    )
+    unique = frame.rank == p
+    if be.any(~unique) is not False:
+        chosen = _choose_solution(be, matrix, frame, _factorize(goal) if p == q else None)
+        matrix = xp.where(unique[:, None, None], matrix, chosen)
+    offset = _mean(be, centre, goal.origin) - _mean(be, frame, data.origin) @ matrix
+    empty = data.count[:, 0, 0] == 0
+    fields = data.finish((matrix.mT, offset[:, 0, :], residual, unique), invalid=empty)
+    return AffineMap(*fields, data.columns, goal.columns)
 
 
 @entry_point("x y weights")
@@ -139,17 +134,18 @@ def equivalent(
         {"x": x, "y": y}, widest=True, weights=weights, rtol=rtol, nan_policy=nan_policy
     )
     be = first.be
-    with be.context():
-        sides = []
-        for data in (first, second):
-            rows, frame = be.stop_gradient((data.x, _frame(data)))
-            data.validate_rank(frame.rank, saturation=data is first)
-            sides.append(_side(be, rows, frame, tolerance=data.tolerance, rtol=_rtol(data, rtol)))
-        same = _same_span(be, sides[0], sides[1], be.stop_gradient(first.weights))
-        return first.unflatten(mark(be, same, first.invalid, False))
+    sides = []
+    for data in (first, second):
+        rows, frame = be.stop_gradient((data.x, _factorize(data)))
+        data.validate_rank(frame.rank, saturation=data is first)
+        sides.append(
+            _columns_with_noise(be, rows, frame, tolerance=data.tolerance, rtol=_rtol(data, rtol))
+        )
+    same = _same_span(be, sides[0], sides[1], be.stop_gradient(first.weights))
+    return first.finish(same)
 
 
-def _frame(data: DataSets) -> Factorization:
+def _factorize(data: DataSets) -> Factorization:
     frame = factor(data.be, data.x, data.weights, tolerance=data.tolerance)
     return with_scale(data.be, frame)
 
@@ -159,7 +155,7 @@ def _mean(be: Backend, frame: Factorization, origin: Tree) -> Array:
 
 
 @jit
-def _fit(
+def _least_squares(
     be: Backend,
     x: Array,
     y: Array,
@@ -179,7 +175,7 @@ def _fit(
 
 
 @jit
-def _choose(
+def _choose_solution(
     be: Backend, matrix: Array, source: Factorization, target: Factorization | None
 ) -> Array:
     """Of the matrices that fit alike, the shortest; completed to (2.16) where the ranks agree."""
@@ -218,7 +214,7 @@ def _rtol(data: DataSets, given: float | None) -> float:
     return max(data.tolerance.rtol, stored**0.75) if given is None else data.tolerance.rtol
 
 
-class _Side(NamedTuple):
+class _Columns(NamedTuple):
     rows: Array  # (b, n, p), centred
     transform: Array  # (b, p, m)
     length: Array  # (b, 1, p)
@@ -227,28 +223,28 @@ class _Side(NamedTuple):
 
 
 @jit
-def _side(
+def _columns_with_noise(
     be: Backend, x: Array, frame: Factorization, *, tolerance: Tolerance, rtol: float
-) -> _Side:
+) -> _Columns:
     levels = [max(level, ROUNDING * precision(be, x).eps) for level in tolerance.stored]
     rounding = be.asarray(levels, x.dtype) * uncentred_length(be, frame)
     # The largest singular value of unit columns is at most sqrt(p).
     noise = rounding + rtol * math.sqrt(min(x.shape[1:])) * frame.length
-    return _Side(centred(be, x, frame), frame.transform, frame.length, noise, frame.rank)
+    return _Columns(centred(be, x, frame), frame.transform, frame.length, noise, frame.rank)
 
 
 @jit
-def _same_span(be: Backend, first: _Side, second: _Side, weights: Array | None) -> Array:
+def _same_span(be: Backend, first: _Columns, second: _Columns, weights: Array | None) -> Array:
     """Judge variable by variable, so that one ill-determined direction excuses no other."""
     xp = be.xp
 
-    def explains(source: _Side, target: _Side) -> Array:
+    def explains(source: _Columns, target: _Columns) -> Array:
         z = present_rows(be, source.rows @ source.transform, weights)
         y = present_rows(be, target.rows, weights)
         # At the default `rtol`, z may be as far as eps ** 0.25 from orthonormal.
         coefficients, squares = regress(be, z, y, weights, passes=4)
-        # The source's noise reaches the target through the coefficients. The triangle has their
-        # lengths without a p x q array.
+        # The source's noise reaches the target through the coefficients. R of its QR has the
+        # same lengths without a p x q array.
         carried = be.qr_r(source.noise.mT * source.transform) @ coefficients
         # Each column of z has its own rounding too, which does not cancel between columns.
         rounding = ROUNDING * precision(be, z).eps * source.length.mT * source.transform

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 from .._backend import Array, Backend, Record, Tree, jit, static
@@ -13,10 +12,9 @@ from .._core.moments import gram_of, or_ones, weigh
 from .._core.parts import total
 from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, check_memory
-from .._inputs.datasets import DataSets, read_data
+from .._inputs.datasets import read_data
 from .._inputs.dispatch import entry_point
 from .._inputs.labels import Groups
-from .._inputs.new_rows import mark
 from .._inputs.paired import read_grouped
 from .._inputs.tables import Columns
 from .form import own_basis
@@ -97,13 +95,11 @@ def center(
         if n_groups is not None:
             raise ValueError("`n_groups` is given without `groups`. Pass both, or neither.")
         data = read_data(x, fitted=False, **options)
-        with data.be.context():
-            codes, c = data.be.full((1, data.x.shape[1]), 0), 1
+        codes, c = data.be.full((1, data.x.shape[1]), 0), 1
     else:
         data, labels = read_grouped(x, groups, n_groups, **options)
         codes, c = labels.codes, len(labels.classes)
-    with data.be.context():
-        return data.finish(_centred_rows(data.be, data.x, data.weights, codes, c=c), per="row")
+    return data.finish(_centred_rows(data.be, data.x, data.weights, codes, c=c), per="row")
 
 
 @entry_point("x groups weights")
@@ -139,9 +135,8 @@ def scatter(
     be, c, p = data.be, len(labels.classes), data.x.shape[2]
     remedy = "`center(x, groups)` gives the rows whose products these are."
     check_memory(be, data.x, (*data.batch, c + 3, p, p), "The sums of products", remedy)
-    with be.context():
-        fields = _scatter(be, data.x, data.weights, labels.codes, data.origin, c=c)
-        return replace(Scatter(*_marked(data, labels, fields)), columns=data.columns)
+    fields = _scatter(be, data.x, data.weights, labels.codes, data.origin, c=c)
+    return Scatter(*data.finish(fields), _classes(labels), data.columns)
 
 
 @entry_point("x groups weights")
@@ -170,16 +165,13 @@ def group_distances(
     )
     be, c = data.be, len(labels.classes)
     check_memory(be, data.x, (*data.batch, c, c), "The mean distances", "Use fewer groups.")
-    with be.context():
-        fields = _group_distances(be, own_basis(data, "any").z, data.weights, labels.codes, c=c)
-        return GroupDistances(*_marked(data, labels, fields))
+    fields = _group_distances(be, own_basis(data, "any").z, data.weights, labels.codes, c=c)
+    return GroupDistances(*data.finish(fields), _classes(labels))
 
 
-def _marked(data: DataSets, labels: Groups, arrays: Tree) -> list[Any]:
-    """A record's fields: its arrays, marked and shaped, and then the classes."""
+def _classes(labels: Groups) -> tuple[Hashable, ...]:
     # NumPy would turn the finest dates and times into integers.
-    classes = labels.classes if labels.classes.dtype.kind in "mM" else labels.classes.tolist()
-    return [*(data.unflatten(mark(data.be, one, data.invalid)) for one in arrays), tuple(classes)]
+    return tuple(labels.classes if labels.classes.dtype.kind in "mM" else labels.classes.tolist())
 
 
 @jit
@@ -223,8 +215,8 @@ def _group_distances(be: Backend, z: Array, weights: Array | None, codes: Array,
     # The metric of S is the identity here, so each trace is a sum of squares.
     traces = group_sums(be, weigh(be.squares(y)[:, :, None], weights), codes, c)
     present, several = counts > 0, counts > 1 + 16 * precision(be, z).eps
-    spread = traces * reciprocal(be, counts, present)
-    between = (spread + spread.mT) + distances(be, means, means, None)
+    variance = traces * reciprocal(be, counts, present)
+    between = (variance + variance.mT) + distances(be, means, means, None)
     between = xp.where(present & present.mT, between, math.nan)
     within = xp.where(several, 2 * traces * reciprocal(be, counts - 1, several), math.nan)
     own = be.arange(c)[:, None] == be.arange(c)

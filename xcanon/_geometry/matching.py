@@ -34,7 +34,7 @@ class Shapes(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """What a score needs of shapes."""
+    """Shapes as the columns that a score regresses on one another."""
 
     z: Array  # (b, n, m), 0 in the rows that have no weight
     rank: Array  # (b,), floating; 0 for queries under the residual metric
@@ -88,7 +88,7 @@ def _score(
     return scorer(be, _take(be, queries, which), _take(be, templates, against), rule)
 
 
-def _mend(be: Backend, *arguments: Tree, rule: Rule) -> Array:
+def _recompute(be: Backend, *arguments: Tree, rule: Rule) -> Array:
     scores = _score(be, *arguments, rule=rule)[0]
     return be.xp.where(scores < math.inf, scores, precision(be, scores).largest)
 
@@ -102,7 +102,7 @@ def _explained(be: Backend, y: Array, z: Array) -> Array:
 
 
 def _explained_on_visible(be: Backend, y: Array, z: Array, weights: Array) -> tuple[Array, Array]:
-    """The same under each query's ``(s, q, n)`` weights, and flags for the doubtful pairs.
+    """The same under each query's ``(s, q, n)`` weights, and which pairs need the fallback.
 
     A template's basis is not orthonormal on the visible landmarks, but products give its Gram
     matrix there for all pairs. Cholesky's steps then run over the pairs elementwise.
@@ -115,8 +115,8 @@ def _explained_on_visible(be: Backend, y: Array, z: Array, weights: Array) -> tu
     flat = xp.reshape(z, (s, n, m * t))
     cross = xp.reshape(rows @ flat, (s, q, k, m, t))
     means = xp.reshape(shares @ flat, (s, q, m, t))
-    # A pivot is in doubt when so much has cancelled that the score could miss the promised floor.
-    doubt = 1e-3 if precision(be, y).eps < 1e-10 else 1e-2
+    # A pivot is too small when so much has cancelled that the score could miss its accuracy.
+    least_pivot = 1e-3 if precision(be, y).eps < 1e-10 else 1e-2
 
     explained, needs_fallback = 0, False
     done: list[tuple[Array, Array]] = []
@@ -128,7 +128,7 @@ def _explained_on_visible(be: Backend, y: Array, z: Array, weights: Array) -> tu
             multiple = earlier[:, :, j - i : j - i + 1, :]
             row, right = row - multiple * earlier[:, :, j - i :, :], right - multiple * solved
         pivot = row[:, :, :1, :]
-        sound = pivot > doubt * (raw[:, :, :1, :] + 1 / n) / 2
+        sound = pivot > least_pivot * (raw[:, :, :1, :] + 1 / n) / 2
         live = xp.any(z[:, :, j, :] != 0, axis=1)[:, None, :]
         needs_fallback = (live & ~sound[:, :, 0, :]) | needs_fallback
         scale = 1 / xp.sqrt(xp.where(sound, pivot, math.inf))
@@ -210,7 +210,9 @@ def best_matches(
             return scores
         flags, scores = xp.reshape(flags, (-1,)), xp.reshape(scores, (-1,))
         every = pairs(which, be.arange(t))
-        scores = be.recompute_where(flags, scores, _mend, every, be.stop_gradient(sides), rule=rule)
+        scores = be.recompute_where(
+            flags, scores, _recompute, every, be.stop_gradient(sides), rule=rule
+        )
         return xp.reshape(scores, (s, size, t))
 
     def block(index: Array) -> Tree:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Backend, Tree, common_backend, jit
+from .._backend import Array, Backend, Tree, common_backend, jit, public
 from .._core.factor import factor
 from .._core.factorization import apply
 from .._core.moments import mean_of, total_weight, weigh
@@ -27,6 +27,7 @@ from .._inputs.dispatch import entry_point
 from .._inputs.sizes import read_count, read_like
 
 
+@public
 def helmert(n: int, *, like: Any = None) -> Array:
     """The W of every data set of n rows and rank n - 1 (Lemma 3.5): a regular simplex.
 
@@ -52,12 +53,11 @@ def helmert(n: int, *, like: Any = None) -> Array:
     n = read_count(n, "n")
     be, empty = read_like(like)
     check_memory(be, empty, (n, n - 1), "Helmert's matrix", "`center` applies its projection.")
-    with be.context():
-        xp = be.xp
-        rows, last = be.arange(n)[:, None], n - 1 - be.arange(n - 1)
-        size = xp.astype(last, empty.dtype)
-        unit = 1 / xp.sqrt(size * (size + 1))
-        return xp.where(rows < last, -unit, xp.where(rows == last, size * unit, 0.0))
+    xp = be.xp
+    rows, last = be.arange(n)[:, None], n - 1 - be.arange(n - 1)
+    size = xp.astype(last, empty.dtype)
+    unit = 1 / xp.sqrt(size * (size + 1))
+    return xp.where(rows < last, -unit, xp.where(rows == last, size * unit, 0.0))
 
 
 @entry_point("d2 weights")
@@ -117,17 +117,16 @@ def form_from_distances(
     if rank >= n:
         raise ValueError(f"`rank` is {rank}, but a form of {n} rows has rank at most {n - 1}.")
     allowed = max(precision(be, data.x).eps, *given.eps) ** (1 / 3) if rtol is None else rtol
-    with be.context():
-        w, error = _recover(be, data.x, data.weights, rank=rank)
-        if data.omitted is not None:  # too few may be left to have any form of this rank
-            left = n - be.xp.count_nonzero(data.omitted, axis=1)
-            data.invalidate(left <= rank)
-        bad = ~(error <= allowed)
-        bad = bad if data.invalid is None else bad & ~data.invalid
-        if require(be, data.unflatten(bad), lambda at: _fault(data, at, rank, allowed)) is not None:
-            data.invalidate(bad)
-        data.validate_rank(be.full(bad.shape, rank))
-        return data.finish(data.without_absent(w), per="row")
+    w, error = _recover(be, data.x, data.weights, rank=rank)
+    if data.omitted is not None:  # too few may be left to have any form of this rank
+        left = n - be.xp.count_nonzero(data.omitted, axis=1)
+        data.invalidate(left <= rank)
+    bad = ~(error <= allowed)
+    bad = bad if data.invalid is None else bad & ~data.invalid
+    if require(be, data.unflatten(bad), lambda at: _diagnosis(data, at, rank, allowed)) is not None:
+        data.invalidate(bad)
+    data.validate_rank(be.full(bad.shape, rank))
+    return data.finish(data.without_absent(w), per="row")
 
 
 def _without_absent_columns(d2: Received, weights: Any) -> Received:
@@ -135,15 +134,14 @@ def _without_absent_columns(d2: Received, weights: Any) -> Received:
     given = receive_optional(weights, "weights")
     be, n = common_backend(d2=d2.parts, weights=given and given.parts), d2.shape[-1]
     xp, dtype = be.xp, working_type(be, d2)
-    with be.context():
-        values = as_float(be, d2, dtype)
-        others = be.arange(n)[:, None] != be.arange(n)
-        absent = ~xp.any(xp.isfinite(values) & (others | (n == 1)), axis=-1)
-        if given is not None and given.shape[-1:] == (n,):
-            broadcast_batches(d2=d2.shape[:-2], weights=given.shape[:-1])
-            absent = absent | ~(as_float(be, given, dtype) > 0)
-        keep = ~absent[..., None, :] | absent[..., :, None]
-        return Received((xp.where(keep, values, 0.0),), (xp.finfo(dtype).bits,))
+    values = as_float(be, d2, dtype)
+    others = be.arange(n)[:, None] != be.arange(n)
+    absent = ~xp.any(xp.isfinite(values) & (others | (n == 1)), axis=-1)
+    if given is not None and given.shape[-1:] == (n,):
+        broadcast_batches(d2=d2.shape[:-2], weights=given.shape[:-1])
+        absent = absent | ~(as_float(be, given, dtype) > 0)
+    keep = ~absent[..., None, :] | absent[..., :, None]
+    return Received((xp.where(keep, values, 0.0),), (xp.finfo(dtype).bits,))
 
 
 @jit
@@ -176,14 +174,14 @@ def _recover(be: Backend, d2: Array, weights: Array | None, *, rank: int) -> Tre
 
     # Ties among the rows hold only as well as the distances do, so let the columns pass for
     # longer ones, whose rounding is as large as the error that was seen.
-    blurred = 2 + xp.minimum(error, xp.ones_like(error)) / precision(be, x).eps
-    coarse = frame._replace(length=frame.length * blurred[:, None, None])
+    inflation = 2 + xp.minimum(error, xp.ones_like(error)) / precision(be, x).eps
+    coarse = frame._replace(length=frame.length * inflation[:, None, None])
     rotation = orientation(be, x, weights, coarse, tolerance=tolerance)
     w = apply(be, x, frame, frame.transform @ rotation)
     return w, xp.where(frame.rank == rank, error, math.inf)
 
 
-def _fault(data: DataSets, at: Index, rank: int, allowed: float) -> str:
+def _diagnosis(data: DataSets, at: Index, rank: int, allowed: float) -> str:
     """Say why a matrix is not the D² of a form."""
     be = data.be
     d2 = be.to_numpy(data.unflatten(data.x)[(*at, ...)]).astype(np.float64)

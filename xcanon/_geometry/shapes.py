@@ -4,7 +4,7 @@ import math
 from typing import Any, Literal
 
 from .._backend import Array, Record
-from .._inputs.checks import NanPolicy, broadcast_batches, check_choice, check_memory, either
+from .._inputs.checks import NanPolicy, broadcast_batches, check_choice, check_memory
 from .._inputs.datasets import SaturatedWarning, read_data, warn
 from .._inputs.dispatch import entry_point
 from .._inputs.paired import receive_two, spread_to
@@ -90,28 +90,27 @@ def match(
     xp, searches = be.xp, broadcast_batches(queries=own.batch[:-1], templates=tuple(outer))
     shape = (*searches, *own.batch[-1:], top)
     check_memory(be, own.x, (2, *shape), "The indices and scores", "Ask for a smaller `top`.")
-    with be.context():
-        if math.prod(shape) == 0:
-            return Matches(be.full(shape, 0), be.full(shape, 0.0, dtype))
-        if outer:
-            own = spread_to(own, (*searches, *(own.batch[-1:] or (1,))))
-            theirs = spread_to(theirs, (*searches, t))
-        indices, scores, saturated = best_matches(
-            be,
-            Shapes(own.x, own.weights),
-            Shapes(theirs.x, theirs.weights),
-            theirs.invalid,
-            searches=math.prod(theirs.batch[:-1]),
-            top=top,
-            rule=Rule(metric == "projection", own.tolerance, theirs.tolerance),
+    if math.prod(shape) == 0:
+        return Matches(be.full(shape, 0), be.full(shape, 0.0, dtype))
+    if outer:
+        own = spread_to(own, (*searches, *(own.batch[-1:] or (1,))))
+        theirs = spread_to(theirs, (*searches, t))
+    indices, scores, saturated = best_matches(
+        be,
+        Shapes(own.x, own.weights),
+        Shapes(theirs.x, theirs.weights),
+        theirs.invalid,
+        searches=math.prod(theirs.batch[:-1]),
+        top=top,
+        rule=Rule(metric == "projection", own.tolerance, theirs.tolerance),
+    )
+    lost = scores == math.inf
+    lost = lost if own.invalid is None else lost | own.invalid[:, None]
+    if not be.is_traced(scores) and be.any(saturated & ~lost):
+        warn(
+            "A template has rank n - 1 on the landmarks that it shares with a query, so it "
+            "would fit any query: the match says nothing. Use at least p + 2 landmarks.",
+            SaturatedWarning,
         )
-        lost = either(scores == math.inf, None if own.invalid is None else own.invalid[:, None])
-        assert lost is not None
-        if not be.is_traced(scores) and be.any(saturated & ~lost):
-            warn(
-                "A template has rank n - 1 on the landmarks that it shares with a query, so it "
-                "would fit any query: the match says nothing. Use at least p + 2 landmarks.",
-                SaturatedWarning,
-            )
-        indices, scores = xp.where(lost, -1, indices), xp.where(lost, math.nan, scores)
-        return Matches(xp.reshape(indices, shape), xp.reshape(scores, shape))
+    indices, scores = xp.where(lost, -1, indices), xp.where(lost, math.nan, scores)
+    return Matches(xp.reshape(indices, shape), xp.reshape(scores, shape))

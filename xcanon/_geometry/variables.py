@@ -18,7 +18,6 @@ from .._inputs.checks import NanPolicy, check_rows
 from .._inputs.columns import column_name, read_columns, read_disjoint_sets, select
 from .._inputs.datasets import DataSets, read_data
 from .._inputs.dispatch import entry_point
-from .._inputs.new_rows import mark
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, as_text, fields_of, to_table
 from .form import own_basis
@@ -85,13 +84,12 @@ def stepwise(
         given, weights=weights, rtol=rtol, nan_policy=nan_policy, beside={"order": order}
     )
     be, xp = data.be, data.be.xp
-    with be.context():
-        if order is None:
-            return _result(data, _in_blocks(data, _in_turn, data.x, data.tolerance))
-        order, tolerance = _read_order(data, order, given)
-        *fields, rank = _in_blocks(data, _in_turn, xp.take(data.x, order, axis=-1), tolerance)
-        back = xp.argsort(order)
-        return _result(data, (*(xp.take(field, back, axis=-1) for field in fields), rank))
+    if order is None:
+        return _result(data, _in_blocks(data, _in_turn, data.x, data.tolerance))
+    order, tolerance = _read_order(data, order, given)
+    *fields, rank = _in_blocks(data, _in_turn, xp.take(data.x, order, axis=-1), tolerance)
+    back = xp.argsort(order)
+    return _result(data, (*(xp.take(field, back, axis=-1) for field in fields), rank))
 
 
 @entry_point("x weights")
@@ -111,8 +109,7 @@ def contributions(
     array([0.  , 0.  , 0.98])
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
-    with data.be.context():
-        return _result(data, _in_blocks(data, _after_the_others, data.x, data.tolerance))
+    return _result(data, _in_blocks(data, _after_the_others, data.x, data.tolerance))
 
 
 @entry_point("x weights")
@@ -153,13 +150,12 @@ def block_form(
     chosen = select(given, [position for positions in sets for position in positions])
     data = read_data(chosen, weights=weights, rtol=rtol, nan_policy=nan_policy, fitted=False)
     forms, start = [], 0
-    with data.be.context():
-        for positions in sets:
-            own = range(start, start := start + len(positions))
-            tolerance = _for_columns(data.tolerance, own)
-            block = replace(data, x=data.x[:, :, own.start : own.stop], tolerance=tolerance)
-            forms.append(own_basis(block, "rows").z[:, :, : min(len(own), data.x.shape[1] - 1)])
-        return data.finish(data.be.xp.concat(forms, axis=-1), per="row")
+    for positions in sets:
+        own = range(start, start := start + len(positions))
+        tolerance = _for_columns(data.tolerance, own)
+        block = replace(data, x=data.x[:, :, own.start : own.stop], tolerance=tolerance)
+        forms.append(own_basis(block, "rows").z[:, :, : min(len(own), data.x.shape[1] - 1)])
+    return data.finish(data.be.xp.concat(forms, axis=-1), per="row")
 
 
 def _for_columns(tolerance: Tolerance, positions: Any) -> Tolerance:
@@ -202,12 +198,8 @@ def _in_blocks(data: DataSets, fields: Callable[..., Tree], x: Array, tolerance:
 def _result(data: DataSets, fields: Tree) -> Contributions:
     axes, kept, share, rank = fields
     data.validate_rank(rank)
-    return Contributions(
-        data.finish(data.without_absent(axes), per="row"),
-        data.unflatten(mark(data.be, kept, data.invalid, False)),
-        data.unflatten(mark(data.be, at_most_one(data.be, share), data.invalid)),
-        data.columns,
-    )
+    axes = data.finish(data.without_absent(axes), per="row")
+    return Contributions(axes, *data.finish((kept, at_most_one(data.be, share))), data.columns)
 
 
 def _adds_something(be: Backend, frame: Factorization) -> Array:
