@@ -36,6 +36,7 @@ CALLS = {
     "block_form": ((60, 20), lambda x: xc.block_form(x, [[0, 1, 2], list(range(3, 20))])),
     "affine_map": ((60, 20), lambda x: xc.affine_map(x, x + 1)),
     "affine_map of wide data": ((20, 50), lambda x: xc.affine_map(x, x[..., :3])),
+    "affine_map of wide data, of one width": ((20, 50), lambda x: xc.affine_map(x, x + 1)),
     "equivalent": ((60, 20), lambda x: xc.equivalent(x, x + 1)),
     "match": ((60, 3), lambda x: xc.match(x, x, metric="projection")),
     "form_from_distances": (

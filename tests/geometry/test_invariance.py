@@ -324,3 +324,18 @@ def test_derivatives_of_the_form_from_its_distances(xp):
         return xc.form_from_distances(gaps / (y[:, 0] ** 2).sum(), 1)
 
     check_derivatives(results, normal(5, 1), order=2)
+
+
+def test_the_map_between_wide_data_is_nonsingular_and_ignores_the_order_of_rows(xp):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((6, 40))
+    y = x @ rng.standard_normal((40, 40))
+    x, y = (a / a.std(axis=0) for a in (x, y))
+    found = xp(xc.affine_map, np.stack([x, x[::-1], x]), np.stack([y, y[::-1], x]))
+    matrix, tolerance = found.matrix, 1e4 * np.finfo(found.matrix.dtype).eps
+    np.testing.assert_allclose(x @ matrix[0].T + found.offset[0], y, atol=tolerance)
+    np.testing.assert_allclose(matrix[1:], [matrix[0], np.eye(40)], atol=tolerance)
+    # In columns of unit variance, the 35 directions that the source lacks keep their lengths.
+    image = matrix[0] @ np.linalg.svd(x - x.mean(axis=0))[2][5:].T
+    np.testing.assert_allclose(image.T @ image, np.eye(35), atol=tolerance)
+    np.testing.assert_allclose((y - y.mean(axis=0)) @ image, 0, atol=tolerance)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend
+from .._backend import Array, Backend, Tree
 from .covariance import cholesky
 from .echelon import select_pivots
 from .moments import gram_of, tsqr
@@ -32,19 +32,38 @@ def independent_columns(
     return Span(columns @ inverse, 2 * xp.sum(xp.log(pivots), axis=-1))
 
 
-def complement(be: Backend, basis: Array, dimension: Array) -> Array:
-    """Orthonormal columns at right angles to `basis` ``(b, p, m)``, padded with 0 to p of them.
+def complement_map(be: Backend, source: Array, target: Array, rank: Array) -> Array:
+    """An isometry ``(b, p, p)`` for rows, from the complement of one span to that of another.
 
-    They come from the first coordinate axes that stand well clear, so they depend on the span
-    alone. `dimension` ``(b,)`` is how many are wanted.
+    `source` and `target` are ``(b, p, m)``, with `rank` ``(b,)`` orthonormal columns and then 0.
+    The map depends on the spans alone, is 0 on the first, and fixes what is orthogonal to both.
+    It is a product of m Householder reflections, so no matrix wider than m is factored.
     """
-    p = basis.shape[1]
-    projector = be.eye(p, basis.dtype) - basis @ basis.mT
+    xp = be.xp
+    source, target = (_echelon_basis(be, basis, rank) for basis in (source, target))
+
+    def reflect(j: int, state: Tree) -> Tree:
+        """Take what has become of source axis j to target axis j, up to sign."""
+        axes, matrix = state
+        a, b = axes[:, :, j][:, None, :], target[:, :, j][:, None, :]
+        # Either sign serves unless it cancels. The switch avoids cosines that tidy data have.
+        normal = a + xp.where(a @ b.mT > -0.45, b, -b)
+        squares = be.squares(normal)[:, :, None]
+        scaled = 2 * normal / xp.where(squares > 0, squares, 1.0)
+        return axes - normal.mT * (scaled @ axes), matrix - (matrix @ normal.mT) * scaled
+
+    projector = be.eye(source.shape[1], source.dtype) - source @ source.mT
+    return be.loop(source.shape[2], reflect, (source, projector))[1]
+
+
+def _echelon_basis(be: Backend, basis: Array, rank: Array) -> Array:
+    """The orthonormal basis of the same span that its first well separated rows determine."""
+    _, p, m = basis.shape
     # While a direction is missing, some row has a residual of 1 / sqrt(p) or more.
-    clear = be.full(projector.shape[:2], 0.45 / p**0.5, basis.dtype)
-    pivots = select_pivots(be, be.stop_gradient(projector), clear, clear[:, 0], dimension).pivots
-    live = be.arange(p) < dimension[:, None, None]
-    return independent_columns(be, be.take_rows(projector, pivots).mT, live).basis
+    clear = be.full(basis.shape[:2], 0.45 / p**0.5, basis.dtype)
+    pivots = select_pivots(be, be.stop_gradient(basis), clear, clear[:, 0], rank).pivots
+    live = be.arange(m) < rank[:, None, None]
+    return basis @ independent_columns(be, be.take_rows(basis, pivots).mT, live).basis
 
 
 def spanning_columns(be: Backend, gram: Array, rank: int) -> Array:

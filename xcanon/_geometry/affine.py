@@ -15,7 +15,7 @@ from .._core.factorization import (
 )
 from .._core.parts import total
 from .._core.regression import as_target, at_most_one, present_rows, regress
-from .._core.spans import complement, independent_columns
+from .._core.spans import complement_map, independent_columns
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.datasets import DataSets
@@ -183,9 +183,10 @@ def _choose_solution(
     chosen = span @ (span.mT @ (unit.mT * matrix))
     if target is not None:
         its_unit, its_span = _span_of_rows(be, target)
-        lacking = be.xp.where(source.rank == target.rank, span.shape[1] - source.rank, 0)
-        pairing = complement(be, span, lacking) @ complement(be, its_span, lacking).mT
-        chosen = chosen + pairing * its_unit
+        pairing = (
+            complement_map(be, span, its_span, be.xp.minimum(source.rank, target.rank)) * its_unit
+        )
+        chosen = chosen + be.xp.where((source.rank == target.rank)[:, None, None], pairing, 0.0)
     return chosen / unit.mT
 
 

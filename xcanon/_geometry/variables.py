@@ -83,7 +83,7 @@ def stepwise(
     data = read_data(
         given, weights=weights, rtol=rtol, nan_policy=nan_policy, beside={"order": order}
     )
-    be, xp = data.be, data.be.xp
+    xp = data.be.xp
     if order is None:
         return _result(data, _in_blocks(data, _in_turn, data.x, data.tolerance))
     order, tolerance = _read_order(data, order, given)
