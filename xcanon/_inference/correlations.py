@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, Record, Tree, jit, public, static
+from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.covariance import cholesky
 from .._core.factor import factor, orthonormal
 from .._core.factorization import Factorization, amplification, apply, reciprocal, uncentred_length
@@ -15,9 +15,9 @@ from .._core.tolerances import ROUNDING, Tolerance, precision, usable
 from .._core.wide_ridge import is_wide
 from .._inputs.checks import NanPolicy, RidgeOption, broadcast_batches, check_memory
 from .._inputs.datasets import DataSets, read_data
+from .._inputs.dispatch import entry_point
 from .._inputs.new_rows import mark
 from .._inputs.paired import aligned, read_second, receive_two, spread_to
-from .._inputs.pairing import same_rows
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, to_table
 from .._inputs.wider_tables import decorrelated
@@ -73,8 +73,7 @@ class CanonicalCorrelations(Record):
         return to_table(library, {"correlation": self.correlations, **tests}, pair=None)
 
 
-@public
-@same_rows("x y weights")
+@entry_point("x y weights")
 def canonical_correlations(
     x: Any,
     y: Any,
@@ -145,13 +144,11 @@ def canonical_correlations(
     else:
         tests = [be.full(axes.cosines.shape, math.nan, count.dtype) for _ in range(2)]
         axes = _within_ranks(be, axes, sides, tables, data.weights, tolerances=tolerances)
-    fields = *_variates(be, axes, sides, count, share), *tests
-    results = [mark(be, field, data.invalid) for field in fields]
-    results += [data.marked_rank(frame.rank) for frame in frames]
-    results.append(mark(be, share, data.invalid))
-    found = CanonicalCorrelations(*map(data.unflatten, results))
-    if to_new is not None:
-        found = replace(found, y_weights=to_new @ found.y_weights)
+    cosines, x_weights, y_weights, *rest = data.finish(
+        (*_variates(be, axes, sides, count, share), *tests, *(f.rank for f in frames), share)
+    )
+    y_weights = y_weights if to_new is None else to_new @ y_weights
+    found = CanonicalCorrelations(cosines, x_weights, y_weights, *rest)
     return replace(found, x_columns=data.columns, y_columns=second.columns)
 
 

@@ -10,9 +10,7 @@ from .._backend import (
     Record,
     Tree,
     backend_of,
-    common_backend,
     jit,
-    public,
     static,
     tree_map,
 )
@@ -21,26 +19,22 @@ from .._core.factor import orthonormal
 from .._core.factorization import Factorization, apply, centred, reciprocal
 from .._core.grouping import centre_groups
 from .._core.moments import weigh
-from .._core.parts import Parts, difference, split
+from .._core.parts import Parts, difference
 from .._core.rank_revealing import without_constants
 from .._core.regression import column_squares
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import Shrinkage, estimated
 from .._core.wide_ridge import is_wide
-from .._inputs.arrays import receive, working_type
 from .._inputs.checks import (
     NanPolicy,
     RidgeOption,
-    broadcast_batches,
-    check_rows,
-    either,
 )
 from .._inputs.datasets import DataSets
+from .._inputs.dispatch import entry_point
 from .._inputs.labels import require_several
-from .._inputs.new_rows import mark, move, read_rows
+from .._inputs.new_rows import Model, mark, read_new_rows
 from .._inputs.paired import read_grouped
-from .._inputs.pairing import same_rows
-from .._inputs.tables import Columns, as_rows
+from .._inputs.tables import Columns
 from .angles import leading_sign, odds, principal_axes, vanishes
 from .arguments import as_count, cleared, warn_saturated
 
@@ -76,8 +70,8 @@ class Discriminant(Record):
     columns: Columns | None = static()
     _shrinkage: Array | None = None
 
-    def __repr__(self) -> str:
-        return f"Discriminant(classes={list(self._classes)}, eigenvalues={self.eigenvalues!r})"
+    def _shown(self) -> dict[str, Any]:
+        return {"classes": list(self._classes), "eigenvalues": self.eigenvalues}
 
     @property
     def classes(self) -> Array:
@@ -93,20 +87,33 @@ class Discriminant(Record):
         return mark(be, be.full(self.rank.shape, 0.0, self.eigenvalues.dtype), self.rank < 0)
 
     def transform(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        """The scores ``(..., m, d)`` of rows ``(..., m, p)``. `nan_policy` acts on each row."""
-        given = receive(as_rows(new), "new", self.columns)
-        check_rows(given, "new")
-        be = common_backend(new=given.parts, discriminant=self.scalings)
-        broadcast_batches(new=given.shape[:-2], discriminant=tuple(self.rank.shape))
-        dtype = working_type(be, given)
-        parts, bad = read_rows(be, given, "new", dtype, self.scalings.shape[-2], nan_policy)
-        centred = difference(be, parts, split(be, self._mean, dtype))
-        scores = centred @ move(be, self.scalings, dtype)
-        return mark(be, scores, bad if bad is None else be.xp.broadcast_to(bad, scores.shape[:-1]))
+        """The scores of new rows, ``(new - mean) @ scalings``.
+
+        Parameters
+        ----------
+        new : array, shape (..., m, p)
+            Leading axes broadcast with the fitted batch. A table is matched to `columns`.
+        nan_policy : {"raise", "propagate", "omit"}
+            Unless it is "raise", a row with a value that is not finite gets NaN.
+
+        Returns
+        -------
+        array, shape (..., m, d)
+
+        Examples
+        --------
+        >>> fitted = xc.discriminant([[1], [2], [6], [7]], list("aabb"))
+        >>> fitted.transform([[4], [5]]).round(2).ravel()
+        array([0.  , 1.41])
+        """
+        batch, p = tuple(self.rank.shape), self.scalings.shape[-2]
+        model = Model("discriminant", self.scalings, batch, p, self.columns)
+        rows = read_new_rows(new, "new", model, nan_policy)
+        centred = difference(rows.be, rows.parts, rows.moved_exactly(self._mean))
+        return rows.finish(centred @ rows.moved(self.scalings))
 
 
-@public
-@same_rows("x groups weights")
+@entry_point("x groups weights")
 def discriminant(
     x: Any,
     groups: Any,
@@ -169,7 +176,7 @@ def discriminant(
         raise ValueError(
             "`groups` holds a single group among the rows that have weight. Give weight to two."
         )
-    data.invalid = either(data.invalid, single)
+    data.invalidate(single)
     needed = be.xp.astype(frame.rank if data.ridge is None else frame.rank > 0, df.dtype)
     saturated = mark(be, needed > df, data.invalid, False)
     warn_saturated(be, saturated, "some axis separates any groups perfectly")
@@ -180,17 +187,13 @@ def discriminant(
         scalings, mean = frame.scale.mT * scalings, mean / frame.scale
     # Copies: the origin is a view of the caller's array.
     mean = tuple(part * 1 for part in (*data.origin, frame.shift, mean))
+    share = None if share is None else share[:, 0, 0]
+    eigenvalues, scalings, rank, share = data.finish((eigenvalues, scalings, frame.rank, share))
+    scores, mean = data.finish(scores, "row"), tree_map(data.unflatten, mean)
+    # As Python objects, dates would lose their unit.
+    names = classes.classes if classes.classes.dtype.kind in "mM" else classes.classes.tolist()
     return Discriminant(
-        data.unflatten(mark(be, eigenvalues, data.invalid)),
-        data.by_row(scores),
-        data.unflatten(mark(be, scalings, data.invalid)),
-        data.unflatten(data.marked_rank(frame.rank)),
-        tree_map(data.unflatten, mean),
-        tuple(
-            classes.classes.tolist() if classes.classes.dtype.kind not in "mM" else classes.classes
-        ),
-        data.columns,
-        None if share is None else data.unflatten(mark(be, share[:, 0, 0], data.invalid)),
+        eigenvalues, scores, scalings, rank, mean, tuple(names), data.columns, share
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, Record, Tree, jit, public
+from .._backend import HOST, Array, Backend, Record, Tree, jit
 from .._core.basis import basis
 from .._core.moments import or_ones
 from .._core.regression import products
@@ -15,8 +15,8 @@ from .._core.special.tails import chi2_log_tail
 from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, in_data_set, read_rng, require, tolerance_for
 from .._inputs.datasets import DataSets, SaturatedWarning, read_data, warn
+from .._inputs.dispatch import entry_point
 from .._inputs.new_rows import mark
-from .._inputs.pairing import same_rows
 from .._inputs.progress import progress_bar
 from .._inputs.to_table import Library, fields_of, to_table
 from .arguments import check_resampling, cleared, warn_saturated
@@ -84,8 +84,7 @@ class HenzeZirkler(_Outcome):
     count: Array
 
 
-@public
-@same_rows("x weights")
+@entry_point("x weights")
 def mardia(
     x: Any,
     *,
@@ -147,8 +146,7 @@ def mardia(
     return Mardia(*_marked(data, sample, fields))
 
 
-@public
-@same_rows("x weights")
+@entry_point("x weights")
 def henze_zirkler(
     x: Any,
     *,
@@ -236,10 +234,9 @@ def _without(be: Backend, sample: _Sample, flags: Array) -> _Sample:
     return sample._replace(rows=rows, rank=rank, untestable=sample.untestable | flags)
 
 
-def _marked(data: DataSets, sample: _Sample, fields: list[Array]) -> list[Array]:
-    count = mark(data.be, data.count[:, 0, 0], data.invalid)
+def _marked(data: DataSets, sample: _Sample, fields: list[Array]) -> Tree:
     marked = [mark(data.be, field, sample.untestable) for field in fields]
-    return [data.unflatten(field) for field in (*marked, sample.true_rank, count)]
+    return data.finish((*marked, sample.true_rank, data.count[:, 0, 0]))
 
 
 @jit

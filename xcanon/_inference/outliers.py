@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Backend, Record, Tree, jit, public, static, tree_map
+from .._backend import Array, Backend, Record, Tree, jit, static, tree_map
 from .._core.factorization import Factorization, apply, centred, leaves_span, reciprocal
 from .._core.metric import fit_metric
 from .._core.parts import difference
@@ -23,8 +23,8 @@ from .._inputs.checks import (
     flatten_batch,
 )
 from .._inputs.datasets import DataSets, read_data
+from .._inputs.dispatch import entry_point
 from .._inputs.new_rows import entry_rounding, mark, read_rows
-from .._inputs.pairing import same_rows
 from .._inputs.tables import Columns, as_rows
 from .._inputs.to_table import Library, as_text, fields_of, on_host, to_table
 from .angles import vanishes
@@ -75,8 +75,7 @@ class Outliers(Record):
         return nw.from_native(table, eager_only=True).with_columns(variable).to_native()
 
 
-@public
-@same_rows("x weights")
+@entry_point("x weights")
 def outliers(
     x: Any,
     new: Any = None,

@@ -62,7 +62,7 @@ def group_codes(data: DataSets, groups: Groups) -> Array:
     """
     be, codes = data.be, data.be.asarray(groups.codes)
     if groups.invalid is not None:
-        data.invalid = either(data.invalid, flatten_batch(be, groups.invalid, data.batch, 0))
+        data.invalidate(flatten_batch(be, groups.invalid, data.batch, 0))
         codes = be.xp.where(groups.invalid[..., None], 0, codes)
     return codes[None, :] if codes.ndim == 1 else flatten_batch(be, codes, data.batch, 1)
 
@@ -148,7 +148,7 @@ def set_aside(data: DataSets, bad: Array) -> None:
     if be.any(bad) is False:
         return
     if data.nan_policy != "omit":
-        data.invalid = either(data.invalid, xp.any(bad, axis=1))
+        data.invalidate(xp.any(bad, axis=1))
         return
     data.omitted = either(data.omitted, bad)
     data.weights = xp.where(bad[:, :, None], 0.0, or_ones(be, data.weights, data.x))

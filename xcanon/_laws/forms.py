@@ -17,7 +17,6 @@ from .._inputs.checks import (
     NanPolicy,
     broadcast_batches,
     check_memory,
-    either,
     flatten_batch,
     in_data_set,
     read_rng,
@@ -25,9 +24,9 @@ from .._inputs.checks import (
     tolerance_for,
 )
 from .._inputs.datasets import DataSets, read_data
+from .._inputs.dispatch import entry_point
 from .._inputs.new_rows import mark
 from .._inputs.paired import read_grouped, spread_to
-from .._inputs.pairing import same_rows
 from .._inputs.sizes import read_count, read_like
 from .arguments import evaluate, read_parameter, read_sizes, too_few_rows
 
@@ -98,8 +97,7 @@ def log_uniform_density(n: Any, p: Any) -> Array:
     return evaluate(on_host, n=n, p=p)
 
 
-@public
-@same_rows("w groups weights")
+@entry_point("w groups weights")
 def log_ratio_location(
     w: Any,
     groups: Any,
@@ -158,8 +156,7 @@ def log_ratio_location(
     return evaluate(_log_location, **sizes, strength=strength.parts[0])
 
 
-@public
-@same_rows("w row_variances weights")
+@entry_point("w row_variances weights")
 def log_ratio_dispersion(
     w: Any,
     row_variances: Any,
@@ -216,11 +213,11 @@ def log_ratio_dispersion(
     )
     if bad is not None:
         bad = flatten_batch(be, bad, data.batch, 1)
-        data.invalid = either(data.invalid, xp.any(bad, axis=1))
+        data.invalidate(xp.any(bad, axis=1))
         variances = xp.where(bad, 1.0, variances)
     z, rank = _basis_and_rank(data, by_shape=weights is None)
     result = _log_dispersion(be, z, rank, variances[:, :, None], data.weights)
-    return data.unflatten(mark(be, result, data.invalid))
+    return data.finish(result)
 
 
 def _basis_and_rank(data: DataSets, *, by_shape: bool) -> tuple[Array, Array]:
@@ -239,7 +236,7 @@ def _basis_and_rank(data: DataSets, *, by_shape: bool) -> tuple[Array, Array]:
         few if excused is None else few & ~excused,
         lambda at: too_few_rows(be.to_numpy(count)[at], be.to_numpy(rank)[at]),
     )
-    data.invalid = either(data.invalid, few | (rank == 0))
+    data.invalidate(few | (rank == 0))
     return data.without_absent(z), rank
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, Backend, Tree, common_backend, jit, public
+from ..._backend import Array, Backend, Tree, common_backend, jit
 from ..._core.factorization import Factorization, apply, leaves_span
 from ..._core.metric import fit_metric
 from ..._core.parts import Parts, difference, split, total
@@ -15,14 +15,13 @@ from ..._inputs.checks import (
     NanPolicy,
     broadcast_batches,
     broadcast_tree,
-    either,
     flatten_batch,
     require,
 )
+from ..._inputs.dispatch import entry_point
 from ..._inputs.labels import Groups
 from ..._inputs.new_rows import entry_rounding
 from ..._inputs.paired import refuse_missing
-from ..._inputs.pairing import same_rows
 from ..arguments import cleared
 from ..permutation.arrangements import plan_for, sign_flips
 from ..permutation.panels import Bases
@@ -34,8 +33,7 @@ from .hypothesis import linear_hypothesis
 from .result import Fit, LinearTest, with_pvalues
 
 
-@public
-@same_rows("x+y covariates strata weights")
+@entry_point("x+y covariates strata weights")
 def hotelling(
     x: Any,
     y: Any = None,
@@ -192,7 +190,7 @@ def _fit_one(
     be = data.be
     frame = fit_metric(be, data.x, data.weights, None, data.tolerance).frame
     data.validate_rank(frame.rank, saturation=False)
-    data.invalid = either(data.invalid, be.xp.any(piece.pick(bad), axis=(1, 2)))
+    data.invalidate(be.xp.any(piece.pick(bad), axis=(1, 2)))
     point, stored = tuple(map(piece.pick, point)), piece.pick(stored)
     if origin:
         point = (difference(be, point, tuple(map(piece.pick, origin))),)

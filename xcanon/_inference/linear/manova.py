@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from ..._backend import public
 from ..._inputs.checks import NanPolicy, check_choice
+from ..._inputs.dispatch import entry_point
 from ..._inputs.labels import read_host_groups, require_several
-from ..._inputs.pairing import same_rows
 from .arguments import Options, receive_data, receive_regressors
 from .criteria import TESTS, Test
 from .hypothesis import linear_hypothesis
 from .result import LinearTest
 
 
-@public
-@same_rows("x groups covariates strata weights")
+@entry_point("x groups covariates strata weights")
 def manova(
     x: Any,
     groups: Any,
@@ -107,8 +105,7 @@ def manova(
     )
 
 
-@public
-@same_rows("x predictors covariates strata weights")
+@entry_point("x predictors covariates strata weights")
 def linear_test(
     x: Any,
     predictors: Any,
