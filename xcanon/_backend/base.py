@@ -63,6 +63,10 @@ class Backend:
         """Move a number, a list or a NumPy array to this library and device."""
         return self.xp.asarray(value, dtype=dtype, device=self.device)
 
+    def on_device_of(self, like: Array, array: Array) -> Array:
+        """An array that this back end made, on the device of `like`."""
+        return array
+
     def to_numpy(self, array: Array) -> Array:
         """Copy to the host, for error messages and printing."""
         return np.from_dlpack(array, device="cpu")

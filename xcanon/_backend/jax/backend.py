@@ -46,6 +46,12 @@ class JaxBackend(Backend):
         ):
             yield
 
+    def on_device_of(self, like: Array, array: Array) -> Array:
+        # An array that is committed to no device follows the data, sharded or not.
+        if self.is_traced(like) or not like.committed or len(like.devices()) > 1:
+            return array
+        return jax.device_put(array, like.device)
+
     def to_numpy(self, array: Array) -> Array:
         return np.asarray(array)
 
