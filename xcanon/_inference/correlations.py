@@ -283,5 +283,7 @@ def _test(be: Backend, sides: Tree, weights: Array | None, count: Array, cosines
     exists = (before < xp.minimum(p, q)) & ~saturated[:, None]
     # A test that does not exist gets harmless numbers, which put no NaN in a gradient.
     size = (xp.where(exists, own, 1.0) for own in (p - before, q - before, count[:, None] - 1 - q))
-    log_p = log_pvalue(be, "wilks", Score(xp.where(exists, score, 1.0)), Dimensions(*size))
+    perfect = xp.isinf(score)  # and so does a correlation of 1
+    score = xp.where(exists & ~perfect, score, 1.0)
+    log_p = xp.where(perfect, -math.inf, log_pvalue(be, "wilks", Score(score), Dimensions(*size)))
     return xp.where(exists, xp.exp(log_p), math.nan), xp.where(exists, log_p, math.nan), saturated

@@ -29,7 +29,7 @@ def decorrelated(
     if len({table.shape[:-2] for table in tables}) != 1:
         return [decorrelated(data, [table], rtol)[0][0] for table in tables], None
     parts, weights = tuple(table.parts for table in tables), data.weights
-    be = data.be if data.be.is_traced(weights) else common_backend(tables=parts)
+    be = data.be if data.be.is_differentiated(weights) else common_backend(tables=parts)
     own, dtype = working_type(be, *tables), data.x.dtype
     bits = data.be.xp.finfo(dtype).bits
     (*batch, n, _), widths = tables[0].shape, [table.shape[-1] for table in tables]

@@ -150,7 +150,7 @@ def _parametric_fields(
         def without_gradient(array: Array) -> Array:
             return (
                 xp.where(undefined, be.stop_gradient(array), array)
-                if be.is_traced(array)
+                if be.is_differentiated(array)
                 else array
             )
 
