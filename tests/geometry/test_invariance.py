@@ -331,9 +331,14 @@ def test_the_map_between_wide_data_is_nonsingular_and_ignores_the_order_of_rows(
     x = rng.standard_normal((6, 40))
     y = x @ rng.standard_normal((40, 40))
     x, y = (a / a.std(axis=0) for a in (x, y))
-    found = xp(xc.affine_map, np.stack([x, x[::-1], x]), np.stack([y, y[::-1], x]))
-    matrix, tolerance = found.matrix, 1e4 * np.finfo(found.matrix.dtype).eps
-    np.testing.assert_allclose(x @ matrix[0].T + found.offset[0], y, atol=tolerance)
+
+    def matrix_and_offset(source, target):
+        found = xc.affine_map(source, target)
+        return found.matrix, found.offset
+
+    matrix, offset = xp(matrix_and_offset, np.stack([x, x[::-1], x]), np.stack([y, y[::-1], x]))
+    tolerance = 1e3 * np.finfo(matrix.dtype).eps
+    np.testing.assert_allclose(x @ matrix[0].T + offset[0], y, atol=tolerance)
     np.testing.assert_allclose(matrix[1:], [matrix[0], np.eye(40)], atol=tolerance)
     # In columns of unit variance, the 35 directions that the source lacks keep their lengths.
     image = matrix[0] @ np.linalg.svd(x - x.mean(axis=0))[2][5:].T

@@ -24,8 +24,8 @@ DTYPES = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.fixture
 def short(monkeypatch):
     """Summarise every 4p rows, so that small data go through several levels of merges."""
-    monkeypatch.setattr(module, "_LEAST", 1)
-    monkeypatch.setattr(module, "_RADIX", 3)
+    monkeypatch.setattr(module, "_LEAST_NUMBERS", 1)
+    monkeypatch.setattr(module, "_MERGES_PER_LEVEL", 3)
 
 
 def pieces(x, seed=0, count=12):
@@ -97,7 +97,7 @@ def dependent(name, n):
 @pytest.mark.parametrize("name", ["rounded constant", "rounded sum", "hidden", "sorted one-hot"])
 @pytest.mark.parametrize(("n", "least"), [(400, 1), (300_000, 2**16)])
 def test_dependent_columns_add_no_dimension(monkeypatch, name, dtype, n, least):
-    monkeypatch.setattr(module, "_LEAST", least)
+    monkeypatch.setattr(module, "_LEAST_NUMBERS", least)
     x = dependent(name, n).astype(dtype)
     found = xc.fit_chunks(pieces(x), rtol=0 if name != "hidden" else None)
     assert found.rank == 3
@@ -179,7 +179,7 @@ def test_merging_is_associative_and_keeps_few_rows():
 
 @pytest.mark.parametrize("least", [1, 2**16])
 def test_every_library_gives_its_own_whitener(xp, monkeypatch, least):
-    monkeypatch.setattr(module, "_LEAST", least)
+    monkeypatch.setattr(module, "_LEAST_NUMBERS", least)
     x = np.round(normal(60, 3) * 256) / 256 + 100
     # NumPy's arrays give way to the others.
     found = xc.fit_chunks([xp.array(x[:40]), xp.array(x[:0]), x[40:].astype(xp.dtype)])
@@ -190,7 +190,7 @@ def test_every_library_gives_its_own_whitener(xp, monkeypatch, least):
 @pytest.mark.only("numpy-float64", "jax-float32")
 @pytest.mark.parametrize("least", [1, 2**16])
 def test_timestamps_keep_their_differences(xp, monkeypatch, least):
-    monkeypatch.setattr(module, "_LEAST", least)
+    monkeypatch.setattr(module, "_LEAST_NUMBERS", least)
     small = np.c_[np.arange(60), np.arange(60) ** 2 % 7, np.arange(60) % 5]
     x = (small + 1_700_000_000).astype("i4") if xp.is_jax else small + 1_700_000_000 * 10**9
     found = xc.fit_chunks(map(xp.array, pieces(x)))
@@ -199,7 +199,7 @@ def test_timestamps_keep_their_differences(xp, monkeypatch, least):
 
 @pytest.mark.parametrize("least", [1, 2**16])
 def test_tables_are_matched_by_name(monkeypatch, least):
-    monkeypatch.setattr(module, "_LEAST", least)
+    monkeypatch.setattr(module, "_LEAST_NUMBERS", least)
     table = pd.DataFrame({"t": 17 * 10**17 + np.arange(90) ** 2, "a": normal(90), "b": range(90)})
     chunks = [
         pd.DataFrame(columns=["t", "a", "b"]),
@@ -233,7 +233,7 @@ def test_the_coarsest_chunk_sets_the_rounding(short):
 
 @pytest.mark.parametrize("least", [1, 2**16])
 def test_the_options_of_fit(monkeypatch, least):
-    monkeypatch.setattr(module, "_LEAST", least)
+    monkeypatch.setattr(module, "_LEAST_NUMBERS", least)
     x, counts = conditioned(1e4), np.arange(240) % 4
     covariance = np.cov(x.T)
     ridged = xc.fit_chunks(pieces(x), ridge=0.1)

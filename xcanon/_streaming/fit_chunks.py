@@ -2,12 +2,21 @@
 
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
+from functools import partial
 from operator import length_hint
 from typing import Any
 
 import numpy as np
 
-from .._backend import HOST, Backend, DType, backend_of, common_backend, map_record, tree_map
+from .._backend import (
+    HOST,
+    DType,
+    backend_of,
+    common_backend,
+    map_record,
+    public,
+    tree_map,
+)
 from .._core.parts import split
 from .._geometry.whitener import Whitener, whitener_of
 from .._inputs import block_position as place
@@ -20,12 +29,12 @@ from .._inputs.pairing import require_same_rows
 from .._inputs.progress import progress_bar
 from .._inputs.tables import Columns, columns_of, is_table, match_columns
 from .fit_summary import Rows, fit_summaries, joined, kept_origin, merged, rows_of, screened
-from .summary import Summary, of_factorization, summarise, with_tail, without_ridge
+from .summary import Summary, of_factorization, summarise, with_tail
 
-_LEAST = 2**16
+_LEAST_NUMBERS = 2**16
 """Numbers worth a summary. Smaller chunks wait until they make up as many."""
 
-_RADIX = 32
+_MERGES_PER_LEVEL = 32
 """Merges in a row before their result moves up a level, so that rounding does not pile up."""
 
 
@@ -67,7 +76,7 @@ def fit_chunks(
     Whitener(p=2, count=100.0, rank=1)
     """
     stream = Stream(nan_policy, ridge, rtol, "chunks")
-    backend_of(chunks)  # refuses a lazy array, which reading would load
+    backend_of(chunks)  # refuses a Dask array, which reading would load
     named: Iterable[tuple[str, Any, Any]]
     if is_table(chunks) or len(getattr(chunks, "shape", ())) == 2:
         whole = _sliceable(chunks, "chunks", None)
@@ -126,10 +135,10 @@ class Stream:
         self.waiting: list[Rows] = []
         self.rows_waiting = 0
         self.levels: list[tuple[int, Summary | None]] = []  # merges and their result; latest first
-        self.ridged: Summary | None = None  # from `fit_first`, until more rows come
 
+    @public
     def fit_first(self, x: Any, weights: Any, *, oriented: bool) -> Whitener:
-        """`fit` of the first rows, which are in the host's memory, at about its own cost.
+        """`fit` of the first rows, which are in the host's memory.
 
         Unless `oriented`, none of them is kept to orient a later W. Wide data are kept whole.
         """
@@ -139,36 +148,29 @@ class Stream:
             self.read_all(name, x, weights)
             return self.finish()
         data = read_data(given, weights=weights, **self.options)
-        with HOST.context(), HOST.blockwise(data.x):
+        with HOST.blockwise(data.x):
             data.require_spread()
             whitener = whitener_of(data)
             frame = tree_map(lambda array: array[None], whitener._metric.frame)
-            # The frame has no spread for a column that only rounding seems to move, though among
-            # later rows that spread may count.
-            lossy = np.ptp(data.x[0][:, frame.length[0, 0] == 0], axis=0).any()
+            # The fit gives the summary, unless it holds a ridge or took a column's small variance
+            # for rounding. Among later rows that variance may count.
+            dropped = np.ptp(data.x[0][:, frame.length[0, 0] == 0], axis=0).any()
+            afresh = dropped or data.ridge is not None
             no_rows = replace(data, x=data.x[:, :0], weights=None)
-            rows = rows_of(data if oriented or lossy else no_rows)
-            summary = summarise(*rows) if lossy else of_factorization(HOST, frame, rows.origin)
-            if oriented:
-                self._add(summary if lossy else with_tail(HOST, summary, rows.x))
-            elif lossy or data.ridge is None:
-                self._add(summary._replace(tail=np.empty((1, 0, given.shape[1]))))
-            else:
-                self.ridged = summary
+            rows = rows_of(data if oriented or afresh else no_rows)
+            summary = summarise(*rows) if afresh else of_factorization(HOST, frame, rows.origin)
+            self._add(with_tail(HOST, summary, rows.x) if oriented else summary)
         self.p, self.columns = given.shape[1], given.columns
         self._note(name, given)
         return whitener
 
+    @public
     def read_all(self, name: str, chunk: Any, weights: Any) -> None:
         for _ in self.read(name, chunk, weights):
             pass
 
     def read(self, name: str, chunk: Any, weights: Any) -> Iterator[int]:
         """Take in a chunk, and yield the number of rows of each block as it is done."""
-        if self.ridged:
-            with HOST.context():
-                self._add(without_ridge(self.ridged, float(self.options["ridge"])))
-            self.ridged = None
         # A table with no rows has no dtypes to go by.
         if is_table(chunk) and _is_empty(chunk):
             return
@@ -207,7 +209,7 @@ class Stream:
 
     @property
     def _enough(self) -> int:
-        return max(_LEAST // self.p, 4 * self.p)
+        return max(_LEAST_NUMBERS // self.p, 4 * self.p)
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> int:
         if shape[:1] == (0,) and not any(shape):
@@ -268,12 +270,13 @@ class Stream:
     def _add(self, summary: Summary | None) -> None:
         for level, (merges, earlier) in enumerate(self.levels):
             summary = merged(earlier, summary)
-            if merges + 1 < _RADIX:
+            if merges + 1 < _MERGES_PER_LEVEL:
                 self.levels[level] = (merges + 1, summary)
                 return
             self.levels[level] = (0, None)
         self.levels.append((1, summary))
 
+    @public
     def finish(self) -> Whitener:
         if self.n < 2:
             raise ValueError(
@@ -293,7 +296,8 @@ class Stream:
             whitener = fit_summaries(data, [summary], self.exact, dtype)
         else:
             whitener = self._fit_waiting(dtype)
-        return _moved(be, whitener, bits)
+        moved = partial(move, be, dtype=be.float_type(bits))
+        return whitener if be is HOST else map_record(moved, whitener)
 
     def _fit_waiting(self, dtype: DType) -> Whitener:
         """Fit rows that were too few for a summary to be any smaller than they are."""
@@ -318,13 +322,12 @@ class Stream:
             omitted=np.array([[self.omitted]]),
             invalid=np.array([self.invalid]),
         )
-        with HOST.context():
-            data.require_spread()
+        data.require_spread()
         return data
 
 
 def _is_empty(table: Any) -> bool:
-    # The length of a lazy table is a computation.
+    # The length of a Dask table is a computation.
     return isinstance(table, Sized) and not hasattr(table, "compute") and len(table) == 0
 
 
@@ -353,9 +356,3 @@ def _on_host(block: Received) -> Received:
         dtype = working_type(source, block)
         block = Received((source.xp.astype(block.parts[0], dtype),), (32,))
     return block._replace(parts=tuple(map(source.to_numpy, block.parts)))
-
-
-def _moved(be: Backend, whitener: Whitener, bits: int) -> Whitener:
-    if be is HOST:
-        return whitener
-    return map_record(lambda array: move(be, array, be.float_type(bits)), whitener)

@@ -12,7 +12,7 @@ from .._core.parts import Parts, difference, split
 from .._geometry.whitener import Whitener
 from .._inputs.checks import NanPolicy
 from .._inputs.datasets import DataSets, read_data
-from .summary import Summary, factorization_of, measured_from, merge, summarise
+from .summary import Summary, factorization_of, measured_from, merge, summarise, with_tail
 
 
 class Rows(NamedTuple):
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     def summary(self) -> Summary | None:
         """None stands for no rows."""
         with self.be.context(), HOST.context():
-            return summarise(*self) if self.x.shape[1] else None
+            return with_tail(self.be, summarise(*self), self.x) if self.x.shape[1] else None
 
 
 def screened(x: Any, weights: Any = None, *, nan_policy: NanPolicy, name: str = "x") -> DataSets:

@@ -14,7 +14,7 @@ from .._core.tolerances import Tolerance, limits, precision
 def gram_root(
     be: Backend, x: Array, weights: Array | None, shift: Array, count: float
 ) -> tuple[Array, Array] | None:
-    """The mean less `shift` and R with ``R.mT @ R = S / count``, on the host; None if in doubt.
+    """The mean less `shift` and R with ``R.mT @ R = S / count``, on the host; None if inaccurate.
 
     `x` is one finite data set ``(1, n, p)``.
     """

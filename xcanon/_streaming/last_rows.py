@@ -13,7 +13,7 @@ from .._backend import Array, Backend
 from .._core.factorization import Factorization, apply, centred, reciprocal
 from .._core.tolerances import precision
 
-_REACH = 16.0
+_MOST_SQUARES = 16.0
 """The largest sum of squared coefficients at which later rows stand in for a row."""
 
 _AT_ONCE = 64
@@ -28,17 +28,17 @@ def tail_of(be: Backend, x: Array, frame: Factorization) -> Array:
     kept = [x[:, stop:, :]]
     among = xp.mean(centred(be, kept[0], frame), axis=1, keepdims=True)
     frame = frame._replace(mean=frame.mean + among)
-    per_spread = reciprocal(be, frame.length, frame.length > 0) * xp.sqrt(frame.count)
+    per_deviation = reciprocal(be, frame.length, frame.length > 0) * xp.sqrt(frame.count)
     # Rows at the level of the rounding stand in for what is only rounding.
     upper = 4 * p**0.5 * precision(be, x).eps * be.eye(p, x.dtype)[None, :, :]
     transform = None
     while stop > 0:
         if transform is None:  # it gives a row the length of its least coefficients on those kept
-            upper = be.qr_r(xp.concat([centred(be, kept[0], frame) * per_spread, upper], axis=1))
-            transform = per_spread.mT * be.invert_upper(upper)
+            upper = be.qr_r(xp.concat([centred(be, kept[0], frame) * per_deviation, upper], axis=1))
+            transform = per_deviation.mT * be.invert_upper(upper)
         start = max(stop - size, 0)
         z = apply(be, x[:, start:stop, :], frame, transform)
-        far = xp.nonzero(be.squares(z)[0, :] > _REACH)[0]
+        far = xp.nonzero(be.squares(z)[0, :] > _MOST_SQUARES)[0]
         if far.shape[0] == 0:
             stop, size = start, 8 * size
             continue
@@ -54,5 +54,5 @@ def _still_far(be: Backend, z: Array) -> int:
     xp, m = be.xp, z.shape[1]
     # The square of diagonal entry j is 1 more than row j's sum of squared coefficients by then.
     upper = be.qr_r(xp.concat([z.mT, be.eye(m, z.dtype)[None, :, :]], axis=1))
-    near = xp.nonzero(xp.abs(xp.linalg.diagonal(upper))[0, :] < (1 + _REACH) ** 0.5)[0]
+    near = xp.nonzero(xp.abs(xp.linalg.diagonal(upper))[0, :] < (1 + _MOST_SQUARES) ** 0.5)[0]
     return max(int(near[0]), 1) if near.shape[0] else m

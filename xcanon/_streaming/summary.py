@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, DType, RowMap, tree_map
 from .._core.factor import factor, has_full_rank
-from .._core.factorization import Factorization, reciprocal, with_full_rank_relations, with_scale
+from .._core.factorization import Factorization, with_full_rank_relations, with_scale
 from .._core.moments import guess_mean, total_weight
 from .._core.parts import Parts, difference
 from .._core.rank_revealing import complete
@@ -32,7 +32,10 @@ class Summary(NamedTuple):
 
 
 def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Summary:
-    """Summarise finite float64 rows ``(1, n, p)`` of positive weight, measured from `origin`."""
+    """Summarise finite float64 rows ``(1, n, p)`` of positive weight, measured from `origin`.
+
+    The summary has no tail yet: see `with_tail`.
+    """
     count = total_weight(be, x, weights)
     shift = guess_mean(be, x, weights, count)
     weight = be.to_numpy(count).item()
@@ -43,7 +46,8 @@ def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Su
         frame = factor(be, x - shift, weights, tolerance=Tolerance(0.0), by_variable=True)
         about = of_factorization(be, frame, origin)
         found = about.shift + about.mean, about.root
-    return with_tail(be, Summary(weight, origin, be.to_numpy(shift), *found, None), x)
+    shift = be.to_numpy(shift)
+    return Summary(weight, origin, shift, *found, shift[:, :0])
 
 
 def of_factorization(be: Backend, frame: Factorization, origin: Parts) -> Summary:
@@ -54,16 +58,6 @@ def of_factorization(be: Backend, frame: Factorization, origin: Parts) -> Summar
     count, shift, scale, mean, root = (be.to_numpy(array).astype(np.float64) for array in arrays)
     root = root / np.sqrt(count) / scale
     return Summary(count.item(), origin, shift, mean / scale, root, shift[:, :0])
-
-
-def without_ridge(summary: Summary, ridge: float) -> Summary:
-    """Take a ridge out of the root. What that loses is rounding once the ridge is put back."""
-    frame, rows = _located(summary, np.float64)
-    values, vectors = HOST.svd(rows * reciprocal(HOST, frame.length, frame.length > 0))
-    squares = np.maximum(values**2 - ridge / (1 + ridge), np.finfo(float).eps ** 4)
-    root = np.sqrt(squares)[:, :, None] * vectors.mT
-    spread = frame.length / np.sqrt(frame.count * (1 + ridge)) / frame.scale
-    return summary._replace(root=root / np.linalg.norm(root, axis=1, keepdims=True) * spread)
 
 
 def with_tail(be: Backend, summary: Summary, rows: Array) -> Summary:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import HOST, Array, DType, backend_of, is_dask
+from ..._backend import HOST, Array, DType, backend_of, is_dask, public
 from ..._backend import dask as graphs
 from ..._core.parts import Parts
 from ..._core.shrinkage import Ridge
@@ -27,7 +27,7 @@ _SMALL = 2**16
 """A data set of no more numbers is never worth fitting in parts, when there are several."""
 
 
-class Terms(NamedTuple):
+class Metadata(NamedTuple):
     """What is known of a fit before any value is."""
 
     n: int
@@ -49,7 +49,7 @@ class LazySets(NamedTuple):
 
     blocks: dict[str, Blocks]  # x, and any weights
     layout: Layout
-    terms: Terms
+    meta: Metadata
 
     @property
     def whole(self) -> bool:
@@ -58,8 +58,8 @@ class LazySets(NamedTuple):
         return len(self.layout.rows) == 1
 
 
-def read_sets(arguments: dict[str, Any], *, spread: bool, fitted: bool = True) -> LazySets:
-    """Check all but the values. With `spread`, a variance is needed."""
+def read_sets(arguments: dict[str, Any], *, needs_variance: bool, fitted: bool = True) -> LazySets:
+    """Check all but the values. With `needs_variance`, a variance is needed."""
     x, weights = receive_lazily(arguments["x"], "x"), arguments["weights"]
     options: dict[str, Any] = {name: arguments[name] for name in ("rtol", "nan_policy")}
     every = {**options, "ridge": arguments.get("ridge", 0.0), "fitted": fitted}
@@ -72,7 +72,7 @@ def read_sets(arguments: dict[str, Any], *, spread: bool, fitted: bool = True) -
         given = None if weights is None else shape_stub(weights, "weights")
         read_data(outline, weights=given, **every)  # raises
     trial = read_data(shape_stub(x, "x", (min(n, p + 1), p)), weights=None, **every)
-    if spread and weights is None:
+    if needs_variance and weights is None:
         trial.require_spread()
 
     if is_dask(x):
@@ -87,11 +87,13 @@ def read_sets(arguments: dict[str, Any], *, spread: bool, fitted: bool = True) -
             weights = graphs.unsplit(weights, 1)
         blocks["weights"] = blocks_of(weights, 0, rows=True)
     exact = np.array(outline.bits) == 0
-    terms = Terms(n, p, trial.x.dtype, exact, trial.ridge, trial.tolerance, trial.columns, options)
-    sets = LazySets(blocks, Layout.of(blocks), terms)
+    meta = Metadata(
+        n, p, trial.x.dtype, exact, trial.ridge, trial.tolerance, trial.columns, options
+    )
+    sets = LazySets(blocks, Layout.of(blocks), meta)
     if not sets.whole:
         remedy = "Rechunk so that each data set is whole, or give `ridge` as a number."
-        refuse_auto(terms.ridge, "the Dask array is chunked by row", remedy)
+        refuse_auto(meta.ridge, "the Dask array is chunked by row", remedy)
     return sets
 
 
@@ -101,14 +103,14 @@ class LazyFit(NamedTuple):
     merged: Array | None  # a grid of the `_Partial` of all the rows, if they came in parts
 
 
-def fit_blocks(sets: LazySets, *, spread: bool) -> LazyFit:
-    blocks, layout, terms = sets
+def fit_blocks(sets: LazySets, *, needs_variance: bool) -> LazyFit:
+    blocks, layout, meta = sets
     batch = layout.chunks[:-1]
     if sets.whole:
-        grid = run("fit", partial(_fit_whole, terms, spread), blocks, layout)
+        grid = run("fit", partial(_fit_whole, meta, needs_variance), blocks, layout)
         return LazyFit(sets, Blocks(grid, batch), None)
     declared = blocks["x"].value.dtype if is_dask(blocks["x"].value) else None
-    grid = run("summarise", partial(_summarise, terms, declared), blocks, layout)
+    grid = run("summarise", partial(_summarise, meta, declared), blocks, layout)
     *counts, left = grid.numblocks
     while left > 1:
         groups = [range(at, min(at + _FAN_IN, left)) for at in range(0, left, _FAN_IN)]
@@ -122,7 +124,7 @@ def fit_blocks(sets: LazySets, *, spread: bool) -> LazyFit:
     finishes = {}
     for index in np.ndindex(*counts):
         corner = tuple(axis[at][0] for axis, at in zip(layout.batch, index, strict=True))
-        finishes[index] = (partial(_finish, terms, spread, corner), [(grid, index)])
+        finishes[index] = (partial(_finish, meta, needs_variance, corner), [(grid, index)])
     return LazyFit(sets, Blocks(grid_of("fit", finishes, tuple(counts)), batch), grid)
 
 
@@ -136,7 +138,7 @@ def second_pass(fit: LazyFit) -> Blocks:
         return x
     first = fit.whiteners._replace(value=fit.merged)
     blocks = {**fit.sets.blocks, "x": x._replace(value=again), "first": first}
-    grid = run("check", partial(_unchanged, fit.sets.terms.options["nan_policy"]), blocks, layout)
+    grid = run("check", partial(_unchanged, fit.sets.meta.options["nan_policy"]), blocks, layout)
     return blocks_of(array_of(grid, layout.chunks, again.shape[-1:], again.dtype), 1, rows=True)
 
 
@@ -147,19 +149,21 @@ class _Fingerprint(NamedTuple):
     origin: Parts
     shift: Array  # (1, 1, p)
     sums: Array  # (1, 2, p)
-    slack: Array  # (1, 1, p): a source that is computed again may round differently
+    allowed: Array  # (1, 1, p): a source that is computed again may round differently
 
     @classmethod
     def of(cls, rows: Rows, summary: Summary, dtype: DType) -> "_Fingerprint":
         eps, shift = float(np.finfo(dtype).eps), summary.shift
-        slack = eps**0.5 * np.abs(summary.root).max(axis=1, keepdims=True) + 8 * eps * np.abs(shift)
-        return cls(rows.x.shape[1], rows.origin, shift, _sums(rows, shift), slack)
+        allowed = eps**0.5 * np.abs(summary.root).max(axis=1, keepdims=True) + 8 * eps * np.abs(
+            shift
+        )
+        return cls(rows.x.shape[1], rows.origin, shift, _sums(rows, shift), allowed)
 
     def matches(self, rows: Rows) -> bool:
         if rows.x.shape[1] != self.n or not np.array_equal(rows.origin, self.origin):
             return False
         with HOST.context():
-            return not np.any(np.abs(_sums(rows, self.shift) - self.sums) > self.slack)
+            return not np.any(np.abs(_sums(rows, self.shift) - self.sums) > self.allowed)
 
 
 def _sums(rows: Rows, shift: Array) -> Array:
@@ -191,12 +195,12 @@ def _is_empty(data: DataSets, at: int) -> bool:
     return rows_of(data, at).x.shape[1] == 0
 
 
-def _fit_whole(terms: Terms, spread: bool, x: Any, weights: Any = None) -> Whitener:
-    ridge = 0.0 if terms.ridge is None else terms.ridge
-    data = read_data(x, weights=weights, ridge=ridge, **terms.options)
-    with data.be.context():
-        if spread:
-            data.require_spread()
+@public
+def _fit_whole(meta: Metadata, needs_variance: bool, x: Any, weights: Any = None) -> Whitener:
+    ridge = 0.0 if meta.ridge is None else meta.ridge
+    data = read_data(x, weights=weights, ridge=ridge, **meta.options)
+    if needs_variance:
+        data.require_spread()
     return whitener_of(data)
 
 
@@ -211,13 +215,13 @@ class _Partial(NamedTuple):
     """Those of each chunk, by its first row. A task of their own could keep the chunk alive."""
 
 
-def _summarise(terms: Terms, declared: DType | None, x: Any, weights: Any = None) -> _Partial:
+def _summarise(meta: Metadata, declared: DType | None, x: Any, weights: Any = None) -> _Partial:
     if declared is not None and x.dtype.kind == "f" and x.dtype.itemsize < declared.itemsize:
         raise ValueError(
             f"`x` is declared as {declared}, but a chunk of it holds {x.dtype}, whose rounding "
             "would pass for a dimension. Give the Dask array the `dtype` of its chunks."
         )
-    data = screened(x, weights, nan_policy=terms.options["nan_policy"])
+    data = screened(x, weights, nan_policy=meta.options["nan_policy"])
     be, b = data.be, data.x.shape[0]
     omitted = invalid = np.zeros(b, bool)
     if data.omitted is not None:
@@ -229,7 +233,7 @@ def _summarise(terms: Terms, declared: DType | None, x: Any, weights: Any = None
     for at in np.flatnonzero(~invalid).tolist():
         rows = rows_of(data, at)
         summaries[at] = summary = rows.summary()
-        known[at] = _Fingerprint.of(rows, summary, terms.dtype) if summary else None
+        known[at] = _Fingerprint.of(rows, summary, meta.dtype) if summary else None
     return _Partial(summaries, data.batch, omitted, invalid, {place.of_row("x", 0): known})
 
 
@@ -240,23 +244,23 @@ def _merge(*parts: _Partial) -> _Partial:
     return _Partial(each, batches[0], np.any(omitted, axis=0), np.any(invalid, axis=0), known)
 
 
-def _finish(terms: Terms, spread: bool, corner: Index, part: _Partial) -> Whitener:
-    counts = np.array([summary.weight if summary else 0 for summary in part.summaries], terms.dtype)
+def _finish(meta: Metadata, needs_variance: bool, corner: Index, part: _Partial) -> Whitener:
+    counts = np.array([summary.weight if summary else 0 for summary in part.summaries], meta.dtype)
     # For the checks, each data set is one row that weighs as much as all of its own.
     data = DataSets(
         HOST,
-        np.zeros((len(counts), 1, terms.p), terms.dtype),
+        np.zeros((len(counts), 1, meta.p), meta.dtype),
         counts[:, None, None],
-        terms.ridge,
-        terms.tolerance,
+        meta.ridge,
+        meta.tolerance,
         part.batch,
         (),
-        terms.columns,
-        terms.options["nan_policy"],
+        meta.columns,
+        meta.options["nan_policy"],
         part.omitted[:, None],
         part.invalid,
     )
-    if spread:
+    if needs_variance:
         with place.in_block(place.Corner(corner, {})):
             data.require_spread()
-    return fit_summaries(data, part.summaries, terms.exact, terms.dtype)
+    return fit_summaries(data, part.summaries, meta.exact, meta.dtype)

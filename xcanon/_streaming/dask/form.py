@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import HOST, Array, backend_of, is_dask
+from ..._backend import Array, backend_of, is_dask
 from ..._backend import dask as graphs
 from ..._core.distances import distances
 from ..._core.metric import coordinates, metric_rounding_bound
@@ -22,7 +22,7 @@ from ..._inputs.arrays import Received, receive, receive_optional
 from ..._inputs.checks import NanPolicy, check_rows, flatten_batch, flatten_tree
 from ..._inputs.covariance import check_square, receive_covariance
 from ..._inputs.datasets import DataSets
-from ..._inputs.new_rows import mark, read_rows
+from ..._inputs.new_rows import check_width, mark
 from ..._inputs.tables import as_rows
 from ..fit_summary import screened
 from .blocks import (
@@ -50,10 +50,14 @@ def _on_blocks(
 
 
 def rank(function: Callable[..., Any], arguments: dict[str, Any]) -> Array:
-    blocks, layout, _ = sets = read_sets(arguments, spread=False)
+    blocks, layout, _ = sets = read_sets(arguments, needs_variance=False)
     if not sets.whole:
         return array_of(
-            fit_blocks(sets, spread=False).whiteners.value, layout.chunks[:-1], (), np.intp, "rank"
+            fit_blocks(sets, needs_variance=False).whiteners.value,
+            layout.chunks[:-1],
+            (),
+            np.intp,
+            "rank",
         )
     grid = run("rank", _on_blocks(function, arguments, blocks), blocks, layout)
     return array_of(grid, layout.chunks[:-1], (), np.intp)
@@ -62,15 +66,15 @@ def rank(function: Callable[..., Any], arguments: dict[str, Any]) -> Array:
 def by_row(function: Callable[..., Any], arguments: dict[str, Any]) -> Array:
     """`canonical_form`, `whiten` or `centered_leverage`."""
     name = function.__name__
-    blocks, layout, terms = sets = read_sets(arguments, spread=name == "whiten")
+    blocks, layout, meta = sets = read_sets(arguments, needs_variance=name == "whiten")
     if sets.whole:
         task = _on_blocks(function, arguments, blocks)
     else:
-        fit = fit_blocks(sets, spread=name == "whiten")
+        fit = fit_blocks(sets, needs_variance=name == "whiten")
         blocks = {**blocks, "x": second_pass(fit), "whitener": fit.whiteners}
         task = partial(_own_rows, name, arguments["nan_policy"])
-    tail = {"canonical_form": (terms.k,), "whiten": (terms.p,), "centered_leverage": ()}[name]
-    return array_of(run(name, task, blocks, layout), layout.chunks, tail, terms.dtype)
+    tail = {"canonical_form": (meta.k,), "whiten": (meta.p,), "centered_leverage": ()}[name]
+    return array_of(run(name, task, blocks, layout), layout.chunks, tail, meta.dtype)
 
 
 def _marks(whitener: Whitener, x: Received, weights: Any, nan_policy: NanPolicy) -> DataSets:
@@ -110,7 +114,7 @@ def by_pair(function: Callable[..., Any], arguments: dict[str, Any]) -> Array:
     name, nan_policy = function.__name__, arguments["nan_policy"]
     fitted = arguments.get("covariance") is None
     scaled = name == "pairwise_mahalanobis"
-    sets = read_sets(arguments, spread=scaled and fitted, fitted=fitted)
+    sets = read_sets(arguments, needs_variance=scaled and fitted, fitted=fitted)
     y, shared = _beside(sets, arguments)
     own = {**sets.blocks, **shared}
     batch = Layout.of({**own, **y}).batch
@@ -123,39 +127,38 @@ def by_pair(function: Callable[..., Any], arguments: dict[str, Any]) -> Array:
         # Each block is a call of its own, in which y is not cut with the rows of x.
         blocks = {**own, **{key: given._replace(rows=None) for key, given in y.items()}}
         grid = run(name, _on_blocks(function, arguments, blocks), blocks, down)
-        return array_of(grid, down.chunks, chunks[-1], sets.terms.dtype)
+        return array_of(grid, down.chunks, chunks[-1], sets.meta.dtype)
 
     if fitted:
-        shared = {"whitener": fit_blocks(sets, spread=scaled).whiteners}
-        left = run(name, partial(_own_side, scaled, nan_policy), {**own, **shared}, down)
-        right = y and run(name, partial(_new_side, nan_policy), {**y, **shared}, across)
+        shared = {"whitener": fit_blocks(sets, needs_variance=scaled).whiteners}
+        left = run(name, partial(_whiten_own_chunk, scaled, nan_policy), {**own, **shared}, down)
+        right = y and run(name, partial(_whiten_new_chunk, nan_policy), {**y, **shared}, across)
         root = scaled and not arguments["squared"]
         pair: Callable[..., Array] = partial(_between, name == "projection", root, not y)
     else:
-        left = run(name, partial(_plain_side, nan_policy), own, down)
-        right = y and run(name, _plain_queries, y, across)
+        left = run(name, partial(_raw_chunk, nan_policy), own, down)
+        right = y and run(name, _raw_queries, y, across)
         pair = partial(_with_covariance, _on_blocks(function, arguments, {**own, **y}), not y)
-    return graphs.each_pair(pair, left, right if y else left, chunks, sets.terms.dtype)
+    return graphs.each_pair(pair, left, right if y else left, chunks, sets.meta.dtype)
 
 
 def _beside(
     sets: LazySets, arguments: dict[str, Any]
 ) -> tuple[dict[str, Blocks], dict[str, Blocks]]:
     """The blocks of `y` and of the covariance, each by its name if it was given."""
-    terms, columns, y, shared = sets.terms, sets.terms.columns, {}, {}
+    meta, columns, y, shared = sets.meta, sets.meta.columns, {}, {}
     if (value := arguments.get("y")) is not None:
         value = receive_lazily(as_rows(value), "y", columns)
         check_rows(outline := shape_stub(value, "y"), "y")
         columns = columns or outline.columns
-        if outline.shape[-1] != terms.p:
-            read_rows(HOST, outline, "y", terms.dtype, terms.p, "raise")  # raises
+        check_width(outline, "y", meta.p)
         y["y"] = blocks_of(value, 1, rows=True)
         if y["y"].rows != value.shape[-2:-1] and len(Layout.of(y).rows or ()) == 1:
             y["y"] = blocks_of(graphs.unsplit(y["y"].value, 2), 1, rows=True)  # empty chunks
     if (value := arguments.get("covariance")) is not None:
         if not is_dask(value):
             value = receive_covariance(value, "covariance", columns)
-        check_square(shape_stub(value, "covariance"), "covariance", terms.p)
+        check_square(shape_stub(value, "covariance"), "covariance", meta.p)
         shared["covariance"] = blocks_of(value, 2)
     return y, shared
 
@@ -169,8 +172,8 @@ def _short(spans: list[Span] | None) -> list[Span]:
     ]
 
 
-class _Side(NamedTuple):
-    """A chunk of rows, ready to meet any other."""
+class _WhitenedChunk(NamedTuple):
+    """A chunk of rows, in the coordinates of the fit, to be paired with any other."""
 
     start: int
     z: Array  # (..., m, k)
@@ -179,9 +182,9 @@ class _Side(NamedTuple):
     unknown: Array  # (..., m)
 
 
-def _own_side(
+def _whiten_own_chunk(
     scaled: bool, nan_policy: NanPolicy, whitener: Whitener, x: Any, weights: Any = None
-) -> _Side:
+) -> _WhitenedChunk:
     x = receive(x, "x")
     data = _marks(whitener, x, weights, nan_policy)
     be, (z, call) = data.be, _coordinates(whitener, x, "x", "omit")
@@ -190,16 +193,16 @@ def _own_side(
         absent = be.full(rows, False) if data.weights is None else data.weights[:, :, 0] == 0
         absent, unknown = map(data.unflatten, (absent, be.full(rows, False) | data.unknown_rows()))
         z = mark(be, z * be.xp.sqrt(call.metric.frame.count - 1) if scaled else z, absent, 0.0)
-        return _Side(place.of_row("x", 0), z, _blur(call), absent, unknown)
+        return _WhitenedChunk(place.of_row("x", 0), z, _rounding_bound(call), absent, unknown)
 
 
-def _blur(call: Any) -> Array:
+def _rounding_bound(call: Any) -> Array:
     be, batch = call.be, tuple(call.metric.frame.rank.shape)
     flat = flatten_tree(be, call.metric, batch, batch)
     return be.xp.reshape(metric_rounding_bound(be, flat), batch)
 
 
-def _new_side(nan_policy: NanPolicy, whitener: Whitener, y: Any) -> _Side:
+def _whiten_new_chunk(nan_policy: NanPolicy, whitener: Whitener, y: Any) -> _WhitenedChunk:
     y, like = receive(y, "y"), whitener.count
     # In the dtype of x, but with a width for each column, so that its own rounding is not lost.
     bits = y.bits * (y.shape[-1] // len(y.bits))
@@ -207,10 +210,10 @@ def _new_side(nan_policy: NanPolicy, whitener: Whitener, y: Any) -> _Side:
     z, call = _coordinates(whitener, y, "y", nan_policy)
     with call.be.context():
         z = z * call.be.xp.sqrt(call.metric.frame.count - 1)
-    return _Side(0, z, None, whitener.off_span(y, nan_policy="omit"), call.bad)
+    return _WhitenedChunk(0, z, None, whitener.off_span(y, nan_policy="omit"), call.bad)
 
 
-def _between(products: bool, root: bool, same: bool, a: _Side, b: _Side) -> Array:
+def _between(products: bool, root: bool, same: bool, a: _WhitenedChunk, b: _WhitenedChunk) -> Array:
     if same and a.start > b.start:  # so that the whole is exactly symmetric
         return _between(products, root, same, b, a).mT
     be = backend_of(a.z)
@@ -231,7 +234,7 @@ def _between(products: bool, root: bool, same: bool, a: _Side, b: _Side) -> Arra
         return mark(be, result, a.unknown[..., :, None] | b.unknown[..., None, :])
 
 
-class _Plain(NamedTuple):
+class _RawChunk(NamedTuple):
     """A chunk of rows as it came, for a metric that was given."""
 
     corner: place.Corner
@@ -240,17 +243,19 @@ class _Plain(NamedTuple):
     covariance: Any = None
 
 
-def _plain_side(nan_policy: NanPolicy, x: Any, covariance: Any, weights: Any = None) -> _Plain:
+def _raw_chunk(nan_policy: NanPolicy, x: Any, covariance: Any, weights: Any = None) -> _RawChunk:
     x, weights = receive(x, "x"), receive_optional(weights, "weights")
     screened(x, weights, nan_policy=nan_policy)
-    return _Plain(place.corner(), x, weights, covariance)
+    return _RawChunk(place.corner(), x, weights, covariance)
 
 
-def _plain_queries(y: Any) -> _Plain:
-    return _Plain(place.corner(), receive(y, "y"))
+def _raw_queries(y: Any) -> _RawChunk:
+    return _RawChunk(place.corner(), receive(y, "y"))
 
 
-def _with_covariance(function: Callable[..., Array], same: bool, a: _Plain, b: _Plain) -> Array:
+def _with_covariance(
+    function: Callable[..., Array], same: bool, a: _RawChunk, b: _RawChunk
+) -> Array:
     if same and a.corner.rows["x"] > b.corner.rows["x"]:
         return _with_covariance(function, same, b, a).mT
     function = partial(function, covariance=a.covariance)

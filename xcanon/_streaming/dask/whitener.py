@@ -11,17 +11,29 @@ from ..._backend import dask as graphs
 from ..._geometry.whitener import Whitener
 from ..._inputs.arrays import working_type
 from ..._inputs.checks import Index, NanPolicy, check_nan_policy, check_rows
-from ..._inputs.new_rows import read_rows
+from ..._inputs.new_rows import check_width
 from ..._inputs.tables import as_rows
 from .blocks import Blocks, Layout, array_of, blocks_of, receive_lazily, run, shape_stub
-from .fit import LazyFit, Terms, fit_blocks, read_sets, second_pass
+from .fit import LazyFit, Metadata, fit_blocks, read_sets, second_pass
 from .rows import call_method
 
 
 def fit(function: Callable[..., Any], arguments: dict[str, Any]) -> "LazyWhitener":
-    fitted = fit_blocks(read_sets(arguments, spread=True), spread=True)
+    fitted = fit_blocks(read_sets(arguments, needs_variance=True), needs_variance=True)
     source = arguments["x"].name if is_dask(arguments["x"]) else None
-    return LazyWhitener(fitted.whiteners, fitted.sets.terms, {source: fitted})
+    return LazyWhitener(fitted.whiteners, fitted.sets.meta, {source: fitted})
+
+
+def _member(name: str, *axes: str, dtype: Any = None) -> Any:
+    """A property of each block's whitener, as a Dask array. `axes` follow the batch: "p" or "k"."""
+
+    def get(self: "LazyWhitener") -> Array:
+        fits, meta = self._fits, self._meta
+        tail = tuple(getattr(meta, axis) for axis in axes)
+        return array_of(fits.value, fits.batch, tail, dtype or meta.dtype, name)
+
+    get.__doc__ = getattr(Whitener, name).__doc__
+    return property(get)
 
 
 class LazyWhitener(graphs.Collection, Whitener):
@@ -32,39 +44,22 @@ class LazyWhitener(graphs.Collection, Whitener):
     """
 
     _fits: Blocks
-    _terms: Terms
+    _meta: Metadata
     _sources: dict[str | None, LazyFit]  # until it is persisted, by the name of the fitted array
 
-    def __init__(self, fits: Blocks, terms: Terms, sources: dict[str | None, LazyFit]) -> None:
-        self._fill(_fits=fits, _terms=terms, _sources=sources, _k=terms.k, columns=terms.columns)
-        self._fill(_metric=None, _rotation=() if terms.ridge is None else None, _origin=())
+    def __init__(self, fits: Blocks, meta: Metadata, sources: dict[str | None, LazyFit]) -> None:
+        self._fill(_fits=fits, _meta=meta, _sources=sources, _k=meta.k, columns=meta.columns)
+        self._fill(_metric=None, _rotation=() if meta.ridge is None else None, _origin=())
 
-    def __repr__(self) -> str:
-        return f"LazyWhitener(p={self._terms.p}, batch={self._fits.batch_shape})"
+    def _shown(self) -> dict[str, Any]:
+        return {"p": self._meta.p, "batch": self._fits.batch_shape}
 
-    @property
-    def rank(self) -> Array:
-        return self._member("rank", (), np.intp)
-
-    @property
-    def count(self) -> Array:
-        return self._member("count", ())
-
-    @property
-    def shrinkage(self) -> Array:
-        return self._member("shrinkage", ())
-
-    @property
-    def mean(self) -> Array:
-        return self._member("mean", (self._terms.p,))
-
-    @property
-    def covariance(self) -> Array:
-        return self._member("covariance", (self._terms.p, self._terms.p))
-
-    @property
-    def singular_values(self) -> Array:
-        return self._member("singular_values", (self._k,))
+    rank = _member("rank", dtype=np.intp)
+    count = _member("count")
+    shrinkage = _member("shrinkage")
+    mean = _member("mean", "p")
+    covariance = _member("covariance", "p", "p")
+    singular_values = _member("singular_values", "k")
 
     def canonical_form(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         self._require_no_ridge("canonical_form")
@@ -72,22 +67,19 @@ class LazyWhitener(graphs.Collection, Whitener):
 
     def from_canonical(self, w: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         self._require_no_ridge("from_canonical")
-        return self._map("from_canonical", "w", w, nan_policy, (self._terms.p,))
+        return self._map("from_canonical", "w", w, nan_policy, (self._meta.p,))
 
     def whiten(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        return self._map("whiten", "new", new, nan_policy, (self._terms.p,))
+        return self._map("whiten", "new", new, nan_policy, (self._meta.p,))
 
     def unwhiten(self, z: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        return self._map("unwhiten", "z", z, nan_policy, (self._terms.p,))
+        return self._map("unwhiten", "z", z, nan_policy, (self._meta.p,))
 
     def centered_leverage(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         return self._map("centered_leverage", "new", new, nan_policy, ())
 
     def off_span(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         return self._map("off_span", "new", new, nan_policy, (), bool)
-
-    def _member(self, name: str, tail: Index, dtype: Any = None) -> Array:
-        return array_of(self._fits.value, self._fits.batch, tail, dtype or self._terms.dtype, name)
 
     def _map(
         self,
@@ -100,10 +92,9 @@ class LazyWhitener(graphs.Collection, Whitener):
     ) -> Array:
         check_nan_policy(nan_policy)
         rows = receive_lazily(as_rows(value), name, self.columns if name == "new" else None)
-        outline, width = shape_stub(rows, name), self._k if name == "w" else self._terms.p
+        outline, width = shape_stub(rows, name), self._k if name == "w" else self._meta.p
         check_rows(outline, name)
-        if outline.shape[-1] != width:
-            read_rows(HOST, outline, name, self._terms.dtype, width, nan_policy)  # raises
+        check_width(outline, name, width)
         given = blocks_of(rows, 1, rows=True)
         if is_dask(rows) and rows.name in self._sources:
             given = second_pass(self._sources[rows.name])
@@ -117,7 +108,7 @@ class LazyWhitener(graphs.Collection, Whitener):
         return self._fits.value
 
     def _from_grid(self, grid: Array) -> "LazyWhitener":
-        return LazyWhitener(self._fits._replace(value=grid), self._terms, {})
+        return LazyWhitener(self._fits._replace(value=grid), self._meta, {})
 
     def _joiner(self) -> Callable[[Any], Whitener]:
         return _joined
