@@ -401,3 +401,7 @@ class Backend:
     def fused_nearest(self, x: Array, manifolds: Tree) -> Array | None:
         """The twin of `xcanon._classify.manifolds.nearest.nearest`."""
         return None
+
+    def fused_concentration(self, z: Array, *arguments: Tree) -> tuple[Array, ...] | None:
+        """The twin of `xcanon._robust.concentration.from_starts`."""
+        return None

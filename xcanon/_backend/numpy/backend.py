@@ -136,6 +136,13 @@ class NumpyBackend(Backend):
         kernels = self._row_kernels(x, row_map)
         return kernels and kernels.apply(x, row_map)
 
+    def fused_concentration(self, z: Array, *arguments: Tree) -> tuple[Array, ...] | None:
+        if z.shape[2] > 32 or not self._kernels(16 * z.size):  # each number is read 1,000 times
+            return None
+        from .numba.concentration import from_starts
+
+        return from_starts(z, *arguments)
+
     def fused_distances(
         self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
     ) -> Array | None:
