@@ -48,6 +48,30 @@ def form(
 
     With two variables that is the whole form. With more, it is the view that the last rows set,
     and `components` chooses another.
+
+    Parameters
+    ----------
+    x : array or table, shape (n, p)
+        One data set, with individuals in rows.
+    groups : labels, shape (n,), optional
+    components : pair of int
+        The columns of W to put across and up.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+    **options
+        `weights`, `rtol` and `nan_policy`, for `xcanon.canonical_form`.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from xcanon import plot
+    >>> x = np.random.default_rng(0).standard_normal((20, 3))
+    >>> plot.form(x, components=(2, 0), ax=Figure().subplots()).get_xlabel()
+    'W, column 2'
     """
     n = _one_data_set(x).shape[0]
     w = on_host(canonical_form(x, **options))
@@ -86,6 +110,29 @@ def stepwise(x: Any, order: Any = None, *, ax: Axes | None = None, **options: An
     """Bars for the share of each variable that is new at its turn in `xcanon.stepwise`.
 
     Variables run downwards in their order of entry. One that adds nothing is marked "redundant".
+
+    Parameters
+    ----------
+    x : array or table, shape (n, p)
+        One data set, with individuals in rows.
+    order : list, optional
+        Every column once, by position or by name. By default, left to right.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+    **options
+        `weights`, `rtol` and `nan_policy`, for `xcanon.stepwise`.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from xcanon import plot
+    >>> x = np.random.default_rng(0).standard_normal((20, 3))
+    >>> plot.stepwise(x, ax=Figure().subplots()).get_xlabel()
+    'Share of the variance that is new'
     """
     given = _one_data_set(x)
     found, p = variables.stepwise(x, order, **options), given.shape[1]
@@ -109,6 +156,31 @@ def outliers(
     A row of normal data exceeds the limit with chance `alpha`. The furthest rows that do are named,
     where there is room, with the variable that accounts for most. New rows that break a linear
     relation of `x` are infinitely far, and are drawn along the top.
+
+    Parameters
+    ----------
+    x : array or table, shape (n, p)
+        One data set, with individuals in rows.
+    new : array or table, shape (m, p), optional
+        Rows to test in place of those of `x`.
+    alpha : float
+        The level of the limit, for one row.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+    **options
+        `weights`, `rtol` and `nan_policy`, for `xcanon.outliers`.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from xcanon import plot
+    >>> x = np.random.default_rng(0).standard_normal((20, 3))
+    >>> plot.outliers(x, alpha=0.05, ax=Figure().subplots()).get_ylabel()
+    'Squared Mahalanobis distance'
     """
     given = _one_data_set(x)
     if new is not None:
@@ -149,7 +221,30 @@ def outliers(
 
 @entry_point("x groups")
 def distances(x: Any, groups: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
-    """A heat map of D², the `xcanon.squared_distances` of `x`, with the rows sorted by group."""
+    """A heat map of D², the `xcanon.squared_distances` of `x`, with the rows sorted by group.
+
+    Parameters
+    ----------
+    x : array or table, shape (n, p)
+        One data set, with individuals in rows.
+    groups : labels, shape (n,), optional
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, on a new figure.
+    **options
+        `weights`, `rtol` and `nan_policy`, for `xcanon.squared_distances`.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from xcanon import plot
+    >>> x = np.random.default_rng(0).standard_normal((20, 3))
+    >>> plot.distances(x, ax=Figure().subplots()).get_xlabel()
+    'Row'
+    """
     n = _one_data_set(x).shape[0]
     codes, classes, _ = read_groups(HOST, np.zeros(n) if groups is None else groups, n)
     squares, order = on_host(squared_distances(x, **options)), np.argsort(codes, kind="stable")

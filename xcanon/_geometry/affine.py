@@ -1,4 +1,4 @@
-"""Theorem 2.1 as a tool: whether two data sets lie on one orbit, and the map between them."""
+"""Whether one data set is an affine image of another, and the map between them (Theorem 2.1)."""
 
 import math
 from typing import Any, NamedTuple
@@ -69,8 +69,29 @@ def affine_map(
     ----------
     source : array, shape (..., n, p)
     target : array, shape (..., n, q)
-    weights, rtol, nan_policy
-        As for `canonical_form`. A row that is omitted from either is omitted from both.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped. See `canonical_form`.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+        A row that is left out of either data set is left out of both.
+
+    Returns
+    -------
+    AffineMap
+        With ``target ≈ source @ matrix.mT + offset``.
+
+    Notes
+    -----
+    This is least squares with an intercept. For centred data X and Y, and X of full rank,
+    ``matrix.mT = inv(X.mT @ X) @ X.mT @ Y``. The fitted rows and `residual` do not change under a
+    nonsingular affine map of `source`.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, (2.12) to
+    (2.17).
 
     Examples
     --------
@@ -116,13 +137,28 @@ def equivalent(
     ----------
     x : array, shape (..., n, p)
     y : array, shape (..., n, q)
-    weights, rtol, nan_policy
-        As for `canonical_form`. A row that is omitted from either is omitted from both.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped. See `canonical_form`.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+        A row that is left out of either data set is left out of both.
 
     Returns
     -------
     array of booleans, shape (...)
         False for a data set that would get NaN elsewhere.
+
+    Notes
+    -----
+    In exact arithmetic the answer is ``projection(x) == projection(y)``: the centred columns span
+    the same space. No nonsingular affine map of either data set changes it.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, Theorem
+    2.1.
 
     Examples
     --------

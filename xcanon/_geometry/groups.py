@@ -26,11 +26,12 @@ class Scatter(Record):
     Attributes
     ----------
     total, within, among : array, shape (..., p, p)
-        (2.4), (2.5) and (2.7). The first is the sum of the other two.
+        About the grand mean, about the group means, and of those means. The first is the sum of
+        the other two.
     by_group : array, shape (..., c, p, p)
         Each group's part of `within`.
     means : array, shape (..., c, p)
-        (2.6). NaN for a group with no rows.
+        NaN for a group with no rows.
     counts : array, shape (..., c)
         The number of rows, or the sum of their weights.
     classes : tuple
@@ -50,7 +51,7 @@ class Scatter(Record):
 
 
 class GroupDistances(Record):
-    """Lemma 3.6, on the scale of D². Made by `group_distances`.
+    """Means of D² within and between groups (Lemma 3.6). Made by `group_distances`.
 
     Attributes
     ----------
@@ -82,8 +83,34 @@ def center(
 ) -> Array:
     """Subtract the mean of all rows (2.1), or with `groups` that of each row's own group (2.2).
 
-    An offset costs no digits, and a column that is constant becomes exactly 0. Takes the
-    arguments of `scatter`, and returns shape ``(..., n, p)``.
+    An offset costs no digits, and a column that is constant becomes exactly 0.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+        Individuals in rows. Leading axes are independent data sets.
+    groups : labels, shape (n,), optional
+        Of any sortable kind. With `n_groups`, integer codes from 0 of shape ``(..., n)``.
+    n_groups : int, optional
+        The number of groups, for codes that are traced or differ between data sets.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+
+    Returns
+    -------
+    array, shape (..., n, p)
+
+    Notes
+    -----
+    Row i becomes ``x[i] - m``, where m is the weighted mean of all rows or of the group of row i.
+    Adding a constant to a column changes nothing, and ``center(x @ B)`` is ``center(x) @ B``.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, (2.1) and
+    (2.2).
 
     Examples
     --------
@@ -120,8 +147,26 @@ def scatter(
         Of any sortable kind. With `n_groups`, integer codes from 0 of shape ``(..., n)``.
     n_groups : int, optional
         The number of groups, for codes that are traced or differ between data sets.
-    weights, nan_policy
-        As for `canonical_form`.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+
+    Returns
+    -------
+    Scatter
+        The matrices `total`, `within` and `among`, with the means and counts of the groups.
+
+    Notes
+    -----
+    With ``t = center(x)`` and ``e = center(x, groups)``, ``total = t.mT @ t``,
+    ``within = e.mT @ e`` and ``among = total - within``. For ``x @ B + a``, each matrix S becomes
+    ``B.mT @ S @ B``.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, (2.4) to
+    (2.7).
 
     Examples
     --------
@@ -151,8 +196,38 @@ def group_distances(
 ) -> GroupDistances:
     """Mean squared distances within and between groups (Lemma 3.6). Affine invariant.
 
-    No distance between two rows is formed, so time and memory are linear in n. Takes the
-    arguments of `scatter`, and the `rtol` of `canonical_form`.
+    No distance between two rows is formed, so time and memory are linear in n.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+        Individuals in rows. Leading axes are independent data sets.
+    groups : labels, shape (n,)
+        Of any sortable kind. With `n_groups`, integer codes from 0 of shape ``(..., n)``.
+    n_groups : int, optional
+        The number of groups, for codes that are traced or differ between data sets.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped. See `canonical_form`.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+
+    Returns
+    -------
+    GroupDistances
+        Whose `mean_squared`, ``(..., c, c)``, has an entry for each pair of groups.
+
+    Notes
+    -----
+    In the canonical form, let group g have ``n[g]`` rows, the mean ``m[g]``, and the sum of squares
+    ``t[g]`` about it. The mean of D² is ``2 * t[g] / (n[g] - 1)`` within g, and
+    ``t[g] / n[g] + t[h] / n[h] + |m[g] - m[h]|²`` between g and h.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, Lemma
+    3.6.
 
     Examples
     --------

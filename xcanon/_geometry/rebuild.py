@@ -43,6 +43,16 @@ def helmert(n: int, *, like: Any = None) -> Array:
     -------
     array, shape (n, n - 1)
 
+    Notes
+    -----
+    With ``m = n - 1 - j``, column j holds m entries of -1, then m, then zeros, all divided by
+    ``sqrt(m * (m + 1))``.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, Lemma
+    3.5.
+
     Examples
     --------
     >>> xc.helmert(3).round(3)
@@ -93,6 +103,16 @@ def form_from_distances(
     ------
     ValueError
         For a matrix that is not the D² of a form of this rank. Under a JAX trace it gives NaN.
+
+    Notes
+    -----
+    With the centring matrix ``J = I - 1 / n``, the projection is ``P = -J @ d2 @ J / 2``. W is the
+    canonical form of any columns that span P. Like D², it is affine invariant.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, Corollary
+    4.3.
 
     Examples
     --------

@@ -61,10 +61,26 @@ def match(
         With "propagate" a bad query gets NaN and -1, and a bad template matches nothing. With
         "omit" each pair is compared on the landmarks that both have.
 
+    Returns
+    -------
+    Matches
+        With `indices` and `scores`, each ``(..., q, top)``, best first.
+
     Warns
     -----
     SaturatedWarning
         If a match rests on so few landmarks that its template would fit any query.
+
+    Notes
+    -----
+    For a centred query Y and the `projection` P of a template, the residual is
+    ``|Y - P @ Y|² / |Y|²``, in the Frobenius norm. No affine map of the template changes it, nor
+    does a rotation, shift or uniform scaling of the query.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, Theorem
+    2.1.
 
     Examples
     --------

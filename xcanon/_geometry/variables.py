@@ -45,7 +45,22 @@ class Contributions(Record):
     columns: Columns | None = static()
 
     def to_table(self, library: Library = "pandas") -> Any:
-        """A "pandas", "polars" or "pyarrow" table of `kept` and `share`, a row per variable."""
+        """A "pandas", "polars" or "pyarrow" table of `kept` and `share`, a row per variable.
+
+        Parameters
+        ----------
+        library : {"pandas", "polars", "pyarrow"}
+
+        Returns
+        -------
+        table
+            With the columns `variable`, `kept` and `share`, after any that index the batch.
+
+        Examples
+        --------
+        >>> xc.stepwise([[0, 0], [1, 2], [3, 6]]).to_table()["kept"].tolist()
+        [True, False]
+        """
         return to_table(library, fields_of(self, without=["axes"]), variable=as_text(self.columns))
 
 
@@ -65,11 +80,33 @@ def stepwise(
 
     Parameters
     ----------
-    x, weights, rtol, nan_policy
-        As for `canonical_form`.
+    x : array, shape (..., n, p)
+        Individuals in rows. Leading axes are independent data sets.
     order : list or array, shape (p,), optional
         Every column once, by position or by a table's names. By default, left to right. If it is
         traced and is no permutation of 0 to p - 1, the results are NaN.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped. See `canonical_form`.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+
+    Returns
+    -------
+    Contributions
+        With `axes`, `kept` and `share` for each variable.
+
+    Notes
+    -----
+    This is Gram-Schmidt on the centred columns. If e is the residual of column y from those before
+    it, its axis is ``e / |e|`` and its share is ``|e|² / |y|²``. Neither depends on offsets or on
+    the size of the units.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, Lemma
+    3.1.
 
     Examples
     --------
@@ -85,9 +122,11 @@ def stepwise(
     )
     xp = data.be.xp
     if order is None:
-        return _result(data, _in_blocks(data, _in_turn, data.x, data.tolerance))
+        return _result(data, _in_blocks(data, _after_earlier_ones, data.x, data.tolerance))
     order, tolerance = _read_order(data, order, given)
-    *fields, rank = _in_blocks(data, _in_turn, xp.take(data.x, order, axis=-1), tolerance)
+    *fields, rank = _in_blocks(
+        data, _after_earlier_ones, xp.take(data.x, order, axis=-1), tolerance
+    )
     back = xp.argsort(order)
     return _result(data, (*(xp.take(field, back, axis=-1) for field in fields), rank))
 
@@ -100,7 +139,34 @@ def contributions(
 
     A variable is kept if the rank would fall without it. Every variable of a linear relation is
     not, though only one of them can go: `stepwise` chooses a set that keeps the rank. `share` is
-    one over the variance inflation factor. Takes the arguments of `canonical_form`.
+    one over the variance inflation factor.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+        Individuals in rows. Leading axes are independent data sets.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped. See `canonical_form`.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+
+    Returns
+    -------
+    Contributions
+        With `axes`, `kept` and `share` for each variable.
+
+    Notes
+    -----
+    If e is the residual of centred column y from all the others, its axis is ``e / |e|`` and its
+    share is ``|e|² / |y|²``. At full rank that is ``1 / inv(R)[j, j]``, for the correlation matrix
+    R. Neither depends on offsets or on the size of the units.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, section
+    5.
 
     Examples
     --------
@@ -127,15 +193,30 @@ def block_form(
 
     Parameters
     ----------
-    x, weights, rtol, nan_policy
-        As for `canonical_form`. Columns in no set are ignored, whatever they hold.
+    x : array, shape (..., n, p)
+        Individuals in rows. Columns in no set are ignored, whatever they hold.
     column_sets : list of lists
         Each holds positions or a table's names, or is a mask. No column may be listed twice.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped. See `canonical_form`.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
 
     Returns
     -------
     array, shape (..., n, k)
         Each set takes ``min(len(set), n - 1)`` columns, in the order of the sets.
+
+    Notes
+    -----
+    It is ``concat([canonical_form(x[..., s]) for s in column_sets], axis=-1)``.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, section
+    6.
 
     Examples
     --------
@@ -209,7 +290,7 @@ def _adds_something(be: Backend, frame: Factorization) -> Array:
 
 
 @jit
-def _in_turn(be: Backend, x: Array, frame: Factorization) -> Tree:
+def _after_earlier_ones(be: Backend, x: Array, frame: Factorization) -> Tree:
     xp, relations = be.xp, frame.relations
     assert relations is not None
     kept = _adds_something(be, frame)

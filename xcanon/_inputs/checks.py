@@ -1,4 +1,4 @@
-"""Checks that every function shares. A check on values raises if it can, and else gives flags."""
+"""Checks that every function shares. A check on values raises, or under a trace returns flags."""
 
 import math
 import numbers
@@ -113,8 +113,8 @@ def not_finite(
     what = "NaN (a missing value)" if math.isnan(value) else f"{value:g}"
     cause = "which is too large to compute with" if math.isfinite(value) else "which is not finite"
     return (
-        f"`{name}` holds {what}{where}, {cause}. Mend it, or pass nan_policy='omit' to leave such "
-        "rows out, or nan_policy='propagate' for NaN results."
+        f"`{name}` holds {what}{where}, {cause}. Correct it, or pass nan_policy='omit' to leave "
+        "such rows out, or nan_policy='propagate' for NaN results."
     )
 
 

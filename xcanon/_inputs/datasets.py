@@ -50,7 +50,7 @@ class SaturatedWarning(UserWarning):
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn from the nearest frame outside this package."""
-    if place.is_block():  # lazy input never warns
+    if place.is_block():  # Dask input never warns
         return
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "xcanon":
@@ -60,7 +60,7 @@ def warn(message: str, category: type[Warning]) -> None:
 
 @dataclass
 class DataSets:
-    """A call's data as the core takes them, with what is needed to shape and mark its results.
+    """A call's data as the core takes them, with what is needed to shape and blank its results.
 
     The core finds entries that are not finite at no cost, so unless something else forces a look
     at them first, `validate_rank` is where they are reported.
@@ -96,7 +96,10 @@ class DataSets:
         return replace(self, batch=batch, weights=weights, omitted=omitted, invalid=invalid)
 
     def validate_rank(self, rank: Array | None, *, saturation: bool = True) -> None:
-        """Act on the ranks that the core found; None means that all is finite and of rank p."""
+        """Apply `nan_policy` where the core found a rank of -1, and warn of a rank of n - 1.
+
+        None means that every data set is finite and of rank p.
+        """
         be = self.be
         if rank is not None and be.any(rank < 0) is not False:
             if self.nan_policy == "raise" and not be.is_traced(rank):
@@ -210,7 +213,7 @@ def read_data(
 ) -> DataSets:
     """Check the arguments of a fit. `beside` names the call's other arrays, to find its library.
 
-    Unless the data will be `fitted` and then settled, they are searched for bad values here.
+    Unless they will be `fitted` and their rank validated, the data are searched for NaN here.
     `on` is the library and the dtype to work in, if another argument has set them.
     """
     check_nan_policy(nan_policy)
@@ -248,7 +251,7 @@ def read_data(
             sets.weights = flatten_batch(be, as_float(be, given, dtype), batch, 1)[:, :, None]
         exact = len(parts) > 1 or 0 in data.bits
         if given is not None or nan_policy == "omit" or be.is_traced(parts) or exact or not fitted:
-            parts = _screen(sets, parts, data.parts[0])
+            parts = _apply_nan_policy(sets, parts, data.parts[0])
         if len(parts) > len(data.parts):
             require_range(sets, data, name)
         sets.x = parts[0]
@@ -289,11 +292,11 @@ def require_range(sets: DataSets, given: Received, name: str) -> None:
         sets.invalidate(flatten_batch(sets.be, lost, sets.batch, 0))
 
 
-def _screen(sets: DataSets, parts: Parts, given: Array) -> Parts:
+def _apply_nan_policy(sets: DataSets, parts: Parts, given: Array) -> Parts:
     """Apply the policy, and put zeros in the rows that take no part."""
     be, xp, weights = sets.be, sets.be.xp, sets.weights
     finite = usable(be, parts[0])
-    if weights is None and be.any(~finite) is False:  # far quicker than a look at each short row
+    if weights is None and be.any(~finite) is False:  # far faster than a look at each short row
         return parts
     if weights is None and sets.nan_policy != "omit" and be.is_traced(finite):
         whole = be.all_in_each(finite)

@@ -32,16 +32,16 @@ def entry_point(
 
     def decorate(function: Function) -> Function:
         check_labels = row_label_check(function, same_rows, every_pair)
-        in_memory = public(function)
 
+        @public
         @wraps(function)
         def call(*arguments: Any, **options: Any) -> Any:
             check_labels(arguments, options)
             if dask is None or not any(map(is_dask, (*arguments, *options.values()))):
-                return in_memory(*arguments, **options)
+                return function(*arguments, **options)
             bound = inspect.signature(function).bind(*arguments, **options)
             bound.apply_defaults()
-            route = public(pkgutil.resolve_name(f"xcanon._streaming.dask.{dask.replace('.', ':')}"))
+            route = pkgutil.resolve_name(f"xcanon._streaming.dask.{dask.replace('.', ':')}")
             return route(call, dict(bound.arguments), **fixed)
 
         return cast(Function, call)

@@ -70,6 +70,18 @@ def fit_chunks(
     Whitener
         In the library of the chunks, and the widest of their floating dtypes.
 
+    Notes
+    -----
+    Two chunks with counts a and b, means that differ by the row d, and sums of squares and products
+    A and B, have together ``A + B + a * b / (a + b) * d.mT @ d``. Each matrix is held as a square
+    root and the sum is taken by QR, so the condition number is never squared. The invariance is
+    that of `fit`.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, (2.4)
+    to (2.7).
+
     Examples
     --------
     >>> xc.fit_chunks(np.array([[i, 2 * i], [i + 1, 2 * i + 2]]) for i in range(50))

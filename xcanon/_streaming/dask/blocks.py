@@ -164,7 +164,7 @@ def _cut(value: Any, cuts: tuple[_Cut, ...]) -> Any:
 
 
 def first_of(given: Blocks, name: str) -> Any:
-    """The first row of the first data set of an argument; zeros, if that is lazy."""
+    """The first row of the first data set of an argument; zeros, for a Dask array."""
     lengths = [sum(sizes) for sizes in (*given.batch, given.rows) if sizes is not None]
     cuts = tuple(_Cut(0, min(length, 1), length) for length in lengths)
     return _cut(shape_stub(given.value, name) if is_dask(given.value) else given.value, cuts)
