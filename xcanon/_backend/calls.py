@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from .base import Backend
+from .compilers import uncompiled
 from .lookup import HOST, backend_of, is_dask
 from .trees import Tree, leaves
 
@@ -19,14 +20,18 @@ def public(function: Function) -> Function:
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        be = _first_backend((*arguments, *options.values()))
-        with HOST.context():
-            if be is HOST:
-                return function(*arguments, **options)
-            with be.context():
-                return function(*arguments, **options)
+        return uncompiled(_in_context, function, arguments, options)
 
     return cast(Function, call)
+
+
+def _in_context(function: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
+    be = _first_backend((*arguments, *options.values()))
+    with HOST.context():
+        if be is HOST:
+            return function(*arguments, **options)
+        with be.context():
+            return function(*arguments, **options)
 
 
 def _first_backend(values: Iterable[Any]) -> Backend:

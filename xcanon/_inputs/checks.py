@@ -175,7 +175,7 @@ def check_ridge(be: Backend, ridge: Any, dtype: DType, least: float = 0.0) -> tu
         raise ValueError(f"`ridge` must be one number; got shape {received.shape}.")
     given = received.parts[0]
     source = backend_of(given)
-    if source.any(given != 0) is False:
+    if not source.is_differentiated(given) and source.any(given != 0) is False:
         return None, None
 
     def message(_: Index) -> str:

@@ -250,7 +250,8 @@ def read_data(
         if given is not None:
             sets.weights = flatten_batch(be, as_float(be, given, dtype), batch, 1)[:, :, None]
         exact = len(parts) > 1 or 0 in data.bits
-        if given is not None or nan_policy == "omit" or be.is_traced(parts) or exact or not fitted:
+        weighted = given is not None or nan_policy == "omit"
+        if weighted or exact or not fitted or be.is_differentiated(parts):
             parts = _apply_nan_policy(sets, parts, data.parts[0])
         if len(parts) > len(data.parts):
             require_range(sets, data, name)

@@ -248,6 +248,11 @@ class Stream:
                 f"`{name}` is traced, and `fit_chunks` is eager. Call it outside jit, vmap and "
                 "grad, or pass the concatenated rows to `fit`."
             )
+        if source.is_differentiated(array):
+            raise TypeError(
+                f"`{name}` requires a gradient, and `fit_chunks` has no derivative. Call it under "
+                "`torch.no_grad()`, or pass the concatenated rows to `fit`."
+            )
         common_backend(**self.like, **{name: array})
         if source is not HOST and not self.like:
             self.like = {name: source.full((0,), 0.0)}
