@@ -32,7 +32,7 @@ def portable(xp, monkeypatch):
     def call(*arguments, **options):
         with monkeypatch.context() as patch:
             kind = type(backend_of(xp.array(0.0)))
-            for name in ("basis", "moments", "triangle", "apply", "distances"):
+            for name in ("basis", "moments", "tsqr", "apply", "distances"):
                 patch.setattr(kind, f"fused_{name}", lambda *_, **__: None)
             return xp(*arguments, **options)
 

@@ -170,7 +170,7 @@ def apply(x: Array, row_map: RowMap) -> Array:
 
 
 def tall_triangle(x: Array, row_map: RowMap) -> Array:
-    """`Backend.fused_triangle`. A block of rows is reduced under the triangle of those before."""
+    """`Backend.fused_tsqr`. A block of rows is reduced under the triangle of those before."""
     sets, n, p = x.shape
     maps, block = _packed(x, row_map), max(256, 4 * p)
     spans = _spans(n, p, 2 * block)
