@@ -13,7 +13,6 @@ from sklearn import datasets
 from tests.support.compare import assert_close
 from tests.support.geometry import uncompiled_and
 from tests.support.libraries import UNCOMPILED
-from xcanon._backend import HOST
 
 R = json.loads(Path(__file__).with_name("inference_from_r.json").read_text())
 TESTS = ("pillai", "wilks", "hotelling_lawley", "roy")
@@ -21,12 +20,6 @@ TESTS = ("pillai", "wilks", "hotelling_lawley", "roy")
 uncompiled_double = pytest.mark.only(*(f"{name}-float64" for name in UNCOMPILED))
 # JAX compiles for seconds, so its two modes take one precision each.
 every_library = uncompiled_and("jax-float32", "jit-float64")
-
-
-@pytest.fixture
-def no_kernels(monkeypatch):
-    """Numba takes seconds to compile, and its kernels have tests of their own."""
-    monkeypatch.setattr(HOST, "has_numba", False)
 
 
 @cache
