@@ -68,7 +68,23 @@ class CanonicalCorrelations(Record):
     y_columns: Columns | None = static(default=None)
 
     def to_table(self, library: Library = "pandas") -> Any:
-        """A "pandas", "polars" or "pyarrow" table, with a row for each pair of variates."""
+        """A table with a row for each pair of variates.
+
+        Parameters
+        ----------
+        library : {"pandas", "polars", "pyarrow"}
+
+        Returns
+        -------
+        table
+            Of that library, on the host.
+
+        Examples
+        --------
+        >>> x = np.random.default_rng(0).standard_normal((20, 5))
+        >>> len(xc.canonical_correlations(x[:, :2], x[:, 2:]).to_table())
+        2
+        """
         tests = {"pvalue": self.pvalues, "log_pvalue": self.log_pvalues}
         return to_table(library, {"correlation": self.correlations, **tests}, pair=None)
 
@@ -85,9 +101,6 @@ def canonical_correlations(
 ) -> CanonicalCorrelations:
     """The most correlated combinations of two sets of variables on the same individuals.
 
-    The correlations are the singular values of ``W_x.mT @ W_y``, and so are unchanged by an
-    affine map of either set.
-
     Parameters
     ----------
     x, y : array, shapes (..., n, p_x) and (..., n, p_y)
@@ -95,8 +108,13 @@ def canonical_correlations(
         A number multiplies each variance, in both sets, by ``1 + ridge``. "auto" keeps the
         variances, and shrinks all correlations, within and between the sets, by Ledoit and Wolf's
         share for the two side by side. Wide data need a ridge.
-    weights, rtol, nan_policy
-        As for `canonical_form`. A row that is missing from either set is missing from both.
+    weights : array, shape (..., n), optional
+        Frequencies: a row counts as often as its weight says.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "propagate", "omit"}
+        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
+        A row that is missing from either set is missing from both.
 
     Returns
     -------
@@ -107,6 +125,15 @@ def canonical_correlations(
     SaturatedWarning
         If the ranks add up to more than n - 1. Some correlations are then 1 whatever the data,
         and the p-values are NaN.
+
+    Notes
+    -----
+    The correlations are the singular values of ``W_x.mT @ W_y``, for the canonical forms of the two
+    sets. Without a ridge they are unchanged by an affine map of either set.
+
+    References
+    ----------
+    Hotelling (1936). *Biometrika* 28, 321-377.
 
     Examples
     --------
@@ -133,19 +160,19 @@ def canonical_correlations(
     chosen = _ridge_of_both(data, tables, tolerances)
     share = chosen.share if isinstance(chosen, Shrinkage) else None
     share = count * 0 if share is None else share[:, 0, 0]
-    frames = [_frame(data, x, chosen, own) for x, own in zip(tables, tolerances, strict=True)]
-    data.validate_rank(frames[0].rank, saturation=False)
-    sides = tuple(_variables(data, *own) for own in zip(tables, frames, tolerances, strict=True))
+    factors = [_factor(data, x, chosen, own) for x, own in zip(tables, tolerances, strict=True)]
+    data.validate_rank(factors[0].rank, saturation=False)
+    sets = tuple(_variables(data, *own) for own in zip(tables, factors, tolerances, strict=True))
 
-    axes = _pairs(be, sides, data.weights, pairs=pairs)
+    axes = _pairs(be, sets, data.weights, pairs=pairs)
     if chosen is None:
-        *tests, saturated = _test(be, sides, data.weights, count, axes.cosines)
+        *tests, saturated = _test(be, sets, data.weights, count, axes.cosines)
         warn_saturated(be, mark(be, saturated, data.invalid, False), "the p-values are NaN")
     else:
         tests = [be.full(axes.cosines.shape, math.nan, count.dtype) for _ in range(2)]
-        axes = _within_ranks(be, axes, sides, tables, data.weights, tolerances=tolerances)
+        axes = _within_ranks(be, axes, sets, tables, data.weights, tolerances=tolerances)
     cosines, x_weights, y_weights, *rest = data.finish(
-        (*_variates(be, axes, sides, count, share), *tests, *(f.rank for f in frames), share)
+        (*_variates(be, axes, sets, count, share), *tests, *(f.rank for f in factors), share)
     )
     y_weights = y_weights if to_new is None else to_new @ y_weights
     found = CanonicalCorrelations(cosines, x_weights, y_weights, *rest)
@@ -161,33 +188,33 @@ def _ridge_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> Ridge:
     return estimated(data.be, both, data.weights, data.ridge, tolerance)
 
 
-def _frame(data: DataSets, x: Array, ridge: Ridge, tolerance: Tolerance) -> Factorization:
+def _factor(data: DataSets, x: Array, ridge: Ridge, tolerance: Tolerance) -> Factorization:
     be = data.be
     if ridge is None:
         return factor_for_any_rows(be, x, data.weights, tolerance)
     if not is_wide(*x.shape[1:]):
         return factor(be, x, data.weights, ridge, tolerance=tolerance)
     if not isinstance(ridge, Shrinkage):
-        return _wide_frame(be, x, data.weights, ridge, tolerance=tolerance)
-    frame = _wide_frame(be, x, data.weights, ridge.ridge(be), tolerance=tolerance)
-    return with_variances_kept(be, frame, ridge.ridge(be))
+        return _factor_wide(be, x, data.weights, ridge, tolerance=tolerance)
+    qr = _factor_wide(be, x, data.weights, ridge.ridge(be), tolerance=tolerance)
+    return with_variances_kept(be, qr, ridge.ridge(be))
 
 
 @jit
-def _wide_frame(
+def _factor_wide(
     be: Backend, x: Array, weights: Array | None, ridge: Array, *, tolerance: Tolerance
 ) -> Factorization:
     """With a ridge the best weights are combinations of the rows, so n directions hold them."""
     xp = be.xp
     finite = be.all_in_each(usable(be, x))
-    frame, y, _ = as_target(be, xp.where(finite[:, None, None], x, 0.0), weights, tolerance)
-    live = frame.length > 0
+    qr, y, _ = as_target(be, xp.where(finite[:, None, None], x, 0.0), weights, tolerance)
+    live = qr.length > 0
     length = xp.sqrt(xp.where(live, column_squares(be, y, weights), 1.0))
     span = orthonormal(be, (y / length).mT, Tolerance(tolerance.rtol))[0]
     reduced = (y / length) @ span
     gram = products(be, reduced, reduced, weights)
     upper, inverse = cholesky(be, gram + ridge * be.eye(gram.shape[-1], gram.dtype))
-    return frame._replace(
+    return qr._replace(
         transform=(span @ inverse) / length.mT,
         loadings=upper @ span.mT * length,
         rank=xp.where(finite, xp.count_nonzero(live[:, 0, :], axis=-1), -1),
@@ -204,38 +231,38 @@ class _Variables(NamedTuple):
     noise: Array | None  # (b,), with a ridge: how long `z` can be in a direction that the data lack
 
 
-def _variables(data: DataSets, x: Array, frame: Factorization, tolerance: Tolerance) -> _Variables:
+def _variables(data: DataSets, x: Array, qr: Factorization, tolerance: Tolerance) -> _Variables:
     be = data.be
-    scalings = frame.transform if frame.scale is None else frame.scale.mT * frame.transform
+    scalings = qr.transform if qr.scale is None else qr.scale.mT * qr.transform
     scalings = cleared(data, scalings)
-    structure = (frame.loadings * reciprocal(be, frame.length, frame.length > 0)).mT
-    z = cleared(data, data.without_absent(apply(be, x, frame, frame.transform)))
-    noise = None if data.ridge is None else _noise(be, be.stop_gradient(frame), tolerance=tolerance)
+    structure = (qr.loadings * reciprocal(be, qr.length, qr.length > 0)).mT
+    z = cleared(data, data.without_absent(apply(be, x, qr, qr.transform)))
+    noise = None if data.ridge is None else _noise(be, be.stop_gradient(qr), tolerance=tolerance)
     return _Variables(z, scalings, structure, be.xp.any(scalings != 0, axis=1), noise)
 
 
 @jit
-def _noise(be: Backend, frame: Factorization, *, tolerance: Tolerance) -> Array:
-    rounding = max(ROUNDING * precision(be, frame.mean).eps, *tolerance.stored)
-    noise = tolerance.rtol * frame.length + rounding * uncentred_length(be, frame)
-    return be.xp.sqrt(amplification(be, noise, frame.transform))
+def _noise(be: Backend, qr: Factorization, *, tolerance: Tolerance) -> Array:
+    rounding = max(ROUNDING * precision(be, qr.mean).eps, *tolerance.stored)
+    noise = tolerance.rtol * qr.length + rounding * uncentred_length(be, qr)
+    return be.xp.sqrt(amplification(be, noise, qr.transform))
 
 
 @jit
-def _pairs(be: Backend, sides: Tree, weights: Array | None, *, pairs: int) -> Axes:
-    xp, (x, y) = be.xp, sides
+def _pairs(be: Backend, sets: Tree, weights: Array | None, *, pairs: int) -> Axes:
+    xp, (x, y) = be.xp, sets
     most = xp.minimum(xp.count_nonzero(x.live, axis=-1), xp.count_nonzero(y.live, axis=-1))
     wanted = be.arange(pairs) < most[:, None]
     return principal_axes(be, products(be, x.z, y.z, weights), x.live, y.live, wanted)
 
 
 def _within_ranks(
-    be: Backend, axes: Axes, sides: Tree, tables: Tree, weights: Array | None, *, tolerances: Tree
+    be: Backend, axes: Axes, sets: Tree, tables: Tree, weights: Array | None, *, tolerances: Tree
 ) -> Axes:
     """Drop the pairs that are only rounding. A ridge hides the ranks, so find them if needed."""
     xp, (b, m) = be.xp, axes.cosines.shape
     cosines, exists = be.stop_gradient(axes.cosines), xp.any(axes.left != 0, axis=1)
-    noise = (sides[0].noise + sides[1].noise)[:, None] * (1 + cosines[:, :1])
+    noise = (sets[0].noise + sets[1].noise)[:, None] * (1 + cosines[:, :1])
     needs_fallback = xp.any(exists & (cosines <= noise), axis=1)
     if be.any(needs_fallback) is False:
         return axes
@@ -244,7 +271,7 @@ def _within_ranks(
         needs_fallback, be.full((b,), m), _smaller_rank, arrays, tolerances=tolerances
     )
     kept = (be.arange(m) < most[:, None])[:, None, :]
-    left, right = (xp.where(kept, side, 0.0) for side in (axes.left, axes.right))
+    left, right = (xp.where(kept, one, 0.0) for one in (axes.left, axes.right))
     return Axes(left, xp.where(kept[:, 0, :], axes.cosines, 0.0), right)
 
 
@@ -258,21 +285,21 @@ def _smaller_rank(
 
 
 @jit
-def _variates(be: Backend, axes: Axes, sides: Tree, count: Array, share: Array) -> Tree:
+def _variates(be: Backend, axes: Axes, sets: Tree, count: Array, share: Array) -> Tree:
     """The correlations, and the weights of each set."""
-    x, y = sides
+    x, y = sets
     scale = leading_sign(be, x.structure @ axes.left) * be.xp.sqrt(count - 1)[:, None, None]
     cosines = axes.cosines * (1 - share[:, None])
     return at_most_one(be, cosines), x.scalings @ axes.left * scale, y.scalings @ axes.right * scale
 
 
 @jit
-def _test(be: Backend, sides: Tree, weights: Array | None, count: Array, cosines: Array) -> Tree:
+def _test(be: Backend, sets: Tree, weights: Array | None, count: Array, cosines: Array) -> Tree:
     """The p-values, their logarithms, and flags for the data sets that have too few rows."""
     xp = be.xp
-    p, q = (as_count(be, side.live, count.dtype)[:, None] for side in sides)
+    p, q = (as_count(be, one.live, count.dtype)[:, None] for one in sets)
     saturated = (p + q > count[:, None] - 1)[:, 0] & (p * q > 0)[:, 0]
-    bases = weighted(be, *be.stop_gradient((weights, sides[0].z, sides[1].z)))
+    bases = weighted(be, *be.stop_gradient((weights, sets[0].z, sets[1].z)))
     odds = roots(be, project_narrower(be, *bases))
     terms = xp.log1p(odds)
     if be.differentiable:  # this is 0, and has the derivatives of -log(1 - cosines²)

@@ -131,12 +131,21 @@ def discriminant(
 
     Parameters
     ----------
-    x, groups, n_groups, weights, rtol, nan_policy
-        As for `manova`.
+    x : array, shape (..., n, p)
+    groups : labels, shape (n,)
+        Of any sortable kind. With `n_groups`, integer codes ``(..., n)``, which may be traced.
     ridge : float or "auto"
         A number multiplies each variance within groups by ``1 + ridge``. "auto" keeps those
         variances, and shrinks the correlations within groups by Ledoit and Wolf's share. Wide data
         need a ridge. With one, units still do not matter, but other affine maps do.
+    n_groups : int, optional
+        The number of classes, if `groups` holds codes.
+    weights : array, shape (..., n), optional
+        Frequencies: a row counts as often as its weight says.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "propagate", "omit"}
+        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
 
     Returns
     -------
@@ -146,6 +155,16 @@ def discriminant(
     -----
     SaturatedWarning
         If, without a ridge, the rank exceeds n - c, where some axis separates any groups perfectly.
+
+    Notes
+    -----
+    The axes are the eigenvectors of ``inv(within) @ among``, for the sums of squares and products
+    within and among the groups.
+
+    References
+    ----------
+    Fisher (1936). The use of multiple measurements in taxonomic problems. *Annals of Eugenics* 7,
+    179-188.
 
     Examples
     --------

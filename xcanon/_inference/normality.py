@@ -35,7 +35,22 @@ _SAMPLES = 9999
 
 class _Outcome(Record):
     def to_table(self, library: Library = "pandas") -> Any:
-        """A "pandas", "polars" or "pyarrow" table, with a row for each data set."""
+        """A table with a row for each data set.
+
+        Parameters
+        ----------
+        library : {"pandas", "polars", "pyarrow"}
+
+        Returns
+        -------
+        table
+            Of that library, on the host.
+
+        Examples
+        --------
+        >>> len(xc.mardia(np.random.default_rng(0).standard_normal((4, 30, 2))).to_table())
+        4
+        """
         return to_table(library, fields_of(self))
 
 
@@ -107,11 +122,17 @@ def mardia(
         to 9%. Elsewhere its law is a curve with its exact mean, variance and skewness.
         Otherwise p-values come from this many normal samples of the same size and rank, which
         is exact for any n. Data sets that agree in both share one simulation.
-    rng, progress
-        As for `manova`.
-    weights, rtol, nan_policy
-        As for `canonical_form`. To be simulated, weights must sum to a whole number; under a
-        trace others give NaN p-values.
+    rng : seed, numpy.random.Generator or JAX key, optional
+        One seed gives the same draws on every library. Needed under a JAX trace.
+    progress : bool, optional
+        Whether to show a progress bar. By default long runs show one on a terminal.
+    weights : array, shape (..., n), optional
+        Frequencies: a row counts as often as its weight says. To be simulated they must sum to a
+        whole number; under a trace others give NaN p-values.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "propagate", "omit"}
+        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
 
     Returns
     -------
@@ -122,6 +143,16 @@ def mardia(
     -----
     SaturatedWarning
         At rank n - 1, where the statistics do not depend on the data.
+
+    Notes
+    -----
+    With P the n x n matrix ``W @ W.mT`` of the canonical form, the skewness is ``n * sum(P**3)``
+    and the kurtosis is ``n * sum(diag(P)**2)``.
+
+    References
+    ----------
+    Mardia (1970). Measures of multivariate skewness and kurtosis with applications.
+    *Biometrika* 57, 519-530.
 
     Examples
     --------
@@ -159,14 +190,24 @@ def henze_zirkler(
 ) -> HenzeZirkler:
     """The Henze-Zirkler test of normality, consistent against any departure. Affine invariant.
 
-    The statistic is a distance between the characteristic functions of the whitened data and of
-    the normal law, with the usual smoothing ``β = ((2 * rank + 1) * n / 4) ** (1 / (rank + 4)) /
-    √2``. It takes time quadratic in n, and memory linear in n. Arguments and warnings are as
-    for `mardia`.
-
-    Without `n_resamples` the p-value comes from the usual log-normal approximation. That fails
-    for ``n < 50`` with ``rank >= 6 + n / 4``, where the law is that of a fixed set of 9,999 normal
-    samples, and no p-value is under 1e-4.
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+    n_resamples : int
+        The number of normal samples that give the p-value. With 0 it comes from the usual
+        log-normal approximation. That fails for ``n < 50`` with ``rank >= 6 + n / 4``, where the
+        law is that of a fixed set of 9,999 normal samples, and no p-value is under 1e-4.
+    rng : seed, numpy.random.Generator or JAX key, optional
+        One seed gives the same draws on every library. Needed under a JAX trace.
+    progress : bool, optional
+        Whether to show a progress bar. By default long runs show one on a terminal.
+    weights : array, shape (..., n), optional
+        Frequencies: a row counts as often as its weight says. To be simulated they must sum to a
+        whole number; under a trace others give NaN p-values.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "propagate", "omit"}
+        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
 
     Returns
     -------
@@ -175,8 +216,26 @@ def henze_zirkler(
     Warns
     -----
     SaturatedWarning
-        Also for ``rank >= 5 + log(n) ** 3 / 2``, and in float32 above a rank of about 240. There
-        the statistic barely depends on the law of the data, and the p-value is NaN.
+        At rank n - 1, for ``rank >= 5 + log(n) ** 3 / 2``, and in float32 above a rank of about
+        240. There the statistic barely depends on the law of the data, and the p-value is NaN.
+
+    Notes
+    -----
+    The statistic is a distance between the characteristic functions of the whitened data and of
+    the normal law. For rank r and the usual smoothing ``b = ((2r + 1) n / 4) ** (2 / (r + 4)) / 2``
+    it is::
+
+        sum(exp(-b * D / 2)) / n
+        - 2 * (1 + b) ** (-r / 2) * sum(exp(-b * d / (2 + 2 * b)))
+        + n * (1 + 2 * b) ** (-r / 2)
+
+    D holds the squared Mahalanobis distances between the rows and d those from the mean, with the
+    covariance of divisor n. Time is quadratic in n, and memory linear.
+
+    References
+    ----------
+    Henze (2002). Invariant tests for multivariate normality: a critical review.
+    *Statistical Papers* 43, 467-506.
 
     Examples
     --------
@@ -243,7 +302,8 @@ def _marked(data: DataSets, sample: _Sample, fields: list[Array]) -> Tree:
 def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: Array) -> Array:
     """The skewness, and the kurtosis less the squared rank, ``(b, 2)``.
 
-    That surplus is the spread of the leverages. Near saturation the whole would round it away.
+    That surplus comes from the variance of the leverages. Near rank n - 1 it is so small that
+    adding the squared rank would round it away.
     """
     xp = be.xp
     _, n, k = z.shape
@@ -260,8 +320,8 @@ def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: A
         else:
             cubes = pair_sum(be, lambda entry: entry * entry * entry, z, z, w)
             cubes = cubes + products(be, w * leverage, leverage * leverage, weights)[:, 0, 0]
-        spread = leverage - mean_leverage[:, None, None]
-        return xp.stack([cubes, products(be, spread, spread, weights)[:, 0, 0]], axis=-1)
+        deviation = leverage - mean_leverage[:, None, None]
+        return xp.stack([cubes, products(be, deviation, deviation, weights)[:, 0, 0]], axis=-1)
 
     return count[:, None] * be.map_blocks(moments, (z, weights, rank / count), cost=n * k // 2)
 
@@ -325,7 +385,7 @@ def _fixed_tail(excess: Array, rows: Array, rank: Array) -> Array:
 
 @cache
 def _fixed_null(n: int, rank: int) -> Array:
-    return _null(HOST, _excess, np.array([n, rank]), _SAMPLES, lambda _: None)[:, 0]
+    return _null_statistics(HOST, _excess, np.array([n, rank]), _SAMPLES, lambda _: None)[:, 0]
 
 
 def _simulated(
@@ -345,10 +405,10 @@ def _simulated(
     """
     be, xp = data.be, data.be.xp
     slack = 256 * precision(be, found).eps
-    broken = xp.abs(sample.rows - xp.round(sample.rows)) > slack * sample.rows
+    fractional = xp.abs(sample.rows - xp.round(sample.rows)) > slack * sample.rows
     require(
         be,
-        data.unflatten(broken),
+        data.unflatten(fractional),
         lambda at: (
             f"`weights` do not sum to a whole number{in_data_set(at)}, so no sample of that size "
             "can be simulated. Use whole frequencies, or n_resamples=0."
@@ -365,20 +425,20 @@ def _simulated(
         result, wanted = np.full(value.shape, np.nan), np.flatnonzero(laws[:, 1] > 0)
         with progress_bar(n_resamples * len(wanted), shown, "samples") as bar:
             for law in wanted:
-                null = _null(simulator, statistics, laws[law], n_resamples, bar.update)
+                null = _null_statistics(simulator, statistics, laws[law], n_resamples, bar.update)
                 for at, both in enumerate(two_sided):
                     mine = (law_of.reshape(value.shape) == law) & (which == at)
                     result[mine] = _tail(null[:, at], value[mine], slack, two_sided=both)
         return np.log(result)
 
-    rank = xp.where(sample.untestable | broken, 0.0, sample.rank)[:, None]
+    rank = xp.where(sample.untestable | fractional, 0.0, sample.rank)[:, None]
     which = xp.astype(be.arange(len(two_sided)), found.dtype)
     return be.call_on_host(
         pvalues, found, which, xp.round(sample.rows)[:, None], rank, seed[0], seed[1]
     )
 
 
-def _null(
+def _null_statistics(
     be: Backend,
     statistics: Callable[..., Array],
     law: Array,

@@ -79,7 +79,7 @@ def has_no_power(be: Backend, n: Array, p: Array) -> Array:
 
     The rows then lie so far apart that their kernels do not meet. The first bound follows the
     rank at which, by simulation from 40 to 4,000 rows, a test at 5% rejects only about 5% of
-    exponential samples. Beyond the second, the statistic's spread underflows.
+    exponential samples. Beyond the second, the statistic's variance underflows.
     """
     eps, tiny, _ = precision(be, n)
     return (p >= 5 + be.xp.log(n) ** 3 / 2) | (_log_scale(be, n, p) < math.log(tiny / eps))
@@ -103,8 +103,8 @@ def log_normal_log_pvalue(be: Backend, excess: Array, n: Array, p: Array) -> Arr
         - 4 * by_w * (1 + 3 * p * b**2 / (2 * w) + p * (p + 2) * b**4 / (2 * w**2))
     ) / (1 - shortfall) ** 2
     relative = variance * xp.exp(2 * log_scale)
-    spread, small = xp.log1p(relative), relative < precision(be, n).eps
-    variance = variance * xp.where(small, 1.0, spread / xp.where(small, 1.0, relative))
-    centre = xp.log1p(-shortfall) - spread / 2
+    log_variance, small = xp.log1p(relative), relative < precision(be, n).eps
+    variance = variance * xp.where(small, 1.0, log_variance / xp.where(small, 1.0, relative))
+    centre = xp.log1p(-shortfall) - log_variance / 2
     gap = xp.log1p(xp.where(excess < -1, -1.0, excess)) - centre
     return normal_log_tail(be, gap * xp.exp(-log_scale) / xp.sqrt(variance))

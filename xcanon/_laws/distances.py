@@ -32,31 +32,136 @@ class Law(Record, ABC):
         """The two parameters of B, and the scale."""
 
     def pdf(self, x: Any) -> Array:
-        """The density."""
+        """The density.
+
+        Parameters
+        ----------
+        x : number or array
+
+        Returns
+        -------
+        array
+            Of the shape of `x`, broadcast with `n` and `p`.
+
+        Examples
+        --------
+        >>> xc.laws.squared_distance(5, 2).pdf([0.5]).round(3)
+        array([0.5])
+        """
         return self._at(x, lambda *values: np.exp(self._log_density(*values)))
 
     def logpdf(self, x: Any) -> Array:
-        """The logarithm of the density."""
+        """The logarithm of the density.
+
+        Parameters
+        ----------
+        x : number or array
+
+        Returns
+        -------
+        array
+            Of the shape of `x`, broadcast with `n` and `p`.
+
+        Examples
+        --------
+        >>> xc.laws.squared_distance(5, 2).logpdf([0.5]).round(3)
+        array([-0.693])
+        """
         return self._at(x, self._log_density)
 
     def cdf(self, x: Any) -> Array:
-        """The chance of at most `x`."""
+        """The chance of at most `x`.
+
+        Parameters
+        ----------
+        x : number or array
+
+        Returns
+        -------
+        array
+            Of the shape of `x`, broadcast with `n` and `p`.
+
+        Examples
+        --------
+        >>> xc.laws.squared_distance(5, 2).cdf([0.5]).round(3)
+        array([0.25])
+        """
         return self._at(x, lambda u, rest, a, b, _: beta_tail(HOST, rest, b, a, rest=u))
 
     def sf(self, x: Any) -> Array:
-        """The chance of more than `x`."""
+        """The chance of more than `x`.
+
+        Parameters
+        ----------
+        x : number or array
+
+        Returns
+        -------
+        array
+            Of the shape of `x`, broadcast with `n` and `p`.
+
+        Examples
+        --------
+        >>> xc.laws.squared_distance(5, 2).sf([0.5]).round(3)
+        array([0.75])
+        """
         return self._at(x, lambda u, rest, a, b, _: beta_tail(HOST, u, a, b, rest=rest))
 
     def logsf(self, x: Any) -> Array:
-        """The logarithm of `sf`, which stays accurate where that underflows."""
+        """The logarithm of `sf`, which stays accurate where that underflows.
+
+        Parameters
+        ----------
+        x : number or array
+
+        Returns
+        -------
+        array
+            Of the shape of `x`, broadcast with `n` and `p`.
+
+        Examples
+        --------
+        >>> xc.laws.squared_distance(5, 2).logsf([0.5]).round(3)
+        array([-0.288])
+        """
         return self._at(x, lambda u, rest, a, b, _: beta_log_tail(HOST, u, a, b, rest=rest))
 
     def ppf(self, q: Any) -> Array:
-        """The inverse of `cdf`. A `q` outside [0, 1] is an error, or NaN under a trace."""
+        """The inverse of `cdf`. A `q` outside [0, 1] is an error, or NaN under a trace.
+
+        Parameters
+        ----------
+        q : number or array
+
+        Returns
+        -------
+        array
+            Of the shape of `q`, broadcast with `n` and `p`.
+
+        Examples
+        --------
+        >>> xc.laws.squared_distance(5, 2).ppf([0.25]).round(3)
+        array([0.5])
+        """
         return self._quantile(q, upper=False)
 
     def isf(self, q: Any) -> Array:
-        """The inverse of `sf`. A `q` outside [0, 1] is an error, or NaN under a trace."""
+        """The inverse of `sf`. A `q` outside [0, 1] is an error, or NaN under a trace.
+
+        Parameters
+        ----------
+        q : number or array
+
+        Returns
+        -------
+        array
+            Of the shape of `q`, broadcast with `n` and `p`.
+
+        Examples
+        --------
+        >>> xc.laws.squared_distance(5, 2).isf([0.25]).round(3)
+        array([1.5])
+        """
         return self._quantile(q, upper=True)
 
     def _at(self, x: Any, function: Callable[..., Array]) -> Array:
@@ -128,6 +233,18 @@ def centered_leverage(n: Any, p: Any) -> Law:
     n, p : numbers, or arrays that broadcast
         The number of rows and their rank, with ``n > p + 1``. Under a trace, other values give NaN.
 
+    Returns
+    -------
+    Law
+
+    Notes
+    -----
+    The law is exact for rows from one normal population, whatever its mean and covariance.
+
+    References
+    ----------
+    Obenchain (1969). *A linearly invariant canonical form for multivariate data*, section 4.
+
     Examples
     --------
     >>> law = xc.laws.centered_leverage(20, 3)
@@ -143,7 +260,22 @@ def centered_leverage(n: Any, p: Any) -> Law:
 def squared_distance(n: Any, p: Any) -> Law:
     """The law of an entry of D² off its diagonal: twice Beta(p/2, (n-1-p)/2).
 
-    Takes the arguments of `centered_leverage`.
+    Parameters
+    ----------
+    n, p : numbers, or arrays that broadcast
+        The number of rows and their rank, with ``n > p + 1``. Under a trace, other values give NaN.
+
+    Returns
+    -------
+    Law
+
+    Notes
+    -----
+    The law is exact for rows from one normal population, whatever its mean and covariance.
+
+    References
+    ----------
+    Obenchain (1969). *A linearly invariant canonical form for multivariate data*, section 4.
 
     Examples
     --------
@@ -157,8 +289,24 @@ def squared_distance(n: Any, p: Any) -> Law:
 def new_centered_leverage(n: Any, p: Any) -> Law:
     """The law of `Whitener.centered_leverage` for a new row from the fitted population.
 
-    It is ``(n + 1) * p / (n * (n - p))`` times F(p, n - p). Takes the arguments of
-    `centered_leverage`.
+    It is ``(n + 1) * p / (n * (n - p))`` times F(p, n - p).
+
+    Parameters
+    ----------
+    n, p : numbers, or arrays that broadcast
+        The number of rows and their rank, with ``n > p + 1``. Under a trace, other values give NaN.
+
+    Returns
+    -------
+    Law
+
+    Notes
+    -----
+    The law is exact for rows from one normal population, whatever its mean and covariance.
+
+    References
+    ----------
+    Obenchain (1969). *A linearly invariant canonical form for multivariate data*, section 4.
 
     Examples
     --------

@@ -55,6 +55,14 @@ def sample_forms(
     -------
     array, shape ``(*size, n, p)``
 
+    Notes
+    -----
+    Each draw is the canonical form of an n x p matrix of standard normal numbers.
+
+    References
+    ----------
+    Obenchain (1969). *A linearly invariant canonical form for multivariate data*, section 4.
+
     Examples
     --------
     >>> w = xc.laws.sample_forms(6, 2, size=1000, rng=0)
@@ -76,8 +84,23 @@ def sample_forms(
 def log_uniform_density(n: Any, p: Any) -> Array:
     """log K of (4.12): the constant density of W in one normal population.
 
-    K is one over the volume of the p-planes in n - 1 dimensions. Takes the arguments of
-    `centered_leverage`.
+    Parameters
+    ----------
+    n, p : numbers, or arrays that broadcast
+        The number of rows and their rank, with ``n > p + 1``. Under a trace, other values give NaN.
+
+    Returns
+    -------
+    array
+        Of the shape to which `n` and `p` broadcast.
+
+    Notes
+    -----
+    K is one over the volume of the set of p-planes in n - 1 dimensions.
+
+    References
+    ----------
+    Obenchain (1969). *A linearly invariant canonical form for multivariate data*, section 4.
 
     Examples
     --------
@@ -110,23 +133,36 @@ def log_ratio_location(
 ) -> Array:
     """Log density of W over the uniform law, for two normal groups that differ in mean.
 
-    It is ``log 1F1((n - 1)/2; p/2; δ² V/2) - δ²/2``, for Pillai's trace V and rank p.
-
     Parameters
     ----------
     w : array, shape (..., n, p)
         The canonical form, or any data that have it, with ``n > p + 1``.
-    groups, n_groups
-        Labels of two groups, as for `xcanon.scatter`.
+    groups : labels, shape (n,)
+        Of two groups. With `n_groups`, integer codes ``(..., n)``, which may be traced.
     noncentrality : number or array, shape (...)
         δ²: ``n₁ n₂ / n`` times the squared Mahalanobis distance between the true means.
-    weights, rtol, nan_policy
-        As for `xcanon.canonical_form`.
+    n_groups : int, optional
+        2, if `groups` holds codes.
+    weights : array, shape (..., n), optional
+        Frequencies: a row counts as often as its weight says.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "propagate", "omit"}
+        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
 
     Returns
     -------
     array, shape (...)
         NaN for a data set of rank 0, or one with no rows left in a group.
+
+    Notes
+    -----
+    It is ``log 1F1((n - 1)/2; p/2; δ² V/2) - δ²/2``, for Pillai's trace V and rank p, and so is
+    unchanged by an affine map of `w`.
+
+    References
+    ----------
+    Obenchain (1969). *A linearly invariant canonical form for multivariate data*, section 4.
 
     Examples
     --------
@@ -134,13 +170,13 @@ def log_ratio_location(
     >>> xc.laws.log_ratio_location(w, [0, 0, 1], [0.0, 1.5]).round(3)
     array([0.   , 0.472])
     """
-    strength = receive(
+    delta_squared = receive(
         read_parameter(noncentrality, "noncentrality", lambda d: d >= 0, "finite and not negative"),
         "noncentrality",
     )
     options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy, "name": "w"}
     data, labels = read_grouped(
-        w, groups, n_groups, beside={"noncentrality": strength.parts}, **options
+        w, groups, n_groups, beside={"noncentrality": delta_squared.parts}, **options
     )
     if len(labels.classes) != 2:
         raise ValueError(
@@ -148,12 +184,12 @@ def log_ratio_location(
             f"{len(labels.classes)}. Keep the rows of two groups."
         )
     be = data.be
-    broadcast_batches(w=data.batch, noncentrality=strength.shape)
+    broadcast_batches(w=data.batch, noncentrality=delta_squared.shape)
     z, rank = _basis_and_rank(data, by_shape=weights is None)
     trace = mark(be, _two_group_trace(be, z, labels.codes, data.weights), data.invalid)
     arrays = map(data.unflatten, (trace, data.count[:, 0, 0], rank))
     sizes = dict(zip(("trace", "n", "p"), arrays, strict=True))
-    return evaluate(_log_location, **sizes, strength=strength.parts[0])
+    return evaluate(_log_location, **sizes, delta_squared=delta_squared.parts[0])
 
 
 @entry_point("w row_variances weights")
@@ -175,13 +211,27 @@ def log_ratio_dispersion(
         The canonical form, or any data that have it, with ``n > p + 1``.
     row_variances : array, shape (..., n)
         Finite and positive.
-    weights, rtol, nan_policy
-        As for `xcanon.canonical_form`.
+    weights : array, shape (..., n), optional
+        Frequencies: a row counts as often as its weight says.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "propagate", "omit"}
+        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
 
     Returns
     -------
     array, shape (...)
         NaN for a data set of rank 0.
+
+    Notes
+    -----
+    It is ``-(p/2) (log mean(u) - sum(log u)) - ((n - 1)/2) log det G``, where u holds the
+    reciprocals of `row_variances`, and G the sums of squares and products of W about its mean, both
+    weighted by u. It is unchanged by an affine map of `w`.
+
+    References
+    ----------
+    Obenchain (1969). *A linearly invariant canonical form for multivariate data*, section 4.
 
     Examples
     --------
@@ -247,9 +297,9 @@ def _two_group_trace(be: Backend, z: Array, codes: Array, weights: Array | None)
     return pillai_trace(be, sums / be.xp.sqrt(counts))
 
 
-def _log_location(trace: Array, n: Array, p: Array, strength: Array) -> Array:
-    x = strength * np.minimum(trace, 1) / 2
-    return HOST.map_blocks(_log_kummer, ((n - 1) / 2, p / 2, x), cost=_TERMS) - strength / 2
+def _log_location(trace: Array, n: Array, p: Array, delta_squared: Array) -> Array:
+    x = delta_squared * np.minimum(trace, 1) / 2
+    return HOST.map_blocks(_log_kummer, ((n - 1) / 2, p / 2, x), cost=_TERMS) - delta_squared / 2
 
 
 def _log_kummer(a: Array, b: Array, x: Array) -> Array:

@@ -49,15 +49,60 @@ class ThreePoints(Record):
         )
 
     def pdf_w(self, w: Any) -> Array:
-        """The density of W₃. Given W₃, the two values of (W₁, W₂) are equally likely."""
+        """The density of W₃. Given W₃, the two values of (W₁, W₂) are equally likely.
+
+        Parameters
+        ----------
+        w : number or array
+
+        Returns
+        -------
+        array
+            Of the shape to which the arguments, `shift` and `variance` broadcast.
+
+        Examples
+        --------
+        >>> xc.laws.ThreePoints().pdf_w([0.0]).round(3)
+        array([0.78])
+        """
         return self._evaluate(_density_of_w, w=w)
 
     def pdf_s2(self, s2: Any) -> Array:
-        """The density of s²."""
+        """The density of s².
+
+        Parameters
+        ----------
+        s2 : number or array
+
+        Returns
+        -------
+        array
+            Of the shape to which the arguments, `shift` and `variance` broadcast.
+
+        Examples
+        --------
+        >>> xc.laws.ThreePoints().pdf_s2([2.0]).round(3)
+        array([0.184])
+        """
         return self._evaluate(_density_of_s2, s2=s2)
 
     def pdf_joint(self, s2: Any, w: Any) -> Array:
-        """The joint density of s² and W₃."""
+        """The joint density of s² and W₃.
+
+        Parameters
+        ----------
+        s2, w : number or array
+
+        Returns
+        -------
+        array
+            Of the shape to which the arguments, `shift` and `variance` broadcast.
+
+        Examples
+        --------
+        >>> xc.laws.ThreePoints().pdf_joint([2.0], [0.0]).round(3)
+        array([0.143])
+        """
         return self._evaluate(_joint_density, s2=s2, w=w)
 
     def _evaluate(self, density: Callable[..., Array], **points: Any) -> Array:
@@ -94,12 +139,12 @@ def _density_of_w(w: Array, mean: Array, variance: Array) -> Array:
     from scipy.special import erf
 
     share = 1.5 * w * w
-    spread = variance * (1 - share) + share
-    root = mean * np.sqrt(share / (2 * variance * spread))
+    denominator = variance * (1 - share) + share
+    root = mean * np.sqrt(share / (2 * variance * denominator))
     # The exponents of (4.21) are joined, since apart they overflow and underflow.
-    rise = np.pi**0.5 * root * erf(root) * np.exp(-(mean**2) * (1 - share) / (2 * spread))
+    rise = np.pi**0.5 * root * erf(root) * np.exp(-(mean**2) * (1 - share) / (2 * denominator))
     bracket = np.exp(-(mean**2) / (2 * variance)) + rise
-    return _per_w(w, 2 / np.pi * np.sqrt(variance) / spread * bracket)
+    return _per_w(w, 2 / np.pi * np.sqrt(variance) / denominator * bracket)
 
 
 def _density_of_s2(s2: Array, mean: Array, variance: Array) -> Array:

@@ -66,15 +66,39 @@ def hotelling(
     n_resamples : int
         Permutations for two samples. For one, random changes of sign of the rows of
         ``x - mean``, which assume symmetry about `mean`; all are used if ``2 ** n`` is no more.
-    covariates, strata, weights
-        As for `manova`, for the rows of `x` followed by those of `y`. One sample takes only
-        `weights`.
-    column_sets, family_axis, rng, progress, rtol, nan_policy
-        As for `manova`.
+    covariates : array, shape (..., n + m, q) or (n + m,), optional
+        Numeric variables to adjust two samples for: the rows of `x`, then those of `y`.
+    strata : labels, shape (n + m,), optional
+        Blocks that two samples are adjusted for, and within which rows are permuted.
+    column_sets : list of lists, optional
+        Sets of columns, each tested as a data set of its own. The results get a last axis for them.
+    family_axis : int or tuple of int, optional
+        Batch axes along which data sets form one family for `fwer_pvalue`.
+    rng : seed, numpy.random.Generator or JAX key, optional
+        One seed gives the same draws on every library. Needed under a JAX trace.
+    progress : bool, optional
+        Whether to show a progress bar. By default long runs show one on a terminal.
+    weights : array, shape (..., n) or (..., n + m), optional
+        Frequencies: a row counts as often as its weight says.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "propagate", "omit"}
+        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
 
     Returns
     -------
     LinearTest
+
+    Notes
+    -----
+    ``T² = k * d @ inv(C) @ d``. For one sample, d is its mean less `mean`, C its covariance and
+    k is n. For two, d is the difference of their means, C the pooled covariance and k is
+    ``n * m / (n + m)``. T² is unchanged if the samples and `mean` undergo one affine map.
+
+    References
+    ----------
+    Hotelling (1931). The generalization of Student's ratio. *Annals of Mathematical Statistics* 2,
+    360-378.
 
     Examples
     --------

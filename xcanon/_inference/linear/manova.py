@@ -65,9 +65,14 @@ def manova(
         Whether to show a progress bar. By default long runs show one on a terminal.
     n_groups : int, optional
         The number of classes, if `groups` holds codes.
-    weights, rtol, nan_policy
-        As for `canonical_form`; `nan_policy` covers the covariates too. To be resampled, weights
-        must be whole numbers, and under a trace 0 or 1: others give a NaN p-value there.
+    weights : array, shape (..., n), optional
+        Frequencies: a row counts as often as its weight says. To be resampled they must be whole
+        numbers, and under a trace 0 or 1: others give a NaN p-value there.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "propagate", "omit"}
+        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
+        It covers the covariates too.
 
     Returns
     -------
@@ -86,12 +91,38 @@ def manova(
     SaturatedWarning
         If a data set leaves no degrees of freedom.
 
+    Notes
+    -----
+    Let H and E be the sums of squares and products among and within the groups, after the
+    covariates, and λ the eigenvalues of ``inv(E) @ H``. Pillai's trace is ``Σ λ / (1 + λ)``,
+    Wilks's Λ is ``Π 1 / (1 + λ)``, the Hotelling-Lawley trace is ``Σ λ``, and Roy's root is the
+    largest λ. The laws assume normal errors with one covariance for all groups.
+
+    References
+    ----------
+    Mardia, Kent and Bibby (1979). *Multivariate Analysis*. Academic Press.
+
     Examples
     --------
     >>> x = [[1, 2], [2, 1], [3, 4], [2, 2], [6, 1], [7, 3], [8, 2], [7, 1]]
     >>> result = xc.manova(x, list("aaaabbbb"), n_resamples=999)
     >>> print(f"{result.statistic:.3f} {result.pvalue:.4f} {70 * result.permutation_pvalue:.0f}")
     0.951 0.0005 2
+
+    The four criteria in plain NumPy, for three groups of ten rows:
+
+    >>> x, groups = np.random.default_rng(0).standard_normal((30, 2)), np.arange(30) % 3
+    >>> means = np.array([x[groups == j].mean(axis=0) for j in range(3)])[groups]
+    >>> among, within = means - x.mean(axis=0), x - means
+    >>> roots = np.linalg.eigvals(np.linalg.solve(within.T @ within, among.T @ among)).real
+    >>> plain = {
+    ...     "pillai": np.sum(roots / (1 + roots)),
+    ...     "wilks": np.prod(1 / (1 + roots)),
+    ...     "hotelling_lawley": np.sum(roots),
+    ...     "roy": np.max(roots),
+    ... }
+    >>> all(np.isclose(xc.manova(x, groups, test=t).statistic, plain[t]) for t in plain)
+    True
     """
     check_choice(test, "test", TESTS)
     data = receive_data(x, "x")
@@ -124,8 +155,49 @@ def linear_test(
 ) -> LinearTest:
     """Test whether numeric predictors, taken together, explain any of the responses `x`.
 
-    `predictors` has shape ``(..., n, q)``, or ``(n,)`` for one, and its rank after the covariates
-    gives the hypothesis its degrees of freedom. All else is as for `manova`.
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+        Responses. Leading axes are independent data sets.
+    predictors : array, shape (..., n, q) or (n,)
+        Their rank after the covariates is the hypothesis's degrees of freedom.
+    covariates : array, shape (..., n, k) or (n,), optional
+        Numeric variables to adjust for. An intercept is always fitted.
+    test : {"pillai", "wilks", "hotelling_lawley", "roy"}
+    column_sets : list of lists, optional
+        Sets of columns, each tested as a data set of its own. The results get a last axis for them.
+    n_resamples : int
+        Permutations of the residuals on the covariates, shared by the batch. If there are no more
+        distinct ones than that, all are used once.
+    strata : labels, shape (n,), optional
+        Blocks that the test is adjusted for, and within which rows are permuted.
+    family_axis : int or tuple of int, optional
+        Batch axes along which data sets form one family for `fwer_pvalue`.
+    rng : seed, numpy.random.Generator or JAX key, optional
+        One seed gives the same draws on every library. Needed under a JAX trace.
+    progress : bool, optional
+        Whether to show a progress bar. By default long runs show one on a terminal.
+    weights : array, shape (..., n), optional
+        Frequencies: a row counts as often as its weight says.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "propagate", "omit"}
+        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
+
+    Returns
+    -------
+    LinearTest
+        With NaN for a data set that is constant or leaves no degrees of freedom.
+
+    Notes
+    -----
+    E holds the sums of squares and products of the residuals of `x` on the covariates and the
+    predictors, and ``H + E`` those on the covariates alone. The criteria are those of `manova`.
+    They are unchanged by an affine map of `x`, of the predictors or of the covariates.
+
+    References
+    ----------
+    Mardia, Kent and Bibby (1979). *Multivariate Analysis*. Academic Press.
 
     Examples
     --------

@@ -65,9 +65,23 @@ class LinearTest(Record):
     _sets: range | tuple[str, ...] | None = static(default=None, repr=False)
 
     def to_table(self, library: Library = "pandas") -> Any:
-        """A "pandas", "polars" or "pyarrow" table, with a row for each data set and column set.
+        """A table with a row for each data set and column set.
 
         A set is given by the names of a table's columns, or else by its position.
+
+        Parameters
+        ----------
+        library : {"pandas", "polars", "pyarrow"}
+
+        Returns
+        -------
+        table
+            Of that library, on the host.
+
+        Examples
+        --------
+        >>> xc.manova([[1], [2], [6], [8]], list("aabb")).to_table()["df2"].tolist()
+        [2.0]
         """
         axes = {} if self._sets is None else {"column_set": self._sets}
         return to_table(library, fields_of(self), **axes)
