@@ -1,10 +1,11 @@
-"""The orthonormal basis of each data set's own rows, by the fastest route that is right."""
+"""The orthonormal basis of each data set's own centred columns: W, and its rotations."""
 
 from typing import Any, Literal, NamedTuple
 
 from .._backend import Array, Backend, Tree
 from .blocks import over_data_sets
-from .factor import factor, suits_kernels
+from .cholesky_qr import suits_kernels
+from .factor import factor
 from .factorization import Factorization, apply, rounding_bound
 from .orientation import orientation
 from .tolerances import Tolerance, limits
@@ -14,7 +15,7 @@ Orientation = Literal["any", "rows", "variables", "leverage"]
 
 class Basis(NamedTuple):
     z: Array
-    """``(b, n, k)``, or ``(b, n, p)`` when it follows the variables; ``(b, n, 1)`` leverages."""
+    """``(b, n, k)``; ``(b, n, p)`` if it follows the variables; ``(b, n, 1)`` for leverages."""
     rank: Array | None
     """``(b,)``; None when every data set is known to be finite and of rank p."""
     rounding_bound: Array | None
@@ -37,22 +38,33 @@ def basis(
     The result is multiplied by `gain`, at no cost. With "leverage", only the sum of squares of
     each row is returned, and the basis itself need not be stored.
     """
-    options: dict[str, Any] = {
-        "tolerance": tolerance,
-        "follow": follow,
-        "with_rounding_bound": with_rounding_bound,
-        "gain": gain,
-    }
-    b, _, p = x.shape
+
+    def formula(x: Array, weights: Array | None) -> Basis:
+        qr = factor(be, x, weights, ridge, tolerance=tolerance, by_variable=follow == "variables")
+        if follow == "rows":  # W is Q, rotated so that its last rows are triangular
+            rotation = orientation(be, x, weights, qr, tolerance=tolerance)
+            z = apply(be, x, qr, qr.transform @ rotation * gain)
+        elif follow == "variables":
+            z = stepwise_basis(be, x, qr, gain)
+        else:
+            z = apply(be, x, qr, qr.transform * gain)
+        z = be.squares(z)[:, :, None] if follow == "leverage" else z
+        bound = rounding_bound(be, be.stop_gradient(qr)) if with_rounding_bound else None
+        return Basis(z, qr.rank, bound)
+
+    # A kernel does all of that at once, and flags the data sets that it leaves to the formula.
     fused = _fused(be, x, tolerance, follow, gain) if suits_kernels(x, weights, ridge) else None
     if fused is None:
-        return _in_blocks(be, x, weights, ridge, **options)
+        return over_data_sets(be, formula, x, weights)
     z, needs_fallback = fused
     if not be.any(needs_fallback):
         return Basis(z, None, None)
+    b, _, p = x.shape
     start = Basis(z, be.full((b,), p), be.full((b,), 0.0, x.dtype) if with_rounding_bound else None)
     with be.blockwise(x):
-        return be.recompute_where(needs_fallback, start, _in_blocks, (x, None), (None,), **options)
+        return be.recompute_where(
+            needs_fallback, start, lambda be, x: over_data_sets(be, formula, x, None), (x,)
+        )
 
 
 def _fused(be: Backend, x: Array, tolerance: Tolerance, follow: Orientation, gain: float) -> Tree:
@@ -73,58 +85,24 @@ def ranks(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) ->
     return factor(be, *be.stop_gradient((x, weights)), tolerance=tolerance).rank
 
 
-def _in_blocks(
-    be: Backend,
-    x: Array,
-    weights: Array | None,
-    ridge: Array | None,
-    *,
-    tolerance: Tolerance,
-    follow: Orientation,
-    with_rounding_bound: bool,
-    gain: float,
-) -> Basis:
-    def portable(x: Array, weights: Array | None) -> Basis:
-        frame = factor(
-            be, x, weights, ridge, tolerance=tolerance, by_variable=follow == "variables"
-        )
-        if follow == "variables":
-            z = stepwise_basis(be, x, frame, gain)
-        elif follow == "rows":
-            rotation = orientation(be, x, weights, frame, tolerance=tolerance)
-            z = apply(be, x, frame, frame.transform @ rotation * gain)
-        else:
-            z = apply(be, x, frame, frame.transform * gain)
-        z = be.squares(z)[:, :, None] if follow == "leverage" else z
-        return Basis(
-            z,
-            frame.rank,
-            rounding_bound(be, be.stop_gradient(frame)) if with_rounding_bound else None,
-        )
-
-    return over_data_sets(be, portable, x, weights)
+def place(z: Array, factorization: Any) -> Array:
+    return factorization.place(z)
 
 
-def place(z: Array, frame: Factorization) -> Array:
-    """Put each column of a basis that follows the variables in its variable's place."""
-    assert frame.relations is not None
-    placement = frame.relations.placement
-    return z if placement is None else z @ placement.mT
+def stepwise_basis(be: Backend, x: Array, factorization: Factorization, gain: float = 1.0) -> Array:
+    """What each variable of the fitted rows adds to those before it, ``(b, n, p)``."""
+    return be.with_derivative_of(_stepwise, _stepwise_from_pivots, x, factorization, gain=gain)
 
 
-def stepwise_basis(be: Backend, x: Array, frame: Factorization, gain: float = 1.0) -> Array:
-    """What each variable adds to those before it, ``(b, n, p)``, for a frame that follows them."""
-    return be.with_derivative_of(_stepwise, _stepwise_from_pivots, x, frame, gain=gain)
+def _stepwise(be: Backend, x: Array, factorization: Factorization, *, gain: float) -> Tree:
+    return factorization.place(apply(be, x, factorization, factorization.transform * gain))
 
 
-def _stepwise(be: Backend, x: Array, frame: Factorization, *, gain: float) -> Tree:
-    return place(apply(be, x, frame, frame.transform * gain), frame)
-
-
-def _stepwise_from_pivots(be: Backend, x: Array, frame: Factorization, *, gain: float) -> Tree:
+def _stepwise_from_pivots(
+    be: Backend, x: Array, factorization: Factorization, *, gain: float
+) -> Tree:
     """The same from the variables that add something, so that no other gets a gradient."""
-    assert frame.relations is not None
     # The mean is small. Mapped on its own, it spares a gradient one array the size of x.
-    matrix = frame.relations.response * gain
-    shifted = apply(be, x, frame._replace(mean=be.xp.zeros_like(frame.mean)), matrix)
-    return place(shifted - be.product(frame.mean, matrix), frame)
+    matrix, mean = factorization.response * gain, factorization.mean
+    shifted = apply(be, x, factorization._replace(mean=be.xp.zeros_like(mean)), matrix)
+    return factorization.place(shifted - be.product(mean, matrix))

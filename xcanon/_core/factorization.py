@@ -1,42 +1,206 @@
-"""The affine map that takes a data set to an orthonormal basis of its centred columns."""
+"""A location and a scatter, held as the triangular factor of the scatter.
 
-from typing import NamedTuple
+Rows x are first centred and brought into range: ``y = (x - shift) * scale - mean``. The shift is
+a point near the mean, so subtracting it is exact where an offset is large, and `mean` is what is
+left. S is the matrix of sums of squares and products of y.
+
+`Factorization` is what every fit holds. `Location`, `Centring` and `QR` are the results of the
+steps towards it, and each holds its first few fields. Arrays have batch axes before the shapes
+given here. The functions that fit take one batch axis; those here take any that broadcast.
+"""
+
+import math
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from .._backend import Array, Backend, RowMap, jit
 from .moments import over_rows
-from .tolerances import ROUNDING, precision
+from .tolerances import ROUNDING, Tolerance, precision
+from .wide_ridge import WideRidge, multiply, solve
 
 
-class Relations(NamedTuple):
-    """What a frame that follows the variables knows of the dependence among them."""
+class Location(NamedTuple):
+    """The map from rows x to centred rows y."""
 
-    response: Array
-    """``(b, p, m)``: gives the same basis as `transform`, from the variables that add something."""
-    placement: Array | None
-    """``(b, p, m)``: 1 where a variable owns a column of the basis. None if it owns its own."""
-    root: Array
-    """``(b, ·, p)``: has the Gram matrix of y, dropped directions included."""
-    span: Array | None
-    """``(b, p, m)``: orthonormal basis of the rows of ``y / noise``. None if a ridge fills it."""
-    noise: Array
-    """``(b, 1, p)``: the length under which a column of y counts as zero."""
+    shift: Array  # (1, p)
+    scale: Array  # (1, p); as in a `RowMap`, None stands for 1 and saves a pass over the rows
+    mean: Array  # (1, p)
+    count: Array  # (1, 1), the sum of the weights
+
+
+class Centring(NamedTuple):
+    """A `Location`, and the lengths of the centred columns."""
+
+    shift: Array
+    scale: Array
+    mean: Array
+    count: Array
+    length: Array  # (1, p); 0 for a constant
+
+
+class QR(NamedTuple):
+    """A `Centring`, and the thin QR factorisation ``y = z @ loadings``, ``z = y @ transform``.
+
+    The m columns of z are orthonormal under the weights, or zero. For singular data they have no
+    particular orientation, and `loadings` is not triangular.
+    """
+
+    shift: Array
+    scale: Array
+    mean: Array
+    count: Array
+    length: Array
+    transform: Array  # (p, m)
+    loadings: Array  # (m, p)
+    rank: Array  # (); -1 for a data set that is not finite
 
 
 class Factorization(NamedTuple):
-    """With ``y = (x - shift) * scale - mean``, the basis is ``z = y @ transform``.
+    """A `QR` that is stepwise, and that knows the span of its rows, so that it serves any rows.
 
-    Its m columns are orthonormal under the weights, or zero, and ``y = z @ loadings``.
+    Stepwise means that each column of z is what one variable adds to those before it. Then
+    `loadings` is the Cholesky factor of S, in echelon form if S is singular.
     """
 
-    shift: Array  # (b, 1, p)
-    scale: Array | None  # (b, 1, p); None stands for 1
-    mean: Array  # (b, 1, p)
-    count: Array  # (b, 1, 1), the sum of the weights
-    length: Array  # (b, 1, p), of the columns of y; 0 for a constant
-    transform: Array  # (b, p, m)
-    loadings: Array  # (b, m, p)
-    rank: Array  # (b,)
-    relations: Relations | None = None
+    shift: Array
+    scale: Array
+    mean: Array
+    count: Array  # inf for moments that are known exactly, and then S is their covariance
+    length: Array
+    transform: Array
+    loadings: Array
+    rank: Array
+    response: Array
+    """``(p, m)``: gives the fitted rows the same z, from only the variables that add something."""
+    placement: Array | None
+    """``(p, m)``: 1 where a column of z belongs to a variable. None stands for the identity."""
+    root: Array
+    """``(·, p)``: ``root.mT @ root`` is S, with the directions that were dropped."""
+    span: Array
+    """``(p, m)``: an orthonormal basis of the rows of ``y / noise``."""
+    noise: Array
+    """``(1, p)``: the length under which a column of y counts as zero."""
+    wide: WideRidge | None = None
+    """The factor in blocks, where a ridge fills a p x p matrix too large to form. Then m is 0."""
+    shrinkage: Array | None = None
+    """``()``: Ledoit and Wolf's share, if the correlations were shrunk by it."""
+
+    def df(self, be: Backend) -> Array:
+        """The divisor ``(1, 1)`` that turns S into the covariance."""
+        return be.xp.where((self.count > 1) & (self.count < math.inf), self.count - 1, 1.0)
+
+    def coordinates(self, be: Backend, x: Array) -> Array:
+        """The rows z of `x`. Their squared lengths are the centred leverages."""
+        if self.wide is None:
+            return apply(be, x, self, self.transform)
+        return _wide_coordinates(be, x, Centring(*self[:5]), self.wide)
+
+    def place(self, z: Array) -> Array:
+        """Put each column of z in the place of its variable, with zeros for the other variables."""
+        return z if self.placement is None else z @ self.placement.mT
+
+    def whiten(self, be: Backend, x: Array) -> Array:
+        """The rows of `x` in p coordinates where the mean is 0 and the covariance is I."""
+        return self.place(self.coordinates(be, x)) * be.xp.sqrt(self.df(be))
+
+    def unwhiten(self, be: Backend, whitened: Array) -> Array:
+        """The rows in the span that `whiten` takes to these."""
+        z = whitened / be.xp.sqrt(self.df(be))
+        if self.wide is not None:
+            return uncentred(multiply(be, z, self.wide) * self.length, self)
+        z = z if self.placement is None else z @ self.placement
+        return uncentred(z @ self.loadings, self)
+
+    def log_det(self, be: Backend) -> Array:
+        """The log determinant ``()`` of the covariance; -inf if that is singular."""
+        xp, full = be.xp, self.rank == self.mean.shape[-1]
+        pivots = xp.where(full[..., None, None], self.pivots(be), 1.0)
+        logs = 2 * xp.log(pivots) - xp.log(self.df(be))
+        logs = logs if self.scale is None else logs - 2 * xp.log(self.scale)
+        return xp.where(full, xp.sum(logs, axis=(-2, -1)), -math.inf)
+
+    def off_span(
+        self, be: Backend, x: Array, leverage: Array, stored: Array | None = None
+    ) -> Array:
+        """Flags ``(n,)`` for the rows of `x` that break a linear relation of the fitted rows.
+
+        `leverage` holds the squared lengths of their `coordinates`, and `stored` the rounding
+        that their entries had when they arrived. At full rank there is nothing to compute.
+        """
+        arrays = be.stop_gradient((x, self, leverage, stored))
+        singular = self.rank < x.shape[-1]
+        return be.if_any(singular, be.full(leverage.shape, False), _off_span, *arrays)
+
+    def with_count(self, be: Backend, count: Array) -> "Factorization":
+        """The same covariance as that of `count` rows, if it was exact. Not if `wide`."""
+        gain = be.xp.sqrt(self._replace(count=count).df(be))
+        return self._replace(
+            count=count,
+            length=self.length * be.stop_gradient(gain),
+            transform=self.transform / gain,
+            loadings=self.loadings * gain,
+            response=self.response / gain,
+            root=self.root * gain,
+            noise=self.noise * be.stop_gradient(gain),
+        )
+
+    def location(self) -> Array:
+        """The mean ``(1, p)``, in the units of x."""
+        return _unscaled(self.mean, self) + self.shift
+
+    def deviations(self, be: Backend) -> Array:
+        """The standard deviations ``(1, p)`` without any ridge, to use as units: no derivative."""
+        return be.stop_gradient(_unscaled(self.length / be.xp.sqrt(self.df(be)), self))
+
+    def covariance(self, be: Backend) -> Array:
+        """The covariance ``(p, p)`` with any ridge, exactly symmetric."""
+        products = _sums_of_products(be, self) / self.df(be)
+        # The product of two scales may leave the range, so they must be divided out in turn.
+        products = _unscaled(be.optimization_barrier(_unscaled(products, self)).mT, self).mT
+        index = be.arange(products.shape[-1])
+        return be.xp.where(index[:, None] < index, products, products.mT)
+
+    def whitening(self, be: Backend) -> Array:
+        """The matrix ``(p, m)`` that whitens differences of rows. Not if `wide`."""
+        return scalings(self) * be.xp.sqrt(self.df(be))
+
+    def coloring(self, be: Backend) -> Array:
+        """The matrix ``(m, p)`` that undoes `whitening`: a root of the covariance."""
+        return _unscaled(self.loadings / be.xp.sqrt(self.df(be)), self)
+
+    def pivots(self, be: Backend) -> Array:
+        """The length ``(1, p)`` of what each variable adds: the diagonal of the factor."""
+        if self.wide is not None:
+            return self.wide.diagonal(be, self.length.shape[-1]) * self.length
+        if self.placement is None:
+            return be.diagonal(self.loadings)[..., None, :]
+        return be.xp.sum(self.placement.mT * self.loadings, axis=-2, keepdims=True)
+
+    def rounding_bound(self, be: Backend) -> Array:
+        """How far apart rounding can set the `coordinates` of equal rows, over their length."""
+        if self.wide is None:
+            return rounding_bound(be, be.stop_gradient(self))
+        return be.stop_gradient(self.wide).rounding_bound(be)
+
+    def singular_values(self, be: Backend) -> Array:
+        """Those of the centred columns scaled to unit length, with any ridge, over the largest."""
+        return _singular_values(be, self)
+
+
+AnyQR: TypeAlias = QR | Factorization
+AnyCentring: TypeAlias = Centring | AnyQR
+AnyLocation: TypeAlias = Location | AnyCentring
+_Factors = TypeVar("_Factors", QR, Factorization)
+
+
+def of_full_rank(be: Backend, qr: AnyQR) -> Factorization:
+    """A triangular QR of rank p is stepwise already, and spans everything. Nothing is copied."""
+    span = be.xp.broadcast_to(be.eye(qr.length.shape[-1], qr.mean.dtype), qr.transform.shape)
+    return Factorization(*qr[:8], qr.transform, None, qr.loadings, span, qr.length)
+
+
+def with_scale(be: Backend, qr: _Factors) -> _Factors:
+    """The same, with a scale of 1 written out, so that it can be merged with any other."""
+    return qr._replace(scale=be.xp.ones_like(qr.mean)) if qr.scale is None else qr
 
 
 def reciprocal(be: Backend, values: Array, wanted: Array) -> Array:
@@ -44,94 +208,122 @@ def reciprocal(be: Backend, values: Array, wanted: Array) -> Array:
     return be.xp.where(wanted, 1 / be.xp.where(wanted, values, 1.0), 0.0)
 
 
-def row_map(frame: Factorization, matrix: Array | None = None) -> RowMap:
+def row_map(location: AnyLocation, matrix: Array | None = None) -> RowMap:
     """The map from rows to y, or to ``y @ matrix``."""
-    return RowMap(frame.shift, frame.scale, frame.mean, matrix)
+    return RowMap(location.shift, location.scale, location.mean, matrix)
 
 
-def centred(be: Backend, x: Array, frame: Factorization) -> Array:
+def centred(be: Backend, x: Array, location: AnyLocation) -> Array:
     """The rows y of `x`."""
-    return be.mapped(x, row_map(frame))
+    return be.mapped(x, row_map(location))
 
 
-def with_scale(be: Backend, frame: Factorization) -> Factorization:
-    """The same frame, with a scale of 1 written out where None stood for it."""
-    return frame._replace(scale=be.xp.ones_like(frame.mean)) if frame.scale is None else frame
+def uncentred(y: Array, location: AnyLocation) -> Array:
+    """The rows x of `y`."""
+    return _unscaled(y + location.mean, location) + location.shift
 
 
-def uncentred_length(be: Backend, frame: Factorization) -> Array:
-    """Column lengths before centring, on the scale of y. They set the size of its rounding."""
-    location = (frame.shift if frame.scale is None else frame.shift * frame.scale) + frame.mean
-    return be.xp.sqrt(frame.length * frame.length + frame.count * (location * location))
+def _unscaled(y: Array, location: AnyLocation) -> Array:
+    return y if location.scale is None else y / location.scale
 
 
-def noise_of(
-    be: Backend, frame: Factorization, rounding: Array, largest: Array, rtol: float
-) -> Array:
-    """The length under which each column of y counts as zero, ``(b, 1, p)``.
-
-    `rounding` is that of the stored numbers, and `largest` the largest singular value of the
-    columns scaled to unit length.
-    """
-    xp, whole = be.xp, uncentred_length(be, frame)
-    # Rounding in a factorisation grows with the largest singular value of y / (uncentred length).
-    share = xp.max(frame.length * reciprocal(be, whole, frame.length > 0), axis=-1, keepdims=True)
-    computed = ROUNDING * precision(be, whole).eps * largest * share * whole
-    return xp.maximum(xp.maximum(rounding, computed), rtol * largest * frame.length)
-
-
-def amplification(be: Backend, length: Array, transform: Array) -> Array:
-    """Squared Frobenius norm of the map to the basis from columns scaled by `length`, ``(b,)``."""
-    b, p, m = transform.shape
-    scaled = be.xp.reshape(length.mT * transform, (b, p * m))
-    return be.squares(scaled)
-
-
-def rounding_bound(be: Backend, frame: Factorization) -> Array:
-    """How far rounding in a product can set equal rows apart, over their length, ``(b,)``."""
-    growth = be.xp.sqrt(amplification(be, frame.length, frame.transform)) + 1
-    return 2 * precision(be, growth).eps * frame.length.shape[-1] ** 0.5 * growth
+def scalings(qr: AnyQR) -> Array:
+    """The matrix ``(p, m)`` that takes differences of rows x to differences of z."""
+    return qr.transform if qr.scale is None else qr.scale.mT * qr.transform
 
 
 @jit
-def apply(be: Backend, x: Array, frame: Factorization, matrix: Array) -> Array:
+def apply(be: Backend, x: Array, location: AnyLocation, matrix: Array) -> Array:
     """``y @ matrix`` for the rows of `x`."""
-    to_result = row_map(frame, matrix)
+    to_result = row_map(location, matrix)
     fused = be.fused_apply(x, to_result)
     return over_rows(be, lambda x: be.mapped(x, to_result), x) if fused is None else fused
 
 
-def with_full_rank_relations(be: Backend, frame: Factorization) -> Factorization:
-    """Fill in the relations of a frame of rank p: there are none to break. Nothing is copied."""
-    identity = be.eye(frame.length.shape[-1], frame.mean.dtype)
-    span = be.xp.broadcast_to(identity, frame.transform.shape)
-    relations = Relations(frame.transform, None, frame.loadings, span, frame.length)
-    return frame._replace(relations=relations)
+def uncentred_length(be: Backend, centring: AnyCentring) -> Array:
+    """Column lengths before centring, on the scale of y. They set the size of its rounding."""
+    shift, scale, mean, count, length = centring[:5]
+    location = (shift if scale is None else shift * scale) + mean
+    return be.xp.sqrt(length * length + count * (location * location))
+
+
+def column_rounding(be: Backend, centring: AnyCentring, tolerance: Tolerance) -> Array:
+    """The length ``(1, p)`` that rounding of the stored numbers alone could give a column of y."""
+    least = ROUNDING * precision(be, centring.length).eps
+    levels = be.asarray([max(level, least) for level in tolerance.stored], centring.length.dtype)
+    return levels * uncentred_length(be, centring)
+
+
+def amplification(be: Backend, length: Array, transform: Array) -> Array:
+    """The squared Frobenius norm ``()`` of the map to z from columns divided by `length`."""
+    *batch, p, m = transform.shape
+    return be.squares(be.xp.reshape(length.mT * transform, (*batch, p * m)))
+
+
+def rounding_bound(be: Backend, qr: AnyQR) -> Array:
+    """How far apart rounding in ``y @ transform`` can set equal rows, over their length, ``()``."""
+    growth = be.xp.sqrt(amplification(be, qr.length, qr.transform)) + 1
+    return 2 * precision(be, growth).eps * qr.length.shape[-1] ** 0.5 * growth
+
+
+def _off_span(
+    be: Backend, x: Array, factorization: Factorization, leverage: Array, stored: Array | None
+) -> Array:
+    xp, scale, noise, span = be.xp, factorization.scale, factorization.noise, factorization.span
+    y, varies = centred(be, x, factorization), factorization.length > 0
+    rounding = ROUNDING * precision(be, x).eps * xp.abs(x)
+    rounding = rounding if stored is None else xp.maximum(rounding, stored)
+    rounding = rounding if scale is None else rounding * scale
+    constant_moved = xp.any(~varies & (xp.abs(y) > noise + rounding), axis=-1)
+    if factorization.wide is not None:  # the ridge leaves no other relation
+        return constant_moved
+
+    per_noise = reciprocal(be, noise, varies)
+    y = y * per_noise
+    residual = xp.linalg.vector_norm(y - (y @ span) @ span.mT, axis=-1)
+    # A relation that is known to within the noise is less certain far from the data.
+    allowed = xp.sqrt(xp.where(leverage > 1, leverage, 1.0))
+    allowed = allowed + xp.linalg.vector_norm(rounding * per_noise, axis=-1)
+    related = factorization.rank[..., None] < xp.count_nonzero(varies, axis=-1)
+    return constant_moved | (related & (residual > allowed))
 
 
 @jit
+def _wide_coordinates(be: Backend, x: Array, centring: Centring, wide: WideRidge) -> Array:
+    per_length = reciprocal(be, centring.length, centring.length > 0)
+    return solve(be, centred(be, x, centring) * per_length, wide)
+
+
+@jit
+def _sums_of_products(be: Backend, factorization: Factorization) -> Array:
+    wide, root, length = factorization.wide, factorization.root, factorization.length
+    if wide is None:
+        return root.mT @ root
+    p = length.shape[-1]
+    rows = wide.rows(be, p)
+    return (rows.mT @ rows + wide.ridge * be.eye(p, rows.dtype)) * length * length.mT
+
+
+@jit
+def _singular_values(be: Backend, factorization: Factorization) -> Array:
+    xp, wide, length = be.xp, factorization.wide, factorization.length
+    finite = (factorization.rank >= 0)[..., None, None]
+    if wide is None:
+        varies = (length > 0) & finite
+        root = xp.where(varies, factorization.root, 0.0)
+        squares = xp.where(varies, xp.sum(root * root, axis=-2, keepdims=True), 1.0)
+        values = be.singular_values(root / xp.sqrt(squares))
+    else:
+        values = be.singular_values(xp.where(finite, wide.rows(be, length.shape[-1]), 0.0))
+        values = xp.sqrt(values * values + wide.ridge[..., 0])
+    return values * reciprocal(be, values[..., :1], values[..., :1] > 0)
+
+
+# Earlier names, until their callers have moved.
+with_full_rank_relations = of_full_rank
+
+
 def leaves_span(
-    be: Backend, x: Array, frame: Factorization, leverage: Array, stored: Array | None = None
+    be: Backend, x: Array, factorization: Factorization, leverage: Array, stored: Array = None
 ) -> Array:
-    """Flags for the rows of `x` that break a relation of the fitted data, ``(..., n)``.
-
-    `stored` is the rounding that the entries had when they arrived.
-    """
-    xp, relations = be.xp, frame.relations
-    assert relations is not None
-    y, live = centred(be, x, frame), frame.length > 0
-    rounding = ROUNDING * precision(be, x).eps * xp.abs(x)
-    rounding = rounding if stored is None else xp.maximum(rounding, stored)
-    rounding = rounding if frame.scale is None else rounding * frame.scale
-    moved = xp.any(~live & (xp.abs(y) > relations.noise + rounding), axis=-1)
-    if relations.span is None:
-        return moved
-
-    per_noise = reciprocal(be, relations.noise, live)
-    y = y * per_noise
-    residual = y - (y @ relations.span) @ relations.span.mT
-    # A relation known to within the noise is less certain far from the data.
-    reach = xp.sqrt(xp.where(leverage > 1, leverage, 1.0))
-    allowed = reach + xp.linalg.vector_norm(rounding * per_noise, axis=-1)
-    related = frame.rank < xp.count_nonzero(live, axis=-1)[..., 0]
-    return moved | (related[..., None] & (xp.linalg.vector_norm(residual, axis=-1) > allowed))
+    return factorization.off_span(be, x, leverage, stored)

@@ -1,17 +1,13 @@
-"""Derivatives in closed form. None passes through a route, so no eigenvalue gap appears.
+"""Derivatives in closed form. None passes through an SVD, so no eigenvalue gap appears.
 
 Each rule is written in terms of its function's own results, and so holds to any order.
 """
 
-from .._backend import Array, Backend, Tree, jit
-from .factorization import Factorization, Relations, centred
+from .._backend import Backend, Tree, jit
+from .cholesky import upper_half
+from .factorization import QR, AnyQR, Factorization, centred
 from .moments import weigh
 from .tolerances import Tolerance
-
-
-def _upper_half(be: Backend, symmetric: Array) -> Array:
-    """The upper triangular Ω with ``Ω + Ω.mT = symmetric``."""
-    return be.xp.triu(symmetric) - symmetric * be.eye(symmetric.shape[-1], symmetric.dtype) / 2
 
 
 @jit
@@ -19,24 +15,24 @@ def factorization_jvp(
     be: Backend,
     arrays: Tree,
     tangents: Tree,
-    frame: Factorization,
+    qr: AnyQR,
     *,
     tolerance: Tolerance,
     by_variable: bool,
     centre: bool,
-) -> Factorization:
+) -> AnyQR:
     """Keep ``G.mT @ S @ G = I``: then ``dG = -G @ Ω``, with Ω the upper half of ``G.mT @ dS @ G``.
 
-    G is the transform or, if there are relations, the response, for which an upper triangular Ω
-    keeps each column with its variable.
+    G is the transform of a `QR`, or the response of a `Factorization`, for which an upper
+    triangular Ω keeps each column with its variable.
     """
     xp = be.xp
     (x, weights, ridge), (dx, dweights, dridge) = arrays, tangents
-    transform, relations = frame.transform, frame.relations
-    response = transform if relations is None else relations.response
-    y = centred(be, x, frame)
+    transform = qr.transform
+    response = qr.response if isinstance(qr, Factorization) else transform
+    y = centred(be, x, qr)
     z = be.product(y, transform)
-    dy = dx if frame.scale is None else dx * frame.scale
+    dy = dx if qr.scale is None else dx * qr.scale
 
     dmean = dcount = None
     if weights is not None:
@@ -44,7 +40,7 @@ def factorization_jvp(
     if centre:
         terms = dy if weights is None else dy * weights + y * dweights
         dtotal = xp.sum(terms, axis=1, keepdims=True)
-        dmean = dtotal / xp.where(frame.count > 0, frame.count, 1.0)
+        dmean = dtotal / xp.where(qr.count > 0, qr.count, 1.0)
 
     # The mean of dy drops out of every sum below, since the columns of y and z sum to 0.
     cross = be.product(weigh(z, weights).mT, dy)  # (b, m, p)
@@ -57,16 +53,17 @@ def factorization_jvp(
         if weights is not None:
             terms = terms + ridge * dweights * y * y
         change = change + (xp.sum(terms, axis=1)[:, :, None] * response).mT @ response
-    omega = _upper_half(be, change)
+    omega = upper_half(be, change)
 
-    dloadings = cross + be.product(omega - within, frame.loadings)
-    dtransform, drelations = -be.product(response, omega), None
-    if relations is not None:
-        droot = (relations.root @ transform) @ dloadings
-        drelations = Relations(dtransform, None, droot, None, None)
-        # The transform gives the same basis as the response while the relations turn.
-        dtransform = be.product(transform, be.product(cross, response - transform) - omega)
-    return Factorization(None, None, dmean, dcount, None, dtransform, dloadings, None, drelations)
+    dloadings = cross + be.product(omega - within, qr.loadings)
+    dresponse = -be.product(response, omega)
+    dqr = QR(None, None, dmean, dcount, None, dresponse, dloadings, None)
+    if not isinstance(qr, Factorization):
+        return dqr
+    droot = (qr.root @ transform) @ dloadings
+    # The transform gives the same basis as the response while the span turns.
+    dtransform = be.product(transform, be.product(cross, response - transform) - omega)
+    return Factorization(*dqr._replace(transform=dtransform), dresponse, None, droot, None, None)
 
 
 @jit
@@ -77,15 +74,6 @@ def echelon_jvp(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tree
     upper = be.xp.triu(moved, k=1)
     turn = upper.mT - upper
     return rotation @ turn, -(moved + turn) @ inverse
-
-
-@jit
-def cholesky_jvp(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tree:
-    """The derivative of R and its inverse, for ``R.mT @ R`` the symmetric part of the input."""
-    upper, inverse = result
-    change = inverse.mT @ tangents[0] @ inverse
-    omega = _upper_half(be, (change + change.mT) / 2)
-    return omega @ upper, -inverse @ omega
 
 
 @jit

@@ -1,15 +1,21 @@
-"""Obenchain's orientation (2.11): the echelon rotation of the rows, last first."""
+"""Obenchain's orientation (2.11): the rotation of Q that makes its last rows triangular.
+
+Without ties, that is one QR of the last m rows, last first. A tie is a row that adds no direction
+to those after it. It is skipped, and then the pivots are selected from all the rows.
+"""
 
 from .._backend import Array, Backend, Limits, Tree, copied, jit
+from .cholesky_qr import fused_cholesky_qr
 from .echelon import Echelon, qr_rotation, select_pivots
-from .factor import factor, fused_factorization
+from .factor import factor
 from .factorization import (
+    AnyQR,
     Factorization,
     amplification,
     apply,
     centred,
+    of_full_rank,
     uncentred_length,
-    with_full_rank_relations,
     with_scale,
 )
 from .jvp import echelon_jvp
@@ -18,25 +24,25 @@ from .tolerances import CLEAR, Tolerance, limits
 
 
 def orientation(
-    be: Backend, x: Array, weights: Array | None, frame: Factorization, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, qr: AnyQR, *, tolerance: Tolerance
 ) -> Array:
-    """The ``(b, m, m)`` rotation of the frame's basis to W. Differentiable while pivots stay."""
-    echelon = be.map_entries(_echelon, be.stop_gradient((x, weights, frame)), tolerance=tolerance)
-    if not be.is_traced(x, frame):
+    """The ``(b, m, m)`` rotation of Q to W. Differentiable while the pivots stay the same."""
+    echelon = be.map_entries(_echelon, be.stop_gradient((x, weights, qr)), tolerance=tolerance)
+    if not be.is_traced(x, qr):
         return echelon.rotation
-    rows = apply(be, be.take_rows(x, echelon.pivots), frame, frame.transform)
+    rows = apply(be, be.take_rows(x, echelon.pivots), qr, qr.transform)
     return be.custom_jvp(_already_found, echelon_jvp, rows, echelon.rotation, echelon.inverse)[0]
 
 
 def oriented_factorization(
     be: Backend, x: Array, weights: Array | None, tolerance: Tolerance
 ) -> tuple[Factorization, Array]:
-    """A frame that follows the variables, and its `orientation`."""
-    fused = fused_factorization(be, x, weights, None, tolerance, orient=True)
+    """The `Factorization` of the rows, and its `orientation`."""
+    fused = fused_cholesky_qr(be, x, weights, None, tolerance, orient=True)
     if fused is None:
         return _factor_and_orient(be, x, weights, tolerance=tolerance)
-    frame, rotation, needs_fallback = fused
-    found = with_scale(be, with_full_rank_relations(be, frame)), rotation
+    qr, rotation, needs_fallback = fused
+    found = with_scale(be, of_full_rank(be, qr)), rotation
     if not be.any(needs_fallback):
         return found
     return be.recompute_where(
@@ -47,8 +53,8 @@ def oriented_factorization(
 def _factor_and_orient(
     be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance
 ) -> tuple[Factorization, Array]:
-    frame = with_scale(be, factor(be, x, weights, tolerance=tolerance, by_variable=True))
-    return frame, orientation(be, x, weights, frame, tolerance=tolerance)
+    qr = with_scale(be, factor(be, x, weights, tolerance=tolerance, by_variable=True))
+    return qr, orientation(be, x, weights, qr, tolerance=tolerance)
 
 
 def _echelon(be: Backend, *data: Tree, tolerance: Tolerance) -> Echelon:
@@ -56,42 +62,40 @@ def _echelon(be: Backend, *data: Tree, tolerance: Tolerance) -> Echelon:
     return be.recompute_where(tied, echelon, _from_all_rows, data, tolerance=tolerance)
 
 
-def orientation_from_tail(
-    be: Backend, tail: Array, frame: Factorization, tolerance: Tolerance
-) -> Array:
-    """The same for one data set of which only some rows were kept, the last m among them."""
-    xp, m = be.xp, frame.transform.shape[-1]
+def orientation_from_tail(be: Backend, tail: Array, qr: AnyQR, tolerance: Tolerance) -> Array:
+    """`orientation` for one data set of which only some rows were kept, the last m among them."""
+    xp, m = be.xp, qr.transform.shape[-1]
     if tail.shape[1] >= m:
-        echelon, tied = _from_last_rows(be, tail, None, frame, tolerance=tolerance)
+        echelon, tied = _from_last_rows(be, tail, None, qr, tolerance=tolerance)
         if not be.any(tied):
             return echelon.rotation
     # Where a direction is barely above the rounding, every kept row may count as a tie in it.
-    # The basis's own axes, which the walk meets last, then complete the rotation.
-    axes = xp.where(xp.any(frame.transform != 0, axis=1, keepdims=True), be.eye(m, tail.dtype), 0.0)
-    z = xp.concat([axes, centred(be, tail, frame) @ frame.transform], axis=1)
-    return _select_last_first(be, z, frame, tolerance).rotation
+    # The axes of Q, which pivot selection meets last, then complete the rotation.
+    axes = xp.where(xp.any(qr.transform != 0, axis=1, keepdims=True), be.eye(m, tail.dtype), 0.0)
+    z = xp.concat([axes, centred(be, tail, qr) @ qr.transform], axis=1)
+    return _select_last_first(be, z, qr, tolerance).rotation
 
 
 def _already_found(be: Backend, rows: Array, rotation: Array, inverse: Array) -> Tree:
     return rotation, inverse
 
 
-def _noise(be: Backend, z: Array, frame: Factorization, bound: Limits) -> Array:
-    """The rounding of each row of the basis: that of a typical row, or more if far out."""
+def _noise(be: Backend, z: Array, qr: AnyQR, bound: Limits) -> Array:
+    """The rounding of each row of Q: that of a typical row, or more if far out."""
     xp = be.xp
-    typical = amplification(be, uncentred_length(be, frame), frame.transform) / frame.count[:, 0, 0]
-    growth = amplification(be, frame.length, frame.transform) / z.shape[-1]
+    typical = amplification(be, uncentred_length(be, qr), qr.transform) / qr.count[:, 0, 0]
+    growth = amplification(be, qr.length, qr.transform) / z.shape[-1]
     return bound.tie * xp.sqrt(xp.maximum(typical[:, None], growth[:, None] * be.squares(z)))
 
 
 @jit
 def _from_last_rows(
-    be: Backend, x: Array, weights: Array | None, frame: Factorization, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, qr: AnyQR, *, tolerance: Tolerance
 ) -> tuple[Echelon, Array]:
     """Take the last rows as the pivots, and flag the data sets where one might be a tie."""
     xp = be.xp
     b, n, _ = x.shape
-    m = frame.transform.shape[-1]
+    m = qr.transform.shape[-1]
     if weights is None:
         pivots = be.full((b, 1), n - 1) - be.arange(m)
         rows = xp.flip(x[:, n - m :, :], axis=1)
@@ -99,30 +103,28 @@ def _from_last_rows(
         absent = xp.astype(xp.flip(weights[:, :, 0], axis=1) == 0, xp.int8)
         pivots = n - 1 - xp.argsort(absent, axis=1, stable=True)[:, :m]
         rows = be.take_rows(x, pivots)
-    z = centred(be, rows, frame) @ frame.transform
-    noise = _noise(be, z, frame, limits(be, x, tolerance))
-    rotation, inverse, ratios = qr_rotation(be, z, noise, frame.rank)
+    z = centred(be, rows, qr) @ qr.transform
+    noise = _noise(be, z, qr, limits(be, x, tolerance))
+    rotation, inverse, ratios = qr_rotation(be, z, noise, qr.rank)
     clear = be.squares(xp.reshape(ratios, (b, m * m))) < CLEAR**-2
-    return Echelon(rotation, inverse, pivots), ~clear & (frame.rank >= 0)
+    return Echelon(rotation, inverse, pivots), ~clear & (qr.rank >= 0)
 
 
 def _from_all_rows(
-    be: Backend, x: Array, weights: Array | None, frame: Factorization, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, qr: AnyQR, *, tolerance: Tolerance
 ) -> Echelon:
-    z = apply(be, x, frame, frame.transform)
+    z = apply(be, x, qr, qr.transform)
     # A mean that is good enough for the basis can still move a row off a tie.
-    z -= tree_sum(be, weigh(z, weights))[:, None, :] / frame.count
+    z -= tree_sum(be, weigh(z, weights))[:, None, :] / qr.count
     z = z if weights is None else be.xp.where(weights > 0, z, 0.0)
-    return _select_last_first(be, z, frame, tolerance)
+    return _select_last_first(be, z, qr, tolerance)
 
 
-def _select_last_first(
-    be: Backend, z: Array, frame: Factorization, tolerance: Tolerance
-) -> Echelon:
-    """The echelon rotation of rows of the frame's basis, last first, skipping ties."""
+def _select_last_first(be: Backend, z: Array, qr: AnyQR, tolerance: Tolerance) -> Echelon:
+    """The echelon rotation of rows of Q, last first, skipping ties."""
     xp, bound = be.xp, limits(be, z, tolerance)
     z = xp.flip(z, axis=1)
-    noise = _noise(be, z, frame, bound)
-    # Each direction has a sum of squares of 1, so rows under the cap cannot hide one.
-    found = select_pivots(be, z, noise, bound.tie_cap / xp.sqrt(frame.count[:, 0, 0]), frame.rank)
+    noise = _noise(be, z, qr, bound)
+    # Each direction has a sum of squares of 1, so some row exceeds this cap in it and is a pivot.
+    found = select_pivots(be, z, noise, bound.tie_cap / xp.sqrt(qr.count[:, 0, 0]), qr.rank)
     return found._replace(pivots=z.shape[1] - 1 - found.pivots)

@@ -1,16 +1,41 @@
-"""The careful route: QR and SVD, for data that are singular, nearly so, or of extreme size."""
+"""The fallback: a rank-revealing QR, for data that are singular, nearly so, or of extreme size.
+
+Each column is divided by its noise: its rounding, or what `rtol` makes of its length if that is
+more. The directions to keep are then those whose singular value exceeds 1. They are found from
+the SVD of the small triangle of a tall-skinny QR, which squares nothing.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 from .._backend import Array, Backend, RowMap
 from .echelon import select_pivots
-from .factorization import Factorization, Relations, noise_of, reciprocal, row_map, uncentred_length
+from .factorization import (
+    QR,
+    AnyCentring,
+    AnyLocation,
+    Centring,
+    Factorization,
+    Location,
+    column_rounding,
+    reciprocal,
+    row_map,
+    uncentred_length,
+)
 from .moments import gram_of, mean_of, over_rows, total_weight, tsqr
 from .tolerances import ROUNDING, Tolerance, precision
 
 
-def locate(be: Backend, x: Array, weights: Array | None, *, centre: bool = True) -> Factorization:
-    """A frame with only its centring filled in, on a scale at which no square overflows."""
+def rank_revealing_qr(
+    be: Backend, x: Array, weights: Array | None, ridge: Array | None, **options: Any
+) -> Any:
+    """`factor`, for finite data sets of any rank."""
+    location = locate(be, x, weights, centre=options["centre"])
+    return complete(be, location, row_map, x, weights, ridge, **options)
+
+
+def locate(be: Backend, x: Array, weights: Array | None, *, centre: bool = True) -> Location:
+    """The mean of finite data, and a scale at which no square overflows."""
     xp = be.xp
     peaks = over_rows(be, lambda x: xp.max(xp.abs(x), axis=1, keepdims=True), x, reduces=True)
     peak = xp.max(peaks, axis=1, keepdims=True)
@@ -21,40 +46,36 @@ def locate(be: Backend, x: Array, weights: Array | None, *, centre: bool = True)
     if centre:
         shift = be.stop_gradient(mean_of(be, x, weights, count, RowMap(scale=scale)) / scale)
         mean = mean_of(be, x, weights, count, RowMap(shift, scale))
-    return Factorization(shift, scale, mean, count, None, None, None, None)
+    return Location(shift, scale, mean, count)
 
 
 def without_constants(
-    be: Backend, frame: Factorization, length: Array, tolerance: Tolerance
-) -> tuple[Factorization, Array]:
-    """Record the column lengths, as 0 where only rounding varies, and return that rounding."""
-    levels = [max(level, ROUNDING * precision(be, length).eps) for level in tolerance.stored]
-    rounding = be.asarray(levels, length.dtype) * uncentred_length(
-        be, frame._replace(length=length)
-    )
-    return frame._replace(length=be.xp.where(length > rounding, length, 0.0)), rounding
+    be: Backend, location: AnyLocation, length: Array, tolerance: Tolerance
+) -> tuple[Centring, Array]:
+    """Add the column lengths, as 0 where only rounding varies. Also returns that rounding."""
+    rounding = column_rounding(be, Centring(*location[:4], length), tolerance)
+    return Centring(*location[:4], be.xp.where(length > rounding, length, 0.0)), rounding
 
 
-def rank_revealing_qr(
-    be: Backend,
-    x: Array,
-    weights: Array | None,
-    ridge: Array | None,
-    *,
-    tolerance: Tolerance,
-    by_variable: bool,
-    centre: bool,
-) -> Factorization:
-    """The frame of finite data sets, at any rank."""
-    frame = locate(be, x, weights, centre=centre)
-    options = {"by_variable": by_variable, "centre": centre}
-    return complete(be, frame, row_map, x, weights, ridge, tolerance=tolerance, **options)
+def noise_of(
+    be: Backend, centring: AnyCentring, rounding: Array, largest: Array, rtol: float
+) -> Array:
+    """The length under which each column of y counts as zero, ``(b, 1, p)``.
+
+    `rounding` is that of the stored numbers, and `largest` the largest singular value of the
+    columns scaled to unit length.
+    """
+    xp, length, whole = be.xp, centring.length, uncentred_length(be, centring)
+    # Rounding in a factorisation grows with the largest singular value of y / (uncentred length).
+    share = xp.max(length * reciprocal(be, whole, length > 0), axis=-1, keepdims=True)
+    computed = ROUNDING * precision(be, whole).eps * largest * share * whole
+    return xp.maximum(xp.maximum(rounding, computed), rtol * largest * length)
 
 
 def complete(
     be: Backend,
-    frame: Factorization,
-    rows: Callable[[Factorization, Array | None], RowMap],
+    location: AnyLocation,
+    rows: Callable[[Any, Array | None], RowMap],
     x: Array,
     weights: Array | None,
     ridge: Array | None,
@@ -62,89 +83,81 @@ def complete(
     tolerance: Tolerance,
     by_variable: bool,
     centre: bool,
-) -> Factorization:
-    """Decide the rank of a located frame, and fill in its basis.
+) -> Any:
+    """The rest of `rank_revealing_qr`, once the location is known.
 
-    ``rows(frame, None)`` takes `x` to y or, without `centre`, to any rows with its Gram matrix.
-    Each column is divided by its noise: its rounding, or what `rtol` makes of its length if that
-    is more. The directions to keep are then those whose singular value exceeds 1.
+    ``rows(location, None)`` takes `x` to y or, without `centre`, to any rows with its Gram matrix.
     """
     xp = be.xp
     n, p = x.shape[1:]
     width = p if ridge is not None else max(min(p, n - centre), 1)
-    triangle = tsqr(be, x, weights, rows(frame, None))
+    triangle = tsqr(be, x, weights, rows(location, None))
     length = xp.linalg.vector_norm(triangle, axis=1, keepdims=True)
-    frame, rounding = without_constants(be, frame, length, tolerance)
-    live = frame.length > 0
+    centring, rounding = without_constants(be, location, length, tolerance)
+    varies = centring.length > 0
 
     def with_ridge(rows: Array, matrix: Array) -> Array:
         """A ridge acts as p more rows, here mapped by `matrix` like the others."""
         if ridge is None:
             return rows
-        return xp.concat([rows, xp.sqrt(ridge) * frame.length.mT * matrix], axis=1)
+        return xp.concat([rows, xp.sqrt(ridge) * centring.length.mT * matrix], axis=1)
 
     if ridge is not None:
         triangle = be.qr_r(with_ridge(triangle, be.eye(p, x.dtype)))
-    largest = be.singular_values(triangle * reciprocal(be, length, live))[:, :1, None]
+    largest = be.singular_values(triangle * reciprocal(be, length, varies))[:, :1, None]
     if ridge is not None:  # what counts as a constant does not depend on the ridge
         largest = largest / xp.sqrt(1 + ridge)
-    noise = noise_of(be, frame, rounding, largest, tolerance.rtol)
-    per_noise = reciprocal(be, noise, live)
+    noise = noise_of(be, centring, rounding, largest, tolerance.rtol)
+    per_noise = reciprocal(be, noise, varies)
 
     # One QR leaves tens of eps in a null direction. Factoring again, with the directions already
     # separated, leaves only the data's own rounding.
     _, axes = be.svd(triangle * per_noise)
-    rough = per_noise.mT * axes
+    to_axes = per_noise.mT * axes
     if centre:  # so too for the mean, whose error on sorted rows would pass for a direction
-        left = mean_of(be, x, weights, frame.count, rows(frame, rough))
-        frame = frame._replace(mean=frame.mean + xp.where(live, (left @ axes.mT) * noise, 0.0))
-    triangle = tsqr(be, x, weights, rows(frame, rough))
-    values, correction = be.svd(with_ridge(triangle, rough))
+        error = mean_of(be, x, weights, centring.count, rows(centring, to_axes))
+        error = xp.where(varies, (error @ axes.mT) * noise, 0.0)
+        centring = centring._replace(mean=centring.mean + error)
+    triangle = tsqr(be, x, weights, rows(centring, to_axes))
+    values, correction = be.svd(with_ridge(triangle, to_axes))
     values, span = values[:, None, :width], (axes @ correction)[:, :, :width]
-    span = xp.where(live.mT, span, 0.0)
+    span = xp.where(varies.mT, span, 0.0)
     kept = values > 1
     root = (span * values * noise.mT).mT
     transform = per_noise.mT * span * reciprocal(be, values, kept)
 
     # One Cholesky pass makes the basis orthonormal to working precision.
-    gram = gram_of(be, x, weights, rows(frame, transform))
+    gram = gram_of(be, x, weights, rows(centring, transform))
     extra = with_ridge(xp.astype(~kept, x.dtype) * be.eye(width, x.dtype), transform)
     upper, inverse = be.cholesky(gram + extra.mT @ extra)
-    frame = frame._replace(
-        transform=transform @ inverse,
-        loadings=upper @ xp.where(kept.mT, root, 0.0),
-        rank=xp.count_nonzero(kept[:, 0, :], axis=-1),
-    )
+    rank = xp.count_nonzero(kept[:, 0, :], axis=-1)
+    qr = QR(*centring[:5], transform @ inverse, upper @ xp.where(kept.mT, root, 0.0), rank)
     if not by_variable:
-        return frame
+        return qr
     least = xp.min(xp.where(kept, values, xp.inf), axis=(1, 2))
     # An SVD may neglect 100 eps of the largest direction, too much for a root that rows will join.
     if ridge is None:
-        root = triangle @ xp.where(live, axes.mT * noise, 0.0)
-    relations = Relations(None, None, root, xp.where(kept, span, 0.0), noise)
-    return _follow_variables(be, frame, relations, per_noise, least)
+        root = triangle @ xp.where(varies, axes.mT * noise, 0.0)
+    qr, response, placement = _stepwise(be, qr, per_noise, least)
+    return Factorization(*qr, response, placement, root, xp.where(kept, span, 0.0), noise)
 
 
-def _follow_variables(
-    be: Backend, frame: Factorization, relations: Relations, per_noise: Array, least: Array
-) -> Factorization:
-    """Rotate the basis so that each column is what one variable adds (Lemma 3.1)."""
+def _stepwise(be: Backend, qr: QR, per_noise: Array, least: Array) -> tuple[QR, Array, Array]:
+    """Rotate z so that each column is what one variable adds (Obenchain's Lemma 3.1).
+
+    `least` is the smallest singular value kept. Also returns the response and the placement.
+    """
     xp = be.xp
-    p, width = frame.transform.shape[1:]
-    variables = (frame.loadings * per_noise).mT
-    # Under the cap, the variables skipped cannot between them hold a direction that was kept.
-    found = select_pivots(
-        be, variables, xp.ones_like(per_noise[:, 0, :]), least / (2 * p**0.5), frame.rank
-    )
-    owns = (be.arange(p)[:, None] == found.pivots[:, None, :]) & (
-        be.arange(width) < frame.rank[:, None, None]
-    )
-    placement = xp.astype(owns, variables.dtype)
+    p, width = qr.transform.shape[1:]
+    variables = (qr.loadings * per_noise).mT
+    # A variable is skipped only if its residual is under this cap. Even p such residuals together
+    # are shorter than `least`, so a pivot is found for every direction that was kept.
+    cap = least / (2 * p**0.5)
+    found = select_pivots(be, variables, xp.ones_like(per_noise[:, 0, :]), cap, qr.rank)
+    is_pivot = be.arange(p)[:, None] == found.pivots[:, None, :]
+    placement = xp.astype(is_pivot & (be.arange(width) < qr.rank[:, None, None]), variables.dtype)
     rotation, response = found.rotation, (per_noise.mT * placement) @ found.inverse.mT
     if width == p:
         rotation, response, placement = rotation @ placement.mT, response @ placement.mT, None
-    return frame._replace(
-        transform=frame.transform @ rotation,
-        loadings=rotation.mT @ frame.loadings,
-        relations=relations._replace(response=response, placement=placement),
-    )
+    qr = qr._replace(transform=qr.transform @ rotation, loadings=rotation.mT @ qr.loadings)
+    return qr, response, placement

@@ -1,10 +1,10 @@
 """Ledoit and Wolf's (2004) shrinkage of the correlations, as a ridge that keeps the variances.
 
 With share s, S becomes ``(1 - s) * S + s * diag(S)``. That is S with the ridge ``s / (1 - s)``,
-divided by ``1 + ridge``, so every route that takes a ridge serves.
+divided by ``1 + ridge``, so any code that takes a ridge serves.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .._backend import Array, Backend, Tree, jit
 from .distances import safe_root
@@ -20,12 +20,11 @@ LEAST_SHARE = 1e-4
 class Shrinkage(NamedTuple):
     """What stands in the place of a ridge for ``ridge="auto"``."""
 
-    share: Array | None
-    """``(b, 1, 1)``; None until it has been estimated from the rows."""
+    share: Array
+    """``(b, 1, 1)``; None in `AUTO`, which asks for it to be `estimated` from the rows."""
 
     def ridge(self, be: Backend) -> Array:
         """The ridge that gives the same correlations. A share of 1 leaves eps of them."""
-        assert self.share is not None
         rest, eps = 1 - self.share, precision(be, self.share).eps
         return self.share / be.xp.where(rest > eps, rest, eps)
 
@@ -52,16 +51,16 @@ def _ledoit_wolf(be: Backend, x: Array, weights: Array | None, *, tolerance: Tol
     Constant columns take no part. Wide data need only the products of their rows.
     """
     xp, (_, n, p) = be.xp, x.shape
-    frame = locate(be, x, weights)
+    location = locate(be, x, weights)
     if p <= n:
-        gram = gram_of(be, x, weights, row_map(frame))
+        gram = gram_of(be, x, weights, row_map(location))
         squares = be.diagonal(gram)[:, None, :]
     else:
-        y = centred(be, x, frame)
+        y = centred(be, x, location)
         squares = be.column_sums(weigh(y * y, weights))
-    live = without_constants(be, frame, safe_root(be, squares), tolerance)[0].length > 0
-    per_square = reciprocal(be, squares, live)
-    variables = xp.sum(xp.astype(live, x.dtype), axis=-1, keepdims=True)
+    varies = without_constants(be, location, safe_root(be, squares), tolerance)[0].length > 0
+    per_square = reciprocal(be, squares, varies)
+    variables = xp.sum(xp.astype(varies, x.dtype), axis=-1, keepdims=True)
 
     if p <= n:
         terms = (gram * per_square) * (gram * per_square.mT) * (1 - be.eye(p, x.dtype))
@@ -72,23 +71,24 @@ def _ledoit_wolf(be: Backend, x: Array, weights: Array | None, *, tolerance: Tol
         distance = distance - variables
 
     def fourth_powers(x: Array, weights: Array | None) -> Tree:
-        squared_lengths = centred(be, x, frame) ** 2 @ per_square.mT
+        squared_lengths = centred(be, x, location) ** 2 @ per_square.mT
         return [(weigh(squared_lengths, weights), squared_lengths)]
 
     variance = sum_products(be, fourth_powers, x, weights)[0]
-    variance = variance - (distance + variables) * reciprocal(be, frame.count, frame.count > 0)
+    variance = variance - (distance + variables) * reciprocal(
+        be, location.count, location.count > 0
+    )
     partial = (variance < distance) & (distance > 0)
     share = xp.where(partial, variance * reciprocal(be, distance, partial), 1.0)
     return xp.where((share > LEAST_SHARE) & (variables > 1), share, LEAST_SHARE)
 
 
 @jit
-def with_variances_kept(be: Backend, frame: Factorization, ridge: Array) -> Factorization:
-    """The frame of S with a ridge, made that of the same matrix over ``1 + ridge``."""
-    gain, relations = be.xp.sqrt(1 + ridge), frame.relations
-    if relations is not None:
-        response, root = relations.response * gain, relations.root / gain
-        relations = relations._replace(response=response, root=root)
-    return frame._replace(
-        transform=frame.transform * gain, loadings=frame.loadings / gain, relations=relations
-    )
+def with_variances_kept(be: Backend, qr: Any, ridge: Array) -> Any:
+    """From the `QR` or `Factorization` of S with a ridge, that of the same over ``1 + ridge``."""
+    gain = be.xp.sqrt(1 + ridge)
+    if isinstance(qr, Factorization):
+        if qr.wide is not None:  # its factor is of the columns over these lengths
+            return qr._replace(length=qr.length / gain)
+        qr = qr._replace(response=qr.response * gain, root=qr.root / gain)
+    return qr._replace(transform=qr.transform * gain, loadings=qr.loadings / gain)

@@ -6,12 +6,11 @@ from typing import Any
 from .._backend import Array
 from .._core.basis import Basis, Orientation, basis, ranks
 from .._core.distances import distances
-from .._core.metric import by_variable, fit_metric, metric_rounding_bound
+from .._core.factorize import factorize
 from .._core.wide_ridge import is_wide
 from .._inputs.checks import NanPolicy, RidgeOption, check_memory
 from .._inputs.datasets import SMALLER_BATCH, DataSets, read_data
-from .._inputs.dispatch import dispatch_dask
-from .._inputs.pairing import same_rows
+from .._inputs.dispatch import entry_point
 
 
 def own_basis(
@@ -30,10 +29,8 @@ def own_basis(
     elif unit_variance:
         divisor = data.require_spread()
     if wide:
-        metric = fit_metric(be, *arrays, data.tolerance)
-        found = Basis(
-            by_variable(be, data.x, metric), metric.frame.rank, metric_rounding_bound(be, metric)
-        )
+        fitted = factorize(be, *arrays, data.tolerance)
+        found = Basis(fitted.coordinates(be, data.x), fitted.rank, fitted.rounding_bound(be))
     else:
         found = basis(
             be,
@@ -70,8 +67,7 @@ def apart_if_absent(data: DataSets, result: Array) -> Array:
     return be.xp.where((absent | absent.mT) & (index[:, None] != index), math.inf, result)
 
 
-@same_rows("x weights")
-@dispatch_dask("form", "by_row")
+@entry_point("x weights", dask="form.by_row")
 def canonical_form(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -117,11 +113,10 @@ def canonical_form(
     check_rows_fit(data)
     with data.be.context():
         w = own_basis(data, "rows").z
-        return data.by_row(w[:, :, :0] if w.shape[1] == 1 else w)
+        return data.finish(w[:, :, :0] if w.shape[1] == 1 else w, per="row")
 
 
-@same_rows("x weights")
-@dispatch_dask("form", "by_pair")
+@entry_point("x weights", dask="form.by_pair")
 def projection(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -140,11 +135,10 @@ def projection(
     check_pairs(data, "The projection")
     with data.be.context():
         z = own_basis(data, "any").z
-        return data.by_pair(z @ z.mT)
+        return data.finish(z @ z.mT, per="pair")
 
 
-@same_rows("x weights")
-@dispatch_dask("form", "by_pair")
+@entry_point("x weights", dask="form.by_pair")
 def squared_distances(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -167,11 +161,12 @@ def squared_distances(
     check_pairs(data, "The distances")
     with data.be.context():
         z, _, rounding_bound = own_basis(data, "any", with_rounding_bound=True)
-        return data.by_pair(apart_if_absent(data, distances(data.be, z, z, rounding_bound)))
+        return data.finish(
+            apart_if_absent(data, distances(data.be, z, z, rounding_bound)), per="pair"
+        )
 
 
-@same_rows("x weights")
-@dispatch_dask("form", "by_row")
+@entry_point("x weights", dask="form.by_row")
 def centered_leverage(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -187,11 +182,10 @@ def centered_leverage(
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     with data.be.context():
-        return data.by_row(own_basis(data, "leverage").z[:, :, 0])
+        return data.finish(own_basis(data, "leverage").z[:, :, 0], per="row")
 
 
-@same_rows("x weights")
-@dispatch_dask("form", "rank")
+@entry_point("x weights", dask="form.rank")
 def rank(
     x: Any, *, weights: Any = None, rtol: float | None = None, nan_policy: NanPolicy = "raise"
 ) -> Array:
@@ -214,8 +208,7 @@ def rank(
         return data.unflatten(data.marked_rank(found))
 
 
-@same_rows("x weights")
-@dispatch_dask("form", "by_row")
+@entry_point("x weights", dask="form.by_row")
 def whiten(
     x: Any,
     *,
@@ -252,4 +245,4 @@ def whiten(
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge)
     check_rows_fit(data)
     with data.be.context():
-        return data.by_row(own_basis(data, "variables", unit_variance=True).z)
+        return data.finish(own_basis(data, "variables", unit_variance=True).z, per="row")

@@ -3,14 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, tree_map
-from .._core.covariance import Side, differences_leave_span
+from .._backend import Array, Backend, Tree, backend_of, tree_map
 from .._core.distances import distances
-from .._core.factorization import leaves_span, reciprocal
-from .._core.metric import coordinates, fit_metric, metric_rounding_bound
+from .._core.factorization import Factorization, amplification, reciprocal
+from .._core.factorize import factorize
 from .._core.parts import difference, exact_difference, product, product_rounding, split
 from .._core.tolerances import ROUNDING, precision
-from .._inputs.arrays import Received, receive, receive_optional
+from .._inputs.arrays import receive, receive_optional
 from .._inputs.checks import (
     Index,
     NanPolicy,
@@ -20,25 +19,24 @@ from .._inputs.checks import (
     check_rows,
     either,
     flatten_batch,
+    flatten_tree,
 )
 from .._inputs.covariance import (
-    Given,
     at_own_precision,
     check_square,
-    read_semidefinite,
+    read_any_rank,
     receive_covariance,
     require_in_range,
 )
 from .._inputs.datasets import DataSets, read_data
-from .._inputs.dispatch import dispatch_dask
-from .._inputs.new_rows import entry_rounding, mark, move, read_rows
-from .._inputs.pairing import same_rows
+from .._inputs.dispatch import entry_point
+from .._inputs.new_rows import Model, check_width, mark, move, read_new_rows
 from .._inputs.tables import as_rows
 from .form import apart_if_absent, own_basis
+from .whitener import Whitener
 
 
-@same_rows("x weights")
-@dispatch_dask("form", "by_pair")
+@entry_point("x weights", dask="form.by_pair")
 def pairwise_mahalanobis(
     x: Any,
     y: Any = None,
@@ -61,20 +59,32 @@ def pairwise_mahalanobis(
     x : array, shape (..., n, p)
     y : array, shape (..., m, p), optional
         By default `x` itself.
-    covariance : array, shape (..., p, p), optional
+    covariance : array, shape (..., p, p), or Whitener, optional
         Symmetric and positive semidefinite. By default that of `x`, with divisor n - 1. Its rank
-        is judged in its own dtype, if that is wider than the dtype of `x`.
+        is judged in its own dtype, if that is wider than the dtype of `x`. A `Whitener` keeps the
+        digits that a matrix loses and is not factored again; it brings its own `ridge` and `rtol`.
     ridge : float or "auto"
-        As for `whiten`. With a `covariance` it must be a number.
+        A number multiplies each variance by ``1 + ridge``. "auto" shrinks the correlations towards
+        0 by Ledoit and Wolf's share; it needs the rows, and so no `covariance`.
     squared : bool
         Give squared distances: ``(n - 1) * squared_distances(x)`` by default.
-    weights, rtol, nan_policy
-        As for `canonical_form`. For `y`, and for `x` when the covariance is given, the unit of
-        `nan_policy` is the row. With a `covariance`, weights only say which rows are absent.
+    weights : array, shape (..., n), optional
+        Frequencies of the rows of `x`. With a `covariance`, they only say which rows are absent.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped; by default ``eps ** 0.75``.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or fit without those rows. For `y`,
+        and for `x` when the covariance is given, only the row itself gets NaN.
 
     Returns
     -------
     array, shape (..., n, m)
+
+    Notes
+    -----
+    The squared distance is ``(x[i] - y[j]) @ inv(covariance) @ (x[i] - y[j])``. It is computed
+    as the Euclidean distance between whitened rows. Without a ridge, it is unchanged by an affine
+    map of the rows, if a given covariance is mapped with them.
 
     Examples
     --------
@@ -83,23 +93,29 @@ def pairwise_mahalanobis(
            [ 3., inf],
            [ 2., inf]])
     """
-    first = receive(x, "x")
-    second = receive_optional(as_rows(y), "y", first.columns)
+    fitted = covariance._as_covariance(ridge, rtol) if isinstance(covariance, Whitener) else None
+    first = receive(x, "x", covariance.columns if fitted else None)
+    columns = first.columns or (covariance.columns if fitted else None)
+    second = receive_optional(as_rows(y), "y", columns)
     given = None
-    if covariance is not None:
-        columns = first.columns or (second.columns if second else None)
-        given = receive_covariance(covariance, "covariance", columns)
+    if covariance is not None and not fitted:
+        given = receive_covariance(
+            covariance, "covariance", columns or (second.columns if second else None)
+        )
     data = read_data(
         first,
         weights=weights,
         rtol=rtol,
         # With nothing to fit, a bad row spoils no other.
-        nan_policy="omit" if given and nan_policy == "propagate" else nan_policy,
+        nan_policy="omit" if covariance is not None and nan_policy == "propagate" else nan_policy,
         ridge=ridge,
-        beside={"y": second and second.parts, "covariance": given and given.parts},
-        fitted=given is None,
+        beside={
+            "y": second and second.parts,
+            "covariance": fitted.mean if fitted else given and given.parts,
+        },
+        fitted=covariance is None,
     )
-    be, (_, n, p) = data.be, data.x.shape
+    be, dtype, (_, n, p) = data.be, data.x.dtype, data.x.shape
     shapes = {"x": data.batch}
     if second:
         check_rows(second, "y")
@@ -107,120 +123,168 @@ def pairwise_mahalanobis(
     if given:
         check_square(given, "covariance", p)
         shapes["covariance"] = given.shape[:-2]
+    elif fitted:
+        check_width(first, "x", fitted.mean.shape[-1])
+        shapes["covariance"] = tuple(fitted.rank.shape)
     batch, m = broadcast_batches(**shapes), second.shape[-2] if second else n
     check_memory(be, data.x, (*batch, n, m), "The distances", "Pass blocks of the rows as `y`.")
 
-    with be.context():
-        rows = second and _read_queries(data, second, batch)
-        if given:
-            matrices = at_own_precision(be, given, data.x.dtype, ridge=ridge, rtol=rtol)
-            result = _with_covariance(data, rows, matrices, batch, root=not squared)
-        elif rows:
-            result = _to_new_rows(data, rows, batch, root=not squared)
-        else:
-            z, _, rounding_bound = own_basis(
-                data, "any", with_rounding_bound=True, unit_variance=True
-            )
-            result = distances(be, z, z, rounding_bound, root=not squared)
-        data = data.broadcast(batch)
-        if not rows:
-            return data.by_pair(apart_if_absent(data, result))
-        if data.weights is not None:
-            result = mark(be, result, data.weights[:, :, 0] == 0, math.inf)
-        if rows.bad is not None:
-            result = mark(be, result, flatten_batch(be, rows.bad, batch, 1)[:, None, :])
-        return data.by_row(result)
+    new, invalid = None, fitted and fitted.rank < 0
+    if second:
+        model = Model("x", data.x, batch, p, columns)
+        rows = read_new_rows(second, "y", model, data.nan_policy, on=(be, dtype))
+        new = _Rows(
+            difference(be, rows.parts, tree_map(data.unflatten, data.origin)), rows.rounding()
+        )
+    if given:
+        matrices = at_own_precision(be, given, dtype, ridge=ridge, rtol=rtol)
+        fitted, invalid = read_any_rank(matrices, "covariance")
+    if fitted:
+        result = _with_covariance(data, new, fitted, invalid, batch, root=not squared)
+    elif new:
+        result = _to_new_rows(data, new, batch, root=not squared)
+    else:
+        z, _, bound = own_basis(data, "any", with_rounding_bound=True, unit_variance=True)
+        result = distances(be, z, z, bound, root=not squared)
+
+    data = data.broadcast(batch)
+    if not second:
+        return data.finish(apart_if_absent(data, result), "pair")
+    if data.weights is not None:
+        result = mark(be, result, data.weights[:, :, 0] == 0, math.inf)
+    if rows.bad is not None:
+        result = mark(be, result, flatten_batch(be, rows.bad, batch, 1)[:, None, :])
+    return data.finish(result, "row")
 
 
-class _Queries(NamedTuple):
-    y: Array  # (*batch, m, p), measured from the origin of the data
-    rounding: Array  # (..., m, p)
-    bad: Array | None  # (..., m)
+class _Rows(NamedTuple):
+    """One side of a table of distances."""
+
+    x: Array  # measured from the origin of the data
+    rounding: Array  # of each entry
 
 
-def _read_queries(data: DataSets, given: Received, batch: Index) -> _Queries:
+def _to_new_rows(data: DataSets, new: _Rows, batch: Index, *, root: bool) -> Array:
+    """Distances ``(b, n, m)`` in the covariance of the data."""
     be = data.be
-    parts, bad = read_rows(be, given, "y", data.x.dtype, data.x.shape[-1], data.nan_policy)
-    y = difference(be, parts, tuple(map(data.unflatten, data.origin)))
-    y = be.xp.broadcast_to(y, (*batch, *y.shape[-2:]))
-    return _Queries(y, entry_rounding(be, given, parts), bad)
-
-
-def _to_new_rows(data: DataSets, rows: _Queries, batch: Index, *, root: bool) -> Array:
-    be = data.be
-    spread = be.xp.sqrt(data.require_spread())
-    metric = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
-    data.validate_rank(metric.frame.rank)
-    own = data.without_absent(coordinates(be, data.x, metric)) * spread
-    rounding_bound = metric_rounding_bound(be, metric)
-
-    metric, y = tree_map(data.unflatten, metric), rows.y
-    z = coordinates(be, y, metric)
-    off = leaves_span(be, *be.stop_gradient((y, metric.frame, be.squares(z), rows.rounding)))
-    result = distances(
-        be,
-        flatten_batch(be, data.unflatten(own), batch, 2),
-        flatten_batch(be, z * data.unflatten(spread), batch, 2),
-        flatten_batch(be, data.unflatten(rounding_bound), batch, 0),
-        root=root,
-    )
+    gain = data.unflatten(be.xp.sqrt(data.require_spread()))
+    fitted = factorize(be, data.x, data.weights, data.ridge, data.tolerance)
+    data.validate_rank(fitted.rank)
+    own = data.unflatten(data.without_absent(fitted.coordinates(be, data.x)))
+    fitted = tree_map(data.unflatten, fitted)
+    z = fitted.coordinates(be, new.x)
+    off = fitted.off_span(be, new.x, be.squares(z), new.rounding)
+    own, bound = flatten_tree(be, (own * gain, fitted.rounding_bound(be)), data.batch, batch)
+    result = distances(be, own, flatten_batch(be, z * gain, batch, 2), bound, root=root)
     return mark(be, result, flatten_batch(be, off, batch, 1)[:, None, :], math.inf)
 
 
 def _with_covariance(
-    data: DataSets, rows: _Queries | None, given: Given, batch: Index, *, root: bool
+    data: DataSets,
+    new: _Rows | None,
+    exact: Factorization,
+    invalid: Array | None,
+    batch: Index,
+    *,
+    root: bool,
 ) -> Array:
+    """Distances ``(b, n, m)`` in a given covariance, whose factors may have a wider dtype."""
     be, xp, p, dtype = data.be, data.be.xp, data.x.shape[-1], data.x.dtype
-    with given.be.context():
-        factor, spread, bad = read_semidefinite(
-            given.be, given.matrices, "covariance", given.tolerance
-        )
-        bad = either(bad, require_in_range(be, dtype, given, "covariance"))
-        whiten = reciprocal(given.be, spread, spread > 0).mT * factor.inverse
-    factor, spread, bad = move(be, (factor, spread, bad), dtype)
+    with (own := backend_of(exact.mean)).context():
+        invalid = either(invalid, require_in_range(be, dtype, exact, "covariance"))
+        whitening = split(be, (exact.whitening(own),), dtype)
+    fitted, invalid = move(be, (exact, invalid), dtype)
 
     def flat(array: Array, core: int = 2) -> Array:
         return flatten_batch(be, array, batch, core)
 
-    spread, whiten = flat(spread), tuple(map(flat, split(be, (whiten,), dtype)))
-    sides = [flat(data.unflatten(data.x))]
-    if rows:
-        sides.append(flat(rows.y))
-    per_spread = reciprocal(be, spread, spread > 0)
-    median = flat(data.unflatten(_median(be, *be.stop_gradient((data.x, data.weights)))))
-    weights = None if data.weights is None else flat(data.unflatten(data.weights))
+    x, weights, median = flatten_tree(
+        be,
+        tree_map(data.unflatten, (data.x, data.weights, _median(be, data.x, data.weights))),
+        data.batch,
+        batch,
+    )
+    sides = [x, flat(new.x)] if new else [x]
+    per_deviation = flat(reciprocal(be, fitted.deviations(be), fitted.length > 0))
     # The median itself may lie far out along a direction of little variance. A row does not.
-    centre = _nearest_row(be, *be.stop_gradient((sides[0], weights, median, per_spread)))
-    eps = rounding = precision(be, spread).eps
-    if len(whiten) == 1:
-        whitened = [(side - centre) @ whiten[0] for side in sides]
+    centre = _nearest_row(be, *be.stop_gradient((x, weights, median, per_deviation)))
+    eps, bound = precision(be, x).eps, fitted.rounding_bound(be)
+    if fitted.wide is not None:
+        about_zero = fitted._replace(shift=None, mean=None)
+        gaps = [xp.reshape(side - centre, (*batch, *side.shape[1:])) for side in sides]
+        whitened = [flat(about_zero.whiten(be, gap)) for gap in gaps]
+    elif len(whitening) == 1:
+        whitened = [(side - centre) @ flat(whitening[0]) for side in sides]
     else:  # a wider covariance can hold directions that a plain product would lose
-        whitened = [product(be, exact_difference(be, side, centre), whiten) for side in sides]
-        rounding = product_rounding(be, centre)
-    magnified = flat(be.stop_gradient(xp.linalg.matrix_norm(factor.inverse)), 0)
-    rounding_bound = 2 * p**0.5 * (rounding * magnified + eps)
-    result = distances(be, whitened[0], whitened[-1], rounding_bound, root=root)
+        whitening = tree_map(flat, whitening)
+        whitened = [product(be, exact_difference(be, side, centre), whitening) for side in sides]
+        growth = xp.sqrt(amplification(be, *be.stop_gradient((fitted.length, fitted.transform))))
+        bound = 2 * p**0.5 * (product_rounding(be, x) * growth + eps)
+    result = distances(be, whitened[0], whitened[-1], flat(bound, 0), root=root)
 
-    null = flat(factor.null)
-    singular = xp.any(null != 0, axis=(1, 2))
+    singular = flat(fitted.rank < p, 0)
     if be.any(singular) is not False:
-        levels = [max(level, ROUNDING * eps) for level in data.tolerance.stored]
-        standard = [(side - centre) * per_spread for side in sides]
-        # Narrower rows answer for their own rounding, which the covariance's cut does not cover.
-        cut = xp.clip(flat(factor.cut, 0), min=data.tolerance.rtol**2)
-        left = right = Side(
-            sides[0], standard[0], be.asarray(levels, null.dtype) * xp.abs(sides[0])
-        )
-        if rows:
-            stored = ROUNDING * eps * xp.abs(sides[1]) + flat(rows.rounding)
-            right = Side(sides[1], standard[1], stored)
-        arrays = (left, right, result**2 if root else result, spread, null, cut)
-        apart = be.full(result.shape, False)
-        apart = be.recompute_where(
-            singular, apart, differences_leave_span, be.stop_gradient(arrays)
-        )
+        levels = be.asarray([max(level, ROUNDING * eps) for level in data.tolerance.stored], dtype)
+        left = right = _Rows(x, levels * xp.abs(x))
+        if new:
+            right = _Rows(sides[1], ROUNDING * eps * xp.abs(sides[1]) + flat(new.rounding))
+        span = tree_map(flat, _span_of(be, be.stop_gradient(fitted), data.tolerance.rtol))
+        squares = (result**2 if root else result) / flat(fitted.df(be))
+        arrays = be.stop_gradient((left, right, centre, squares, span))
+        apart = be.recompute_where(singular, be.full(result.shape, False), _leave_span, arrays)
         result = xp.where(apart, math.inf, result)
-    return mark(be, result, None if bad is None else flat(bad, 0))
+    return mark(be, result, None if invalid is None else flat(invalid, 0))
+
+
+class _Span(NamedTuple):
+    """The span of a singular covariance, for differences of rows."""
+
+    basis: Array  # (b, p, m), orthonormal once the variables are divided by their noise
+    per_noise: Array  # (b, 1, p); 0 for a constant, and where the others are in no relation
+    margin: Array  # (b, 1, 1): the square of how much noisier the rows are than the covariance
+    constant: Array  # (b, 1, p), flags
+    noise: Array  # (b, 1, p), in the units of the rows
+
+
+def _span_of(be: Backend, fitted: Factorization, rtol: float) -> _Span:
+    xp, varies = be.xp, fitted.length > 0
+    related = fitted.rank[..., None, None] < xp.count_nonzero(varies, axis=-1, keepdims=True)
+    per_noise = reciprocal(be, fitted.noise, varies & related)
+    margin = xp.max(rtol * fitted.length * per_noise, axis=-1, keepdims=True)
+    margin, noise = xp.clip(margin, min=1.0) ** 2, fitted.noise / fitted.scale
+    return _Span(fitted.span, per_noise * fitted.scale, margin, ~varies, noise)
+
+
+def _leave_span(
+    be: Backend, left: _Rows, right: _Rows, centre: Array, squares: Array, span: _Span
+) -> Array:
+    """Flags ``(b, n, m)`` for the pairs that differ in a direction of no variance.
+
+    `squares` holds their squared distances within the span, on the scale of S.
+    """
+    xp, eps = be.xp, precision(be, centre).eps
+
+    def off_span(rows: _Rows) -> tuple[Array, Array]:
+        y = (rows.x - centre) * span.per_noise
+        rounding = be.squares(rows.rounding * span.per_noise + ROUNDING * eps * xp.abs(y))
+        return y - (y @ span.basis) @ span.basis.mT, rounding
+
+    (a, a_rounding), (b, b_rounding) = off_span(left), off_span(right)
+    # Rounding in the covariance turns its span a little, which shows over a long difference.
+    allowed = span.margin * (32 + squares) + a_rounding[:, :, None] + b_rounding[:, None, :]
+
+    # A constant has no scale, so only rounding can excuse a difference in it.
+    def compare_one(state: Tree) -> Tree:
+        waiting, apart = state
+        at = xp.argmax(xp.astype(waiting, xp.int8), axis=-1, keepdims=True)
+        a, a_rounding, b, b_rounding, noise, wanted = (
+            xp.take_along_axis(array, at, axis=-1) for array in (*left, *right, span.noise, waiting)
+        )
+        differs = wanted & (xp.abs(a - b.mT) > a_rounding + b_rounding.mT + noise)
+        return waiting & (be.arange(waiting.shape[-1]) != at), apart | differs
+
+    start = span.constant, distances(be, a, b, None) > allowed
+    return be.loop_while(lambda state: state[0], compare_one, start)[1]
 
 
 def _nearest_row(be: Backend, x: Array, weights: Array | None, point: Array, scale: Array) -> Array:
@@ -233,7 +297,7 @@ def _nearest_row(be: Backend, x: Array, weights: Array | None, point: Array, sca
 
 def _median(be: Backend, x: Array, weights: Array | None) -> Array:
     """A middle value of each column, over the rows that are present. No far row moves it."""
-    xp, n = be.xp, x.shape[1]
+    xp, n, (x, weights) = be.xp, x.shape[1], be.stop_gradient((x, weights))
     if weights is None:
         return xp.sort(x, axis=1)[:, n // 2 : n // 2 + 1, :]
     present = xp.count_nonzero(weights, axis=1, keepdims=True)

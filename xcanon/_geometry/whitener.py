@@ -1,71 +1,31 @@
-"""A fitted data set's coordinates, for new rows."""
+"""One fitted location and scatter, and its maps for new rows."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, Record, backend_of, common_backend, static, tree_map
-from .._core.factorization import apply, leaves_span
-from .._core.metric import (
-    Metric,
-    by_variable,
-    coordinates,
-    fit_metric,
-    from_variables,
-    relative_singular_values,
-    sums_of_products,
-)
+from .._backend import Array, Backend, Record, backend_of, static, tree_map
+from .._core.factorization import Factorization, apply, uncentred
+from .._core.factorize import factorize
 from .._core.orientation import oriented_factorization
-from .._core.parts import Parts, difference, split, total
+from .._core.parts import Parts, difference, total
 from .._core.relations import for_any_rows
-from .._inputs.arrays import receive, working_type
 from .._inputs.checks import (
     NanPolicy,
-    RidgeOption,
-    broadcast_batches,
     check_memory,
-    check_rows,
-    either,
-    is_auto,
+    require,
 )
-from .._inputs.datasets import DataSets, read_data
-from .._inputs.dispatch import dispatch_dask, is_mapped_data_set, takes_dask_rows
-from .._inputs.new_rows import entry_rounding, mark, move, read_rows
-from .._inputs.pairing import same_rows
-from .._inputs.tables import Columns, as_rows, is_labelled_by
+from .._inputs.datasets import DataSets
+from .._inputs.dispatch import takes_dask_rows
+from .._inputs.moments import read_moments
+from .._inputs.new_rows import Model, NewRows, mark, read_new_rows
+from .._inputs.tables import Columns, is_labelled_by
 
 
-@same_rows("x weights")
-@dispatch_dask("whitener", "fit")
-def fit(
-    x: Any,
-    *,
-    ridge: RidgeOption = 0.0,
-    weights: Any = None,
-    rtol: float | None = None,
-    nan_policy: NanPolicy = "raise",
-) -> "Whitener":
-    """Fit the coordinates of `x` once, to apply them to new rows.
-
-    Takes the arguments of `whiten`. A large memory-mapped array is read in blocks.
-
-    Examples
-    --------
-    >>> whitener = xc.fit([[0.0, 7.0], [1.0, 7.0], [2.0, 7.0]])
-    >>> whitener
-    Whitener(p=2, count=3.0, rank=1)
-    >>> whitener.off_span([[3.0, 7.0], [3.0, 8.0]])
-    array([False,  True])
-    """
-    if not is_auto(ridge) and is_mapped_data_set(x, weights, ridge):
-        from .._streaming.fit_chunks import fit_mapped
-
-        return fit_mapped(x, ridge, weights, rtol, nan_policy)
-    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge)
-    with data.be.context():
-        data.require_spread()
-    return whitener_of(data)
+def __getattr__(name: str) -> Any:
+    """The earlier home of `fit`, until its users have moved."""
+    if name != "fit":
+        raise AttributeError(name)
+    return __import__("xcanon._geometry.fit", fromlist=["fit"]).fit
 
 
 def whitener_of(data: DataSets) -> "Whitener":
@@ -73,30 +33,43 @@ def whitener_of(data: DataSets) -> "Whitener":
     be, k = data.be, min(data.x.shape[2], data.x.shape[1] - 1)
     with be.context():
         if data.ridge is None:
-            frame, rotation = oriented_factorization(be, data.x, data.weights, data.tolerance)
-            metric, rotation = Metric(for_any_rows(be, frame, data.tolerance)), rotation[:, :, :k]
+            fitted, rotation = oriented_factorization(be, data.x, data.weights, data.tolerance)
+            fitted, rotation = for_any_rows(be, fitted, data.tolerance), rotation[:, :, :k]
         else:
-            metric = fit_metric(be, data.x, data.weights, data.ridge, data.tolerance)
-            rotation = None
-        frame = metric.frame
-        data.validate_rank(frame.rank)
-        metric = metric._replace(frame=frame._replace(rank=data.marked_rank(frame.rank)))
+            fitted, rotation = factorize(be, data.x, data.weights, data.ridge, data.tolerance), None
+        data.validate_rank(fitted.rank)
+        fitted = fitted._replace(rank=data.marked_rank(fitted.rank))
         # A copy of the origin, which is a view of the caller's array or keeps a large one alive.
         origin = tuple(part * 1 for part in data.origin)
-        metric, rotation, origin = tree_map(data.unflatten, (metric, rotation, origin))
-    return Whitener(metric, rotation, origin, k, data.columns)
+        fitted, rotation, origin = tree_map(data.unflatten, (fitted, rotation, origin))
+    return Whitener(fitted, rotation, origin, k, data.columns)
 
 
-class _Call(NamedTuple):
-    """A whitener and some rows, in the library and dtype of the rows."""
+class Call(NamedTuple):
+    """Some rows, and a whitener's factorisation in their library and dtype."""
 
-    be: Backend
-    rows: Array
-    metric: Metric
-    rotation: Array | None
+    new: NewRows
+    rows: Array  # less the origin, if they are of the variables
+    factorization: Factorization
     origin: Parts
-    bad: Array | None
-    rounding: Callable[[], Array]  # of the rows as they arrived
+
+    @property
+    def be(self) -> Backend:
+        return self.new.be
+
+    def leverage(self) -> tuple[Array, Array]:
+        """The squared length of each row's coordinates, and flags for the rows off the span."""
+        be, fitted = self.be, self.factorization
+        leverage = be.squares(fitted.coordinates(be, self.rows))
+        return leverage, fitted.off_span(be, self.rows, leverage, self.new.rounding())
+
+    def finish_rows(self, rows: Array) -> Array:
+        """The result, for rows of the variables that are measured from the origin."""
+        return self.new.finish(total((rows, *reversed(self.origin))))
+
+    # Earlier names, until their users have moved.
+    metric = property(lambda self: self.factorization)
+    bad = property(lambda self: self.be.xp.broadcast_to(self.new.bad, self.rows.shape[:-1]))
 
 
 @takes_dask_rows(
@@ -104,35 +77,70 @@ class _Call(NamedTuple):
     batch=lambda self: self.rank.shape,
 )
 class Whitener(Record):
-    """The affine map from a fitted data set's variables to its invariant coordinates.
+    """A mean and a factored covariance, and the affine maps to and from invariant coordinates.
 
-    Made by `fit`. Each method takes rows ``(..., m, p)``, whose leading axes broadcast with the
-    fitted batch, and a `nan_policy` whose unit is the row. A row that breaks a linear relation of
-    the fitted data (see `off_span`) gets the coordinates of its part inside their span.
+    Made by `fit`, `fit_chunks` or `Whitener.from_moments`. Its methods take rows ``(..., m, p)``,
+    whose leading axes broadcast with the fitted batch. A row that breaks a linear relation of the
+    fitted data (see `off_span`) gets the coordinates of its part inside their span.
+
+    A whitener also serves as the `covariance` of `pairwise_mahalanobis` and of the classifiers,
+    and as the reference of `outliers`.
 
     Attributes
     ----------
     columns : tuple or None
         The names of a fitted table. Later tables are matched to them.
+
+    Examples
+    --------
+    >>> whitener = xc.fit([[0.0], [2.0], [4.0]])
+    >>> whitener.mean, whitener.covariance
+    (array([2.]), array([[4.]]))
     """
 
-    _metric: Metric
-    _rotation: Array | None
-    _origin: Parts
-    _k: int = static()
+    _factorization: Factorization
+    _rotation: Array | None  # (..., m, k), from z to W; None with a ridge, or with no rows
+    _origin: Parts  # a row of exact data, from which all rows are measured; else empty
+    _k: int = static()  # the columns of W
     columns: Columns | None = static()
 
-    def __repr__(self) -> str:
-        frame = self._metric.frame
-        if not hasattr(frame.mean, "shape"):  # JAX prints trees of placeholders
-            return "Whitener(...)"
-        be, p, batch = backend_of(frame.mean), frame.mean.shape[-1], tuple(frame.rank.shape)
-        if batch or be.is_traced(frame):
-            return f"Whitener(p={p}, batch={batch})"
-        words = f"p={p}, count={be.to_numpy(self.count)}, rank={be.to_numpy(self.rank)}"
-        if self._metric.shrinkage is not None:
-            words += f", shrinkage={be.to_numpy(self.shrinkage):.3g}"
-        return f"Whitener({words})"
+    _metric = property(lambda self: self._factorization)  # until its users have moved
+
+    @classmethod
+    def from_moments(
+        cls, mean: Any, covariance: Any, *, count: Any = math.inf, rtol: float | None = None
+    ) -> "Whitener":
+        """The whitener of a known mean and covariance.
+
+        Parameters
+        ----------
+        mean : array, shape (..., p)
+        covariance : array, shape (..., p, p)
+            Symmetric and positive semidefinite. A table gives the whitener its column names.
+        count : float or array, shape (...)
+            The number of rows that gave the moments, with divisor ``count - 1``. With ``inf`` they
+            are exact: `outliers` then uses the χ² law, and there is no `centered_leverage`.
+        rtol : float, optional
+            Eigenvalues of the correlation matrix under ``rtol**2`` times the largest count as
+            zero, as those at the level of its rounding always do.
+
+        Returns
+        -------
+        Whitener
+            It has no `canonical_form`, which is oriented by rows.
+
+        Notes
+        -----
+        With ``covariance = L @ L.T`` by Cholesky, `whiten` gives ``(new - mean) @ inv(L).T``.
+
+        Examples
+        --------
+        >>> known = xc.Whitener.from_moments([1.0, 0.0], [[4.0, 0.0], [0.0, 9.0]])
+        >>> known.whiten([[5.0, 3.0]])
+        array([[2., 1.]])
+        """
+        fitted, columns = read_moments(mean, covariance, count, rtol)
+        return Whitener(fitted, None, (), fitted.mean.shape[-1], columns)
 
     @property
     def rank(self) -> Array:
@@ -140,46 +148,39 @@ class Whitener(Record):
 
         With a ridge, that is the number of variables that are not constant.
         """
-        with backend_of(self._metric.frame.mean).context():
-            return self._metric.frame.rank + 0
+        return self._factorization.rank + 0
 
     @property
     def count(self) -> Array:
-        """The number of rows, or the sum of their weights, ``(...)``."""
-        with backend_of(self._metric.frame.mean).context():
-            return self._marked(self._metric.frame.count[..., 0, 0] + 0)
+        """The number of rows, or the sum of their weights, ``(...)``; inf for exact moments."""
+        return self._marked(self._factorization.count[..., 0, 0] + 0)
 
     @property
     def shrinkage(self) -> Array:
         """The share by which ``ridge="auto"`` shrank the correlations, ``(...)``; else 0."""
-        share = self._metric.shrinkage
-        with backend_of(self._metric.frame.mean).context():
-            return self.count * 0 if share is None else self._marked(share + 0)
+        share, count = self._factorization.shrinkage, self._factorization.count[..., 0, 0]
+        return self._marked(self._be.xp.zeros_like(count) if share is None else share + 0)
 
     @property
     def mean(self) -> Array:
         """The mean of each variable, ``(..., p)``."""
-        frame = self._metric.frame
-        with backend_of(frame.mean).context():
-            mean = total((frame.mean / frame.scale, frame.shift, *reversed(self._origin)))
-            return self._marked(mean[..., 0, :])
+        mean = total((self._factorization.location(), *reversed(self._origin)))
+        return self._marked(mean[..., 0, :])
 
     @property
     def covariance(self) -> Array:
         """The covariance with divisor ``count - 1`` and any ridge, ``(..., p, p)``."""
-        frame = self._metric.frame
-        be, p = backend_of(frame.mean), frame.mean.shape[-1]
-        remedy = "The other members work without it."
-        check_memory(be, frame.mean, (*frame.rank.shape, p, p), "The covariance", remedy)
-        with be.context():
-            assert frame.scale is not None
-            products = sums_of_products(be, self._metric) / (frame.count - 1)
-            # The product of two scales may leave the range, and their order affects rounding.
-            products, index = (
-                be.optimization_barrier(products / frame.scale) / frame.scale.mT,
-                be.arange(p),
-            )
-            return self._marked(be.xp.where(index[:, None] < index, products, products.mT))
+        self._check_square_fits("The other members work without it.")
+        return self._marked(self._factorization.covariance(self._be))
+
+    @property
+    def log_det(self) -> Array:
+        """The log determinant of `covariance`, ``(...)``; -inf if the rank is less than p.
+
+        It is summed from the diagonal of the triangular factor, and so stays in range and keeps
+        the digits that the matrix loses.
+        """
+        return self._marked(self._factorization.log_det(self._be))
 
     @property
     def singular_values(self) -> Array:
@@ -187,124 +188,233 @@ class Whitener(Record):
 
         Those of dropped directions are there too. A gap shows noise that passes for a dimension.
         """
-        be = backend_of(self._metric.frame.mean)
-        with be.context():
-            return self._marked(relative_singular_values(be, self._metric)[..., : self._k])
+        return self._marked(self._factorization.singular_values(self._be)[..., : self._k])
 
     def canonical_form(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        """Coordinates on the axes of the fitted W, ``(..., m, k)``. Not with a ridge."""
+        """Coordinates on the axes of the fitted W. Only for a fit to rows, with no ridge.
+
+        Parameters
+        ----------
+        new : array, shape (..., m, p)
+        nan_policy : {"raise", "propagate", "omit"}
+            For a row with NaN or infinity: raise, or give it NaN.
+
+        Returns
+        -------
+        array, shape (..., m, k)
+
+        Examples
+        --------
+        >>> xc.fit([[0.0], [2.0], [4.0]]).canonical_form([[4.0], [6.0]]).round(3)
+        array([[0.707],
+               [1.414]])
+        """
         self._require_no_ridge("canonical_form")
-        be, x, (frame, *_), rotation, _, bad, _ = self._call(new, "new", nan_policy)
-        with be.context():
-            return mark(be, apply(be, x, frame, frame.transform @ rotation), bad)
+        call = self._call(new, "new", nan_policy)
+        be, fitted, rotation = call.be, call.factorization, call.new.moved(self._rotation)
+        if _are_few(call.rows, rotation):
+            return call.new.finish(fitted.coordinates(be, call.rows) @ rotation)
+        return call.new.finish(apply(be, call.rows, fitted, fitted.transform @ rotation))
 
     def from_canonical(self, w: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        """The rows ``(..., m, p)`` in the fitted span that have these canonical coordinates."""
+        """The rows in the fitted span that have these canonical coordinates.
+
+        Parameters
+        ----------
+        w : array, shape (..., m, k)
+        nan_policy : {"raise", "propagate", "omit"}
+            For a row with NaN or infinity: raise, or give it NaN.
+
+        Returns
+        -------
+        array, shape (..., m, p)
+
+        Examples
+        --------
+        >>> xc.fit([[0.0], [2.0], [4.0]]).from_canonical([[0.0], [2**0.5]])
+        array([[2.],
+               [6.]])
+        """
         self._require_no_ridge("from_canonical")
         call = self._call(w, "w", nan_policy, width=self._k)
-        assert call.rotation is not None
-        with call.be.context():
-            return _uncentred(call, call.rows @ (call.rotation.mT @ call.metric.frame.loadings))
+        w, back, loadings = (
+            call.rows,
+            call.new.moved(self._rotation).mT,
+            call.factorization.loadings,
+        )
+        y = (w @ back) @ loadings if _are_few(w, back) else w @ (back @ loadings)
+        return call.finish_rows(uncentred(y, call.factorization))
 
     def whiten(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        """The coordinates that `xcanon.whiten` gives the fitted rows, ``(..., m, p)``."""
-        be, x, metric, _, _, bad, _ = self._call(new, "new", nan_policy)
-        with be.context():
-            return mark(be, by_variable(be, x, metric) * _spread(be, metric), bad)
+        """Coordinates in which the fit has mean 0 and covariance I, as from `xcanon.whiten`.
 
-    def unwhiten(self, z: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        """The rows ``(..., m, p)`` in the fitted span that have these whitened coordinates."""
-        call = self._call(z, "z", nan_policy, width=self._metric.frame.mean.shape[-1])
-        be, metric = call.be, call.metric
-        with be.context():
-            return _uncentred(call, from_variables(be, call.rows / _spread(be, metric), metric))
+        Parameters
+        ----------
+        new : array, shape (..., m, p)
+        nan_policy : {"raise", "propagate", "omit"}
+            For a row with NaN or infinity: raise, or give it NaN.
 
-    def centered_leverage(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        """Squared distances from the mean in the metric of S, ``(..., m)``; inf off the span."""
-        call = self._call(new, "new", nan_policy)
-        with call.be.context():
-            leverage, off = _leverage(call)
-            return mark(call.be, call.be.xp.where(off, math.inf, leverage), call.bad)
+        Returns
+        -------
+        array, shape (..., m, p)
+            ``(new - mean) @ inv(L).T``, for the Cholesky factor L of the covariance.
 
-    def off_span(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        """Flags ``(..., m)`` for the rows that break a linear relation of the fitted data.
-
-        The break must exceed the level at which that direction was dropped. A row that would get
-        NaN elsewhere gets False.
+        Examples
+        --------
+        >>> xc.fit([[0.0], [2.0], [4.0]]).whiten([[6.0]])
+        array([[2.]])
         """
         call = self._call(new, "new", nan_policy)
-        with call.be.context():
-            return mark(call.be, _leverage(call)[1], call.bad, False)
+        return call.new.finish(call.factorization.whiten(call.be, call.rows))
+
+    def unwhiten(self, z: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        """The rows in the fitted span that have these whitened coordinates.
+
+        Parameters
+        ----------
+        z : array, shape (..., m, p)
+        nan_policy : {"raise", "propagate", "omit"}
+            For a row with NaN or infinity: raise, or give it NaN.
+
+        Returns
+        -------
+        array, shape (..., m, p)
+            ``z @ L.T + mean``, for the Cholesky factor L of the covariance.
+
+        Examples
+        --------
+        >>> xc.fit([[0.0], [2.0], [4.0]]).unwhiten([[2.0]])
+        array([[6.]])
+        """
+        call = self._call(z, "z", nan_policy, width=self._factorization.mean.shape[-1])
+        return call.finish_rows(call.factorization.unwhiten(call.be, call.rows))
+
+    def centered_leverage(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        """Squared distances from the mean, in the metric of the sums of squares and products S.
+
+        Parameters
+        ----------
+        new : array, shape (..., m, p)
+        nan_policy : {"raise", "propagate", "omit"}
+            For a row with NaN or infinity: raise, or give it NaN.
+
+        Returns
+        -------
+        array, shape (..., m)
+            ``(row - mean) @ inv(S) @ (row - mean)``, or inf for a row off the span. S is
+            ``count - 1`` times the covariance, so `count` must be finite.
+
+        Examples
+        --------
+        >>> xc.fit([[0.0], [2.0], [4.0]]).centered_leverage([[6.0]]).round(3)
+        array([2.])
+        """
+        call = self._call(new, "new", nan_policy)
+        exact = None
+        if self._rotation is None:  # a fit that has one was made from rows
+            exact = require(
+                call.be,
+                call.factorization.count[..., 0, 0] == math.inf,
+                lambda _: (
+                    "`centered_leverage` is on the scale of S, which is `count - 1` times the "
+                    "covariance, and `count` is inf. Give `from_moments` a `count`, or use "
+                    "`outliers(whitener, new).squared_mahalanobis`."
+                ),
+            )
+        leverage, off = call.leverage()
+        return call.new.invalidate(exact).finish(call.be.xp.where(off, math.inf, leverage))
+
+    def off_span(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        """Flags for the rows that break a linear relation of the fitted data.
+
+        Parameters
+        ----------
+        new : array, shape (..., m, p)
+        nan_policy : {"raise", "propagate", "omit"}
+            For a row with NaN or infinity: raise, or give it False.
+
+        Returns
+        -------
+        array of bool, shape (..., m)
+            True where the break exceeds the level at which that direction was dropped.
+
+        Examples
+        --------
+        >>> xc.fit([[0.0, 0.0], [1.0, 2.0], [2.0, 4.0]]).off_span([[5.0, 10.0], [5.0, 9.0]])
+        array([False,  True])
+        """
+        call = self._call(new, "new", nan_policy)
+        return call.new.finish(call.leverage()[1], False)
+
+    @property
+    def _be(self) -> Backend:
+        return backend_of(self._factorization.mean)
+
+    def _shown(self) -> dict[str, Any]:
+        fitted = self._factorization
+        p, batch = fitted.mean.shape[-1], tuple(fitted.rank.shape)
+        if batch or self._be.is_traced(fitted):
+            return {"p": p, "batch": batch}
+        shrinkage = None if fitted.shrinkage is None else self.shrinkage
+        return {"p": p, "count": self.count, "rank": self.rank, "shrinkage": shrinkage}
 
     def _marked(self, result: Array) -> Array:
-        return mark(backend_of(result), result, self._metric.frame.rank < 0)
+        return mark(self._be, result, self._factorization.rank < 0)
+
+    def _check_square_fits(self, remedy: str) -> None:
+        mean = self._factorization.mean
+        shape = (*mean.shape[:-2], mean.shape[-1], mean.shape[-1])
+        check_memory(self._be, mean, shape, "The covariance", remedy)
 
     def _require_no_ridge(self, method: str) -> None:
         if self._rotation is None:
             raise ValueError(
-                f"`{method}` is not defined with a `ridge`, which gives up affine invariance. "
-                "Use `whiten` and `unwhiten`, or fit without a ridge."
+                f"`{method}` is not defined with a `ridge`, which gives up affine invariance, nor "
+                "for moments, which have no rows to orient it. Use `whiten` and `unwhiten`, or "
+                "fit the rows without a ridge."
             )
 
-    def _call(
-        self, value: Any, name: str, nan_policy: NanPolicy, width: int | None = None
-    ) -> _Call:
-        """Read rows of the variables or, given their `width`, of coordinates."""
-        fitted = self._metric.frame
-        named = width is None or (name == "z" and is_labelled_by(value, self.columns))
-        given = receive(as_rows(value), name, self.columns if named else None)
-        check_rows(given, name)
-        be = common_backend(**{name: given.parts, "whitener": fitted.mean})
-        batch = broadcast_batches(**{name: given.shape[:-2], "whitener": tuple(fitted.rank.shape)})
-        dtype, p = working_type(be, given), fitted.mean.shape[-1]
+    def _as_covariance(self, ridge: Any = 0.0, rtol: Any = None) -> Factorization:
+        """The factorisation, for a call that takes this whitener as its `covariance`."""
+        if self._factorization is None:
+            raise TypeError("`covariance` is the whitener of a Dask array. Pass its `.compute()`.")
+        if rtol is not None or not (isinstance(ridge, int | float) and ridge == 0):
+            raise ValueError(
+                "`covariance` is a Whitener, which is factored already. Give `ridge` and `rtol` "
+                "to `fit` instead."
+            )
+        return self._factorization
+
+    def _covariance_root(self) -> Array:
+        """R ``(..., p, p)`` such that ``R.mT @ R`` is the covariance."""
+        fitted, be = self._as_covariance(), self._be
+        self._check_square_fits("Fit fewer variables.")
+        zero = be.xp.zeros_like(fitted.mean)
         with be.context():
-            shape, like = (*batch, *given.shape[-2:]), be.full((), 0.0, dtype)
-            check_memory(be, like, (*shape[:-1], p), "The result", "Pass fewer rows at a time.")
-            parts, bad = read_rows(
-                be, given, name, dtype, p if width is None else width, nan_policy
-            )
-            metric, rotation = move(be, (self._metric, self._rotation), dtype)
-            origin = split(be, self._origin, dtype)
-            # Digits of the shift that a narrower dtype cannot hold go to the mean.
-            shift, *rest = split(be, (fitted.shift,), dtype)
-            frame = metric.frame._replace(shift=shift)
-            if rest:
-                frame = frame._replace(mean=frame.mean + rest[0] * frame.scale)
-            if width is not None:
-                rows = total(parts)
-            elif len(parts) > 1 and not origin:  # integers keep their differences from the shift
-                rows, origin = difference(be, parts, (shift,)), (shift,)
-                frame = frame._replace(shift=shift * 0)
-            else:
-                rows = difference(be, parts, origin)
-            bad = either(bad, (frame.rank < 0)[..., None])
-            assert bad is not None
-            bad = be.xp.broadcast_to(bad, shape[:-1])
-            return _Call(
-                be,
-                be.xp.broadcast_to(rows, shape),
-                metric._replace(frame=frame),
-                rotation,
-                origin,
-                bad,
-                partial(entry_rounding, be, given, parts),
-            )
+            axes = be.eye(zero.shape[-1], zero.dtype) + zero
+            return self._marked(fitted._replace(shift=zero, mean=zero).unwhiten(be, axes))
+
+    def _call(self, value: Any, name: str, nan_policy: NanPolicy, width: int | None = None) -> Call:
+        """Read rows of the variables or, given their `width`, of coordinates."""
+        own, p = self._factorization, self._factorization.mean.shape[-1]
+        named = width is None or (name == "z" and is_labelled_by(value, self.columns))
+        columns = self.columns if named else None
+        model = Model(
+            "whitener", own.mean, tuple(own.rank.shape), p if width is None else width, columns
+        )
+        new = read_new_rows(value, name, model, nan_policy, result=("The result", p))
+        be, fitted, origin = new.be, new.moved(own), new.moved_exactly(self._origin)
+        # Digits of the shift that a narrower dtype cannot hold go to the mean.
+        shift, *rest = new.moved_exactly((own.shift,))
+        if rest:
+            fitted = fitted._replace(shift=shift, mean=fitted.mean + rest[0] * fitted.scale)
+        if width is None and len(new.parts) > 1 and not origin:
+            # Integers keep their exact differences from the shift.
+            origin, fitted = (shift,), fitted._replace(shift=shift * 0)
+        rows = difference(be, new.parts, origin) if width is None else total(new.parts)
+        return Call(new.invalidate(fitted.rank < 0), rows, fitted, origin)
 
 
-def _spread(be: Backend, metric: Metric) -> Array:
-    """The length of a column of unit variance."""
-    count = metric.frame.count
-    return be.xp.sqrt(be.xp.where(count > 1, count - 1, 1.0))
-
-
-def _leverage(call: _Call) -> tuple[Array, Array]:
-    be = call.be
-    leverage = be.squares(coordinates(be, call.rows, call.metric))
-    arrays = be.stop_gradient((call.rows, call.metric.frame, leverage, call.rounding()))
-    return leverage, leaves_span(be, *arrays)
-
-
-def _uncentred(call: _Call, y: Array) -> Array:
-    frame = call.metric.frame
-    rows = total(((y + frame.mean) / frame.scale, frame.shift, *reversed(call.origin)))
-    return mark(call.be, rows, call.bad)
+def _are_few(rows: Array, matrix: Array) -> bool:
+    """Whether to take the rows through two matrices in turn, and not through their product."""
+    return not isinstance(rows.shape[-2], int) or rows.shape[-2] < min(matrix.shape[-2:])

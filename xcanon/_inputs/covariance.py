@@ -1,20 +1,32 @@
-"""Covariance matrices that the user gives."""
+"""Covariances that the user gives: matrices, tables, or a `Whitener`."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, DType, backend_of, common_backend
 from .._core.covariance import (
     Correlation,
     Root,
-    SingularRoot,
     correlation,
-    definite_root,
-    singular_root,
+    factorize_definite,
+    factorize_root,
+    factorize_semidefinite,
+    inverse_root,
 )
+from .._core.distances import safe_root
+from .._core.factorization import Factorization
 from .._core.tolerances import Tolerance, precision
 from . import block_position as place
 from .arrays import Received, as_float, receive, working_type
-from .checks import Index, check_ridge, either, narrower, require, tolerance_for, with_ridge
+from .checks import (
+    Index,
+    check_ridge,
+    either,
+    narrower,
+    refuse_auto,
+    require,
+    tolerance_for,
+    with_ridge,
+)
 from .new_rows import move
 from .tables import (
     Columns,
@@ -28,13 +40,41 @@ from .tables import (
 )
 
 
+class ReceivedRoot(Received):
+    """A `Whitener`, as an R whose ``R.mT @ R`` is its covariance. R keeps more digits."""
+
+
+class Given(NamedTuple):
+    """A covariance in the library and dtype in which it is factored."""
+
+    be: Backend
+    matrices: Array
+    tolerance: Tolerance
+
+
+class GivenRoot(Given):
+    """The same for a `ReceivedRoot`: `matrices` holds R."""
+
+
 def receive_covariance(value: Any, name: str, columns: Columns | None) -> Received:
     """Both axes of each table are put in the order of `columns`, or else of the first table."""
+    if hasattr(value, "_covariance_root"):
+        return _receive_whitener(value, name, columns)
     first = next(filter(has_columns, entries_of(value)), None)
     if first is None:
         return receive(value, name)
     columns = columns or receive(first, name).columns
     return receive(_rows_in_order(value, name, columns), name, columns)
+
+
+def _receive_whitener(whitener: Any, name: str, columns: Columns | None) -> ReceivedRoot:
+    if name != "covariance":
+        raise TypeError(f"`{name}` takes matrices. Pass the whitener's `.covariance`.")
+    root, own = whitener._covariance_root(), whitener.columns
+    if own and columns and own != columns:
+        be = backend_of(root)
+        root = be.xp.take(root, be.asarray(match_columns(own, columns, name)), axis=-1)
+    return ReceivedRoot(*receive(root, name)._replace(columns=own and (columns or own)))
 
 
 def _rows_in_order(value: Any, name: str, columns: Any) -> Any:
@@ -69,15 +109,102 @@ def at_index(name: str, index: Index) -> str:
     return f"`{name}[{', '.join(map(str, index))}]`" if index else f"`{name}`"
 
 
+def at_own_precision(
+    be: Backend, given: Received, dtype: DType, *, ridge: Any = 0.0, rtol: Any = None
+) -> Given:
+    """A covariance for a call in `dtype`, with the `ridge` that the user passed.
+
+    One that arrived in a wider dtype stays in it, on the host if `be` has no such dtype. Its
+    rounding counts with the square of the condition number, and that of its factors only once.
+    """
+    if hasattr(ridge, "shape") and not backend_of(ridge).is_traced(ridge):
+        ridge = backend_of(ridge).to_numpy(ridge)
+    refuse_auto(ridge, "`covariance` is given", "Leave that out, or give `ridge` as a number.")
+    source = common_backend(covariance=given.parts, ridge=ridge)
+    own = working_type(source, given)
+    if source.xp.finfo(own).bits > be.xp.finfo(dtype).bits:
+        be, dtype = source, own
+    tolerance = tolerance_for(be, dtype, rtol, given).coarsest()
+    with be.context():
+        matrices, ridge = as_float(be, given, dtype), check_ridge(be, ridge, dtype)[0]
+        if not isinstance(given, ReceivedRoot):
+            return Given(be, with_ridge(be, matrices, ridge), tolerance)
+        if ridge is not None:  # it acts as p more rows
+            lengths = safe_root(be, ridge * be.squares(matrices, -2)[..., None, :])
+            matrices = be.xp.concat([matrices, be.eye(given.shape[-1], dtype) * lengths], axis=-2)
+        return GivenRoot(be, matrices, Tolerance(0.0))  # the fit has decided the rank
+
+
+def read_definite(
+    be: Backend, dtype: DType, given: Given, name: str
+) -> tuple[Factorization, Array | None]:
+    """Require positive definite covariances, and factor them for a call on `be` in `dtype`.
+
+    Like every check here, this raises if it can, and under a trace returns flags ``(...)``.
+    """
+    own, matrices, tolerance = given
+    with own.context():
+        if isinstance(given, GivenRoot):
+            found = factorize_root(own, matrices, tolerance)
+            bad = require_finite(own, found.rank >= 0, name)
+            definite = found.rank == matrices.shape[-1]
+        else:
+            parts, bad = _read_correlation(own, matrices, name, tolerance)
+            found, definite = factorize_definite(own, parts, tolerance=tolerance)
+        singular = require(
+            own,
+            ~definite,
+            lambda at: (
+                f"{at_index(name, at)} is not positive definite: some combination of "
+                "the variables has no variance beyond rounding, or a negative one. Drop constant "
+                "or redundant variables, or add to the diagonal."
+            ),
+        )
+        bad = either(bad, singular, require_in_range(be, dtype, found, name))
+    return move(be, found, dtype), move(be, bad, dtype)
+
+
+def read_any_rank(given: Given, name: str) -> tuple[Factorization, Array | None]:
+    """Require positive semidefinite matrices, and factor them in their own library and dtype."""
+    be, matrices, tolerance = given
+    with be.context():
+        parts, bad = _read_correlation(be, matrices, name, tolerance)
+        found, semidefinite = factorize_semidefinite(be, parts, tolerance)
+        return found, either(bad, _require_semidefinite(be, semidefinite, name))
+
+
+def require_semidefinite(
+    be: Backend, matrices: Array, name: str, tolerance: Tolerance
+) -> Array | None:
+    """The checks of `read_any_rank` alone."""
+    parts, bad = _read_correlation(be, matrices, name, tolerance)
+    return either(bad, _require_semidefinite(be, inverse_root(be, parts, tolerance)[1], name))
+
+
+def require_in_range(
+    be: Backend, dtype: DType, factorization: Factorization, name: str
+) -> Array | None:
+    """Refuse standard deviations that a call on `be` in the narrower `dtype` cannot work with."""
+    own = backend_of(factorization.mean)
+    if own.xp.finfo(factorization.mean.dtype).bits <= be.xp.finfo(dtype).bits:
+        return None
+    like = be.full((), 0.0, dtype)
+    deviations, (eps, tiny, _) = factorization.deviations(own), precision(be, like)
+    outside = (deviations > 0) & (deviations < tiny / eps) | (deviations > eps / tiny)
+    return require(
+        own,
+        own.xp.any(outside, axis=(-2, -1)),
+        lambda at: f"{at_index(name, at)} has a variance beyond the range of {narrower(be, like)}",
+    )
+
+
 def _read_correlation(
     be: Backend, covariance: Array, name: str, tolerance: Tolerance
 ) -> tuple[Correlation, Array | None]:
-    """Require finite, symmetric matrices. Under a trace, also returns flags for the others."""
+    """Require finite, symmetric matrices."""
     parts = correlation(be, covariance, tolerance=tolerance)
     return parts, either(
-        require(
-            be, ~parts.finite, lambda at: f"{at_index(name, at)} holds NaN or infinity. Mend it."
-        ),
+        require_finite(be, parts.finite, name),
         require(
             be,
             ~parts.symmetric,
@@ -89,91 +216,31 @@ def _read_correlation(
     )
 
 
-def read_semidefinite(
-    be: Backend, covariance: Array, name: str, tolerance: Tolerance
-) -> tuple[SingularRoot, Array, Array | None]:
-    """Require covariances of any rank: their roots, standard deviations, and flags as above."""
-    parts, bad = _read_correlation(be, covariance, name, tolerance)
-    root = singular_root(be, parts.matrix, tolerance)
-    indefinite = require(
+def require_finite(be: Backend, finite: Array, name: str) -> Array | None:
+    return require(
+        be, ~finite, lambda at: f"{at_index(name, at)} holds NaN or infinity. Make it finite."
+    )
+
+
+def _require_semidefinite(be: Backend, semidefinite: Array, name: str) -> Array | None:
+    return require(
         be,
-        ~(parts.signed & root.semidefinite),
+        ~semidefinite,
         lambda at: (
             f"{at_index(name, at)} is not positive semidefinite: some combination of the variables "
             "has a negative variance. Check how it was computed."
         ),
     )
-    return root, parts.spread, either(bad, indefinite)
 
 
-def read_definite(
-    be: Backend, covariance: Array, name: str, tolerance: Tolerance
-) -> tuple[Root, Array, Array | None]:
-    """Require positive definite matrices: their roots, standard deviations, and flags as above."""
-    parts, bad = _read_correlation(be, covariance, name, tolerance)
-    root = definite_root(be, parts, tolerance=tolerance)
-    indefinite = require(
-        be,
-        ~root.definite,
-        lambda at: (
-            f"{at_index(name, at)} is not positive definite: some combination of "
-            "the variables has no variance beyond rounding, or a negative one. Drop constant or "
-            "redundant variables, or add to the diagonal."
-        ),
-    )
-    return (
-        root,
-        be.xp.where(root.definite[..., None, None], parts.spread, 1.0),
-        either(bad, indefinite),
-    )
+# Earlier names, until their callers have moved.
 
 
-class Given(NamedTuple):
-    """A covariance in the library and dtype in which it is factored."""
-
-    be: Backend
-    matrices: Array
-    tolerance: Tolerance
+def read_semidefinite(*arguments: Any) -> tuple[Array | None]:
+    return (require_semidefinite(*arguments),)
 
 
-def at_own_precision(
-    be: Backend, given: Received, dtype: DType, *, ridge: Any = 0.0, rtol: Any = None
-) -> Given:
-    """A covariance for a call in `dtype`, with the `ridge` that the user passed.
-
-    One that arrived in a wider dtype stays in it, on the host if `be` has no such dtype. Its
-    rounding counts with the square of the condition number, and that of its factors only once.
-    """
-    if hasattr(ridge, "shape") and not backend_of(ridge).is_traced(ridge):
-        ridge = backend_of(ridge).to_numpy(ridge)
-    source = common_backend(covariance=given.parts, ridge=ridge)
-    own = working_type(source, given)
-    if source.xp.finfo(own).bits > be.xp.finfo(dtype).bits:
-        be, dtype = source, own
-    with be.context():
-        matrices = with_ridge(be, as_float(be, given, dtype), check_ridge(be, ridge, dtype)[0])
-    return Given(be, matrices, tolerance_for(be, dtype, rtol, given).coarsest())
-
-
-def definite_in(
-    be: Backend, dtype: DType, given: Given, name: str
-) -> tuple[Root, Array, Array | None]:
-    """`read_definite`, with its results in the library and dtype of a call."""
-    with given.be.context():
-        root, spread, bad = read_definite(given.be, given.matrices, name, given.tolerance)
-        bad = either(bad, require_in_range(be, dtype, given, name))
-    return cast("tuple[Root, Array, Array | None]", move(be, (root, spread, bad), dtype))
-
-
-def require_in_range(be: Backend, dtype: DType, given: Given, name: str) -> Array | None:
-    """Refuse variances whose roots `dtype` cannot work with. Under a trace, give flags instead."""
-    xp, like = given.be.xp, be.full((), 0.0, dtype)
-    if xp.finfo(given.matrices.dtype).bits <= be.xp.finfo(dtype).bits:
-        return None
-    variance, (eps, tiny, _) = xp.linalg.diagonal(given.matrices), precision(be, like)
-    outside = (variance > 0) & (variance < (tiny / eps) ** 2) | (variance > (eps / tiny) ** 2)
-    return require(
-        given.be,
-        xp.any(outside, axis=-1),
-        lambda at: f"{at_index(name, at)} has a variance beyond the range of {narrower(be, like)}",
-    )
+def definite_in(be: Backend, dtype: DType, given: Given, name: str) -> tuple[Root, Array, Any]:
+    found, bad = read_definite(be, dtype, given, name)
+    root = Root(found.coloring(be), found.whitening(be), found.log_det(be), found.rank > 0)
+    return root, found.deviations(be), bad
