@@ -28,7 +28,7 @@ def orientation(
 ) -> Array:
     """The ``(b, m, m)`` rotation of Q to W. Differentiable while the pivots stay the same."""
     echelon = be.map_entries(_echelon, be.stop_gradient((x, weights, qr)), tolerance=tolerance)
-    if not be.is_traced(x, qr):
+    if not be.is_differentiated(x, qr):
         return echelon.rotation
     rows = apply(be, be.take_rows(x, echelon.pivots), qr, qr.transform)
     return be.custom_jvp(_already_found, echelon_jvp, rows, echelon.rotation, echelon.inverse)[0]

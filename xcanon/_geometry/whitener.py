@@ -103,6 +103,7 @@ class Whitener(Record):
     _origin: Parts  # a row of exact data, from which all rows are measured; else empty
     _k: int = static()  # the columns of W
     columns: Columns | None = static()
+    _from_moments: bool = static(default=False)
 
     _metric = property(lambda self: self._factorization)  # until its users have moved
 
@@ -140,7 +141,7 @@ class Whitener(Record):
         array([[2., 1.]])
         """
         fitted, columns = read_moments(mean, covariance, count, rtol)
-        return Whitener(fitted, None, (), fitted.mean.shape[-1], columns)
+        return Whitener(fitted, None, (), fitted.mean.shape[-1], columns, True)
 
     @property
     def rank(self) -> Array:
@@ -311,7 +312,7 @@ class Whitener(Record):
         """
         call = self._call(new, "new", nan_policy)
         exact = None
-        if self._rotation is None:  # a fit that has one was made from rows
+        if self._from_moments:
             exact = require(
                 call.be,
                 call.factorization.count[..., 0, 0] == math.inf,
@@ -350,6 +351,10 @@ class Whitener(Record):
     def _be(self) -> Backend:
         return backend_of(self._factorization.mean)
 
+    @property
+    def _has_ridge(self) -> bool:
+        return self._rotation is None and not self._from_moments
+
     def _shown(self) -> dict[str, Any]:
         fitted = self._factorization
         p, batch = fitted.mean.shape[-1], tuple(fitted.rank.shape)
@@ -367,11 +372,15 @@ class Whitener(Record):
         check_memory(self._be, mean, shape, "The covariance", remedy)
 
     def _require_no_ridge(self, method: str) -> None:
-        if self._rotation is None:
+        if self._from_moments:
             raise ValueError(
-                f"`{method}` is not defined with a `ridge`, which gives up affine invariance, nor "
-                "for moments, which have no rows to orient it. Use `whiten` and `unwhiten`, or "
-                "fit the rows without a ridge."
+                f"`{method}` is oriented by the fitted rows, and a whitener made from moments has "
+                "none. Use `whiten` and `unwhiten`."
+            )
+        if self._has_ridge:
+            raise ValueError(
+                f"`{method}` is not defined with a `ridge`, which gives up affine invariance. "
+                "Use `whiten` and `unwhiten`, or fit without a ridge."
             )
 
     def _as_covariance(self, ridge: Any = 0.0, rtol: Any = None) -> Factorization:

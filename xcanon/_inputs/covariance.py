@@ -117,7 +117,7 @@ def at_own_precision(
     One that arrived in a wider dtype stays in it, on the host if `be` has no such dtype. Its
     rounding counts with the square of the condition number, and that of its factors only once.
     """
-    if hasattr(ridge, "shape") and not backend_of(ridge).is_traced(ridge):
+    if hasattr(ridge, "shape") and not backend_of(ridge).is_differentiated(ridge):
         ridge = backend_of(ridge).to_numpy(ridge)
     refuse_auto(ridge, "`covariance` is given", "Leave that out, or give `ridge` as a number.")
     source = common_backend(covariance=given.parts, ridge=ridge)
