@@ -39,7 +39,10 @@ def _factorize_wide(
     length = safe_root(be, xp.sum(y * y, axis=1, keepdims=True))
     centring, rounding = without_constants(be, location, length, tolerance)
     varies = centring.length > 0
-    wide = block_cholesky(be, y * reciprocal(be, centring.length, varies), ridge)
+    y = y * reciprocal(be, centring.length, varies)
+    # Directions that the rows do not span get coordinates of their own, where the ridge is not
+    # lost in the rounding of larger numbers.
+    wide = block_cholesky(be, be.eigh(be.stop_gradient(y @ y.mT))[1].mT @ y, ridge)
     rank = xp.where(finite, xp.count_nonzero(varies[:, 0, :], axis=-1), -1)
     empty = be.full((x.shape[0], x.shape[2], 0), 0.0, x.dtype)
     return Factorization(

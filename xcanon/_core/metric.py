@@ -1,6 +1,6 @@
 """Earlier names for the members of `Factorization`, until their callers have moved."""
 # mypy: ignore-errors
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN002, ANN003, ANN202, ANN204
 
 from typing import NamedTuple
 

@@ -43,9 +43,6 @@ def is_wide(n: int, p: int) -> bool:
 def block_cholesky(be: Backend, y: Array, ridge: Array) -> WideRidge:
     """Factor ``y.mT @ y + ridge * I``, for ``(b, n, p)`` rows."""
     b, n, _ = y.shape
-    # Directions that the rows do not span get coordinates of their own, where the ridge is not
-    # lost in the rounding of larger numbers.
-    y = be.eigh(be.stop_gradient(y @ y.mT))[1].mT @ y
     columns, identity = _in_blocks(be, y, n), be.eye(n, y.dtype)
     ridge = ridge + be.full((b, 1, 1), 0.0, y.dtype)
     _, dual = cholesky(be, ridge[..., None] * identity + _sum_before(be, columns @ columns.mT))
