@@ -7,6 +7,7 @@ from ._classify.populations.classifier import PopulationClassifier
 from ._classify.populations.designs import two_way_design
 from ._classify.populations.joint import JointPrediction, NodeLimitWarning
 from ._geometry.affine import AffineMap, affine_map, equivalent
+from ._geometry.fit import fit
 from ._geometry.form import (
     canonical_form,
     centered_leverage,
@@ -20,7 +21,7 @@ from ._geometry.mahalanobis import pairwise_mahalanobis
 from ._geometry.rebuild import form_from_distances, helmert
 from ._geometry.shapes import Matches, match
 from ._geometry.variables import Contributions, block_form, contributions, stepwise
-from ._geometry.whitener import Whitener, fit
+from ._geometry.whitener import Whitener
 from ._inference.correlations import CanonicalCorrelations, canonical_correlations
 from ._inference.discriminant import Discriminant, discriminant
 from ._inference.linear.hotelling import hotelling
