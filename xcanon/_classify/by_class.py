@@ -1,14 +1,19 @@
-"""Arguments that hold a number for each class: counts, priors and spreads."""
+"""Arguments that hold a number for each class: counts, priors and prior variances."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .._backend import Array, Backend, DType
+from .._backend import Array, Backend, DType, Tree
 from .._core.tolerances import usable
 from .._inputs.arrays import Received, as_float, receive
 from .._inputs.checks import either, require
 from .._inputs.covariance import at_index
 from .._inputs.tables import index_of, row_labels, take_rows
+
+
+def parts_of(**given: Received | None) -> dict[str, Tree]:
+    """The arrays of some optional arguments, by name, from which a call's library is found."""
+    return {name: value and value.parts for name, value in given.items()}
 
 
 def receive_by_class(value: Any, name: str, classes: Sequence[Hashable]) -> Received | None:

@@ -9,16 +9,21 @@ from sklearn.model_selection import PredefinedSplit, check_cv
 from sklearn.utils import _safe_indexing
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from .._backend import HOST, Array
+from .._backend import HOST, Array, public, tree_map
 from .._classify.manifolds.classifier import ManifoldClassifier
 from .._classify.manifolds.prepared import centre_of
-from .._classify.populations.call import read_call
 from .._classify.populations.classifier import PopulationClassifier
 from .._classify.populations.covariance import has_too_few_rows, whitened
+from .._classify.populations.pooled import gram_within, refactored
+from .._core.factorization import reciprocal
+from .._core.factorize import factorize
+from .._core.grouping import centre_groups
 from .._core.parts import difference
+from .._core.wide_ridge import block_cholesky
 from .._geometry.form import rank
-from .._geometry.whitener import Whitener, fit
-from .._inputs.pairing import same_rows
+from .._geometry.whitener import Whitener
+from .._inputs.dispatch import entry_point
+from .._inputs.paired import read_grouped
 from ._arguments import labelled_rows, new_rows
 
 _SHRINKAGE = 0.001
@@ -88,7 +93,7 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         self.shrinkage = shrinkage
         self.cv = cv
 
-    @same_rows("X y sample_weight")
+    @entry_point("X y sample_weight")
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn the manifolds. `sample_weight` holds frequencies; small ones are scaled up."""
         self._validate_params()
@@ -152,38 +157,47 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         return hits / (tried or 1.0)
 
 
-class _Pooled(NamedTuple):
-    """The pooled covariance, as the total one less the few directions in which the means differ."""
-
-    total: Whitener
-    among: Array  # (at most c, p), orthonormal
-    stretch: Array  # for each of them
-    unit: float = 1.0
-
-    def whiten(self, x: Any) -> Array:
-        return self.stretched(self.total.whiten(x)) * self.unit
-
-    def stretched(self, z: Array) -> Array:
-        return z + ((z @ self.among.T) * (self.stretch - 1)) @ self.among
+def _within_classes(x: Any, codes: Array, weights: Array, shrinkage: float, df: float) -> Whitener:
+    """The pooled covariance, plus the share `shrinkage` of each variance over all the rows."""
+    c = codes.max() + 1
+    options = {"weights": weights, "ridge": shrinkage, "rtol": None, "nan_policy": "raise"}
+    data, groups = read_grouped(x, codes, c, fitted=True, **options)
+    total = factorize(HOST, data.x, data.weights, data.ridge, data.tolerance)
+    data.validate_rank(total.rank)
+    residuals = centre_groups(HOST, data.x, data.weights, groups.codes, c).rows
+    if total.wide is None:
+        gram = gram_within(HOST, total, residuals, data.weights, shrinkage * total.length.mT**2)
+        # A direction that varies only between classes gets a variance just above rounding.
+        least = np.finfo(gram.dtype).eps ** 0.75
+        if np.any(np.linalg.eigvalsh(gram) < least):
+            gram = gram + least * np.eye(gram.shape[-1], dtype=gram.dtype)
+        within = refactored(HOST, total, gram)
+    else:
+        per_length = total.scale * reciprocal(HOST, total.length, total.length > 0)
+        rows = residuals * np.sqrt(data.weights) * per_length
+        within = total._replace(wide=block_cholesky(HOST, rows, total.wide.ridge))
+    within = within._replace(count=np.full_like(within.count, df + 1))
+    within, origin = tree_map(lambda array: array[0].copy(), (within, data.origin))
+    return Whitener(within, None, origin, int(within.rank), data.columns)
 
 
 class _Shrunk(NamedTuple):
-    """The shrunk covariance of a population classifier."""
+    """Whitens by the shrunk covariance of a population classifier."""
 
     classifier: PopulationClassifier
 
+    @public
     def whiten(self, x: Any) -> Array:
-        call = read_call(self.classifier._fit, x, 1, None, "raise")
-        scatter, means = call.problem.scatter, call.problem.means
-        with HOST.context():
-            gaps = difference(HOST, call.x, centre_of(HOST, means.fitted))
-            z = whitened(HOST, gaps, scatter)
+        rows, problem, _ = self.classifier._read(x, 1, None, "raise")
+        covariance, _, null_space, means, _ = problem.fit
+        gaps = difference(HOST, rows.parts, centre_of(HOST, means.fitted))
+        z = whitened(HOST, gaps, covariance)
         # What is constant within classes gets the default share of its variance over all rows.
-        return z if scatter.sharp is None else np.c_[z, gaps @ scatter.sharp.axes / _SHRINKAGE**0.5]
+        return z if null_space is None else np.c_[z, gaps @ null_space.axes / _SHRINKAGE**0.5]
 
 
 class _Learnt(NamedTuple):
-    metric: _Pooled | _Shrunk
+    metric: Whitener | _Shrunk
     codes: Array  # (c,), of the classes that have rows
     means: Array  # (c, p), whitened
     axes: Array  # (c, p, r), whitened; orthonormal or zero, the leading first
@@ -207,34 +221,21 @@ def _learn(
     """A `shrinkage` of None is estimated, if there are more rows than classes."""
     present, count = np.unique(codes[weights > 0]), weights.sum()
     members = [np.flatnonzero((codes == code) & (weights > 0)) for code in present]
-
-    def means_of(z: Array) -> Array:
-        return np.stack([np.average(z[rows], axis=0, weights=weights[rows]) for rows in members])
-
-    metric: _Pooled | _Shrunk
+    metric: Whitener | _Shrunk
     if shrinkage is None and count > len(present) + 0.5:
         groups = np.where(weights > 0, codes, present[0])
-        metric = _Shrunk(
-            PopulationClassifier.from_samples(x, groups, weights=weights, ridge="auto")
-        )
-        z = metric.whiten(x)
-        eps, z, unit = np.finfo(z.dtype).eps, z.astype(np.float64, copy=False), 1.0
+        shrunk = PopulationClassifier.from_samples(x, groups, weights=weights, ridge="auto")
+        metric = _Shrunk(shrunk)
     else:
-        total = fit(x, weights=weights, ridge=_SHRINKAGE if shrinkage is None else shrinkage)
-        z = total.whiten(x)
-        eps, z = np.finfo(z.dtype).eps, z.astype(np.float64, copy=False)
-        shares = np.array([weights[rows].sum() for rows in members]) / (count - 1)
-        among = means_of(z) * np.sqrt(shares)[:, None]
-        _, spread, among = np.linalg.svd(among, full_matrices=False)
-        # The pooled covariance divides by the count less the number of classes.
-        unit = np.sqrt(max(count - len(present), 1) / (count - 1))
-        metric = _Pooled(total, among, np.maximum(1 - spread**2, eps**0.75) ** -0.5, unit)
-        z = metric.stretched(z)
-
-    means, axes = means_of(z), np.zeros((len(present), z.shape[1], dimension))
+        shrinkage = _SHRINKAGE if shrinkage is None else float(shrinkage)
+        metric = _within_classes(x, codes, weights, shrinkage, max(count - len(present), 1))
+    z = metric.whiten(x)
+    eps, z = np.finfo(z.dtype).eps, z.astype(np.float64, copy=False)
+    means = np.stack([np.average(z[rows], axis=0, weights=weights[rows]) for rows in members])
+    axes = np.zeros((len(present), z.shape[1], dimension))
     for own, rows, mean in zip(axes, members, means, strict=True) if dimension else ():
         gaps = (z[rows] - mean) * np.sqrt(weights[rows] / count)[:, None]
         _, lengths, directions = np.linalg.svd(gaps, full_matrices=False)
         kept = directions[lengths > eps**0.5][:dimension]
         own[:, : len(kept)] = kept.T
-    return _Learnt(metric, present, means * unit, axes)
+    return _Learnt(metric, present, means, axes)

@@ -10,7 +10,7 @@ from sklearn.utils.metaestimators import available_if
 from .._backend import Array
 from .._geometry.whitener import fit
 from .._inference.outliers import outliers
-from .._inputs.pairing import same_rows
+from .._inputs.dispatch import entry_point
 from .._laws.limits import leverage_law, squared_limit
 from ._arguments import fitting_rows, frequencies, new_rows
 
@@ -70,7 +70,7 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         self.novelty = novelty
         self.rtol = rtol
 
-    @same_rows("X sample_weight")
+    @entry_point("X sample_weight")
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the mean, the covariance and the limit. `sample_weight` holds frequencies."""
         x = fitting_rows(self, X)

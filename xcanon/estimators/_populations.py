@@ -9,7 +9,8 @@ from .._backend import HOST, Array
 from .._classify.by_class import read_priors, receive_by_class
 from .._classify.populations.classifier import PopulationClassifier
 from .._inputs.checks import RidgeOption
-from .._inputs.pairing import require_class_order, same_rows
+from .._inputs.dispatch import entry_point
+from .._inputs.pairing import require_class_order
 from ._arguments import labelled_rows, new_rows
 
 
@@ -59,7 +60,7 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
         self.design = design
         self.rtol = rtol
 
-    @same_rows("X y sample_weight")
+    @entry_point("X y sample_weight")
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Estimate the means and the pooled covariance. `sample_weight` holds frequencies."""
         x, self.classes_, codes, weights = labelled_rows(self, X, y, sample_weight)

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._backend import Array
 from .._geometry.whitener import Whitener, fit
 from .._inputs.checks import RidgeOption, check_choice, is_auto, refuse_auto
-from .._inputs.pairing import same_rows
+from .._inputs.dispatch import entry_point
 from .._streaming.fit_chunks import Stream
 from ._arguments import fitting_rows, frequencies, new_rows
 
@@ -62,7 +62,7 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         self.ridge = ridge
         self.rtol = rtol
 
-    @same_rows("X sample_weight")
+    @entry_point("X sample_weight")
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the coordinates afresh. `sample_weight` holds frequencies."""
         x, weights = self._read(X, sample_weight, reset=True, least=2)
@@ -71,7 +71,7 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         oriented = self.coordinates == "canonical"
         return self._hold(self._stream.fit_first(x, weights, oriented=oriented))
 
-    @same_rows("X sample_weight")
+    @entry_point("X sample_weight")
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add rows, in bounded memory: the result is `fit` of all so far, once there are two."""
         remedy = "Use `fit`, or start afresh with a number as `ridge`."

@@ -330,18 +330,18 @@ def test_records_pass_out_of_jit_and_vmap_with_a_key_for_each(xp):
 
 
 @pytest.mark.only("jit-float32")
-def test_decisions_and_their_chances_have_no_derivative(xp):
+def test_labels_are_constant_and_simulated_chances_refuse_a_gradient(xp):
     import jax
 
     case = parallel()
     classifier = build(case)
 
     def total(x):
-        return sum(
-            part.sum() for part in (x, *simulate(classifier, x, 0.1), *decide(classifier, x))
-        )
+        return sum(part.sum() for part in (x, *decide(classifier, x)))
 
     np.testing.assert_array_equal(xp(jax.grad(total), case["x"]), 1)
+    with pytest.raises(NotImplementedError, match="simulated chances"):
+        xp(jax.grad(lambda x: simulate(classifier, x, 0.1)[0].sum()), case["x"])
 
 
 @pytest.mark.only("jit-float32")

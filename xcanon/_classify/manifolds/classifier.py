@@ -2,22 +2,17 @@
 
 from typing import Any, Literal, Self, get_args
 
-from ..._backend import HOST, Array, Record, backend_of, static
-from ..._core.covariance import Root
-from ..._core.parts import Parts, total
-from ..._core.tolerances import Tolerance
-from ..._inputs.arrays import receive, receive_optional
-from ..._inputs.checks import Index, NanPolicy, check_choice, either, in_data_set, require
-from ..._inputs.covariance import receive_covariance
-from ..._inputs.dispatch import takes_dask_rows
-from ..._inputs.new_rows import mark
-from ..._inputs.pairing import same_rows
+from ..._backend import HOST, Array, Backend, Record, backend_of, static
+from ..._inputs.arrays import Received, receive, receive_optional
+from ..._inputs.checks import Index, NanPolicy, check_choice, in_data_set, require
+from ..._inputs.dispatch import entry_point, takes_dask_rows
+from ..._inputs.new_rows import Model, NewRows, mark, read_new_rows
+from ..._inputs.sizes import read_count
 from ..._inputs.tables import Columns, rows_by_name
-from ..arguments import Arguments, receive_ragged, shared_columns
-from ..by_class import receive_by_class
+from ..by_class import parts_of, receive_by_class
 from . import nearest, rules
-from .call import Call, read_call, read_labels
-from .prepared import Manifolds, prepare, solve_constraints
+from .arguments import Description, read_constraints, read_spans
+from .prepared import Manifolds, assemble, nesting, orthonormal_axes
 from .rules import Confusion, Decision, Noise
 
 Rule = Literal["likelihood", "distance"]
@@ -30,11 +25,7 @@ Rule = Literal["likelihood", "distance"]
 class ManifoldClassifier(Record):
     """Classify observations by their distance to linear manifolds (Ellison, 1965).
 
-    Manifold j is ``offsets[j] + span(bases[j], nuisance)``. With a covariance, results do not
-    change when the data and these arguments change coordinates together.
-
-    Each method takes `x` of shape ``(..., n, p)``, or one observation ``(p,)``, whose results
-    then have no axis for rows. The unit of `nan_policy` is the row. Leading axes of all arguments
+    Manifold j is ``offsets[j] + span(bases[j], nuisance)``. Leading axes of all arguments
     broadcast. Under a JAX trace, arguments that would be an error give NaN, or index -1.
 
     Parameters
@@ -43,21 +34,32 @@ class ManifoldClassifier(Record):
         Columns that span each manifold. They may be zero or dependent, and r may be 0.
     offsets : array, shape (..., c, p), optional
         A point on each manifold; by default the origin.
-    covariance : array, shape (..., p, p), optional
-        Symmetric positive definite. With no covariance, distances are Euclidean, and
-        `log_scores`, `decide` and `confusion`, which need the true scale, refuse.
+    covariance : array, shape (..., p, p), or Whitener, optional
+        Symmetric positive definite. A `Whitener` stands for its covariance, and keeps the digits
+        that the matrix would lose. With no covariance, distances are Euclidean, and `log_scores`,
+        `decide` and `confusion`, which need the true scale, refuse.
     class_covariances : array, shape (..., c, p, p), optional
         One for each manifold, in place of `covariance`.
     nuisance : array, shape (..., p, q), optional
         Directions added to every span.
     rtol : float, optional
-        Decides which columns are dependent, as in `canonical_form`.
+        Columns count as dependent under this ratio of singular values; by default ``eps ** 0.75``.
 
     Attributes
     ----------
     columns : tuple or None
         The names of the variables, if offsets, covariances or constraints came as tables. Later
         tables are matched to them.
+
+    Notes
+    -----
+    With a covariance, results do not change when the data and these arguments change coordinates
+    together. `predict` states the rule.
+
+    References
+    ----------
+    Ellison, B. E. (1965). Multivariate-normal classification with covariances known. *Annals of
+    Mathematical Statistics*.
 
     Examples
     --------
@@ -70,6 +72,7 @@ class ManifoldClassifier(Record):
     """
 
     _manifolds: Manifolds
+    _nuisance: Array  # (..., 1, p, q), orthonormal or zero, in whitened coordinates
     _dims: Array  # (..., c); -1 where the arguments were invalid
     _nested: Array  # (...); see `nesting`
     _noise: Noise | None
@@ -87,28 +90,10 @@ class ManifoldClassifier(Record):
         rtol: float | None = None,
     ) -> None:
         noise = {"covariance": covariance, "class_covariances": class_covariances}
-        columns = shared_columns(offsets=offsets, **noise)
-        given = _gather(
-            columns,
-            noise,
-            bases=receive_ragged(rows_by_name(bases, columns), "bases", 2),
-            offsets=receive_optional(offsets, "offsets", columns),
-            nuisance=receive_optional(rows_by_name(nuisance, columns), "nuisance"),
-        )
-        be, tolerance = given.be, given.tolerance(rtol, "bases", "nuisance")
-        with be.context():
-            bases = given.stacked("bases", ("p", "r"), ragged=1)
-            c, p = bases.shape[-3:-1]
-            points = (be.full((c, p), 0.0, given.dtype),)
-            if offsets is not None:
-                points = given.shaped("offsets", c, p)
-            metric, ignored = _common_arguments(given, c, p)
-            bases, points = given.broadcast(bases, "bases"), given.broadcast(points, "offsets")
-            rounding_bound = given.rounding("offsets", points)
-            self._prepare(given, bases, points, rounding_bound, ignored, metric, tolerance)
+        self._prepare(read_spans(bases, offsets, nuisance, rtol, **noise), constrained=False)
 
     @classmethod
-    @same_rows("constraints values")
+    @entry_point("constraints values")
     def from_constraints(
         cls,
         constraints: Any,
@@ -127,8 +112,18 @@ class ManifoldClassifier(Record):
             Rows may be zero or dependent, provided that they do not contradict each other.
         values : array, shape (..., c, m), or list of c arrays of shape (m_j,), optional
             By default 0.
-        covariance, class_covariances, nuisance, rtol
-            As for the class.
+        covariance : array, shape (..., p, p), or Whitener, optional
+            Symmetric positive definite. With no covariance, distances are Euclidean.
+        class_covariances : array, shape (..., c, p, p), optional
+            One for each manifold, in place of `covariance`.
+        nuisance : array, shape (..., p, q), optional
+            Directions added to every manifold.
+        rtol : float, optional
+            Rows count as dependent under this ratio of singular values.
+
+        Returns
+        -------
+        ManifoldClassifier
 
         Examples
         --------
@@ -137,164 +132,193 @@ class ManifoldClassifier(Record):
         array([0., 8.])
         """
         noise = {"covariance": covariance, "class_covariances": class_covariances}
-        columns = shared_columns(constraints=constraints, **noise)
-        given = _gather(
-            columns,
-            noise,
-            constraints=receive_ragged(constraints, "constraints", 2, columns),
-            values=None if values is None else receive_ragged(values, "values", 1),
-            nuisance=receive_optional(rows_by_name(nuisance, columns), "nuisance"),
-        )
-        be, tolerance = given.be, given.tolerance(rtol, "constraints", "nuisance")
-        with be.context():
-            constraints = given.stacked("constraints", ("m", "p"), ragged=0)
-            c, m, p = constraints.shape[-3:]
-            targets = be.full((c, m), 0.0, given.dtype)
-            if values is not None:
-                targets = given.stacked("values", ("m",), ragged=0)
-                rows, counts = (
-                    given.sizes("constraints", -2, c),
-                    given.sizes("values", -1, targets.shape[-2]),
-                )
-                if rows != counts:
-                    raise ValueError(
-                        f"`values` must hold one number for each row of `constraints`: the "
-                        f"manifolds have {rows} rows, and {counts} values."
-                    )
-            metric, ignored = _common_arguments(given, c, p)
-            bases, points, rounding_bound, solvable = solve_constraints(
-                be,
-                given.broadcast(constraints, "constraints"),
-                given.broadcast(targets, "values"),
-                metric[1],
-                tolerance,
-            )
-            empty = require(
-                be,
-                ~solvable,
-                lambda at: (
-                    f"The `constraints` of manifold {at[-1]}{in_data_set(at[:-1])} "
-                    "contradict each other: no mean gives those `values`. Check the dependent rows."
-                ),
-            )
-            if empty is not None:
-                given.invalid.append(be.xp.any(empty, axis=-1))
-            classifier = cls.__new__(cls)
-            classifier._prepare(given, bases, (points,), rounding_bound, ignored, metric, tolerance)
-        return classifier
+        given = read_constraints(constraints, values, nuisance, rtol, **noise)
+        return cls.__new__(cls)._prepare(given, constrained=True)
 
-    def _prepare(
-        self,
-        given: Arguments,
-        bases: Array,
-        offsets: Parts,
-        rounding_bound: Array,
-        nuisance: Array,
-        metric: tuple[Root | None, Array | None],
-        tolerance: Tolerance,
-    ) -> None:
-        be, own = given.be, "class_covariances" in given.given
-        offsets = tuple(part * 1 for part in offsets)  # not a view of the caller's array
-        manifolds, dims, nested, repeats = prepare(
-            be,
-            bases,
-            offsets,
-            rounding_bound,
-            nuisance,
-            *metric,
-            own_covariances=own,
-            tolerance=tolerance,
-        )
+    def _prepare(self, given: Description, *, constrained: bool) -> Self:
+        be, xp, covariance, own = given.be, given.be.xp, given.covariance, given.own_covariances
+        *batch, c, p, _ = given.bases.shape
+        whiten = root = deviations = None
+        if covariance is not None:
+            whiten, root = covariance.whitening(be), covariance.coloring(be)
+            deviations = be.stop_gradient(covariance.deviations(be))
+        metric = whiten, deviations, given.tolerance
+        shared = xp.broadcast_to(given.nuisance, (*batch, c, p, given.nuisance.shape[-1]))
+        spans, axes, dims = orthonormal_axes(be, xp.concat([shared, given.bases], axis=-1), *metric)
+        offsets = tuple(part * 1 for part in given.offsets)  # not a view of the caller's array
+        if own:  # no manifold hides another, and there is no screen to use the nuisance
+            nested, repeats = be.full(tuple(batch), -1), be.full((*batch, c), False)
+            nuisance = given.nuisance[..., :0]
+        else:
+            fixed = be.stop_gradient((spans, offsets, given.rounding_bound, deviations))
+            nested, repeats = nesting(be, *fixed, tolerance=given.tolerance)
+            nuisance = orthonormal_axes(be, given.nuisance, *metric)[1]
         self._fill(
-            _manifolds=manifolds,
+            _manifolds=assemble(be, offsets, whiten, root, axes, nuisance, own_covariances=own),
+            _nuisance=nuisance,
             _dims=dims,
             _nested=nested,
-            _noise=metric[0] and Noise(metric[0].root, metric[0].log_det, repeats),
-            _constrained="constraints" in given.given,
+            _noise=covariance and Noise(root, covariance.log_det(be), repeats),
+            _constrained=constrained,
             columns=given.columns,
         )
-        if (invalid := either(*given.invalid)) is not None:
-            voided(self, invalid)
+        if given.invalid is not None:
+            invalidate(self, given.invalid)
+        return self
 
-    def __repr__(self) -> str:
-        axes = self._manifolds.axes
-        if not hasattr(axes, "shape"):  # JAX prints trees of placeholders
-            return "ManifoldClassifier(...)"
-        be, (*batch, c, p, _) = backend_of(axes), axes.shape
-        if batch or be.is_traced(self._dims):
-            return f"ManifoldClassifier(c={c}, p={p}, batch={tuple(batch)})"
-        return f"ManifoldClassifier(c={c}, p={p}, dims={be.to_numpy(self._dims).tolist()})"
+    def _shown(self) -> dict[str, Any]:
+        *batch, c, p, _ = self._manifolds.axes.shape
+        if batch or backend_of(self._dims).is_traced(self._dims):
+            return {"c": c, "p": p, "batch": tuple(batch)}
+        return {"c": c, "p": p, "dims": self._dims}
 
     @property
     def dims(self) -> Array:
         """The dimension of each manifold, nuisance included, ``(..., c)``."""
-        with backend_of(self._dims).context():
-            return self._dims + 0
+        return self._dims + 0
 
     def squared_distances(self, x: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        """Squared Mahalanobis distances to the manifolds, ``(..., n, c)``.
+        """Squared Mahalanobis distances to the manifolds.
 
-        They stay accurate far along a manifold, where the expanded square would cancel.
+        Parameters
+        ----------
+        x : array, shape (..., n, p) or (p,)
+            The results for one observation ``(p,)`` have no axis for rows.
+        nan_policy : {"raise", "propagate", "omit"}
+            Unless it is "raise", a row that is not finite gets NaN.
+
+        Returns
+        -------
+        array, shape (..., n, c)
+
+        Notes
+        -----
+        The distance to manifold j is the least ``(x - m)' inv(covariance) (x - m)`` over its points
+        m. It stays accurate far along a manifold, where the expanded square would cancel.
+
+        Examples
+        --------
+        >>> line = xc.ManifoldClassifier([[[1.0], [0.0]]], covariance=np.diag([1.0, 4.0]))
+        >>> line.squared_distances([[1e12, 6.0]])
+        array([[9.]])
         """
-        call = self._call(x, nan_policy, width=self._dims.shape[-1])
-        with call.be.context():
-            return call.finish(nearest.squared_distances(call.be, call.x, call.manifolds))
+        rows, manifolds = self._read(x, nan_policy, self._dims.shape[-1])
+        return rows.finish(nearest.squared_distances(rows.be, rows.parts, manifolds))
 
     def predict(
-        self,
-        x: Any,
-        rule: Rule = "likelihood",
-        *,
-        nan_policy: NanPolicy = "raise",
+        self, x: Any, rule: Rule = "likelihood", *, nan_policy: NanPolicy = "raise"
     ) -> Array:
-        """The index of the best manifold, ``(..., n)``: the first on ties, -1 for a bad row.
+        """Ellison's rule: the index of the nearest manifold, the first on ties.
 
-        "likelihood" takes the least squared distance plus the log determinant of the class's
-        covariance, which "distance" leaves out. With one covariance both are Ellison's rule.
+        Parameters
+        ----------
+        x : array, shape (..., n, p) or (p,)
+            The results for one observation ``(p,)`` have no axis for rows.
+        rule : {"likelihood", "distance"}
+            With `class_covariances`, "likelihood" adds the log determinant of each class's
+            covariance to its squared distance. With one covariance the two rules agree.
+        nan_policy : {"raise", "propagate", "omit"}
+            Unless it is "raise", a row that is not finite gets -1.
+
+        Returns
+        -------
+        array of int, shape (..., n)
 
         Raises
         ------
         ValueError
             If, with one covariance, a manifold lies inside another and so could never win.
+
+        Notes
+        -----
+        Whiten the row less each offset, regress it on that manifold's whitened basis, and take
+        the least sum of squared residuals. The result does not depend on the coordinates, nor on
+        a common factor of the covariance.
+
+        References
+        ----------
+        Ellison, B. E. (1965). Multivariate-normal classification with covariances known. *Annals
+        of Mathematical Statistics*.
+
+        Examples
+        --------
+        The rule in plain NumPy, for three planes in five dimensions:
+
+        >>> rng = np.random.default_rng(0)
+        >>> bases, offsets = rng.normal(size=(3, 5, 2)), rng.normal(size=(3, 5))
+        >>> x, covariance = rng.normal(size=(20, 5)), np.eye(5) + 0.5
+        >>> whiten = np.linalg.inv(np.linalg.cholesky(covariance)).T
+        >>> z = (x - offsets[:, None]) @ whiten
+        >>> axes = np.linalg.qr(whiten.T @ bases).Q
+        >>> squares = np.sum((z - z @ axes @ axes.mT) ** 2, axis=-1).T
+        >>> planes = xc.ManifoldClassifier(bases, offsets=offsets, covariance=covariance)
+        >>> np.allclose(planes.squared_distances(x), squares)
+        True
+        >>> np.array_equal(planes.predict(x), squares.argmin(axis=1))
+        True
         """
         check_choice(rule, "rule", get_args(Rule))
-        call = self._call(x, nan_policy, choosing=True)
-        with call.be.context():
-            labels = nearest.nearest(
-                call.be, call.x, call.manifolds, likelihood=rule == "likelihood"
-            )
-            return call.finish(labels, -1)
+        rows, manifolds = self._read(x, nan_policy, 1, choosing=True)
+        labels = nearest.nearest(rows.be, rows.parts, manifolds, likelihood=rule == "likelihood")
+        return rows.finish(labels, -1)
 
-    @same_rows("x labels")
+    @entry_point("x labels")
     def nearest_points(
         self, x: Any, labels: Any = None, *, nan_policy: NanPolicy = "raise"
     ) -> Array:
-        """The estimated means ``(..., n, p)``: each row's nearest point on its manifold.
+        """The estimated means: each row's nearest point on its manifold.
 
-        `labels` ``(..., n)`` names the manifolds, and is by default ``predict(x)``. A label
-        that names none, such as -1, gives NaN.
+        Parameters
+        ----------
+        x : array, shape (..., n, p) or (p,)
+            The results for one observation ``(p,)`` have no axis for rows.
+        labels : array of int, shape (..., n), optional
+            The manifold of each row; by default ``predict(x)``. A label of -1 or -2 gives NaN.
+        nan_policy : {"raise", "propagate", "omit"}
+            Unless it is "raise", a row that is not finite gets NaN.
+
+        Returns
+        -------
+        array, shape (..., n, p)
+
+        Notes
+        -----
+        This is the generalised least squares fit of the row to the manifold. It changes with the
+        coordinates as the row does.
+
+        Examples
+        --------
+        >>> axes = xc.ManifoldClassifier([[[1.0], [0.0]], [[0.0], [1.0]]])
+        >>> axes.nearest_points([3.0, 1.0]), axes.nearest_points([3.0, 1.0], 1)
+        (array([3., 0.]), array([0., 1.]))
         """
         if hasattr(labels, "cat"):  # categories are no measurements, but they may be labels
             labels = labels.to_numpy()
-        given = receive_optional(labels, "labels")
-        c, p = self._manifolds.axes.shape[-3:-1]
-        call = self._call(x, nan_policy, choosing=given is None, width=p, labels=given)
-        be, xp = call.be, call.be.xp
-        with be.context():
-            if given is None:
-                labels = nearest.nearest(be, call.x, call.manifolds, likelihood=True)
-            else:
-                labels = call.flat(read_labels(be, given, c))
-            unknown = (labels < 0) | (labels >= c)
-            points = nearest.nearest_points(
-                be, call.x, xp.where(unknown, 0, labels), call.manifolds
-            )
-            return call.finish(mark(be, points, unknown))
+        x, given = receive(x, "x", self.columns), receive_optional(labels, "labels")
+        (c, p), batches = self._manifolds.axes.shape[-3:-1], {}
+        if given is not None:
+            if len(x.shape) > 1 and given.shape[-1:] not in ((), (1,), x.shape[-2:-1]):
+                raise ValueError(
+                    f"`labels` must have shape (..., {x.shape[-2]}), one for each row of `x`; "
+                    f"got {given.shape}."
+                )
+            batches["labels"] = given.shape[:-1] if len(x.shape) > 1 else given.shape
+        options = {"beside": parts_of(labels=given), "batches": batches}
+        rows, manifolds = self._read(x, nan_policy, p, choosing=given is None, **options)
+        be, xp = rows.be, rows.be.xp
+        if given is None:
+            labels = nearest.nearest(be, rows.parts, manifolds, likelihood=True)
+        else:
+            labels = xp.broadcast_to(_read_indices(be, given, c), rows.shape)
+            labels = xp.reshape(labels, rows.parts[0].shape[:-1])
+        unknown = (labels < 0) | (labels >= c)
+        points = nearest.nearest_points(be, rows.parts, xp.where(unknown, 0, labels), manifolds)
+        return rows.finish(mark(be, points, unknown))
 
     def log_scores(
         self, x: Any, *, spread: Any, priors: Any = None, nan_policy: NanPolicy = "raise"
     ) -> Array:
-        """The log of Ellison's (4), ``(..., n, c)``: the joint density of the row and the class.
+        """The log of the joint density of each row and each class.
 
         The largest is the Bayes rule, and their softmax the posterior, for a mean that is normal
         about its manifold's offset. After `from_constraints`, which has no offsets, the prior is
@@ -302,10 +326,27 @@ class ManifoldClassifier(Record):
 
         Parameters
         ----------
+        x : array, shape (..., n, p) or (p,)
+            The results for one observation ``(p,)`` have no axis for rows.
         spread : float, or array of shape (..., c)
             λ >= 0: the variance of the mean along the manifold, over that of the noise.
         priors : array, shape (..., c), optional
             ξ >= 0: the chances of the classes, scaled here to sum to 1. By default equal.
+        nan_policy : {"raise", "propagate", "omit"}
+            Unless it is "raise", a row that is not finite gets NaN.
+
+        Returns
+        -------
+        array, shape (..., n, c)
+
+        Notes
+        -----
+        With d the distance to the manifold, e that to its offset, r its dimension and Φ the
+        covariance, the score is the log of equation (4) of Ellison (1965)::
+
+            log ξ - (p log 2π + log det Φ + r log(1 + λ) + (λ d² + e²) / (1 + λ)) / 2
+
+        A change of coordinates adds the same number to every score.
 
         Examples
         --------
@@ -317,19 +358,34 @@ class ManifoldClassifier(Record):
         noise, classes = self._known_noise("log_scores"), range(self._dims.shape[-1])
         if getattr(spread, "ndim", None) == 1:
             spread = rows_by_name(spread, tuple(classes))
-        spread = receive(spread, "spread")
-        priors = receive_by_class(priors, "priors", classes)
-        call = self._call(x, nan_policy, width=self._dims.shape[-1], spread=spread, priors=priors)
-        with call.be.context():
-            return rules.log_scores(
-                call, self._dims, noise, spread, priors, about_origin=self._constrained
-            )
+        spread, priors = receive(spread, "spread"), receive_by_class(priors, "priors", classes)
+        call = self._read(
+            x, nan_policy, len(classes), beside=parts_of(spread=spread, priors=priors)
+        )
+        return rules.log_scores(
+            *call, self._dims, noise, spread, priors, about_origin=self._constrained
+        )
 
     def decide(self, x: Any, *, alpha: Any = 0.01, nan_policy: NanPolicy = "raise") -> Decision:
         """Choose the simplest manifold that fits: the rule for nested hypotheses.
 
-        Each squared distance is tested at level `alpha` against χ² on ``p - dims`` degrees of
-        freedom. A manifold that fills the space always passes.
+        Parameters
+        ----------
+        x : array, shape (..., n, p) or (p,)
+            The results for one observation ``(p,)`` have no axis for rows.
+        alpha : float
+            The chance of rejecting the true manifold.
+        nan_policy : {"raise", "propagate", "omit"}
+            Unless it is "raise", a row that is not finite gets the label -2.
+
+        Returns
+        -------
+        Decision
+
+        Notes
+        -----
+        Each squared distance is tested against χ² on ``p - dims`` degrees of freedom. A manifold
+        that fills the space always passes. The result does not depend on the coordinates.
 
         Examples
         --------
@@ -338,9 +394,8 @@ class ManifoldClassifier(Record):
         array([ 0,  1, -1])
         """
         noise, alpha = self._known_noise("decide"), receive(alpha, "alpha")
-        call = self._call(x, nan_policy, width=self._dims.shape[-1], alpha=alpha)
-        with call.be.context():
-            return rules.decide(call, self._dims, noise, alpha)
+        call = self._read(x, nan_policy, self._dims.shape[-1], beside=parts_of(alpha=alpha))
+        return rules.decide(*call, self._dims, noise, alpha)
 
     def confusion(
         self,
@@ -361,9 +416,17 @@ class ManifoldClassifier(Record):
         n_samples : int
             Observations about each mean. The data sets of a batch share their draws.
         alpha : float, optional
-            If given, the decisions are those of `decide`; otherwise of `predict`, by `rule`.
+            If given, the decisions are those of `decide`; otherwise they are those of `predict`.
+        rule : {"likelihood", "distance"}
+            The rule of `predict`.
         rng : int, numpy.random.Generator or JAX key, optional
             Required under a JAX trace.
+        nan_policy : {"raise", "propagate", "omit"}
+            Unless it is "raise", a mean that is not finite gets NaN.
+
+        Returns
+        -------
+        Confusion
 
         Examples
         --------
@@ -385,10 +448,9 @@ class ManifoldClassifier(Record):
                 f"`means` must have shape (..., {c}, {p}), a true mean for each manifold; got "
                 f"{means.shape}. Stack several such sets along a leading axis."
             )
-        invalid = self._invalid(choosing=alpha is None)
-        call = read_call(means, self._manifolds, invalid, nan_policy, name="means", alpha=alpha)
-        with call.be.context():
-            return rules.confusion(call, self._dims, noise, alpha, n_samples, rng, rule)
+        n, beside = read_count(n_samples, "n_samples"), parts_of(alpha=alpha)
+        call = self._read(means, nan_policy, c, choosing=alpha is None, name="means", beside=beside)
+        return rules.confusion(*call, self._dims, noise, alpha, n, rng, rule)
 
     def _known_noise(self, method: str) -> Noise:
         if self._noise is None:
@@ -413,44 +475,58 @@ class ManifoldClassifier(Record):
             return self._nested >= 0
         return require(HOST, be.to_numpy(self._nested) >= 0, message)
 
-    def _invalid(self, *, choosing: bool) -> tuple[Array | None, ...]:
-        be = backend_of(self._dims)
-        with be.context():
-            void = self._dims[..., 0] < 0
-            if be.any(void | (self._nested >= 0) if choosing else void) is False:
-                return ()
-            return void, self._refuse_nested() if choosing else None
+    def _read(
+        self,
+        x: Any,
+        nan_policy: NanPolicy,
+        width: int,
+        *,
+        choosing: bool = False,
+        name: str = "x",
+        **options: Any,
+    ) -> tuple[NewRows, Manifolds]:
+        """Rows that are to have `width` results each, and the manifolds laid out beside them.
 
-    def _call(
-        self, x: Any, nan_policy: NanPolicy, *, choosing: bool = False, **options: Any
-    ) -> Call:
-        rows, invalid = receive(x, "x", self.columns), self._invalid(choosing=choosing)
-        return read_call(rows, self._manifolds, invalid, nan_policy, **options)
+        A method that is `choosing` the nearest manifold refuses nested ones.
+        """
+        axes = self._manifolds.axes
+        model = Model("classifier", axes, tuple(axes.shape[:-3]), axes.shape[-2], self.columns)
+        rows = read_new_rows(
+            x, name, model, nan_policy, allow_vector=True, result=("A result", width), **options
+        )
+        own = backend_of(axes)
+        with own.context():
+            invalid = self._dims[..., 0] < 0
+            if own.any(invalid | (self._nested >= 0) if choosing else invalid) is not False:
+                rows = rows.invalidate(invalid, self._refuse_nested() if choosing else None)
+        manifolds = rules.moved_manifolds(rows, self._manifolds)
+        if not model.batch:
+            return rows.flattened(together=True), manifolds
+        return rows.flattened(together=False), rows.flat_model(manifolds)
 
 
-def voided(classifier: ManifoldClassifier, invalid: Array) -> ManifoldClassifier:
+def invalidate(classifier: ManifoldClassifier, invalid: Array) -> None:
     """Make the flagged data sets of a classifier that has just been built give no results."""
     xp = backend_of(classifier._dims).xp
     classifier._fill(
         _dims=xp.where(invalid[..., None], -1, classifier._dims),
         _nested=xp.where(invalid, -1, classifier._nested),
     )
-    return classifier
 
 
-def _gather(columns: Columns | None, noise: dict[str, Any], **given: Any) -> Arguments:
-    for name, value in noise.items():
-        given[name] = None if value is None else receive_covariance(value, name, columns)
-    return Arguments(columns, **given)
-
-
-def _common_arguments(given: Arguments, c: int, p: int) -> tuple[Any, Array]:
-    """The metric and the nuisance. Read last, since they are broadcast with all the others."""
-    if p == 0:
-        raise ValueError("The manifolds must lie in a space of at least one variable; got p = 0.")
-    nuisance = given.be.full((p, 0), 0.0, given.dtype)
-    if "nuisance" in given.given:
-        nuisance = total(given.shaped("nuisance", p, "q"))
-    metric = given.metric(c, p)
-    name = "covariance" if "covariance" in given.given else "class_covariances"
-    return given.broadcast(metric, name), given.broadcast(nuisance, "nuisance")
+def _read_indices(be: Backend, given: Received, c: int) -> Array:
+    """Indices of manifolds on `be`. Those of -1 and -2 name none."""
+    labels = given.parts[0]
+    source = backend_of(labels)
+    if 0 not in given.shape and not source.xp.isdtype(labels.dtype, "integral"):
+        raise TypeError(f"`labels` must be integers, as `predict` gives; got dtype {labels.dtype}.")
+    labels = source.xp.astype(labels, source.arange(0).dtype)
+    require(
+        source,
+        (labels < -2) | (labels >= c),
+        lambda at: (
+            f"`labels` holds {int(source.to_numpy(labels)[at])}, and there are {c} "
+            f"manifolds. Use 0 to {c - 1}, or -1 for none."
+        ),
+    )
+    return be.asarray(labels)

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, jit, tree_map
-from ..._core.covariance import Root
+from ..._backend import Array, Backend, jit
 from ..._core.factor import orthonormal
 from ..._core.parts import Parts, difference, total
 from ..._core.tolerances import ROUNDING, Tolerance, precision
@@ -26,73 +25,65 @@ class Screen(NamedTuple):
 
 
 class Manifolds(NamedTuple):
+    """Manifold j passes through ``offsets[j]`` along the rows of ``directions[j]``."""
+
     offsets: Parts  # (..., c, p)
     whiten: Array | None  # (..., 1 or c, p, p); None for Euclidean distance
     axes: Array  # (..., c, p, r), orthonormal or zero, in whitened coordinates
     directions: Array  # (..., c, r, p), the axes in the coordinates of the data
-    log_det: Array | None  # (..., c), less a constant, if each has its own covariance
-    screen: Screen | None  # if not
+    log_det: Array | None = None  # (..., c), less a constant, if each has its own covariance
+    screen: Screen | None = None  # if they share one covariance
 
 
-def prepare(
+def assemble(
     be: Backend,
-    bases: Array,
     offsets: Parts,
-    rounding_bound: Array,
+    whiten: Array | None,
+    root: Array | None,
+    axes: Array,
     nuisance: Array,
-    root: Root | None,
-    spread: Array | None,
     *,
     own_covariances: bool,
-    tolerance: Tolerance,
-) -> tuple[Manifolds, Array, Array, Array]:
-    """The manifolds, their dimensions ``(..., c)`` and the two results of `nesting`.
+) -> Manifolds:
+    """The manifolds, with all that scoring needs computed once.
 
-    `bases` is ``(..., c, p, r)`` and `nuisance` ``(..., p, q)``. `rounding_bound` is that of the
-    offsets. `root` and the standard deviations `spread` have an axis of length 1 or c for the
-    manifolds.
+    ``root.mT @ root`` is the covariance, and `whiten` is the inverse of the triangular `root`.
+    `nuisance` ``(..., 1, p, q)`` holds orthonormal directions that are among every manifold's axes.
     """
-    xp = be.xp
-    *batch, c, p, _ = bases.shape
-    shared = xp.broadcast_to(nuisance[..., None, :, :], (*batch, c, p, nuisance.shape[-1]))
-    spans, axes, dims = _orthonormalise(
-        be, xp.concat([shared, bases], axis=-1), root, spread, tolerance
-    )
-    whiten, directions = (None, axes.mT) if root is None else (root.inverse, axes.mT @ root.root)
+    directions = axes.mT if root is None else axes.mT @ root
     if own_covariances:
-        assert root is not None and spread is not None
-        log_det = _relative_log_det(be, *be.stop_gradient((root.root, spread)))
-        manifolds = Manifolds(offsets, whiten, axes, directions, log_det, None)
-        return manifolds, dims, be.full(tuple(batch), -1), be.full((*batch, c), False)
-    _, ignored, _ = _orthonormalise(be, nuisance[..., None, :, :], root, spread, tolerance)
-    screen = _screen(be, *be.stop_gradient((offsets, whiten, axes, ignored)))
-    nested = nesting(
-        be, *be.stop_gradient((spans, offsets, rounding_bound, spread)), tolerance=tolerance
-    )
-    return Manifolds(offsets, whiten, axes, directions, None, screen), dims, *nested
+        log_det = _relative_log_det(be, be.stop_gradient(root))
+        return Manifolds(offsets, whiten, axes, directions, log_det, None)
+    screen = screen_of(be, *be.stop_gradient((offsets, whiten, axes, nuisance)))
+    return Manifolds(offsets, whiten, axes, directions, None, screen)
 
 
 @jit
-def _relative_log_det(be: Backend, root: Array, spread: Array) -> Array:
+def _relative_log_det(be: Backend, root: Array) -> Array:
     """Log determinants ``(..., c)`` in units that the classes share, so that theirs do not matter.
 
     Those that agree up to rounding are made equal, so that the rounding cannot break a tie.
     """
-    xp = be.xp
-    logs = 2 * xp.log(xp.linalg.diagonal(root) / xp.max(spread[..., 0, :], axis=-2, keepdims=True))
+    xp, size = be.xp, be.xp.abs(root)
+    logs = 2 * xp.log(xp.linalg.diagonal(size) / xp.max(size, axis=(-3, -2))[..., None, :])
     log_det = xp.sum(logs, axis=-1)
     rounding = ROUNDING * precision(be, logs).eps * xp.sum(1 + xp.abs(logs), axis=-1, keepdims=True)
     equal = xp.abs(log_det[..., None] - log_det[..., None, :]) <= rounding
     return xp.take_along_axis(log_det, xp.argmax(xp.astype(equal, xp.int8), axis=-1), axis=-1)
 
 
-def _orthonormalise(
-    be: Backend, columns: Array, root: Root | None, spread: Array | None, tolerance: Tolerance
+def orthonormal_axes(
+    be: Backend,
+    columns: Array,
+    whiten: Array | None,
+    deviations: Array | None,
+    tolerance: Tolerance,
 ) -> tuple[Array, Array, Array]:
-    """Bases that are orthonormal in standard units and in whitened coordinates, and the rank."""
+    """Bases that are orthonormal in standard deviations and in whitened coordinates; the rank."""
     # Rank is decided before whitening, which would magnify the columns' rounding.
-    spans, _, rank = orthonormal(be, columns if spread is None else columns / spread.mT, tolerance)
-    white = spans if root is None or spread is None else (spread.mT * root.inverse).mT @ spans
+    standard = columns if deviations is None else columns / deviations.mT
+    spans, _, rank = orthonormal(be, standard, tolerance)
+    white = spans if deviations is None else (deviations.mT * whiten).mT @ spans
     # A second factorisation also leaves the axes orthonormal to working precision.
     return spans, orthonormal(be, white, _KEEP_ALL)[0], rank
 
@@ -109,12 +100,12 @@ def off_axes(rows: Array, axes: Array) -> Array:
 
 
 @jit
-def _screen(
-    be: Backend, offsets: Parts, whiten: Array | None, axes: Array, ignored: Array
+def screen_of(
+    be: Backend, offsets: Parts, whiten: Array | None, axes: Array, nuisance: Array
 ) -> Screen:
     xp = be.xp
     *batch, c, p, r = axes.shape
-    centre = centre_of(be, offsets[:1])
+    centre = centre_of(be, offsets)
     points = difference(be, offsets, centre)
     if whiten is not None:
         whiten = whiten[..., 0, :, :]
@@ -123,11 +114,11 @@ def _screen(
     points = off_axes(points[..., None, :], axes)[..., 0, :]
     by_axis = xp.reshape(xp.moveaxis(axes, -1, -3), (*batch, r * c, p))
     stacked = xp.concat([by_axis, 2 * points], axis=-2)
-    # The axes hold the nuisance too, so removing it first only saves repairs. That is not worth
-    # a p x p matrix to wide data that have none.
-    if ignored.shape[-1] and (whiten is not None or p <= max(stacked.shape[-2], 64)):
+    # The axes hold the nuisance too, so removing it first only spares rows the fallback. That is
+    # not worth a p x p matrix to wide data that have none.
+    if nuisance.shape[-1] and (whiten is not None or p <= max(stacked.shape[-2], 64)):
         whiten = off_axes(
-            be.eye(p, axes.dtype) if whiten is None else whiten, ignored[..., 0, :, :]
+            be.eye(p, axes.dtype) if whiten is None else whiten, nuisance[..., 0, :, :]
         )
     if whiten is not None:
         stacked = stacked @ whiten.mT
@@ -139,13 +130,24 @@ def of_manifold(be: Backend, array: Array, index: int, axis: int) -> Array:
     return array[(..., index if array.shape[axis] > 1 else 0, *[slice(None)] * (-1 - axis))]
 
 
+def offset_of(be: Backend, offsets: Parts, index: int) -> Parts:
+    """One manifold's offset, as a row ``(..., 1, p)``."""
+    return tuple(of_manifold(be, part, index, -2)[..., None, :] for part in offsets)
+
+
+def first_flag(be: Backend, flags: Array) -> Array:
+    """The position of the first flag that is set along the last axis, or -1."""
+    xp = be.xp
+    return xp.where(xp.any(flags, axis=-1), xp.argmax(xp.astype(flags, xp.int8), axis=-1), -1)
+
+
 @jit
 def nesting(
     be: Backend,
     spans: Array,
     offsets: Parts,
     rounding_bound: Array,
-    spread: Array | None,
+    deviations: Array | None,
     *,
     tolerance: Tolerance,
 ) -> tuple[Array, Array]:
@@ -155,21 +157,16 @@ def nesting(
     """
     xp = be.xp
     *batch, c, _, _ = spans.shape
-    unit = 1.0 if spread is None else spread[..., 0, :, :]
+    unit = 1.0 if deviations is None else deviations[..., 0, :, :]
     allowed = max(ROUNDING * precision(be, spans).eps, *tolerance.stored, tolerance.rtol)
 
     def inside(j: int) -> Array:
         outer = of_manifold(be, spans, j, -3)
         leak = off_axes(spans.mT, outer[..., None, :, :])
-        origin = tree_map(lambda part: of_manifold(be, part, j, -2)[..., None, :], offsets)
-        gap = difference(be, offsets, origin) / unit
+        gap = difference(be, offsets, offset_of(be, offsets, j)) / unit
         # Each variable answers for its own rounding, so that a large one hides no gap in another.
-        moved = (
-            xp.where(
-                gap == 0, 0.0, rounding_bound + of_manifold(be, rounding_bound, j, -2)[..., None, :]
-            )
-            / unit
-        )
+        both = rounding_bound + of_manifold(be, rounding_bound, j, -2)[..., None, :]
+        moved = xp.where(gap == 0, 0.0, both) / unit
         slack = moved + (moved @ xp.abs(outer)) @ xp.abs(outer).mT
         slack = slack + allowed * xp.max(xp.abs(gap), axis=-1, keepdims=True)
         return (
@@ -179,20 +176,20 @@ def nesting(
         )
 
     within, index = be.map_range(inside, c), be.arange(c)
-    pairs = xp.reshape(within, (*batch, c * c))
-    first = xp.where(xp.any(pairs, axis=-1), xp.argmax(xp.astype(pairs, xp.int8), axis=-1), -1)
+    first = first_flag(be, xp.reshape(within, (*batch, c * c)))
     return first, xp.any(within & within.mT & (index < index[:, None]), axis=-1)
 
 
 def solve_constraints(
-    be: Backend, constraints: Array, values: Array, spread: Array | None, tolerance: Tolerance
+    be: Backend, constraints: Array, values: Array, deviations: Array | None, tolerance: Tolerance
 ) -> tuple[Array, Array, Array, Array]:
     """Solve ``constraints @ mean = values``: bases, offsets, their rounding, and flags if solved.
 
-    `constraints` is ``(..., c, m, p)``, `values` ``(..., c, m)`` and `spread` ``(..., ·, 1, p)``.
+    `constraints` is ``(..., c, m, p)``, `values` ``(..., c, m)`` and `deviations`
+    ``(..., 1 or c, 1, p)``.
     """
     xp, p = be.xp, constraints.shape[-1]
-    scaled = constraints if spread is None else constraints * spread
+    scaled = constraints if deviations is None else constraints * deviations
     rough, first, rank = orthonormal(be, scaled.mT, tolerance)
     normals, second, _ = orthonormal(be, rough, _KEEP_ALL)
     point = values[..., None, :] @ first @ second @ normals.mT
@@ -213,6 +210,10 @@ def solve_constraints(
     solvable = xp.all(miss <= max(tolerance.rtol, precision(be, point).eps ** 0.5) * size, axis=-1)
     largest = xp.max(xp.abs(point), axis=-1, keepdims=True)
     rounding_bound = xp.broadcast_to(max(tolerance.rtol, *tolerance.stored) * largest, point.shape)
-    if spread is not None:
-        free, point, rounding_bound = free * spread, point * spread, rounding_bound * spread
+    if deviations is not None:
+        free, point, rounding_bound = (
+            free * deviations,
+            point * deviations,
+            rounding_bound * deviations,
+        )
     return free.mT, point[..., 0, :], rounding_bound[..., 0, :], solvable

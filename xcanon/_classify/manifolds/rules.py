@@ -1,17 +1,22 @@
-"""Bayes scores, tests of fit and simulated error rates for a checked call on manifolds."""
+"""The rules that need the true scale of the noise: Bayes scores, tests of fit and error rates.
+
+Rows and manifolds are laid out as in `nearest`.
+"""
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
-from ..._backend import Array, Record, backend_of
+from ..._backend import Array, Backend, Record, Tree, backend_of, jit, tree_map
+from ..._core.moments import over_rows
+from ..._core.parts import Parts, difference
+from ..._core.special.tails import chi2_tail
+from ..._core.tolerances import precision
 from ..._inputs.arrays import Received, as_float
 from ..._inputs.checks import broadcast_batches, check_memory, either, read_rng, require
-from ..._inputs.new_rows import mark, move
+from ..._inputs.new_rows import NewRows, mark
 from ..by_class import read_not_negative, read_priors
-from . import decisions, nearest
-from .call import Call
-from .decisions import FitTest
+from . import nearest
+from .prepared import Manifolds, of_manifold, offset_of
 
 _SIMULATED = 2**23
 """Array elements that a block of simulated rows may fill."""
@@ -59,8 +64,34 @@ class Noise(NamedTuple):
     repeats: Array  # (..., c), flags for the manifolds that equal an earlier one in law
 
 
+class FitTest(NamedTuple):
+    """The χ² test of each manifold. All are ``(..., 1, c)``."""
+
+    dims: Array
+    limits: Array  # the largest squared distance that passes; inf if the manifold fills the space
+    repeats: Array  # flags for the manifolds that equal an earlier one
+
+
+def beside(rows: NewRows, tree: Tree) -> Tree:
+    """Arrays of a classifier in the library and dtype of flattened rows, and laid out like them."""
+    return rows.flat_model(rows.moved(tree)) if rows.model.batch else rows.moved(tree)
+
+
+def moved_manifolds(rows: NewRows, own: Manifolds) -> Manifolds:
+    """The manifolds in the library and dtype of the rows, with every digit of their offsets."""
+    if rows.matches_model:
+        return own
+    manifolds = rows.moved(own._replace(offsets=()))
+    screen = own.screen and manifolds.screen._replace(centre=rows.moved_exactly(own.screen.centre))
+    return manifolds._replace(offsets=rows.moved_exactly(own.offsets), screen=screen)
+
+
+# Bayes scores
+
+
 def log_scores(
-    call: Call,
+    rows: NewRows,
+    manifolds: Manifolds,
     dims: Array,
     noise: Noise,
     spread: Received,
@@ -69,44 +100,93 @@ def log_scores(
     about_origin: bool,
 ) -> Array:
     """The prior is centred on each offset, or on the point nearest the origin if `about_origin`."""
-    be, xp, manifolds = call.be, call.be.xp, call.manifolds
-    (c, p), dtype = manifolds.axes.shape[-3:-1], manifolds.axes.dtype
+    be, xp, (c, p) = rows.be, rows.be.xp, manifolds.axes.shape[-3:-1]
     if spread.shape[-1:] not in ((), (1,), (c,)):
         raise ValueError(
             f"`spread` must be one number, or have shape (..., {c}) with one for each manifold; "
             f"got {spread.shape}."
         )
+    # The distances are computed once, however many priors they are to meet.
     batch = broadcast_batches(
-        x=call.batch, spread=spread.shape[:-1], priors=priors.shape[:-1] if priors else ()
+        x=rows.batch, spread=spread.shape[:-1], priors=priors.shape[:-1] if priors else ()
     )
-    shape = (*batch, *call.shape[len(call.batch) :])
-    check_memory(be, manifolds.axes, (*shape, c), "A result", "Pass fewer rows at a time.")
-    spreads, bad_spread = read_not_negative(be, spread, "spread", dtype)
-    chances, bad_priors = be.full((c,), 1.0, dtype), None
+    shape = (*batch, *rows.shape[len(rows.batch) :], c)
+    check_memory(be, manifolds.axes, shape, "A result", "Pass fewer rows at a time.")
+    spreads, bad_spread = read_not_negative(be, spread, "spread", rows.dtype)
+    chances, bad_priors = be.full((c,), 1.0, rows.dtype), None
     if priors is not None:
-        chances, bad_priors = read_priors(be, priors, dtype)
+        chances, bad_priors = read_priors(be, priors, rows.dtype)
 
-    off = nearest.squared_distances(be, call.x, manifolds)
+    off = nearest.squared_distances(be, rows.parts, manifolds)
     if about_origin:
         manifolds = manifolds._replace(offsets=(xp.zeros_like(manifolds.offsets[0]),))
-    along = decisions.squares_along(be, call.x, manifolds)
-    by_class = (*move(be, (dims, noise.log_det), dtype), spreads, chances)
-    scores = decisions.log_scores(
-        be, call.unflat(off), call.unflat(along), *map(call.for_rows, by_class), p=p
-    )
-    bad = call.bad
-    if (invalid := either(bad_spread, bad_priors)) is not None:
-        bad = either(bad, call.for_rows(invalid[..., None])[..., 0])
-    return mark(be, scores, None if bad is None else xp.broadcast_to(bad, shape))
+    along = _squares_along(be, rows.parts, manifolds)
+    squares = [xp.reshape(each, (*rows.batch, rows.given.shape[-2], c)) for each in (off, along)]
+    by_class = (*rows.moved((dims, noise.log_det)), spreads, chances)
+    scores = _log_density(be, *squares, *(array[..., None, :] for array in by_class), p=p)
+    bad = rows.invalidate(bad_spread, bad_priors).bad
+    return xp.reshape(scores if bad is None else xp.where(bad[..., None], math.nan, scores), shape)
 
 
-def _fit_test(call: Call, dims: Array, noise: Noise, alpha: Received) -> tuple[Call, FitTest]:
-    """The tests at level `alpha`. Under a trace, a bad level makes every row of the call bad."""
-    be, xp, axes = call.be, call.be.xp, call.manifolds.axes
+@jit
+def _squares_along(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
+    """Squared distances ``(..., n, c)`` from each offset to the rows' nearest points."""
+    dual = manifolds.whiten @ manifolds.axes
+
+    def rows(*x: Array) -> Array:
+        def along(j: int) -> Array:
+            y = difference(be, x, offset_of(be, manifolds.offsets, j))
+            return be.squares(y @ of_manifold(be, dual, j, -3))
+
+        return be.map_range(along, dual.shape[-3])
+
+    return over_rows(be, rows, *x)
+
+
+@jit
+def _log_density(
+    be: Backend,
+    off: Array,
+    along: Array,
+    dims: Array,
+    log_det: Array,
+    spread: Array,
+    priors: Array,
+    *,
+    p: int,
+) -> Array:
+    """The log of Ellison's (4), from the squared distances off and along each manifold.
+
+    His exponent is ``(λ off + whole) / (1 + λ)``, where ``whole = off + along``.
+    """
+    xp, possible = be.xp, priors > 0
+    share = xp.where(possible, priors / xp.sum(priors, axis=-1, keepdims=True), 1.0)
+    volume = p * math.log(2 * math.pi) + log_det + xp.astype(dims, off.dtype) * xp.log1p(spread)
+    constant = xp.where(possible, xp.log(share) - volume / 2, -math.inf)
+    return constant - (off + along / (1 + spread)) / 2
+
+
+# Tests of fit
+
+
+def decide(
+    rows: NewRows, manifolds: Manifolds, dims: Array, noise: Noise, alpha: Received
+) -> Decision:
+    """Test each manifold's fit to each row, and choose the simplest that passes."""
+    be, (rows, test) = rows.be, _fit_test(rows, dims, noise, alpha)
+    squares = nearest.squared_distances(be, rows.parts, manifolds)
+    label, ambiguous = _choose(be, *be.stop_gradient((squares, test)))
+    pvalues = _pvalues(be, squares, test.dims, rows.model.p)
+    return Decision(rows.finish(label, -2), rows.finish(ambiguous, False), rows.finish(pvalues))
+
+
+def _fit_test(rows: NewRows, dims: Array, noise: Noise, alpha: Received) -> tuple[NewRows, FitTest]:
+    """The tests at level `alpha`. Under a trace, a bad level leaves every row without a result."""
+    be, xp, p = rows.be, rows.be.xp, rows.model.p
     if alpha.shape:
         raise ValueError(f"`alpha` must be one number; got shape {alpha.shape}.")
     # A plain number stays on the host, where float64 holds levels that float32 could not.
-    source, p = backend_of(alpha.parts[0]), axes.shape[-2]
+    source = backend_of(alpha.parts[0])
     level = as_float(source, alpha, source.float_type(64))
     bad = require(
         source,
@@ -117,62 +197,114 @@ def _fit_test(call: Call, dims: Array, noise: Noise, alpha: Received) -> tuple[C
         ),
     )
     df = source.xp.astype(p - source.arange(p), level.dtype)
-    table = be.asarray(2 * source.special("gammainccinv", df / 2, level), axes.dtype)
-    table = xp.concat([table, be.full((1,), math.inf, axes.dtype)])
-    dims, repeats = (array[..., None, :] for array in call.fitted((dims, noise.repeats)))
+    table = be.asarray(2 * source.special("gammainccinv", df / 2, level), rows.dtype)
+    table = xp.concat([table, be.full((1,), math.inf, rows.dtype)])
+    dims, repeats = (array[..., None, :] for array in beside(rows, (dims, noise.repeats)))
     limits = xp.take(table, xp.reshape(xp.where(dims < 0, 0, dims), (math.prod(dims.shape),)))
-    if bad is not None:
-        call = call._replace(bad=xp.broadcast_to(either(call.bad, bad), call.shape))
-    return call, FitTest(dims, xp.reshape(limits, dims.shape), repeats)
+    return rows.invalidate(bad), FitTest(dims, xp.reshape(limits, dims.shape), repeats)
 
 
-def decide(call: Call, dims: Array, noise: Noise, alpha: Received) -> Decision:
-    be, p = call.be, call.manifolds.axes.shape[-2]
-    call, test = _fit_test(call, dims, noise, alpha)
-    squares = nearest.squared_distances(be, call.x, call.manifolds)
-    label, ambiguous = decisions.choose(be, *be.stop_gradient((squares, test)))
-    return Decision(
-        call.finish(label, -2),
-        call.finish(ambiguous, False),
-        call.finish(decisions.pvalues(be, squares, test.dims, p)),
-    )
+@jit
+def _choose(be: Backend, squares: Array, test: FitTest) -> tuple[Array, Array]:
+    """The nearest passing manifold of least dimension, or -1; and flags for where it has rivals."""
+    xp, eps = be.xp, precision(be, squares).eps
+    whole = xp.isinf(test.limits)
+    dims = xp.astype(test.dims, squares.dtype)
+
+    def rows(squares: Array) -> Tree:
+        squares = xp.where(whole, 0.0, squares)
+        passes = squares <= test.limits
+        # Equal manifolds differ by rounding, which grows along them; only the first may win.
+        eligible = passes & ~test.repeats
+        least = xp.min(xp.where(eligible, dims, math.inf), axis=-1, keepdims=True)
+        rivals = passes & (dims == least)
+        squares = xp.where(rivals & eligible, squares, math.inf)
+        best = xp.min(squares, axis=-1, keepdims=True)
+        first = xp.argmax(xp.astype(squares <= best + eps**0.75 * (1 + best), xp.int8), axis=-1)
+        return xp.where(xp.isfinite(best[..., 0]), first, -1), xp.count_nonzero(rivals, axis=-1) > 1
+
+    return over_rows(be, rows, squares)
+
+
+def _pvalues(be: Backend, squares: Array, dims: Array, p: int) -> Array:
+    """The chance of a larger squared distance, for `dims` of shape ``(..., 1, c)``."""
+    xp = be.xp
+    whole = dims == p
+    df = xp.astype(xp.where(whole, 1, p - dims), squares.dtype)
+
+    def rows(squares: Array) -> Array:
+        return xp.where(whole, 1.0, chi2_tail(be, squares, df))
+
+    return over_rows(be, rows, squares)
+
+
+# Error rates
 
 
 def confusion(
-    call: Call,
+    rows: NewRows,
+    manifolds: Manifolds,
     dims: Array,
     noise: Noise,
     alpha: Received | None,
-    n_samples: Any,
+    n: int,
     rng: Any,
     rule: str,
 ) -> Confusion:
-    """The rows of `call` are the true means."""
-    if isinstance(n_samples, bool) or not isinstance(n_samples, numbers.Integral):
-        raise TypeError(f"`n_samples` must be a plain integer; got {n_samples!r}.")
-    if (n := int(n_samples)) < 1:
-        raise ValueError(f"`n_samples` must be at least 1; got {n}.")
-    be, xp, axes, test = call.be, call.be.xp, call.manifolds.axes, None
-    (c, p, r), b = axes.shape[-3:], math.prod(call.batch)
+    """Simulate `n` observations about each of the `rows`, which are the true means."""
+    be, xp, test = rows.be, rows.be.xp, None
+    (c, p, r), b = manifolds.axes.shape[-3:], math.prod(rows.batch)
     if alpha is not None:
-        call, test = _fit_test(call, dims, noise, alpha)
-    draws = read_rng(be, rng, call.x, call.manifolds, call.bad)
-    means = tuple(xp.reshape(part, (b, c, p)) for part in call.x)
-    sources = (means, call.fitted(noise.root), call.manifolds, test)
+        rows, test = _fit_test(rows, dims, noise, alpha)
+    draws = read_rng(be, rng, rows.parts, manifolds, rows.bad)
+    means = tuple(xp.reshape(part, (b, c, p)) for part in rows.parts)
+    sources = (means, beside(rows, noise.root), manifolds, test)
     means, *model = be.stop_gradient(sources)
 
     cost = max(c * p, b * (p + c * (r + 1)))
     blocks = min(-(-n * cost // max(_SIMULATED, be.block_size)), n)
     counts: Array = 0
     for block in range(blocks):
-        normal = draws.normal(((n + block) // blocks, c, p), axes.dtype)
-        counts = counts + decisions.count_decisions(
-            be, means, normal, *model, likelihood=rule == "likelihood"
-        )
-    counts = xp.reshape(counts, (*call.shape, c + 1))
-    bad = call.bad
+        normal = draws.normal(((n + block) // blocks, c, p), rows.dtype)
+        counts += _count_decisions(be, means, normal, *model, likelihood=rule == "likelihood")
+    counts = xp.reshape(counts, (*rows.shape, c + 1))
+    bad = None if rows.bad is None else xp.broadcast_to(rows.bad, rows.shape)
     if test is None:  # `predict` finds no manifold only where the distances overflow
         counts, bad = counts[..., :c], either(bad, counts[..., c] > 0)
-    chances = mark(be, xp.astype(counts, axes.dtype) / n, bad)
+    chances = mark(be, xp.astype(counts, rows.dtype) / n, bad)
     fields = (chances, xp.sqrt(chances * (1 - chances) / n))
     return Confusion(*be.without_derivative(fields, sources, "simulated chances"))
+
+
+@jit
+def _count_decisions(
+    be: Backend,
+    means: Parts,
+    draws: Array,
+    root: Array,
+    manifolds: Manifolds,
+    test: FitTest | None,
+    *,
+    likelihood: bool,
+) -> Array:
+    """How often each label, and lastly -1, is chosen about each mean: ``(b, c, c + 1)``.
+
+    `means` is ``(b, c, p)``, and the standard normal `draws` ``(n, c, p)`` serve every data set.
+    """
+    xp = be.xp
+    (b, c, p), n = means[0].shape, draws.shape[0]
+    shape = (b * n, p) if root.ndim == 3 else (b, n, p)
+
+    def about(j: int) -> Array:
+        noise = draws[:, j, :] @ of_manifold(be, root, j, -3)
+        # The noise stays a part of its own, so that a large mean does not round it away.
+        x = (*(part[:, j, :][:, None, :] for part in means), noise)
+        x = tree_map(lambda part: xp.reshape(xp.broadcast_to(part, (b, n, p)), shape), x)
+        if test is None:
+            labels = nearest.nearest(be, x, manifolds, likelihood=likelihood)
+        else:
+            labels, _ = _choose(be, nearest.squared_distances(be, x, manifolds), test)
+        labels = xp.reshape(labels % (c + 1), (b, 1, n))
+        return xp.count_nonzero(labels == be.arange(c + 1)[:, None], axis=-1)
+
+    return be.map_range(about, c).mT

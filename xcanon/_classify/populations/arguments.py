@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
-from ..._core.covariance import Root
+from ..._core.factorization import Factorization
 from ..._core.parts import Parts, split
 from ..._core.tolerances import Tolerance, usable
 from ..._inputs.arrays import Received, as_float, receive, receive_optional, working_type
@@ -24,33 +24,29 @@ from ..._inputs.covariance import (
     at_index,
     at_own_precision,
     check_square,
-    definite_in,
-    read_semidefinite,
+    read_definite,
     receive_covariance,
+    require_semidefinite,
 )
 from ..._inputs.new_rows import move
 from ..._inputs.paired import read_grouped
 from ..._inputs.pairing import require_class_order
 from ..._inputs.tables import Columns, index_of
-from ..by_class import read_not_negative, receive_by_class
+from ..by_class import parts_of, read_not_negative, receive_by_class
 from .class_labels import ClassLabels
-from .covariance import estimated_scatter
-from .designs import Design, Means, design_span, factor_design, fit_means, least_determined
-from .pooled import Scatter, by_class
+from .covariance import estimate
+from .designs import Design, design_span, factor_design, fit_means, least_determined
+from .fit import Fit, prepare_fit
+from .pooled import Pooled, about_zero, by_class
 
 
-class Fit(NamedTuple):
-    """Every array has the whole batch shape."""
+class Fields(NamedTuple):
+    """Those of a `PopulationClassifier`."""
 
-    scatter: Scatter
-    means: Means
+    fit: Fit
     invalid: Array  # (...)
     labels: ClassLabels
     columns: Columns | None
-
-
-def parts_of(**given: Received | None) -> dict[str, Tree]:
-    return {name: value and value.parts for name, value in given.items()}
 
 
 def receive_square(value: Any, name: str, p: int, columns: Columns | None) -> Received | None:
@@ -82,9 +78,11 @@ def batch_of(given: Received | None, core: int) -> Index:
     return () if given is None else given.shape[:-core]
 
 
-def read_share(be: Backend, count: Received, dtype: DType) -> tuple[Array, Array | None]:
+def read_share(be: Backend, count: Any, dtype: DType) -> tuple[Array, Array | None]:
     """``1 / count``; under a trace, also a flag for a bad count."""
-    if count.shape:
+    if type(count) is int and 0 < count < 2**53:
+        return be.asarray(1 / count, dtype), None
+    if (count := receive(count, "count")).shape:
         raise ValueError(
             f"`count` must be one number, the size of the sample that each row is the mean of; got "
             f"shape {count.shape}. Classify rows of different counts in separate calls."
@@ -104,22 +102,22 @@ def read_error(be: Backend, given: Received, dtype: DType) -> tuple[Parts, Array
     """A covariance that may be singular; under a trace, also flags for those that are invalid."""
     own, matrices, tolerance = at_own_precision(be, given, dtype)
     with own.context():
-        *_, bad = read_semidefinite(own, own.stop_gradient(matrices), "error_covariance", tolerance)
+        bad = require_semidefinite(own, own.stop_gradient(matrices), "error_covariance", tolerance)
     error = split(be, (matrices,), dtype)
     if bad is None:
         return error, None
     return tuple(be.xp.where(bad[..., None, None], 0.0, part) for part in error), bad
 
 
-def _read_root(
-    be: Backend, given: Received, name: str, dtype: DType, ridge: Any = 0.0
-) -> tuple[Root, Array | None]:
-    root, _, bad = definite_in(be, dtype, at_own_precision(be, given, dtype, ridge=ridge), name)
-    return root, bad
-
-
-def _known(be: Backend, root: Root) -> Scatter:
-    return Scatter(root.inverse, root.root, be.full(root.root.shape[:-1], 1.0, root.root.dtype))
+def _read_covariance(
+    be: Backend, given: Received, name: str, dtype: DType, batch: Index, ridge: Any = 0.0
+) -> tuple[Factorization, Array | None]:
+    """Definite covariances, broadcast to `batch`; under a trace, also flags for the others."""
+    covariance, bad = read_definite(
+        be, dtype, at_own_precision(be, given, dtype, ridge=ridge), name
+    )
+    covariance = about_zero(be, covariance)._replace(shrinkage=None)
+    return broadcast_tree(be, covariance, batch_of(given, 2), batch), bad
 
 
 def _design_matrix(
@@ -140,7 +138,7 @@ def _design_matrix(
         bad = require(
             source,
             ~usable(source, matrix),
-            lambda at: f"{at_index('design', at)} is not finite. Mend it.",
+            lambda at: f"{at_index('design', at)} is not finite.",
         )
         if bad is not None:
             matrix, bad = source.xp.where(bad, 0.0, matrix), source.xp.any(bad, axis=(-2, -1))
@@ -193,7 +191,7 @@ def _invalid(be: Backend, batch: Index, *flags: Array | None) -> Array:
 
 def from_means(
     means: Any, covariance: Any, counts: Any, mean_covariances: Any, design: Any, rtol: Any
-) -> Fit:
+) -> Fields:
     index, means = index_of(means), receive(means, "means")
     if len(means.shape) < 2 or 0 in means.shape[-2:]:
         raise ValueError(
@@ -227,25 +225,20 @@ def from_means(
         counts=batch_of(counts, 1),
         design=batch_of(design, 2),
     )
-    labels = ClassLabels.of(np.arange(c))
-
-    with be.context():
-        sizes, bad_counts = be.full((c,), 1.0, dtype), None
-        if counts is not None:
-            sizes, bad_counts = read_not_negative(be, counts, "counts", dtype)
-        observed, bad_means = _read_means(be, means, sizes, batch)
-        sizes = xp.broadcast_to(sizes, (*batch, c)) * 1  # not a view of the caller's array
-        root, bad_root = _read_root(be, covariance, "covariance", dtype)
-        scatter = broadcast_tree(be, _known(be, root), batch_of(covariance, 2), batch)
-        own = bad_own = None
-        if separate is not None:
-            own, bad_own = _read_root(be, separate, "mean_covariances", dtype)
-            own = broadcast_tree(be, own, batch_of(separate, 3), batch)
-            bad_own = None if bad_own is None else xp.any(bad_own, axis=-1)
-        design, bad_design = _read_design(be, design, sizes, labels, rtol)
-        fitted = fit_means(be, observed, sizes, own, design, scatter)
-        invalid = _invalid(be, batch, bad_counts, bad_means, bad_root, bad_own, bad_design)
-    return Fit(scatter, fitted, invalid, labels, columns or (separate and separate.columns))
+    labels, sizes, bad_counts = ClassLabels.of(np.arange(c)), be.full((c,), 1.0, dtype), None
+    if counts is not None:
+        sizes, bad_counts = read_not_negative(be, counts, "counts", dtype)
+    observed, bad_means = _read_means(be, means, sizes, batch)
+    sizes = xp.broadcast_to(sizes, (*batch, c)) * 1  # not a view of the caller's array
+    known, bad_known = _read_covariance(be, covariance, "covariance", dtype, batch)
+    own = bad_own = None
+    if separate is not None:
+        own, bad_own = _read_covariance(be, separate, "mean_covariances", dtype, (*batch, c))
+        bad_own = None if bad_own is None else xp.any(bad_own, axis=-1)
+    design, bad_design = _read_design(be, design, sizes, labels, rtol)
+    fit = prepare_fit(be, known, None, None, fit_means(be, observed, sizes, own, design, known))
+    invalid = _invalid(be, batch, bad_counts, bad_means, bad_known, bad_own, bad_design)
+    return Fields(fit, invalid, labels, columns or (separate and separate.columns))
 
 
 def _read_means(
@@ -260,7 +253,7 @@ def _read_means(
         present & ~finite,
         lambda at: (
             f"`means` is not finite{in_data_set(at[:-2])} at row {at[-2]}, column "
-            f"{column_name(means, at[-1])}. Mend it, or give that class "
+            f"{column_name(means, at[-1])}. Correct it, or give that class "
             "a count of 0 and a `design`."
         ),
     )
@@ -271,14 +264,13 @@ def _read_means(
 def from_rows(
     x: Any,
     groups: Any,
-    *,
     covariance: Any,
     design: Any,
     ridge: Any,
     n_groups: int | None,
     rtol: Any,
     **options: Any,
-) -> Fit:
+) -> Fields:
     x = receive(x, "x")
     check_rows(x, "x")
     covariance = receive_square(covariance, "covariance", x.shape[-1], x.columns)
@@ -298,24 +290,21 @@ def from_rows(
         x=data.batch, covariance=batch_of(covariance, 2), design=batch_of(design, 2)
     )
 
-    with be.context():
-        residuals, means, counts = by_class(be, data.x, data.weights, codes, c=c)
+    def unflattened(tree: Tree) -> Tree:
+        return broadcast_tree(be, tree_map(data.unflatten, tree), data.batch, batch)
 
-        def spread(tree: Tree) -> Tree:
-            return broadcast_tree(be, tree_map(data.unflatten, tree), data.batch, batch)
-
-        origin = tuple(part + be.xp.zeros_like(means[0]) for part in data.origin)
-        observed, sizes, excused = spread(((*origin, *means), counts, data.excused()))
-        design, bad_design = _read_design(be, design, sizes, labels, rtol, excused)
-        if design is None:
-            data.invalid = either(data.invalid, be.xp.any(counts == 0, axis=-1))
-        if covariance is None:
-            scatter = estimated_scatter(data, residuals, means, counts, default=ridge is None)
-            scatter, bad_root = spread(scatter), None
-        else:
-            root, bad_root = _read_root(be, covariance, "covariance", dtype, options["ridge"])
-            scatter = broadcast_tree(be, _known(be, root), batch_of(covariance, 2), batch)
-        fitted = fit_means(be, observed, sizes, None, design, scatter)
-        invalid = _invalid(be, batch, spread(data.invalid), bad_root, bad_design)
-    columns = data.columns or (covariance and covariance.columns)
-    return Fit(scatter, fitted, invalid, labels, columns)
+    samples = by_class(be, data.x, data.weights, codes, c)
+    means, counts = samples[:2]
+    origin = tuple(part + be.xp.zeros_like(means[0]) for part in data.origin)
+    observed, sizes, excused = unflattened(((*origin, *means), counts, data.excused()))
+    design, bad_design = _read_design(be, design, sizes, labels, rtol, excused)
+    if design is None:
+        data.invalidate(be.xp.any(counts == 0, axis=-1))
+    if covariance is None:
+        pooled, bad = unflattened(estimate(data, samples, default=ridge is None)), None
+    else:
+        known, bad = _read_covariance(be, covariance, "covariance", dtype, batch, options["ridge"])
+        pooled = Pooled(known, None, None)
+    fit = prepare_fit(be, *pooled, fit_means(be, observed, sizes, None, design, pooled.covariance))
+    invalid = _invalid(be, batch, unflattened(data.invalid), bad, bad_design)
+    return Fields(fit, invalid, labels, data.columns or (covariance and covariance.columns))

@@ -1,39 +1,36 @@
 """Ellison's section 6: classification into populations that are known only from samples."""
 
 import math
-import numbers
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
-from ..._backend import HOST, Array, Backend, Record, backend_of, common_backend, static, tree_map
-from ..._core.metric import sums_of_products
+from ..._backend import Array, Record, backend_of, common_backend, static, tree_map
 from ..._core.parts import total
-from ..._inputs.arrays import receive
 from ..._inputs.checks import (
     NanPolicy,
     RidgeOption,
     broadcast_batches,
     check_memory,
     either,
+    flatten_batch,
     in_data_set,
     require,
 )
 from ..._inputs.datasets import warn
-from ..._inputs.dispatch import takes_dask_rows
-from ..._inputs.new_rows import mark, move, read_rows
-from ..._inputs.pairing import same_rows
+from ..._inputs.dispatch import entry_point, takes_dask_rows
+from ..._inputs.new_rows import Model, NewRows, mark, move, read_new_rows
+from ..._inputs.sizes import read_count
 from ..._inputs.tables import Columns
+from ..by_class import parts_of, read_priors, receive_by_class
 from ..manifolds.classifier import ManifoldClassifier
 from . import arguments, scores
-from .arguments import batch_of, parts_of
-from .call import read_call
+from .arguments import batch_of
 from .class_labels import ClassLabels
-from .designs import Means
+from .covariance import as_matrix
+from .fit import Fit, moved_fit
 from .joint import JointPrediction, NodeLimitWarning, search
 from .nearest_class import nearest_class
-from .pooled import Scatter
 from .stacked import stacked_manifolds
 
 
@@ -55,8 +52,9 @@ class PopulationClassifier(Record):
     ----------
     means : array, shape (..., c, p)
         The observed means. The classes are 0 to c - 1.
-    covariance : array, shape (..., p, p)
-        Of one individual; symmetric positive definite.
+    covariance : array, shape (..., p, p), or Whitener
+        Of one individual; symmetric positive definite. A `Whitener` stands for its covariance,
+        which is taken as known, and keeps the digits that the matrix would lose.
     counts : array, shape (..., c), optional
         Mean j has covariance ``covariance / counts[j]``; by default each count is 1. A count may
         be 0 where the design determines that mean, whose row of `means` is then ignored.
@@ -65,12 +63,17 @@ class PopulationClassifier(Record):
     design : array, shape (..., c, q), optional
         Restricts the true means to ``design @ coefficients``. Columns may be dependent.
     rtol : float, optional
-        Decides the rank of the design, as in `canonical_form`.
+        Columns of the design count as dependent under this ratio of singular values.
 
     Attributes
     ----------
     columns : tuple or None
         The names of a fitted table. Later tables are matched to them.
+
+    References
+    ----------
+    Ellison, B. E. (1965). Multivariate-normal classification with covariances known. *Annals of
+    Mathematical Statistics*. Section 6.
 
     Examples
     --------
@@ -82,13 +85,12 @@ class PopulationClassifier(Record):
     array([0, 0, 1])
     """
 
-    _scatter: Scatter
-    _means: Means
+    _fit: Fit
     _invalid: Array
     _labels: ClassLabels = static()
     columns: Columns | None = static()
 
-    @same_rows("means design")
+    @entry_point("means design")
     def __init__(
         self,
         means: Any,
@@ -102,7 +104,7 @@ class PopulationClassifier(Record):
         self._hold(arguments.from_means(means, covariance, counts, mean_covariances, design, rtol))
 
     @classmethod
-    @same_rows("x groups weights")
+    @entry_point("x groups weights")
     def from_samples(
         cls,
         x: Any,
@@ -125,19 +127,31 @@ class PopulationClassifier(Record):
         Parameters
         ----------
         x : array, shape (..., n, p)
+            The labelled rows.
         groups : array, shape (n,)
             Labels of any sortable kind. With `n_groups`, integer codes ``(..., n)``, which may be
             traced and may leave cells empty.
-        covariance : array, shape (..., p, p), optional
+        covariance : array, shape (..., p, p), or Whitener, optional
             By default the pooled one, with divisor n less the number of classes that have rows.
         design : array, shape (..., c, q), optional
-            As for the class, with rows in the order of `classes`.
+            Restricts the true means to ``design @ coefficients``, in the order of `classes`.
         ridge : float or "auto", optional
             As for `whiten`, of the residuals within classes. By default it is "auto" for each data
             set whose rank exceeds n - c, or exceeds both 10 and half of n - c, and 0 for the
             others; `shrinkage` shows which. A given `covariance` is never shrunk.
-        weights, rtol, nan_policy
-            As for `canonical_form`.
+        weights : array, shape (..., n), optional
+            Frequencies: a weight of 2 is the row twice.
+        n_groups : int, optional
+            The number of classes, if `groups` holds codes.
+        rtol : float, optional
+            The ratio of singular values under which a direction of the residuals, or of the design,
+            counts as zero; by default ``eps ** 0.75``.
+        nan_policy : {"raise", "propagate", "omit"}
+            A row that is not finite is an error, makes its data set's results NaN, or is left out.
+
+        Returns
+        -------
+        PopulationClassifier
 
         Warns
         -----
@@ -150,89 +164,62 @@ class PopulationClassifier(Record):
         >>> xc.PopulationClassifier.from_samples(x, groups).predict([[3.0], [6.0]]).tolist()
         ['low', 'high']
         """
-        classifier = cls.__new__(cls)
-        classifier._hold(
-            arguments.from_rows(
-                x,
-                groups,
-                covariance=covariance,
-                design=design,
-                ridge=ridge,
-                weights=weights,
-                n_groups=n_groups,
-                rtol=rtol,
-                nan_policy=nan_policy,
-            )
-        )
-        return classifier
+        options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
+        fields = arguments.from_rows(x, groups, covariance, design, ridge, n_groups, **options)
+        return cls.__new__(cls)._hold(fields)
 
-    def _hold(self, fit: arguments.Fit) -> None:
-        scatter, means, invalid, labels, columns = fit
-        self._fill(
-            _scatter=scatter, _means=means, _invalid=invalid, _labels=labels, columns=columns
-        )
+    def _hold(self, fields: arguments.Fields) -> Self:
+        self._fill(**dict(zip(self.__dataclass_fields__, fields, strict=True)))
+        return self
 
-    def __repr__(self) -> str:
-        means = self._means.fitted[0]
-        if not hasattr(means, "shape"):  # JAX prints trees of placeholders
-            return "PopulationClassifier(...)"
-        *batch, c, p = means.shape
-        covariance = "known" if self._scatter.df is None else "estimated"
-        words = f", batch={tuple(batch)}" if batch else ""
-        share = self._scatter.shrinkage
-        if share is not None and not backend_of(share).is_traced(share):
-            shares = backend_of(share).to_numpy(self.shrinkage)
-            if np.any(shares > 0):
-                shown = np.array2string(shares, threshold=6, formatter={"all": "{:.3g}".format})
-                words += f", shrinkage={shown}"
-        return f"PopulationClassifier(c={c}, p={p}, covariance={covariance!r}{words})"
+    def _shown(self) -> dict[str, Any]:
+        *batch, c, p = self._fit.means.fitted[0].shape
+        share, known = self._fit.covariance.shrinkage, self._fit.df is None
+        shrunk = share is not None and backend_of(share).any(self.shrinkage > 0)
+        return {
+            "c": c,
+            "p": p,
+            "covariance": "known" if known else "estimated",
+            "batch": tuple(batch) or None,
+            "shrinkage": self.shrinkage if shrunk else None,
+        }
 
     @property
     def classes(self) -> Array:
         """The sorted labels ``(c,)``. Those that are not numbers come as NumPy."""
-        return self._labels.table(backend_of(self._means.counts))[0]
+        return self._labels.table(backend_of(self._fit.means.counts))[0]
 
     @property
     def counts(self) -> Array:
         """The size of each class's sample, ``(..., c)``."""
-        return self._marked(lambda be: self._means.counts + 0)
+        return self._marked(self._fit.means.counts + 0)
 
     @property
     def means(self) -> Array:
         """The observed means ``(..., c, p)``; 0 for a class with no count."""
-        observed, counts = self._means.observed, self._means.counts
-        return self._marked(lambda be: be.xp.where(counts[..., None] > 0, total(observed), 0.0))
+        observed, counts = self._fit.means.observed, self._fit.means.counts
+        return self._marked(
+            backend_of(counts).xp.where(counts[..., None] > 0, total(observed), 0.0)
+        )
 
     @property
     def fitted_means(self) -> Array:
         """The generalised least squares fit of the means to the design, ``(..., c, p)``."""
-        return self._marked(lambda be: total(self._means.fitted) + 0)
+        return self._marked(total(self._fit.means.fitted) + 0)
 
     @property
     def shrinkage(self) -> Array:
         """The share by which the pooled correlations were shrunk (see `from_samples`), or 0."""
-        share, counts = self._scatter.shrinkage, self._means.counts
-        return self._marked(lambda be: counts[..., 0] * 0 if share is None else share + 0)
+        share, counts = self._fit.covariance.shrinkage, self._fit.means.counts
+        return self._marked(counts[..., 0] * 0 if share is None else share + 0)
 
     @property
     def covariance(self) -> Array:
         """The covariance of one individual, given or pooled, with any ridge, ``(..., p, p)``."""
-        means, (_, root, _, wide, *_) = self._means.fitted[0], self._scatter
-        shape = (*means.shape[:-2], means.shape[-1], means.shape[-1])
-        check_memory(
-            backend_of(means), means, shape, "The covariance", "The methods do without it."
-        )
-        if wide is None:
-            assert root is not None
-            return self._marked(lambda be: root.mT @ root)
-
-        def of_wide(be: Backend) -> Array:
-            scale = wide.frame.scale
-            assert scale is not None
-            covariance = sums_of_products(be, wide) / (scale * scale.mT)
-            return covariance if root is None else covariance + root.mT @ root
-
-        return self._marked(of_wide)
+        like, p = self._fit.means.counts, self._fit.means.fitted[0].shape[-1]
+        be, shape = backend_of(like), (*like.shape[:-1], p, p)
+        check_memory(be, like, shape, "The covariance", "The methods do without it.")
+        return self._marked(as_matrix(be, self._fit.covariance))
 
     def squared_distances(
         self,
@@ -242,13 +229,37 @@ class PopulationClassifier(Record):
         error_covariance: Any = None,
         nan_policy: NanPolicy = "raise",
     ) -> Array:
-        """Squared distances ``(..., n, c)``: those of `as_manifolds`, less their common part.
+        """Squared distances from each row to each class.
 
-        That part is the misfit of the observed means to the design.
+        Parameters
+        ----------
+        x : array, shape (..., n, p) or (p,)
+            The results for one observation ``(p,)`` have no axis for rows.
+        count : float
+            The number of individuals that each row is the mean of.
+        error_covariance : array, shape (..., p, p), optional
+            Of measurement error in each row; it may be singular.
+        nan_policy : {"raise", "propagate", "omit"}
+            Unless it is "raise", a row that is not finite gets NaN.
+
+        Returns
+        -------
+        array, shape (..., n, c)
+
+        Notes
+        -----
+        The distance to class j is ``(x - m)' inv(R + C) (x - m)``, where m is the fitted mean, C
+        is its covariance, and R is ``covariance / count + error_covariance``. The distances of
+        `as_manifolds` are these plus the misfit of the observed means to the design.
+
+        Examples
+        --------
+        >>> two = xc.PopulationClassifier([[0.0], [10.0]], covariance=[[1.0]], counts=[1, 4])
+        >>> np.allclose(two.squared_distances([4.0]), [4**2 / (1 + 1 / 1), 6**2 / (1 + 1 / 4)])
+        True
         """
-        call = read_call(self._fit, x, count, error_covariance, nan_policy, "The distances")
-        with call.be.context():
-            return call.finish(scores.squared_distances(call.be, call.x, call.problem))
+        rows, problem, _ = self._read(x, count, error_covariance, nan_policy, "The distances")
+        return rows.finish(scores.squared_distances(rows.be, rows.parts, problem))
 
     def predict(
         self,
@@ -258,19 +269,42 @@ class PopulationClassifier(Record):
         error_covariance: Any = None,
         nan_policy: NanPolicy = "raise",
     ) -> Array:
-        """Ellison's rule: the label ``(..., n)`` of the nearest class, the first on ties.
+        """Ellison's rule: the label of the nearest class, the first on ties.
 
-        An invalid row gets a value that is no class: -1 for integers (or one less than the least
-        class, if that is negative), NaN for floats, NaT for times, and otherwise None.
+        Parameters
+        ----------
+        x : array, shape (..., n, p) or (p,)
+            The results for one observation ``(p,)`` have no axis for rows.
+        count : float
+            The number of individuals that each row is the mean of.
+        error_covariance : array, shape (..., p, p), optional
+            Of measurement error in each row; it may be singular.
+        nan_policy : {"raise", "propagate", "omit"}
+            Unless it is "raise", a row that is not finite gets a value that is no class: -1 for
+            integers (or one less than the least class, if that is negative), NaN for floats, NaT
+            for times, and otherwise None.
+
+        Returns
+        -------
+        array, shape (..., n)
+
+        Notes
+        -----
+        This is the class with the least of `squared_distances`. With equal counts and no design, it
+        is linear discriminant analysis with equal priors.
+
+        Examples
+        --------
+        >>> two = xc.PopulationClassifier([[0.0], [10.0]], covariance=[[1.0]], counts=[1, 4])
+        >>> two.predict([[5.5], [6.0]])
+        array([0, 1])
         """
         # The rule itself finds the rows that are not finite, which saves a pass over them.
-        call = read_call(self._fit, x, count, error_covariance, nan_policy, screen=False)
-        be, given = call.be, call.given
-        with be.context():
-            positions = nearest_class(be, call.x, call.problem)
-            if nan_policy == "raise" and be.any(positions < 0):
-                read_rows(be, given, "x", call.x[0].dtype, given.shape[-1], nan_policy)
-            return self._labels.at(be, call.finish(positions, -1))
+        rows, problem, _ = self._read(x, count, error_covariance, nan_policy, check_finite=False)
+        be, positions = rows.be, nearest_class(rows.be, rows.parts, problem)
+        if nan_policy == "raise" and be.any(positions < 0):
+            read_new_rows(rows.given, "x", rows.model, nan_policy, on=(be, rows.dtype))
+        return self._labels.at(be, rows.finish(positions, -1))
 
     def predict_proba(
         self,
@@ -281,13 +315,32 @@ class PopulationClassifier(Record):
         error_covariance: Any = None,
         nan_policy: NanPolicy = "raise",
     ) -> Array:
-        """The posterior probability of each class ``(..., n, c)``, for flat priors on the means.
+        """The posterior probability of each class, for flat priors on the means.
 
-        It is calibrated for a known covariance. For an estimated one it comes from the Student t
-        predictive law, under the inverse Wishart prior that any `shrinkage` stands for. With
-        unequal counts its largest entry can differ from `predict`, since an uncertain mean spreads
-        its class more thinly. `priors` ``(..., c)`` are the frequencies of the classes among new
-        rows, on any scale; by default they are equal.
+        Parameters
+        ----------
+        x : array, shape (..., n, p) or (p,)
+            The results for one observation ``(p,)`` have no axis for rows.
+        priors : array, shape (..., c), optional
+            The frequencies of the classes among new rows, on any scale; by default equal.
+        count : float
+            The number of individuals that each row is the mean of.
+        error_covariance : array, shape (..., p, p), optional
+            Of measurement error in each row; it may be singular.
+        nan_policy : {"raise", "propagate", "omit"}
+            Unless it is "raise", a row that is not finite gets NaN.
+
+        Returns
+        -------
+        array, shape (..., n, c)
+
+        Notes
+        -----
+        For a known covariance it is proportional to ``prior * exp(-d² / 2) / sqrt(det(R + C))``, in
+        the terms of `squared_distances`, and is calibrated. For an estimated one it comes from the
+        Student t predictive law, under the inverse Wishart prior that any `shrinkage` stands for.
+        With unequal counts its largest entry can differ from `predict`, since an uncertain mean
+        spreads its class more thinly.
 
         Examples
         --------
@@ -295,11 +348,9 @@ class PopulationClassifier(Record):
         >>> two.predict_proba([1.0], priors=[3, 1]).round(12)
         array([0.75, 0.25])
         """
-        call = read_call(
-            self._fit, x, count, error_covariance, nan_policy, "The probabilities", priors
-        )
-        with call.be.context():
-            return call.finish(scores.probabilities(call.be, call.x, call.problem, call.priors))
+        call = self._read(x, count, error_covariance, nan_policy, "The probabilities", priors)
+        rows, problem, priors = call
+        return rows.finish(scores.probabilities(rows.be, rows.parts, problem, priors))
 
     def predict_jointly(
         self,
@@ -313,9 +364,25 @@ class PopulationClassifier(Record):
         """Label all the rows at once, letting each inform the means for the others.
 
         The labels minimise the distance of all the observations from their manifold, by branch and
-        bound on the host. This cannot be traced. The worst case is exponential in n, so the search
-        of each data set stops after `max_nodes` partial labellings; by default after
-        a fixed amount of work, which takes some seconds. Invalid rows take no part.
+        bound on the host. This cannot be traced.
+
+        Parameters
+        ----------
+        x : array, shape (..., n, p) or (p,)
+            The results for one observation ``(p,)`` have no axis for rows.
+        max_nodes : int, optional
+            The worst case is exponential in n, so the search of each data set stops after this many
+            partial labellings; by default after a fixed amount of work, which takes some seconds.
+        count : float
+            The number of individuals that each row is the mean of.
+        error_covariance : array, shape (..., p, p), optional
+            Of measurement error in each row; it may be singular.
+        nan_policy : {"raise", "propagate", "omit"}
+            Unless it is "raise", a row that is not finite takes no part.
+
+        Returns
+        -------
+        JointPrediction
 
         Warns
         -----
@@ -328,23 +395,19 @@ class PopulationClassifier(Record):
         >>> two.predict([[4.0], [5.5]]), two.predict_jointly([[4.0], [5.5]]).labels
         (array([0, 1]), array([0, 0]))
         """
-        if not (max_nodes is None or (isinstance(max_nodes, numbers.Integral) and max_nodes >= 1)):
-            raise ValueError(f"`max_nodes` must be a positive integer or None; got {max_nodes!r}.")
-        call = read_call(self._fit, x, count, error_covariance, nan_policy)
-        be, batch, n = call.be, call.batch, call.given.shape[-2]
-        with be.context():
-            joint = scores.joint_problem(be, call.x, call.problem)
-            if be.is_traced(joint):
-                raise TypeError(
-                    "`predict_jointly` searches on the host and cannot run under a JAX trace. Call "
-                    "it outside jit, vmap and grad; it takes batches as they are."
-                )
-            present = be.to_numpy(call.finish(be.full(call.x[0].shape[:-1], 1), 0)) > 0
-        joint, b = tree_map(be.to_numpy, joint), math.prod(batch)
-        invalid = np.broadcast_to(be.to_numpy(call.invalid), batch).reshape(b)
-        with HOST.context():
-            found = search(joint, present.reshape(b, n), invalid, max_nodes)
-        positions, objective, optimal = found
+        max_nodes = None if max_nodes is None else read_count(max_nodes, "max_nodes")
+        rows, problem, _ = self._read(x, count, error_covariance, nan_policy)
+        be, batch, b = rows.be, rows.batch, math.prod(rows.batch)
+        joint = scores.joint_problem(be, rows.parts, problem)
+        if be.is_traced(joint):
+            raise TypeError(
+                "`predict_jointly` searches on the host and cannot run under a JAX trace. Call "
+                "it outside jit, vmap and grad; it takes batches as they are."
+            )
+        present = be.to_numpy(rows.finish(be.full(rows.parts[0].shape[:-1], 1), 0)) > 0
+        invalid = np.broadcast_to(backend_of(self._invalid).to_numpy(self._invalid), batch)
+        problems = tree_map(be.to_numpy, joint), present.reshape(b, rows.given.shape[-2])
+        positions, objective, optimal = search(*problems, invalid.reshape(b), max_nodes)
         if stopped := np.count_nonzero(~optimal & ~np.isnan(objective)):
             where = f" in {stopped} of {b} data sets" if batch else ""
             warn(
@@ -352,12 +415,12 @@ class PopulationClassifier(Record):
                 "they are the best that it found. Raise `max_nodes`, or pass fewer rows.",
                 NodeLimitWarning,
             )
-        with be.context():
-            return JointPrediction(
-                self._labels.at(be, be.asarray(positions.reshape(call.shape))),
-                be.asarray(objective.reshape(batch), call.x[0].dtype),
-                be.asarray(optimal.reshape(batch)),
-            )
+        objective = be.asarray(objective.reshape(batch), rows.dtype)
+        return JointPrediction(
+            self._labels.at(be, be.asarray(positions.reshape(rows.shape))),
+            be.without_derivative(objective, joint, "the objective of `predict_jointly`"),
+            be.asarray(optimal.reshape(batch)),
+        )
 
     def as_manifolds(self, *, count: float = 1, error_covariance: Any = None) -> ManifoldClassifier:
         """The general rule, on the stacked vector ``(new, mean_1, ..., mean_c)``.
@@ -368,6 +431,17 @@ class PopulationClassifier(Record):
         The result takes the covariance as known. If that was estimated, the p-values of its
         `decide` are large-sample ones, which are too small unless the rows far outnumber the
         variables; if it was shrunk they are only scores.
+
+        Parameters
+        ----------
+        count : float
+            The number of individuals that each row is the mean of.
+        error_covariance : array, shape (..., p, p), optional
+            Of measurement error in each row; it may be singular.
+
+        Returns
+        -------
+        ManifoldClassifier
 
         Raises
         ------
@@ -380,38 +454,73 @@ class PopulationClassifier(Record):
         >>> two.as_manifolds().squared_distances([4.0, 0.0, 10.0]).round(9)
         array([ 8. , 28.8])
         """
-        like, kept = self._means.fitted[0], self._scatter.kept
+        like, rank = self._fit.means.fitted[0], self._fit.covariance.rank
         own, p = backend_of(like), like.shape[-1]
-        size = receive(count, "count")
         error = arguments.receive_square(error_covariance, "error_covariance", p, self.columns)
-        be = common_backend(classifier=like, **parts_of(count=size, error_covariance=error))
-        batch = broadcast_batches(
-            classifier=tuple(self._invalid.shape), error_covariance=batch_of(error, 2)
+        be = common_backend(classifier=like, count=count, **parts_of(error_covariance=error))
+        batch = broadcast_batches(classifier=tuple(rank.shape), error_covariance=batch_of(error, 2))
+        singular = require(
+            own,
+            (rank < p) & ~self._invalid,
+            lambda at: (
+                f"The pooled covariance is singular{in_data_set(at)}, and a manifold "
+                "classifier needs a positive definite one. Drop the variables that are "
+                "constant or redundant within classes."
+            ),
         )
-        with be.context():
-            singular = require(
-                own,
-                (own.xp.sum(kept, axis=-1) < p) & ~self._invalid,
-                lambda at: (
-                    f"The pooled covariance is singular{in_data_set(at)}, and a manifold "
-                    "classifier needs a positive definite one. Drop the variables that are "
-                    "constant or redundant within classes."
-                ),
-            )
-            dtype = be.float_type(own.xp.finfo(like.dtype).bits)
-            share, bad = arguments.read_share(be, size, dtype)
-            extra, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
-            covariance, means = move(be, (self.covariance, self._means), dtype)
-            invalid = either(be.asarray(self._invalid), singular, bad, bad_error)
-            return stacked_manifolds(
-                be, covariance, means, share, extra and total(extra), invalid, batch
-            )
+        dtype = be.float_type(own.xp.finfo(like.dtype).bits)
+        share, bad = arguments.read_share(be, count, dtype)
+        extra, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
+        covariance, means = move(be, (self.covariance, self._fit.means), dtype)
+        invalid = either(be.asarray(self._invalid), singular, bad, bad_error)
+        return stacked_manifolds(
+            be, covariance, means, share, extra and total(extra), invalid, batch
+        )
 
-    @property
-    def _fit(self) -> arguments.Fit:
-        return arguments.Fit(self._scatter, self._means, self._invalid, self._labels, self.columns)
+    def _read(
+        self,
+        x: Any,
+        count: Any,
+        error: Any,
+        nan_policy: NanPolicy,
+        result: str | None = None,
+        priors: Any = None,
+        *,
+        check_finite: bool = True,
+    ) -> tuple[NewRows, scores.Problem, Array | None]:
+        """Flattened rows, and the problem and the priors that go with them.
 
-    def _marked(self, compute: Callable[[Backend], Array]) -> Array:
-        be = backend_of(self._means.counts)
-        with be.context():
-            return mark(be, compute(be), self._invalid)
+        `result` names an array with an entry for each class, which must fit in memory.
+        """
+        like = self._fit.means.fitted[0]
+        model = Model("classifier", like, tuple(like.shape[:-2]), like.shape[-1], self.columns)
+        error = arguments.receive_square(error, "error_covariance", model.p, self.columns)
+        priors = receive_by_class(priors, "priors", self._labels.values)
+        batches = {"error_covariance": batch_of(error, 2), "priors": batch_of(priors, 1)}
+        rows = read_new_rows(
+            x,
+            "x",
+            model,
+            nan_policy,
+            allow_vector=True,
+            beside={"count": count, **parts_of(error_covariance=error, priors=priors)},
+            batches=batches,
+            check_finite=check_finite,
+        )
+        be, dtype, batch = rows.be, rows.dtype, rows.batch
+        if result:
+            shape = (*rows.shape, like.shape[-2])
+            check_memory(be, rows.parts[0], shape, result, "Use `predict`, or fewer rows.")
+        share, bad_count = arguments.read_share(be, count, dtype)
+        error, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
+        priors, bad_priors = read_priors(be, priors, dtype) if priors else (None, None)
+        fit, batched = moved_fit(rows, self._fit), bool(model.batch or any(batches.values()))
+        if batched:
+            fit, share = rows.flat_model(fit), flatten_batch(be, share[None], batch, 1)
+            error = error and tuple(flatten_batch(be, part, batch, 2) for part in error)
+            priors = None if priors is None else flatten_batch(be, priors, batch, 1)
+        rows = rows.invalidate(self._invalid, bad_count, bad_error, bad_priors)
+        return rows.flattened(together=not batched), scores.Problem(fit, share, error), priors
+
+    def _marked(self, values: Array) -> Array:
+        return mark(backend_of(values), values, self._invalid)

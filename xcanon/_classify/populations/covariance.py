@@ -1,13 +1,14 @@
 """The covariance that `PopulationClassifier.from_samples` estimates, and when it is shrunk."""
 
+import math
+
 from ..._backend import Array, Backend, Tree, jit, tree_map
-from ..._core.metric import coordinates
-from ..._core.parts import Parts
+from ..._core.factorization import Factorization
 from ..._core.shrinkage import AUTO, Ridge
 from ..._core.tolerances import precision
-from ..._inputs.checks import either, in_data_set, require
+from ..._inputs.checks import in_data_set, require
 from ..._inputs.datasets import DataSets, SaturatedWarning, warn
-from .pooled import Scatter, pool
+from .pooled import Classes, Pooled, pool
 
 _FEW_DIMENSIONS = 10
 """Up to this rank, the default keeps any pooled covariance that has enough rows to be regular."""
@@ -18,24 +19,21 @@ def has_too_few_rows(rank: Array, df: Array) -> Array:
     return (rank > df) | ((rank > _FEW_DIMENSIONS) & (2 * rank > df))
 
 
-def estimated_scatter(
-    data: DataSets, residuals: Array, means: Parts, counts: Array, *, default: bool
-) -> Scatter:
+def estimate(data: DataSets, classes: Classes, *, default: bool) -> Pooled:
     """The pooled covariance. By `default`, it is shrunk in the data sets that have too few rows."""
-    be, (_, n, p) = data.be, data.x.shape
-    df = _freedom(data, counts)
+    be, (_, n, p), counts = data.be, data.x.shape, classes.counts
+    df = _degrees_of_freedom(data, counts)
 
-    def pooled(ridge: Ridge) -> tuple[Scatter, Array]:
-        arrays = residuals, data.weights, means, counts, df, ridge
-        scatter, within, rank = pool(be, *arrays, data.tolerance)
-        return scatter, data.marked_rank(be.xp.where(within < 0, within, rank))
+    def with_ridge(ridge: Ridge) -> tuple[Pooled, Array]:
+        return pool(be, classes, data.weights, df, ridge, data.tolerance)
 
-    scatter, rank = pooled(data.ridge)
+    plain, rank = with_ridge(data.ridge)
+    rank = rank if data.invalid is None else be.xp.where(data.invalid, -1, rank)
     # Often the shape alone rules out too few rows, and a trace then compiles only one fit.
     ample = data.weights is None and not has_too_few_rows(min(p, n - 1), n - counts.shape[-1])
     if ample or data.ridge is not None:
         data.validate_rank(rank)
-        return scatter
+        return plain
 
     size = be.xp.astype(rank, df.dtype)
     # Weights that sum to a whole number do so only up to rounding.
@@ -51,12 +49,12 @@ def estimated_scatter(
             SaturatedWarning,
         )
     if found is False or not default:
-        return scatter
-    shrunk, _ = pooled(AUTO)
-    return shrunk if be.any(~short) is False else _merged(be, short, shrunk, scatter)
+        return plain
+    shrunk, _ = with_ridge(AUTO)
+    return shrunk if be.any(~short) is False else _merged(be, short, shrunk, plain)
 
 
-def _freedom(data: DataSets, counts: Array) -> Array:
+def _degrees_of_freedom(data: DataSets, counts: Array) -> Array:
     """The count of the rows less that of the classes that have any, which must be positive."""
     be, xp = data.be, data.be.xp
     whole = xp.sum(counts, axis=-1)
@@ -71,54 +69,88 @@ def _freedom(data: DataSets, counts: Array) -> Array:
             "`covariance`."
         ),
     )
-    data.invalid = either(data.invalid, few)
+    data.invalidate(few)
     return xp.where(few, 1.0, df)
 
 
 @jit
-def _merged(be: Backend, chosen: Array, shrunk: Scatter, plain: Scatter) -> Scatter:
-    """`shrunk` for the chosen data sets, and `plain` for the others."""
-    xp = be.xp
+def _merged(be: Backend, chosen: Array, shrunk: Pooled, plain: Pooled) -> Pooled:
+    """`shrunk` for the chosen data sets, and `plain` for the others.
+
+    If `shrunk` is wide, the result has both a wide factor and a matrix, and in each data set one
+    of them is 0. `whitened` and `as_matrix` add the two.
+    """
 
     def where(first: Array, second: Array) -> Array:
-        return xp.where(chosen[(..., *[None] * (first.ndim - 1))], first, second)
+        shape = tuple(map(max, first.shape, second.shape))
+        flags = chosen[(..., *[None] * (len(shape) - 1))]
+        return be.xp.where(flags, _padded(be, first, shape), _padded(be, second, shape))
 
     def pick(first: Tree, second: Tree) -> Tree:
         """Either may be None, which stands for zeros."""
-        if first is None and second is None:
-            return None
-        first = tree_map(xp.zeros_like, second) if first is None else first
-        second = tree_map(xp.zeros_like, first) if second is None else second
+        first = tree_map(be.xp.zeros_like, second) if first is None else first
+        second = tree_map(be.xp.zeros_like, first) if second is None else second
         return tree_map(where, first, second)
 
-    assert plain.whiten is not None
-    assert plain.root is not None
-    p, wide = shrunk.kept.shape[-1], shrunk.wide
-    whiten, root = plain.whiten, plain.root
-    if wide is None:
-        whiten, root = _widened(be, whiten, p), _widened(be, root.mT, p).mT
-    else:  # both maps are held, and one of them gives 0 in each data set
-        wide = wide._replace(frame=wide.frame._replace(length=pick(wide.frame.length, None)))
-    return Scatter(
-        pick(shrunk.whiten, whiten),
-        pick(shrunk.root, root),
-        pick(shrunk.kept, _widened(be, plain.kept, p)),
-        wide,
-        pick(shrunk.df, plain.df),
-        pick(shrunk.sharp, plain.sharp),
-        pick(shrunk.shrinkage, None),
-    )
+    covariance = Factorization._make(map(pick, shrunk.covariance, plain.covariance))
+    if covariance.wide is not None:
+        length = pick(shrunk.covariance.length, None)
+        covariance = covariance._replace(length=length, wide=shrunk.covariance.wide)
+    return Pooled(covariance, *map(pick, shrunk[1:], plain[1:]))
 
 
-def whitened(be: Backend, gaps: Array, scatter: Scatter) -> Array:
+def _padded(be: Backend, array: Array, shape: tuple[int, ...]) -> Array:
+    """The array with zeros added at the end of each axis, up to `shape`."""
+    for axis, length in enumerate(shape):
+        if missing := length - array.shape[axis]:
+            zeros = be.full(
+                (*array.shape[:axis], missing, *array.shape[axis + 1 :]), 0, array.dtype
+            )
+            array = be.xp.concat([array, zeros], axis=axis)
+    return array
+
+
+def whitened(be: Backend, gaps: Array, covariance: Factorization) -> Array:
     """Differences of rows, in the coordinates where the covariance is I."""
-    if scatter.wide is None:
-        return gaps @ scatter.whiten
-    z = coordinates(be, gaps, scatter.wide)
-    return z if scatter.whiten is None else z + _widened(be, gaps @ scatter.whiten, z.shape[-1])
+    z = gaps @ covariance.whitening(be)
+    if covariance.wide is None:
+        return z
+    wide = covariance._replace(scale=wide_scale(be, covariance)).coordinates(be, gaps)
+    return wide + _padded(be, z, wide.shape) if z.shape[-1] else wide
 
 
-def _widened(be: Backend, array: Array, width: int) -> Array:
-    """The array with zeros added along its last axis, up to `width`."""
-    zeros = be.full((*array.shape[:-1], width - array.shape[-1]), 0.0, array.dtype)
-    return be.xp.concat([array, zeros], axis=-1)
+def wide_scale(be: Backend, covariance: Factorization) -> Array:
+    """The scale ``(..., 1, p)`` under which the wide factor gives unit variances."""
+    return covariance.scale * be.xp.sqrt(covariance.df(be))
+
+
+def as_matrix(be: Backend, covariance: Factorization) -> Array:
+    """The covariance ``(..., p, p)``."""
+    matrix = covariance._replace(wide=None).covariance(be)
+    return matrix if covariance.wide is None else matrix + covariance.covariance(be)
+
+
+def to_maps(be: Backend, covariance: Factorization) -> tuple[Array | None, Array | None, Tree]:
+    """All that a classifier uses of a covariance: its whitening matrix, its root, a wide factor."""
+    whiten, root, wide = covariance.whitening(be), covariance.coloring(be), covariance.wide
+    if wide is None:
+        return whiten, root, None
+    matrices = (whiten, root) if whiten.shape[-1] else (None, None)
+    return *matrices, (wide_scale(be, covariance), covariance.length, wide)
+
+
+def from_maps(
+    be: Backend, whiten: Array | None, root: Array | None, wide: Tree, shrinkage: Array | None
+) -> Factorization:
+    """The covariance that has these `to_maps`. It knows nothing of the span of its rows."""
+    xp = be.xp
+    if whiten is None or root is None:
+        whiten = wide[0].mT[..., :0]
+        root = whiten.mT
+    zero = be.full((*whiten.shape[:-2], 1, whiten.shape[-2]), 0.0, whiten.dtype)
+    scale, length, blocks = wide or (zero, zero, None)
+    scale = xp.where(xp.any(length > 0, axis=-1, keepdims=True), scale, 1.0)
+    rank = xp.count_nonzero(xp.any(whiten != 0, axis=-2), axis=-1)
+    rank = rank + xp.count_nonzero(length[..., 0, :], axis=-1)
+    qr = zero, scale, zero, zero[..., :1] + math.inf, length, whiten, root, rank
+    return Factorization(*qr, whiten, None, root, xp.zeros_like(whiten), zero, blocks, shrinkage)

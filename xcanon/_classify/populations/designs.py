@@ -5,13 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._backend import Array, Backend, jit
-from ..._core.covariance import Root
 from ..._core.factor import factor, orthonormal
-from ..._core.factorization import Factorization, amplification, reciprocal
+from ..._core.factorization import QR, Factorization, amplification, reciprocal, scalings
 from ..._core.parts import Parts, difference, total
 from ..._core.tolerances import ROUNDING, Tolerance, precision
 from ..._inputs.sizes import read_count
-from .pooled import Scatter
 
 
 def two_way_design(rows: int, columns: int) -> Array:
@@ -19,6 +17,11 @@ def two_way_design(rows: int, columns: int) -> Array:
 
     This is the second example of Ellison's section 6. Cell ``(i, j)`` is class
     ``i * columns + j``.
+
+    Parameters
+    ----------
+    rows, columns : int
+        The size of the table.
 
     Returns
     -------
@@ -68,18 +71,17 @@ def factor_design(be: Backend, design: Array, counts: Array, tolerance: Toleranc
     *_, c, q = design.shape
     weights = xp.reshape(xp.stack([xp.ones_like(counts), counts]), (-1, c, 1))
     twice = xp.reshape(xp.stack([design, design]), (-1, c, q))
-    frame = factor(be, twice, weights, tolerance=tolerance, centre=False)
-    return _from_frames(be, design, frame, stored=max(tolerance.stored))
+    qr = factor(be, twice, weights, tolerance=tolerance, centre=False)
+    return _design_of(be, design, qr, stored=max(tolerance.stored))
 
 
 @jit
-def _from_frames(be: Backend, design: Array, frame: Factorization, *, stored: float) -> Design:
+def _design_of(be: Backend, design: Array, qr: QR, *, stored: float) -> Design:
     xp = be.xp
     *batch, c, q = design.shape
-    transform = frame.transform if frame.scale is None else frame.scale.mT * frame.transform
-    bases = design @ xp.reshape(transform, (2, *batch, q, min(c, q)))
-    span, rank = bases[0, ...], xp.reshape(frame.rank, (2, *batch))
-    growth = xp.sqrt(c * amplification(be, frame.length, frame.transform))
+    bases = design @ xp.reshape(scalings(qr), (2, *batch, q, min(c, q)))
+    span, rank = bases[0, ...], xp.reshape(qr.rank, (2, *batch))
+    growth = xp.sqrt(c * amplification(be, qr.length, qr.transform))
     rounding = max(ROUNDING * precision(be, span).eps, stored) * xp.reshape(growth, (2, *batch))
     off = 1 - span @ xp.sum(span, axis=-2)[..., None]
     # With an intercept this must be exactly 0, since it multiplies the offset of the means.
@@ -111,14 +113,16 @@ def fit_means(
     be: Backend,
     observed: Parts,
     counts: Array,
-    own: Root | None,
+    own: Factorization | None,
     design: Design | None,
-    scatter: Scatter,
+    covariance: Factorization,
 ) -> Means:
-    """Generalised least squares. `own` holds the roots of the means' own covariances."""
-    covariances = None if own is None else own.root.mT @ own.root
+    """Generalised least squares. `own` holds the means' own covariances."""
+    covariances = None if own is None else own.covariance(be)
     if design is None:
-        error_root = None if own is None else (own.root @ _each(scatter.whiten)).mT
+        error_root = (
+            None if own is None else (own.coloring(be) @ _each(covariance.whitening(be))).mT
+        )
         leverage = reciprocal(be, counts, counts > 0)
         return Means(observed, counts, covariances, observed, leverage, None, error_root)
 
@@ -127,7 +131,7 @@ def fit_means(
     if own is None:
         fitted = hat_root @ (hat_root.mT @ (counts[..., None] * gaps))
     else:
-        fitted, error_root = _with_own_covariances(be, gaps, own, design.span, scatter)
+        fitted, error_root = _with_own_covariances(be, gaps, own, design.span, covariance)
     leverage = be.squares(hat_root)
     return Means(
         observed, counts, covariances, (*centre, fitted - lost), leverage, hat_root, error_root
@@ -155,18 +159,18 @@ def _centred(
 
 
 def _with_own_covariances(
-    be: Backend, gaps: Array, own: Root, span: Array, scatter: Scatter
+    be: Backend, gaps: Array, own: Factorization, span: Array, covariance: Factorization
 ) -> tuple[Array, Array]:
     """One regression of all c p whitened numbers on k p coefficients."""
     xp = be.xp
     *batch, c, p = gaps.shape
-    k = span.shape[-1]
-    blocks = (_each(scatter.root) @ own.inverse).mT
+    k, root, whiten = span.shape[-1], covariance.coloring(be), own.whitening(be)
+    blocks = (_each(root) @ whiten).mT
     stacked = span[..., :, None, :, None] * blocks[..., :, :, None, :]  # (..., c, p, k, p)
     basis, transform, _ = orthonormal(
         be, xp.reshape(stacked, (*batch, c * p, k * p)), Tolerance(0.0)
     )
     error_root = span @ xp.reshape(transform, (*batch, k, p * k * p))
     error_root = xp.reshape(error_root, (*batch, c, p, k * p))
-    targets = xp.reshape(gaps[..., None, :] @ own.inverse, (*batch, c * p, 1))
-    return (error_root @ _each(basis.mT @ targets))[..., 0] @ scatter.root, error_root
+    targets = xp.reshape(gaps[..., None, :] @ whiten, (*batch, c * p, 1))
+    return (error_root @ _each(basis.mT @ targets))[..., 0] @ root, error_root

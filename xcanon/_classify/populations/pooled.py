@@ -3,15 +3,31 @@
 from typing import NamedTuple
 
 from ..._backend import Array, Backend, RowMap, Tree, jit
-from ..._core.covariance import cholesky
+from ..._core.cholesky import cholesky
 from ..._core.distances import safe_root
-from ..._core.factorization import Factorization, reciprocal
+from ..._core.factorization import Factorization, reciprocal, scalings
+from ..._core.factorize import factorize
 from ..._core.grouping import centre_groups
-from ..._core.metric import Metric, fit_metric
-from ..._core.moments import gram_of, or_ones, sum_products
-from ..._core.parts import Parts, difference, total
+from ..._core.moments import gram_of, or_ones, sum_products, weigh
+from ..._core.parts import Parts, difference
 from ..._core.shrinkage import Ridge, Shrinkage, estimated
 from ..._core.tolerances import Tolerance
+
+_NEAR = 8
+"""An offset of up to this many standard deviations rounds the residuals too little to matter."""
+
+
+class Classes(NamedTuple):
+    """Labelled rows, as class means and residuals.
+
+    Residuals carry the rounding of the stored numbers without their size. So their rank is decided
+    on `rows`, which has that size put back as one offset.
+    """
+
+    means: Parts  # (b, c, p)
+    counts: Array  # (b, c)
+    rows: Array  # (b, n, p)
+    residuals: Array | None  # None where the offset is small, so that `rows` has all their digits
 
 
 class WithinNullSpace(NamedTuple):
@@ -21,34 +37,34 @@ class WithinNullSpace(NamedTuple):
     rounding_bound: Array  # (...): the rounding of those coordinates
 
 
-class Scatter(NamedTuple):
-    """The covariance of one individual, as maps to and from coordinates where it is I."""
+class Pooled(NamedTuple):
+    """An estimate of the covariance of one individual."""
 
-    whiten: Array | None  # (..., p, m)
-    root: Array | None  # (..., m, p)
-    kept: Array  # (..., m): 1 for a coordinate in use, 0 for one that is always 0
-    wide: Metric | None = None  # for wide data with a ridge; adds to each map, or stands for it
-    df: Array | None = None  # (...), if the covariance is an estimate; more if it is shrunk
-    sharp: WithinNullSpace | None = None
-    shrinkage: Array | None = None  # (...): the share that was estimated, if one was
+    covariance: Factorization  # its mean is 0, so that it whitens differences of rows
+    df: Array | None  # (...), more if it is shrunk; None for a covariance that is known instead
+    null_space: WithinNullSpace | None
+
+
+def by_class(be: Backend, x: Array, weights: Array | None, codes: Array, c: int) -> Classes:
+    """Take each row's class mean from it."""
+    residuals, means, counts, offset = _centred(be, x, weights, codes, c=c)
+    near = False
+    if be.on_host(x) and not be.is_traced(residuals, weights):
+        squares = be.squares(weigh(residuals, None if weights is None else weights**0.5), -2)
+        deviations = be.xp.sqrt(squares / be.xp.sum(counts, axis=-1, keepdims=True))
+        near = not be.any(~((offset[:, 0, :] <= _NEAR * deviations) & be.xp.isfinite(squares)))
+    return Classes(means, counts, residuals + offset, None if near else residuals)
 
 
 @jit
-def by_class(
-    be: Backend, x: Array, weights: Array | None, codes: Array, *, c: int
-) -> tuple[Array, Parts, Array]:
-    """Each row less its class's mean, the means ``(b, c, p)``, and the counts ``(b, c)``."""
+def _centred(be: Backend, x: Array, weights: Array | None, codes: Array, *, c: int) -> Tree:
+    """The residuals, the means, the counts, and the root mean square ``(b, 1, p)`` of the means."""
     residuals, shift, mean, counts = centre_groups(be, x, weights, codes, c)
-    return residuals, (shift, mean), counts[:, :, 0]
-
-
-@jit
-def _moved_out(be: Backend, residuals: Array, means: Array, counts: Array) -> Array:
-    """The residuals about a point as far from 0 as the stored numbers were."""
-    xp = be.xp
-    peak = xp.max(xp.abs(be.stop_gradient(means)), axis=1, keepdims=True)
+    means, counts = shift + mean, counts[:, :, 0]
+    peak = be.xp.max(be.xp.abs(be.stop_gradient(means)), axis=1, keepdims=True)
     relative = means * reciprocal(be, peak, peak > 0)
-    return residuals + peak * safe_root(be, _shares(be, counts).mT @ (relative * relative))
+    offset = peak * safe_root(be, _shares(be, counts).mT @ (relative * relative))
+    return residuals, (shift, mean), counts, offset
 
 
 def _shares(be: Backend, counts: Array) -> Array:
@@ -56,83 +72,92 @@ def _shares(be: Backend, counts: Array) -> Array:
     return (counts * reciprocal(be, whole, whole > 0))[..., None]
 
 
+def about_zero(be: Backend, covariance: Factorization) -> Factorization:
+    """The same covariance with a mean of 0."""
+    zero = be.xp.zeros_like(covariance.mean)
+    return covariance._replace(shift=zero, mean=zero)
+
+
 def pool(
     be: Backend,
-    residuals: Array,
+    classes: Classes,
     weights: Array | None,
-    means: Parts,
-    counts: Array,
     df: Array,
     ridge: Ridge,
     tolerance: Tolerance,
-) -> tuple[Scatter, Array, Array]:
-    """The pooled covariance, its rank (-1 for data that are not finite), and that of the data.
-
-    Residuals carry the rounding of the stored numbers without their size, so the directions to
-    keep are chosen with that size put back. The residuals themselves then give the metric.
-    """
-    xp = be.xp
-    moved = _moved_out(be, residuals, total(means), counts)
+) -> tuple[Pooled, Array]:
+    """The sums of squares and products of the residuals, over `df`; and the rank of the data."""
+    xp, (means, counts, rows, residuals), share = be.xp, classes, None
     if isinstance(ridge, Shrinkage):
-        shrinkage = estimated(be, moved, weights, ridge, tolerance)
-        ridge = shrinkage.ridge(be)
+        shrinkage = estimated(be, rows, weights, ridge, tolerance)
+        ridge, share = shrinkage.ridge(be), shrinkage.share
         # The ridge acts as further rows. Counting them in the divisor keeps the variances.
         df = df * (1 + ridge[:, 0, 0])
-        scatter, *ranks = pool(be, residuals, weights, means, counts, df, ridge, tolerance)
-        assert shrinkage.share is not None
-        return scatter._replace(shrinkage=shrinkage.share[:, 0, 0]), ranks[0], ranks[1]
-    frame, wide, _ = fit_metric(be, moved, weights, ridge, tolerance)
-    rank, live = frame.rank, frame.length > 0
-    if wide is None:
-        rows, frequencies, amount = be.stop_gradient((residuals, weights, ridge))
-        scatter = _polished(be, rows, frequencies, amount, frame, df)
-    else:
-        own, wide, _ = fit_metric(be, xp.where(live, residuals, 0.0), weights, ridge, tolerance)
-        zero, scale = xp.zeros_like(own.mean), own.scale * xp.sqrt(df)[:, None, None]
-        metric = Metric(own._replace(shift=zero, mean=zero, scale=scale), wide)
-        scatter = Scatter(None, None, xp.astype(live[:, 0, :], residuals.dtype), metric, df)
-    if be.any(rank < residuals.shape[-1]) is False:
-        return scatter, rank, rank
+    found = within = factorize(be, rows, weights, ridge, tolerance)
+    if residuals is not None and found.wide is None:
+        # This pass only removes the rounding that the offset brought, so it has no derivative.
+        gram = _gram_with_ridge(be, *be.stop_gradient((found, residuals, weights, ridge)))
+        within = refactored(be, found, gram)
+    elif residuals is not None:
+        within = factorize(
+            be, xp.where(found.length > 0, residuals, 0.0), weights, ridge, tolerance
+        )
 
-    sharp, found = _sharp(be, *be.stop_gradient((means, counts, frame)))
-    if be.any(found > 0) is False:
-        return scatter, rank, rank
-    if ridge is None:
+    null_space, rank = None, found.rank
+    if be.any(rank < rows.shape[-1]) is not False:
+        null_space, extra = _null_space(be, *be.stop_gradient((means, counts, found)))
+        rank = xp.where(rank < 0, rank, rank + extra)
+        null_space = None if be.any(extra > 0) is False else null_space
+    if null_space is not None and ridge is None:
         among = _among(be, means, counts)
-        axes = be.with_derivative_of(_first, _turned_axes, sharp.axes, among, frame)
-        sharp = sharp._replace(axes=axes)
-        # Adding sharp coordinates to the whitened ones changes no residual. The affine invariant
-        # choice leaves the two uncorrelated over all the rows.
-        whiten = scatter.whiten - axes @ ((among @ axes).mT @ (among @ scatter.whiten))
-        scatter = scatter._replace(whiten=whiten)
-    return scatter._replace(sharp=sharp), rank, rank + found
+        axes = be.with_derivative_of(_first, _moving_axes, null_space.axes, among, found)
+        null_space = null_space._replace(axes=axes)
+        # Adding null-space coordinates to the whitened ones changes no residual. The affine
+        # invariant choice leaves the two uncorrelated over all the rows.
+        slopes = (among @ axes).mT @ (among @ scalings(within))
+        within = within._replace(transform=within.transform - axes / within.scale.mT @ slopes)
+    within = about_zero(be, within)._replace(
+        count=df[:, None, None] + 1,
+        root=within.loadings,
+        shrinkage=None if share is None else share[:, 0, 0],
+    )
+    return Pooled(within, df, null_space), rank
 
 
 @jit
-def _polished(
-    be: Backend,
-    residuals: Array,
-    weights: Array | None,
-    ridge: Array | None,
-    frame: Factorization,
-    df: Array,
-) -> Scatter:
-    """One Cholesky pass in the directions that `frame` kept. It mends rounding: no derivative."""
-    xp, transform, scale = be.xp, be.stop_gradient(frame.transform), frame.scale
-    assert scale is not None
-    kept = xp.astype(xp.any(transform != 0, axis=1), transform.dtype)
-    gram = gram_of(be, residuals, weights, RowMap(scale=scale, matrix=transform))
-    if ridge is not None:
+def _gram_with_ridge(
+    be: Backend, found: Factorization, residuals: Array, weights: Array | None, ridge: Array | None
+) -> Array:
+    if ridge is None:
+        return gram_within(be, found, residuals, weights, None)
 
-        def squares(rows: Array, weights: Array | None) -> Tree:
-            return [((rows * scale) ** 2, or_ones(be, weights, rows))]
+    def squares(rows: Array, weights: Array | None) -> Tree:
+        return [((rows * found.scale) ** 2, or_ones(be, weights, rows))]
 
-        (diagonal,) = sum_products(be, squares, residuals, weights)
-        gram = gram + ridge * ((diagonal * transform).mT @ transform)
-    upper, inverse = cholesky(be, gram + (1 - kept[:, None, :]) * be.eye(kept.shape[1], kept.dtype))
-    length = xp.sqrt(df)[:, None, None]
-    whiten, root = frame.transform @ inverse * length, upper @ frame.loadings / length
-    return Scatter(scale.mT * whiten, root / scale, kept, None, df)
+    added = ridge * sum_products(be, squares, residuals, weights)[0]
+    return gram_within(be, found, residuals, weights, added)
+
+
+def gram_within(
+    be: Backend, found: Factorization, residuals: Array, weights: Array | None, added: Array | None
+) -> Array:
+    """The Gram matrix of the residuals in the coordinates of `found`, with 1 for those not in use.
+
+    `added` ``(b, p, 1)`` is first added to the sums of squares of the scaled variables.
+    """
+    xp, transform = be.xp, found.transform
+    gram = gram_of(be, residuals, weights, RowMap(scale=found.scale, matrix=transform))
+    gram = gram if added is None else gram + (added * transform).mT @ transform
+    unused = xp.astype(xp.all(transform == 0, axis=1, keepdims=True), gram.dtype)
+    return gram + unused * be.eye(gram.shape[-1], gram.dtype)
+
+
+@jit
+def refactored(be: Backend, found: Factorization, gram: Array) -> Factorization:
+    """The factorisation of rows whose Gram matrix in the coordinates of `found` is `gram`."""
+    upper, inverse = cholesky(be, gram)
+    loadings = upper @ found.loadings
+    return found._replace(transform=found.transform @ inverse, loadings=loadings, root=loadings)
 
 
 def _among(be: Backend, means: Parts, counts: Array) -> Array:
@@ -143,56 +168,48 @@ def _among(be: Backend, means: Parts, counts: Array) -> Array:
 
 
 @jit
-def _sharp(
-    be: Backend, means: Parts, counts: Array, frame: Factorization
+def _null_space(
+    be: Backend, means: Parts, counts: Array, within: Factorization
 ) -> tuple[WithinNullSpace, Array]:
     """What the class means hold beyond the span of the residuals, and its rank."""
     xp, among = be.xp, _among(be, means, counts)
-    per_noise, fitted = _per_noise(be, among, frame), (frame.rank >= 0)[:, None, None]
-    values, vectors = be.svd(xp.where(fitted, _off_span(among * per_noise, frame), 0.0))
-    kept = values > 1
-    inverse = reciprocal(be, values, kept)
-    axes = (_off_span(vectors.mT, frame) * per_noise).mT * inverse[:, None, :]
-    rounding_bound = xp.max(inverse, axis=-1)
-    sharp = WithinNullSpace(
-        xp.where(fitted, axes, 0.0), xp.where(rounding_bound < 0.25, rounding_bound, 0.25)
-    )
-    return sharp, xp.count_nonzero(kept, axis=-1)
+    per_noise, fitted = _per_noise(be, among, within), (within.rank >= 0)[:, None, None]
+    values, vectors = be.svd(xp.where(fitted, _off_span(among * per_noise, within), 0.0))
+    inverse = reciprocal(be, values, values > 1)
+    axes = (_off_span(vectors.mT, within) * per_noise).mT * inverse[:, None, :]
+    bound = xp.max(inverse, axis=-1)
+    null_space = WithinNullSpace(xp.where(fitted, axes, 0.0), xp.where(bound < 0.25, bound, 0.25))
+    return null_space, xp.count_nonzero(values > 1, axis=-1)
 
 
-def _per_noise(be: Backend, among: Array, frame: Factorization) -> Array:
-    """One over the noise of each variable's means, or 0 if it can be in no sharp direction."""
-    xp, relations, live = be.xp, frame.relations, frame.length > 0
-    assert relations is not None
-    assert frame.scale is not None
-    scale = frame.scale * xp.sqrt(frame.count)  # from standard deviations to the frame's lengths
-    per_noise = scale * reciprocal(be, relations.noise, relations.noise > 0)
-    varies = be.squares(among * per_noise, axis=-2)[:, None, :] > 1
-    wanted = varies & ~live
-    if relations.span is not None:
+def _per_noise(be: Backend, among: Array, within: Factorization) -> Array:
+    """One over the noise of each variable's means, or 0 if it has no part in the null space."""
+    xp, varies = be.xp, within.length > 0
+    scale = within.scale * xp.sqrt(within.count)  # from standard deviations to column lengths
+    per_noise = scale * reciprocal(be, within.noise, within.noise > 0)
+    wanted = (be.squares(among * per_noise, axis=-2)[:, None, :] > 1) & ~varies
+    if within.wide is None:
         # A relation known to within the noise is less certain as far out as the means lie.
-        reach = safe_root(be, xp.sum(((among * scale) @ frame.transform) ** 2, axis=(1, 2)))
-        per_noise = xp.where(live, per_noise / (1 + reach[:, None, None]), per_noise)
-        related = frame.rank < xp.count_nonzero(live[:, 0, :], axis=-1)
-        wanted = wanted | (live & related[:, None, None])
+        reach = safe_root(be, xp.sum(((among * scale) @ within.transform) ** 2, axis=(1, 2)))
+        per_noise = xp.where(varies, per_noise / (1 + reach[:, None, None]), per_noise)
+        related = within.rank < xp.count_nonzero(varies[:, 0, :], axis=-1)
+        wanted = wanted | (varies & related[:, None, None])
     return xp.where(wanted, per_noise, 0.0)
 
 
-def _off_span(rows: Array, frame: Factorization) -> Array:
-    assert frame.relations is not None
-    span = frame.relations.span
-    return rows if span is None else rows - (rows @ span) @ span.mT
+def _off_span(rows: Array, within: Factorization) -> Array:
+    return rows - (rows @ within.span) @ within.span.mT
 
 
 def _first(be: Backend, value: Array, *others: Tree) -> Array:
     return value
 
 
-def _turned_axes(be: Backend, axes: Array, among: Array, frame: Factorization) -> Array:
-    """The sharp axes again, as combinations of the means' parts off the span of the residuals."""
+def _moving_axes(be: Backend, axes: Array, among: Array, within: Factorization) -> Array:
+    """The null space's axes as a smooth function of the means' parts off the residuals' span."""
     unused = be.xp.astype(be.xp.all(axes == 0, axis=1, keepdims=True), axes.dtype)
-    per_noise = _per_noise(be, among, frame)
-    outside = _off_span(be.stop_gradient(among @ axes).mT @ (among * per_noise), frame).mT
+    per_noise = _per_noise(be, among, within)
+    outside = _off_span(be.stop_gradient(among @ axes).mT @ (among * per_noise), within).mT
     axes = per_noise.mT * (outside / be.stop_gradient(be.squares(outside, -2)[:, None, :] + unused))
     places = among @ axes
     return axes @ cholesky(be, places.mT @ places + unused * be.eye(axes.shape[2], axes.dtype))[1]

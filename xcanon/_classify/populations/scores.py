@@ -1,21 +1,25 @@
 """Distances from new rows to fitted population means, and the posterior that follows.
 
+Class j is at squared distance ``(x - m[j])' inv(R + C[j]) (x - m[j])``, with R the covariance of a
+new row and C[j] that of the fitted mean m[j]. Usually both are multiples of one covariance, and
+the means are then manifolds with no axes, at distances that are divided by those multiples.
+
 Rows are ``(n, p)`` with one classifier, or ``(b, n, p)`` with a classifier for each.
 """
 
 import math
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, Tree, jit, tree_map
-from ..._core.covariance import cholesky
+from ..._backend import Array, Backend, Tree, jit
+from ..._core.cholesky import cholesky
 from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference, product, total
 from ..._core.tolerances import ROUNDING, precision
 from ..manifolds import nearest
-from ..manifolds.prepared import Manifolds, Screen, centre_of
-from .covariance import whitened
-from .designs import Means
-from .pooled import Scatter, WithinNullSpace
+from ..manifolds.prepared import Manifolds, centre_of
+from .covariance import whitened, wide_scale
+from .fit import Fit, placed
+from .pooled import WithinNullSpace
 
 _FAR = 256
 """A squared distance beyond which its rounding starts to show in a probability."""
@@ -24,80 +28,90 @@ _FAR = 256
 class Problem(NamedTuple):
     """A classifier, and how the new rows vary about their true mean."""
 
-    scatter: Scatter
-    means: Means
-    share: Array  # 0-d: 1 / count, which is Ellison's λ
+    fit: Fit
+    share: Array  # 1 / count, which is Ellison's λ: 0-d, or (b, 1) with a batch
     error: Parts | None  # (..., p, p)
 
+    @property
+    def one_metric(self) -> bool:
+        """Whether the covariances of all the rows and means are multiples of one."""
+        return self.error is None and self.fit.means.error_root is None
 
-class Space(NamedTuple):
-    """The coordinates ``x @ whiten`` in which a problem is solved."""
+    @property
+    def variances(self) -> Array:
+        """With `one_metric`, the multiple ``(..., c)`` for a row less each fitted mean."""
+        return self.share + self.fit.means.leverage
 
-    x: Parts
-    points: Parts  # (..., c, p), the fitted means
-    whiten: Array | None  # (..., p, m); None if `x` and `points` are whitened already
+
+class _Space(NamedTuple):
+    """The coordinates ``x @ whiten`` in which a problem with several metrics is solved."""
+
+    whiten: Array  # (..., p, m)
     within: Array  # (..., m): an individual's variance, 1 or 0
-    row_covariance: Array | None  # (..., m, m); None stands for share * I
-    sharp: WithinNullSpace | None  # the directions in which nothing varies, the error included
+    row_covariance: Array  # (..., m, m)
+    null_space: WithinNullSpace | None  # the directions in which nothing varies, not even the error
 
 
-def space_of(be: Backend, x: Parts, problem: Problem) -> Space:
-    (whiten, _, kept, wide, _, sharp, _), means, share, parts = problem
-    error = None if parts is None else total(parts)
-    xp, points = be.xp, means.fitted
-    if error is None and means.error_root is None:
-        if wide is not None:
-            centre = centre_of(be, points)
-            gaps = (difference(be, rows, centre) for rows in (x, points))
-            x, points = ((whitened(be, rows, problem.scatter),) for rows in gaps)
-            whiten = None
-        return Space(x, points, whiten, kept, None, sharp)
-
-    if wide is not None:  # the caller has given a p x p matrix
+def _space(be: Backend, problem: Problem) -> _Space:
+    xp, (fit, share, parts) = be.xp, problem
+    error, null_space = None if parts is None else total(parts), fit.null_space
+    if fit.points.whiten is None:  # wide; but the caller has given a p x p matrix
         assert error is not None
         identity = xp.zeros_like(error) + be.eye(error.shape[-1], error.dtype)
-        whiten = whitened(be, identity, problem.scatter)
-    assert whiten is not None
-    within = used = kept
-    if sharp is not None:
-        blurred, sharp, noisy = _blurred_by(be, sharp, error)
-        whiten = xp.concat([whiten, blurred], axis=-1)
-        within, used = (xp.concat([kept, more], axis=-1) for more in (0 * noisy, noisy))
+        whiten = whitened(be, identity, fit.covariance)
+    else:
+        whiten = fit.points.whiten[..., 0, :, :]
+    within = used = xp.astype(xp.any(whiten != 0, axis=-2), whiten.dtype)
+    if null_space is not None:
+        axes, null_space, noisy = _split_by_error(be, null_space, error)
+        whiten = xp.concat([whiten, axes], axis=-1)
+        within, used = (xp.concat([used, more], axis=-1) for more in (0 * noisy, noisy))
     covariance = diagonal(be, share * within + (1 - used))
     if parts is not None:
         # An error that arrived in a wider dtype has digits that a plain product would lose.
         half = parts[0] @ whiten if len(parts) == 1 else product(be, parts, (whiten,))
         covariance = covariance + whiten.mT @ half
-    return Space(x, points, whiten, within, covariance, sharp)
+    return _Space(whiten, within, covariance, null_space)
+
+
+def _white(be: Backend, rows: Parts, points: Manifolds) -> Array:
+    """Rows that are `placed`, whitened about a centre among the means."""
+    assert points.screen is not None
+    gaps = difference(be, rows, points.screen.centre)
+    return gaps if points.whiten is None else gaps @ points.whiten[..., 0, :, :]
 
 
 def diagonal(be: Backend, entries: Array) -> Array:
     return entries[..., None, :] * be.eye(entries.shape[-1], entries.dtype)
 
 
-def _blurred_by(
-    be: Backend, sharp: WithinNullSpace, error: Array
+def _split_by_error(
+    be: Backend, null_space: WithinNullSpace, error: Array
 ) -> tuple[Array, WithinNullSpace, Array]:
-    """Split the sharp axes into those that the error gives a variance, and those it leaves."""
+    """Split the null space into the axes that the error gives a variance, and those it leaves."""
     xp = be.xp
-    fixed, error = be.stop_gradient((sharp.axes, error))
+    fixed, error = be.stop_gradient((null_space.axes, error))
     variances, rotation = be.eigh(fixed.mT @ error @ fixed)
     terms = xp.sqrt(xp.linalg.diagonal(error))[..., None, :] @ xp.abs(fixed)
     rounding = ROUNDING * precision(be, error).eps * be.squares(terms)
-    noisy = xp.astype(variances > rounding + sharp.rounding_bound[..., None] ** 2, error.dtype)
-    axes = sharp.axes @ rotation
-    blurred = axes * noisy[..., None, :]
-    return blurred, WithinNullSpace(axes - blurred, sharp.rounding_bound), noisy
+    noisy = xp.astype(variances > rounding + null_space.rounding_bound[..., None] ** 2, error.dtype)
+    axes = null_space.axes @ rotation
+    with_error = axes * noisy[..., None, :]
+    return with_error, WithinNullSpace(axes - with_error, null_space.rounding_bound), noisy
 
 
 def ruled_out(
-    be: Backend, x: Parts, points: Parts, sharp: WithinNullSpace | None, priors: Array | None = None
+    be: Backend,
+    x: Parts,
+    points: Parts,
+    null_space: WithinNullSpace | None,
+    priors: Array | None = None,
 ) -> Array | None:
-    """Flags ``(..., n, c)`` for the classes that are not the nearest in the sharp directions."""
-    if sharp is None:
+    """Flags ``(..., n, c)`` for the classes that are not the nearest in the null space."""
+    if null_space is None:
         return None
     xp = be.xp
-    x, points, (axes, rounding_bound) = be.stop_gradient((x, points, sharp))
+    x, points, (axes, rounding_bound) = be.stop_gradient((x, points, null_space))
     centre = centre_of(be, points)
     places = difference(be, points, centre) @ axes
 
@@ -117,45 +131,28 @@ def ruled_out(
     return over_rows(be, rows, *x)
 
 
-def screen_of(be: Backend, points: Parts, whiten: Array | None) -> Screen:
-    xp = be.xp
-    points, whiten = be.stop_gradient((points, whiten))
-    centre = centre_of(be, points)
-    white = difference(be, points, centre)
-    white = white if whiten is None else white @ whiten
-    squares = be.squares(white)
-    stacked = 2 * (white if whiten is None else white @ whiten.mT)
-    reach = xp.sqrt(xp.max(squares, axis=-1, keepdims=True))
-    return Screen(centre, whiten, stacked, squares[..., None], reach)
-
-
 def _distances(
     be: Backend, x: Parts, problem: Problem, priors: Array | None = None
 ) -> tuple[Array, Array, Array | None]:
     """Squared distances, the log determinants ``(..., c)`` of their metrics, and `ruled_out`."""
-    xp, means, space = be.xp, problem.means, space_of(be, x, problem)
-    excluded = ruled_out(be, x, means.fitted, space.sharp, priors)
-    # A mean is a manifold with no axes.
-    axes = be.full((*means.leverage.shape, space.within.shape[-1], 0), 0.0, x[0].dtype)
-    if space.row_covariance is None:
-        whiten = None if space.whiten is None else space.whiten[..., None, :, :]
-        screen = screen_of(be, space.points, space.whiten)
-        points = Manifolds(space.points, whiten, axes, axes.mT, None, screen)
-        variance = problem.share + means.leverage
-        log_det = xp.sum(space.within, axis=-1, keepdims=True) * xp.log(variance)
-        squares = nearest.squared_distances(be, space.x, points) / variance[..., None, :]
-        return squares, log_det, excluded
+    xp, (covariance, _, null_space, means, points) = be.xp, problem.fit
+    if problem.one_metric:
+        variances, rows = problem.variances, placed(be, x, covariance, means)
+        squares = nearest.squared_distances(be, rows, points) / variances[..., None, :]
+        log_det = xp.astype(covariance.rank, squares.dtype)[..., None] * xp.log(variances)
+        return squares, log_det, ruled_out(be, x, means.fitted, null_space, priors)
 
+    space = _space(be, problem)
     if means.error_root is None:
         of_means = diagonal(be, means.leverage[..., None] * space.within[..., None, :])
     else:
         of_means = means.error_root @ means.error_root.mT
     upper, inverse = cholesky(be, space.row_covariance[..., None, :, :] + of_means)
-    assert space.whiten is not None
+    axes = be.full((*inverse.shape[:-1], 0), 0.0, inverse.dtype)
     whiten = space.whiten[..., None, :, :] @ inverse
-    points = Manifolds(space.points, whiten, axes, axes.mT, None, None)
+    squares = nearest.squared_distances(be, x, Manifolds(means.fitted, whiten, axes, axes.mT))
     log_det = 2 * xp.sum(xp.log(xp.linalg.diagonal(upper)), axis=-1)
-    return nearest.squared_distances(be, space.x, points), log_det, excluded
+    return squares, log_det, ruled_out(be, x, means.fitted, space.null_space, priors)
 
 
 @jit
@@ -173,26 +170,18 @@ def _less_common_part(
     Far from all the means, the distances are too large to hold their differences. Where the
     classes' metrics are multiples of one, expanding the squares lets the large part cancel exactly.
     """
-    if problem.error is not None or problem.means.error_root is not None:
+    if not problem.one_metric:
         return squares, squares
-    xp = be.xp
-    weight = 1 / (problem.share + problem.means.leverage)[..., None, :]
+    xp, fit, weight = be.xp, problem.fit, 1 / problem.variances[..., None, :]
     far = xp.min(squares, axis=-1, keepdims=True) > _FAR
     if be.any(far) is False:
         return squares, squares
-    space = space_of(be, x, problem)
-    centre = centre_of(be, space.points)
-
-    def placed(rows: Parts) -> Array:
-        gaps = difference(be, rows, centre)
-        return gaps if space.whiten is None else gaps @ space.whiten
-
-    means = placed(space.points)
+    means = _white(be, fit.points.offsets, fit.points)
     own = be.squares(means)[..., None, :]
     extra = weight - be.stop_gradient(xp.min(weight, axis=-1, keepdims=True))
 
     def rows(squares: Array, far: Array, x: Parts) -> Tree:
-        z = placed(x)
+        z = _white(be, x, fit.points)
         whole = be.squares(z)[..., None]
         expanded = extra * whole + weight * (own - 2 * (z @ means.mT))
         # Weights that differ may do so only by their rounding.
@@ -201,18 +190,17 @@ def _less_common_part(
         far = far & (whole > 4 * xp.max(own, axis=-1, keepdims=True))
         return xp.where(far, expanded, squares), xp.where(far, terms, squares)
 
-    return over_rows(be, rows, squares, far, space.x)
+    return over_rows(be, rows, squares, far, placed(be, x, fit.covariance, fit.means))
 
 
 def _within_range(be: Backend, x: Parts, problem: Problem) -> Parts:
     """Draw in the rows whose squares would overflow. Only their direction matters by then."""
-    xp, scatter, points = be.xp, problem.scatter, problem.means.fitted
-    if scatter.wide is None:
-        per_unit = xp.max(xp.abs(scatter.whiten), axis=-1)[..., None, :]
-    else:
-        per_unit = xp.where(scatter.wide.frame.length > 0, scatter.wide.frame.scale, 0.0)
-        if scatter.whiten is not None:
-            per_unit = per_unit + xp.max(xp.abs(scatter.whiten), axis=-1)[..., None, :]
+    xp, covariance, points = be.xp, problem.fit.covariance, problem.fit.means.fitted
+    whiten, per_unit = covariance.whitening(be), 0.0  # the whitened length of each variable's unit
+    if covariance.wide is not None:
+        per_unit = xp.where(covariance.length > 0, wide_scale(be, covariance), 0.0)
+    if whiten.shape[-1]:
+        per_unit = per_unit + xp.max(xp.abs(whiten), axis=-1)[..., None, :]
     eps, _, largest = precision(be, x[0])
     centre = centre_of(be, points)
     reach = xp.max(xp.abs(difference(be, points, centre)) * per_unit, axis=(-2, -1), keepdims=True)
@@ -236,10 +224,7 @@ def first_nearest(be: Backend, x: Parts, problem: Problem) -> Array:
 
     def rows(scores: Array, terms: Array, excluded: Array | None) -> Array:
         scores = scores if excluded is None else xp.where(excluded, math.inf, scores)
-        slack = ROUNDING / 2 * precision(be, scores).eps * terms
-        least = xp.min(scores + slack, axis=-1, keepdims=True)
-        best = xp.astype(scores - slack <= least, xp.int8)
-        return xp.where(xp.isfinite(least[..., 0]), xp.argmax(best, axis=-1), -1)
+        return nearest.first_least(be, scores, ROUNDING / 2 * precision(be, scores).eps * terms)
 
     return over_rows(be, rows, *_less_common_part(be, x, problem, squares), excluded)
 
@@ -247,7 +232,7 @@ def first_nearest(be: Backend, x: Parts, problem: Problem) -> Array:
 @jit
 def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None) -> Array:
     """The posterior ``(..., n, c)`` for flat priors on the means. Differentiable."""
-    xp, scatter = be.xp, problem.scatter
+    xp, (covariance, estimated_df, *_) = be.xp, problem.fit
     found = None if be.is_traced(x, problem) else _distances(be, x, problem, priors)
     if found is None or be.any(~(found[0] < precision(be, x[0]).largest ** 0.9)):
         x = _within_range(be, x, problem)
@@ -257,19 +242,19 @@ def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None)
     if priors is not None:
         possible = priors[..., None, :] > 0
         offset = offset + xp.log(xp.where(priors > 0, priors, 1.0))
-    if scatter.df is None:
+    if estimated_df is None:
         squares, _ = _less_common_part(be, x, problem, squares)
     else:
-        df = scatter.df[..., None, None]
-        rank = xp.sum(scatter.kept, axis=-1)[..., None, None]
+        df = estimated_df[..., None, None]
+        rank = xp.astype(covariance.rank, df.dtype)[..., None, None]
         # Only a ridge can give more dimensions than degrees of freedom; the law must stay proper.
         power = 1 + xp.maximum(df, rank)
-        if scatter.shrinkage is not None:
+        if covariance.shrinkage is not None:
             # The shrunk covariance is the posterior mean under an inverse Wishart prior.
-            power = xp.where(scatter.shrinkage[..., None, None] > 0, df + rank + 2, power)
+            power = xp.where(covariance.shrinkage[..., None, None] > 0, df + rank + 2, power)
 
     def rows(squares: Array, excluded: Array | None) -> Array:
-        if scatter.df is not None:
+        if estimated_df is not None:
             squares = power * xp.log1p(squares / df)
         logs = offset[..., None, :] - squares / 2
         if possible is not None:
@@ -297,20 +282,19 @@ class Joint(NamedTuple):
 
 @jit
 def joint_problem(be: Backend, x: Parts, problem: Problem) -> Joint:
-    xp, means, space = be.xp, problem.means, space_of(be, x, problem)
-    *batch, c = means.leverage.shape
-    centre, m = centre_of(be, space.points), space.within.shape[-1]
-    white = tuple(difference(be, rows, centre) for rows in (space.x, space.points))
-    if space.whiten is not None:
-        white = tree_map(lambda rows: rows @ space.whiten, white)
+    xp, (fit, share, _), means = be.xp, problem, problem.fit.means
+    (*batch, c), null_space = means.leverage.shape, fit.null_space
     hat = diagonal(be, means.leverage)
     if means.hat_root is not None:
         hat = means.hat_root @ means.hat_root.mT
 
-    if space.row_covariance is None:
-        white = tree_map(lambda rows: rows / xp.sqrt(problem.share), white)
-        layout, covariance = (1, 1, m), hat / problem.share
+    if problem.one_metric:
+        both = placed(be, x, fit.covariance, means), fit.points.offsets
+        white = [_white(be, rows, fit.points) / xp.sqrt(share)[..., None] for rows in both]
+        layout, covariance = (1, 1, white[0].shape[-1]), hat / share[..., None]
     else:
+        space, centre = _space(be, problem), centre_of(be, means.fitted)
+        m, null_space = space.within.shape[-1], space.null_space
         _, inverse = cholesky(be, space.row_covariance)
         if means.error_root is None:  # one rotation makes both covariances diagonal
             sound = xp.where(xp.isfinite(inverse), inverse, 0.0)
@@ -323,8 +307,10 @@ def joint_problem(be: Backend, x: Parts, problem: Problem) -> Joint:
                 root = root[..., :, :, None, :] * be.eye(c, root.dtype)[:, None, :, None]
             root = xp.reshape(root, (*batch, c * m, -1))
             layout, covariance = (1, m, 1), root @ root.mT
-        white = tree_map(lambda rows: rows @ inverse, white)
+        white = [
+            difference(be, rows, centre) @ space.whiten @ inverse for rows in (x, means.fitted)
+        ]
     g, d, _ = layout
-    rows, points = tree_map(lambda rows: xp.reshape(rows, (*rows.shape[:-1], *layout)), white)
-    excluded = ruled_out(be, x, means.fitted, space.sharp)
+    rows, points = (xp.reshape(rows, (*rows.shape[:-1], *layout)) for rows in white)
+    excluded = ruled_out(be, x, means.fitted, null_space)
     return Joint(rows, points, xp.reshape(covariance, (*batch, g, c, d, c, d)), excluded)

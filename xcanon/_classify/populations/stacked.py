@@ -2,7 +2,7 @@
 
 from ..._backend import Array, Backend
 from ..._inputs.checks import Index, check_memory
-from ..manifolds.classifier import ManifoldClassifier, voided
+from ..manifolds.classifier import ManifoldClassifier, invalidate
 from .designs import Means
 
 
@@ -46,4 +46,5 @@ def stacked_manifolds(
         empty = xp.astype(counts == 0, dtype)[..., None, :]
         nuisance = by_variable(be.eye(c + 1, dtype)[:, 1:] * empty)
     classifier = ManifoldClassifier(by_variable(bases), covariance=stacked, nuisance=nuisance)
-    return voided(classifier, invalid)
+    invalidate(classifier, invalid)
+    return classifier

@@ -1,0 +1,61 @@
+"""What a `PopulationClassifier` holds. All that does not depend on new rows is computed here."""
+
+from typing import NamedTuple
+
+from ..._backend import Array, Backend, Tree, jit
+from ..._core.factorization import Factorization
+from ..._core.parts import Parts, difference
+from ..._inputs.new_rows import NewRows
+from ..manifolds.prepared import Manifolds, assemble, centre_of
+from .covariance import whitened
+from .designs import Means
+from .pooled import WithinNullSpace
+
+
+class Fit(NamedTuple):
+    """Every array has the whole batch shape. The first three fields are those of `Pooled`."""
+
+    covariance: Factorization
+    df: Array | None
+    null_space: WithinNullSpace | None
+    means: Means
+    points: Manifolds
+    """The fitted means as manifolds with no axes, in the coordinates that `placed` gives."""
+
+
+@jit
+def prepare_fit(
+    be: Backend,
+    covariance: Factorization,
+    df: Array | None,
+    null_space: WithinNullSpace | None,
+    means: Means,
+) -> Fit:
+    """Add the whitening matrix and the screen to a fit."""
+    offsets = placed(be, means.fitted, covariance, means)
+    whiten = covariance.whitening(be)[..., None, :, :] if covariance.wide is None else None
+    *batch, c, p = offsets[0].shape
+    axes = be.full((*batch, c, p if whiten is None else whiten.shape[-1], 0), 0.0, offsets[0].dtype)
+    points = assemble(be, offsets, whiten, None, axes, axes[..., :1, :, :], own_covariances=False)
+    return Fit(covariance, df, null_space, means, points)
+
+
+def placed(be: Backend, x: Parts, covariance: Factorization, means: Means) -> Parts:
+    """The rows as they are; or whitened, if the covariance is too wide for a whitening matrix."""
+    if covariance.wide is None:
+        return x
+    return (whitened(be, difference(be, x, centre_of(be, means.fitted)), covariance),)
+
+
+def moved_fit(rows: NewRows, fit: Fit) -> Fit:
+    """What scoring needs of a fit, in the library and dtype of the rows."""
+    if rows.matches_model and not rows.batch:
+        return fit
+    unused: dict[str, Tree] = dict.fromkeys(("loadings", "response", "placement", "root", "span"))
+    covariance = fit.covariance._replace(**unused)
+    means = fit.means._replace(observed=(), fitted=(), covariances=None)
+    *pooled, means = rows.moved((covariance, fit.df, fit.null_space, means))
+    means = means._replace(fitted=rows.moved_exactly(fit.means.fitted))
+    if rows.dtype == fit.means.counts.dtype:
+        return Fit._make((*pooled, means, rows.moved(fit.points)))
+    return prepare_fit(rows.be, *pooled, means)  # a screen is only as precise as its dtype
