@@ -30,6 +30,7 @@ from ._inference.linear.result import LinearTest
 from ._inference.normality import HenzeZirkler, Mardia, henze_zirkler, mardia
 from ._inference.outliers import Outliers, outliers
 from ._inputs.datasets import SaturatedWarning
+from ._robust.fit import RobustFit, robust_fit
 from ._streaming.fit_chunks import fit_chunks
 
 __version__ = "0.2.0"
@@ -51,6 +52,7 @@ __all__ = [
     "NodeLimitWarning",
     "Outliers",
     "PopulationClassifier",
+    "RobustFit",
     "SaturatedWarning",
     "Scatter",
     "Whitener",
@@ -79,6 +81,7 @@ __all__ = [
     "pairwise_mahalanobis",
     "projection",
     "rank",
+    "robust_fit",
     "scatter",
     "squared_distances",
     "stepwise",

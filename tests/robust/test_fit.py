@@ -1,0 +1,291 @@
+"""robust_fit."""
+
+import itertools
+import json
+import tracemalloc
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import xcanon as xc
+from tests.support.budget import counted
+from tests.support.geometry import affine_image, normal, uncompiled, uncompiled_and
+from tests.support.inference_cases import load
+from xcanon._backend import HOST
+from xcanon._robust.inliers import _rejected
+from xcanon._robust.rows import View
+
+CLASSIC = json.loads(Path(__file__).with_name("robustbase.json").read_text())["sets"]
+on_numpy = pytest.mark.only("numpy")
+
+
+@pytest.fixture(autouse=True)
+def _portable(monkeypatch):
+    """Numba takes seconds to compile, and its kernel has tests of its own."""
+    monkeypatch.setattr(HOST, "has_numba", False)
+
+
+def _fields(x, **options):
+    found = xc.robust_fit(x, **options)
+    whitener = found.whitener
+    return found.support, found.inliers, whitener.rank, whitener.mean, whitener.covariance
+
+
+def robust(xp, x, **options):
+    names = "support", "inliers", "rank", "mean", "covariance"
+    return SimpleNamespace(**dict(zip(names, xp(_fields, x, **options), strict=True)))
+
+
+def log_det(rows):
+    return np.linalg.slogdet(np.cov(rows.T))[1]
+
+
+def left_out(found):
+    return np.flatnonzero(~found.inliers).tolist()
+
+
+def contaminated(n=40, p=3, seed=0):
+    x = normal(n, p, seed=seed)
+    x[: n // 5, 0] += 15
+    return x
+
+
+@on_numpy
+@pytest.mark.parametrize("name", CLASSIC)
+def test_log_determinants_are_those_of_r(xp, name):
+    x = np.array(CLASSIC[name]["x"], float)
+    support = robust(xp, x).support
+    assert support.sum() == (sum(x.shape) + 1) // 2
+    assert log_det(x[support]) == pytest.approx(CLASSIC[name]["log_det"], abs=0.05)
+
+
+@uncompiled
+@pytest.mark.parametrize(("name", "known"), [("hbk", range(1, 15)), ("wood", [4, 6, 8, 19])])
+def test_the_known_outliers_are_left_out(xp, name, known):
+    assert left_out(robust(xp, np.array(CLASSIC[name]["x"], float))) == [row - 1 for row in known]
+
+
+@on_numpy
+def test_the_support_is_the_best_of_all_subsets(xp):
+    x = xp.stored(normal(12, 2))
+    best = min(itertools.combinations(range(12), 7), key=lambda rows: log_det(x[list(rows)]))
+    assert np.flatnonzero(robust(xp, x).support).tolist() == list(best)
+
+
+@uncompiled_and("jax-float32", "jit-float64")
+def test_a_batch_of_hard_data_sets(xp):
+    x, bad = xp.stored(normal(7, 40, 3)), np.zeros((7, 40), bool)
+    bad[1:6, :6] = True
+    x[1, :6, 0] += 15
+    x[2, :6] = 1e30
+    x[3, :, 2], x[3, :6, 0] = np.arange(40) % 2, x[3, :6, 0] + 50  # an indicator
+    x[4, :, 1], x[4, :6] = 7, -999  # a constant
+    x[5, :3, 0], x[5, 3:6, 1] = 1e30, -999
+    x[6, 0, 0], bad[6] = np.nan, True
+    found = robust(xp, x, nan_policy="propagate")
+    np.testing.assert_array_equal(found.inliers, ~bad)
+    assert found.rank.tolist() == [3, 3, 3, 3, 2, 3, -1]
+    assert found.support.sum(axis=1).tolist() == [22, 22, 22, 22, 21, 22, 0]
+    for at in range(6):
+        rows = x[at, ~bad[at]]
+        np.testing.assert_allclose(found.mean[at], rows.mean(0), atol=10 * xp.floor)
+        np.testing.assert_allclose(found.covariance[at], np.cov(rows.T), atol=10 * xp.floor)
+
+
+@on_numpy
+@pytest.mark.parametrize("size", [1e2, 1e3, 1e5, 1e7, 1e9, 1e15, 1e30])
+@pytest.mark.parametrize("where", ["whole rows", "one column", "any column", "scattered"])
+def test_sentinels_of_any_size(xp, size, where):
+    x = normal(100, 4) @ normal(4, 4, seed=1)
+    match where:
+        case "whole rows":
+            x[:20] = -size
+        case "one column":
+            x[:20, 1] = size
+        case "any column":
+            x[np.arange(20), np.arange(20) % 4] = size
+        case "scattered":
+            x[:20] *= size
+    found = robust(xp, x)
+    assert left_out(found) == list(range(20))
+    assert (found.rank, found.support.sum(), found.support[:20].sum()) == (4, 52, 0)
+
+
+@on_numpy
+@pytest.mark.parametrize("size", [999, 1e30])
+def test_the_rank_is_that_of_the_inliers(xp, size):
+    x = normal(100, 3)
+    x = np.c_[x, x[:, 0] + x[:, 1]]
+    x[:10] = -size
+    found = robust(xp, x)
+    assert (left_out(found), found.rank, found.support.sum()) == (list(range(10)), 3, 52)
+
+
+@on_numpy
+def test_rtol_judges_the_inliers(xp):
+    x = normal(100, 3)
+    x = np.c_[x, x[:, 0] + 1e-4 * normal(100, seed=1)]
+    x[:10] = 300 * (1 + normal(10, 1, seed=2) ** 2)  # all but this direction are then under rtol
+    found = robust(xp, x, rtol=0.03)
+    assert (left_out(found), found.rank) == (list(range(10)), 3)
+
+
+@pytest.mark.parametrize(("n", "p"), [(20, 1), (30, 2), (60, 5), (700, 3)])
+def test_neither_coordinates_nor_row_order_matter(n, p):
+    rng = np.random.default_rng(0)
+    x = np.stack([normal(n, p), contaminated(n, p), np.exp(normal(n, p, seed=1))])
+    order = rng.permutation(n)
+    found, moved = xc.robust_fit(x), xc.robust_fit(affine_image(x, rng)[:, order])
+    np.testing.assert_array_equal(moved.support, found.support[:, order])
+    np.testing.assert_array_equal(moved.inliers, found.inliers[:, order])
+
+
+def test_redundant_columns_change_nothing():
+    x = contaminated()
+    wide = x @ normal(3, 60, seed=1)
+    np.testing.assert_array_equal(xc.robust_fit(wide).support, xc.robust_fit(x).support)
+
+
+TIED = {
+    "balanced": np.arange(200) % 2,
+    "just over half": np.arange(200) % 20 < 11,
+    "unbalanced": np.arange(200) % 8 == 0,
+    "three indicators": np.random.default_rng(0).random((200, 3)) < [0.5, 0.3, 0.2],
+    "five levels": np.eye(5)[np.arange(200) % 5],
+    "counts": np.random.default_rng(0).binomial(2, 0.3, (200, 2)),
+}
+
+
+@on_numpy
+@pytest.mark.parametrize("kind", TIED)
+def test_ties_make_no_outliers_and_hide_none(xp, kind):
+    x = np.stack([np.c_[normal(200, 3), TIED[kind]]] * 3)
+    x[1, :20, 0] += 50
+    x[2, :20] = -999
+    for data in (x, x @ (np.eye(x.shape[2]) + 0.25)):
+        inliers = robust(xp, data).inliers
+        assert inliers[0].all() and inliers[1:, 20:].all() and not inliers[1:, :20].any()
+
+
+@uncompiled
+def test_an_exact_fit_in_iris_setosa(xp):
+    x = load("iris")[0][:50]
+    found = robust(xp, x)
+    assert found.inliers.all() and found.rank == 4
+    assert x[found.support, 3].tolist() == [0.2] * 27
+
+
+@uncompiled
+@pytest.mark.filterwarnings("ignore::xcanon.SaturatedWarning")
+@pytest.mark.parametrize(("n", "p"), [(2, 1), (14, 5), (6, 20)])
+def test_too_few_rows_get_the_plain_fit(xp, n, p):
+    x = xp.stored(normal(n, p))
+    x[0] = 50
+    found = robust(xp, x)
+    assert found.inliers.all() and found.support.all()
+    np.testing.assert_allclose(found.mean, x.mean(0), rtol=10 * xp.floor)
+
+
+def test_constant_data_and_an_empty_batch():
+    assert xc.robust_fit(np.ones((9, 2))).inliers.all()
+    assert xc.robust_fit(np.ones((0, 9, 2))).inliers.shape == (0, 9)
+
+
+@uncompiled
+def test_weights_are_frequencies(xp):
+    x, counts = xp.stored(contaminated(60)), np.arange(60) % 3
+    rows = np.repeat(np.arange(60), counts)
+    found, repeated = robust(xp, x, weights=counts), robust(xp, x[rows])
+    assert found.inliers.tolist() == ((counts > 0) & (np.arange(60) >= 12)).tolist()
+    np.testing.assert_array_equal(found.inliers[rows], repeated.inliers)
+    assert set(np.flatnonzero(found.support)) == set(rows[repeated.support])
+    expected = np.cov(x[12:].T, fweights=counts[12:])
+    np.testing.assert_allclose(found.covariance, expected, atol=10 * xp.floor)
+
+
+@pytest.mark.parametrize("padding", [5, 600])
+def test_absent_and_omitted_rows_have_no_say(padding):
+    x = contaminated()
+    padded, expected = np.r_[x, np.full((padding, 3), np.nan)], xc.robust_fit(x)
+    for options in ({"weights": np.arange(len(padded)) < 40}, {"nan_policy": "omit"}):
+        found = xc.robust_fit(padded, **options)
+        assert found.support.tolist() == [*expected.support, *[False] * padding]
+        assert found.inliers.tolist() == [*expected.inliers, *[False] * padding]
+
+
+@uncompiled
+def test_long_data_are_searched_on_a_sample(xp):
+    x = xp.stored(contaminated(1500, 2))
+    found = robust(xp, x)
+    assert left_out(found) == list(range(300))
+    y = x - x[found.support].mean(0)
+    distance = np.sum(y @ np.linalg.inv(np.cov(x[found.support].T)) * y, axis=1)
+    assert log_det(x[np.argsort(distance)[:751]]) > log_det(x[found.support]) - 1e-3
+
+
+def test_the_support_fraction():
+    x = contaminated()
+    assert xc.robust_fit(x, support_fraction=0.75).support.sum() == 30
+    assert left_out(xc.robust_fit(x, support_fraction=0.75)) == list(range(8))
+    assert xc.robust_fit(x, support_fraction=1).inliers.all()
+
+
+def test_tables_keep_their_names():
+    x = contaminated()
+    found = xc.robust_fit(pd.DataFrame(x, columns=list("abc")))
+    assert found.whitener.columns == ("a", "b", "c")
+    assert left_out(found) == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "error", "message"),
+    [
+        (normal(9, 2), {"support_fraction": 0.3}, ValueError, "from 0.5 to 1"),
+        (normal(9, 2), {"support_fraction": np.nan}, ValueError, "from 0.5 to 1"),
+        (normal(9, 2), {"support_fraction": "half"}, TypeError, "plain number"),
+        (normal(9, 2) * np.nan, {}, ValueError, "`x` holds NaN"),
+        (normal(1, 2), {}, ValueError, "has 1 row"),
+    ],
+)
+def test_bad_input_is_named(x, options, error, message):
+    with pytest.raises(error, match=message):
+        xc.robust_fit(x, **options)
+
+
+@pytest.mark.parametrize(("n", "rank"), [(3, 1), (11, 1), (13, 5), (30, 10), (1e5, 10), (900, 200)])
+def test_the_test_that_adds_rows_has_about_its_level(n, rank):
+    level = 0.01 / n
+    f = stats.f.isf([1.25 * level, 0.8 * level, 0.9], rank, n - rank)
+    leverage = f * rank / (n - rank) * (n + 1) / n
+    view = View(None, leverage, None, None, np.float64(n), np.float64(rank))
+    with HOST.context():
+        assert _rejected(HOST, view, level).tolist() == [False, True, False]
+
+
+@pytest.mark.slow
+def test_memory_is_linear_in_the_rows_and_bounded_in_the_batch():
+    def peak(*shape):
+        x = normal(*shape)
+        tracemalloc.start()
+        xc.robust_fit(x)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most / x.nbytes
+
+    assert peak(200_000, 5) < 15
+    assert peak(1000, 60, 5) < 20  # the starts of all the data sets would take over 500
+
+
+@pytest.mark.only("cupy-float32")
+def test_launches_do_not_grow_with_the_batch(xp):
+    def cost(copies):
+        x = xp.array(np.tile([normal(20, 2), contaminated(20, 2)], (copies, 1, 1)))
+        found = counted(lambda: xc.robust_fit(x))
+        assert not found.loops
+        return found.launches, found.syncs, found.bytes_to_host
+
+    assert cost(1) == cost(3)

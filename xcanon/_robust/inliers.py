@@ -1,0 +1,96 @@
+"""From a subset that holds no outlier to all the rows but the outliers.
+
+Every row that the fit of the current rows does not reject joins them, until none is added. The fit
+gets no consistency factor: it reaches its right size by taking the rows back.
+
+If the subset lies in a hyperplane, the rows off it may be mere ties, such as the other level of an
+indicator. They get a trial. Concentration steps pick the half of them that fits best, which gives
+the tied directions a variance. For a few more steps any row may leave as well as join, so that a
+level ends up wholly in or wholly out.
+"""
+
+import math
+from typing import NamedTuple
+
+from .._backend import Array, Backend
+from .._core.tolerances import Tolerance
+from .concentration import nearest
+from .rows import View, total, view_from
+
+LEVEL = 0.01
+"""The chance that the test rejects some row of a normal sample."""
+
+_HALVING_STEPS, _OPEN_STEPS = 3, 4
+
+
+class _Growth(NamedTuple):
+    inliers: Array  # (b, n), flags
+    on_trial: Array  # (b, n), the weights of the rows off the hyperplane
+    guests: Array  # (b, n), the weights with which those join the next fit
+    steps: Array  # (b, 1), left in the trial
+    tried: Array  # (b, 1), the rank before the last trial
+    rank: Array  # (b, 1)
+    going: Array  # (b, 1)
+
+
+def grow(
+    be: Backend, x: Array, weights: Array, subset: Array, sentinel: Array, tolerance: Tolerance
+) -> tuple[Array, Array]:
+    """The inliers ``(b, n)`` and their rank ``(b, 1)``. A `sentinel` row gets no trial."""
+    xp, count = be.xp, total(be, weights)
+
+    def step(last: _Growth) -> _Growth:
+        view = view_from(be, x, xp.where(last.inliers, weights, last.guests), tolerance)
+        passed = (weights > 0) & ~view.off_span & ~_rejected(be, view, LEVEL / count)
+
+        outside = xp.where(view.off_span & ~sentinel & ~last.inliers, weights, 0.0)
+        opening = (last.steps == 0) & (view.rank > last.tried) & (total(be, outside) >= 2)
+        halving = last.steps > _OPEN_STEPS
+        inliers = xp.where(last.steps > 0, passed, last.inliers | passed)
+        inliers = xp.where(opening | halving, last.inliers, inliers)
+        on_trial = xp.where(opening, outside, last.on_trial)
+        guests = xp.where(opening, outside, 0.0)
+        guests = be.if_any(halving, guests, _better_half, view, on_trial, halving, guests)
+
+        steps = xp.where(last.steps > 0, last.steps - 1, 0)
+        added = xp.any(inliers != last.inliers, axis=1, keepdims=True)
+        return _Growth(
+            inliers,
+            on_trial,
+            guests,
+            steps=xp.where(opening, _HALVING_STEPS + _OPEN_STEPS, steps),
+            tried=xp.where(opening, view.rank, last.tried),
+            rank=view.rank,
+            going=opening | (last.steps > 0) | added,
+        )
+
+    none, steps = xp.zeros_like(weights), xp.zeros_like(count, dtype=xp.int32)
+    start = _Growth(subset, none, none, steps, count * 0 - 1, count * 0, steps == 0)
+    last = be.loop_while(lambda state: state.going, step, start)
+    return last.inliers, last.rank
+
+
+def _better_half(be: Backend, view: View, on_trial: Array, wanted: Array, other: Array) -> Array:
+    """The nearer half of the rows on trial, at twice their weight so as to stand for them all."""
+    distance = be.xp.where(view.off_span, math.inf, view.leverage)
+    half = nearest(be, distance, on_trial, total(be, on_trial) / 2)
+    return be.xp.where(wanted, 2 * half, other)
+
+
+def _rejected(be: Backend, view: View, level: Array) -> Array:
+    """Flags for the rows whose p-value as a new row, by the F law, is under `level`.
+
+    The tail is the leading term of its saddlepoint expansion, with Stirling's correction. So far
+    out it is within about a fifth of the exact tail, and it takes no loop.
+    """
+    xp = be.xp
+    a, b = view.rank / 2, (view.count - view.rank) / 2
+    ratio = view.leverage * (view.count / (view.count + 1))  # B / (1 - B), for B ~ Beta(a, b)
+    excess = ratio / (1 + ratio) - a / (a + b)
+    log_tail = (
+        a * xp.log(ratio * b / a)
+        - (a + b) * (xp.log1p(ratio) - xp.log1p(a / b))
+        - xp.log(excess * xp.sqrt(2 * math.pi * (a + b) ** 3 / (a * b)))
+        - (1 / a + 1 / b - 1 / (a + b)) / 12
+    )
+    return xp.isinf(ratio) | ((excess > 0) & (log_tail < xp.log(level)))
