@@ -6,7 +6,7 @@ from .regression import residual
 from .tolerances import ROUNDING, precision
 
 
-def share_in_relations(be: Backend, frame: Factorization) -> Array:
+def share_in_relations(be: Backend, factorization: Factorization) -> Array:
     """The share ``(b, p)`` of each variable that lies in the relations; 0 if that is only noise.
 
     Let A be the data over their noise, whose directions are kept above a singular value of 1.
@@ -14,11 +14,9 @@ def share_in_relations(be: Backend, frame: Factorization) -> Array:
     least of those values falls to about that distance over the length of row j of A's
     pseudo-inverse.
     """
-    xp, relations = be.xp, frame.relations
-    assert relations is not None and relations.span is not None
-    span, placement = relations.span, relations.placement
+    xp, span, placement = be.xp, factorization.span, factorization.placement
     p, width = span.shape[1:]
-    noise = be.squares(relations.noise.mT * frame.transform)
+    noise = be.squares(factorization.noise.mT * factorization.transform)
     if placement is None or p <= 2 * width:
         share = be.squares(residual(be, be.eye(p, span.dtype)[None, :, :], span, None), -2)
     else:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend
-from .factorization import Factorization, centred
+from .factorization import Centring, centred
 from .moments import sum_products, weigh
 from .rank_revealing import locate, without_constants
 from .tolerances import Tolerance
@@ -57,7 +57,7 @@ def _take_out(
 
 
 class Target(NamedTuple):
-    frame: Factorization  # only its centring and lengths
+    frame: Centring
     rows: Array  # (b, n, q): the rows y, with 0 for a column in which only rounding varies
     share: Array  # (b, 1, q): scales them to the original proportions and a sum of squares of 1
 
@@ -65,13 +65,15 @@ class Target(NamedTuple):
 def as_target(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) -> Target:
     """Centre finite data, on a scale at which no square overflows."""
     xp = be.xp
-    frame = locate(be, x, weights)
-    y = present_rows(be, centred(be, x, frame), weights)
+    location = locate(be, x, weights)
+    y = present_rows(be, centred(be, x, location), weights)
     squares = column_squares(be, y, weights)
-    frame, _ = without_constants(be, frame, xp.sqrt(be.stop_gradient(squares)), tolerance)
-    live, scale = frame.length > 0, frame.scale
+    centring, _ = without_constants(be, location, xp.sqrt(be.stop_gradient(squares)), tolerance)
+    live, scale = centring.length > 0, centring.scale
     least = xp.min(xp.where(live, scale, xp.inf), axis=-1, keepdims=True)
     share = xp.where(live, least / scale, 0.0)
     whole = xp.sum(squares * share * share, axis=-1, keepdims=True)
     share = share / xp.sqrt(xp.where(whole > 0, whole, 1.0))
-    return Target(be.stop_gradient(frame)._replace(mean=frame.mean), xp.where(live, y, 0.0), share)
+    return Target(
+        be.stop_gradient(centring)._replace(mean=centring.mean), xp.where(live, y, 0.0), share
+    )

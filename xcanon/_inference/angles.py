@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backend import Array, Backend
 from .._backend.spectrum import spectrum
-from .._core.covariance import cholesky
+from .._core.cholesky import cholesky
 from .._core.distances import safe_root
 from .._core.factorization import reciprocal
 from .._core.moments import sum_products, tsqr

@@ -5,9 +5,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, jit, static
-from .._core.covariance import cholesky
+from .._core.cholesky import cholesky
 from .._core.factor import factor, orthonormal
-from .._core.factorization import Factorization, amplification, apply, reciprocal, uncentred_length
+from .._core.factorization import (
+    QR,
+    AnyQR,
+    amplification,
+    apply,
+    reciprocal,
+    scalings,
+    uncentred_length,
+)
 from .._core.regression import as_target, at_most_one, column_squares, products
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
@@ -188,7 +196,7 @@ def _ridge_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> Ridge:
     return estimated(data.be, both, data.weights, data.ridge, tolerance)
 
 
-def _factor(data: DataSets, x: Array, ridge: Ridge, tolerance: Tolerance) -> Factorization:
+def _factor(data: DataSets, x: Array, ridge: Ridge, tolerance: Tolerance) -> AnyQR:
     be = data.be
     if ridge is None:
         return factor_for_any_rows(be, x, data.weights, tolerance)
@@ -203,22 +211,19 @@ def _factor(data: DataSets, x: Array, ridge: Ridge, tolerance: Tolerance) -> Fac
 @jit
 def _factor_wide(
     be: Backend, x: Array, weights: Array | None, ridge: Array, *, tolerance: Tolerance
-) -> Factorization:
+) -> AnyQR:
     """With a ridge the best weights are combinations of the rows, so n directions hold them."""
     xp = be.xp
     finite = be.all_in_each(usable(be, x))
-    qr, y, _ = as_target(be, xp.where(finite[:, None, None], x, 0.0), weights, tolerance)
-    live = qr.length > 0
+    centring, y, _ = as_target(be, xp.where(finite[:, None, None], x, 0.0), weights, tolerance)
+    live = centring.length > 0
     length = xp.sqrt(xp.where(live, column_squares(be, y, weights), 1.0))
     span = orthonormal(be, (y / length).mT, Tolerance(tolerance.rtol))[0]
     reduced = (y / length) @ span
     gram = products(be, reduced, reduced, weights)
     upper, inverse = cholesky(be, gram + ridge * be.eye(gram.shape[-1], gram.dtype))
-    return qr._replace(
-        transform=(span @ inverse) / length.mT,
-        loadings=upper @ span.mT * length,
-        rank=xp.where(finite, xp.count_nonzero(live[:, 0, :], axis=-1), -1),
-    )
+    rank = xp.where(finite, xp.count_nonzero(live[:, 0, :], axis=-1), -1)
+    return QR(*centring, (span @ inverse) / length.mT, upper @ span.mT * length, rank)
 
 
 class _Variables(NamedTuple):
@@ -231,18 +236,17 @@ class _Variables(NamedTuple):
     noise: Array | None  # (b,), with a ridge: how long `z` can be in a direction that the data lack
 
 
-def _variables(data: DataSets, x: Array, qr: Factorization, tolerance: Tolerance) -> _Variables:
+def _variables(data: DataSets, x: Array, qr: AnyQR, tolerance: Tolerance) -> _Variables:
     be = data.be
-    scalings = qr.transform if qr.scale is None else qr.scale.mT * qr.transform
-    scalings = cleared(data, scalings)
+    to_basis = cleared(data, scalings(qr))
     structure = (qr.loadings * reciprocal(be, qr.length, qr.length > 0)).mT
     z = cleared(data, data.without_absent(apply(be, x, qr, qr.transform)))
     noise = None if data.ridge is None else _noise(be, be.stop_gradient(qr), tolerance=tolerance)
-    return _Variables(z, scalings, structure, be.xp.any(scalings != 0, axis=1), noise)
+    return _Variables(z, to_basis, structure, be.xp.any(to_basis != 0, axis=1), noise)
 
 
 @jit
-def _noise(be: Backend, qr: Factorization, *, tolerance: Tolerance) -> Array:
+def _noise(be: Backend, qr: AnyQR, *, tolerance: Tolerance) -> Array:
     rounding = max(ROUNDING * precision(be, qr.mean).eps, *tolerance.stored)
     noise = tolerance.rtol * qr.length + rounding * uncentred_length(be, qr)
     return be.xp.sqrt(amplification(be, noise, qr.transform))

@@ -16,11 +16,11 @@ from .._backend import (
 )
 from .._core.distances import safe_root
 from .._core.factor import orthonormal
-from .._core.factorization import Factorization, apply, centred, reciprocal
+from .._core.factorization import AnyQR, apply, centred, column_rounding, reciprocal
+from .._core.factorization import scalings as scalings_of
 from .._core.grouping import centre_groups
 from .._core.moments import weigh
 from .._core.parts import Parts, difference
-from .._core.rank_revealing import without_constants
 from .._core.regression import column_squares
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import Shrinkage, estimated
@@ -178,36 +178,36 @@ def discriminant(
     require_several(classes)
     be, (_, n, p), c = data.be, data.x.shape, len(classes.classes)
     data.require_spread()
-    frame = factor_for_any_rows(be, data.x, data.weights, data.tolerance)
-    data.validate_rank(frame.rank, saturation=False)
+    qr = factor_for_any_rows(be, data.x, data.weights, data.tolerance)
+    data.validate_rank(qr.rank, saturation=False)
     if data.ridge is None:
-        rows, transform = apply(be, data.x, frame, frame.transform), frame.transform
+        rows, transform = apply(be, data.x, qr, qr.transform), qr.transform
         rows, share = cleared(data, data.without_absent(rows)), None
         parts = _by_group(be, rows, data.weights, classes.codes, c=c)
     else:
-        rows = cleared(data, data.without_absent(centred(be, data.x, frame)))
-        parts, transform, share = _with_ridge(data, rows, frame, classes.codes, c)
+        rows = cleared(data, data.without_absent(centred(be, data.x, qr)))
+        parts, transform, share = _with_ridge(data, rows, qr, classes.codes, c)
     live = be.xp.any(cleared(data, transform) != 0, axis=1)
     eigenvalues, axes, df, single = _axes(
-        be, parts, live, frame.rank, data.count, d=min(p, n - 1, c - 1)
+        be, parts, live, qr.rank, data.count, d=min(p, n - 1, c - 1)
     )
     if data.omitted is None and data.x.shape[0] and be.any(~single) is False:
         raise ValueError(
             "`groups` holds a single group among the rows that have weight. Give weight to two."
         )
     data.invalidate(single)
-    needed = be.xp.astype(frame.rank if data.ridge is None else frame.rank > 0, df.dtype)
+    needed = be.xp.astype(qr.rank if data.ridge is None else qr.rank > 0, df.dtype)
     saturated = mark(be, needed > df, data.invalid, False)
     warn_saturated(be, saturated, "some axis separates any groups perfectly")
 
-    scalings, mean = transform @ axes, frame.mean
+    scalings, mean = transform @ axes, qr.mean
     scores = rows @ (axes if data.ridge is None else scalings)
-    if frame.scale is not None:
-        scalings, mean = frame.scale.mT * scalings, mean / frame.scale
+    if qr.scale is not None:
+        scalings, mean = qr.scale.mT * scalings, mean / qr.scale
     # Copies: the origin is a view of the caller's array.
-    mean = tuple(part * 1 for part in (*data.origin, frame.shift, mean))
+    mean = tuple(part * 1 for part in (*data.origin, qr.shift, mean))
     share = None if share is None else share[:, 0, 0]
-    eigenvalues, scalings, rank, share = data.finish((eigenvalues, scalings, frame.rank, share))
+    eigenvalues, scalings, rank, share = data.finish((eigenvalues, scalings, qr.rank, share))
     scores, mean = data.finish(scores, "row"), tree_map(data.unflatten, mean)
     # As Python objects, dates would lose their unit.
     names = classes.classes if classes.classes.dtype.kind in "mM" else classes.classes.tolist()
@@ -231,15 +231,15 @@ def _by_group(be: Backend, rows: Array, weights: Array | None, codes: Array, *, 
     return _Scatter(within, safe_root(be, counts) * (shift + mean), counts)
 
 
-def _with_ridge(data: DataSets, y: Array, frame: Factorization, codes: Array, c: int) -> Tree:
+def _with_ridge(data: DataSets, y: Array, qr: AnyQR, codes: Array, c: int) -> Tree:
     """The split in a basis that is orthonormal with the ridge, the map to it, and any share."""
     be, xp, (_, n, p) = data.be, data.be.xp, y.shape
-    tolerance, live = data.tolerance.coarsest(), frame.length > 0
+    tolerance, live = data.tolerance.coarsest(), qr.length > 0
     within, among, counts = _by_group(be, y, data.weights, codes, c=c)
     length = safe_root(be, column_squares(be, within, None))
-    varies = live & (length > without_constants(be, frame, frame.length, data.tolerance)[1])
+    varies = live & (length > column_rounding(be, qr, data.tolerance))
     # A ridge adds nothing to a column that is constant within groups, so any unit does for that.
-    per_unit = reciprocal(be, xp.where(varies, length, frame.length), live)
+    per_unit = reciprocal(be, xp.where(varies, length, qr.length), live)
     per_unit = cleared(data, per_unit)
     within, among = xp.where(varies, within * per_unit, 0.0), among * per_unit
 
@@ -261,7 +261,7 @@ def _with_ridge(data: DataSets, y: Array, frame: Factorization, codes: Array, c:
     within = xp.concat([within, cleared(data, added)], axis=1)
     rows = xp.concat([within, among], axis=1)
     whole = factor_for_any_rows(be, rows, None, tolerance, centre=False)
-    transform = whole.transform if whole.scale is None else whole.scale.mT * whole.transform
+    transform = scalings_of(whole)
     parts = _Scatter(within @ transform, among @ transform, counts)
     return parts, per_unit.mT * (transform if span is None else span @ transform), share
 

@@ -1,30 +1,27 @@
-"""Rows that are too far from the others, by the exact laws of the distance (section 4)."""
+"""Rows that are too far from the others, by the exact laws of the Mahalanobis distance."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._backend import Array, Backend, Record, Tree, jit, static, tree_map
-from .._core.factorization import Factorization, apply, centred, leaves_span, reciprocal
-from .._core.metric import fit_metric
+from .._core.factorization import Centring, Factorization, apply, centred, reciprocal
+from .._core.factorize import factorize
 from .._core.parts import difference
 from .._core.redundancy import share_in_relations
 from .._core.regression import column_squares, present_rows
-from .._core.special.tails import beta_log_tail, f_log_tail
+from .._core.special.tails import beta_log_tail, chi2_log_tail, f_log_tail
 from .._core.tolerances import ROUNDING, precision
-from .._inputs.arrays import Received, receive
+from .._inputs.arrays import receive
 from .._inputs.checks import (
     NanPolicy,
-    broadcast_batches,
-    check_memory,
-    check_rows,
     either,
-    flatten_batch,
+    flatten_tree,
 )
-from .._inputs.datasets import DataSets, read_data
+from .._inputs.datasets import read_data
 from .._inputs.dispatch import entry_point
-from .._inputs.new_rows import entry_rounding, mark, read_rows
+from .._inputs.new_rows import Model, NewRows, read_new_rows
 from .._inputs.tables import Columns, as_rows
 from .._inputs.to_table import Library, as_text, fields_of, on_host, to_table
 from .angles import vanishes
@@ -117,106 +114,110 @@ def outliers(
     >>> found.pvalue < 0.01, int(found.drop[1].argmax())
     (array([False,  True]), 1)
     """
-    fitted = receive(x, "x")
-    given = None if new is None else receive(as_rows(new), "new", fitted.columns)
-    beside = None
-    if given is not None:
-        check_rows(given, "new")
-        beside = {"new": given.parts}
-    data = read_data(fitted, weights=weights, rtol=rtol, nan_policy=nan_policy, beside=beside)
-    be = data.be
-    data.require_spread()
-    frame = _fit(data)
-    if given is None:
-        fields, bad = _own_rows(be, data.x, data.weights, frame), data.unknown_rows()
-        if data.weights is not None:
-            bad = either(bad, data.weights[:, :, 0] == 0)
-        shape = (*data.batch, data.x.shape[1])
+    given = receive(x, "x")
+    new = None if new is None else receive(as_rows(new), "new", given.columns)
+    beside = {"new": new and new.parts}
+    data = read_data(given, weights=weights, rtol=rtol, nan_policy=nan_policy, beside=beside)
+    be, (_, n, p), df = data.be, data.x.shape, data.require_spread()
+    fit = _fit_of(be, factorize(be, data.x, data.weights, None, data.tolerance), df, data.invalid)
+    if fit.singular is not None:
+        data.validate_rank(fit.rank, saturation=False)
+    if data.weights is not None or n <= p + 1:
+        warn_saturated(be, _saturated(be, fit, new=new is not None), "the p-values are NaN")
+    if new is None:
+        fields = _own_rows(be, data.x, data.weights, fit)
+        if data.weights is not None:  # a row with no weight is not judged
+            data.omitted = either(data.omitted, data.weights[:, :, 0] == 0)
+        return Outliers(*data.finish(fields, "row"), data.columns)
+
+    model = Model("x", data.x, data.batch, p, data.columns)
+    rows = read_new_rows(
+        new, "new", model, nan_policy, result=("The field `drop`", p), on=(be, data.x.dtype)
+    )
+    origin = data.origin
+    if len(rows.parts) > 1 and not origin:  # wider numbers keep their differences from the shift
+        origin, fit = (fit.centring.shift,), fit.without_shift()
+    if fit.singular is not None:
+        rows = rows.invalidate(data.unflatten(fit.rank < 0))
+    return _of_new(rows, difference(be, rows.parts, tree_map(data.unflatten, origin)), fit)
+
+
+class _Fit(NamedTuple):
+    """What the tests need of a factorization, with one batch axis."""
+
+    centring: Centring
+    transform: Array  # (b, p, m)
+    rank: Array  # (b,)
+    df: Array  # (b, 1, 1), the divisor of the covariance
+    singular: Factorization | None
+    """All of it, which can be as large as the data; None if every rank is known to be full."""
+
+    def without_shift(self) -> "_Fit":
+        """The fit for rows from which the shift has been subtracted."""
+        zero = self.centring.shift * 0
+        singular = self.singular and self.singular._replace(shift=zero)
+        return self._replace(centring=self.centring._replace(shift=zero), singular=singular)
+
+    def sizes(self, be: Backend) -> tuple[Array, Array]:
+        """The count and the rank, as ``(b, 1)`` floats."""
+        return self.centring.count[:, :, 0], be.xp.astype(self.rank, self.df.dtype)[:, None]
+
+
+def _fit_of(be: Backend, whole: Factorization, df: Array, invalid: Array | None = None) -> _Fit:
+    rank = whole.rank if invalid is None else be.xp.where(invalid, -1, whole.rank)
+    full_rank = be.any(rank != whole.mean.shape[-1]) is False
+    singular = None if full_rank else whole._replace(rank=rank)
+    return _Fit(Centring(*whole[:5]), whole.transform, rank, df, singular)
+
+
+def _of_new(rows: NewRows, x: Array, fit: _Fit, *, known: bool = False) -> Outliers:
+    """Test `x`, which holds the `rows` less any origin. With `known`, a count may be infinite."""
+    be, p = rows.be, x.shape[-1]
+    arrays = (x, None if fit.singular is None else rows.rounding())
+    if fit.rank.shape[0] == 1:  # one table of all the rows, so that no matrix is repeated
+        x, stored = tree_map(lambda a: be.xp.reshape(a, (1, math.prod(rows.shape), p)), arrays)
     else:
-        shape = (*broadcast_batches(x=data.batch, new=given.shape[:-2]), given.shape[-2])
-        rows, stored, frame, bad = _read_new(data, frame, given, shape[:-1])
-        fields = _new_rows(be, rows, stored, frame)
-    if data.weights is not None or data.x.shape[1] <= data.x.shape[2] + 1:
-        saturated = _saturated(be, frame, new=given is not None)
-        warn_saturated(be, saturated, "the p-values are NaN")
-    blanks = (math.nan, math.nan, math.nan, False, math.nan)
-    fields = [mark(be, field, bad, blank) for field, blank in zip(fields, blanks, strict=True)]
-    distance, pvalue, log_p, off, drop = (be.xp.reshape(f, shape + f.shape[2:]) for f in fields)
-    return Outliers(distance, pvalue, log_p, off, drop, data.columns)
-
-
-def _fit(data: DataSets) -> Factorization:
-    """The frame. It has no `relations` if every data set is known to have full rank."""
-    be = data.be
-    frame = fit_metric(be, data.x, data.weights, None, data.tolerance).frame
-    frame = frame._replace(loadings=None)  # not needed, and as large as a short data set
-    if be.any(data.marked_rank(frame.rank) != data.x.shape[2]) is False:
-        return frame._replace(relations=None)
-    data.validate_rank(frame.rank, saturation=False)
-    return frame._replace(rank=data.marked_rank(frame.rank))
-
-
-def _read_new(
-    data: DataSets, frame: Factorization, given: Received, batch: tuple[int, ...]
-) -> Tree:
-    """The rows, their rounding, the frame and flags for NaN results, on one flat batch axis.
-
-    One fit takes all the rows as one table, so that its matrices are not repeated.
-    """
-    be, (fits, _, p) = data.be, data.x.shape
-    parts, bad = read_rows(be, given, "new", data.x.dtype, p, data.nan_policy)
-    shape = (*batch, *given.shape[-2:])
-    check_memory(be, data.x, shape, "The field `drop`", "Pass fewer rows at a time.")
-
-    def by_fit(array: Array, core: int) -> Array:
-        array = flatten_batch(be, array, batch, core)
-        together = (1, math.prod(shape[:-1]), *array.shape[2:])
-        return be.xp.reshape(array, together) if fits == 1 else array
-
-    origin, parts = data.origin, tuple(by_fit(part, 2) for part in parts)
-    if fits != 1:
-        frame, origin = tree_map(
-            lambda array: flatten_batch(be, data.unflatten(array), batch, array.ndim - 1),
-            (frame, origin),
+        x, stored = flatten_tree(be, arrays, rows.batch, rows.batch)
+        fit = rows.flat_model(
+            tree_map(lambda a: be.xp.reshape(a, (*rows.model.batch, *a.shape[1:])), fit)
         )
-    if len(parts) > 1 and not origin:  # wider numbers keep their differences from the shift
-        origin, frame = (frame.shift,), frame._replace(shift=frame.shift * 0)
-    bad, stored = None if bad is None else by_fit(bad, 1), None
-    if frame.relations is not None:
-        bad, stored = either(bad, frame.rank[:, None] < 0), entry_rounding(be, given, parts)
-    return difference(be, parts, origin), stored, frame, bad
-
-
-def _sizes(be: Backend, frame: Factorization) -> tuple[Array, Array]:
-    """The count and the rank, as ``(b, 1)`` floats."""
-    return frame.count[:, :, 0], be.xp.astype(frame.rank, frame.count.dtype)[:, None]
+    fields = _new_rows(be, x, stored, fit, known=known)
+    distance, pvalue, log_p, off, drop = (
+        rows.finish(
+            be.xp.reshape(f, rows.shape + f.shape[2:]), False if f.dtype == be.xp.bool else math.nan
+        )
+        for f in fields
+    )
+    return Outliers(distance, pvalue, log_p, off, drop, rows.model.columns)
 
 
 @jit
-def _saturated(be: Backend, frame: Factorization, *, new: bool) -> Array:
+def _saturated(be: Backend, fit: _Fit, *, new: bool) -> Array:
     """Flags ``(b, 1)`` for the fits that leave no degrees of freedom."""
-    count, rank = _sizes(be, frame)
+    count, rank = fit.sizes(be)
     saturated = (rank > 0) & (rank >= count - 1)
     if not new:
         return saturated
     # So few rows leave relations among the variables by chance, which any new row breaks.
-    return saturated & (as_count(be, frame.length > 0, rank.dtype) > rank)
+    related = as_count(be, fit.centring.length > 0, rank.dtype) > rank
+    return saturated & (related | (rank >= count))
 
 
 @jit
-def _own_rows(be: Backend, x: Array, weights: Array | None, frame: Factorization) -> Tree:
+def _own_rows(be: Backend, x: Array, weights: Array | None, fit: _Fit) -> Tree:
+    """The fields of `Outliers`, by the Beta law of a row's share of the greatest distance."""
     xp = be.xp
-    z = present_rows(be, apply(be, x, frame, frame.transform), weights)
+    z = present_rows(be, apply(be, x, fit.centring, fit.transform), weights)
     # As plain numbers, the sizes cost no work on a device.
-    count = x.shape[1] if weights is None else frame.count[:, :, 0]
-    rank = x.shape[2] if frame.relations is None else _sizes(be, frame)[1]
+    count = x.shape[1] if weights is None else fit.centring.count[:, :, 0]
+    rank = x.shape[2] if fit.singular is None else fit.sizes(be)[1]
     share = be.squares(z) * (count / (count - 1))
     rest = _one_less_share(be, z, weights, share, count)
     log_p = beta_log_tail(be, share, rank / 2, (count - 1 - rank) / 2, rest=rest)
     del rest  # with one variable, each array of this function is as large as the data
     distance = share * ((count - 1) ** 2 / count)
     del share
-    z = z @ _to_pulls(be, frame, _redundant(be, be.stop_gradient(frame)))
+    z = z @ _to_drops(be, fit, _redundant(be, fit))
     drop = z * z
     del z
     return distance, xp.exp(log_p), log_p, xp.zeros_like(distance, dtype=xp.bool), drop
@@ -255,73 +256,78 @@ def _one_less_share(
 
 
 @jit
-def _new_rows(be: Backend, rows: Array, stored: Array | None, frame: Factorization) -> Tree:
+def _new_rows(be: Backend, rows: Array, stored: Array | None, fit: _Fit, *, known: bool) -> Tree:
+    """The fields of `Outliers`, for rows that took no part in the fit."""
     xp = be.xp
-    z = apply(be, rows, frame, frame.transform)
-    count, rank = _sizes(be, frame)
+    z = apply(be, rows, fit.centring, fit.transform)
     leverage = be.squares(z)
-    f = leverage * (count / (count + 1) * (count - rank) * reciprocal(be, rank, rank > 0))
-    log_p = f_log_tail(be, f, rank, count - rank)
-    del f
-    redundant = _redundant(be, be.stop_gradient(frame))
-    z = z @ _to_pulls(be, frame, redundant)
+    log_p = _new_log_pvalue(be, leverage, *fit.sizes(be), known=known)
+    redundant = _redundant(be, fit)
+    z = z @ _to_drops(be, fit, redundant)
     drop = z * z
     del z
-    if frame.relations is None:
-        distance = (count - 1) * leverage
+    distance = fit.df[:, :, 0] * leverage
+    if fit.singular is None:
         del leverage
         return distance, xp.exp(log_p), log_p, xp.zeros_like(distance, dtype=xp.bool), drop
 
-    still = be.stop_gradient((rows, frame, leverage, stored))
-    off = leaves_span(be, *still)
-    log_p = xp.where(_saturated(be, frame, new=True), math.nan, xp.where(off, -math.inf, log_p))
+    off = fit.singular.off_span(be, rows, leverage, stored)
+    log_p = xp.where(_saturated(be, fit, new=True), math.nan, xp.where(off, -math.inf, log_p))
     if be.any(off) is not False:
-        blamed = _blamed(
-            be, xp.zeros_like(frame.length) if redundant is None else redundant, *still
-        )
+        redundant = xp.zeros_like(fit.centring.length) if redundant is None else redundant
+        blamed = _blamed(be, redundant, *be.stop_gradient((rows, fit.singular, leverage, stored)))
         drop = xp.where(off[:, :, None], xp.where(blamed, math.inf, xp.zeros_like(drop)), drop)
-    return xp.where(off, math.inf, (count - 1) * leverage), xp.exp(log_p), log_p, off, drop
+    return xp.where(off, math.inf, distance), xp.exp(log_p), log_p, off, drop
 
 
-def _redundant(be: Backend, frame: Factorization) -> Array | None:
+def _new_log_pvalue(be: Backend, leverage: Array, n: Array, rank: Array, *, known: bool) -> Array:
+    """By the F law; or by χ² where n is infinite, and `leverage` is the squared distance."""
+    xp = be.xp
+    if known:
+        exact = xp.isinf(n) & (rank > 0)
+        by_f = _new_log_pvalue(be, leverage, xp.where(xp.isinf(n), rank + 2, n), rank, known=False)
+        return xp.where(exact, chi2_log_tail(be, leverage, xp.where(exact, rank, 1.0)), by_f)
+    f = leverage * (n / (n + 1) * (n - rank) * reciprocal(be, rank, rank > 0))
+    return f_log_tail(be, f, rank, n - rank)
+
+
+def _redundant(be: Backend, fit: _Fit) -> Array | None:
     """The share ``(b, 1, p)`` of each variable that lies in the relations; None if none does."""
-    if frame.relations is None:
+    if fit.singular is None:
         return None
-    xp, live = be.xp, frame.length > 0
-    related = frame.rank[:, None, None] < xp.count_nonzero(live, axis=-1, keepdims=True)
+    xp, varies = be.xp, fit.centring.length > 0
+    related = fit.rank[:, None, None] < xp.count_nonzero(varies, axis=-1, keepdims=True)
     if be.any(related) is False:
         return None
-    return xp.where(related & live, share_in_relations(be, frame)[:, None, :], 0.0)
+    share = share_in_relations(be, be.stop_gradient(fit.singular))
+    return xp.where(related & varies, share[:, None, :], 0.0)
 
 
-def _to_pulls(be: Backend, frame: Factorization, redundant: Array | None) -> Array:
-    """Takes z to the signed roots of the drops, ``(inv(S) @ y)[j] / sqrt(inv(S)[j, j])``."""
+def _to_drops(be: Backend, fit: _Fit, redundant: Array | None) -> Array:
+    """Maps z to the signed roots of the drops, ``(inv(C) @ y)[j] / sqrt(inv(C)[j, j])``."""
     xp = be.xp
     # Any positive factor cancels, and this one keeps the squares in range.
-    rows = be.stop_gradient(frame.length).mT * frame.transform
+    rows = be.stop_gradient(fit.centring.length).mT * fit.transform
     diagonal = be.squares(rows)[:, None, :]
-    if frame.relations is None:
-        return rows.mT * xp.sqrt((frame.count - 1) / diagonal)
+    if fit.singular is None:
+        return rows.mT * xp.sqrt(fit.df / diagonal)
     free = diagonal > 0 if redundant is None else (diagonal > 0) & (redundant == 0)
-    scale = xp.sqrt(xp.where(free, frame.count - 1, 1.0) / xp.where(free, diagonal, 1.0))
+    scale = xp.sqrt(xp.where(free, fit.df, 1.0) / xp.where(free, diagonal, 1.0))
     return rows.mT * xp.where(free, scale, 0.0)
 
 
 def _blamed(
-    be: Backend, redundant: Array, rows: Array, frame: Factorization, leverage: Array, stored: Array
+    be: Backend, redundant: Array, rows: Array, fit: Factorization, leverage: Array, stored: Array
 ) -> Array:
     """Flags ``(b, m, p)``: the constants that moved, and the best single causes of other breaks."""
-    xp, relations = be.xp, frame.relations
-    assert relations is not None and relations.span is not None
-    y, live, eps = centred(be, rows, frame), frame.length > 0, precision(be, rows).eps
-    rounding = xp.maximum(ROUNDING * eps * xp.abs(rows), stored) * frame.scale
-    moved = ~live & (xp.abs(y) > relations.noise + rounding)
-    broken = leaves_span(be, xp.where(moved, frame.shift, rows), frame, leverage, stored)[
-        :, :, None
-    ]
-    y = y * reciprocal(be, relations.noise, live)
+    xp = be.xp
+    y, varies, eps = centred(be, rows, fit), fit.length > 0, precision(be, rows).eps
+    rounding = xp.maximum(ROUNDING * eps * xp.abs(rows), stored) * fit.scale
+    moved = ~varies & (xp.abs(y) > fit.noise + rounding)
+    broken = fit.off_span(be, xp.where(moved, fit.shift, rows), leverage, stored)[:, :, None]
+    y = y * reciprocal(be, fit.noise, varies)
     for _ in range(2):
-        y = y - (y @ relations.span) @ relations.span.mT
+        y = y - (y @ fit.span) @ fit.span.mT
     explained = xp.abs(y) * reciprocal(be, xp.sqrt(redundant), redundant > 0)
     best = xp.max(explained, axis=-1, keepdims=True)
     return moved | (broken & (explained > 0.99 * best))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from .._backend import HOST, Array, Backend, DType, Tree, backend_of, common_backend
-from .._core.basis import place
-from .._core.metric import by_variable, fit_metric
+from .._core.factorization import scalings
+from .._core.factorize import factorize
 from .._core.tolerances import usable
 from .arrays import Received, as_float, working_type
 from .datasets import DataSets, read_data
@@ -61,14 +61,14 @@ def _orthogonalized(table: Received, present: Array | None, rtol: Any) -> Tree:
     """The new columns, the map to them, and flags that are set if narrowing would do harm."""
     read = read_data(table, weights=present, rtol=rtol, nan_policy="omit")
     be, xp, values = read.be, read.be.xp, table.parts[0]
-    metric = fit_metric(be, read.x, read.weights, None, read.tolerance)
-    frame = metric.frame
-    matrix = read.unflatten(place(frame.scale.mT * frame.transform, frame))
+    fitted = factorize(be, read.x, read.weights, None, read.tolerance)
+    matrix = read.unflatten(fitted.place(scalings(fitted)))
+    z = read.without_absent(fitted.place(fitted.coordinates(be, read.x)))
     # Rounding to the offset hides the noise in entries that should be 0, which could be taken for
     # a dimension in a data set that has only such rows.
-    z = read.without_absent(by_variable(be, read.x, metric)) + 1 / math.sqrt(values.shape[-2])
+    z = z + 1 / math.sqrt(values.shape[-2])
     z = xp.where(usable(be, values), read.unflatten(z), values)
-    return z, matrix, xp.abs(frame.length.mT * frame.transform) > _HARMLESS
+    return z, matrix, xp.abs(fitted.length.mT * fitted.transform) > _HARMLESS
 
 
 def _on_host(be: Backend, table: Received, present: Array, rtol: Any, dtype: DType) -> Tree:

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, jit, public
 from .._core.basis import basis
-from .._core.covariance import cholesky
+from .._core.cholesky import cholesky
 from .._core.grouping import group_sums
 from .._core.moments import gram_of, mean_of, or_ones, total_weight, weigh
 from .._core.spans import independent_columns

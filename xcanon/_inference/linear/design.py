@@ -15,7 +15,7 @@ from ..._backend import Array, Backend, Tree, jit
 from ..._core.basis import basis, stepwise_basis
 from ..._core.blocks import over_data_sets
 from ..._core.factor import factor
-from ..._core.factorization import Factorization, apply, reciprocal, uncentred_length
+from ..._core.factorization import AnyQR, apply, reciprocal, uncentred_length
 from ..._core.grouping import centre_groups, group_sums
 from ..._core.regression import present_rows
 from ..._core.tolerances import ROUNDING, Tolerance, precision
@@ -179,18 +179,18 @@ def response_basis(data: DataSets, terms: Terms, model: Model, *, with_rounding:
     return be.map_blocks(after_covariates, arrays, cost=n * (p + terms.nuisance) // 32)
 
 
-def rounding_bound(be: Backend, frame: Factorization, tolerance: Tolerance) -> Array:
+def rounding_bound(be: Backend, qr: AnyQR, tolerance: Tolerance) -> Array:
     """How far rounding in the stored numbers can move a correlation with the basis, ``(b,)``.
 
     An entry errs by at most half its spacing, and the errors of different rows average out. The
     bound is the worst case up to about 8 rows, and five standard deviations for any number.
     """
-    eps = precision(be, frame.length).eps
+    eps = precision(be, qr.length).eps
     # Above half precision, a tolerance holds the spacing with a margin.
     spacing = [max(eps, level if level > 1e-4 else level / ROUNDING) for level in tolerance.stored]
-    errors = uncentred_length(be, frame) * be.asarray(spacing, frame.length.dtype)
-    moved = be.xp.max(be.squares(errors.mT * frame.transform), axis=-1)
-    return 2 * be.xp.sqrt(moved / frame.count[:, 0, 0])
+    errors = uncentred_length(be, qr) * be.asarray(spacing, qr.length.dtype)
+    moved = be.xp.max(be.squares(errors.mT * qr.transform), axis=-1)
+    return 2 * be.xp.sqrt(moved / qr.count[:, 0, 0])
 
 
 def _span(
@@ -218,9 +218,9 @@ def _span(
 def _with_rounding(
     be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance, stepwise: bool
 ) -> Tree:
-    frame = factor(be, x, weights, tolerance=tolerance, by_variable=stepwise)
-    z = stepwise_basis(be, x, frame) if stepwise else apply(be, x, frame, frame.transform)
-    return z, frame.rank, be.jit(rounding_bound, be.stop_gradient(frame), tolerance=tolerance)
+    qr = factor(be, x, weights, tolerance=tolerance, by_variable=stepwise)
+    z = stepwise_basis(be, x, qr) if stepwise else apply(be, x, qr, qr.transform)
+    return z, qr.rank, be.jit(rounding_bound, be.stop_gradient(qr), tolerance=tolerance)
 
 
 @jit

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..._backend import Array, Backend, Tree, common_backend, jit
-from ..._core.factorization import Factorization, apply, leaves_span
-from ..._core.metric import fit_metric
+from ..._core.factorization import Factorization, apply
+from ..._core.factorize import factorize
 from ..._core.parts import Parts, difference, split, total
 from ..._core.tolerances import ROUNDING, Tolerance
 from ..._inputs.arrays import Received, receive, working_type
@@ -212,44 +212,44 @@ def _fit_one(
 ) -> Fit:
     data = piece.data
     be = data.be
-    frame = fit_metric(be, data.x, data.weights, None, data.tolerance).frame
-    data.validate_rank(frame.rank, saturation=False)
+    fitted = factorize(be, data.x, data.weights, None, data.tolerance)
+    data.validate_rank(fitted.rank, saturation=False)
     data.invalidate(be.xp.any(piece.pick(bad), axis=(1, 2)))
     point, stored = tuple(map(piece.pick, point)), piece.pick(stored)
     if origin:
         point = (difference(be, point, tuple(map(piece.pick, origin))),)
     # Digits of the point that its first float cannot hold go to the mean.
-    frame_at = frame._replace(mean=frame.mean - sum(part * frame.scale for part in point[1:]))
-    score, size, where, off = _distance(be, point[0], stored, frame_at)
+    shifted = fitted._replace(mean=fitted.mean - sum(part * fitted.scale for part in point[1:]))
+    score, size, u, off = _distance(be, point[0], stored, shifted)
     bases = None
     if resampled:
-        arrays = be.stop_gradient((data.x, frame, where, off, stored))
+        arrays = be.stop_gradient((data.x, fitted, u, off, stored))
         z, rounding = _about_point(be, *arrays, tolerance=data.tolerance)
         bases = Bases(cleared(data, z), rounding)
     return Fit(data, "hotelling_lawley", score, size, bases)
 
 
 @jit
-def _distance(be: Backend, point: Array, stored: Array, frame: Factorization) -> Tree:
+def _distance(be: Backend, point: Array, stored: Array, fitted: Factorization) -> Tree:
     """The root and dimensions of the test; the point's coordinates, and whether it is off the span.
 
     Working about the sample's own mean keeps the rank right however far the point is.
     """
-    xp, count = be.xp, frame.count[:, 0, 0]
-    where = apply(be, point, frame, frame.transform)
-    leverage = be.squares(where)
-    off = leaves_span(be, *be.stop_gradient((point, frame, leverage, stored)))[:, 0] & (count > 0)
-    rank = xp.astype(frame.rank, count.dtype) + xp.astype(off, count.dtype)
+    xp, count = be.xp, fitted.count[:, 0, 0]
+    u = apply(be, point, fitted, fitted.transform)
+    leverage = be.squares(u)
+    off = fitted.off_span(be, point, leverage, stored)[:, 0] & (count > 0)
+    rank = xp.astype(fitted.rank, count.dtype) + xp.astype(off, count.dtype)
     root = xp.where(off, xp.inf, count * leverage[:, 0])
-    return Score(root), Dimensions(rank, xp.ones_like(rank), count - 1), where, off
+    return Score(root), Dimensions(rank, xp.ones_like(rank), count - 1), u, off
 
 
 @jit
 def _about_point(
     be: Backend,
     x: Array,
-    frame: Factorization,
-    where: Array,
+    fitted: Factorization,
+    u: Array,
     off: Array,
     stored: Array,
     *,
@@ -259,16 +259,16 @@ def _about_point(
 
     Also its `rounding_bound`, with the point's own error, which moves all rows alike.
     """
-    xp, count = be.xp, frame.count
-    z = apply(be, x, frame, frame.transform)
+    xp, count = be.xp, fitted.count
+    z = apply(be, x, fitted, fitted.transform)
     off = off[:, None, None]
-    where = xp.where(off, 0.0, where)
+    u = xp.where(off, 0.0, u)
     # The rows z - u have the Gram matrix I + n u u', whose inverse root is known.
-    stretch = xp.sqrt(1 + count * be.squares(where)[:, :, None])
-    z = z - ((z @ where.mT) * (count / (1 + stretch)) + 1) * (where / stretch)
+    stretch = xp.sqrt(1 + count * be.squares(u)[:, :, None])
+    z = z - ((z @ u.mT) * (count / (1 + stretch)) + 1) * (u / stretch)
     constant = xp.broadcast_to(xp.astype(off, z.dtype) / xp.sqrt(count), (*z.shape[:2], 1))
 
     # A far point's error is small beside its distance, by which the basis is shrunk.
-    error = (stored * frame.scale / ROUNDING).mT * frame.transform * (xp.sqrt(count) / stretch)
-    rounding = rounding_bound(be, frame, tolerance) + xp.sqrt(xp.max(be.squares(error), axis=-1))
+    error = (stored * fitted.scale / ROUNDING).mT * fitted.transform * (xp.sqrt(count) / stretch)
+    rounding = rounding_bound(be, fitted, tolerance) + xp.sqrt(xp.max(be.squares(error), axis=-1))
     return xp.concat([z, constant], axis=-1) / xp.sqrt(count), rounding

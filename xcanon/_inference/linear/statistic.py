@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._backend.spectrum import spectrum
-from ..._core.covariance import cholesky
+from ..._core.cholesky import cholesky
 from ..._core.grouping import group_means
 from ..._core.regression import products, residual
 from ..angles import (
