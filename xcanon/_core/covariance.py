@@ -66,15 +66,28 @@ def factorize_semidefinite(
 ) -> tuple[Factorization, Array]:
     """The factorisation at any rank, and flags for the matrices that are positive semidefinite.
 
-    Differentiable at constant rank.
+    Its columns of z are the principal components, which is enough for distances; `made_stepwise`
+    turns them to the variables. Differentiable at constant rank.
     """
-    xp, deviations = be.xp, parts.deviations
-    inverse, semidefinite = inverse_root(be, parts, tolerance)
-    root = inverse.mT @ parts.matrix  # a row for each eigenvalue kept, and zeros for the others
-    # A matrix knows its span only to the square root of its own rounding.
-    found = factorize_root(be, root, Tolerance(_least_share(be, root, tolerance) ** 0.5))
-    scale = found.scale / xp.where(deviations > 0, deviations, 1.0)
-    return found._replace(scale=scale), semidefinite
+    xp, varies = be.xp, parts.deviations > 0
+    inverse, span, noise, semidefinite = be.custom_jvp(
+        _by_eigenvalues, inverse_root_jvp, parts.matrix, tolerance=tolerance
+    )
+    inverse, root = xp.where(varies.mT, inverse, 0.0), inverse.mT @ parts.matrix
+    length, scale = xp.astype(varies, root.dtype), 1 / xp.where(varies, parts.deviations, 1.0)
+    zero, count = xp.zeros_like(scale), xp.full_like(noise, math.inf)
+    rank = xp.count_nonzero(xp.any(span != 0, axis=-2), axis=-1)
+    qr = QR(zero, scale, zero, count, length, inverse, root, rank)
+    found = Factorization(*qr, inverse, None, root, span, noise * length)
+    return found, semidefinite & parts.signed
+
+
+def made_stepwise(be: Backend, found: Factorization, tolerance: Tolerance) -> Factorization:
+    """A result of `factorize_semidefinite`, with a column of z for what each variable adds."""
+    stepwise = factorize_root(
+        be, found.root, Tolerance(_least_share(be, found.root, tolerance) ** 0.5)
+    )
+    return stepwise._replace(scale=stepwise.scale * found.scale)
 
 
 def factorize_root(be: Backend, root: Array, tolerance: Tolerance) -> Factorization:
@@ -87,14 +100,6 @@ def factorize_root(be: Backend, root: Array, tolerance: Tolerance) -> Factorizat
     return tree_map(lambda array: xp.reshape(array, (*batch, *array.shape[1:])), found)
 
 
-def inverse_root(be: Backend, parts: Correlation, tolerance: Tolerance) -> tuple[Array, Array]:
-    """A matrix that whitens the correlations within their span, and flags for the semidefinite."""
-    inverse, semidefinite = be.custom_jvp(
-        _by_eigenvalues, inverse_root_jvp, parts.matrix, tolerance=tolerance
-    )
-    return inverse, semidefinite & parts.signed
-
-
 def _least_share(be: Backend, matrix: Array, tolerance: Tolerance) -> float:
     """An eigenvalue under this share of the largest counts as zero."""
     return max(2 * _rounding(be, matrix, tolerance), tolerance.rtol**2)
@@ -104,9 +109,12 @@ def _least_share(be: Backend, matrix: Array, tolerance: Tolerance) -> float:
 def _by_eigenvalues(be: Backend, matrix: Array, *, tolerance: Tolerance) -> Tree:
     xp = be.xp
     values, vectors = be.eigh(matrix)
-    kept = values > _least_share(be, matrix, tolerance) * values[..., -1:]
-    inverse = vectors * reciprocal(be, xp.sqrt(xp.abs(values)), kept)[..., None, :]
-    return inverse, values[..., 0] >= -(_rounding(be, matrix, tolerance) ** 0.5) * values[..., -1]
+    least = _least_share(be, matrix, tolerance) * values[..., None, -1:]
+    kept = values[..., None, :] > least
+    inverse = vectors * reciprocal(be, xp.sqrt(xp.abs(values[..., None, :])), kept)
+    semidefinite = values[..., 0] >= -(_rounding(be, matrix, tolerance) ** 0.5) * values[..., -1]
+    # A matrix knows its span only to the square root of its own rounding.
+    return inverse, xp.where(kept, vectors, 0.0), xp.sqrt(xp.abs(least)), semidefinite
 
 
 class Root(NamedTuple):

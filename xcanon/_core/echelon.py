@@ -44,7 +44,7 @@ def qr_rotation(
 
 
 def _head_start(be: Backend, vectors: Array, noise: Array, rank: Array) -> _Search:
-    """Take at once the first vectors, as far as each is surely a pivot."""
+    """Take the leading vectors as pivots by one QR, up to the first that might be a tie."""
     xp, m = be.xp, vectors.shape[-1]
     vectors, noise, slots = vectors[:, :m, :], noise[:, :m], be.arange(m)
     rotation, inverse, ratios = qr_rotation(be, vectors, noise, rank)

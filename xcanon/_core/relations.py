@@ -15,14 +15,12 @@ from .rank_revealing import noise_of
 from .tolerances import Tolerance
 
 
-def for_any_rows(be: Backend, factorization: Factorization, tolerance: Tolerance) -> Factorization:
+def for_any_rows(be: Backend, fitted: Factorization, tolerance: Tolerance) -> Factorization:
     """The same values, with derivatives that hold for rows off the span too."""
     if not be.differentiable:
-        return factorization
-    transform, span, noise = be.with_derivative_of(
-        _as_found, _moving, factorization, tolerance=tolerance
-    )
-    return factorization._replace(transform=transform, span=span, noise=noise)
+        return fitted
+    transform, span, noise = be.with_derivative_of(_as_found, _moving, fitted, tolerance=tolerance)
+    return fitted._replace(transform=transform, span=span, noise=noise)
 
 
 def factor_for_any_rows(
@@ -33,39 +31,37 @@ def factor_for_any_rows(
     return for_any_rows(be, qr, tolerance)
 
 
-def _as_found(be: Backend, factorization: Factorization, *, tolerance: Tolerance) -> Tree:
-    return factorization.transform, factorization.span, factorization.noise
+def _as_found(be: Backend, fitted: Factorization, *, tolerance: Tolerance) -> Tree:
+    return fitted.transform, fitted.span, fitted.noise
 
 
-def _moving(be: Backend, factorization: Factorization, *, tolerance: Tolerance) -> Tree:
-    singular = (factorization.rank >= 0) & (factorization.rank < factorization.length.shape[-1])
-    found = _as_found(be, factorization, tolerance=tolerance)
+def _moving(be: Backend, fitted: Factorization, *, tolerance: Tolerance) -> Tree:
+    singular = (fitted.rank >= 0) & (fitted.rank < fitted.length.shape[-1])
+    found = _as_found(be, fitted, tolerance=tolerance)
     # Adding corrections spares data of full rank a copy.
     zeros = tuple(be.xp.zeros_like(array) for array in found)
-    changes = be.if_any(
-        singular, zeros, _from_loadings, factorization, singular, tolerance=tolerance
-    )
+    changes = be.if_any(singular, zeros, _from_loadings, fitted, singular, tolerance=tolerance)
     return tuple(array + change for array, change in zip(found, changes, strict=True))
 
 
 def _from_loadings(
-    be: Backend, factorization: Factorization, singular: Array, *, tolerance: Tolerance
+    be: Backend, fitted: Factorization, singular: Array, *, tolerance: Tolerance
 ) -> Tree:
     """Corrections, of value 0, that make the transform, span and noise follow the loadings."""
-    xp, found = be.xp, _as_found(be, factorization, tolerance=tolerance)
+    xp, found = be.xp, _as_found(be, fitted, tolerance=tolerance)
     transform, span, noise = found
     singular = singular[:, None, None]
-    varies = singular & (factorization.length > 0)
-    loadings = xp.where(varies, factorization.loadings, 0.0)
+    varies = singular & (fitted.length > 0)
+    loadings = xp.where(varies, fitted.loadings, 0.0)
     length = xp.sqrt(xp.where(varies, be.squares(loadings, -2)[:, None, :], 1.0))
     largest = be.singular_values(loadings / length)[:, :1, None]
     # A column of zeros has no noise. Moving it off 0 keeps the derivative of its length finite.
-    mean = xp.where(singular & (noise > 0), factorization.mean, 1.0)
+    mean = xp.where(singular & (noise > 0), fitted.mean, 1.0)
     count, shift = (
-        xp.where(factorization.count > 0, factorization.count, 1.0),
-        xp.where(singular, factorization.shift, 0.0),
+        xp.where(fitted.count > 0, fitted.count, 1.0),
+        xp.where(singular, fitted.shift, 0.0),
     )
-    moving = factorization._replace(
+    moving = fitted._replace(
         shift=shift, mean=mean, count=count, length=xp.where(varies, length, 0.0)
     )
     level = noise_of(be, moving, column_rounding(be, moving, tolerance), largest, tolerance.rtol)

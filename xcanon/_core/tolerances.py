@@ -1,4 +1,4 @@
-"""Every threshold by which the core chooses a route, a rank or a tie."""
+"""Every threshold by which the core decides on a fallback, a rank or a tie."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -47,7 +47,7 @@ def usable(be: Backend, x: Array) -> Array:
 
 
 def limits(be: Backend, x: Array, tolerance: Tolerance) -> Limits:
-    """The thresholds of the quick route for data like `x`."""
+    """The thresholds of the fast path for data like `x`."""
     eps, tiny, _ = precision(be, x)
     double = eps < 1e-10
     # The largest singular value of unit columns is at most sqrt(p); 2 is a margin.

@@ -41,10 +41,10 @@ def is_wide(n: int, p: int) -> bool:
 
 
 def block_cholesky(be: Backend, y: Array, ridge: Array) -> WideRidge:
-    """Factor ``y.mT @ y + ridge * I``, for ``(b, n, p)`` rows."""
-    b, n, _ = y.shape
+    """Factor ``y.mT @ y + ridge * I``, for ``(..., n, p)`` rows."""
+    *batch, n, _ = y.shape
     columns, identity = _in_blocks(be, y, n), be.eye(n, y.dtype)
-    ridge = ridge + be.full((b, 1, 1), 0.0, y.dtype)
+    ridge = ridge + be.full((*batch, 1, 1), 0.0, y.dtype)
     _, dual = cholesky(be, ridge[..., None] * identity + _sum_before(be, columns @ columns.mT))
     explained = dual.mT @ columns
     upper, inverse = cholesky(be, ridge[..., None] * (identity + explained.mT @ explained))

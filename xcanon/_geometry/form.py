@@ -101,19 +101,33 @@ def canonical_form(
     SaturatedWarning
         At rank n - 1, where every data set has the same form.
 
+    Notes
+    -----
+    For untied data of full rank, W is Q from the QR factorisation of the centred data, rotated by
+    a second QR factorisation, of Q's last p rows in reverse order.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*.
+
     Examples
     --------
-    >>> xc.canonical_form([[-2, 1], [-3, -1], [1, 1], [2, -1], [3, 2]])[:4].round(3)
+    >>> x = np.array([[-2.0, 1.0], [-3.0, -1.0], [1.0, 1.0], [2.0, -1.0], [3.0, 2.0]])
+    >>> y = x - x.mean(axis=0)
+    >>> xc.canonical_form(x)[:4].round(3)
     array([[-0.076, -0.601],
            [-0.672, -0.139],
            [ 0.23 , -0.046],
            [-0.163,  0.786]])
+    >>> q = np.linalg.qr(y).Q
+    >>> rotation, r = np.linalg.qr(q[::-1][:2].T)
+    >>> np.allclose(xc.canonical_form(x), q @ rotation * np.sign(np.diag(r)))
+    True
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     check_rows_fit(data)
-    with data.be.context():
-        w = own_basis(data, "rows").z
-        return data.finish(w[:, :, :0] if w.shape[1] == 1 else w, per="row")
+    w = own_basis(data, "rows").z
+    return data.finish(w[:, :, :0] if w.shape[1] == 1 else w, per="row")
 
 
 @entry_point("x weights", dask="form.by_pair")
@@ -122,7 +136,28 @@ def projection(
 ) -> Array:
     """The projection ``P = W @ W.mT`` onto the centred columns (2.3). Affine invariant.
 
-    Takes the arguments of `canonical_form`, and returns shape ``(..., n, n)``.
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+        Individuals in rows. Leading axes are independent data sets.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped; by default ``eps ** 0.75``.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or fit without those rows.
+
+    Returns
+    -------
+    array, shape (..., n, n)
+
+    Notes
+    -----
+    With y the centred data and ``S = y.T @ y``, P is ``y @ pinv(S) @ y.T``.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*.
 
     Examples
     --------
@@ -130,12 +165,15 @@ def projection(
     array([[ 0.29,  0.14, -0.43],
            [ 0.14,  0.07, -0.21],
            [-0.43, -0.21,  0.64]])
+    >>> x = np.array([[-2.0, 1.0], [-3.0, -1.0], [1.0, 1.0], [2.0, -1.0], [3.0, 2.0]])
+    >>> y = x - x.mean(axis=0)
+    >>> np.allclose(xc.projection(x), y @ np.linalg.inv(y.T @ y) @ y.T)
+    True
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     check_pairs(data, "The projection")
-    with data.be.context():
-        z = own_basis(data, "any").z
-        return data.finish(z @ z.mT, per="pair")
+    z = own_basis(data, "any").z
+    return data.finish(z @ z.mT, per="pair")
 
 
 @entry_point("x weights", dask="form.by_pair")
@@ -148,7 +186,30 @@ def squared_distances(
     negative, and exactly 0 between equal rows. A row of weight 0 is at ``inf`` from the others.
     For the usual scale, which is ``n - 1`` times this, see `pairwise_mahalanobis`.
 
-    Takes the arguments of `canonical_form`, and returns shape ``(..., n, n)``.
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+        Individuals in rows. Leading axes are independent data sets.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped; by default ``eps ** 0.75``.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or fit without those rows.
+
+    Returns
+    -------
+    array, shape (..., n, n)
+
+    Notes
+    -----
+    With S the centred sums of squares and products, entry (i, j) is
+    ``(x[i] - x[j]) @ pinv(S) @ (x[i] - x[j])``: the squared Euclidean distance between rows i and
+    j of W, which is how it is computed.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*.
 
     Examples
     --------
@@ -156,14 +217,16 @@ def squared_distances(
     array([[0.  , 0.07, 1.79],
            [0.07, 0.  , 1.14],
            [1.79, 1.14, 0.  ]])
+    >>> x = np.array([[-2.0, 1.0], [-3.0, -1.0], [1.0, 1.0], [2.0, -1.0], [3.0, 2.0]])
+    >>> y = x - x.mean(axis=0)
+    >>> gaps = x[:, None] - x
+    >>> np.allclose(xc.squared_distances(x), np.sum(gaps @ np.linalg.inv(y.T @ y) * gaps, axis=-1))
+    True
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     check_pairs(data, "The distances")
-    with data.be.context():
-        z, _, rounding_bound = own_basis(data, "any", with_rounding_bound=True)
-        return data.finish(
-            apart_if_absent(data, distances(data.be, z, z, rounding_bound)), per="pair"
-        )
+    z, _, rounding_bound = own_basis(data, "any", with_rounding_bound=True)
+    return data.finish(apart_if_absent(data, distances(data.be, z, z, rounding_bound)), per="pair")
 
 
 @entry_point("x weights", dask="form.by_row")
@@ -172,8 +235,31 @@ def centered_leverage(
 ) -> Array:
     """The diagonal of P: each row's squared distance from the mean (3.10). Affine invariant.
 
-    A regression's hat value is this plus ``1 / n``. Takes the arguments of `canonical_form`, and
-    returns shape ``(..., n)``.
+    A regression's hat value is this plus ``1 / n``.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+        Individuals in rows. Leading axes are independent data sets.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped; by default ``eps ** 0.75``.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or fit without those rows.
+
+    Returns
+    -------
+    array, shape (..., n)
+
+    Notes
+    -----
+    With y the centred data and ``S = y.T @ y``, entry i is ``y[i] @ pinv(S) @ y[i]``: the squared
+    length of row i of W.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*.
 
     Examples
     --------
@@ -181,8 +267,7 @@ def centered_leverage(
     array([0.29, 0.07, 0.64])
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
-    with data.be.context():
-        return data.finish(own_basis(data, "leverage").z[:, :, 0], per="row")
+    return data.finish(own_basis(data, "leverage").z[:, :, 0], per="row")
 
 
 @entry_point("x weights", dask="form.rank")
@@ -191,8 +276,25 @@ def rank(
 ) -> Array:
     """The number of dimensions that the centred data span. It depends on neither units nor n.
 
-    Takes the arguments of `canonical_form`, and returns integers of shape ``(...)``: -1 for a
-    data set that gets NaN elsewhere.
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+        Individuals in rows. Leading axes are independent data sets.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped; by default ``eps ** 0.75``.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set -1, or fit without those rows.
+
+    Returns
+    -------
+    array of int, shape (...)
+
+    Notes
+    -----
+    This counts the singular values of the centred columns, scaled to unit length, that exceed both
+    `rtol` times the largest and the rounding of the stored numbers.
 
     Examples
     --------
@@ -201,11 +303,10 @@ def rank(
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     be = data.be
-    with be.context():
-        found = ranks(be, data.x, data.weights, data.tolerance)
-        data.validate_rank(found, saturation=False)
-        found = be.full(data.x.shape[:1], data.x.shape[2]) if found is None else found
-        return data.unflatten(data.marked_rank(found))
+    found = ranks(be, data.x, data.weights, data.tolerance)
+    data.validate_rank(found, saturation=False)
+    found = be.full(data.x.shape[:1], data.x.shape[2]) if found is None else found
+    return data.unflatten(data.marked_rank(found))
 
 
 @entry_point("x weights", dask="form.by_row")
@@ -225,15 +326,30 @@ def whiten(
 
     Parameters
     ----------
-    x, weights, rtol, nan_policy
-        As for `canonical_form`.
+    x : array, shape (..., n, p)
+        Individuals in rows. Leading axes are independent data sets.
     ridge : float or "auto"
         A number multiplies each variance by ``1 + ridge``. "auto" keeps the variances, and shrinks
         the correlations towards 0 by Ledoit and Wolf's share. Units still do not matter.
+    weights : array, shape (..., n), optional
+        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
+    rtol : float, optional
+        The relative singular value under which a direction is dropped; by default ``eps ** 0.75``.
+    nan_policy : {"raise", "propagate", "omit"}
+        For NaN and infinity: raise, give that data set NaN, or fit without those rows.
 
     Returns
     -------
     array, shape (..., n, p)
+
+    Notes
+    -----
+    At full rank this is Cholesky whitening: ``(x - mean) @ inv(L).T``, where ``L @ L.T`` is the
+    covariance.
+
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*.
 
     Examples
     --------
@@ -241,8 +357,11 @@ def whiten(
     array([[-1.,  0.],
            [ 0.,  0.],
            [ 1.,  0.]])
+    >>> x = np.array([[-2.0, 1.0], [-3.0, -1.0], [1.0, 1.0], [2.0, -1.0], [3.0, 2.0]])
+    >>> y = x - x.mean(axis=0)
+    >>> np.allclose(xc.whiten(x), y @ np.linalg.inv(np.linalg.cholesky(np.cov(x.T))).T)
+    True
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge)
     check_rows_fit(data)
-    with data.be.context():
-        return data.finish(own_basis(data, "variables", unit_variance=True).z, per="row")
+    return data.finish(own_basis(data, "variables", unit_variance=True).z, per="row")

@@ -86,6 +86,10 @@ def pairwise_mahalanobis(
     as the Euclidean distance between whitened rows. Without a ridge, it is unchanged by an affine
     map of the rows, if a given covariance is mapped with them.
 
+    References
+    ----------
+    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, (3.8).
+
     Examples
     --------
     >>> xc.pairwise_mahalanobis([[0.0, 5.0], [1.0, 5.0], [2.0, 5.0]], [[4.0, 5.0], [4.0, 6.0]])

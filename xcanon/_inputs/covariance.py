@@ -10,7 +10,6 @@ from .._core.covariance import (
     factorize_definite,
     factorize_root,
     factorize_semidefinite,
-    inverse_root,
 )
 from .._core.distances import safe_root
 from .._core.factorization import Factorization
@@ -170,15 +169,22 @@ def read_any_rank(given: Given, name: str) -> tuple[Factorization, Array | None]
     with be.context():
         parts, bad = _read_correlation(be, matrices, name, tolerance)
         found, semidefinite = factorize_semidefinite(be, parts, tolerance)
-        return found, either(bad, _require_semidefinite(be, semidefinite, name))
+        indefinite = require(
+            be,
+            ~semidefinite,
+            lambda at: (
+                f"{at_index(name, at)} is not positive semidefinite: some combination of the "
+                "variables has a negative variance. Check how it was computed."
+            ),
+        )
+    return found, either(bad, indefinite)
 
 
 def require_semidefinite(
     be: Backend, matrices: Array, name: str, tolerance: Tolerance
 ) -> Array | None:
     """The checks of `read_any_rank` alone."""
-    parts, bad = _read_correlation(be, matrices, name, tolerance)
-    return either(bad, _require_semidefinite(be, inverse_root(be, parts, tolerance)[1], name))
+    return read_any_rank(Given(be, matrices, tolerance), name)[1]
 
 
 def require_in_range(
@@ -219,17 +225,6 @@ def _read_correlation(
 def require_finite(be: Backend, finite: Array, name: str) -> Array | None:
     return require(
         be, ~finite, lambda at: f"{at_index(name, at)} holds NaN or infinity. Make it finite."
-    )
-
-
-def _require_semidefinite(be: Backend, semidefinite: Array, name: str) -> Array | None:
-    return require(
-        be,
-        ~semidefinite,
-        lambda at: (
-            f"{at_index(name, at)} is not positive semidefinite: some combination of the variables "
-            "has a negative variance. Check how it was computed."
-        ),
     )
 
 
