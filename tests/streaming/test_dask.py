@@ -395,3 +395,26 @@ def test_chunks_coarser_than_the_declared_dtype_are_an_error():
     lazy = da.from_delayed(dask.delayed(x), x.shape, np.float64).rechunk((20, 3))
     with pytest.raises(ValueError, match="declared as float64, but a chunk of it holds float32"):
         computed(xc.rank(lazy))
+
+
+@pytest.mark.parametrize("batch", [(), (4,)])
+@pytest.mark.parametrize("rows", [5, 12])
+def test_a_whitener_serves_as_the_covariance_of_dask_rows(batch, rows):
+    fitted, x = np.random.default_rng(0).standard_normal((2, *batch, 12, 3))
+    centred = fitted - fitted.mean(axis=-2, keepdims=True)
+    gaps = x[..., :, None, :] - x[..., None, :, :]
+    precision = np.linalg.inv(centred.mT @ centred / 11)
+    expected = np.einsum("...ijk,...kl,...ijl->...ij", gaps, precision, gaps)
+    chunked = da.from_array(x, chunks=(*[2] * len(batch), rows, 3))
+    found = xc.pairwise_mahalanobis(chunked, covariance=xc.fit(fitted), squared=True)
+    np.testing.assert_allclose(found.compute(scheduler="sync"), expected, atol=1e-11)
+    with pytest.raises(ValueError, match=r"`covariance` must end in shape \(3, 3\)"):
+        xc.pairwise_mahalanobis(chunked, covariance=xc.fit(fitted[..., :2]))
+    with pytest.raises(TypeError, match="whitener of a Dask array"):
+        xc.pairwise_mahalanobis(chunked, covariance=xc.fit(chunked))
+
+
+def test_the_log_determinant_of_a_dask_fit():
+    x = np.random.default_rng(0).standard_normal((40, 3))
+    found = xc.fit(da.from_array(x, chunks=(10, 3))).log_det.compute(scheduler="sync")
+    assert found == pytest.approx(np.linalg.slogdet(np.cov(x.T))[1], abs=1e-13)

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import Array, backend_of, is_dask
+from ..._backend import Array, backend_of, is_dask, public
 from ..._backend import dask as graphs
 from ..._core.distances import distances
-from ..._core.metric import coordinates, metric_rounding_bound
 from ..._core.parts import split
-from ..._geometry.whitener import Whitener
+from ..._geometry.whitener import Call, Whitener
 from ..._inputs import block_position as place
 from ..._inputs.arrays import Received, receive, receive_optional
-from ..._inputs.checks import NanPolicy, check_rows, flatten_batch, flatten_tree
+from ..._inputs.checks import NanPolicy, check_rows, flatten_batch
 from ..._inputs.covariance import check_square, receive_covariance
 from ..._inputs.datasets import DataSets
 from ..._inputs.new_rows import check_width, mark
@@ -85,6 +84,7 @@ def _marks(whitener: Whitener, x: Received, weights: Any, nan_policy: NanPolicy)
     return data
 
 
+@public
 def _own_rows(
     name: str, nan_policy: NanPolicy, whitener: Whitener, x: Any, weights: Any = None
 ) -> Array:
@@ -95,18 +95,16 @@ def _own_rows(
         z, _ = _coordinates(whitener, x, "x", "omit")
     else:
         z = getattr(whitener, name)(x, nan_policy="omit")
-    with be.context():
-        z = data.without_absent(flatten_batch(be, z, data.batch, 2))
-        return data.finish(be.squares(z) if leverage else z, per="row")
+    z = data.without_absent(flatten_batch(be, z, data.batch, 2))
+    return data.finish(be.squares(z) if leverage else z, per="row")
 
 
 def _coordinates(
     whitener: Whitener, rows: Received, name: str, nan_policy: NanPolicy
-) -> tuple[Array, Any]:
+) -> tuple[Array, Call]:
     """Rows in the fit's orthonormal basis, and the call that read them."""
     call = whitener._call(rows, name, nan_policy)
-    with call.be.context():
-        return coordinates(call.be, call.rows, call.metric), call
+    return call.factorization.coordinates(call.be, call.rows), call
 
 
 def by_pair(function: Callable[..., Any], arguments: dict[str, Any]) -> Array:
@@ -155,7 +153,11 @@ def _beside(
         y["y"] = blocks_of(value, 1, rows=True)
         if y["y"].rows != value.shape[-2:-1] and len(Layout.of(y).rows or ()) == 1:
             y["y"] = blocks_of(graphs.unsplit(y["y"].value, 2), 1, rows=True)  # empty chunks
-    if (value := arguments.get("covariance")) is not None:
+    if isinstance(value := arguments.get("covariance"), Whitener):
+        *batch, _, p = value._as_covariance(arguments["ridge"], arguments["rtol"]).mean.shape
+        check_square(Received((np.broadcast_to(0.0, (p, p)),), (64,)), "covariance", meta.p)
+        shared["covariance"] = Blocks(value, tuple((size,) for size in batch))
+    elif value is not None:
         if not is_dask(value):
             value = receive_covariance(value, "covariance", columns)
         check_square(shape_stub(value, "covariance"), "covariance", meta.p)
@@ -182,35 +184,29 @@ class _WhitenedChunk(NamedTuple):
     unknown: Array  # (..., m)
 
 
+@public
 def _whiten_own_chunk(
     scaled: bool, nan_policy: NanPolicy, whitener: Whitener, x: Any, weights: Any = None
 ) -> _WhitenedChunk:
     x = receive(x, "x")
     data = _marks(whitener, x, weights, nan_policy)
     be, (z, call) = data.be, _coordinates(whitener, x, "x", "omit")
-    with be.context():
-        rows = data.x.shape[:2]
-        absent = be.full(rows, False) if data.weights is None else data.weights[:, :, 0] == 0
-        absent, unknown = map(data.unflatten, (absent, be.full(rows, False) | data.unknown_rows()))
-        z = mark(be, z * be.xp.sqrt(call.metric.frame.count - 1) if scaled else z, absent, 0.0)
-        return _WhitenedChunk(place.of_row("x", 0), z, _rounding_bound(call), absent, unknown)
+    rows, fitted = data.x.shape[:2], call.factorization
+    absent = be.full(rows, False) if data.weights is None else data.weights[:, :, 0] == 0
+    absent, unknown = map(data.unflatten, (absent, be.full(rows, False) | data.unknown_rows()))
+    z = mark(be, z * be.xp.sqrt(fitted.count - 1) if scaled else z, absent, 0.0)
+    return _WhitenedChunk(place.of_row("x", 0), z, fitted.rounding_bound(be), absent, unknown)
 
 
-def _rounding_bound(call: Any) -> Array:
-    be, batch = call.be, tuple(call.metric.frame.rank.shape)
-    flat = flatten_tree(be, call.metric, batch, batch)
-    return be.xp.reshape(metric_rounding_bound(be, flat), batch)
-
-
+@public
 def _whiten_new_chunk(nan_policy: NanPolicy, whitener: Whitener, y: Any) -> _WhitenedChunk:
     y, like = receive(y, "y"), whitener.count
     # In the dtype of x, but with a width for each column, so that its own rounding is not lost.
     bits = y.bits * (y.shape[-1] // len(y.bits))
     y = y._replace(parts=split(backend_of(y.parts[0]), y.parts, like.dtype), bits=bits)
     z, call = _coordinates(whitener, y, "y", nan_policy)
-    with call.be.context():
-        z = z * call.be.xp.sqrt(call.metric.frame.count - 1)
-    return _WhitenedChunk(0, z, None, whitener.off_span(y, nan_policy="omit"), call.bad)
+    z = z * call.be.xp.sqrt(call.factorization.count - 1)
+    return _WhitenedChunk(0, z, None, whitener.off_span(y, nan_policy="omit"), call.new.bad)
 
 
 def _between(products: bool, root: bool, same: bool, a: _WhitenedChunk, b: _WhitenedChunk) -> Array:
@@ -243,6 +239,7 @@ class _RawChunk(NamedTuple):
     covariance: Any = None
 
 
+@public
 def _raw_chunk(nan_policy: NanPolicy, x: Any, covariance: Any, weights: Any = None) -> _RawChunk:
     x, weights = receive(x, "x"), receive_optional(weights, "weights")
     screened(x, weights, nan_policy=nan_policy)

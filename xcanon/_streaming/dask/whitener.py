@@ -1,6 +1,7 @@
 """The whitener of a Dask array, which is itself lazy."""
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any
 
@@ -43,13 +44,14 @@ class LazyWhitener(graphs.Collection, Whitener):
     again for each result that is computed on its own.
     """
 
+    _: KW_ONLY
     _fits: Blocks
     _meta: Metadata
     _sources: dict[str | None, LazyFit]  # until it is persisted, by the name of the fitted array
 
     def __init__(self, fits: Blocks, meta: Metadata, sources: dict[str | None, LazyFit]) -> None:
         self._fill(_fits=fits, _meta=meta, _sources=sources, _k=meta.k, columns=meta.columns)
-        self._fill(_metric=None, _rotation=() if meta.ridge is None else None, _origin=())
+        self._fill(_factorization=None, _rotation=() if meta.ridge is None else None, _origin=())
 
     def _shown(self) -> dict[str, Any]:
         return {"p": self._meta.p, "batch": self._fits.batch_shape}
@@ -57,6 +59,7 @@ class LazyWhitener(graphs.Collection, Whitener):
     rank = _member("rank", dtype=np.intp)
     count = _member("count")
     shrinkage = _member("shrinkage")
+    log_det = _member("log_det")
     mean = _member("mean", "p")
     covariance = _member("covariance", "p", "p")
     singular_values = _member("singular_values", "k")
