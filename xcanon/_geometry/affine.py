@@ -1,16 +1,18 @@
 """Whether one data set is an affine image of another, and the map between them (Theorem 2.1)."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.factor import factor
 from .._core.factorization import (
-    Factorization,
+    QR,
+    AnyLocation,
     apply,
     centred,
+    column_rounding,
     reciprocal,
-    uncentred_length,
     with_scale,
 )
 from .._core.parts import total
@@ -105,18 +107,18 @@ def affine_map(
     )
     be, xp, p, q = data.be, data.be.xp, data.x.shape[2], goal.x.shape[2]
     check_memory(be, data.x, (*data.batch, q, p), "The matrix", "Fit a few columns at a time.")
-    frame = _factorize(data)
+    qr = _factorize(data)
     matrix, residual, centre = _least_squares(
-        be, data.x, goal.x, data.weights, frame, tolerance=goal.tolerance
+        be, data.x, goal.x, data.weights, qr, tolerance=goal.tolerance
     )
-    unique = frame.rank == p
+    unique = qr.rank == p
     if be.any(~unique) is not False:
-        chosen = _choose_solution(be, matrix, frame, _factorize(goal) if p == q else None)
+        chosen = _choose_solution(be, matrix, qr, _factorize(goal) if p == q else None)
         matrix = xp.where(unique[:, None, None], matrix, chosen)
-    offset = _mean(be, centre, goal.origin) - _mean(be, frame, data.origin) @ matrix
+    offset = _mean(centre, goal.origin) - _mean(qr, data.origin) @ matrix
     empty = data.count[:, 0, 0] == 0
     fields = data.finish((matrix.mT, offset[:, 0, :], residual, unique), invalid=empty)
-    return AffineMap(*fields, data.columns, goal.columns)
+    return replace(AffineMap(*fields), source_columns=data.columns, target_columns=goal.columns)
 
 
 @entry_point("x y weights")
@@ -172,22 +174,22 @@ def equivalent(
     be = first.be
     sides = []
     for data in (first, second):
-        rows, frame = be.stop_gradient((data.x, _factorize(data)))
-        data.validate_rank(frame.rank, saturation=data is first)
+        rows, qr = be.stop_gradient((data.x, _factorize(data)))
+        data.validate_rank(qr.rank, saturation=data is first)
         sides.append(
-            _columns_with_noise(be, rows, frame, tolerance=data.tolerance, rtol=_rtol(data, rtol))
+            _columns_with_noise(be, rows, qr, tolerance=data.tolerance, rtol=_rtol(data, rtol))
         )
     same = _same_span(be, sides[0], sides[1], be.stop_gradient(first.weights))
     return first.finish(same)
 
 
-def _factorize(data: DataSets) -> Factorization:
-    frame = factor(data.be, data.x, data.weights, tolerance=data.tolerance)
-    return with_scale(data.be, frame)
+def _factorize(data: DataSets) -> QR:
+    qr = factor(data.be, data.x, data.weights, tolerance=data.tolerance)
+    return with_scale(data.be, qr)
 
 
-def _mean(be: Backend, frame: Factorization, origin: Tree) -> Array:
-    return total((frame.mean / frame.scale, frame.shift, *reversed(origin)))
+def _mean(location: AnyLocation, origin: Tree) -> Array:
+    return total((location.mean / location.scale, location.shift, *reversed(origin)))
 
 
 @jit
@@ -196,24 +198,21 @@ def _least_squares(
     x: Array,
     y: Array,
     weights: Array | None,
-    frame: Factorization,
+    qr: QR,
     *,
     tolerance: Tolerance,
 ) -> Tree:
     """A least-squares matrix ``(b, p, q)``, the residual, and the target's centring."""
-    assert frame.scale is not None
     target = as_target(be, y, weights, tolerance)
-    z = present_rows(be, apply(be, x, frame, frame.transform), weights)
+    z = present_rows(be, apply(be, x, qr, qr.transform), weights)
     coefficients, squares = regress(be, z, target.rows, weights)
-    matrix = (frame.transform @ coefficients) * (frame.scale.mT / target.frame.scale)
+    matrix = (qr.transform @ coefficients) * (qr.scale.mT / target.frame.scale)
     residual = be.xp.sum(squares * target.share**2, axis=(1, 2))
     return matrix, at_most_one(be, residual), target.frame
 
 
 @jit
-def _choose_solution(
-    be: Backend, matrix: Array, source: Factorization, target: Factorization | None
-) -> Array:
+def _choose_solution(be: Backend, matrix: Array, source: QR, target: QR | None) -> Array:
     """Of the matrices that fit alike, the shortest; completed to (2.16) where the ranks agree."""
     unit, span = _span_of_rows(be, source)
     chosen = span @ (span.mT @ (unit.mT * matrix))
@@ -226,22 +225,22 @@ def _choose_solution(
     return chosen / unit.mT
 
 
-def _span_of_rows(be: Backend, frame: Factorization) -> tuple[Array, Array]:
+def _span_of_rows(be: Backend, qr: QR) -> tuple[Array, Array]:
     """A unit ``(b, 1, p)`` for each variable, and in those units a basis of the centred rows.
 
     The unit is the standard deviation. A constant has none, and takes the geometric mean of the
     others' or its own size, whichever is more.
     """
-    xp, live = be.xp, frame.length > 0
-    length = xp.sqrt(xp.where(live, be.squares(frame.loadings, -2)[:, None, :], 1.0))
-    count = xp.where(frame.count > 0, frame.count, 1.0)
-    unit = xp.where(live, length / xp.sqrt(count) / frame.scale, 1.0)
+    xp, live = be.xp, qr.length > 0
+    length = xp.sqrt(xp.where(live, be.squares(qr.loadings, -2)[:, None, :], 1.0))
+    count = xp.where(qr.count > 0, qr.count, 1.0)
+    unit = xp.where(live, length / xp.sqrt(count) / qr.scale, 1.0)
     varying = xp.sum(xp.astype(live, unit.dtype), axis=-1, keepdims=True)
     logs = xp.sum(xp.log(unit), axis=-1, keepdims=True)
     typical = xp.exp(logs * reciprocal(be, varying, varying > 0))
-    unit = xp.where(live, unit, xp.maximum(typical, xp.abs(_mean(be, frame, ()))))
-    rows = xp.where(live, frame.loadings / length, 0.0)
-    kept = be.arange(rows.shape[1]) < frame.rank[:, None, None]
+    unit = xp.where(live, unit, xp.maximum(typical, xp.abs(_mean(qr, ()))))
+    rows = xp.where(live, qr.loadings / length, 0.0)
+    kept = be.arange(rows.shape[1]) < qr.rank[:, None, None]
     return unit, independent_columns(be, rows.mT, kept).basis
 
 
@@ -261,13 +260,12 @@ class _Columns(NamedTuple):
 
 @jit
 def _columns_with_noise(
-    be: Backend, x: Array, frame: Factorization, *, tolerance: Tolerance, rtol: float
+    be: Backend, x: Array, qr: QR, *, tolerance: Tolerance, rtol: float
 ) -> _Columns:
-    levels = [max(level, ROUNDING * precision(be, x).eps) for level in tolerance.stored]
-    rounding = be.asarray(levels, x.dtype) * uncentred_length(be, frame)
+    rounding = column_rounding(be, qr, tolerance)
     # The largest singular value of unit columns is at most sqrt(p).
-    noise = rounding + rtol * math.sqrt(min(x.shape[1:])) * frame.length
-    return _Columns(centred(be, x, frame), frame.transform, frame.length, noise, frame.rank)
+    noise = rounding + rtol * math.sqrt(min(x.shape[1:])) * qr.length
+    return _Columns(centred(be, x, qr), qr.transform, qr.length, noise, qr.rank)
 
 
 @jit

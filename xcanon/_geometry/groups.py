@@ -181,7 +181,8 @@ def scatter(
     remedy = "`center(x, groups)` gives the rows whose products these are."
     check_memory(be, data.x, (*data.batch, c + 3, p, p), "The sums of products", remedy)
     fields = _scatter(be, data.x, data.weights, labels.codes, data.origin, c=c)
-    return Scatter(*data.finish(fields), _classes(labels), data.columns)
+    fields = (*data.finish(fields), _classes(labels), data.columns)
+    return Scatter(*fields)
 
 
 @entry_point("x groups weights")
@@ -241,7 +242,8 @@ def group_distances(
     be, c = data.be, len(labels.classes)
     check_memory(be, data.x, (*data.batch, c, c), "The mean distances", "Use fewer groups.")
     fields = _group_distances(be, own_basis(data, "any").z, data.weights, labels.codes, c=c)
-    return GroupDistances(*data.finish(fields), _classes(labels))
+    mean_squared, to_origin, counts = data.finish(fields)
+    return GroupDistances(mean_squared, to_origin, counts, _classes(labels))
 
 
 def _classes(labels: Groups) -> tuple[Hashable, ...]:

@@ -189,16 +189,16 @@ def _recover(be: Backend, d2: Array, weights: Array | None, *, rank: int) -> Tre
     # Any columns that span P are data whose form is W. The product averages out P's rounding.
     x = projection @ weigh(spanning_columns(be, be.stop_gradient(projection), rank), weights)
     tolerance = tolerance_for(be, x.dtype, None)
-    frame = factor(be, x, weights, tolerance=tolerance)
-    error = error_of(apply(be, x, frame, frame.transform))
+    qr = factor(be, x, weights, tolerance=tolerance)
+    error = error_of(apply(be, x, qr, qr.transform))
 
     # Ties among the rows hold only as well as the distances do, so let the columns pass for
     # longer ones, whose rounding is as large as the error that was seen.
     inflation = 2 + xp.minimum(error, xp.ones_like(error)) / precision(be, x).eps
-    coarse = frame._replace(length=frame.length * inflation[:, None, None])
+    coarse = qr._replace(length=qr.length * inflation[:, None, None])
     rotation = orientation(be, x, weights, coarse, tolerance=tolerance)
-    w = apply(be, x, frame, frame.transform @ rotation)
-    return w, xp.where(frame.rank == rank, error, math.inf)
+    w = apply(be, x, qr, qr.transform @ rotation)
+    return w, xp.where(qr.rank == rank, error, math.inf)
 
 
 def _diagnosis(data: DataSets, at: Index, rank: int, allowed: float) -> str:

@@ -270,8 +270,8 @@ def _in_blocks(data: DataSets, fields: Callable[..., Tree], x: Array, tolerance:
     be = data.be
 
     def of_block(x: Array, weights: Array | None) -> Tree:
-        frame = factor(be, x, weights, tolerance=tolerance, by_variable=True)
-        return (*fields(be, x, frame), frame.rank)
+        fitted = factor(be, x, weights, tolerance=tolerance, by_variable=True)
+        return (*fields(be, x, fitted), fitted.rank)
 
     return over_data_sets(be, of_block, x, data.weights)
 
@@ -280,37 +280,31 @@ def _result(data: DataSets, fields: Tree) -> Contributions:
     axes, kept, share, rank = fields
     data.validate_rank(rank)
     axes = data.finish(data.without_absent(axes), per="row")
-    return Contributions(axes, *data.finish((kept, at_most_one(data.be, share))), data.columns)
+    kept, share = data.finish((kept, at_most_one(data.be, share)))
+    return Contributions(axes, kept, share, data.columns)
 
 
-def _adds_something(be: Backend, frame: Factorization) -> Array:
+def _adds_something(be: Backend, fitted: Factorization) -> Array:
     """Flags ``(b, p)`` for the variables that those before them do not determine."""
-    assert frame.relations is not None
-    return be.xp.any(frame.relations.response != 0, axis=-1)
+    return be.xp.any(fitted.response != 0, axis=-1)
 
 
 @jit
-def _after_earlier_ones(be: Backend, x: Array, frame: Factorization) -> Tree:
-    xp, relations = be.xp, frame.relations
-    assert relations is not None
-    kept = _adds_something(be, frame)
-    if relations.placement is None:
-        new = xp.linalg.diagonal(frame.loadings)
-    else:
-        new = xp.sum(relations.placement.mT * frame.loadings, axis=1)
-    share = new * new * reciprocal(be, be.squares(frame.loadings, -2), kept)
-    return stepwise_basis(be, x, frame), kept, share
+def _after_earlier_ones(be: Backend, x: Array, fitted: Factorization) -> Tree:
+    kept, new = _adds_something(be, fitted), fitted.pivots(be)[:, 0, :]
+    share = new * new * reciprocal(be, be.squares(fitted.loadings, -2), kept)
+    return stepwise_basis(be, x, fitted), kept, share
 
 
 @jit
-def _after_the_others(be: Backend, x: Array, frame: Factorization) -> Tree:
+def _after_the_others(be: Backend, x: Array, fitted: Factorization) -> Tree:
     """Row j of the transform is at right angles to the loadings of every other variable."""
     xp = be.xp
-    kept = _adds_something(be, frame) & (share_in_relations(be, be.stop_gradient(frame)) == 0)
-    rows = frame.transform * frame.length.mT
+    kept = _adds_something(be, fitted) & (share_in_relations(be, be.stop_gradient(fitted)) == 0)
+    rows = fitted.transform * fitted.length.mT
     squares = xp.where(kept, be.squares(rows), 1.0)
     directions = xp.where(kept[:, :, None], rows / xp.sqrt(squares)[:, :, None], 0.0)
-    # `frame.length` has no derivative, and cancels; the loadings carry the true length's.
-    lengths = be.squares(frame.loadings * reciprocal(be, frame.length, frame.length > 0), -2)
+    # `fitted.length` has no derivative, and cancels; the loadings carry the true length's.
+    lengths = be.squares(fitted.loadings * reciprocal(be, fitted.length, fitted.length > 0), -2)
     share = reciprocal(be, squares * lengths, kept)
-    return apply(be, x, frame, frame.transform) @ directions.mT, kept, share
+    return apply(be, x, fitted, fitted.transform) @ directions.mT, kept, share

@@ -163,14 +163,14 @@ class Stream:
         with HOST.blockwise(data.x):
             data.require_spread()
             whitener = whitener_of(data)
-            frame = tree_map(lambda array: array[None], whitener._metric.frame)
+            fitted = tree_map(lambda array: array[None], whitener._factorization)
             # The fit gives the summary, unless it holds a ridge or took a column's small variance
             # for rounding. Among later rows that variance may count.
-            dropped = np.ptp(data.x[0][:, frame.length[0, 0] == 0], axis=0).any()
+            dropped = np.ptp(data.x[0][:, fitted.length[0, 0] == 0], axis=0).any()
             afresh = dropped or data.ridge is not None
             no_rows = replace(data, x=data.x[:, :0], weights=None)
             rows = rows_of(data if oriented or afresh else no_rows)
-            summary = summarise(*rows) if afresh else of_factorization(HOST, frame, rows.origin)
+            summary = summarise(*rows) if afresh else of_factorization(HOST, fitted, rows.origin)
             self._add(with_tail(HOST, summary, rows.x) if oriented else summary)
         self.p, self.columns = given.shape[1], given.columns
         self._note(name, given)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import HOST, Array, Backend, DType, tree_map
-from .._core.metric import Metric
 from .._core.orientation import orientation_from_tail
 from .._core.parts import Parts, difference, split
 from .._geometry.whitener import Whitener
@@ -90,13 +89,13 @@ def fit_summaries(
         for summary in summaries:
             summary = summary or nothing
             summary = measured_from(summary, kept_origin(summary.origin, exact))
-            frame = factorization_of(summary, data.ridge, data.tolerance, dtype)
+            fitted = factorization_of(summary, data.ridge, data.tolerance, dtype)
             rotation, tail = None, summary.tail.astype(dtype)
             if data.ridge is None:
-                rotation = orientation_from_tail(HOST, tail, frame, data.tolerance)
+                rotation = orientation_from_tail(HOST, tail, fitted, data.tolerance)
             origin = split(HOST, summary.origin, dtype) if np.any(exact) else ()
-            fits.append((frame, rotation, origin))
-        frame, rotation, origin = tree_map(lambda *arrays: np.concat(arrays), *fits)
-        metric = Metric(frame._replace(rank=data.marked_rank(frame.rank)))
-        metric, rotation, origin = tree_map(data.unflatten, (metric, rotation, origin))
-    return Whitener(metric, rotation, origin, p, data.columns)
+            fits.append((fitted, rotation, origin))
+        fitted, rotation, origin = tree_map(lambda *arrays: np.concat(arrays), *fits)
+        fitted = fitted._replace(rank=data.marked_rank(fitted.rank))
+        fitted, rotation, origin = tree_map(data.unflatten, (fitted, rotation, origin))
+    return Whitener(fitted, rotation, origin, p, data.columns)

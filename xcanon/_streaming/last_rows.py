@@ -10,7 +10,7 @@ range of the floats, and not on n: about 2p for most data.
 """
 
 from .._backend import Array, Backend
-from .._core.factorization import Factorization, apply, centred, reciprocal
+from .._core.factorization import Centring, apply, centred, reciprocal
 from .._core.tolerances import precision
 
 _MOST_SQUARES = 16.0
@@ -20,24 +20,26 @@ _AT_ONCE = 64
 """The most rows kept in one step."""
 
 
-def tail_of(be: Backend, x: Array, frame: Factorization) -> Array:
-    """Those of the ``(1, n, p)`` rows, in order. `frame` needs only its centring and lengths."""
+def tail_of(be: Backend, x: Array, centring: Centring) -> Array:
+    """Those of the ``(1, n, p)`` rows, in order."""
     xp, (_, n, p) = be.xp, x.shape
     first = 2 * p + 8
     stop, size = max(n - first, 0), 8 * first
     kept = [x[:, stop:, :]]
-    among = xp.mean(centred(be, kept[0], frame), axis=1, keepdims=True)
-    frame = frame._replace(mean=frame.mean + among)
-    per_deviation = reciprocal(be, frame.length, frame.length > 0) * xp.sqrt(frame.count)
+    among = xp.mean(centred(be, kept[0], centring), axis=1, keepdims=True)
+    centring = centring._replace(mean=centring.mean + among)
+    per_deviation = reciprocal(be, centring.length, centring.length > 0) * xp.sqrt(centring.count)
     # Rows at the level of the rounding stand in for what is only rounding.
     upper = 4 * p**0.5 * precision(be, x).eps * be.eye(p, x.dtype)[None, :, :]
     transform = None
     while stop > 0:
         if transform is None:  # it gives a row the length of its least coefficients on those kept
-            upper = be.qr_r(xp.concat([centred(be, kept[0], frame) * per_deviation, upper], axis=1))
+            upper = be.qr_r(
+                xp.concat([centred(be, kept[0], centring) * per_deviation, upper], axis=1)
+            )
             transform = per_deviation.mT * be.invert_upper(upper)
         start = max(stop - size, 0)
-        z = apply(be, x[:, start:stop, :], frame, transform)
+        z = apply(be, x[:, start:stop, :], centring, transform)
         far = xp.nonzero(be.squares(z)[0, :] > _MOST_SQUARES)[0]
         if far.shape[0] == 0:
             stop, size = start, 8 * size

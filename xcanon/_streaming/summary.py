@@ -1,7 +1,7 @@
 """All that a fit needs of some rows of one data set, in a size that does not grow with them.
 
 Summaries merge associatively, in the order of their rows. They are always in float64 and on the
-host, and no rank is decided until the last is turned into a frame.
+host, and no rank is decided until the last is turned into a factorization.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import HOST, Array, Backend, DType, RowMap, tree_map
-from .._core.factor import factor, has_full_rank
-from .._core.factorization import Factorization, with_full_rank_relations, with_scale
+from .._core.cholesky_qr import has_full_rank
+from .._core.factor import factor
+from .._core.factorization import QR, Centring, Factorization, of_full_rank, with_scale
 from .._core.moments import guess_mean, total_weight
 from .._core.parts import Parts, difference
 from .._core.rank_revealing import complete
@@ -43,18 +44,17 @@ def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Su
     if found is None:
         # Without its offset, a column loses nothing that would be lost in rounding here but not
         # among all the rows. The root keeps even the directions that this factor drops.
-        frame = factor(be, x - shift, weights, tolerance=Tolerance(0.0), by_variable=True)
-        about = of_factorization(be, frame, origin)
+        fitted = factor(be, x - shift, weights, tolerance=Tolerance(0.0), by_variable=True)
+        about = of_factorization(be, fitted, origin)
         found = about.shift + about.mean, about.root
     shift = be.to_numpy(shift)
     return Summary(weight, origin, shift, *found, shift[:, :0])
 
 
-def of_factorization(be: Backend, frame: Factorization, origin: Parts) -> Summary:
-    """The summary, with no rows to orient W, in a frame that follows the variables."""
-    frame = with_scale(be, frame)
-    assert frame.relations is not None
-    arrays = frame.count, frame.shift, frame.scale, frame.mean, frame.relations.root
+def of_factorization(be: Backend, fitted: Factorization, origin: Parts) -> Summary:
+    """The summary of fitted rows, with no tail."""
+    fitted = with_scale(be, fitted)
+    arrays = fitted.count, fitted.shift, fitted.scale, fitted.mean, fitted.root
     count, shift, scale, mean, root = (be.to_numpy(array).astype(np.float64) for array in arrays)
     root = root / np.sqrt(count) / scale
     return Summary(count.item(), origin, shift, mean / scale, root, shift[:, :0])
@@ -62,8 +62,8 @@ def of_factorization(be: Backend, frame: Factorization, origin: Parts) -> Summar
 
 def with_tail(be: Backend, summary: Summary, rows: Array) -> Summary:
     """The summary, with those of `rows` that may orient W."""
-    frame = tree_map(be.asarray, _located(summary, np.float64)[0])
-    return summary._replace(tail=be.to_numpy(tail_of(be, rows, frame)))
+    centring = tree_map(be.asarray, _centring_of(summary, np.float64)[0])
+    return summary._replace(tail=be.to_numpy(tail_of(be, rows, centring)))
 
 
 def measured_from(summary: Summary, origin: Parts) -> Summary:
@@ -92,8 +92,8 @@ def merge(summaries: Sequence[Summary]) -> Summary:
     return with_tail(HOST, merged, np.concat(tails, axis=1))
 
 
-def _located(summary: Summary, dtype: DType) -> tuple[Factorization, Array]:
-    """The centring and lengths of a frame in `dtype`, and p rows with the Gram matrix of its y."""
+def _centring_of(summary: Summary, dtype: DType) -> tuple[Centring, Array]:
+    """The centring in `dtype`, and p rows with the Gram matrix of the centred rows."""
     count, _, shift, mean, root, _ = summary
     peak = np.abs(np.concat([shift, mean, root], axis=1)).max(axis=1, keepdims=True)
     # A power of two rounds nothing.
@@ -104,27 +104,25 @@ def _located(summary: Summary, dtype: DType) -> tuple[Factorization, Array]:
     length = np.linalg.norm(rows, axis=1, keepdims=True)
     arrays = (rounded, scale, mean, np.full((1, 1, 1), count), length, rows)
     shift, scale, mean, total, length, rows = (array.astype(dtype) for array in arrays)
-    return Factorization(shift, scale, mean, total, length, None, None, None), rows
+    return Centring(shift, scale, mean, total, length), rows
 
 
 def factorization_of(
     summary: Summary, ridge: Array | None, tolerance: Tolerance, dtype: DType
 ) -> Factorization:
-    """The frame, following the variables, of more than p rows that were stored in `dtype`."""
-    frame, rows = _located(summary, dtype)
+    """The factorization of more than p rows that were stored in `dtype`."""
+    centring, rows = _centring_of(summary, dtype)
     extra = (
-        [] if ridge is None else [np.sqrt(ridge) * frame.length * HOST.eye(rows.shape[2], dtype)]
+        [] if ridge is None else [np.sqrt(ridge) * centring.length * HOST.eye(rows.shape[2], dtype)]
     )
     upper = HOST.qr_r(np.concat([rows, *extra], axis=1))
     upper = upper * np.sign(np.linalg.diagonal(upper))[:, :, None]
-    full = frame._replace(
-        transform=HOST.invert_upper(upper), loadings=upper, rank=np.full(1, rows.shape[2])
-    )
+    full = QR(*centring, HOST.invert_upper(upper), upper, np.full(1, rows.shape[2]))
     if has_full_rank(HOST, rows, full, tolerance, ridge).all():
-        return with_full_rank_relations(HOST, full)
+        return of_full_rank(HOST, full)
     options = {"by_variable": True, "centre": False}
-    return complete(HOST, frame, _as_they_are, rows, None, ridge, tolerance=tolerance, **options)
+    return complete(HOST, centring, _as_they_are, rows, None, ridge, tolerance=tolerance, **options)
 
 
-def _as_they_are(frame: Factorization, matrix: Array | None) -> RowMap:
+def _as_they_are(centring: Centring, matrix: Array | None) -> RowMap:
     return RowMap(matrix=matrix)
