@@ -218,6 +218,14 @@ def new_outliers(n, p, variant, rng, b):
     return xc.outliers(x[:, :n], x[:, n:], **options)
 
 
+def against_whitener(known, rng, b):
+    """A row of rank 3 in 4 variables, against its true moments or a fit of 12 other rows."""
+    mixing = rng.standard_normal((3, 4))
+    x = rng.standard_normal((b, 13, 3)) @ mixing
+    fitted = xc.Whitener.from_moments(np.zeros(4), mixing.T @ mixing) if known else xc.fit(x[:, 1:])
+    return xc.outliers(fitted, x[:, :1])
+
+
 def detector(novelty, rng, b):
     """The rows of one large sample stand for data sets."""
     x = null_data(rng, 1, 2 * b, 3, "singular")[0][0]
@@ -234,6 +242,9 @@ def outlier_cases():
         for rows, simulate in [("fitted", fitted), ("new", partial(new_outliers, n, p, variant))]:
             setting, first = f"{n} x {p}, {variant}, {rows} rows", lambda pvalues: pvalues[:, 0]
             yield Case("outliers", setting, simulate, {"pvalue": "exact"}, n < 30, first)
+    for known, setting in [(False, "a fitted whitener"), (True, "known moments")]:
+        simulate = partial(against_whitener, known)
+        yield Case("outliers", setting, simulate, {"pvalue": "exact"}, True, first)
     for novelty in (False, True):
         simulate = partial(detector, novelty)
         yield Case("OutlierDetector", f"novelty={novelty}", simulate, {"pvalues": "exact"}, True)

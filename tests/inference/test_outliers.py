@@ -234,3 +234,59 @@ def test_the_budget_on_a_gpu(xp, job, n, p):
         return found.launches, found.syncs, found.bytes_to_host
 
     assert cost(32) == cost(96)
+
+
+@every_library
+def test_a_whitener_of_known_moments_gives_the_chi2_law(xp):
+    x, new = xp.stored(normal(40, 3)), xp.stored(2 * normal(5, 3, seed=1))
+
+    def test(mean, covariance, new, count):
+        return xc.outliers(xc.Whitener.from_moments(mean, covariance, count=count), new)
+
+    result = run(xp, test, x.mean(0), np.cov(x.T), new, np.array([np.inf, 40]))
+    distance = squared(x, new)
+    close(xp, result.squared_mahalanobis, [distance] * 2)
+    close(xp, result.pvalue[0], stats.chi2.sf(distance, 3))
+    close(xp, result.pvalue[1], stats.f.sf(distance / 39 * 40 * 37 / (41 * 3), 3, 37))
+    close(xp, result.drop, [drops(x, new)] * 2, atol=1e4 * xp.eps)
+
+
+@pytest.mark.parametrize("batch", [(), (2, 1)])
+@pytest.mark.parametrize("singular", [False, True])
+def test_a_whitener_scores_as_the_rows_that_it_was_fitted_to(batch, singular):
+    x, new, weights = normal(*batch, 30, 4), normal(3, 5, 4, seed=1), np.arange(30) % 3
+    if singular:
+        x[..., 3], new[:, 1:, 3] = x[..., 0], new[:, 1:, 0]
+    new[0, 2, 1] = np.nan
+    found = xc.outliers(xc.fit(x, weights=weights), new, nan_policy="propagate")
+    same_records(found, xc.outliers(x, new, weights=weights, nan_policy="propagate"))
+    assert found.off_span[..., 0].all() == singular
+
+
+def test_singular_known_moments_take_their_rank_as_degrees_of_freedom():
+    whitener = xc.Whitener.from_moments([0, 0, 1], [[4, 4, 0], [4, 4, 0], [0, 0, 1]])
+    found = xc.outliers(whitener, [[2, 2, 3], [2, 3, 1]])
+    np.testing.assert_allclose(found.pvalue, [stats.chi2.sf(5, 2), 0])
+    constant = xc.outliers(xc.Whitener.from_moments([1], [[0]]), [[1], [2]])
+    np.testing.assert_array_equal(constant.pvalue, [np.nan, 0])
+
+
+def test_a_whitener_matches_columns_and_keeps_large_offsets():
+    table = pd.DataFrame(np.int64(100 * X) + 2**60, columns=list("abc"))
+    found = xc.outliers(xc.fit(table), table[["c", "a", "b"]][:4])
+    plain = (table - 2**60).to_numpy(float)
+    assert found.columns == ("a", "b", "c")
+    np.testing.assert_allclose(found.squared_mahalanobis, squared(plain, plain[:4]))
+
+
+def test_a_whitener_refuses_what_it_cannot_honour():
+    with pytest.raises(ValueError, match="pass the rows to test as `new`"):
+        xc.outliers(xc.fit(X))
+    for option in ({"weights": np.ones(40)}, {"rtol": 0.1}):
+        with pytest.raises(ValueError, match="fitted already"):
+            xc.outliers(xc.fit(X), X, **option)
+    with pytest.raises(ValueError, match="`ridge`"):
+        xc.outliers(xc.fit(X, ridge=0.1), X)
+    with pytest.warns(xc.SaturatedWarning):
+        found = xc.outliers(xc.Whitener.from_moments([0, 0], np.eye(2), count=2), [[1, 1]])
+    assert np.isnan(found.pvalue).all()

@@ -13,6 +13,7 @@ from .._core.redundancy import share_in_relations
 from .._core.regression import column_squares, present_rows
 from .._core.special.tails import beta_log_tail, chi2_log_tail, f_log_tail
 from .._core.tolerances import ROUNDING, precision
+from .._geometry.whitener import Whitener
 from .._inputs.arrays import receive
 from .._inputs.checks import (
     NanPolicy,
@@ -56,10 +57,25 @@ class Outliers(Record):
     columns: Columns | None = static()
 
     def to_table(self, library: Library = "pandas") -> Any:
-        """A "pandas", "polars" or "pyarrow" table, with a row for each row tested.
+        """A table with a row for each row tested.
 
         In place of `drop`, `variable` names the one with the largest, and `drop` is its value.
         `variable` is null where none is to blame: in a row that was not judged, or with no drop.
+
+        Parameters
+        ----------
+        library : {"pandas", "polars", "pyarrow"}
+
+        Returns
+        -------
+        table
+            Of that library, on the host.
+
+        Examples
+        --------
+        >>> x = np.random.default_rng(0).standard_normal((50, 3))
+        >>> xc.outliers(x, [[0, 9, 0]]).to_table()["variable"].tolist()
+        [1]
         """
         import narwhals as nw
 
@@ -83,19 +99,22 @@ def outliers(
 ) -> Outliers:
     """Test each row of `x`, or each `new` row, against the mean and covariance of `x`.
 
-    A row of `x` pulls the fit towards itself and a new row does not, so their distances have
-    different laws, Beta and F. Both are exact for normal data; the usual χ² is neither.
-    Distances and p-values are affine invariant. The fit is not robust: outliers that lie
-    together can hide one another.
+    The fit is not robust: outliers that lie together can hide one another.
 
     Parameters
     ----------
-    x : array, shape (..., n, p)
+    x : array, shape (..., n, p), or Whitener
+        A whitener is used as it is, with no refit. It must have no ridge, and needs `new`.
     new : array, shape (..., m, p), optional
-        Leading axes broadcast with those of `x`. Two tables are matched by column name.
-    weights, rtol, nan_policy
-        As for `canonical_form`. For `new`, the unit of `nan_policy` is the row. A row of `x`
-        with weight 0 is not judged: pass it in `new` for that.
+        Rows that took no part in the fit. Leading axes broadcast with those of `x`. A table is
+        matched to `x` by column name.
+    weights : array, shape (..., n), optional
+        Frequencies of the rows of `x`. To test a row of weight 0, pass it in `new`.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "propagate", "omit"}
+        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
+        In `new`, only its own row gets NaN.
 
     Returns
     -------
@@ -107,13 +126,31 @@ def outliers(
     SaturatedWarning
         If it leaves none.
 
+    Notes
+    -----
+    Let d be the squared Mahalanobis distance and r the rank. A row of `x` pulls the fit towards
+    itself, and ``n d / (n - 1)²`` has the law Beta(r/2, (n - 1 - r)/2). For a new row,
+    ``n (n - r) d / ((n² - 1) r)`` has the law F(r, n - r). If the moments are known, as in a
+    whitener of infinite count, d is χ² on r degrees of freedom. All three are exact for normal
+    data. Distances and p-values are affine invariant.
+
+    References
+    ----------
+    Obenchain (1969). *A linearly invariant canonical form for multivariate data*, section 4.
+
     Examples
     --------
     >>> x = np.random.default_rng(0).standard_normal((50, 3))
     >>> found = xc.outliers(x, [[0, 0, 0], [0, 9, 0]])
     >>> found.pvalue < 0.01, int(found.drop[1].argmax())
     (array([False,  True]), 1)
+    >>> known = xc.Whitener.from_moments([0.0], [[1.0]])
+    >>> xc.outliers(known, [[1.96]]).pvalue.round(3)
+    array([0.05])
     """
+    if isinstance(x, Whitener):
+        _check_whitener(x, new, weights, rtol)
+        return _against_whitener(x, new, nan_policy)
     given = receive(x, "x")
     new = None if new is None else receive(as_rows(new), "new", given.columns)
     beside = {"new": new and new.parts}
@@ -140,6 +177,31 @@ def outliers(
     if fit.singular is not None:
         rows = rows.invalidate(data.unflatten(fit.rank < 0))
     return _of_new(rows, difference(be, rows.parts, tree_map(data.unflatten, origin)), fit)
+
+
+def _check_whitener(whitener: Whitener, new: Any, weights: Any, rtol: Any) -> None:
+    if new is None:
+        raise ValueError("`x` is a Whitener, which holds no rows: pass the rows to test as `new`.")
+    if weights is not None or rtol is not None:
+        raise ValueError(
+            "`x` is a Whitener, and so fitted already. Give `weights` and `rtol` to `fit`."
+        )
+    if whitener._factorization is None:
+        raise TypeError("`x` is the whitener of a Dask array. Pass its `.compute()`.")
+    if whitener._has_ridge:
+        raise ValueError(
+            "`x` was fitted with a `ridge`, under which distances have no known law. Fit without "
+            "one, or rank the rows by `x.centered_leverage(new)`."
+        )
+
+
+def _against_whitener(whitener: Whitener, new: Any, nan_policy: NanPolicy) -> Outliers:
+    rows, x, whole, _ = whitener._call(new, "new", nan_policy)
+    be, batch = rows.be, rows.model.batch
+    whole = flatten_tree(be, whole, batch, batch)
+    fit = _fit_of(be, whole, whole.df(be))
+    warn_saturated(be, _saturated(be, fit, new=True), "the p-values are NaN")
+    return _of_new(rows, x, fit, known=whitener._from_moments)
 
 
 class _Fit(NamedTuple):
