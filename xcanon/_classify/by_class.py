@@ -1,9 +1,10 @@
-"""Arguments that hold a number for each class: counts, priors and prior variances."""
+"""Arguments that both classifiers read: single numbers, and a number for each class."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .._backend import Array, Backend, DType, Tree
+from .._backend import Array, Backend, DType, Tree, backend_of
+from .._core.parts import Parts
 from .._core.tolerances import usable
 from .._inputs.arrays import Received, as_float, receive
 from .._inputs.checks import either, require
@@ -14,6 +15,31 @@ from .._inputs.tables import index_of, row_labels, take_rows
 def parts_of(**given: Received | None) -> dict[str, Tree]:
     """The arrays of some optional arguments, by name, from which a call's library is found."""
     return {name: value and value.parts for name, value in given.items()}
+
+
+def read_between(
+    given: Received, name: str, low: float, high: float, wanted: str
+) -> tuple[Array, Array | None]:
+    """One number strictly between two limits; under a trace, also a flag for any other.
+
+    It stays in its own library, so that a plain number keeps the range of float64.
+    """
+    if given.shape:
+        raise ValueError(f"`{name}` must be one number; got shape {given.shape}. It {wanted}.")
+    own = backend_of(given.parts[0])
+    value = as_float(own, given, own.float_type(64))
+    outside = ~((value > low) & (value < high))
+    bad = require(own, outside, lambda _: f"`{name}` {wanted}; got {float(own.to_numpy(value)):g}.")
+    return value if bad is None else own.xp.where(bad, 0.5, value), bad
+
+
+def read_finite(be: Backend, parts: Parts, name: str, core: int) -> tuple[Parts, Array | None]:
+    """Require finite entries. Under a trace, others become 0, with flags for their leading axes."""
+    bad = require(be, ~usable(be, parts[0]), lambda at: f"{at_index(name, at)} is not finite.")
+    if bad is None:
+        return parts, None
+    zeroed = tuple(be.xp.where(bad, 0.0, part) for part in parts)
+    return zeroed, be.xp.any(bad, axis=tuple(range(-core, 0)))
 
 
 def receive_by_class(value: Any, name: str, classes: Sequence[Hashable]) -> Received | None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ..._backend import Array, Backend, DType, Record, common_backend, tree_map
 from ..._core.factorization import Factorization
 from ..._core.parts import Parts, split, total
-from ..._core.tolerances import ROUNDING, Tolerance, precision, usable
+from ..._core.tolerances import ROUNDING, Tolerance, precision
 from ..._inputs.arrays import (
     Received,
     as_float,
@@ -24,13 +24,13 @@ from ..._inputs.checks import (
     tolerance_for,
 )
 from ..._inputs.covariance import (
-    at_index,
     at_own_precision,
     check_square,
     read_definite,
     receive_covariance,
 )
 from ..._inputs.tables import Columns, entries_of, has_columns, rows_by_name
+from ..by_class import read_finite
 from .prepared import solve_constraints
 
 Ragged = Received | list[Received]
@@ -158,7 +158,7 @@ class _Arguments:
         )
         self.dtype: DType = working_type(self.be, *(item for own in items.values() for item in own))
         self.batches: dict[str, Index] = {}
-        self.invalid: list[Array] = []
+        self.invalid: list[Array | None] = []
 
     def items(self, *names: str) -> list[Received]:
         values = [self.given[name] for name in names if name in self.given]
@@ -224,13 +224,10 @@ class _Arguments:
         return self._finite(name, split(self.be, value.parts, self.dtype), len(layout))
 
     def _finite(self, name: str, parts: Parts, core: int) -> Parts:
-        be, xp = self.be, self.be.xp
         self.batches[name] = tuple(parts[0].shape[:-core])
-        bad = require(be, ~usable(be, parts[0]), lambda at: f"{at_index(name, at)} is not finite.")
-        if bad is None:
-            return parts
-        self.invalid.append(xp.any(bad, axis=tuple(range(-core, 0))))
-        return tuple(xp.where(bad, 0.0, part) for part in parts)
+        parts, bad = read_finite(self.be, parts, name, core)
+        self.invalid.append(bad)
+        return parts
 
     def nuisance_and_covariance(self, c: int, p: int) -> tuple[Array, Factorization | None]:
         """Both get an axis for the manifolds. Read them last: they get the whole batch shape."""

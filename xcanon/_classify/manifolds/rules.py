@@ -11,12 +11,12 @@ from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference
 from ..._core.special.tails import chi2_tail
 from ..._core.tolerances import precision
-from ..._inputs.arrays import Received, as_float
-from ..._inputs.checks import broadcast_batches, check_memory, either, read_rng, require
+from ..._inputs.arrays import Received
+from ..._inputs.checks import broadcast_batches, check_memory, either, read_rng
 from ..._inputs.new_rows import NewRows, mark
-from ..by_class import read_not_negative, read_priors
+from ..by_class import read_between, read_not_negative, read_priors
 from . import nearest
-from .prepared import Manifolds, of_manifold, offset_of
+from .prepared import Manifolds, first_flag, of_manifold, offset_of
 
 _SIMULATED = 2**23
 """Array elements that a block of simulated rows may fill."""
@@ -183,19 +183,9 @@ def decide(
 def _fit_test(rows: NewRows, dims: Array, noise: Noise, alpha: Received) -> tuple[NewRows, FitTest]:
     """The tests at level `alpha`. Under a trace, a bad level leaves every row without a result."""
     be, xp, p = rows.be, rows.be.xp, rows.model.p
-    if alpha.shape:
-        raise ValueError(f"`alpha` must be one number; got shape {alpha.shape}.")
-    # A plain number stays on the host, where float64 holds levels that float32 could not.
-    source = backend_of(alpha.parts[0])
-    level = as_float(source, alpha, source.float_type(64))
-    bad = require(
-        source,
-        ~((level > 0) & (level < 1)),
-        lambda _: (
-            "`alpha` is the chance of rejecting a true manifold, and must lie between 0 and 1; "
-            f"got {float(source.to_numpy(level)):g}."
-        ),
-    )
+    wanted = "is the chance of rejecting a true manifold, and must lie between 0 and 1"
+    level, bad = read_between(alpha, "alpha", 0, 1, wanted)
+    source = backend_of(level)
     df = source.xp.astype(p - source.arange(p), level.dtype)
     table = be.asarray(2 * source.special("gammainccinv", df / 2, level), rows.dtype)
     table = xp.concat([table, be.full((1,), math.inf, rows.dtype)])
@@ -220,8 +210,8 @@ def _choose(be: Backend, squares: Array, test: FitTest) -> tuple[Array, Array]:
         rivals = passes & (dims == least)
         squares = xp.where(rivals & eligible, squares, math.inf)
         best = xp.min(squares, axis=-1, keepdims=True)
-        first = xp.argmax(xp.astype(squares <= best + eps**0.75 * (1 + best), xp.int8), axis=-1)
-        return xp.where(xp.isfinite(best[..., 0]), first, -1), xp.count_nonzero(rivals, axis=-1) > 1
+        nearest_rivals = (squares <= best + eps**0.75 * (1 + best)) & xp.isfinite(best)
+        return first_flag(be, nearest_rivals), xp.count_nonzero(rivals, axis=-1) > 1
 
     return over_rows(be, rows, squares)
 

@@ -1,6 +1,6 @@
 """The arguments of `PopulationClassifier`, checked and turned into a fit."""
 
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from ..._inputs.checks import (
 )
 from ..._inputs.columns import column_name
 from ..._inputs.covariance import (
-    at_index,
     at_own_precision,
     check_square,
     read_definite,
@@ -32,21 +31,15 @@ from ..._inputs.new_rows import move
 from ..._inputs.paired import read_grouped
 from ..._inputs.pairing import require_class_order
 from ..._inputs.tables import Columns, index_of
-from ..by_class import parts_of, read_not_negative, receive_by_class
+from ..by_class import parts_of, read_between, read_finite, read_not_negative, receive_by_class
 from .class_labels import ClassLabels
 from .covariance import estimate
 from .designs import Design, design_span, factor_design, fit_means, least_determined
 from .fit import Fit, prepare_fit
-from .pooled import Pooled, about_zero, by_class
+from .pooled import Pooled, by_class
 
-
-class Fields(NamedTuple):
-    """Those of a `PopulationClassifier`."""
-
-    fit: Fit
-    invalid: Array  # (...)
-    labels: ClassLabels
-    columns: Columns | None
+Fields: TypeAlias = tuple[Fit, Array, ClassLabels, Columns | None]
+"""Those of a `PopulationClassifier`: the fit, flags for invalid data sets, labels and names."""
 
 
 def receive_square(value: Any, name: str, p: int, columns: Columns | None) -> Received | None:
@@ -82,20 +75,10 @@ def read_share(be: Backend, count: Any, dtype: DType) -> tuple[Array, Array | No
     """``1 / count``; under a trace, also a flag for a bad count."""
     if type(count) is int and 0 < count < 2**53:
         return be.asarray(1 / count, dtype), None
-    if (count := receive(count, "count")).shape:
-        raise ValueError(
-            f"`count` must be one number, the size of the sample that each row is the mean of; got "
-            f"shape {count.shape}. Classify rows of different counts in separate calls."
-        )
-    source = backend_of(count.parts[0])
-    value = as_float(source, count, source.float_type(64))
     limit = float(be.xp.finfo(dtype).max) / 8
-    bad = require(
-        source,
-        ~((value > 1 / limit) & (value < limit)),
-        lambda _: f"`count` must be positive and finite; got {float(source.to_numpy(value)):g}.",
-    )
-    return be.asarray(1 / (value if bad is None else source.xp.where(bad, 1.0, value)), dtype), bad
+    wanted = "must be positive and finite: the size of the sample that every row is the mean of"
+    value, bad = read_between(receive(count, "count"), "count", 1 / limit, limit, wanted)
+    return be.asarray(1 / value, dtype), bad
 
 
 def read_error(be: Backend, given: Received, dtype: DType) -> tuple[Parts, Array | None]:
@@ -113,10 +96,8 @@ def _read_covariance(
     be: Backend, given: Received, name: str, dtype: DType, batch: Index, ridge: Any = 0.0
 ) -> tuple[Factorization, Array | None]:
     """Definite covariances, broadcast to `batch`; under a trace, also flags for the others."""
-    covariance, bad = read_definite(
-        be, dtype, at_own_precision(be, given, dtype, ridge=ridge), name
-    )
-    covariance = about_zero(be, covariance)._replace(shrinkage=None)
+    matrices = at_own_precision(be, given, dtype, ridge=ridge)
+    covariance, bad = read_definite(be, dtype, matrices, name)
     return broadcast_tree(be, covariance, batch_of(given, 2), batch), bad
 
 
@@ -134,14 +115,7 @@ def _design_matrix(
         finer = source.xp.finfo(own).bits > be.xp.finfo(dtype).bits
         if not finer:
             source, own = be, dtype
-        matrix = as_float(source, given, own)
-        bad = require(
-            source,
-            ~usable(source, matrix),
-            lambda at: f"{at_index('design', at)} is not finite.",
-        )
-        if bad is not None:
-            matrix, bad = source.xp.where(bad, 0.0, matrix), source.xp.any(bad, axis=(-2, -1))
+        (matrix,), bad = read_finite(source, (as_float(source, given, own),), "design", 2)
         if finer:
             matrix = design_span(source, matrix, tolerance_for(source, own, rtol, given).coarsest())
     return move(be, matrix, dtype), tolerance_for(be, dtype, rtol, given).coarsest(), bad
@@ -154,8 +128,8 @@ def _read_design(
     labels: ClassLabels,
     rtol: Any,
     excused: Array | None = None,
-) -> tuple[Design | None, Array | None]:
-    """Require that every mean is determined. Flags the data sets that are excused, or traced."""
+) -> tuple[Design | None, Array]:
+    """Require that every mean is determined, and flag the data sets that could not be refused."""
     xp, dtype = be.xp, counts.dtype
     design = bad = None
     if given is None:
@@ -183,10 +157,6 @@ def _read_design(
 
     require(be, undetermined if excused is None else undetermined & ~excused, message)
     return design, either(bad, undetermined)
-
-
-def _invalid(be: Backend, batch: Index, *flags: Array | None) -> Array:
-    return either(be.full(batch, False, be.xp.bool), *flags)
 
 
 def from_means(
@@ -237,8 +207,8 @@ def from_means(
         bad_own = None if bad_own is None else xp.any(bad_own, axis=-1)
     design, bad_design = _read_design(be, design, sizes, labels, rtol)
     fit = prepare_fit(be, known, None, None, fit_means(be, observed, sizes, own, design, known))
-    invalid = _invalid(be, batch, bad_counts, bad_means, bad_known, bad_own, bad_design)
-    return Fields(fit, invalid, labels, columns or (separate and separate.columns))
+    invalid = either(bad_counts, bad_means, bad_known, bad_own, bad_design)
+    return fit, invalid, labels, columns or (separate and separate.columns)
 
 
 def _read_means(
@@ -306,5 +276,5 @@ def from_rows(
         known, bad = _read_covariance(be, covariance, "covariance", dtype, batch, options["ridge"])
         pooled = Pooled(known, None, None)
     fit = prepare_fit(be, *pooled, fit_means(be, observed, sizes, None, design, pooled.covariance))
-    invalid = _invalid(be, batch, unflattened(data.invalid), bad, bad_design)
-    return Fields(fit, invalid, labels, data.columns or (covariance and covariance.columns))
+    invalid = either(unflattened(data.invalid), bad, bad_design)
+    return fit, invalid, labels, data.columns or (covariance and covariance.columns)

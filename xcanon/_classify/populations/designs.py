@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._backend import Array, Backend, jit
+from ..._backend import Array, Backend, jit, public
 from ..._core.factor import factor, orthonormal
 from ..._core.factorization import QR, Factorization, amplification, reciprocal, scalings
 from ..._core.parts import Parts, difference, total
@@ -12,6 +12,7 @@ from ..._core.tolerances import ROUNDING, Tolerance, precision
 from ..._inputs.sizes import read_count
 
 
+@public
 def two_way_design(rows: int, columns: int) -> Array:
     """The design of a table whose cell means are a row effect plus a column effect.
 

@@ -72,12 +72,6 @@ def _shares(be: Backend, counts: Array) -> Array:
     return (counts * reciprocal(be, whole, whole > 0))[..., None]
 
 
-def about_zero(be: Backend, covariance: Factorization) -> Factorization:
-    """The same covariance with a mean of 0."""
-    zero = be.xp.zeros_like(covariance.mean)
-    return covariance._replace(shift=zero, mean=zero)
-
-
 def pool(
     be: Backend,
     classes: Classes,
@@ -116,7 +110,9 @@ def pool(
         # invariant choice leaves the two uncorrelated over all the rows.
         slopes = (among @ axes).mT @ (among @ scalings(within))
         within = within._replace(transform=within.transform - axes / within.scale.mT @ slopes)
-    within = about_zero(be, within)._replace(
+    within = within._replace(
+        shift=xp.zeros_like(within.shift),
+        mean=xp.zeros_like(within.mean),
         count=df[:, None, None] + 1,
         root=within.loadings,
         shrinkage=None if share is None else share[:, 0, 0],
