@@ -95,7 +95,29 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
 
     @entry_point("X y sample_weight")
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn the manifolds. `sample_weight` holds frequencies; small ones are scaled up."""
+        """Learn the manifolds.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+        y : array, shape (n,)
+            Labels of at least two classes.
+        sample_weight : array, shape (n,), optional
+            Frequencies: a weight of 2 is the row twice. Weights that average less than 1 are
+            scaled up.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from xcanon.estimators import NearestManifoldClassifier
+        >>> model = NearestManifoldClassifier(0, shrinkage=0)
+        >>> model = model.fit([[0], [2], [7], [9]], ["low", "low", "high", "high"])
+        >>> model.dims_
+        array([0, 0])
+        """
         self._validate_params()
         x, self.classes_, codes, weights = labelled_rows(self, X, y, sample_weight)
         weights = np.ones(len(codes)) if weights is None else weights
@@ -120,17 +142,68 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def squared_distances(self, X: Any) -> Array:
-        """Squared Mahalanobis distances to the manifolds, ``(n, c)``."""
+        """Squared Mahalanobis distances to the manifolds.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+
+        Returns
+        -------
+        array, shape (n, c)
+
+        Examples
+        --------
+        >>> from xcanon.estimators import NearestManifoldClassifier
+        >>> model = NearestManifoldClassifier(0, shrinkage=0)
+        >>> model = model.fit([[0], [2], [7], [9]], ["low", "low", "high", "high"])
+        >>> model.squared_distances([[4]]).round(9)
+        array([[8. , 4.5]])
+        """
         x = new_rows(self, X)
         return self._manifolds.squared_distances(self._metric.whiten(x))
 
     def decision_function(self, X: Any) -> Array:
-        """Minus the squared distances; for two classes, how much nearer the second is, ``(n,)``."""
+        """Minus the squared distances; for two classes, how much nearer the second is.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+
+        Returns
+        -------
+        array, shape (n, c), or (n,) for two classes
+
+        Examples
+        --------
+        >>> from xcanon.estimators import NearestManifoldClassifier
+        >>> model = NearestManifoldClassifier(0, shrinkage=0)
+        >>> model = model.fit([[0], [2], [7], [9]], ["low", "low", "high", "high"])
+        >>> model.decision_function([[4]]).round(9)
+        array([3.5])
+        """
         scores = -self.squared_distances(X)
         return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
 
     def predict(self, X: Any) -> Array:
-        """The class of the nearest manifold, the first on ties."""
+        """The class of the nearest manifold, the first on ties.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+
+        Returns
+        -------
+        array, shape (n,)
+
+        Examples
+        --------
+        >>> from xcanon.estimators import NearestManifoldClassifier
+        >>> model = NearestManifoldClassifier(0, shrinkage=0)
+        >>> model = model.fit([[0], [2], [7], [9]], ["low", "low", "high", "high"])
+        >>> model.predict([[4], [5]]).tolist()
+        ['low', 'high']
+        """
         nearest = self.squared_distances(X).argmin(axis=1)
         return self.classes_[nearest]
 

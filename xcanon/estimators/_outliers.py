@@ -42,7 +42,7 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         `score_samples` and `decision_function` judge new rows, by the F law; a row that breaks a
         linear relation of the fitted data is always flagged.
     rtol : float, optional
-        As for `xcanon.fit`.
+        The ratio of singular values under which a direction counts as zero.
 
     Attributes
     ----------
@@ -72,7 +72,27 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
 
     @entry_point("X sample_weight")
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit the mean, the covariance and the limit. `sample_weight` holds frequencies."""
+        """Fit the mean, the covariance and the limit.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+        y : None
+            Ignored.
+        sample_weight : array, shape (n,), optional
+            Frequencies: a weight of 2 is the row twice.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from xcanon.estimators import OutlierDetector
+        >>> model = OutlierDetector(novelty=True).fit([[-1], [0], [1]])
+        >>> round(float(model.limit_), 1)
+        24.7
+        """
         x = fitting_rows(self, X)
         options: dict[str, Any] = {"weights": frequencies(sample_weight, len(x)), "rtol": self.rtol}
         whitener = fit(x, **options)
@@ -89,16 +109,50 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
 
     @available_if(_for_fitted_rows)
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
-        """Fit, and give -1 for each outlier among the rows and 1 for the others."""
+        """Fit, and judge the fitted rows. Only without `novelty`.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+        y : None
+            Ignored.
+        sample_weight : array, shape (n,), optional
+            Frequencies: a weight of 2 is the row twice.
+
+        Returns
+        -------
+        array of int, shape (n,)
+            -1 for each outlier, and 1 for the other rows.
+
+        Examples
+        --------
+        >>> from xcanon.estimators import OutlierDetector
+        >>> OutlierDetector().fit_predict([[0], [1], [2], [1], [30]])
+        array([ 1,  1,  1,  1, -1])
+        """
         self.fit(X, sample_weight=sample_weight)
         return np.where(self.log_pvalues_ < self.offset_, -1, 1)
 
     @available_if(_for_new_rows)
     def score_samples(self, X: Any) -> Array:
-        """The log of each new row's p-value.
+        """The log of each new row's p-value. Only with `novelty`.
 
-        A row that breaks a linear relation has a p-value of 0. Its score is -1000 times the
-        number of fitted rows, which is finite and below that of every other row.
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+
+        Returns
+        -------
+        array, shape (n,)
+            A row that breaks a linear relation has a p-value of 0. Its score is -1000 times the
+            number of fitted rows, which is finite and below that of every other row.
+
+        Examples
+        --------
+        >>> from xcanon.estimators import OutlierDetector
+        >>> model = OutlierDetector(novelty=True).fit([[-1], [0], [1]])
+        >>> np.exp(model.score_samples([[0], [2]])).round(2)
+        array([1.  , 0.23])
         """
         x = new_rows(self, X)
         return self._finite(self._law.logsf(self.whitener_.centered_leverage(x)))
@@ -109,10 +163,43 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
 
     @available_if(_for_new_rows)
     def decision_function(self, X: Any) -> Array:
-        """``log(pvalue / alpha)``, which is negative for an outlier."""
+        """``log(pvalue / alpha)``, which is negative for an outlier. Only with `novelty`.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+
+        Returns
+        -------
+        array, shape (n,)
+
+        Examples
+        --------
+        >>> from xcanon.estimators import OutlierDetector
+        >>> model = OutlierDetector(novelty=True).fit([[-1], [0], [1]])
+        >>> model.decision_function([[0], [9]]) < 0
+        array([False,  True])
+        """
         return self.score_samples(X) - self.offset_
 
     @available_if(_for_new_rows)
     def predict(self, X: Any) -> Array:
-        """-1 for each outlier among the new rows, and 1 for the others."""
+        """Judge new rows. Only with `novelty`.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+
+        Returns
+        -------
+        array of int, shape (n,)
+            -1 for each outlier, and 1 for the other rows.
+
+        Examples
+        --------
+        >>> from xcanon.estimators import OutlierDetector
+        >>> model = OutlierDetector(novelty=True).fit([[-1], [0], [1]])
+        >>> model.predict([[0], [9]])
+        array([ 1, -1])
+        """
         return np.where(self.decision_function(X) < 0, -1, 1)

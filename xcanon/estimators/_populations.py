@@ -25,9 +25,13 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
     ----------
     priors : array, shape (c,), optional
         The frequencies of `classes_` among new rows, on any scale. By default, as in the fit.
-    ridge, design, rtol
-        As for `xcanon.PopulationClassifier.from_samples`. By default, a covariance that has too
-        few rows is shrunk.
+    ridge : float or "auto", optional
+        A number multiplies the pooled variances by ``1 + ridge``, and "auto" shrinks the
+        correlations by Ledoit and Wolf's share. By default that is done if the rows are too few.
+    design : array, shape (c, q), optional
+        Restricts the true means to ``design @ coefficients``, in the order of `classes_`.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
 
     Attributes
     ----------
@@ -62,7 +66,28 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
 
     @entry_point("X y sample_weight")
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Estimate the means and the pooled covariance. `sample_weight` holds frequencies."""
+        """Estimate the means and the pooled covariance.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+        y : array, shape (n,)
+            Labels of at least two classes.
+        sample_weight : array, shape (n,), optional
+            Frequencies: a weight of 2 is the row twice.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from xcanon.estimators import PopulationDiscriminant
+        >>> model = PopulationDiscriminant().fit([[0], [2], [7], [9]], ["a", "a", "b", "b"])
+        >>> model.means_
+        array([[1.],
+               [8.]])
+        """
         x, self.classes_, codes, weights = labelled_rows(self, X, y, sample_weight)
         priors = np.bincount(codes, weights) if self.priors is None else self.priors
         given = receive_by_class(priors, "priors", self.classes_.tolist())
@@ -79,11 +104,43 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
         return self
 
     def predict_proba(self, X: Any) -> Array:
-        """The posterior probability of each of `classes_`, ``(n, c)``."""
+        """The posterior probability of each of `classes_`.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+
+        Returns
+        -------
+        array, shape (n, c)
+
+        Examples
+        --------
+        >>> from xcanon.estimators import PopulationDiscriminant
+        >>> model = PopulationDiscriminant().fit([[0], [2], [7], [9]], ["a", "a", "b", "b"])
+        >>> model.predict_proba([[4.5]]).round(9)
+        array([[0.5, 0.5]])
+        """
         x = new_rows(self, X)
         return self.classifier_.predict_proba(x, priors=self.priors_)
 
     def predict(self, X: Any) -> Array:
-        """The most probable class, the first on ties."""
+        """The most probable class, the first on ties.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+
+        Returns
+        -------
+        array, shape (n,)
+
+        Examples
+        --------
+        >>> from xcanon.estimators import PopulationDiscriminant
+        >>> model = PopulationDiscriminant().fit([[0], [2], [7], [9]], ["a", "a", "b", "b"])
+        >>> model.predict([[4], [5]]).tolist()
+        ['a', 'b']
+        """
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]

@@ -30,9 +30,12 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         uncorrelated with those before it, with variance 1, or 0 if it adds nothing. "canonical"
         is the first `rank_` columns of `xcanon.canonical_form`, which no affine map of the
         features changes. Its axes are set by the last fitted rows, so their order matters.
-    ridge, rtol
-        As for `xcanon.fit`. Wide data need a ridge, which goes only with "whitened". "auto"
+    ridge : float or "auto"
+        A number multiplies the variances by ``1 + ridge``, and "auto" shrinks the correlations by
+        Ledoit and Wolf's share. Wide data need a ridge, which goes only with "whitened". "auto"
         does not go with `partial_fit`.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
 
     Attributes
     ----------
@@ -64,7 +67,27 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
 
     @entry_point("X sample_weight")
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit the coordinates afresh. `sample_weight` holds frequencies."""
+        """Fit the coordinates afresh.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+        y : None
+            Ignored.
+        sample_weight : array, shape (n,), optional
+            Frequencies: a weight of 2 is the row twice.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from xcanon.estimators import CanonicalTransformer
+        >>> model = CanonicalTransformer().fit([[1], [3], [5]])
+        >>> model.mean_, model.rank_
+        (array([3.]), 1)
+        """
         x, weights = self._read(X, sample_weight, reset=True, least=2)
         if self._stream is None:
             return self._hold(fit(x, ridge=self.ridge, weights=weights, rtol=self.rtol))
@@ -73,7 +96,27 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
 
     @entry_point("X sample_weight")
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Add rows, in bounded memory: the result is `fit` of all so far, once there are two."""
+        """Add rows, in bounded memory: the result is `fit` of all so far, once there are two.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+        y : None
+            Ignored.
+        sample_weight : array, shape (n,), optional
+            Frequencies: a weight of 2 is the row twice.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from xcanon.estimators import CanonicalTransformer
+        >>> model = CanonicalTransformer().fit([[1], [3], [5]])
+        >>> model.partial_fit([[7]]).mean_.round(9)
+        array([4.])
+        """
         remedy = "Use `fit`, or start afresh with a number as `ridge`."
         refuse_auto(self.ridge, "`partial_fit` does not keep them", remedy)
         x, weights = self._read(X, sample_weight, reset=not hasattr(self, "_stream"), least=1)
@@ -83,14 +126,46 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         return self._hold(self._stream.finish()) if self._stream.n > 1 else self
 
     def transform(self, X: Any) -> Array:
-        """The coordinates of `X`: ``(n, p)`` if whitened, ``(n, rank_)`` if canonical."""
+        """The coordinates of the rows.
+
+        Parameters
+        ----------
+        X : array or table, shape (n, p)
+
+        Returns
+        -------
+        array, shape (n, p) if whitened, or (n, rank) if canonical
+
+        Examples
+        --------
+        >>> from xcanon.estimators import CanonicalTransformer
+        >>> model = CanonicalTransformer().fit([[1], [3], [5]])
+        >>> model.transform([[7]]).round(9)
+        array([[2.]])
+        """
         x = new_rows(self, X)
         if self.coordinates == "whitened":
             return self.whitener_.whiten(x)
         return self.whitener_.canonical_form(x)[:, : self.rank_]
 
     def inverse_transform(self, X: Any) -> Array:
-        """The rows ``(n, p)`` in the span of the fitted data that have these coordinates."""
+        """The rows in the span of the fitted data that have these coordinates.
+
+        Parameters
+        ----------
+        X : array, shape (n, p) if whitened, or (n, rank) if canonical
+
+        Returns
+        -------
+        array, shape (n, p)
+
+        Examples
+        --------
+        >>> from xcanon.estimators import CanonicalTransformer
+        >>> model = CanonicalTransformer().fit([[1], [3], [5]])
+        >>> model.inverse_transform([[2]]).round(9)
+        array([[7.]])
+        """
         check_is_fitted(self)
         z = check_array(X, ensure_min_features=0)
         if z.shape[1] != self._n_features_out:
@@ -104,7 +179,24 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         return self.whitener_.from_canonical(np.pad(z, ((0, 0), (0, dropped))))
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
-        """The features' own names if whitened; else "canonicaltransformer0" and so on."""
+        """The features' own names if whitened; else "canonicaltransformer0" and so on.
+
+        Parameters
+        ----------
+        input_features : list of str, optional
+            The names of the features, if the fit had none.
+
+        Returns
+        -------
+        array of str
+
+        Examples
+        --------
+        >>> from xcanon.estimators import CanonicalTransformer
+        >>> model = CanonicalTransformer().fit([[1], [3], [5]])
+        >>> model.get_feature_names_out(["height"]).tolist()
+        ['height']
+        """
         whitened = self.coordinates == "whitened"
         naming = OneToOneFeatureMixin if whitened else ClassNamePrefixFeaturesOutMixin
         return naming.get_feature_names_out(self, input_features)
