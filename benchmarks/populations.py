@@ -1,17 +1,17 @@
-"""`PopulationClassifier.predict` against scikit-learn's linear discriminant analysis.
+"""`PopulationClassifier` against scikit-learn's LDA, and a fit and its scores by hand.
 
 Run as a module, this prints the reach of `predict_jointly` and the calibration of `predict_proba`.
 """
 
 import time
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from scipy.special import softmax
 
 import xcanon as xc
 
-from .harness import Race, Workload
+from .harness import Race, Workload, assert_close
 
 
 def predict(n, p, c, *, dtype=np.float64, trained=20_000, unequal=False):
@@ -36,6 +36,78 @@ def predict(n, p, c, *, dtype=np.float64, trained=20_000, unequal=False):
     return Race(lambda: ours.predict(new), {"scikit-learn LDA": lambda: theirs.predict(new)}, agree)
 
 
+@cache
+def embeddings(n=8000, p=1024, c=100):
+    """Labelled float32 rows, in classes of unequal sizes, and 2,000 new rows."""
+    rng = np.random.default_rng(0)
+    groups = rng.integers(c, size=n + 2000)
+    x = (0.3 * rng.normal(size=(c, p))[groups] + rng.normal(size=(n + 2000, p))).astype(np.float32)
+    return x[:n], groups[:n], x[n:]
+
+
+def fit_by_hand(x, groups):
+    """The whitening matrix, the whitened means, their squares and the weights. No checks."""
+    members = (groups == np.arange(groups.max() + 1)[:, None]).astype(x.dtype)
+    counts = members.sum(axis=1)
+    means = members @ x / counts[:, None]
+    residuals = x - means[groups]
+    whiten = np.linalg.inv(np.linalg.cholesky(residuals.T @ residuals / (len(x) - len(means)))).T
+    means = means @ whiten
+    return whiten, means, np.vecdot(means, means), 1 / (1 + 1 / counts)
+
+
+def squared_distances_by_hand(fit, new):
+    whiten, means, squares, weights = fit
+    z = new @ whiten
+    return ((z * z).sum(axis=1)[:, None] - 2 * (z @ means.T) + squares) * weights
+
+
+def predict_by_hand(fit, new):
+    return squared_distances_by_hand(fit, new).argmin(axis=1)
+
+
+def from_samples():
+    x, groups, new = embeddings()
+
+    def agree(ours, theirs):
+        assert_close(ours.squared_distances(new), squared_distances_by_hand(theirs, new), 1e-4)
+
+    peers = {"NumPy by hand": partial(fit_by_hand, x, groups)}
+    return Race(partial(xc.PopulationClassifier.from_samples, x, groups), peers, agree)
+
+
+def score(method, rows, *, jitted=False):
+    x, groups, new = embeddings()
+    fits, new = (
+        (xc.PopulationClassifier.from_samples(x, groups), fit_by_hand(x, groups)),
+        new[:rows],
+    )
+    by_hand = {"squared_distances": squared_distances_by_hand, "predict": predict_by_hand}[method]
+    calls, library = [getattr(xc.PopulationClassifier, method), by_hand], "NumPy"
+    if jitted:
+        import jax
+
+        (fits, new), library = jax.device_put((fits, new)), "JAX"
+        calls = [
+            lambda *given, call=call: call(*given).block_until_ready()
+            for call in map(jax.jit, calls)
+        ]
+    ours, theirs = (partial(call, fit, new) for call, fit in zip(calls, fits, strict=True))
+    return Race(ours, {f"{library} by hand": theirs}, partial(assert_close, tolerance=1e-4))
+
+
+def score_workloads(*, jitted):
+    return [
+        Workload(
+            f"{'JAX, ' * jitted}populations, {method} of {rows:,} x 1,024, 100 classes, float32",
+            partial(score, method, rows, jitted=jitted),
+            headline=True,
+        )
+        for method in ("squared_distances", "predict")
+        for rows in (1, 2000)
+    ]
+
+
 WORKLOADS = [
     Workload(
         "populations, 1,000,000 x 32, 10 classes", partial(predict, 10**6, 32, 10), headline=True
@@ -50,6 +122,11 @@ WORKLOADS = [
     ),
     Workload("populations, 1,000,000 x 4, 3 classes", partial(predict, 10**6, 4, 3, trained=300)),
     Workload("populations, 100,000 x 256, 10 classes", partial(predict, 10**5, 256, 10)),
+    Workload(
+        "populations, fit of 8,000 x 1,024, 100 classes, float32", from_samples, headline=True
+    ),
+    *score_workloads(jitted=False),
+    *score_workloads(jitted=True),
 ]
 
 
