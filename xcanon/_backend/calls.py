@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 from .base import Backend
 from .compilers import uncompiled
 from .lookup import HOST, backend_of, is_dask
-from .trees import Tree, leaves
+from .trees import Tree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -45,13 +45,20 @@ def _first_backend(values: Iterable[Any]) -> Backend:
             be = HOST if plain else _first_backend(value)
         elif hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
             if of_record is HOST:
-                of_record = _first_backend(leaves(tuple(vars(value).values()))[:1])
+                of_record = _first_backend([_first_leaf(tuple(vars(value).values()))])
             continue
         else:
             be = HOST if is_dask(value) else backend_of(value)
         if be is not HOST:
             return be
     return of_record
+
+
+def _first_leaf(tree: Tree) -> Any:
+    """``leaves(tree)[0]``, or None, without a visit to the others."""
+    if not isinstance(tree, list | tuple):
+        return tree
+    return next((leaf for leaf in map(_first_leaf, tree) if leaf is not None), None)
 
 
 def jit(function: Function) -> Function:
