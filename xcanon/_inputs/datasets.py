@@ -188,12 +188,6 @@ class DataSets:
 
         return tree_map(self.unflatten, tree_map(blanked, results))
 
-    def by_row(self, result: Array) -> Array:
-        return self.finish(result, "row")
-
-    def by_pair(self, result: Array) -> Array:
-        return self.finish(result, "pair")
-
     def marked_rank(self, rank: Array) -> Array:
         """The ranks, with -1 for data sets that have none."""
         return rank if self.invalid is None else self.be.xp.where(self.invalid, -1, rank)

@@ -1,10 +1,9 @@
-"""Sends calls whose input is not in memory on their own way. Dask is loaded only for those."""
+"""The way into a public function. Dask is imported only for a call that has a Dask array."""
 
 import inspect
 import pkgutil
 from collections.abc import Callable
 from functools import wraps
-from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -49,27 +48,6 @@ def entry_point(
     return decorate
 
 
-def dispatch_dask(module: str, route: str, **fixed: Any) -> Callable[[Function], Function]:
-    """With a Dask argument, call that module's ``route(function, arguments, **fixed)`` instead.
-
-    `module` is one of `_streaming.dask`. `arguments` holds every parameter by name.
-    """
-
-    def decorate(function: Function) -> Function:
-        @wraps(function)
-        def call(*arguments: Any, **options: Any) -> Any:
-            if not any(map(is_dask, (*arguments, *options.values()))):
-                return function(*arguments, **options)
-            bound = inspect.signature(function).bind(*arguments, **options)
-            bound.apply_defaults()
-            found = import_module(f"xcanon._streaming.dask.{module}")
-            return getattr(found, route)(call, dict(bound.arguments), **fixed)
-
-        return cast(Function, call)
-
-    return decorate
-
-
 def takes_dask_rows(methods: str, batch: Callable[[Any], Any]) -> Callable[[Class], Class]:
     """Let the named methods of a record, which treat each row alone, take Dask rows.
 
@@ -77,9 +55,10 @@ def takes_dask_rows(methods: str, batch: Callable[[Any], Any]) -> Callable[[Clas
     """
 
     def decorate(kind: Class) -> Class:
-        divert = dispatch_dask("rows", "by_rows", batch=batch)
+        enter = entry_point(dask="rows.by_rows", batch=batch)
         for method in methods.split():
-            setattr(kind, method, divert(getattr(kind, method)))
+            # In place of the `public` that `Record` has put on it.
+            setattr(kind, method, enter(getattr(kind, method).__wrapped__))
         return kind
 
     return decorate

@@ -20,7 +20,6 @@ from .checks import (
     check_nan_policy,
     check_rows,
     either,
-    flatten_batch,
     flatten_tree,
     not_finite,
     require,
@@ -73,7 +72,9 @@ class NewRows(NamedTuple):
 
     def flattened(self, *, together: bool) -> "NewRows":
         """With parts ``(b, m, p)`` or, if one fit is to score them `together`, ``(b * m, p)``."""
-        return self._replace(parts=flatten_rows(self.be, self.parts, self.batch, together=together))
+        b, (m, p) = math.prod(self.batch), self.given.shape[-2:]
+        shape = (b * m, p) if together else (b, m, p)
+        return self._replace(parts=tuple(self.be.xp.reshape(part, shape) for part in self.parts))
 
     def flat_model(self, tree: Tree) -> Tree:
         """Arrays of the fit with one batch axis, to go with parts ``(b, m, p)``."""
@@ -153,23 +154,9 @@ def check_width(rows: Received, name: str, p: int) -> None:
         )
 
 
-class Rows(NamedTuple):
-    parts: Parts  # (..., m, p), with zeros in the bad rows
-    bad: Array | None  # (..., m)
-
-
-def read_rows(
-    be: Backend, rows: Received, name: str, dtype: DType, p: int, nan_policy: NanPolicy
-) -> Rows:
-    """Move ``(..., m, p)`` rows to `be`, and apply the policy."""
-    check_nan_policy(nan_policy)
-    check_width(rows, name, p)
-    return _without_bad_rows(be, split(be, rows.parts, dtype), rows, name, nan_policy)
-
-
 def _without_bad_rows(
     be: Backend, parts: Parts, rows: Received, name: str, nan_policy: NanPolicy
-) -> Rows:
+) -> tuple[Parts, Array | None]:
     """Apply the policy: raise, or put zeros in the rows that are not finite and flag them."""
     xp, x = be.xp, be.stop_gradient(parts[0])
     p, dtype = x.shape[-1], x.dtype
@@ -178,25 +165,11 @@ def _without_bad_rows(
     bad = ~xp.isfinite(x @ share if be.is_traced(x) else over_rows(be, lambda x: x @ share, x))
     found = be.any(bad)
     if found is False:
-        return Rows(parts, None)
+        return parts, None
     if found and nan_policy == "raise":
         given = rows.parts[0]
         require(be, ~xp.isfinite(x), lambda at: not_finite(be, x, at, name, rows.columns, given))
-    return Rows(tuple(xp.where(bad[..., None], 0.0, part) for part in parts), bad)
-
-
-def with_row_axis(rows: Received, p: int) -> Received:
-    """One observation as one row. Any other vector keeps its shape, for `read_rows` to refuse."""
-    if rows.shape != (p,):
-        return rows
-    return rows._replace(parts=tuple(part[None, :] for part in rows.parts))
-
-
-def flatten_rows(be: Backend, parts: Parts, batch: Index, *, together: bool) -> Parts:
-    """Rows ``(b, n, p)`` or, if one fit is to score them `together`, ``(b * n, p)``."""
-    parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
-    b, n, p = parts[0].shape
-    return tuple(be.xp.reshape(part, (b * n, p)) for part in parts) if together else parts
+    return tuple(xp.where(bad[..., None], 0.0, part) for part in parts), bad
 
 
 def entry_rounding(be: Backend, rows: Received, parts: Parts) -> Array:

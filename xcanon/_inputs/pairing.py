@@ -3,14 +3,11 @@
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import wraps
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .tables import axis_labels, entries_of
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 Axes: TypeAlias = tuple[Any, ...]
 """The pandas index, or None, of an argument's rows and then of each batch axis before them."""
@@ -49,24 +46,8 @@ def row_label_check(
     return check
 
 
-def same_rows(names: str, *, every_pair: bool = False) -> Callable[[Function], Function]:
-    """`row_label_check` alone, as a decorator."""
-
-    def decorate(function: Function) -> Function:
-        check = row_label_check(function, names, every_pair)
-
-        @wraps(function)
-        def call(*arguments: Any, **options: Any) -> Any:
-            check(arguments, options)
-            return function(*arguments, **options)
-
-        return cast(Function, call)
-
-    return decorate
-
-
 def require_same_rows(**arguments: Any) -> None:
-    """The check of `same_rows`, for values that are not a function's own parameters."""
+    """The same check, for values that are not a function's own parameters."""
     _compare({name: _axes(value, name) for name, value in arguments.items()}, every_pair=False)
 
 
