@@ -1,6 +1,6 @@
 """The orthonormal basis of each data set's own centred columns: W, and its rotations."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from .._backend import Array, Backend, Tree
 from .blocks import over_data_sets
@@ -83,10 +83,6 @@ def ranks(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) ->
     if fused and not be.any(fused[1]):
         return None
     return factor(be, *be.stop_gradient((x, weights)), tolerance=tolerance).rank
-
-
-def place(z: Array, factorization: Any) -> Array:
-    return factorization.place(z)
 
 
 def stepwise_basis(be: Backend, x: Array, factorization: Factorization, gain: float = 1.0) -> Array:

@@ -115,12 +115,3 @@ def _by_eigenvalues(be: Backend, matrix: Array, *, tolerance: Tolerance) -> Tree
     semidefinite = values[..., 0] >= -(_rounding(be, matrix, tolerance) ** 0.5) * values[..., -1]
     # A matrix knows its span only to the square root of its own rounding.
     return inverse, xp.where(kept, vectors, 0.0), xp.sqrt(xp.abs(least)), semidefinite
-
-
-class Root(NamedTuple):
-    """An earlier name, until its users have moved."""
-
-    root: Array
-    inverse: Array
-    log_det: Array
-    definite: Array

@@ -4,7 +4,6 @@ from typing import Any
 
 from .._backend import Array, Backend, Tree, copied, jit
 from .cholesky_qr import cholesky_qr, cholesky_qr2, fused_cholesky_qr
-from .cholesky_qr import has_full_rank as has_full_rank
 from .factorization import AnyQR, of_full_rank, scalings, with_scale
 from .jvp import factorization_jvp
 from .moments import over_rows
@@ -75,7 +74,7 @@ def fast_path_or_fallback(
         return qr
 
     # The later fields of a `Factorization` share memory with the first, and will be overwritten.
-    qr = with_scale(be, qr._make((*qr[:8], *copied(qr[8:]))))
+    qr = with_scale(be, type(qr)(*qr[:8], *copied(qr[8:])))
     if be.is_traced(needs_fallback):  # perhaps none does, so only the fallback looks at the data
         return be.recompute_where(needs_fallback, qr, _fallback_where_finite, data, **options)
     qr, needs_fallback = _mark_not_finite(be, x, qr, needs_fallback)

@@ -58,7 +58,8 @@ class Factorization(NamedTuple):
     """A `QR` that is stepwise, and that knows the span of its rows, so that it serves any rows.
 
     Stepwise means that each column of z is what one variable adds to those before it. Then
-    `loadings` is the Cholesky factor of S, in echelon form if S is singular.
+    `loadings` is the Cholesky factor of S, in echelon form if S is singular. `whiten`, `pivots` and
+    `log_det` rely on that. Only `factorize_semidefinite` leaves the step to its caller.
     """
 
     shift: Array
@@ -317,13 +318,3 @@ def _singular_values(be: Backend, factorization: Factorization) -> Array:
         values = be.singular_values(xp.where(finite, wide.rows(be, length.shape[-1]), 0.0))
         values = xp.sqrt(values * values + wide.ridge[..., 0])
     return values * reciprocal(be, values[..., :1], values[..., :1] > 0)
-
-
-# Earlier names, until their callers have moved.
-with_full_rank_relations = of_full_rank
-
-
-def leaves_span(
-    be: Backend, x: Array, factorization: Factorization, leverage: Array, stored: Array = None
-) -> Array:
-    return factorization.off_span(be, x, leverage, stored)

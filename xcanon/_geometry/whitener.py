@@ -67,10 +67,6 @@ class Call(NamedTuple):
         """The result, for rows of the variables that are measured from the origin."""
         return self.new.finish(total((rows, *reversed(self.origin))))
 
-    # Earlier names, until their users have moved.
-    metric = property(lambda self: self.factorization)
-    bad = property(lambda self: self.be.xp.broadcast_to(self.new.bad, self.rows.shape[:-1]))
-
 
 @takes_dask_rows(
     "canonical_form from_canonical whiten unwhiten centered_leverage off_span",
@@ -104,8 +100,6 @@ class Whitener(Record):
     _k: int = static()  # the columns of W
     columns: Columns | None = static()
     _from_moments: bool = static(default=False)
-
-    _metric = property(lambda self: self._factorization)  # until its users have moved
 
     @classmethod
     def from_moments(

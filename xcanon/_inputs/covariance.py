@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from .._backend import Array, Backend, DType, backend_of, common_backend
 from .._core.covariance import (
     Correlation,
-    Root,
     correlation,
     factorize_definite,
     factorize_root,
@@ -226,16 +225,3 @@ def require_finite(be: Backend, finite: Array, name: str) -> Array | None:
     return require(
         be, ~finite, lambda at: f"{at_index(name, at)} holds NaN or infinity. Make it finite."
     )
-
-
-# Earlier names, until their callers have moved.
-
-
-def read_semidefinite(*arguments: Any) -> tuple[Array | None]:
-    return (require_semidefinite(*arguments),)
-
-
-def definite_in(be: Backend, dtype: DType, given: Given, name: str) -> tuple[Root, Array, Any]:
-    found, bad = read_definite(be, dtype, given, name)
-    root = Root(found.coloring(be), found.whitening(be), found.log_det(be), found.rank > 0)
-    return root, found.deviations(be), bad
