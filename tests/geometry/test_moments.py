@@ -174,7 +174,8 @@ def test_a_whitener_is_matched_to_tables_by_name():
 
 
 def test_a_ridge_is_added_to_a_whitener_by_a_classifier():
-    found = xc.PopulationClassifier(X[:3], covariance=xc.fit(X), ridge=0.5).covariance
+    options = {"covariance": xc.fit(X), "ridge": 0.5}
+    found = xc.PopulationClassifier.from_samples(X, np.arange(12) % 2, **options).covariance
     assert_allclose(found, COVARIANCE * (1 + np.eye(3) / 2))
 
 
