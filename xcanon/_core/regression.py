@@ -1,4 +1,4 @@
-"""Least squares on an orthonormal basis, and a target made ready for it."""
+"""Least squares on an orthonormal basis, and the centring of its responses."""
 
 from typing import NamedTuple
 
@@ -57,6 +57,8 @@ def _take_out(
 
 
 class Target(NamedTuple):
+    """The responses of a regression."""
+
     frame: Centring
     rows: Array  # (b, n, q): the rows y, with 0 for a column in which only rounding varies
     share: Array  # (b, 1, q): scales them to the original proportions and a sum of squares of 1

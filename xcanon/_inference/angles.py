@@ -39,7 +39,7 @@ class Projection(NamedTuple):
     """One basis, of m columns, as its parts in and out of the span of another."""
 
     inside: Array  # (b, ·, m): its singular values are the cosines
-    outside: Array  # (b, n, m): its singular values are the sines
+    outside: Array  # (b, n, m): up to sign; its singular values are the sines
     padding: Array | None  # (b, m, m): further rows of `outside`, for any zero columns
 
 
@@ -74,8 +74,10 @@ def project_narrower(be: Backend, z: Array, other: Array, *, full_rank: bool = F
     narrow, wide, inside = z, other, cross_products(be, other, z)
     if z.shape[-1] > other.shape[-1]:
         narrow, wide, inside = other, z, inside.mT
-    outside, excess = first_residual(narrow, wide, inside)
-    outside -= wide @ excess
+    left, excess = first_residual(narrow, wide, inside)
+    outside = wide @ excess
+    outside -= left  # the derivative of `excess` needs `left` as it is
+    del left
     if full_rank:
         return Projection(inside, outside, None)
     b, _, m = outside.shape

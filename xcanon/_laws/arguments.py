@@ -1,4 +1,4 @@
-"""The parameters of a law, and the way from any library's arrays to SciPy and back."""
+"""The parameters of a law, and its evaluation by SciPy for the arrays of any library."""
 
 import math
 import numbers

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ..._backend import Array, Backend, Tree
 
-_ENDLESS = 1e30
+_GAMMA_LIMIT = 1e30
 """The second parameter at which a scaled Beta law is the gamma law, in any precision."""
 
 _MOST_TERMS = 2**17
@@ -81,8 +81,8 @@ def log_normal(be: Backend, z: Array) -> Array:
 def _log_gamma(be: Backend, x: Array, df: Array, upper: Array) -> Array:
     xp = be.xp
     of_b = xp.astype(x != math.inf, x.dtype)
-    point = _Point(df / 2, xp.full_like(x, _ENDLESS), (x - df) / 2, x / df, of_b)
-    return _log_tail(be, point, upper, endless=True)
+    point = _Point(df / 2, xp.full_like(x, _GAMMA_LIMIT), (x - df) / 2, x / df, of_b)
+    return _log_tail(be, point, upper, gamma_limit=True)
 
 
 def _halves(be: Backend, value: Array) -> tuple[Array, Array]:
@@ -97,15 +97,15 @@ def _is_double(be: Backend, array: Array) -> bool:
     return bool(be.xp.finfo(array.dtype).bits > 32)
 
 
-def _log_tail(be: Backend, point: _Point, upper: Array, *, endless: bool = False) -> Array:
-    """The log of the upper or lower tail. `endless` takes the limit for large b."""
+def _log_tail(be: Backend, point: _Point, upper: Array, *, gamma_limit: bool = False) -> Array:
+    """The log of the upper or lower tail. `gamma_limit` takes the limit for large b."""
     xp = be.xp
     a, b, gap, of_a, of_b = point
     total, valid = a + b, (a > 0) & (b > 0)
     inside = valid & (of_a > 0) & (of_b > 0)
 
     exponent = _deviance(be, a, gap, of_a) + _stirling_error(be, a)
-    if not endless:
+    if not gamma_limit:
         others = _stirling_error(be, b) - _stirling_error(be, total)
         exponent = exponent + _deviance(be, b, -gap, of_b) + others
 

@@ -1,4 +1,4 @@
-"""The way from any library's arrays to a function of NumPy vectors, and back."""
+"""Apply a function of NumPy vectors to the arrays of any library."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""The twin of `incomplete_beta` for NumPy vectors of float64: SciPy's functions, which are faster.
+"""The fast path of `incomplete_beta` for NumPy vectors of float64, by SciPy's functions.
 
 Each gives the log of a tail, and flags for the results that are not accurate enough.
 """

@@ -5,7 +5,7 @@ and returns the library, device and dtype of that array. NaN, or a parameter tha
 gives NaN. Up to 1e7 degrees of freedom, the relative error of a tail and of its logarithm is under
 1e-10 in float64 and 1e-4 in float32. Every argument has derivatives.
 
-`incomplete_beta` holds the mathematics. It has two faster twins: a fused kernel, and `scipy_tails`
+`incomplete_beta` holds the mathematics. It has two fast paths: a fused kernel, and `scipy_tails`
 for NumPy's arrays.
 """
 
@@ -94,4 +94,4 @@ _LAWS: dict[str, tuple[Callable[..., Array], Callable[..., tuple[Array, Array]]]
     "chi2_below": (incomplete_beta.log_chi2_below, partial(scipy_tails.log_chi2, upper=False)),
     "normal": (incomplete_beta.log_normal, scipy_tails.log_normal),
 }
-"""Each law's portable function, and SciPy's, which also flags the results not to be trusted."""
+"""Each law's portable function, and SciPy's, which also flags the results to recompute."""

@@ -27,7 +27,7 @@ class Law(NamedTuple):
     """None if the law is that of R's F statistic, and not of the score."""
 
 
-def _or_harmless(be: Backend, needed: Array, *values: Array) -> tuple[Array, ...]:
+def _or_placeholder(be: Backend, needed: Array, *values: Array) -> tuple[Array, ...]:
     """Dimensions for which every formula here has a value and a derivative."""
     return tuple(be.xp.where(needed, value, 4.0) for value in values)
 
@@ -40,7 +40,7 @@ def pillai(be: Backend, p: Array, q: Array, v: Array, df2: Array) -> Law:
     s, total = be.xp.minimum(p, q), v + q
     exact, as_in_r = (total - s) * (s * total + 2), s * (total - 1) * (total + 2)
     needed = (s > 1) & (v >= p) & (exact < 0.75 * as_in_r)
-    exact, both = _or_harmless(be, needed, exact, s * total)
+    exact, both = _or_placeholder(be, needed, exact, s * total)
     growth = ((both + 2) * as_in_r / exact - 2) / both
     return Law(needed, growth * p * q, growth * df2)
 
@@ -54,7 +54,7 @@ def hotelling_lawley(be: Backend, p: Array, q: Array, v: Array, df2: Array) -> L
     xp, m = be.xp, v - p
     too_narrow = (v - 1) * (m + q - 1) * (df2 - 4) > 1.25 * m * (m - 3) * (p * q + df2 - 2)
     needed = (xp.minimum(p, q) > 2) & (m >= 0) & (too_narrow | (m <= 3))
-    p, q, m = _or_harmless(be, needed, p, q, m)
+    p, q, m = _or_placeholder(be, needed, p, q, m)
     finite = xp.where(m > 3, m, 4.0)
     spare = finite * (finite - 3)
     df2 = 4 + (p * q + 2) * spare / ((finite + p - 1) * (finite + q - 1) - spare)
@@ -70,7 +70,7 @@ def wilks(be: Backend, p: Array, q: Array, v: Array, df2: Array) -> Law:
     xp, s, m = be.xp, be.xp.minimum(p, q), v - p
     # That shortfall is under s**2.5 / (m + s / 2)**1.5 / 20, which rules out most sizes.
     near = (s > 2) & (m >= 0) & (s**5 > 4 * (m + s / 2) ** 3)
-    p, q, m, df2 = _or_harmless(be, near, p, q, m, df2)
+    p, q, m, df2 = _or_placeholder(be, near, p, q, m, df2)
     sums = _cumulant_sums(be, m, xp.stack([xp.zeros_like(p), p + q, p, q], axis=-1))
     mean, variance, third = (c[..., 0] + c[..., 1] - c[..., 2] - c[..., 3] for c in sums)
     power = (df2 + p * q / 2 - 1) / (m + (p + q - 1) / 2)

@@ -20,12 +20,12 @@ from ..._inputs.paired import refuse_missing, set_aside
 
 @dataclass
 class Piece:
-    """A call's data sets of one width: each table's `columns`, one set after another."""
+    """The column sets of one size, as a batch of data sets: those of each table in turn."""
 
     data: DataSets
     columns: Array | None = None  # (s, width), on the host; the index p stands for a zero column
 
-    def spread(self, array: Array) -> Array:
+    def repeat(self, array: Array) -> Array:
         """Repeat what belongs to a table for each of its column sets."""
         if self.columns is None:
             return array
@@ -33,9 +33,9 @@ class Piece:
         wide = xp.broadcast_to(array[:, None, ...], (tables, len(self.columns), *array.shape[1:]))
         return xp.reshape(wide, (tables * len(self.columns), *array.shape[1:]))
 
-    def spread_unless_shared(self, value: Any) -> Any:
+    def repeat_unless_shared(self, value: Any) -> Any:
         """The same, but leave a plain number, or an array that the whole batch shares, as it is."""
-        return value if isinstance(value, int) or value.shape[0] == 1 else self.spread(value)
+        return value if isinstance(value, int) or value.shape[0] == 1 else self.repeat(value)
 
     def pick(self, table: Array) -> Array:
         """The column sets of ``(b, m, p)`` tables."""
@@ -84,7 +84,7 @@ class ColumnSets:
         return self.given._replace(parts=tuple(parts))
 
     def pieces(self, data: DataSets) -> Iterator[Piece]:
-        """Cut up the data that were read from the `filled` table."""
+        """Select the column sets, a size at a time, from data that were read from `filled`."""
         be, xp = self.be, self.be.xp
         complete = be.any(self.missing) is False
         if not complete and data.nan_policy == "raise":
@@ -107,7 +107,7 @@ class ColumnSets:
                 stored=stored if len(set(stored)) > 1 else stored[:1]
             )
             own.weights, own.omitted, own.invalid = tree_map(
-                piece.spread, (data.weights, data.omitted, data.invalid)
+                piece.repeat, (data.weights, data.omitted, data.invalid)
             )
             if not complete:
                 missing = piece.pick(flatten_batch(be, self.missing, data.batch, 2))
@@ -132,7 +132,7 @@ def in_any_set(sets: list[list[int]], p: int) -> Array:
 
 
 def read_unordered_sets(column_sets: Any, x: Received) -> list[list[int]]:
-    """The order within a set is nothing to a test, so it may be a Python set too."""
+    """The order within a set does not matter to a test, so it may be a Python set too."""
     if isinstance(column_sets, dict):
         raise TypeError("`column_sets` must be a list of lists of columns. Pass its `values()`.")
     if isinstance(column_sets, list | tuple | ValuesView | Iterator):

@@ -75,9 +75,9 @@ def linear_hypothesis(
 
     def fit(piece: Piece) -> Fit:
         # The bases: of the design, and of the responses after all that is not tested.
-        sets, own_terms = piece.data, terms.with_arrays(piece.spread_unless_shared)
+        sets, own_terms = piece.data, terms.with_arrays(piece.repeat_unless_shared)
         if sets.weights is None:
-            model = tree_map(piece.spread_unless_shared, common)
+            model = tree_map(piece.repeat_unless_shared, common)
         else:
             model = model_for(sets, own_terms, sets.weights)
         z, rank, _, rounding = response_basis(sets, own_terms, model, with_rounding=resampled)

@@ -93,8 +93,8 @@ def split(
         others = be.xp.broadcast_to(others, (*z.shape[:2], others.shape[2]))
         left = residual(be, left, others, weights)
         fitted = z - left
-    padding = None if full_rank else padding_rows(be, z, weights)
-    return Projection(*weighted(be, weights, fitted, left), padding)
+    inside, outside = weighted(be, weights, fitted, left)
+    return Projection(inside, outside, None if full_rank else padding_rows(be, z, weights))
 
 
 def _by_traces(

@@ -21,6 +21,8 @@ _AT_ONCE = 1024
 
 
 class Layout(NamedTuple):
+    """What all the arrangements of a call have in common."""
+
     identity: Array  # (n,): the observed arrangement
     strata: Array | None = None  # (n,)
     listed: Array | None = None
@@ -30,6 +32,8 @@ class Layout(NamedTuple):
 
 @dataclass
 class Arrangements:
+    """A source of `total` arrangements, which makes them a block at a time."""
+
     total: int
     layout: Layout
     make: Callable[[Any, Any, int], Array]  # (draws, start, count) -> (count, n), called in order
