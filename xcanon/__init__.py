@@ -31,6 +31,7 @@ from ._inference.normality import HenzeZirkler, Mardia, henze_zirkler, mardia
 from ._inference.outliers import Outliers, outliers
 from ._inputs.datasets import SaturatedWarning
 from ._robust.fit import RobustFit, robust_fit
+from ._storage.saving import from_dict, load, save, to_dict
 from ._streaming.fit_chunks import fit_chunks
 
 __version__ = "0.2.0"
@@ -68,12 +69,14 @@ __all__ = [
     "fit",
     "fit_chunks",
     "form_from_distances",
+    "from_dict",
     "group_distances",
     "helmert",
     "henze_zirkler",
     "hotelling",
     "laws",
     "linear_test",
+    "load",
     "manova",
     "mardia",
     "match",
@@ -82,9 +85,11 @@ __all__ = [
     "projection",
     "rank",
     "robust_fit",
+    "save",
     "scatter",
     "squared_distances",
     "stepwise",
+    "to_dict",
     "two_way_design",
     "whiten",
 ]
