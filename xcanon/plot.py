@@ -12,8 +12,8 @@ import numpy as np
 
 from ._backend import HOST, Array, public
 from ._geometry import variables
+from ._geometry.fit import fit
 from ._geometry.form import canonical_form, squared_distances
-from ._geometry.whitener import fit
 from ._inference.outliers import outliers as find_outliers
 from ._inputs.arrays import Received, receive
 from ._inputs.columns import read_columns

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree
-from .covariance import cholesky
+from .cholesky import cholesky
 from .echelon import select_pivots
 from .moments import gram_of, tsqr
 
