@@ -59,7 +59,7 @@ def _take_out(
 class Target(NamedTuple):
     """The responses of a regression."""
 
-    frame: Centring
+    centring: Centring
     rows: Array  # (b, n, q): the rows y, with 0 for a column in which only rounding varies
     share: Array  # (b, 1, q): scales them to the original proportions and a sum of squares of 1
 

@@ -206,9 +206,9 @@ def _least_squares(
     target = as_target(be, y, weights, tolerance)
     z = present_rows(be, apply(be, x, qr, qr.transform), weights)
     coefficients, squares = regress(be, z, target.rows, weights)
-    matrix = (qr.transform @ coefficients) * (qr.scale.mT / target.frame.scale)
+    matrix = (qr.transform @ coefficients) * (qr.scale.mT / target.centring.scale)
     residual = be.xp.sum(squares * target.share**2, axis=(1, 2))
-    return matrix, at_most_one(be, residual), target.frame
+    return matrix, at_most_one(be, residual), target.centring
 
 
 @jit
