@@ -1,4 +1,4 @@
-"""outliers."""
+"""outliers, mostly with the plain fit. The robust one has tests in tests/robust."""
 
 import mpmath
 import numpy as np
@@ -34,7 +34,7 @@ def drops(x, rows):
 @every_library
 def test_fitted_rows_follow_the_beta_law(xp):
     x = xp.stored(normal(40, 3))
-    result = run(xp, xc.outliers, np.stack([x, x * [1e-6, 1, 1e6]]))
+    result = run(xp, xc.outliers, np.stack([x, x * [1e-6, 1, 1e6]]), robust=False)
     for at in range(2):
         close(xp, result.squared_mahalanobis[at], squared(x, x))
         close(xp, result.pvalue[at], stats.beta.sf(squared(x, x) * 40 / 39**2, 1.5, 18))
@@ -64,7 +64,7 @@ def test_new_rows_follow_the_f_law_or_leave_the_span(xp):
 @pytest.mark.only("numpy")
 def test_level_for_fitted_and_for_new_rows(xp):
     x = normal(1000, 142, 13) @ normal(13, 13, seed=1)
-    assert_level(run(xp, xc.outliers, x[:, :71]).pvalue, 0.01)
+    assert_level(run(xp, xc.outliers, x[:, :71], robust=False).pvalue, 0.01)
     assert_level(run(xp, xc.outliers, x[:, :71], x[:, 71:81]).pvalue, 0.01)
 
 
@@ -90,9 +90,9 @@ def test_a_wild_row_keeps_its_logarithm(xp):
     # A fitted row has the p-value that it would have as a new row of the others.
     ratio = squared(x[1:], x[:1])[0] / 38 * 39 / 40
     expected = mpmath.log(mpmath.betainc(18, 1.5, 0, 1 / (1 + ratio), regularized=True))
-    close(xp, run(xp, xc.outliers, x).log_pvalue[0], float(expected), 1e-6, 1e-4)
+    close(xp, run(xp, xc.outliers, x, robust=False).log_pvalue[0], float(expected), 1e-6, 1e-4)
     close(xp, run(xp, xc.outliers, x[1:], x[:1]).log_pvalue, float(expected), 1e-6, 1e-4)
-    alone = run(xp, xc.outliers, np.c_[X, np.arange(40) == 7])
+    alone = run(xp, xc.outliers, np.c_[X, np.arange(40) == 7], robust=False)
     assert alone.pvalue[7] == 0
 
 
@@ -103,7 +103,9 @@ def test_weights_and_missing_rows(xp):
     result, expected = run(xp, xc.outliers, X, weights=counts), xc.outliers(X[rows])
     close(xp, result.pvalue[rows], expected.pvalue)
     close(xp, result.drop[rows], expected.drop, atol=1e-10)
-    same_records(run(xp, xc.outliers, X, X[:3], weights=counts), xc.outliers(X[rows], X[:3]))
+    result = run(xp, xc.outliers, X, X[:3], weights=counts)
+    assert vars(result).pop("inliers").tolist() == (counts > 0).tolist()
+    same_records(result, xc.outliers(X[rows], X[:3]))
     holed = np.r_[[[np.nan, 0, 0]], X]
     omitted = run(xp, xc.outliers, holed, nan_policy="omit")
     close(xp, omitted.pvalue, [np.nan, *xc.outliers(X).pvalue])
@@ -154,7 +156,7 @@ def test_bad_input_is_named(arguments, message):
 def test_a_row_of_weight_0_is_not_judged(xp):
     x, mask = xp.stored(X), np.arange(40) > 0
     x[0] = 50
-    result = run(xp, xc.outliers, x, weights=mask * 1.0)
+    result = run(xp, xc.outliers, x, weights=mask * 1.0, robust=False)
     close(xp, result.squared_mahalanobis, [np.nan, *squared(x[1:], x[1:])])
     assert np.isnan([result.pvalue[0], result.log_pvalue[0], *result.drop[0]]).all()
     assert not result.off_span.any()
@@ -207,7 +209,7 @@ def test_log_pvalues_have_derivatives_in_the_data_and_the_weights(xp, new):
     import jax
 
     def loss(x, weights):
-        return xc.outliers(x, new, weights=weights).log_pvalue.sum()
+        return xc.outliers(x, new, weights=weights, robust=False).log_pvalue.sum()
 
     x, weights = X[:12] * np.where(np.arange(12) == 0, 300, 1)[:, None], 1.0 + np.arange(12) % 2
     gradients = jax.jit(jax.grad(loss, (0, 1)))(xp.array(x), xp.array(weights))
@@ -226,7 +228,7 @@ def test_the_budget_on_a_gpu(xp, job, n, p):
         x[1, 0, 0] = 1e3 if p > 1 else 0  # a row so far out takes a longer route
         x = xp.array(x)
         given = {"fitted rows": (x,), "new rows": (x, x), "one fit": (x[0], x)}[job]
-        found = counted(lambda: xc.outliers(*given))
+        found = counted(lambda: xc.outliers(*given, robust=False))
         assert found.launches <= 60
         assert found.syncs <= 3
         assert found.peak <= 5 * x.nbytes

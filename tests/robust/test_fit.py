@@ -23,12 +23,6 @@ CLASSIC = json.loads(Path(__file__).with_name("robustbase.json").read_text())["s
 on_numpy = pytest.mark.only("numpy")
 
 
-@pytest.fixture(autouse=True)
-def _portable(monkeypatch):
-    """Numba takes seconds to compile, and its kernel has tests of its own."""
-    monkeypatch.setattr(HOST, "has_numba", False)
-
-
 def _fields(x, **options):
     found = xc.robust_fit(x, **options)
     whitener = found.whitener
@@ -267,7 +261,9 @@ def test_the_test_that_adds_rows_has_about_its_level(n, rank):
 
 
 @pytest.mark.slow
-def test_memory_is_linear_in_the_rows_and_bounded_in_the_batch():
+def test_memory_is_linear_in_the_rows_and_bounded_in_the_batch(monkeypatch):
+    monkeypatch.setattr(HOST, "has_numba", False)  # its compiler's memory would count
+
     def peak(*shape):
         x = normal(*shape)
         tracemalloc.start()

@@ -117,9 +117,9 @@ def choose_rows(data: DataSets, fraction: float | None = None) -> tuple[Array, A
 
 
 def restricted(data: DataSets, inliers: Array) -> DataSets:
-    """The same data, with the other rows absent."""
+    """`data` with the other rows absent, or `data` itself if there are none."""
     be, xp, inliers = data.be, data.be.xp, inliers[:, :, None]
-    if be.any(~inliers) is False:
+    if be.any(~inliers if data.weights is None else ~inliers & (data.weights > 0)) is False:
         return data
     weights = xp.ones_like(data.x[:, :, :1]) if data.weights is None else data.weights
     return replace(data, x=xp.where(inliers, data.x, 0.0), weights=xp.where(inliers, weights, 0.0))

@@ -20,6 +20,9 @@ so poorly that the search ends over 0.05 above the least log determinant of `mil
 
 _MOST_STEPS = 50
 
+_STARTS_PER_RANK, _FEWEST_STARTS = 32, 64
+"""A start of few rows is likelier to be free of outliers, so a low rank needs fewer starts."""
+
 
 def search(be: Backend, x: Array, z: Array, weights: Array, size: Array, live: Array) -> Tree:
     """Squared distances ``(b, n)`` from the best subset found, and flags for a search to repeat.
@@ -84,8 +87,11 @@ def _sample(be: Backend, z: Array, weights: Array) -> tuple[Array, Array]:
 @cache
 def _uniforms(k: int) -> Array:
     """One for each row of each start. NumPy promises never to change this generator's stream."""
-    # With many variables hardly any start is free of outliers, and the steps do all the work.
-    return np.random.RandomState(0).random_sample((k + 1, 256))[:, : 256 if k <= 32 else 32]
+    # Beyond 32 variables hardly any start is free of outliers, and the steps do all the work.
+    starts = (
+        min(max(_STARTS_PER_RANK * (k - 1), _FEWEST_STARTS), 256) if k <= 32 else _FEWEST_STARTS
+    )
+    return np.random.RandomState(0).random_sample((k + 1, 256))[:, :starts]
 
 
 def _starts(be: Backend, distinct: Array, rank: Array, z: Array) -> Array:
@@ -104,11 +110,12 @@ def _starts(be: Backend, distinct: Array, rank: Array, z: Array) -> Array:
         return xp.where((column == j) & (j < size[:, :, None]), place[:, :, None], chosen)
 
     places = be.loop(k + 1, draw, be.full((b, draws.shape[1], k + 1), -1, rank.dtype))
+    # The rank sets their number, so that redundant columns change nothing. The rest are left empty.
+    wanted = be.arange(draws.shape[1]) < _STARTS_PER_RANK * (rank[:, None] - 1)
+    used = (places >= 0) & (wanted | (be.arange(draws.shape[1]) < _FEWEST_STARTS))[:, :, None]
     rows = xp.argsort(xp.astype(~distinct, xp.int8), axis=1)
-    flat = xp.reshape(xp.where(places < 0, 0, places), (b, -1))
-    return xp.where(
-        places < 0, -1, xp.reshape(xp.take_along_axis(rows, flat, axis=1), places.shape)
-    )
+    rows = xp.take_along_axis(rows, xp.reshape(xp.where(used, places, 0), (b, -1)), axis=1)
+    return xp.where(used, xp.reshape(rows, places.shape), -1)
 
 
 def _best(be: Backend, fits: Ellipsoids) -> Ellipsoids:
