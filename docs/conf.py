@@ -33,6 +33,9 @@ autosummary_generate = False
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 numpydoc_show_class_members = False
+numpydoc_xref_param_type = True
+numpydoc_xref_ignore = "all"
+numpydoc_xref_aliases = {name: f"~xcanon.{name}" for name in xcanon.__all__ if name[0].isupper()}
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
@@ -62,19 +65,22 @@ def write_reference(app: Sphinx) -> None:
         prefix = module.__name__
         exported = {name: getattr(module, name) for name in getattr(module, "__all__", ())}
         names = sorted((name for name in exported if callable(exported[name])), key=str.lower)
+        files = []
         for name in names:
             page = f"{heading(name)}.. currentmodule:: {prefix}\n\n"
             if inspect.isclass(exported[name]):
                 page += f".. autoclass:: {name}\n   :members:\n"
+                files.append(f"{prefix}.{name}-class")  # some file systems ignore case
             else:
                 page += f".. autofunction:: {name}\n"
-            (REFERENCE / f"{prefix}.{name}.rst").write_text(page, encoding="utf-8")
+                files.append(f"{prefix}.{name}")
+            (REFERENCE / f"{files[-1]}.rst").write_text(page, encoding="utf-8")
         page = f"{heading(prefix)}.. automodule:: {prefix}\n\n"
         if names:
             page += ".. autosummary::\n   :signatures: none\n\n"
             page += "".join(f"   {name}\n" for name in names)
             page += "\n.. toctree::\n   :hidden:\n\n"
-            page += "".join(f"   {prefix}.{name}\n" for name in names)
+            page += "".join(f"   {file}\n" for file in files)
         (REFERENCE / f"{prefix}.rst").write_text(page, encoding="utf-8")
 
 
@@ -110,8 +116,11 @@ def skip_metadata_requests(app: Sphinx, kind: str, name: str, *arguments: Any) -
 
 def write_mathml(translator: Any, node: nodes.Element) -> None:
     """Browsers draw MathML themselves, so formulas need no script and no network."""
-    display = "block" if isinstance(node, nodes.math_block) else "inline"
-    translator.body.append(convert(node.astext(), display=display))
+    if isinstance(node, nodes.math_block):
+        formula = convert(node.astext(), display="block")
+        translator.body.append(formula.replace("<math ", '<math style="padding: 0.5em" ', 1))
+    else:
+        translator.body.append(convert(node.astext()))
     raise nodes.SkipNode
 
 
