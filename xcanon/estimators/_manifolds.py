@@ -233,8 +233,9 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
 def _within_classes(x: Any, codes: Array, weights: Array, shrinkage: float, df: float) -> Whitener:
     """The pooled covariance, plus the share `shrinkage` of each variance over all the rows."""
     c = codes.max() + 1
-    options = {"weights": weights, "ridge": shrinkage, "rtol": None, "nan_policy": "raise"}
-    data, groups = read_grouped(x, codes, c, fitted=True, **options)
+    data, groups = read_grouped(
+        x, codes, c, fitted=True, weights=weights, ridge=shrinkage, rtol=None, nan_policy="raise"
+    )
     total = factorize(HOST, data.x, data.weights, data.ridge, data.tolerance)
     data.validate_rank(total.rank)
     residuals = centre_groups(HOST, data.x, data.weights, groups.codes, c).rows
@@ -247,7 +248,7 @@ def _within_classes(x: Any, codes: Array, weights: Array, shrinkage: float, df: 
         within = refactored(HOST, total, gram)
     else:
         per_length = total.scale * reciprocal(HOST, total.length, total.length > 0)
-        rows = residuals * np.sqrt(data.weights) * per_length
+        rows = residuals * np.sqrt(weights[:, None], dtype=residuals.dtype) * per_length
         within = total._replace(wide=block_cholesky(HOST, rows, total.wide.ridge))
     within = within._replace(count=np.full_like(within.count, df + 1))
     within, origin = tree_map(lambda array: array[0].copy(), (within, data.origin))

@@ -124,13 +124,19 @@ def _receive_ragged(value: Any, name: str, core: int, columns: Columns | None = 
     return receive(value, name, columns)
 
 
+def _names_in(value: Any, name: str) -> Columns | None:
+    if isinstance(value, Record):  # a whitener
+        return getattr(value, "columns", None)
+    return receive(value, name).columns if has_columns(value) else None
+
+
 def _shared_columns(**arguments: Any) -> Columns | None:
     """The variables, in the order of the first table. Every other must have the same ones."""
     tables = [
-        (name, (table if isinstance(table, Record) else receive(table, name)).columns)
+        (name, columns)
         for name, value in arguments.items()
-        for table in entries_of(value)
-        if (table.columns if isinstance(table, Record) else has_columns(table))
+        for entry in entries_of(value)
+        if (columns := _names_in(entry, name))
     ]
     for name, columns in tables:
         if set(columns) != set(tables[0][1]):

@@ -303,7 +303,7 @@ class ManifoldClassifier(Record):
                     f"got {given.shape}."
                 )
             batches["labels"] = given.shape[:-1] if len(x.shape) > 1 else given.shape
-        options = {"beside": parts_of(labels=given), "batches": batches}
+        options: dict[str, Any] = {"beside": parts_of(labels=given), "batches": batches}
         rows, manifolds = self._read(x, nan_policy, p, choosing=given is None, **options)
         be, xp = rows.be, rows.be.xp
         if given is None:

@@ -121,6 +121,7 @@ def _gains(be: Backend, y: Array, screen: Screen) -> tuple[Array, Array]:
 
 
 def _screened_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
+    assert manifolds.screen is not None
     squares, needs_fallback = _screen_distances(be, x, manifolds.screen)
     return recompute_rows(be, _distances_by_residuals, x, manifolds, squares, needs_fallback)
 

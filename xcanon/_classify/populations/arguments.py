@@ -275,6 +275,7 @@ def from_rows(
     else:
         known, bad = _read_covariance(be, covariance, "covariance", dtype, batch, options["ridge"])
         pooled = Pooled(known, None, None)
-    fit = prepare_fit(be, *pooled, fit_means(be, observed, sizes, None, design, pooled.covariance))
+    fitted = fit_means(be, observed, sizes, None, design, pooled.covariance)
+    fit = prepare_fit(be, pooled.covariance, pooled.df, pooled.null_space, fitted)
     invalid = either(unflattened(data.invalid), bad, bad_design)
     return fit, invalid, labels, data.columns or (covariance and covariance.columns)

@@ -135,8 +135,8 @@ def to_maps(be: Backend, covariance: Factorization) -> tuple[Array | None, Array
     whiten, root, wide = covariance.whitening(be), covariance.coloring(be), covariance.wide
     if wide is None:
         return whiten, root, None
-    matrices = (whiten, root) if whiten.shape[-1] else (None, None)
-    return *matrices, (wide_scale(be, covariance), covariance.length, wide)
+    blocks = wide_scale(be, covariance), covariance.length, wide
+    return (whiten, root, blocks) if whiten.shape[-1] else (None, None, blocks)
 
 
 def from_maps(

@@ -54,8 +54,9 @@ def moved_fit(rows: NewRows, fit: Fit) -> Fit:
     unused: dict[str, Tree] = dict.fromkeys(("loadings", "response", "placement", "root", "span"))
     covariance = fit.covariance._replace(**unused)
     means = fit.means._replace(observed=(), fitted=(), covariances=None)
-    *pooled, means = rows.moved((covariance, fit.df, fit.null_space, means))
+    covariance, df, null_space, means = rows.moved((covariance, fit.df, fit.null_space, means))
     means = means._replace(fitted=rows.moved_exactly(fit.means.fitted))
     if rows.dtype == fit.means.counts.dtype:
-        return Fit._make((*pooled, means, rows.moved(fit.points)))
-    return prepare_fit(rows.be, *pooled, means)  # a screen is only as precise as its dtype
+        return Fit(covariance, df, null_space, means, rows.moved(fit.points))
+    # A screen is only as precise as the dtype in which it was computed.
+    return prepare_fit(rows.be, covariance, df, null_space, means)
