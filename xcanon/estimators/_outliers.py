@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.utils.metaestimators import available_if
 
 from .._backend import Array
-from .._geometry.whitener import fit
+from .._geometry.fit import fit
 from .._inference.outliers import outliers
 from .._inputs.dispatch import entry_point
 from .._laws.limits import leverage_law, squared_limit
