@@ -367,7 +367,7 @@ def test_empty_input(xp):
 def test_results_are_immutable_print_and_pickle():
     case = parallel()
     decision, simulated = build(case).decide(case["x"]), build(case).confusion(case["x"])
-    assert repr(decision).startswith("Decision(label=array([0, 1, 2])")
+    assert repr(decision).startswith("Decision(label=[0, 1, 2],")
     for record, kind in ((decision, xc.Decision), (simulated, xc.Confusion)):
         again = pickle.loads(pickle.dumps(record))
         assert isinstance(again, kind) and repr(again) == repr(record)

@@ -108,8 +108,8 @@ def test_other_refusals():
     for priors, message in [([1, 1], "shape"), ([1, -1, 1, 1], "got -1"), ([0] * 4, "all 0")]:
         with pytest.raises(ValueError, match=f"`priors.*{message}"):
             classifier.predict_proba(X, priors=priors)
-    for max_nodes in (0, 2.5, "many"):
-        with pytest.raises(ValueError, match="`max_nodes`"):
+    for max_nodes, error in ((0, ValueError), (2.5, TypeError), ("many", TypeError)):
+        with pytest.raises(error, match="`max_nodes`"):
             classifier.predict_jointly(X, max_nodes=max_nodes)
     with pytest.raises(ValueError, match="pooled covariance is singular"):
         Classifier.from_samples(X[:, [0, 0]], CODES).as_manifolds()

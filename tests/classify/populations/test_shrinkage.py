@@ -105,7 +105,8 @@ def test_a_mixed_batch_in_the_other_methods(p):
     x, new = mixed(p)
     found = results(x, new, np.eye(p))
     model = pickle.loads(pickle.dumps(from_samples(x, GROUPS)))
-    assert repr(model).endswith(f"batch=(2,), shrinkage=[{found[0][0]:.3g} 0])")
+    shown = " ".join(repr(model).split())
+    assert shown.endswith(f"batch=(2,), shrinkage=[{found[0][0]:.3g}, 0.0])")
     for at, ridge in enumerate(["auto", 0]):
         for actual, expected in zip(
             found, results(x[at], new[at], np.eye(p), ridge=ridge), strict=True

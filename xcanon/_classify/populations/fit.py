@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, Tree, jit
+from ..._backend import Array, Backend, Tree, backend_of, jit
 from ..._core.factorization import Factorization
 from ..._core.parts import Parts, difference
 from ..._inputs.new_rows import NewRows
@@ -56,7 +56,8 @@ def moved_fit(rows: NewRows, fit: Fit) -> Fit:
     means = fit.means._replace(observed=(), fitted=(), covariances=None)
     covariance, df, null_space, means = rows.moved((covariance, fit.df, fit.null_space, means))
     means = means._replace(fitted=rows.moved_exactly(fit.means.fitted))
-    if rows.dtype == fit.means.counts.dtype:
+    own = fit.means.counts
+    if rows.be.xp.finfo(rows.dtype).bits == backend_of(own).xp.finfo(own.dtype).bits:
         return Fit(covariance, df, null_space, means, rows.moved(fit.points))
     # A screen is only as precise as the dtype in which it was computed.
     return prepare_fit(rows.be, covariance, df, null_space, means)
