@@ -53,12 +53,18 @@ def test_stepwise_draws_the_shares_in_order_of_entry(xp, ax):
 
 @ANY_LIBRARY
 def test_outliers_stand_against_the_beta_limit(xp, ax):
-    plot.outliers(xp.array(X), alpha=0.001, ax=ax)
+    plot.outliers(xp.array(X), alpha=0.001, robust=False, ax=ax)
     inside, outside, _ = points(ax)
     assert_allclose(ax.lines[0].get_ydata(), 29**2 / 30 * stats.beta(1.5, 13).isf(0.001))
     assert_allclose(outside, [[7, SQUARES[7]]], rtol=1e-5)
     assert_allclose(inside[:, 1], np.delete(SQUARES, 7), rtol=1e-4)
     assert texts(ax.texts) == ["7: column 1"]
+
+
+def test_outliers_that_hide_one_another_stand_out_by_default(ax):
+    plot.outliers(np.r_[np.delete(X, 7, 0), np.full((6, 3), 20.0)], alpha=0.001, ax=ax)
+    assert_allclose(ax.lines[0].get_ydata(), 28**2 / 29 * stats.beta(1.5, 12.5).isf(0.001))
+    assert points(ax)[1][:, 0].tolist() == list(range(29, 35))
 
 
 @ANY_LIBRARY

@@ -14,6 +14,7 @@ from ._backend import HOST, Array, public
 from ._geometry import variables
 from ._geometry.fit import fit
 from ._geometry.form import canonical_form, squared_distances
+from ._inference.outliers import is_robust
 from ._inference.outliers import outliers as find_outliers
 from ._inputs.arrays import Received, receive
 from ._inputs.columns import read_columns
@@ -22,6 +23,7 @@ from ._inputs.extras import require_extra
 from ._inputs.labels import read_groups
 from ._inputs.to_table import on_host
 from ._laws.limits import leverage_law, squared_limit
+from ._robust.fit import robust_fit
 
 require_extra(__name__, "matplotlib", "plot")
 
@@ -149,13 +151,19 @@ def stepwise(x: Any, order: Any = None, *, ax: Axes | None = None, **options: An
 
 @public
 def outliers(
-    x: Any, new: Any = None, *, alpha: float = 0.01, ax: Axes | None = None, **options: Any
+    x: Any,
+    new: Any = None,
+    *,
+    alpha: float = 0.01,
+    robust: bool | None = None,
+    ax: Axes | None = None,
+    **options: Any,
 ) -> Axes:
     """Each row's squared Mahalanobis distance by `xcanon.outliers`, against its exact limit.
 
     A row of normal data exceeds the limit with chance `alpha`. The furthest rows that do are named,
-    where there is room, with the variable that accounts for most. New rows that break a linear
-    relation of `x` are infinitely far, and are drawn along the top.
+    where there is room, with the variable that accounts for most. Rows that break a linear
+    relation of the fit are infinitely far, and are drawn along the top.
 
     Parameters
     ----------
@@ -165,6 +173,8 @@ def outliers(
         Rows to test in place of those of `x`.
     alpha : float
         The level of the limit, for one row.
+    robust : bool, optional
+        Whether to fit only the inliers of `xcanon.robust_fit`. By default, unless there is `new`.
     ax : matplotlib.axes.Axes, optional
         Where to draw. By default, on a new figure.
     **options
@@ -185,11 +195,13 @@ def outliers(
     given = _one_data_set(x)
     if new is not None:
         _one_data_set(new, "new", given.columns)
-    limit = squared_limit(leverage_law(fit(x, **options), new=new is not None), alpha)
-    found = find_outliers(x, new, **options)
+    robust = is_robust(robust, new=new is not None)
+    whitener = robust_fit(x, **options).whitener if robust else fit(x, **options)
+    limit = squared_limit(leverage_law(whitener, new=new is not None), alpha)
+    found = find_outliers(x, new, robust=robust, **options)
     squares, drop, off = map(on_host, (found.squared_mahalanobis, found.drop, found.off_span))
     top = 1.15 * np.max(squares, where=np.isfinite(squares), initial=limit)
-    ax, heights = _axes(ax), np.where(off, top, squares)
+    ax, heights = _axes(ax), np.where(np.isinf(squares), top, squares)
     for rows, style in (
         (squares <= limit, {"color": "C0", "s": 12}),
         ((squares > limit) & ~off, {"color": "C3", "s": 24}),
