@@ -1,7 +1,9 @@
 """The package's exports, the direction of its imports, and what importing it loads."""
 
 import ast
+import importlib
 import inspect
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -10,18 +12,28 @@ from pathlib import Path
 import pytest
 
 import xcanon as xc
+from xcanon._backend import public
 
 PACKAGE = Path(xc.__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
-LAYERS = {"_backend": 0, "_core": 1, "_inputs": 2, "__init__": 4, "estimators": 5, "plot": 5}
-SUBJECT = 3
+SUBJECT = 3  # the layer of everything that is not listed
+LAYERS = {"_backend": 0, "_core": 1, "_inputs": 2, "_storage": 4, "__init__": 5}
+LAYERS |= {"estimators": 6, "plot": 6, "migrate": 7}
 ARRAY_LIBRARIES = {"array_api_compat", "cupy", "cupyx", "dask", "jax", "llvmlite", "numba", "torch"}
 
 
-def imports(path):
+def nodes_that_run(node):
+    """Like `ast.walk`, but without what only a type checker reads."""
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from nodes_that_run(child)
+
+
+def imports(path, walk=ast.walk):
     """The dotted name of everything that a source file imports, anywhere in it."""
     package = ".".join(path.relative_to(PACKAGE.parent).parent.parts)
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -40,10 +52,29 @@ def test_imports_run_downwards_and_only_the_back_ends_name_libraries(path):
         assert top not in ("tests", "backends", "benchmarks"), name
 
 
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+def test_no_two_source_files_import_each_other():
+    modules = {module_name(path): path for path in SOURCES}
+    edges = {
+        (module, name if name in modules else name.rpartition(".")[0])
+        for module, path in modules.items()
+        for name in imports(path, nodes_that_run)
+    }
+    assert ("xcanon", "xcanon._geometry.form") in edges
+    assert (
+        sorted((one, other) for one, other in edges if one < other and (other, one) in edges) == []
+    )
+
+
 def test_all_lists_the_public_names():
     public = {name for name in vars(xc) if not name.startswith("_")}
     assert len(set(xc.__all__)) == len(xc.__all__)
-    assert public - {"estimators", "plot"} == set(xc.__all__) - {"estimators", "plot"}
+    assert public - {"estimators", "migrate", "plot"} == set(xc.__all__)
 
 
 @pytest.mark.parametrize("name", xc.__all__)
@@ -54,6 +85,45 @@ def test_public_names_are_documented(name):
         members = [item for key, item in vars(value).items() if not key.startswith("_")]
         for member in members:
             assert not (callable(member) or isinstance(member, property)) or inspect.getdoc(member)
+
+
+@pytest.mark.parametrize("module", [xc, xc.laws], ids=lambda module: module.__name__)
+def test_exported_functions_enter_the_device_and_settings_of_their_call(module):
+    functions = [item for item in exported(module) if inspect.isfunction(item)]
+    wrapper = public(lambda: None).__code__
+    assert [item.__name__ for item in functions if item.__code__ is not wrapper] == []
+
+
+def exported(module):
+    return [getattr(module, name) for name in module.__all__]
+
+
+def functions_and_methods(module):
+    for item in exported(module):
+        if inspect.isfunction(item):
+            yield item
+        elif inspect.isclass(item):
+            for name, method in inspect.getmembers(item, inspect.isroutine):
+                if name[0] != "_" and (getattr(method, "__module__", "") or "").startswith(
+                    "xcanon"
+                ):
+                    yield method
+
+
+@pytest.mark.parametrize("name", ["xcanon", "xcanon.laws", "xcanon.estimators", "xcanon.plot"])
+def test_functions_and_methods_have_parameters_returns_and_examples(name):
+    lacking = {}
+    for function in functions_and_methods(importlib.import_module(name)):
+        wanted, signature = {"Examples"}, inspect.signature(function)
+        if signature.return_annotation not in (None, "None"):
+            wanted.add("Returns")
+        if signature.parameters.keys() - {"self"}:
+            wanted.add("Parameters")
+        if missing := wanted - set(
+            re.findall(r"^(\w+)\n-+$", inspect.getdoc(function) or "", re.M)
+        ):
+            lacking[function.__qualname__] = sorted(missing)
+    assert lacking == {}
 
 
 def test_importing_and_a_small_job_load_no_extra():
