@@ -6,7 +6,7 @@ TORCH_VENV ?= build/venv-torch
 TORCH ?= torch==2.13.0
 
 # The two workers share the programs that JAX compiles, and later runs reuse them.
-JAX_CACHE := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
+JAX_CACHE := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.05
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-slow test-all test-torch lint bench docs wheel gpu cupy-on-cpu
