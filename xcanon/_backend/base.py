@@ -1,4 +1,4 @@
-"""The seams between the mathematics and an array library, filled from the Array API alone."""
+"""What the mathematics asks of an array library, with defaults from the Array API alone."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -20,7 +20,7 @@ class Limits(NamedTuple):
     one_pass: float  # largest estimate of κ² at which one Cholesky pass is accurate enough
     drift: float  # largest ratio of the sum of squares about the shift to that about the mean
     floor: float  # smallest sum of squares that underflow has not touched
-    rtol: float  # doubt a rank unless rtol * |diag(centred lengths) T| < 1 ...
+    rtol: float  # take the fallback unless rtol * |diag(centred lengths) T| < 1 ...
     rounding: float  # ... and rounding * |diag(uncentred lengths) T| < 1
     tie: float  # rounding of a row's coordinates, over their size
     tie_cap: float  # no row is a tie whose residual exceeds tie_cap / sqrt(n)
@@ -44,6 +44,7 @@ class Backend:
     """
 
     differentiable = False
+    """Whether the library can differentiate results."""
     compiles = False
     """Whether each new shape costs a compilation, and arrays cannot be written to."""
     block_size = 2**22
@@ -259,8 +260,10 @@ class Backend:
         if chosen.shape[0] == flags.shape[0]:
             return function(self, *arrays, *shared, **options)
         arrays = tree_map(lambda array: self._gather(array, chosen), arrays)
-        mended = function(self, *arrays, *shared, **options)
-        return tree_map(lambda old, new: self._scatter(old, chosen, flags, new), results, mended)
+        recomputed = function(self, *arrays, *shared, **options)
+        return tree_map(
+            lambda old, new: self._scatter(old, chosen, flags, new), results, recomputed
+        )
 
     def _gather(self, array: Array, chosen: Array) -> Array:
         return self.xp.take(array, chosen, axis=0)
@@ -349,15 +352,16 @@ class Backend:
         """The source of random numbers that a seed or a NumPy generator stands for."""
         return Draws(self, np.random.default_rng(rng))
 
-    # Fused kernels. Each returns None for work that it leaves to its portable twin.
+    # Fused kernels. Each returns None for work that it leaves to its twin, the portable function
+    # that gives the same result.
 
     def fused_basis(
         self, x: Array, limits: Limits, *, orient: bool, gain: float
     ) -> tuple[Array, ...] | None:
-        """An orthonormal basis of each centred ``(n, p)`` data set, and flags for the doubtful.
+        """An orthonormal basis of each centred ``(n, p)`` data set, and flags for the fallback.
 
         The basis is W if `orient`, and otherwise triangular in the variables; it comes multiplied
-        by `gain`. Equal rows get equal bits. The basis of a doubtful data set is meaningless.
+        by `gain`. Equal rows get equal bits. The basis of a flagged data set is meaningless.
         """
         return None
 
@@ -366,7 +370,7 @@ class Backend:
         return None
 
     def fused_factor(self, x: Array, limits: Limits, *, orient: bool) -> tuple[Array, ...] | None:
-        """The same, with a frame's shift, mean, length, transform and loadings for the basis.
+        """The same, with the shift, mean, length, transform and loadings in place of the basis.
 
         If `orient`, the rotation of that basis to W comes between those and the flags.
         """

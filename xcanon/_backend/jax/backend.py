@@ -1,8 +1,8 @@
-"""JAX: compiled stages, derivative rules, and repair inside a trace."""
+"""JAX: compiled stages, derivative rules, and control flow inside a trace."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import jax
@@ -11,19 +11,15 @@ import numpy as np
 from jax import lax
 
 from .. import elimination
-from ..base import Backend, RowMap
+from ..base import ON_HOST, Backend, RowMap
 from ..draws import Draws
 from ..spectrum import smooth_singular_values
 from ..trees import Array, DType, Tree
-from . import batches as jax_batches
-from . import derivatives as jax_derivatives
+from . import batches, derivatives, linalg
 from .products import FEW_TERMS, product
 
 _SMALL = 8
-"""Matrices up to this size are factorised by elimination, which beats one LAPACK call each."""
-
-_BATCHED_SVD = 32
-"""cuSOLVER takes a stack's SVDs together only if neither side is longer than this."""
+"""Up to this size, a stack is factorised faster in elementwise steps than by LAPACK."""
 
 
 class JaxBackend(Backend):
@@ -82,7 +78,7 @@ class JaxBackend(Backend):
         return lax.optimization_barrier(tree)
 
     def jit(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
-        return _compiled(self, function, tuple(options.items()))(*arrays)
+        return _compiled(self, function, **options)(*arrays)
 
     def custom_jvp(
         self,
@@ -91,7 +87,7 @@ class JaxBackend(Backend):
         *arrays: Tree,
         **options: Any,
     ) -> Tree:
-        return _ruled(self, function, rule, tuple(options.items()))(*arrays)
+        return _with_rule(self, function, rule, **options)(*arrays)
 
     def with_derivative_of(
         self,
@@ -100,7 +96,7 @@ class JaxBackend(Backend):
         *arrays: Tree,
         **options: Any,
     ) -> Tree:
-        return self.custom_jvp(function, _rule_from(twin), *arrays, **options)
+        return self.custom_jvp(function, _jvp_of(twin), *arrays, **options)
 
     def stop_gradient(self, tree: Tree) -> Tree:
         return lax.stop_gradient(tree)
@@ -116,14 +112,14 @@ class JaxBackend(Backend):
         if not self.is_traced(flags):
             return self.jit(function, *arrays, **options) if self.any(flags) else otherwise
         # Without the checkpoint, a gradient would fill the branch's intermediates with zeros.
-        branch = jax.checkpoint(_compiled(self, function, tuple(options.items())))
+        branch = jax.checkpoint(_compiled(self, function, **options))
         return lax.cond(_any_of_all_calls(flags), lambda: branch(*arrays), lambda: otherwise)
 
     def without_derivative(self, result: Tree, sources: Tree, what: str) -> Tree:
-        return jax_derivatives.without_derivative(result, sources, what)
+        return derivatives.without_derivative(result, sources, what)
 
     def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        return jax_derivatives.elementwise(_compiled(self, function, ()))(*arrays)
+        return derivatives.elementwise(_compiled(self, function))(*arrays)
 
     def loop(self, count: int, step: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
         return lax.fori_loop(0, count, step, state) if count else state
@@ -156,10 +152,10 @@ class JaxBackend(Backend):
         shared: tuple[Tree, ...] = (),
         **options: Any,
     ) -> Tree:
-        # Step by step, an eager call compiles only the routes that its data take.
-        if not self.is_traced(arrays) and not jax_batches.is_sharded(arrays):
+        # Step by step, an eager call compiles the fallback only if its data need it.
+        if not self.is_traced(arrays) and not batches.is_sharded(arrays):
             return function(self, *arrays, *shared, **options)
-        compiled = _compiled(self, function, tuple(options.items()))
+        compiled = _compiled(self, function, **options)
         return self.jit(_map_entries, arrays, shared, compiled=compiled)
 
     def recompute_where(
@@ -173,8 +169,8 @@ class JaxBackend(Backend):
     ) -> Tree:
         if flags.size == 0 or self.any(flags) is False:
             return results
-        mender = _compiled(self, function, tuple(options.items()))
-        return self.jit(_repair, flags, results, arrays, shared, mender=mender)
+        compiled = _compiled(self, function, **options)
+        return self.jit(_recompute_where, flags, results, arrays, shared, compiled=compiled)
 
     def column_sums(self, rows: Array) -> Array:
         return jnp.sum(rows, axis=-2, keepdims=True)
@@ -190,37 +186,29 @@ class JaxBackend(Backend):
     def take_rows(self, rows: Array, indices: Array) -> Array:
         if len(rows) != len(indices):
             return super().take_rows(rows, indices)
-        return jax.vmap(jax_batches.take)(rows, indices)
+        return jax.vmap(batches.take)(rows, indices)
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
         if gram.shape[-1] <= _SMALL:
-            return elimination.cholesky(self, gram)
-
-        # The transposes cost nothing: they match LAPACK's order of storage.
-        def factor(matrix: Array) -> tuple[Array, Array]:
-            upper = lax.linalg.cholesky(matrix.mT, symmetrize_input=False).mT
-            return upper, _invert_upper(upper)
-
-        return _each(factor, gram)
+            return super().cholesky(gram)
+        return linalg.each_matrix(linalg.cholesky, gram)
 
     def invert_upper(self, upper: Array) -> Array:
         if upper.shape[-1] <= _SMALL:
-            return elimination.invert_upper(self, upper)
-        return _each(_invert_upper, upper)
+            return super().invert_upper(upper)
+        return linalg.each_matrix(linalg.invert_upper, upper)
 
     def qr_r(self, matrix: Array) -> Array:
-        if matrix.shape[-2] <= _SMALL:
-            return elimination.qr_r(self, matrix)
-        return _each(_triangle, matrix)
+        return elimination.qr_r(self, matrix) if matrix.shape[-2] <= _SMALL else linalg.qr_r(matrix)
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
-        return self.jit(_svd, matrix)
+        return self.jit(linalg.svd, matrix)
 
     def singular_values(self, matrix: Array) -> Array:
-        return self.with_derivative_of(_singular_values, smooth_singular_values, matrix)
+        return self.with_derivative_of(linalg.singular_values, smooth_singular_values, matrix)
 
     def eigh(self, symmetric: Array) -> tuple[Array, Array]:
-        return _each(super().eigh, symmetric)
+        return linalg.each_matrix(super().eigh, symmetric)
 
     def call_on_host(self, function: Callable[..., Array], *arrays: Array) -> Array:
         if not self.is_traced(arrays):
@@ -240,8 +228,7 @@ class JaxBackend(Backend):
 
         like = jax.ShapeDtypeStruct(words[0].shape, jnp.uint32)
         result = jax.pure_callback(in_double, like, *words, vmap_method="broadcast_all")
-        what = "a law or p-value that is computed on the host"
-        return self.without_derivative(lax.bitcast_convert_type(result, dtype), sources, what)
+        return self.without_derivative(lax.bitcast_convert_type(result, dtype), sources, ON_HOST)
 
     def draws(self, rng: Any) -> Draws:
         return KeyDraws(self, rng) if isinstance(rng, jax.Array) else super().draws(rng)
@@ -275,60 +262,58 @@ class KeyDraws(Draws):
         return jax.random.permutation(self._key(), rows, axis=1, independent=True)
 
 
-Options = tuple[tuple[str, Any], ...]
-
-
 @cache
-def _compiled(be: Backend, function: Callable[..., Tree], options: Options) -> Any:
-    # Like a rule for derivatives, one for vmap may trace this after the call has returned.
+def _compiled(be: Backend, function: Callable[..., Tree], /, **options: Any) -> Any:
+    # JAX may trace this again for vmap after the call has returned, so it enters the context.
     def jit(*arrays: Tree) -> Tree:
         with be.context():
-            return function(be, *arrays, **dict(options))
+            return function(be, *arrays, **options)
 
     jit.__name__ = getattr(function, "__name__", "jit")
     return jax.jit(jit)
 
 
 @cache
-def _ruled(
-    be: Backend, function: Callable[..., Tree], rule: Callable[..., Tree], options: Options
+def _with_rule(
+    be: Backend, function: Callable[..., Tree], rule: Callable[..., Tree], /, **options: Any
 ) -> Any:
     # A rule may be traced long after the call has returned, so both parts enter the context.
     @jax.custom_jvp
-    def ruled(*arrays: Tree) -> Tree:
+    def with_rule(*arrays: Tree) -> Tree:
         with be.context():
-            return function(be, *arrays, **dict(options))
+            return function(be, *arrays, **options)
 
-    @ruled.defjvp
+    @with_rule.defjvp
     def jvp(arrays: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-        result = ruled(*arrays)  # calling the ruled function gives every higher order too
+        result = with_rule(*arrays)  # calling the with_rule function gives every higher order too
         with be.context():
-            change = rule(be, arrays, tangents, result, **dict(options))
+            change = rule(be, arrays, tangents, result, **options)
         return result, jax.tree.map(_or_zero, change, result, is_leaf=lambda node: node is None)
 
-    return ruled
+    return with_rule
 
 
 def _or_zero(tangent: Array | None, value: Tree) -> Tree:
+    """The tangent that a rule gave for `value`, where None stands for 0."""
     if tangent is None:
         return jax.tree.map(jax.custom_derivatives.zero_from_primal, value)
     return tangent
 
 
 @cache
-def _rule_from(twin: Callable[..., Tree]) -> Callable[..., Tree]:
+def _jvp_of(twin: Callable[..., Tree]) -> Callable[..., Tree]:
     def rule(be: Backend, arrays: Tree, tangents: Tree, result: Tree, **options: Any) -> Tree:
-        return jax.jvp(_compiled(be, twin, tuple(options.items())), arrays, tangents)[1]
+        return jax.jvp(_compiled(be, twin, **options), arrays, tangents)[1]
 
     return rule
 
 
 def _map_entries(be: Backend, arrays: Tree, shared: Tree, *, compiled: Any) -> Tree:
-    return jax_batches.in_cache(compiled, arrays, shared)
+    return batches.in_cache(compiled, arrays, shared)
 
 
-def _repair(be: Backend, *arguments: Tree, mender: Any) -> Tree:
-    return jax_batches.recompute_where(mender, *arguments)
+def _recompute_where(be: Backend, *arguments: Tree, compiled: Any) -> Tree:
+    return batches.recompute_where(compiled, *arguments)
 
 
 @jax.custom_batching.custom_vmap
@@ -342,52 +327,3 @@ _any_of_all_calls.def_vmap(lambda size, mapped, flags: (_any_of_all_calls(flags)
 
 def _column_sums(x: Array) -> Array:
     return product(jnp.ones((1, x.shape[1]), x.dtype), x)
-
-
-def _each(function: Callable[[Array], Tree], stack: Array) -> Tree:
-    """Call LAPACK one matrix at a time on a CPU, under vmap too.
-
-    JAX 0.10 shares a batch among its own threads, and two such calls can wait for each other.
-    """
-    one_by_one = partial(jax_batches.strictly_in_turn, function)
-    return lax.platform_dependent(stack, cpu=one_by_one, default=function)
-
-
-def _invert_upper(upper: Array) -> Array:
-    identity = jnp.broadcast_to(jnp.eye(upper.shape[-1], dtype=upper.dtype), upper.shape)
-    return lax.linalg.triangular_solve(upper.mT, identity.mT, lower=True).mT
-
-
-def _triangle(matrix: Array) -> Array:
-    # With mode="r", JAX also emits the call that forms Q, and leaves XLA to drop it.
-    packed, _ = jnp.linalg.qr(matrix, mode="raw")
-    return jnp.triu(packed.mT[..., : min(matrix.shape[-2:]), :])
-
-
-def _singular_values(be: Backend, matrix: Array) -> Array:
-    # JAX sets aside a square of each side, even for the values alone.
-    if matrix.shape[-2] != matrix.shape[-1]:
-        matrix = be.qr_r(matrix if matrix.shape[-2] > matrix.shape[-1] else matrix.mT)
-    return _each(jnp.linalg.svdvals, matrix)
-
-
-def _svd(be: Backend, matrix: Array) -> tuple[Array, Array]:
-    """By way of the small square, since a GPU takes a larger SVD one matrix at a time."""
-    rows, columns = matrix.shape[-2:]
-    if rows >= columns:
-        square = be.qr_r(matrix) if rows > max(columns, _BATCHED_SVD) else matrix
-        return _each(partial(Backend.svd, be), square)
-    packed, scales = _each(lambda wide: tuple(jnp.linalg.qr(wide.mT, mode="raw")), matrix)
-    values, vectors = _svd(be, jnp.tril(packed[..., :rows]))
-    # A GPU forms Q one matrix at a time too. For Householder vectors V it is I - V inv(T) V.mT,
-    # where T is the upper triangle of V.mT V with its diagonal halved.
-    used, identity = (scales != 0)[..., None], jnp.eye(rows, dtype=matrix.dtype)
-    reflectors = jnp.where(
-        used, jnp.triu(packed, 1) + jnp.eye(rows, columns, dtype=matrix.dtype), 0
-    )
-    upper = jnp.triu(reflectors @ reflectors.mT, 1) + identity / jnp.where(
-        used, scales[..., None], 1
-    )
-    moved = reflectors.mT @ (be.invert_upper(upper) @ (reflectors[..., :rows] @ vectors))
-    padding = jnp.zeros_like(moved[..., rows:, :])
-    return values, jnp.concat([vectors, padding], axis=-2) - moved

@@ -11,8 +11,8 @@ from jax import lax
 
 from ..trees import Array, Tree
 
-_REPAIR_ROUNDS = 64
-"""Repair takes the flagged entries in chunks of a fixed shape, at most this many."""
+_MOST_CHUNKS = 64
+"""Flagged entries are recomputed in chunks of one size, so chosen that this many hold them all."""
 
 _BLOCK = 2**19
 """Array elements in a block: few enough for the cache, and enough for XLA to use its threads."""
@@ -64,34 +64,26 @@ def _as_one_batch(function: Callable[..., Tree], entries: Tree, mapped: Tree, si
 
 
 def _all_mapped(results: Tree) -> tuple[Tree, Tree]:
+    """What a rule for vmap returns when every result has the mapped axis first."""
     return results, jax.tree.map(lambda _: True, results)
 
 
-def in_turn(function: Callable[[Array], Tree], stack: Array) -> Tree:
-    """Apply `function` to one matrix of a stack at a time. Under vmap, it sees several."""
-    return _over_stack(partial(on_each_device, partial(_mapped, function)), stack)
+def one_at_a_time(function: Callable[[Array], Tree], stack: Array) -> Tree:
+    """Apply `function` to each matrix of a stack, under vmap too. It has no reverse derivative."""
 
-
-def strictly_in_turn(function: Callable[[Array], Tree], stack: Array) -> Tree:
-    """The same, one at a time under vmap too, but with no reverse derivative."""
+    def loop(matrices: Array) -> Tree:
+        if len(matrices) == 1:
+            return jax.tree.map(lambda array: array[None], function(matrices[0]))
+        return lax.map(function, matrices)
 
     @jax.custom_batching.custom_vmap
-    def alone(stack: Array) -> Tree:
-        return in_turn(function, stack)
+    def each(stack: Array) -> Tree:
+        batch = stack.shape[:-2]
+        results = on_each_device(loop, stack.reshape(math.prod(batch), *stack.shape[-2:]))
+        return jax.tree.map(lambda array: array.reshape(batch + array.shape[1:]), results)
 
-    alone.def_vmap(lambda size, mapped, stack: _all_mapped(alone(stack)))
-    return alone(stack)
-
-
-def _over_stack(function: Callable[[Array], Tree], stack: Array) -> Tree:
-    results = function(stack.reshape(math.prod(stack.shape[:-2]), *stack.shape[-2:]))
-    return jax.tree.map(lambda array: array.reshape(stack.shape[:-2] + array.shape[1:]), results)
-
-
-def _mapped(function: Callable[[Array], Tree], stack: Array) -> Tree:
-    if len(stack) == 1:
-        return jax.tree.map(lambda array: array[None], function(stack[0]))
-    return lax.map(function, stack)
+    each.def_vmap(lambda size, mapped, stack: _all_mapped(each(stack)))
+    return each(stack)
 
 
 def in_cache(function: Callable[..., Tree], entries: Tree, shared: Tree) -> Tree:
@@ -106,7 +98,7 @@ def in_cache(function: Callable[..., Tree], entries: Tree, shared: Tree) -> Tree
     def by_platform(entries: Tree, shared: Tree) -> Tree:
         first = jax.tree.leaves(entries)[0]
         size = _BLOCK // max(math.prod(first.shape[1:]), 1)
-        if size < _REPAIR_ROUNDS or len(first) < 2 * size:
+        if size < _MOST_CHUNKS or len(first) < 2 * size:
             return whole(entries, shared)
         in_blocks = partial(_in_blocks, whole, size)
         return lax.platform_dependent(entries, shared, cpu=in_blocks, default=whole)
@@ -145,24 +137,24 @@ def _in_blocks(function: Callable[..., Tree], size: int, entries: Tree, shared: 
     return lax.fori_loop(0, -(-total // size), step, empty)
 
 
-def recompute_where(mender: Any, flags: Array, results: Tree, arrays: Tree, shared: Tree) -> Tree:
-    """`Backend.repair`, at no cost if nothing is flagged."""
+def recompute_where(function: Any, flags: Array, results: Tree, arrays: Tree, shared: Tree) -> Tree:
+    """`Backend.recompute_where`, at no cost if nothing is flagged."""
 
     @jax.custom_batching.custom_vmap
-    def repaired(entries: Tree, shared: Tree) -> Tree:
-        return on_each_device(partial(_in_chunks, mender), entries, shared)
+    def recomputed(entries: Tree, shared: Tree) -> Tree:
+        return on_each_device(partial(_in_chunks, function), entries, shared)
 
-    @repaired.def_vmap
+    @recomputed.def_vmap
     def under_vmap(size: int, mapped: Tree, entries: Tree, shared: Tree) -> tuple[Tree, Tree]:
         if not any(jax.tree.leaves(mapped[1])):
-            whole = lambda entries: repaired(entries, shared)  # noqa: E731
+            whole = lambda entries: recomputed(entries, shared)  # noqa: E731
             return _all_mapped(_as_one_batch(whole, entries, mapped[0], size))
 
-        # Each call has its own shared arrays, so whole calls become the entries to repair.
-        def spread(array: Array, is_mapped: bool) -> Array:
+        # Each call has its own shared arrays, so whole calls become the entries to recompute.
+        def repeated(array: Array, is_mapped: bool) -> Array:
             return array if is_mapped else lax.broadcast(array, (size,))
 
-        entries = jax.tree.map(spread, entries, mapped[0])
+        entries = jax.tree.map(repeated, entries, mapped[0])
         leaves, structure = jax.tree.flatten(shared)
         is_own = jax.tree.leaves(mapped[1])
         own = [leaf if flag else None for leaf, flag in zip(leaves, is_own, strict=True)]
@@ -170,7 +162,7 @@ def recompute_where(mender: Any, flags: Array, results: Tree, arrays: Tree, shar
 
         def one_call(entries: Tree, own: list[Array], *common: Array) -> Tree:
             merged = [b if a is None else a for a, b in zip(own, common, strict=True)]
-            return _in_chunks(mender, entries, jax.tree.unflatten(structure, merged))
+            return _in_chunks(function, entries, jax.tree.unflatten(structure, merged))
 
         calls = jax.vmap(one_call, in_axes=(0, 0, *[None] * len(common)))
         flags, results, _ = entries
@@ -178,20 +170,20 @@ def recompute_where(mender: Any, flags: Array, results: Tree, arrays: Tree, shar
             recompute_where(calls, flags.any(axis=1), results, (entries, own), common)
         )
 
-    return repaired((flags, results, arrays), shared)
+    return recomputed((flags, results, arrays), shared)
 
 
-def _in_chunks(mender: Any, entries: Tree, shared: Tree) -> Tree:
+def _in_chunks(function: Any, entries: Tree, shared: Tree) -> Tree:
     flags, results, arrays = entries
     total = flags.shape[0]
-    size = -(-total // _REPAIR_ROUNDS)
+    size = -(-total // _MOST_CHUNKS)
 
-    def mended(arrays: Tree) -> Tree:
-        found = mender(*arrays, *shared)
+    def fresh(arrays: Tree) -> Tree:
+        found = function(*arrays, *shared)
         return jax.tree.map(lambda old, new: new.astype(old.dtype), results, found)
 
-    if total == 1:  # XLA would lift the mender out of a loop, and run it whatever the flag
-        return lax.cond(flags[0], lambda: mended(arrays), lambda: results)
+    if total == 1:  # XLA would lift the function out of a loop, and run it whatever the flag
+        return lax.cond(flags[0], lambda: fresh(arrays), lambda: results)
 
     # One sort compiles many times faster than `nonzero`.
     places = jnp.arange(total + size, dtype=jnp.int32)
@@ -200,7 +192,7 @@ def _in_chunks(mender: Any, entries: Tree, shared: Tree) -> Tree:
     def chunk_at(start: Array, size: int) -> Array:
         return lax.dynamic_slice_in_dim(chosen, start, size, allow_negative_indices=False)
 
-    def mend(state: Tree) -> Tree:
+    def step(state: Tree) -> Tree:
         start, results = state
         chunk = chunk_at(start, size)
         source = jnp.where(chunk < total, chunk, chunk[0])
@@ -208,7 +200,7 @@ def _in_chunks(mender: Any, entries: Tree, shared: Tree) -> Tree:
         def put(old: Array, new: Array) -> Array:
             return old.at[chunk].set(new, mode="drop", wrap_negative_indices=False)
 
-        found = mended(jax.tree.map(lambda array: take(array, source), arrays))
+        found = fresh(jax.tree.map(lambda array: take(array, source), arrays))
         return start + size, jax.tree.map(put, results, found)
 
-    return lax.while_loop(lambda state: chunk_at(state[0], 1)[0] < total, mend, (0, results))[1]
+    return lax.while_loop(lambda state: chunk_at(state[0], 1)[0] < total, step, (0, results))[1]
