@@ -1,6 +1,8 @@
 """Large, mapped and sharded batches under JAX."""
 
+import math
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,23 +22,23 @@ def shifted(be, x, shift):
     return x + shift
 
 
-def repaired(flags, x, shift):
+def recomputed(flags, x, shift):
     return backend_of(x).recompute_where(flags, -x, shifted, (x,), (shift,))
 
 
 @pytest.mark.parametrize("total", [1, 150])
 @pytest.mark.parametrize("axes", [(0, 0, None), (0, None, 0), (None, None, 0)])
-def test_repair_under_vmap_mends_the_flagged_entries(xp, total, axes):
+def test_vmap_recomputes_the_flagged_entries(xp, total, axes):
     rng = np.random.default_rng(0)
     flags = rng.random((3, total)) < np.array([[1], [0], [0.4]])
     given = [flags, xp.stored(rng.random((3, total))), xp.stored(rng.random((3, 1)))]
     given = [array if axis == 0 else array[0] for array, axis in zip(given, axes, strict=True)]
-    found = jax.jit(jax.vmap(repaired, axes))(*given)
+    found = jax.jit(jax.vmap(recomputed, axes))(*given)
     flags, x, shift = given
     assert_array_equal(found, np.where(flags, x + shift, -x).astype(found.dtype))
 
 
-def test_one_data_set_takes_the_careful_route_only_if_it_must(xp):
+def test_one_data_set_takes_the_fallback_only_if_it_must(xp):
     x = jax.device_put(np.zeros((12, 2), np.float32), jax.devices("cpu")[0])
     text = jax.jit(xc.rank).lower(x).compile().as_text()
     always = text[text.index("\nENTRY") :]
@@ -78,6 +80,59 @@ def test_products_traced_again_by_vmap_ask_for_full_precision(xp):
     products = [line for line in lines if "dot_general" in line]
     assert len(products) > 10
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
+def stacks_factored_on_a_gpu(function, shape):
+    """For each QR and SVD in the program: the number of matrices, and their shape."""
+    program = jax.jit(function).trace(jax.ShapeDtypeStruct(shape, np.float32))
+    text = program.lower(lowering_platforms=("cuda",)).as_text()
+    calls = re.findall(r"custom_call @cu\w*(geqrf|gesvd|orgqr).*? : \(tensor<([\dx]+)xf32>", text)
+    shapes = [(name, [int(n) for n in sides.split("x")]) for name, sides in calls]
+    return [(name, math.prod(shape[:-2]), *shape[-2:]) for name, shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(xc.rank, (3, 5000, 32)), (jax.vmap(xc.rank), (3, 5000, 9)), (xc.rank, (3, 9, 5000))],
+    ids=["tall", "tall under vmap", "wide"],
+)
+def test_a_gpu_factors_the_small_matrices_of_a_batch_together(xp, function, shape):
+    """These are jaxlib's conditions for calling a batched routine."""
+    calls = stacks_factored_on_a_gpu(function, shape)
+    assert {name for name, *_ in calls} == {"geqrf", "gesvd"}
+    for name, count, rows, columns in calls:
+        assert count % 3 == 0
+        assert rows // count <= 128 if name == "geqrf" else max(rows, columns) <= 32
+
+
+def test_a_gpu_pads_no_chunk_of_large_matrices(xp):
+    assert {count for _, count, *_ in stacks_factored_on_a_gpu(xc.rank, (3, 99, 33))} == {1}
+
+
+@pytest.mark.parametrize("n", [257, 2999])
+def test_the_factorisations_by_slices_that_a_gpu_uses(xp, n):
+    from xcanon._backend.jax import linalg
+
+    x = normal(2, n, 32)
+    x[1, :, 3:] = x[1, :, :1] * (np.arange(29) % 2)  # of rank 3, with columns of zeros
+    be, x = backend_of(xp.array(x)), xp.stored(x / n**0.5)
+    upper = xp(linalg._triangle_by_slices, x)
+    assert_array_equal(upper, np.triu(upper))
+    close(upper.mT @ upper, x.mT @ x, xp.floor)
+    values, vectors = xp(lambda wide: linalg._wide_svd_by_slices(be, wide), x.mT)
+    close(values, np.linalg.svdvals(x), xp.floor)
+    close(vectors.mT @ vectors, np.broadcast_to(np.eye(32), (2, 32, 32)), xp.floor)
+    images = x.mT @ vectors
+    close(images.mT @ images, np.eye(32) * values[:, None] ** 2, xp.floor)
+    close(images @ vectors.mT, x.mT, xp.floor)
+
+
+@pytest.mark.parametrize("total", [5, 150])
+def test_the_larger_chunks_of_a_gpu_recompute_the_flagged_entries(xp, total):
+    flags, x = np.arange(total) % 3 != 1, xp.stored(normal(total))
+    in_chunks = partial(jax_batches._in_chunks_of, min(total, 64), lambda x: 2 * x)
+    found = jax.jit(in_chunks)(-x, flags, (x,), ())
+    assert_array_equal(found, np.where(flags, 2 * x, -x))
 
 
 SHARDED = """
@@ -124,7 +179,7 @@ def test_a_sharded_batch_stays_sharded(xp, tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text")
     run(SHARDED)
     programs = [path.read_text() for path in tmp_path.glob("*after_optimizations.txt")]
-    assert sum("gesdd" in text for text in programs) == 3  # each call has a careful route
+    assert sum("gesdd" in text for text in programs) == 3  # each call has a fallback
     for text in programs:
         assert not re.findall("all-gather|all-to-all|collective-permute", text)
         assert not re.findall(r"f32\[.* all-reduce\(", text)

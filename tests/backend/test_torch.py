@@ -220,5 +220,7 @@ def test_compiled_code_calls_xcanon_between_its_graphs(xp):
     assert torch.tanh in operations and len(operations) <= 6  # those of `loss` alone
 
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match=r"xcanon cannot be part of a compiled graph.*batch axes"):
+    with pytest.raises(
+        RuntimeError, match=r"xcanon cannot be part of a compiled graph.*batch axes"
+    ):
         torch.compile(loss, backend="eager", fullgraph=True)(xp.array(x))

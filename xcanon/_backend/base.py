@@ -60,6 +60,11 @@ class Backend:
         """The settings under which the core runs. It meets NaN and overflow on purpose."""
         return np.errstate(all="ignore")
 
+    def call(self, function: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
+        """Run a public function on the arguments as the user passed them."""
+        with self.context():
+            return function(*arguments, **options)
+
     def asarray(self, value: Any, dtype: DType = None) -> Array:
         """Move a number, a list or a NumPy array to this library and device."""
         return self.xp.asarray(value, dtype=dtype, device=self.device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from ..base import ON_HOST, Backend, RowMap
 from ..draws import Draws
 from ..spectrum import smooth_singular_values
 from ..trees import Array, DType, Tree
-from . import batches, derivatives, linalg
+from . import batches, derivatives, linalg, meshes
 from .products import FEW_TERMS, product
 
 _SMALL = 8
@@ -42,6 +42,10 @@ class JaxBackend(Backend):
         ):
             yield
 
+    def call(self, function: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
+        with self.context():
+            return meshes.with_automatic_sharding(function, arguments, options)
+
     def on_device_of(self, like: Array, array: Array) -> Array:
         # An array that is committed to no device follows the data, sharded or not.
         if self.is_traced(like) or not like.committed or len(like.devices()) > 1:
@@ -56,7 +60,7 @@ class JaxBackend(Backend):
 
     def arange(self, stop: int) -> Array:
         # XLA would lift an iota out of each loop, into a kernel of its own.
-        return jnp.asarray(np.arange(stop)) if stop <= 2**10 else jnp.arange(stop)
+        return jnp.asarray(np.arange(stop)) if _at_most(stop, 2**10) else jnp.arange(stop)
 
     def on_host(self, array: Array) -> bool:
         return not self.is_traced(array) and all(at.platform == "cpu" for at in array.devices())
@@ -69,7 +73,7 @@ class JaxBackend(Backend):
         return None if self.is_traced(flags) else bool(np.asarray(flags).any())
 
     def all_in_each(self, flags: Array) -> Array:
-        if flags.shape[-2] * flags.shape[-1] <= 2**10:
+        if _at_most(flags.shape[-2] * flags.shape[-1], 2**10):
             return super().all_in_each(flags)
         # XLA unrolls a long reduction of booleans into thousands of instructions.
         return jnp.min(flags.astype(jnp.int8), axis=(-2, -1)) > 0
@@ -87,7 +91,7 @@ class JaxBackend(Backend):
         *arrays: Tree,
         **options: Any,
     ) -> Tree:
-        return _with_rule(self, function, rule, **options)(*arrays)
+        return _with_rule(self, function, rule, **options)(*meshes.varying_alike(arrays))
 
     def with_derivative_of(
         self,
@@ -113,21 +117,33 @@ class JaxBackend(Backend):
             return self.jit(function, *arrays, **options) if self.any(flags) else otherwise
         # Without the checkpoint, a gradient would fill the branch's intermediates with zeros.
         branch = jax.checkpoint(_compiled(self, function, **options))
-        return lax.cond(_any_of_all_calls(flags), lambda: branch(*arrays), lambda: otherwise)
+        alike = partial(meshes.varying_alike, others=(flags, otherwise, arrays))
+        return lax.cond(
+            _any_of_all_calls(flags), lambda: alike(branch(*arrays)), lambda: alike(otherwise)
+        )
 
     def without_derivative(self, result: Tree, sources: Tree, what: str) -> Tree:
         return derivatives.without_derivative(result, sources, what)
 
     def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        return derivatives.elementwise(_compiled(self, function))(*arrays)
+        return derivatives.elementwise(_compiled(self, function))(*meshes.varying_alike(arrays))
 
     def loop(self, count: int, step: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
-        return lax.fori_loop(0, count, step, state) if count else state
+        if not count:
+            return state
+        state = meshes.with_one_type(partial(step, np.int32(0)), state)
+        return lax.fori_loop(
+            0, count, lambda at, own: meshes.varying_alike(step(at, own), own), state
+        )
 
     def loop_while(
         self, unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree
     ) -> Tree:
-        return lax.while_loop(lambda state: jnp.any(unfinished(state)), step, state)
+        return lax.while_loop(
+            lambda own: jnp.any(unfinished(own)),
+            lambda own: meshes.varying_alike(step(own), own),
+            meshes.with_one_type(step, state),
+        )
 
     def map_range(self, function: Callable[[Any], Tree], count: int) -> Tree:
         # The checkpoint keeps a gradient from storing every step's intermediates.
@@ -143,7 +159,9 @@ class JaxBackend(Backend):
         cost: int,
         at_least: int = 1,
     ) -> Tree:
-        return function(*arrays)
+        if not self.is_traced(arrays):
+            return function(*arrays)
+        return meshes.on_own_rows(function, arrays, axis, at_least)
 
     def map_entries(
         self,
@@ -228,6 +246,7 @@ class JaxBackend(Backend):
 
         like = jax.ShapeDtypeStruct(words[0].shape, jnp.uint32)
         result = jax.pure_callback(in_double, like, *words, vmap_method="broadcast_all")
+        result = meshes.varying_alike(result, words)
         return self.without_derivative(lax.bitcast_convert_type(result, dtype), sources, ON_HOST)
 
     def draws(self, rng: Any) -> Draws:
@@ -281,13 +300,13 @@ def _with_rule(
     @jax.custom_jvp
     def with_rule(*arrays: Tree) -> Tree:
         with be.context():
-            return function(be, *arrays, **options)
+            return meshes.varying_alike(function(be, *arrays, **options), arrays)
 
     @with_rule.defjvp
     def jvp(arrays: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         result = with_rule(*arrays)  # calling the with_rule function gives every higher order too
         with be.context():
-            change = rule(be, arrays, tangents, result, **options)
+            change = meshes.varying_alike(rule(be, arrays, tangents, result, **options), arrays)
         return result, jax.tree.map(_or_zero, change, result, is_leaf=lambda node: node is None)
 
     return with_rule
@@ -323,6 +342,11 @@ def _any_of_all_calls(flags: Array) -> Array:
 
 
 _any_of_all_calls.def_vmap(lambda size, mapped, flags: (_any_of_all_calls(flags), False))
+
+
+def _at_most(length: Any, limit: int) -> bool:
+    """False too for a length that is symbolic, in a program that is being exported."""
+    return not jax.export.is_symbolic_dim(length) and length <= limit
 
 
 def _column_sums(x: Array) -> Array:

@@ -8,11 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.export import is_symbolic_dim
 
 from ..trees import Array, Tree
+from .meshes import row_axes, varying_alike
+from .platforms import update_by_platform
 
 _MOST_CHUNKS = 64
 """Flagged entries are recomputed in chunks of one size, so chosen that this many hold them all."""
+
+_GPU_CHUNK = 64
+"""On a GPU, a chunk of small matrices has this many if the batch does: they take no longer."""
+
+BATCHED_SIDE = 32
+"""A matrix is small if a side is at most this. cuSOLVER batches the SVDs of such squares."""
 
 _BLOCK = 2**19
 """Array elements in a block: few enough for the cache, and enough for XLA to use its threads."""
@@ -36,19 +45,23 @@ def on_each_device(function: Callable[..., Tree], entries: Tree, *shared: Tree) 
     mesh = next((own.mesh for own in shardings if not own.mesh.empty), None)
     if mesh is None or mesh.manual_axes:
         return function(entries, *shared)
-    if mesh.explicit_axes:  # the types say how the batch is split
-        axes = next((own.spec[0] for own in shardings if own.spec[0]), None)
+    axes = next((own.spec[0] for own in shardings if own.spec[0]), None)
+    if axes or not mesh.auto_axes:  # the types say how the batch is split
         entries = jax.reshard(entries, jax.NamedSharding(mesh, jax.P(axes)))
         shared = jax.reshard(shared, jax.NamedSharding(mesh, jax.P()))
     else:  # they do not, so split it over every axis that will divide it
         axes, left = (), len(jax.tree.leaves(entries)[0])
         for name, size in mesh.shape.items():
-            if size > 1 and left % size == 0:
+            free = name in mesh.auto_axes and name not in row_axes.value
+            if free and size > 1 and left % size == 0:
                 axes, left = (*axes, name), left // size
         if not axes:
             return function(entries, *shared)
     specs = (jax.P(axes), *[jax.P()] * len(shared))
-    local = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+    names = set(mesh.axis_names) - set(row_axes.value)  # rows that are split stay so
+    local = jax.shard_map(
+        function, mesh=mesh, in_specs=specs, out_specs=specs[0], axis_names=names, check_vma=False
+    )
     return local(entries, *shared)
 
 
@@ -97,6 +110,8 @@ def in_cache(function: Callable[..., Tree], entries: Tree, shared: Tree) -> Tree
 
     def by_platform(entries: Tree, shared: Tree) -> Tree:
         first = jax.tree.leaves(entries)[0]
+        if is_symbolic_dim(first.size):
+            return whole(entries, shared)
         size = _BLOCK // max(math.prod(first.shape[1:]), 1)
         if size < _MOST_CHUNKS or len(first) < 2 * size:
             return whole(entries, shared)
@@ -134,7 +149,7 @@ def _in_blocks(function: Callable[..., Tree], size: int, entries: Tree, shared: 
 
     shapes = jax.eval_shape(block, 0)
     empty = jax.tree.map(lambda like: jnp.empty((total, *like.shape[1:]), like.dtype), shapes)
-    return lax.fori_loop(0, -(-total // size), step, empty)
+    return lax.fori_loop(0, -(-total // size), step, varying_alike(empty, (entries, shared)))
 
 
 def recompute_where(function: Any, flags: Array, results: Tree, arrays: Tree, shared: Tree) -> Tree:
@@ -170,16 +185,36 @@ def recompute_where(function: Any, flags: Array, results: Tree, arrays: Tree, sh
             recompute_where(calls, flags.any(axis=1), results, (entries, own), common)
         )
 
-    return recomputed((flags, results, arrays), shared)
+    return recomputed(*varying_alike(((flags, results, arrays), shared)))
 
 
 def _in_chunks(function: Any, entries: Tree, shared: Tree) -> Tree:
     flags, results, arrays = entries
     total = flags.shape[0]
+    if is_symbolic_dim(total):
+        return _in_chunks_of(_GPU_CHUNK, function, results, flags, arrays, shared)
     size = -(-total // _MOST_CHUNKS)
+    # A GPU loops over large matrices in any case, and there padding a chunk would cost time.
+    small = not any(map(_has_large_matrices, jax.tree.leaves(arrays)))
+    on_gpu = max(size, min(total, _GPU_CHUNK)) if small else size
+    cpu, default = (partial(_in_chunks_of, each, function) for each in (size, on_gpu))
+    if on_gpu == size:
+        return cpu(results, flags, arrays, shared)
+    return update_by_platform(results, flags, arrays, shared, cpu=cpu, default=default)
+
+
+def _has_large_matrices(stack: Array) -> bool:
+    sides = stack.shape[-2:]
+    return stack.ndim > 2 and all(is_symbolic_dim(side) or side > BATCHED_SIDE for side in sides)
+
+
+def _in_chunks_of(
+    size: int, function: Any, results: Tree, flags: Array, arrays: Tree, shared: Tree
+) -> Tree:
+    total = flags.shape[0]
 
     def fresh(arrays: Tree) -> Tree:
-        found = function(*arrays, *shared)
+        found = varying_alike(function(*arrays, *shared), results)
         return jax.tree.map(lambda old, new: new.astype(old.dtype), results, found)
 
     if total == 1:  # XLA would lift the function out of a loop, and run it whatever the flag
@@ -203,4 +238,5 @@ def _in_chunks(function: Any, entries: Tree, shared: Tree) -> Tree:
         found = fresh(jax.tree.map(lambda array: take(array, source), arrays))
         return start + size, jax.tree.map(put, results, found)
 
-    return lax.while_loop(lambda state: chunk_at(state[0], 1)[0] < total, step, (0, results))[1]
+    state = varying_alike(0, flags), results
+    return lax.while_loop(lambda state: chunk_at(state[0], 1)[0] < total, step, state)[1]

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ..trees import Array, Tree
+from .meshes import varying_alike
 
 
 @cache
@@ -55,8 +56,9 @@ def without_derivative(result: Tree, sources: Tree, what: str) -> Tree:
     traced = [leaf for leaf in jax.tree.leaves(sources) if isinstance(leaf, jax.core.Tracer)]
 
     def marked(array: Array) -> Array:
-        floating = jnp.issubdtype(array.dtype, jnp.floating)
-        return _marked(what, jax.lax.stop_gradient(array), traced) if floating else array
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            return array
+        return _marked(what, *varying_alike((jax.lax.stop_gradient(array), traced)))
 
     return jax.tree.map(marked, result) if traced else result
 

@@ -10,10 +10,12 @@ from functools import partial, reduce
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.export import is_symbolic_dim
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ..trees import Array
+from .meshes import varying_alike
 
 _NARROW = 8
 """The most columns, and the most terms written out in one sum."""
@@ -32,7 +34,8 @@ def product(left: Array, right: Array) -> Array:
     if any(jax.typeof(a).sharding.mesh.explicit_axes for a in (left, right)):
         return _by_library(left, right)  # which knows how to shard its result
     batch = jnp.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    return _product.bind(*(jnp.broadcast_to(a, batch + a.shape[-2:]) for a in (left, right)))
+    factors = varying_alike((left, right))
+    return _product.bind(*(jnp.broadcast_to(a, batch + a.shape[-2:]) for a in factors))
 
 
 def _by_library(left: Array, right: Array) -> Array:
@@ -41,6 +44,8 @@ def _by_library(left: Array, right: Array) -> Array:
 
 def _on_cpu(left: Array, right: Array) -> Array:
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
+    if is_symbolic_dim(left.size * columns):
+        return _by_library(left, right)
     tiny = columns <= _NARROW and min(rows, inner) <= _NARROW and inner <= FEW_TERMS
     if not tiny or left.size * columns < _LEAST_WORK:
         return _by_library(left, right)
@@ -57,7 +62,8 @@ def _on_cpu(left: Array, right: Array) -> Array:
         return add(total, *(part(factor, index * _NARROW, _NARROW) for factor in factors))
 
     factors, steps = (left.mT, right), inner // _NARROW
-    total = lax.fori_loop(0, steps, step, jnp.zeros((*left.shape[:-1], columns), left.dtype))
+    zeros = varying_alike(jnp.zeros((*left.shape[:-1], columns), left.dtype), factors)
+    total = lax.fori_loop(0, steps, step, zeros)
     return add(total, *(factor[..., steps * _NARROW :, :] for factor in factors))
 
 
