@@ -191,6 +191,22 @@ def given_covariances(case):
     }
 
 
+@entry(TALL)
+def known_moments(case):
+    x, new = case.x, case.new
+    centred = x - x[:, :1]
+    known = xc.Whitener.from_moments(x[:, 0], centred.mT @ centred, count=3 + case["count"])
+    return {
+        "Whitener.from_moments": known,
+        "Whitener.whiten": known.whiten(new),
+        "Whitener.unwhiten": known.unwhiten(case["new"]),
+        "Whitener.centered_leverage": known.centered_leverage(new),
+        "pairwise_mahalanobis": xc.pairwise_mahalanobis(
+            x, new, covariance=xc.fit(x, weights=case.weights), squared=True
+        ),
+    }
+
+
 @entry(PLAIN)
 def variables(case):
     x, weights, order = case.x, case.weights, list(range(case.p))[::-1]
