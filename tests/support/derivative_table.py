@@ -283,9 +283,12 @@ def manova(case):
 @entry(TALL + WIDE)
 def outliers(case):
     x, weights = case.x, case.weights
+    known = xc.Whitener.from_moments(case["mean"], case.definite())
     return {
         "outliers": xc.outliers(x, weights=weights),
         "outliers among new rows": xc.outliers(x, case.new, weights=weights),
+        "outliers against a whitener": xc.outliers(xc.fit(x, weights=weights), case.new),
+        "outliers against known moments": xc.outliers(known, case.new),
     }
 
 
