@@ -30,8 +30,7 @@ def _in_context(function: Callable[..., Any], arguments: Any, options: dict[str,
     with HOST.context():
         if be is HOST:
             return function(*arguments, **options)
-        with be.context():
-            return function(*arguments, **options)
+        return be.call(function, arguments, options)
 
 
 def _first_backend(values: Iterable[Any]) -> Backend:
