@@ -30,7 +30,7 @@ def over_rows(
     If it `reduces` each block to about p x p numbers, the blocks are long enough to dwarf those.
     """
     *batch, n, p = x.shape
-    if n <= SHORT:
+    if isinstance(n, int) and n <= SHORT:  # it is symbolic in an exported program
         return function(x, *others)
     cost, least = math.prod(batch) * p, max(SHORT, 16 * p if reduces else 0)
     return be.map_blocks(function, (x, *others), axis=len(batch), cost=cost, at_least=least)
