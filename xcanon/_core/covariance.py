@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, jit, tree_map
-from .cholesky import cholesky as cholesky
+from .cholesky import cholesky
 from .factor import factor
 from .factorization import QR, Factorization, of_full_rank, reciprocal, with_scale
 from .jvp import inverse_root_jvp

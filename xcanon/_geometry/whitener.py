@@ -21,13 +21,6 @@ from .._inputs.new_rows import Model, NewRows, mark, read_new_rows
 from .._inputs.tables import Columns, is_labelled_by
 
 
-def __getattr__(name: str) -> Any:
-    """The earlier home of `fit`, until its users have moved."""
-    if name != "fit":
-        raise AttributeError(name)
-    return __import__("xcanon._geometry.fit", fromlist=["fit"]).fit
-
-
 def whitener_of(data: DataSets) -> "Whitener":
     """The fit of checked data."""
     be, k = data.be, min(data.x.shape[2], data.x.shape[1] - 1)
