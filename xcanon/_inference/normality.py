@@ -188,7 +188,7 @@ def henze_zirkler(
     rtol: float | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> HenzeZirkler:
-    """The Henze-Zirkler test of normality, consistent against any departure. Affine invariant.
+    r"""The Henze-Zirkler test of normality, consistent against any departure. Affine invariant.
 
     Parameters
     ----------
@@ -223,11 +223,10 @@ def henze_zirkler(
     -----
     The statistic is a distance between the characteristic functions of the whitened data and of
     the normal law. For rank r and the usual smoothing ``b = ((2r + 1) n / 4) ** (2 / (r + 4)) / 2``
-    it is::
+    it is
 
-        sum(exp(-b * D / 2)) / n
-        - 2 * (1 + b) ** (-r / 2) * sum(exp(-b * d / (2 + 2 * b)))
-        + n * (1 + 2 * b) ** (-r / 2)
+    $$\frac{1}{n} \sum_{i,j} e^{-b D_{ij} / 2}
+    - \frac{2}{(1 + b)^{r/2}} \sum_i e^{-b d_i / (2 + 2b)} + \frac{n}{(1 + 2b)^{r/2}}.$$
 
     D holds the squared Mahalanobis distances between the rows and d those from the mean, with the
     covariance of divisor n. Time is quadratic in n, and memory linear.

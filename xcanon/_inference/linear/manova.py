@@ -29,7 +29,7 @@ def manova(
     rtol: float | None = None,
     nan_policy: NanPolicy = "raise",
 ) -> LinearTest:
-    """Test whether groups differ in their means, in each of many data sets.
+    r"""Test whether groups differ in their means, in each of many data sets.
 
     Affine invariant. Degrees of freedom come from ranks, so a redundant column changes nothing.
     Statistics and F approximations are those of R's ``summary.manova``. So are the p-values,
@@ -94,9 +94,13 @@ def manova(
     Notes
     -----
     Let H and E be the sums of squares and products among and within the groups, after the
-    covariates, and λ the eigenvalues of ``inv(E) @ H``. Pillai's trace is ``Σ λ / (1 + λ)``,
-    Wilks's Λ is ``Π 1 / (1 + λ)``, the Hotelling-Lawley trace is ``Σ λ``, and Roy's root is the
-    largest λ. The laws assume normal errors with one covariance for all groups.
+    covariates, and $\lambda_i$ the eigenvalues of $E^{-1} H$. Pillai's trace, Wilks's Λ, the
+    Hotelling-Lawley trace and Roy's root are
+
+    $$\sum_i \frac{\lambda_i}{1 + \lambda_i}, \qquad \prod_i \frac{1}{1 + \lambda_i}, \qquad
+    \sum_i \lambda_i, \qquad \max_i \lambda_i.$$
+
+    The laws assume normal errors with one covariance for all groups.
 
     References
     ----------
