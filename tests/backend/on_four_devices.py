@@ -129,14 +129,17 @@ def long_rows():
     def loss(x):
         return total(xc.whiten(x))
 
-    there = jax.device_put(x, jax.NamedSharding(square, jax.P("sets", "rows")))
-    for sets, data in [(1, by_rows(x[1])), (slice(None), there)]:
+    for sets, spec in [(1, ROWS), (slice(None), jax.P("sets", "rows"))]:
+        data = jax.device_put(x[sets], jax.NamedSharding(square, spec))
         program = jax.jit(jax.value_and_grad(loss)).lower(data).compile()
         value, gradient = program(data)
         close(value, loss(x[sets]))
         slope = (loss((x + 1e-5 * along)[sets]) - loss((x - 1e-5 * along)[sets])) / 2e-5
         close((np.asarray(gradient) * along[sets]).sum(), slope)
-        moved = re.findall(r"\[([\d,]+)\]\S* (?:all|collective)-[\w-]+\(", program.as_text())
+        text = program.as_text()
+        if len(spec) > 1:  # the fallback takes a flagged data set to the devices of the others
+            text = text[text.index("\nENTRY") :]
+        moved = re.findall(r"\[([\d,]+)\]\S* (?:all|collective)-[\w-]+\(", text)
         assert 0 < max(np.prod(np.array(shape.split(","), int)) for shape in moved) < 1000, moved
 
 

@@ -43,7 +43,7 @@ def on_each_device(function: Callable[..., Tree], entries: Tree, *shared: Tree) 
     """
     shardings = [jax.typeof(array).sharding for array in jax.tree.leaves(entries)]
     mesh = next((own.mesh for own in shardings if not own.mesh.empty), None)
-    if mesh is None or mesh.manual_axes:
+    if mesh is None or mesh.manual_axes or row_axes.value:  # rows that are split stay so
         return function(entries, *shared)
     axes = next((own.spec[0] for own in shardings if own.spec[0]), None)
     if axes or not mesh.auto_axes:  # the types say how the batch is split
@@ -52,16 +52,12 @@ def on_each_device(function: Callable[..., Tree], entries: Tree, *shared: Tree) 
     else:  # they do not, so split it over every axis that will divide it
         axes, left = (), len(jax.tree.leaves(entries)[0])
         for name, size in mesh.shape.items():
-            free = name in mesh.auto_axes and name not in row_axes.value
-            if free and size > 1 and left % size == 0:
+            if name in mesh.auto_axes and size > 1 and left % size == 0:
                 axes, left = (*axes, name), left // size
         if not axes:
             return function(entries, *shared)
     specs = (jax.P(axes), *[jax.P()] * len(shared))
-    names = set(mesh.axis_names) - set(row_axes.value)  # rows that are split stay so
-    local = jax.shard_map(
-        function, mesh=mesh, in_specs=specs, out_specs=specs[0], axis_names=names, check_vma=False
-    )
+    local = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
     return local(entries, *shared)
 
 

@@ -68,8 +68,12 @@ def with_automatic_sharding(function: Callable[..., Tree], arguments: Any, optio
     if not split:
         return function(*arguments, **options)
     explicit = split[0].sharding.mesh
+    rows = jax.tree.leaves(split[0].sharding.spec[-2]) if split[0].ndim > 1 else ()
+    # An axis that stays explicit keeps `on_each_device` from splitting a batch over it. But the
+    # functions that `on_own_rows` maps can close over arrays only if every axis is automatic.
     used = jax.tree.leaves([tuple(own.sharding.spec) for own in split])
-    automatic = explicit.update_axis_types(dict.fromkeys(used, AxisType.Auto))
+    freed = explicit.explicit_axes if rows else used
+    automatic = explicit.update_axis_types(dict.fromkeys(freed, AxisType.Auto))
 
     def enter(array: Array) -> Array:
         return jax.reshard(array, NamedSharding(automatic, jax.P()))
@@ -79,7 +83,6 @@ def with_automatic_sharding(function: Callable[..., Tree], arguments: Any, optio
         return jax.reshard(array, NamedSharding(explicit, jax.P(*spec)))
 
     unfilled = list(filter(_is_unfilled, arguments))
-    rows = jax.tree.leaves(split[0].sharding.spec[-2]) if split[0].ndim > 1 else ()
     with jax.sharding.use_abstract_mesh(automatic), row_axes(tuple(rows)):
         arguments, options = _map_arrays(enter, (arguments, options))
         result = function(*arguments, **options)
@@ -95,7 +98,7 @@ def on_own_rows(function: Callable[..., Tree], arrays: Tree, axis: int, at_least
     """
     mesh, axes = jax.sharding.get_abstract_mesh(), row_axes.value
     first = jax.tree.leaves(arrays)[0]
-    if axes and set(axes) <= set(mesh.auto_axes) and axis == first.ndim - 2 > 0:
+    if axes and mesh.are_all_axes_auto and axis == first.ndim - 2 > 0:
         own, left = divmod(first.shape[axis], math.prod(mesh.shape[name] for name in axes))
         if own >= at_least and not left:
             spec = jax.P(*[None] * axis, axes)

@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from ..trees import Array, Tree
+from .meshes import row_axes
 
 _update = Primitive("xcanon_update_by_platform")
 _update.multiple_results = True
@@ -23,10 +24,10 @@ def update_by_platform(
 ) -> Tree:
     """``function(state, *others)``, which has the types of `state`. There is no derivative."""
     arrays, structure = jax.tree.flatten((state, *others))
-    wide = jax.config.jax_enable_x64
+    x64, axes = jax.config.jax_enable_x64, row_axes.value
 
     def flat(function: Callable[..., Tree], *arrays: Array) -> list[Array]:
-        with jax.enable_x64(wide):  # the caller may have left that context by now
+        with jax.enable_x64(x64), row_axes(axes):  # the call may have returned by now
             return jax.tree.leaves(function(*jax.tree.unflatten(structure, arrays)))
 
     own = jax.tree.structure(state)
