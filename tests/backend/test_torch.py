@@ -224,3 +224,21 @@ def test_compiled_code_calls_xcanon_between_its_graphs(xp):
         RuntimeError, match=r"xcanon cannot be part of a compiled graph.*batch axes"
     ):
         torch.compile(loss, backend="eager", fullgraph=True)(xp.array(x))
+
+
+@pytest.mark.only("torch-float32")
+def test_the_training_job(xp, capsys):
+    from tests.test_example_scripts import run
+
+    shown = {
+        label: [float(value) for value in values]
+        for label, values in run("torch/train.py", capsys).items()
+        if values != ["before", "after"]
+    }
+    before, after = shown["held-out mean canonical correlation"]
+    assert before < 0.5 and after > 0.8
+    before, after = shown["share of variance within classes"]
+    assert after < before / 4
+    assert shown["rank of the codes"] == [9, 9]
+    before, after = shown["held-out accuracy of the nearest mean"]
+    assert before < 0.9 and after > 0.95
