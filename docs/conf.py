@@ -16,6 +16,7 @@ from typing import Any
 
 from docutils import nodes
 from latex2mathml.converter import convert
+from numpydoc.xref import DEFAULT_LINKS
 from sphinx.application import Sphinx
 
 import xcanon
@@ -35,7 +36,9 @@ autodoc_member_order = "bysource"
 numpydoc_show_class_members = False
 numpydoc_xref_param_type = True
 numpydoc_xref_ignore = "all"
-numpydoc_xref_aliases = {name: f"~xcanon.{name}" for name in xcanon.__all__ if name[0].isupper()}
+# numpydoc would link Python's own types to Python's manual, which needs a network.
+numpydoc_xref_aliases = {name: name for name in DEFAULT_LINKS}
+numpydoc_xref_aliases |= {name: f"~xcanon.{name}" for name in xcanon.__all__ if name[0].isupper()}
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
