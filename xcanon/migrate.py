@@ -107,8 +107,8 @@ def _time_zone_reader(owner: Any, name: str) -> Any:
 
 def _untrusted(path: str) -> MigrationError:
     return MigrationError(
-        f"The pickle needs {path}, which is not imported, since that could run code. If it is the "
-        "type of your labels and you trust the file, add --trust."
+        f"The pickle needs {path}, which is not imported, since that could run code. If it builds "
+        "your labels or arrays and you trust the file, add --trust."
     )
 
 
