@@ -104,12 +104,10 @@ def test_coordinates_and_redundant_features_do_not_matter(model, method):
 def test_probabilities_are_student_t_with_the_fitted_frequencies():
     x, y = X[:110], Y[:110]
     classes = [x[y == code] for code in range(3)]
-    within, freedom = sum((len(rows) - 1) * np.cov(rows.T) for rows in classes), 110 - 3 - 4 + 1
+    within, df = sum((len(rows) - 1) * np.cov(rows.T) for rows in classes), 110 - 3 - 4 + 1
     joint = [
         len(rows)
-        * stats.multivariate_t(
-            rows.mean(axis=0), within * (1 + 1 / len(rows)) / freedom, freedom
-        ).pdf(X)
+        * stats.multivariate_t(rows.mean(axis=0), within * (1 + 1 / len(rows)) / df, df).pdf(X)
         for rows in classes
     ]
     model = PopulationDiscriminant().fit(x, y)
@@ -278,3 +276,19 @@ def test_a_missing_extra_is_named(monkeypatch, name, module, extra):
     monkeypatch.delitem(sys.modules, f"xcanon.{name}", raising=False)
     with pytest.raises(ModuleNotFoundError, match=rf"xcanon.{name} needs .*\[{extra}\]"):
         importlib.import_module(f"xcanon.{name}")
+
+
+@pytest.mark.parametrize("p", [6, 140])
+def test_shrinkage_adds_a_share_of_each_total_variance(p):
+    """With 140 features the covariance is never formed."""
+    rng, codes = np.random.default_rng(0), np.arange(30) % 3
+    x, new = rng.normal(size=(2, 30, p)) + 2 * rng.normal(size=(3, p))[codes]
+    weights = rng.integers(1, 4, size=30)
+    rows, own = np.repeat(x, weights, axis=0), np.repeat(codes, weights)
+    means = np.stack([rows[own == code].mean(axis=0) for code in range(3)])
+    residuals, totals = rows - means[own], np.sum((rows - rows.mean(axis=0)) ** 2, axis=0)
+    covariance = (residuals.T @ residuals + 0.2 * np.diag(totals)) / (len(rows) - 3)
+    gaps = new[:, None] - means
+    model = NearestManifoldClassifier(0, shrinkage=0.2).fit(x, codes, weights)
+    expected = np.vecdot(gaps, gaps @ np.linalg.inv(covariance))
+    np.testing.assert_allclose(model.squared_distances(new), expected, rtol=1e-10)

@@ -164,7 +164,7 @@ def test_an_offset_costs_no_digits(xp, design):
 
 
 @pytest.mark.only(*UNCOMPILED)
-def test_a_far_class_does_not_blur_the_near_ones(xp):
+def test_a_far_class_costs_the_near_ones_no_digits(xp):
     far = 1e9 if xp.double else 1e4
     means = np.array([[0.0], [1.0], [2.0], [far], [far + 1]])
     x = far + np.array([[0.25], [0.5], [0.75]])
@@ -248,7 +248,7 @@ def test_rows_far_from_every_mean(xp, counts):
 
 @pytest.mark.only("numpy")
 def test_student_probabilities_reach_their_limit_where_the_squares_overflow(xp):
-    """Far out, a class's density goes as its variance to the power (freedom + 1 - p) / 2."""
+    """Far out, a class's density goes as its variance to the power (df + 1 - p) / 2."""
     x, counts = np.random.default_rng(0).normal(size=(9, 2)), np.array([2, 3, 4])
     classifier = xc.PopulationClassifier.from_samples(xp.array(x), np.repeat(range(3), counts))
     odds = (1 + 1 / counts) ** ((6 + 1 - 2) / 2)

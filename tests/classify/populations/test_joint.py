@@ -144,7 +144,7 @@ def test_invalid_rows_take_no_part():
     np.testing.assert_allclose(result.objective, expected.objective)
 
 
-def test_a_batch_with_a_sharp_direction_and_an_invalid_data_set():
+def test_a_batch_with_a_direction_constant_within_classes_and_an_invalid_data_set():
     x = np.array([[-1.0, 0], [1, 0], [9, 0], [11, 0], [4, 1], [6, 1]])
     batch = np.stack([x, x * np.nan])
     classifier = xc.PopulationClassifier.from_samples(batch, list("aabbcc"), nan_policy="propagate")

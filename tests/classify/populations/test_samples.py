@@ -103,25 +103,25 @@ def test_signal_without_spread_decides_first(xp):
     assert_close(xp, squares[10], plain)
 
 
-def test_a_class_without_prior_cannot_win_on_a_sharp_direction():
+def test_a_class_without_prior_cannot_win_on_a_direction_constant_within_classes():
     x, new = beside(sample(3), GROUPS**2)
     proba = from_samples(x, GROUPS).predict_proba(new, priors=[1, 1, 0])
     np.testing.assert_array_equal(proba, np.eye(3)[np.minimum(GROUPS, 1)])
 
 
 @pytest.mark.only(*UNCOMPILED)
-@pytest.mark.parametrize("blurs", [False, True])
-def test_measurement_error_can_blur_a_sharp_direction(xp, blurs):
+@pytest.mark.parametrize("noisy", [False, True])
+def test_measurement_error_can_give_a_constant_direction_a_variance(xp, noisy):
     x, new = xp.stored(beside(sample(4), GROUPS))
     error = xp.stored(definite(np.random.default_rng(4), 4))
-    if not blurs:
+    if not noisy:
         error[3], error[:, 3] = 0, 0
     squares = xp(from_samples(xp.array(x), GROUPS).squared_distances, new, error_covariance=error)
     means, counts, covariance = pooled(x, GROUPS)
     inverse = np.linalg.pinv(covariance * (1 + 1 / counts)[:, None, None] + error)
     gaps = (new - x[0])[:, None] - means
     expected = np.einsum("ncp,cpq,ncq->nc", gaps, inverse, gaps)
-    assert_close(xp, squares, np.where(blurs | (gaps[..., 3] == 0), expected, np.inf))
+    assert_close(xp, squares, np.where(noisy | (gaps[..., 3] == 0), expected, np.inf))
 
 
 @pytest.mark.only(*UNCOMPILED)
@@ -311,10 +311,10 @@ def stated_and_true(counts, p, *, known, trials, seed=0):
     noise = rng.normal(size=(trials, p)) + rng.normal(size=(trials, p)) / counts[truth, None] ** 0.5
     means, _, covariance = pooled(x, groups)
     if not known:
-        freedom = len(x) - len(counts)
-        normals = rng.normal(size=(trials, freedom, p))
+        df = len(x) - len(counts)
+        normals = rng.normal(size=(trials, df, p))
         noise = np.linalg.solve(np.linalg.qr(normals, mode="r"), noise[..., None])[..., 0]
-        noise = noise @ np.linalg.cholesky(freedom * covariance).T
+        noise = noise @ np.linalg.cholesky(df * covariance).T
     return classifier.predict_proba(x[0] + means[truth] + noise)[:, 0], truth == 0
 
 
@@ -337,3 +337,15 @@ def test_stated_chances_come_true_over_many_fits():
     near = np.abs(stated - 0.6) < 0.05
     assert near.sum() > 2000
     assert abs(near[:, 0].sum() / near.sum() - stated[near].mean()) < 4 * (0.25 / near.sum()) ** 0.5
+
+
+@pytest.mark.parametrize("offset", [0, 5, 50, 5000])
+def test_float32_keeps_its_digits_at_any_offset(offset):
+    """Only a small offset spares the fit its last pass over the residuals."""
+    x, new = (sample(3) + offset * (GROUPS == 1)[:, None]).astype(np.float32)
+    found = from_samples(x, GROUPS).squared_distances(new)
+    x, new = x.astype(float), new.astype(float)
+    means = np.stack([x[code == GROUPS].mean(axis=0) for code in range(3)])
+    residuals, gaps = x - means[GROUPS], new[:, None] - means
+    squares = np.vecdot(gaps, gaps @ np.linalg.inv(residuals.T @ residuals / (len(x) - 3)))
+    np.testing.assert_allclose(found, squares / (1 + 1 / np.bincount(GROUPS)), rtol=2e-5)

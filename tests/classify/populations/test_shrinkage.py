@@ -60,12 +60,12 @@ def test_the_estimators_share_one_covariance(p):
 
 
 @pytest.mark.parametrize(
-    ("freedom", "rank", "expected"),
+    ("df", "rank", "expected"),
     [(5, 5, False), (5, 6, True), (12, 10, False), (12, 11, True), (30, 15, False), (30, 16, True)],
 )
-def test_the_rule_goes_by_rank_and_counts_weights(freedom, rank, expected):
-    groups = np.arange(freedom + 3) % 3
-    x = normal(freedom + 3, rank) @ normal(rank, rank + 9, seed=1)
+def test_the_rule_goes_by_rank_and_counts_weights(df, rank, expected):
+    groups = np.arange(df + 3) % 3
+    x = normal(df + 3, rank) @ normal(rank, rank + 9, seed=1)
     padded, weights = np.r_[x, x], np.repeat([0.3, 0.7], len(x))
     for model in from_samples(x, groups), from_samples(padded, [*groups] * 2, weights=weights):
         assert (model.shrinkage > 0) == expected
@@ -80,7 +80,7 @@ def results(x, new, error=None, **options):
 
 
 def mixed(p):
-    """A data set of full rank, and one of rank 4 of which one direction is sharp."""
+    """A data set of full rank, and one of rank 4 with a direction constant within classes."""
     groups, x = np.r_[GROUPS, 0, 1, 2, 1], correlated(16, p)
     low = np.c_[normal(16, 3, seed=3), groups] @ np.round(4 * normal(4, p, seed=4))
     return np.split(np.stack([x + groups[:, None], low]), [12], axis=1)
@@ -122,8 +122,8 @@ def test_probabilities_are_the_posterior_under_an_inverse_wishart_prior(xp):
     batch = tuple(map(xp.stored, mixed(14)))
     x, new = (rows[0] for rows in batch)
     share, covariance, _ = by_hand(x, GROUPS, new)
-    freedom = 9 + (9 * share / (1 - share) + 14 + 1)
-    scale, df = covariance * (freedom - 14 - 1), freedom - 14 + 1
+    posterior_df = 9 + (9 * share / (1 - share) + 14 + 1)
+    scale, df = covariance * (posterior_df - 14 - 1), posterior_df - 14 + 1
     logs = [
         stats.multivariate_t(x[j == GROUPS].mean(axis=0), scale * (1 + 1 / n) / df, df).logpdf(new)
         for j, n in enumerate(np.bincount(GROUPS))
@@ -132,7 +132,7 @@ def test_probabilities_are_the_posterior_under_an_inverse_wishart_prior(xp):
 
 
 @uncompiled
-def test_a_ridge_of_zero_warns_above_the_freedom(xp):
+def test_a_ridge_of_zero_warns_when_the_rank_exceeds_the_df(xp):
     assert xp.host(from_samples(xp.array(normal(12, 9)), GROUPS, ridge=0).shrinkage) == 0
     with pytest.warns(xc.SaturatedWarning, match="Leave `ridge` out") as caught:
         model = from_samples(xp.array(normal(12, 10)), GROUPS, ridge=0)
