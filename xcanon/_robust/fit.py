@@ -137,8 +137,8 @@ def support_and_inliers(
     def block(x: Array, weights: Array) -> Tree:
         return be.map_entries(_choose, (x, weights), tolerance=tolerance, fraction=fraction)
 
-    # Each start holds up to p + 1 row numbers, which outweigh a short data set.
-    return be.map_blocks(block, (x, weights), cost=(n + 256) * p // 4)
+    # A group of starts holds about as many numbers as 64 rows.
+    return be.map_blocks(block, (x, weights), cost=(n + 64) * p // 4)
 
 
 def _choose(

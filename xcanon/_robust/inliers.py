@@ -1,7 +1,8 @@
 """From a subset that holds no outlier to all the rows but the outliers.
 
 Every row that the fit of the current rows does not reject joins them, until none is added. The fit
-gets no consistency factor: it reaches its right size by taking the rows back.
+gets no consistency factor: it reaches its right size by taking the rows back. The plainly ordinary
+rows come first, since a fit of few rows has little power to reject an outlier.
 
 If the subset lies in a hyperplane, the rows off it may be mere ties, such as the other level of an
 indicator. They get a trial. Concentration steps pick the half of them that fits best, which gives
@@ -18,7 +19,7 @@ from .concentration import nearest
 from .rows import View, total, view_from
 
 LEVEL = 0.01
-"""The chance that the test rejects some row of a normal sample."""
+"""The chance that the test rejects some row of a normal sample; at first, each row."""
 
 _HALVING_STEPS, _OPEN_STEPS = 3, 4
 
@@ -30,6 +31,7 @@ class _Growth(NamedTuple):
     steps: Array  # (b, 1), left in the trial
     tried: Array  # (b, 1), the rank before the last trial
     rank: Array  # (b, 1)
+    cautious: Array  # (b, 1): the plainly ordinary rows are still being added
     going: Array  # (b, 1)
 
 
@@ -41,7 +43,8 @@ def grow(
 
     def step(last: _Growth) -> _Growth:
         view = view_from(be, x, xp.where(last.inliers, weights, last.guests), tolerance)
-        passed = (weights > 0) & ~view.off_span & ~_rejected(be, view, LEVEL / count)
+        level = xp.where(last.cautious & (last.steps == 0), LEVEL, LEVEL / count)
+        passed = (weights > 0) & ~view.off_span & ~_rejected(be, view, level)
 
         outside = xp.where(view.off_span & ~sentinel & ~last.inliers, weights, 0.0)
         opening = (last.steps == 0) & (view.rank > last.tried) & (total(be, outside) >= 2)
@@ -53,7 +56,7 @@ def grow(
         guests = be.if_any(halving, guests, _better_half, view, on_trial, halving, guests)
 
         steps = xp.where(last.steps > 0, last.steps - 1, 0)
-        added = xp.any(inliers != last.inliers, axis=1, keepdims=True)
+        added = total(be, xp.where(inliers != last.inliers, weights, 0.0))
         return _Growth(
             inliers,
             on_trial,
@@ -61,11 +64,12 @@ def grow(
             steps=xp.where(opening, _HALVING_STEPS + _OPEN_STEPS, steps),
             tried=xp.where(opening, view.rank, last.tried),
             rank=view.rank,
-            going=opening | (last.steps > 0) | added,
+            cautious=last.cautious & (added > LEVEL * count),
+            going=opening | (last.steps > 0) | (added > 0) | last.cautious,
         )
 
     none, steps = xp.zeros_like(weights), xp.zeros_like(count, dtype=xp.int32)
-    start = _Growth(subset, none, none, steps, count * 0 - 1, count * 0, steps == 0)
+    start = _Growth(subset, none, none, steps, count * 0 - 1, count * 0, steps == 0, steps == 0)
     last = be.loop_while(lambda state: state.going, step, start)
     return last.inliers, last.rank
 

@@ -13,15 +13,15 @@ from .._backend import Array, Backend, Tree, tree_map
 from .._core.tolerances import precision
 from .concentration import Ellipsoids, Problem, concentrate, from_starts, squared_distances
 
-_EARLY_STEPS, _FINALISTS = 6, 16
-"""After these steps, the best starts go on until they converge. The usual two steps rank them
-so poorly that the search ends over 0.05 above the least log determinant of `milk` and `pulpfiber`.
+_GROUP, _MOST_GROUPS = 64, 8
+"""Starts that are taken at once, and the most such groups."""
+
+_EARLY_STEPS, _MOST_STEPS = 8, 50
+"""Every start takes the early steps, and the best goes on. After FastMCD's usual two, the starts
+rank so poorly that the search often ends 0.1 above the least log determinant of `pulpfiber`.
 """
 
-_MOST_STEPS = 50
-
-_STARTS_PER_RANK, _FEWEST_STARTS = 32, 64
-"""A start of few rows is likelier to be free of outliers, so a low rank needs fewer starts."""
+_BITS = 15
 
 
 def search(be: Backend, x: Array, z: Array, weights: Array, size: Array, live: Array) -> Tree:
@@ -39,13 +39,9 @@ def search(be: Backend, x: Array, z: Array, weights: Array, size: Array, live: A
     share = xp.sum(sample_weights, axis=1) / xp.sum(weights, axis=1)
     sample = Problem(be.take_rows(z, rows), sample_weights, size * share, problem.ridge)
     distinct = (sample_weights > 0) & ~equals_previous(be, be.take_rows(x, rows))
-    starts = _starts(be, distinct, xp.count_nonzero(live, axis=1), z)
+    best = _best_start(be, sample, distinct, xp.count_nonzero(live, axis=1, keepdims=True))
 
-    early = from_starts(be, sample, starts, _EARLY_STEPS).log_det
-    starts = be.take_rows(starts, xp.argsort(early, axis=1)[:, :_FINALISTS])
-    best = _best(be, from_starts(be, sample, starts, _MOST_STEPS))
-    if rows.shape[1] < z.shape[1]:
-        best = concentrate(be, problem, best, _MOST_STEPS)
+    best = concentrate(be, problem, best, _MOST_STEPS)
     resolved = xp.sum(best.whitening**2, axis=(1, 2, 3)) < 0.01 / floor
     return squared_distances(be, z, best)[:, 0, :], ~resolved
 
@@ -84,42 +80,66 @@ def _sample(be: Backend, z: Array, weights: Array) -> tuple[Array, Array]:
     return rows, xp.where(many, 1.0, weights[:, :most])
 
 
+def _best_start(be: Backend, sample: Problem, distinct: Array, rank: Array) -> Ellipsoids:
+    """The least determinant after the early steps. A start is ``rank + 1`` `distinct` rows."""
+    xp, (b, _, k), dtype = be.xp, sample.z.shape, sample.z.dtype
+    count = xp.count_nonzero(distinct, axis=1, keepdims=True)
+    rows = xp.argsort(xp.astype(~distinct, xp.int8), axis=1)
+    draws, groups = be.asarray(_draws(k), rank.dtype), _groups(be, count, rank)
+
+    def try_group(state: Tree) -> Tree:
+        group, best = state
+        own = xp.take(draws, xp.reshape(group, (1,)), axis=1)
+        places = _places(be, own, count, xp.minimum(rank + 1, count))
+        starts = xp.take_along_axis(rows[:, None, :], xp.where(places < 0, 0, places), axis=2)
+        found = from_starts(be, sample, xp.where(places < 0, -1, starts), _EARLY_STEPS)
+        found = found._replace(log_det=xp.where(group < groups, found.log_det, math.inf))
+        return group + 1, _least(be, tree_map(lambda *both: xp.concat(both, axis=1), best, found))
+
+    identity = xp.broadcast_to(be.eye(k, dtype), (b, 1, k, k))
+    none = Ellipsoids(be.full((b, 1, 1, k), 0.0, dtype), identity, be.full((b, 1), math.inf, dtype))
+    start = be.full((), 0, rank.dtype), none
+    return be.loop_while(lambda state: state[0] < groups, try_group, start)[1]
+
+
+def _groups(be: Backend, count: Array, rank: Array) -> Array:
+    """How many groups of starts each data set gets, ``(b, 1)``.
+
+    As the rank grows, fewer starts are free of outliers, until hardly any is and the steps do all
+    the work. Among few rows the steps are cheap, and soon stop at a local minimum.
+    """
+    xp = be.xp
+    for_rank = xp.where(rank > 32, 1, xp.where(rank > 8, 4, rank // 2))
+    wanted = xp.maximum(for_rank, 160 // xp.where(count > 0, count, 1))
+    return xp.where(wanted > _MOST_GROUPS, _MOST_GROUPS, xp.where(wanted < 1, 1, wanted))
+
+
 @cache
-def _uniforms(k: int) -> Array:
-    """One for each row of each start. NumPy promises never to change this generator's stream."""
-    # Beyond 32 variables hardly any start is free of outliers, and the steps do all the work.
-    starts = (
-        min(max(_STARTS_PER_RANK * (k - 1), _FEWEST_STARTS), 256) if k <= 32 else _FEWEST_STARTS
-    )
-    return np.random.RandomState(0).random_sample((k + 1, 256))[:, :starts]
+def _draws(k: int) -> Array:
+    """Integers, so that both precisions draw the same rows. NumPy never changes this stream."""
+    uniform = np.random.RandomState(0).random_sample((k + 1, _MOST_GROUPS, _GROUP))
+    return (uniform * 2**_BITS).astype(np.int32)
 
 
-def _starts(be: Backend, distinct: Array, rank: Array, z: Array) -> Array:
-    """Subsets of ``rank + 1`` of the `distinct` rows, ``(b, starts, k + 1)``, padded with -1."""
-    xp, (b, _, k) = be.xp, z.shape
-    # As integers, so that both precisions draw the same rows.
-    draws = be.asarray((_uniforms(k) * 2**15).astype(np.int32), rank.dtype)
-    count = xp.count_nonzero(distinct, axis=1)[:, None]
-    size, column = xp.minimum(rank[:, None] + 1, count), be.arange(k + 1)
+def _places(be: Backend, draws: Array, count: Array, size: Array) -> Array:
+    """Sets of `size` integers under `count`, padded with -1 to ``(b, starts, k + 1)``.
+
+    This is Floyd's algorithm for a sample without replacement.
+    """
+    xp, (width, _, starts) = be.xp, draws.shape
+    column = be.arange(width)
 
     def draw(j: Array, chosen: Array) -> Array:
-        """Floyd's algorithm for a sample without replacement."""
         top = count - size + j
-        place = draws[j, :] * (top + 1) // 2**15
+        place = draws[j, ...] * (top + 1) // 2**_BITS
         place = xp.where(xp.any(chosen == place[:, :, None], axis=-1), top, place)
         return xp.where((column == j) & (j < size[:, :, None]), place[:, :, None], chosen)
 
-    places = be.loop(k + 1, draw, be.full((b, draws.shape[1], k + 1), -1, rank.dtype))
-    # The rank sets their number, so that redundant columns change nothing. The rest are left empty.
-    wanted = be.arange(draws.shape[1]) < _STARTS_PER_RANK * (rank[:, None] - 1)
-    used = (places >= 0) & (wanted | (be.arange(draws.shape[1]) < _FEWEST_STARTS))[:, :, None]
-    rows = xp.argsort(xp.astype(~distinct, xp.int8), axis=1)
-    rows = xp.take_along_axis(rows, xp.reshape(xp.where(used, places, 0), (b, -1)), axis=1)
-    return xp.where(used, xp.reshape(rows, places.shape), -1)
+    return be.loop(width, draw, be.full((count.shape[0], starts, width), -1, count.dtype))
 
 
-def _best(be: Backend, fits: Ellipsoids) -> Ellipsoids:
-    """The start with the least determinant."""
+def _least(be: Backend, fits: Ellipsoids) -> Ellipsoids:
+    """The fit with the least determinant."""
     best = be.xp.argmin(fits.log_det, axis=1, keepdims=True)
 
     def of_best(array: Array) -> Array:

@@ -199,7 +199,8 @@ def _quantile(weights: Array, wanted: Array, by_row: Array, row: Array) -> Array
             under = if_less(middle, distance, zero, distance)
             over = if_less(middle, distance, distance, infinity)
             below, above = if_less(below, under, under, below), if_less(over, above, over, above)
-        low, high = if_less(weight, wanted, above, low), if_less(weight, wanted, high, below)
+        low = if_less(weight, wanted, above, if_less(wanted, weight, low, below))
+        high = if_less(weight, wanted, high, below)
         store(row, 0, 0, high - low)
         open_lanes = 0
         for lane in range(row.shape[2]):

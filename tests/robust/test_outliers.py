@@ -1,0 +1,120 @@
+"""outliers with the robust fit, which is its default."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import xcanon as xc
+from tests.robust.test_fit import CLASSIC
+from tests.support.geometry import normal, uncompiled, uncompiled_and
+from tests.support.inference_cases import close, run, same_records
+
+
+def squared(x, rows):
+    y = rows - x.mean(0)
+    return np.sum(y * np.linalg.solve(np.cov(x.T), y.T).T, axis=1)
+
+
+@uncompiled_and("jit-float32")
+def test_inliers_follow_the_beta_law_and_the_others_the_f_law(xp):
+    x = xp.stored(normal(3, 50, 3))
+    x[0, :10, 1] += 20
+    x[1, :10] = 1e30
+    result = run(xp, xc.outliers, x)
+    assert result.inliers.tolist() == [[False] * 10 + [True] * 40] * 2 + [[True] * 50]
+    distance = squared(x[0, 10:], x[0])
+    close(xp, result.squared_mahalanobis[0], distance)
+    close(xp, result.log_pvalue[0, :10], stats.f.logsf(distance[:10] * 40 * 37 / 1599 / 3, 3, 37))
+    close(xp, result.pvalue[0, 10:], stats.beta.sf(distance[10:] * 40 / 39**2, 1.5, 18))
+    assert result.drop[0, :10].argmax(axis=1).tolist() == [1] * 10
+    assert not result.pvalue[1, :10].any()
+    close(xp, result.squared_mahalanobis[1, 10:], squared(x[1, 10:], x[1, 10:]))
+
+
+def test_clean_data_get_the_plain_result():
+    same_records(xc.outliers(normal(40, 3)), xc.outliers(normal(40, 3), robust=False), rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "known"),
+    [
+        ("hbk", range(1, 15)),
+        ("wood", [4, 6, 8, 19]),
+        ("stars", [7, 11, 14, 20, 30, 34]),
+        ("bushfire", [*range(7, 12), *range(31, 39)]),
+    ],
+)
+def test_the_known_outliers_of_the_classic_data_are_flagged(name, known):
+    flagged = set(np.flatnonzero(xc.outliers(CLASSIC[name]["x"]).pvalue < 0.01) + 1)
+    assert set(known) <= flagged and len(flagged) <= len(known) + 1
+
+
+@uncompiled
+def test_new_rows_get_the_plain_fit_unless_asked(xp):
+    x, new = xp.stored(normal(50, 3)), np.array([[0, 0, 12.0]])
+    x[:10, 2] += 20
+    plain, robust = (run(xp, xc.outliers, x, new, robust=flag) for flag in (None, True))
+    assert plain.inliers.all() and robust.inliers.tolist() == [False] * 10 + [True] * 40
+    close(xp, plain.squared_mahalanobis, squared(x, new))
+    close(xp, robust.squared_mahalanobis, squared(x[10:], new))
+
+
+@uncompiled
+def test_outliers_off_the_span_beside_rows_that_are_not_judged(xp):
+    x, weights = np.c_[normal(40, 2), np.ones(40)], np.arange(40) != 5
+    x[:4], x[4, 0], x[5] = -999, np.nan, 50
+    result = run(xp, xc.outliers, x, weights=weights, nan_policy="omit")
+    assert result.inliers.tolist() == [False] * 6 + [True] * 34
+    assert result.off_span.tolist() == [True] * 4 + [False] * 36
+    close(xp, result.pvalue[:6], [0, 0, 0, 0, np.nan, np.nan])
+    close(xp, result.squared_mahalanobis[6:], squared(x[6:, :2], x[6:, :2]))
+
+
+def test_one_bad_data_set_leaves_the_others_alone():
+    x = normal(2, 30, 2)
+    x[0, 0, 0], x[1, :5] = np.inf, 99
+    result = xc.outliers(x, nan_policy="propagate")
+    assert np.isnan(result.pvalue[0]).all() and not result.inliers[0].any()
+    np.testing.assert_allclose(result.log_pvalue[1], xc.outliers(x[1]).log_pvalue)
+
+
+def test_a_robust_option_that_cannot_be_met_is_refused():
+    x = normal(20, 2)
+    with pytest.raises(TypeError, match="`robust` must be True, False or None"):
+        xc.outliers(x, robust="mcd")
+    with pytest.raises(ValueError, match=r"robust_fit\(x\).whitener"):
+        xc.outliers(xc.fit(x), x, robust=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "p"), [(20, 4), (25, 5), (50, 10)])
+def test_level_and_power_with_five_rows_for_each_variable(n, p):
+    x = normal(30_000 // n, 2 * n, p)
+    for new in (None, x[:, n:]):
+        assert 0.007 < np.mean(xc.outliers(x[:, :n], new, robust=True).pvalue < 0.01) < 0.015
+    x[:, : n // 5, 0] += 12
+    assert np.mean(xc.outliers(x[:, :n]).pvalue[:, : n // 5] < 0.01) > 0.95
+
+
+@pytest.mark.only("jit-float64", "torch-float64")
+def test_derivatives_hold_the_inliers_fixed(xp):
+    x, weights = normal(24, 2), 1.0 + np.arange(24) % 2
+    x[:4] += 30
+
+    def loss(x, weights):
+        return xc.outliers(x, weights=weights).log_pvalue.sum()
+
+    if xp.is_jax:
+        import jax
+
+        gradients = jax.jit(jax.grad(loss, (0, 1)))(xp.array(x), xp.array(weights))
+    else:
+        import torch
+
+        given = [xp.array(each).requires_grad_() for each in (x, weights)]
+        gradients = torch.autograd.grad(loss(*given), given)
+    assert xc.outliers(x, weights=weights).inliers.sum() == 20
+    dx, dw = 1e-6 * normal(24, 2, seed=2), 1e-6 * normal(24, seed=3)
+    for gradient, step, (a, b) in zip(gradients, (dx, dw), [(dx, 0), (0, dw)], strict=True):
+        change = (loss(x + a, weights + b) - loss(x - a, weights - b)) / 2
+        assert np.sum(xp.host(gradient) * step) == pytest.approx(change, rel=1e-5)
