@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 import xcanon as xc
+from tests.support.exact import Exact
 from xcanon._backend import HOST, RowMap, backend_of
+from xcanon._backend.numpy import batch_last
 from xcanon._core.distances import summed_differences
 from xcanon._core.tolerances import Tolerance, limits
 
 pytestmark = pytest.mark.only("numpy")
 
-SHAPES = [(900, 20, 4), (4001, 17, 1), (203, 50, 7), (70, 100, 16), (37, 61, 32), (19, 1100, 5)]
+SHAPES = [(900, 20, 4), (4001, 17, 1), (203, 50, 7), (130, 100, 16), (37, 61, 32), (19, 1100, 5)]
 SHAPES += [(7001, 5, 2), (1, 50, 4), (5, 40, 16), (250, 143, 41), (9, 470, 128), (8, 4001, 17)]
 LONG = [(1, 200_001, 3), (2, 9_001, 32), (1, 80_003, 19), (3, 700_001, 1), (1, 8_300, 97)]
 
@@ -23,6 +25,13 @@ def kernel(xp, x, orient):
         fused = be.fused_basis(x, bound, orient=orient, gain=1.0)
     assert fused is not None, "no kernel took this shape"
     return xp.host(fused)
+
+
+@pytest.fixture(params=["Numba", "batch axis last"])
+def either_route(request, monkeypatch):
+    if request.param != "Numba":  # at every shape, even those at which it is not the faster
+        monkeypatch.setattr(batch_last, "suits", lambda x: True)
+        monkeypatch.setattr(HOST, "has_numba", False)
 
 
 @pytest.fixture
@@ -46,7 +55,7 @@ def leverages(x):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_basis_matches_its_twin(xp, portable, shape):
+def test_basis_matches_its_twin(xp, either_route, portable, shape):
     x = np.random.default_rng(0).standard_normal(shape) + 3
     z, needs_fallback = kernel(xp, x, orient=False)
     assert not needs_fallback.any()
@@ -64,7 +73,7 @@ def test_basis_matches_its_twin(xp, portable, shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES[2:], ids=str)
-def test_second_pass_keeps_the_promise(xp, shape):
+def test_second_pass_keeps_the_promise(xp, either_route, shape):
     rng = np.random.default_rng(1)
     b, _, p = shape
     spread = np.logspace(0, -4 if xp.double else -2, p)
@@ -102,7 +111,7 @@ def test_long_data_sets_match_the_twin(xp, portable, shape, least):
 @pytest.mark.parametrize(
     "shape", [(900, 20, 4), (19, 1100, 5), (12, 20, 4), (90, 143, 41)], ids=str
 )
-def test_hard_data_sets_take_the_fallback_and_touch_no_other(xp, portable, shape):
+def test_hard_data_sets_take_the_fallback_and_touch_no_other(xp, either_route, portable, shape):
     rng = np.random.default_rng(2)
     clean = rng.standard_normal(shape)
     x = clean.copy()
@@ -227,3 +236,19 @@ def test_without_numba_the_answers_are_the_same(xp, monkeypatch, shape):
     if function is xc.squared_distances:
         np.testing.assert_array_equal(without == 0, with_numba == 0)
         np.testing.assert_array_equal(without, without.mT)
+
+
+@pytest.mark.parametrize("kappa", [1, 12, 300])
+def test_without_numba_a_batch_of_sorted_discrete_data_keeps_the_promise(xp, monkeypatch, kappa):
+    monkeypatch.setattr(HOST, "has_numba", False)
+    rng = np.random.default_rng(13)
+    mixing = np.geomspace(1, 1 / kappa, 3)[:, None] * np.linalg.qr(rng.standard_normal((3, 3)))[0]
+    levels = xp.stored(rng.standard_normal((24, 9, 3)) @ mixing + 100.3)
+    counts = rng.multinomial(1000, np.full(9, 1 / 9))
+    x = np.repeat(levels, counts, axis=1)
+    assert batch_last.suits(x)
+    y = x - x.mean(1, keepdims=True)
+    promise = np.maximum(xp.floor, 20 * xp.eps * np.linalg.cond(y / y.std(1, keepdims=True)))
+    expected = np.repeat([Exact(rows, counts).leverage for rows in levels], counts, axis=1)
+    error = np.abs(xp(xc.centered_leverage, x) - expected).max(1)
+    assert np.all(error <= promise * expected.max(1))

@@ -361,12 +361,13 @@ class Backend:
     # that gives the same result.
 
     def fused_basis(
-        self, x: Array, limits: Limits, *, orient: bool, gain: float
+        self, x: Array, limits: Limits, *, orient: bool, gain: float, same_bits: bool = False
     ) -> tuple[Array, ...] | None:
         """An orthonormal basis of each centred ``(n, p)`` data set, and flags for the fallback.
 
         The basis is W if `orient`, and otherwise triangular in the variables; it comes multiplied
-        by `gain`. Equal rows get equal bits. The basis of a flagged data set is meaningless.
+        by `gain`. With `same_bits`, equal rows must get equal bits. The basis of a flagged data set
+        is meaningless.
         """
         return None
 

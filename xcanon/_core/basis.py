@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from .._backend import Array, Backend, Tree
+from .._backend import Array, Backend, Limits, Tree
 from .blocks import over_data_sets
 from .cholesky_qr import suits_kernels
 from .factor import factor
@@ -53,7 +53,9 @@ def basis(
         return Basis(z, qr.rank, bound)
 
     # A kernel does all of that at once, and flags the data sets that it leaves to the formula.
-    fused = _fused(be, x, tolerance, follow, gain) if suits_kernels(x, weights, ridge) else None
+    fused = None
+    if suits_kernels(x, weights, ridge):
+        fused = _fused(be, x, limits(be, x, tolerance), follow, gain, with_rounding_bound)
     if fused is None:
         return over_data_sets(be, formula, x, weights)
     z, needs_fallback = fused
@@ -67,10 +69,11 @@ def basis(
         )
 
 
-def _fused(be: Backend, x: Array, tolerance: Tolerance, follow: Orientation, gain: float) -> Tree:
-    bound = limits(be, x, tolerance)
+def _fused(
+    be: Backend, x: Array, bound: Limits, follow: Orientation, gain: float, same_bits: bool
+) -> Tree:
     if follow != "leverage":
-        return be.fused_basis(x, bound, orient=follow == "rows", gain=gain)
+        return be.fused_basis(x, bound, orient=follow == "rows", gain=gain, same_bits=same_bits)
     if fused := be.fused_leverage(x, bound):
         return fused
     fused = be.fused_basis(x, bound, orient=False, gain=gain)

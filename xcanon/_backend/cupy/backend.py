@@ -116,7 +116,7 @@ class CupyBackend(Backend):
         return function(*(array.astype(np.float64) for array in arrays)).astype(arrays[0].dtype)
 
     def fused_basis(
-        self, x: Array, limits: Limits, *, orient: bool, gain: float
+        self, x: Array, limits: Limits, *, orient: bool, gain: float, same_bits: bool = False
     ) -> tuple[Array, ...] | None:
         return cholesky_qr.cholesky_qr(x, limits, ("basis",), orient=orient, gain=gain)
 

@@ -12,7 +12,7 @@ from numpy.linalg import _umath_linalg as lapack
 
 from ..base import Backend, Limits, RowMap
 from ..trees import Array, Tree
-from . import small
+from . import batch_last, small
 from .threads import borrowed_threads, map_and_join, run_tasks
 
 _WORTH_A_KERNEL = 2**16
@@ -116,11 +116,13 @@ class NumpyBackend(Backend):
         return self._kernels(x.size // 8, p) if len(batch) == 1 and n >= 512 and square else None
 
     def fused_basis(
-        self, x: Array, limits: Limits, *, orient: bool, gain: float
+        self, x: Array, limits: Limits, *, orient: bool, gain: float, same_bits: bool = False
     ) -> tuple[Array, Array] | None:
         if x.size <= small.MOST_NUMBERS:
             return small.basis(x, limits, orient=orient, gain=gain)
         kernels = self._kernels(x.size, x.shape[-1])
+        if kernels is None and not same_bits and batch_last.suits(x):
+            kernels = batch_last
         return kernels and kernels.basis(x, limits, orient=orient, gain=gain)
 
     def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
