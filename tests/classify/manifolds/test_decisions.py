@@ -337,7 +337,7 @@ def test_labels_are_constant_and_simulated_chances_refuse_a_gradient(xp):
     classifier = build(case)
 
     def total(x):
-        return sum(part.sum() for part in (x, *decide(classifier, x)))
+        return sum(part.sum() for part in (x, *decide(classifier, x)[:2]))
 
     np.testing.assert_array_equal(xp(jax.grad(total), case["x"]), 1)
     with pytest.raises(NotImplementedError, match="simulated chances"):
