@@ -1,19 +1,15 @@
 """A fit of all the rows but the outliers."""
 
-import math
 from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from .._backend import Array, Backend, Record, Tree, jit
-from .._core.tolerances import Tolerance
+from .._backend import Array, Record
 from .._geometry.whitener import Whitener, whitener_of
 from .._inputs.checks import NanPolicy
 from .._inputs.datasets import DataSets, read_data
 from .._inputs.dispatch import entry_point
-from .inliers import grow
-from .rows import huge, total
-from .support import find_subset, subset_size
+from .choice import support_and_inliers
 
 
 class RobustFit(Record):
@@ -123,39 +119,6 @@ def restricted(data: DataSets, inliers: Array) -> DataSets:
         return data
     weights = xp.ones_like(data.x[:, :, :1]) if data.weights is None else data.weights
     return replace(data, x=xp.where(inliers, data.x, 0.0), weights=xp.where(inliers, weights, 0.0))
-
-
-@jit
-def support_and_inliers(
-    be: Backend, x: Array, weights: Array, *, tolerance: Tolerance, fraction: float | None = None
-) -> Tree:
-    """`choose_rows` for finite ``(b, n, p)`` data with weights ``(b, n)``. It has no derivative."""
-    b, n, p = x.shape
-    if b == 0 or n < 3 or fraction == 1:
-        return weights > 0, weights > 0
-
-    def block(x: Array, weights: Array) -> Tree:
-        return be.map_entries(_choose, (x, weights), tolerance=tolerance, fraction=fraction)
-
-    # A group of starts holds about as many numbers as 64 rows.
-    return be.map_blocks(block, (x, weights), cost=(n + 64) * p // 4)
-
-
-def _choose(
-    be: Backend, x: Array, weights: Array, *, tolerance: Tolerance, fraction: float | None
-) -> Tree:
-    xp, present = be.xp, weights > 0
-    far = huge(be, x, present)
-    found, repeated = find_subset(be, x, weights, far, tolerance, fraction)
-    subset = xp.where(found.plain, present, found.subset)
-    inliers, rank = grow(be, x, weights, subset, far | repeated, tolerance)
-
-    order = xp.argsort(xp.where(present, found.distance, math.inf), axis=1, stable=False)
-    ordered = xp.take_along_axis(weights, order, axis=1)
-    before = xp.cumulative_sum(ordered, axis=1) - ordered
-    inside = before < subset_size(be, total(be, weights), rank, fraction)
-    support = xp.take_along_axis(inside, xp.argsort(order, axis=1, stable=False), axis=1)
-    return present & (support | found.plain), inliers
 
 
 def _check_fraction(value: Any) -> float | None:

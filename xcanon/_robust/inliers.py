@@ -14,9 +14,8 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend
-from .._core.tolerances import Tolerance
 from .concentration import nearest
-from .rows import View, total, view_from
+from .rows import Rows, View, total
 
 LEVEL = 0.01
 """The chance that the test rejects some row of a normal sample; at first, each row."""
@@ -24,54 +23,54 @@ LEVEL = 0.01
 _HALVING_STEPS, _OPEN_STEPS = 3, 4
 
 
-class _Growth(NamedTuple):
-    inliers: Array  # (b, n), flags
-    on_trial: Array  # (b, n), the weights of the rows off the hyperplane
-    guests: Array  # (b, n), the weights with which those join the next fit
-    steps: Array  # (b, 1), left in the trial
-    tried: Array  # (b, 1), the rank before the last trial
-    rank: Array  # (b, 1)
-    cautious: Array  # (b, 1): the plainly ordinary rows are still being added
-    going: Array  # (b, 1)
+class Growth(NamedTuple):
+    """The state of the inliers. Its first three arrays are ``(b, n)``, and the rest ``(b, 1)``."""
+
+    inliers: Array
+    on_trial: Array  # the weights of the rows off the hyperplane
+    guests: Array  # the weights with which those join the next fit
+    steps: Array  # left in the trial
+    tried: Array  # the rank before the last trial
+    rank: Array
+    cautious: Array  # the plainly ordinary rows are still being added
+    going: Array
 
 
-def grow(
-    be: Backend, x: Array, weights: Array, subset: Array, sentinel: Array, tolerance: Tolerance
-) -> tuple[Array, Array]:
-    """The inliers ``(b, n)`` and their rank ``(b, 1)``. A `sentinel` row gets no trial."""
-    xp, count = be.xp, total(be, weights)
+def first_growth(be: Backend, rows: Rows, subset: Array) -> Growth:
+    none, zero = be.xp.zeros_like(rows.weights), be.xp.zeros_like(rows.count)
+    return Growth(subset, none, none, zero, zero - 1, zero, zero == 0, zero == 0)
 
-    def step(last: _Growth) -> _Growth:
-        view = view_from(be, x, xp.where(last.inliers, weights, last.guests), tolerance)
-        level = xp.where(last.cautious & (last.steps == 0), LEVEL, LEVEL / count)
-        passed = (weights > 0) & ~view.off_span & ~_rejected(be, view, level)
 
-        outside = xp.where(view.off_span & ~sentinel & ~last.inliers, weights, 0.0)
-        opening = (last.steps == 0) & (view.rank > last.tried) & (total(be, outside) >= 2)
-        halving = last.steps > _OPEN_STEPS
-        inliers = xp.where(last.steps > 0, passed, last.inliers | passed)
-        inliers = xp.where(opening | halving, last.inliers, inliers)
-        on_trial = xp.where(opening, outside, last.on_trial)
-        guests = xp.where(opening, outside, 0.0)
-        guests = be.if_any(halving, guests, _better_half, view, on_trial, halving, guests)
+def next_growth(be: Backend, rows: Rows, last: Growth, view: View, repeated: Array) -> Growth:
+    """Add rows, given the `view` from the inliers and their guests.
 
-        steps = xp.where(last.steps > 0, last.steps - 1, 0)
-        added = total(be, xp.where(inliers != last.inliers, weights, 0.0))
-        return _Growth(
-            inliers,
-            on_trial,
-            guests,
-            steps=xp.where(opening, _HALVING_STEPS + _OPEN_STEPS, steps),
-            tried=xp.where(opening, view.rank, last.tried),
-            rank=view.rank,
-            cautious=last.cautious & (added > LEVEL * count),
-            going=opening | (last.steps > 0) | (added > 0) | last.cautious,
-        )
+    Rows that are huge or `repeated` are taken for sentinels, and get no trial.
+    """
+    xp, (_, weights, count, huge) = be.xp, rows
+    level = xp.where(last.cautious & (last.steps == 0), LEVEL, LEVEL / count)
+    passed = (weights > 0) & ~view.off_span & ~_rejected(be, view, level)
 
-    none, steps = xp.zeros_like(weights), xp.zeros_like(count, dtype=xp.int32)
-    start = _Growth(subset, none, none, steps, count * 0 - 1, count * 0, steps == 0, steps == 0)
-    last = be.loop_while(lambda state: state.going, step, start)
-    return last.inliers, last.rank
+    outside = xp.where(view.off_span & ~(huge | repeated | last.inliers), weights, 0.0)
+    opening = (last.steps == 0) & (view.rank > last.tried) & (total(be, outside) >= 2)
+    halving = last.steps > _OPEN_STEPS
+    inliers = xp.where(last.steps > 0, passed, last.inliers | passed)
+    inliers = xp.where(opening | halving, last.inliers, inliers)
+    on_trial = xp.where(opening, outside, last.on_trial)
+    guests = xp.where(opening, outside, 0.0)
+    guests = be.if_any(halving, guests, _better_half, view, on_trial, halving, guests)
+
+    steps = xp.where(last.steps > 0, last.steps - 1, 0.0)
+    changed = total(be, xp.where(inliers != last.inliers, weights, 0.0))
+    return Growth(
+        inliers,
+        on_trial,
+        guests,
+        steps=xp.where(opening, float(_HALVING_STEPS + _OPEN_STEPS), steps),
+        tried=xp.where(opening, view.rank, last.tried),
+        rank=view.rank,
+        cautious=last.cautious & (changed > LEVEL * count),
+        going=opening | (last.steps > 0) | (changed > 0) | last.cautious,
+    )
 
 
 def _better_half(be: Backend, view: View, on_trial: Array, wanted: Array, other: Array) -> Array:

@@ -9,6 +9,15 @@ from .._core.tolerances import ROUNDING, Tolerance, precision
 from .search import equals_previous
 
 
+class Rows(NamedTuple):
+    """A block of data sets."""
+
+    x: Array  # (b, n, p)
+    weights: Array  # (b, n)
+    count: Array  # (b, 1), their sum
+    huge: Array  # (b, n), flags
+
+
 class View(NamedTuple):
     """All the rows, as the plain fit of some of them sees them."""
 
@@ -55,7 +64,10 @@ def huge(be: Backend, x: Array, present: Array) -> Array:
 
 
 def repeats(be: Backend, x: Array, leverage: Array, among: Array) -> Array:
-    """Flags for the rows that equal another, and the number ``(b, 1)`` of distinct rows."""
+    """Flags for the rows that repeat, if most do not, and the number ``(b, 1)`` of distinct rows.
+
+    Among measurements that all differ, a row that repeats is likely to be a sentinel.
+    """
     xp = be.xp
     order = xp.argsort(xp.where(among, leverage, -1.0), axis=1, stable=False)
     rows = xp.where(among[:, :, None], x, math.nan)
@@ -63,4 +75,5 @@ def repeats(be: Backend, x: Array, leverage: Array, among: Array) -> Array:
     distinct = xp.count_nonzero(among, axis=1) - xp.count_nonzero(again, axis=1)
     repeated = again | xp.roll(again, -1, axis=1)
     repeated = xp.take_along_axis(repeated, xp.argsort(order, axis=1, stable=False), axis=1)
-    return repeated, xp.astype(distinct, x.dtype)[:, None]
+    rare = 2 * xp.count_nonzero(repeated, axis=1) < xp.count_nonzero(among, axis=1)
+    return repeated & rare[:, None], xp.astype(distinct, x.dtype)[:, None]

@@ -10,10 +10,10 @@ among that hyperplane's rows.
 import math
 from typing import NamedTuple
 
-from .._backend import Array, Backend, Tree
-from .._core.tolerances import Tolerance, precision
+from .._backend import Array, Backend
+from .._core.tolerances import precision
 from .concentration import nearest
-from .rows import repeats, total, view_from
+from .rows import Rows, View, repeats, total
 from .search import search
 
 ROWS_PER_DIMENSION = 3
@@ -23,11 +23,13 @@ _INNERMOST = 0.8
 
 
 class Round(NamedTuple):
-    """The state of the search. Its flags and numbers are ``(b, 1)``."""
+    """The state of the search. Its first four arrays are ``(b, n)``, and the rest ``(b, 1)``."""
 
-    reference: Array  # (b, n), weights
-    subset: Array  # (b, n), flags: rows that hold no outlier, from which the inliers grow
-    distance: Array  # (b, n): the support is the rows for which this is least
+    reference: Array  # the weights of the next fit
+    subset: Array  # flags for rows that hold no outlier, from which the inliers grow
+    distance: Array  # the support is the rows for which this is least
+    repeated: Array  # flags for the rows that repeat, if most rows do not
+    distinct: Array  # the number of different rows
     rank: Array  # of the last search; -1 before the first
     coarse: Array  # the last search asked for better axes
     plain: Array  # there are too few rows for a search
@@ -42,58 +44,74 @@ def subset_size(be: Backend, count: Array, rank: Array, fraction: float | None) 
     return xp.minimum(xp.floor(size * (1 + 2 * precision(be, count).eps)), count)
 
 
-def find_subset(
-    be: Backend, x: Array, weights: Array, huge: Array, tolerance: Tolerance, fraction: float | None
-) -> tuple[Round, Array]:
-    """The last round, and flags for the rows that repeat in data whose rows mostly do not."""
-    xp, (b, n, p) = be.xp, x.shape
-    count, present = total(be, weights), weights > 0
+def first_round(be: Backend, rows: Rows) -> Round:
+    """The state before any search. The reference is every row that is not huge."""
+    xp, (x, weights, count, huge) = be.xp, rows
+    no, present = xp.zeros_like(count, dtype=xp.bool), weights > 0
+    return Round(
+        reference=xp.where(huge, 0.0, weights),
+        subset=present,
+        distance=weights,
+        repeated=present,
+        distinct=count,
+        rank=xp.full_like(count, -1),
+        coarse=no,
+        plain=no,
+        going=~no,
+        left=xp.full_like(count, min(x.shape[1:]) + 4),
+    )
 
-    def step(state: Tree) -> Tree:
-        last, repeated, distinct = state
-        view = view_from(be, x, last.reference, tolerance)
-        first = last.rank < 0
-        repeated, distinct = be.if_any(
-            first, (repeated, distinct), repeats, x, view.leverage, present
-        )
-        going = last.going & ((view.rank != last.rank) | last.coarse)
 
-        pool = xp.where(view.off_span, 0.0, weights)
-        pooled = total(be, pool)
-        tied = xp.any(view.off_span & present & ~huge, axis=1, keepdims=True) & ~first
-        size = subset_size(be, xp.where(tied, pooled, count), view.rank, fraction)
-        size = xp.minimum(size, pooled)
-        rows = xp.minimum(xp.where(tied, pooled, count), distinct)
-        few = (rows < ROWS_PER_DIMENSION * view.rank) | (view.rank < 1)
-        plain = last.plain | (going & few & (view.rank > last.rank))
-        searching = going & ~few
+def next_round(
+    be: Backend, rows: Rows, last: Round, view: View, *, fraction: float | None
+) -> Round:
+    """Search where the `view` from the last reference shows a need to."""
+    xp, (x, weights, count, huge) = be.xp, rows
+    first, present = last.rank < 0, weights > 0
+    known = last.repeated, last.distinct
+    repeated, distinct = be.if_any(first, known, repeats, x, view.leverage, present)
+    going = last.going & ((view.rank != last.rank) | last.coarse)
 
-        z = view.z * xp.sqrt(view.count)[:, :, None]
-        unsearched = view.leverage + 0, xp.zeros_like(searching[:, 0])
-        arrays = x, z, pool, size[:, 0], view.live
-        distance, coarse = be.recompute_where(searching[:, 0], unsearched, search, arrays)
-        distance = xp.where(view.off_span | xp.isnan(distance), math.inf, distance)
+    pool = xp.where(view.off_span, 0.0, weights)
+    pooled = total(be, pool)
+    tied = xp.any(view.off_span & present & ~huge, axis=1, keepdims=True) & ~first
+    size = subset_size(be, xp.where(tied, pooled, count), view.rank, fraction)
+    size = xp.minimum(size, pooled)
+    available = xp.minimum(xp.where(tied, pooled, count), distinct)
+    few = (available < ROWS_PER_DIMENSION * view.rank) | (view.rank < 1)
+    plain = last.plain | (going & few & (view.rank > last.rank))
+    searching = going & ~few
 
-        inner = xp.maximum(xp.ceil(_INNERMOST * size), view.rank + 1)
-        sizes = xp.stack([size, inner], axis=1)
-        both = nearest(be, xp.stack([distance, distance], axis=1), pool[:, None, :], sizes)
-        subset = xp.where(searching, both[:, 0, :] > 0, last.reference > 0)
-        holds_support = first | (pooled >= subset_size(be, count, last.rank, fraction))
-        this = Round(
-            reference=xp.where(searching, both[:, 1, :], last.reference),
-            subset=xp.where(going, subset, last.subset),
-            distance=xp.where(going & holds_support, distance, last.distance),
-            rank=xp.where(going, view.rank, last.rank),
-            coarse=coarse[:, None],
-            plain=plain,
-            going=searching & (last.left > 1),
-            left=last.left - 1,
-        )
-        return this, repeated, distinct
+    unsearched = view.leverage + 0, xp.zeros_like(searching[:, 0])
+    arrays = x, view.z * xp.sqrt(view.count)[:, :, None], pool, size[:, 0], view.live
+    distance, coarse = be.recompute_where(searching[:, 0], unsearched, search, arrays)
+    distance = xp.where(view.off_span | xp.isnan(distance), math.inf, distance)
 
-    no, rounds = be.full((b, 1), False, xp.bool), be.asarray(min(n, p) + 4)
-    reference, unknown = xp.where(huge, 0.0, weights), xp.full_like(count, -1)
-    start = Round(reference, present, weights, unknown, no, no, ~no, rounds), present, count
-    last, repeated, _ = be.loop_while(lambda state: state[0].going, step, start)
-    rare = 2 * xp.count_nonzero(repeated, axis=1) < xp.count_nonzero(present, axis=1)
-    return last, repeated & rare[:, None]
+    innermost = xp.maximum(xp.ceil(_INNERMOST * size), view.rank + 1)
+    sizes = xp.stack([size, innermost], axis=1)
+    both = nearest(be, xp.stack([distance, distance], axis=1), pool[:, None, :], sizes)
+    subset = xp.where(searching, both[:, 0, :] > 0, last.reference > 0)
+    # A hyperplane with fewer rows than the support does not hold the least determinant.
+    holds_support = first | (pooled >= subset_size(be, count, last.rank, fraction))
+    return Round(
+        reference=xp.where(searching, both[:, 1, :], last.reference),
+        subset=xp.where(plain, present, xp.where(going, subset, last.subset)),
+        distance=xp.where(going & holds_support, distance, last.distance),
+        repeated=repeated,
+        distinct=distinct,
+        rank=xp.where(going, view.rank, last.rank),
+        coarse=coarse[:, None],
+        plain=plain,
+        going=searching & (last.left > 1),
+        left=last.left - 1,
+    )
+
+
+def support_of(be: Backend, rows: Rows, last: Round, size: Array) -> Array:
+    """Flags for the nearest rows after the `last` round, of total weight `size` or just over."""
+    xp, present = be.xp, rows.weights > 0
+    order = xp.argsort(xp.where(present, last.distance, math.inf), axis=1, stable=False)
+    ordered = xp.take_along_axis(rows.weights, order, axis=1)
+    inside = xp.cumulative_sum(ordered, axis=1) - ordered < size
+    inside = xp.take_along_axis(inside, xp.argsort(order, axis=1, stable=False), axis=1)
+    return present & (inside | last.plain)
