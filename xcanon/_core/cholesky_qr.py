@@ -4,7 +4,10 @@ Cholesky QR takes R from ``y.mT @ y = R.mT @ R``, and then ``Q = y @ inv(R)``. Q
 about ``eps * κ²``. CholeskyQR2 does the same again to Q, which brings that down to about eps.
 """
 
+from typing import Any
+
 from .._backend import Array, Backend, RowMap, Tree, jit
+from .diagonal import Diagonal, as_diagonal
 from .factorization import QR, AnyQR, amplification, row_map, uncentred_length
 from .moments import guess_mean, sums_and_products, total_weight
 from .tolerances import Tolerance, limits
@@ -15,7 +18,7 @@ def cholesky_qr(
     be: Backend,
     x: Array,
     weights: Array | None,
-    ridge: Array | None,
+    ridge: Diagonal | None,
     *,
     tolerance: Tolerance,
     centre: bool,
@@ -34,7 +37,9 @@ def cholesky_qr(
     squares_about_shift = be.diagonal(about_shift)[:, None, :]
     squares = be.diagonal(gram)[:, None, :]
     if ridge is not None:
-        gram = gram + be.eye(p, x.dtype) * (ridge * squares)
+        gram = gram + be.eye(p, x.dtype) * ridge.added(be, squares, count)
+        if ridge.reg_covar is not None:
+            squares = be.diagonal(gram)[:, None, :] / (1 + ridge.ridge)
     # Cholesky needs no equilibration: scaling the columns does not change its rounding.
     loadings, transform = be.cholesky(gram)
     qr = QR(shift, None, mean, count, xp.sqrt(squares), transform, loadings, be.full((b,), p))
@@ -56,35 +61,38 @@ def cholesky_qr2(
     x: Array,
     weights: Array | None,
     first: QR,
-    ridge: Array | None,
+    ridge: Diagonal | None,
     *,
     tolerance: Tolerance,
 ) -> tuple[Array, Array, Array]:
     """The second pass: a better transform and loadings, and flags for the fallback."""
     gram = sums_and_products(be, x, weights, row_map(first, first.transform))[1]
     if ridge is not None:
-        scaled = first.length.mT * first.transform
-        gram = gram + ridge * (scaled.mT @ scaled)
+        scaled = ridge.added_length(be, first).mT * first.transform
+        gram = gram + scaled.mT @ scaled
     upper, inverse = be.cholesky(gram)
     qr = first._replace(transform=first.transform @ inverse, loadings=upper @ first.loadings)
     # The second pass is accurate only if the first left Q nearly orthonormal.
     error = be.xp.sum((gram - be.eye(gram.shape[-1], gram.dtype)) ** 2, axis=(1, 2))
-    accepted = (error < 0.25) & has_full_rank(be, x, qr, tolerance)
+    accepted = (error < 0.25) & has_full_rank(be, x, qr, tolerance, ridge)
     return qr.transform, qr.loadings, ~accepted
 
 
 def has_full_rank(
-    be: Backend, x: Array, qr: AnyQR, tolerance: Tolerance, ridge: Array | None = None
+    be: Backend, x: Array, qr: AnyQR, tolerance: Tolerance, ridge: Any = None
 ) -> Array:
     """True only where the rank-revealing QR would keep every direction too."""
     bound = limits(be, x, tolerance)
-    noise = bound.rtol * qr.length + bound.rounding * uncentred_length(be, qr)
-    if ridge is not None:  # a large one must not lift a constant column above its rounding
-        noise = noise * be.xp.sqrt(1 + ridge)
-    return amplification(be, noise, qr.transform) < 1
+    rounding, gain = bound.rounding * uncentred_length(be, qr), 1.0
+    if (diagonal := as_diagonal(ridge)) is not None:
+        computed = limits(be, x, Tolerance(0.0)).rounding * qr.length
+        rounding = diagonal.unless_regular(be, rounding, computed)
+        # A large ridge must not lift a constant column above its rounding.
+        gain = be.xp.sqrt(1 + diagonal.ridge)
+    return amplification(be, (bound.rtol * qr.length + rounding) * gain, qr.transform) < 1
 
 
-def suits_kernels(x: Array, weights: Array | None, ridge: Array | None = None) -> bool:
+def suits_kernels(x: Array, weights: Array | None, ridge: Any = None) -> bool:
     """Whether these data sets may go to a kernel for the whole of Cholesky QR."""
     b, n, p = x.shape
     return weights is None and ridge is None and n > p and b > 0
@@ -94,7 +102,7 @@ def fused_cholesky_qr(
     be: Backend,
     x: Array,
     weights: Array | None,
-    ridge: Array | None,
+    ridge: Any,
     tolerance: Tolerance,
     *,
     orient: bool,

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from .._backend import Array, Backend, Tree, copied, jit
+from .._backend import Array, Backend, Tree, copied, jit, tree_map
 from .cholesky_qr import cholesky_qr, cholesky_qr2, fused_cholesky_qr
+from .diagonal import Diagonal
 from .factorization import AnyQR, of_full_rank, scalings, with_scale
 from .jvp import factorization_jvp
 from .moments import over_rows
 from .rank_revealing import rank_revealing_qr
-from .shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
+from .shrinkage import Ridge, numeric, with_variances_kept
 from .tolerances import Tolerance, usable
 
 
@@ -26,26 +27,21 @@ def factor(
 
     Without `centre`, it is of the columns as they stand. Differentiable at constant rank.
     """
-    if isinstance(ridge, Shrinkage):
-        ridge = estimated(be, x, weights, ridge, tolerance).ridge(be)
-        qr = factor(
-            be, x, weights, ridge, tolerance=tolerance, by_variable=by_variable, centre=centre
-        )
-        return with_variances_kept(be, qr, ridge)
+    diagonal, share = numeric(be, x, weights, ridge, tolerance)
     options = {"tolerance": tolerance, "by_variable": by_variable, "centre": centre}
-    return be.custom_jvp(_factor_each, factorization_jvp, x, weights, ridge, **options)
+    qr = be.custom_jvp(_factor_each, factorization_jvp, x, weights, diagonal, **options)
+    return qr if share is None else with_variances_kept(be, qr, diagonal.ridge)
 
 
 def _factor_each(
-    be: Backend, x: Array, weights: Array | None, ridge: Array | None, **options: Any
+    be: Backend, x: Array, weights: Array | None, ridge: Diagonal | None, **options: Any
 ) -> AnyQR:
-    if ridge is not None:
-        ridge = be.xp.broadcast_to(ridge, (x.shape[0], 1, 1))
+    ridge = tree_map(lambda term: term + be.full((x.shape[0], 1, 1), 0.0, x.dtype), ridge)
     return be.map_entries(fast_path_or_fallback, (x, weights, ridge), **options)
 
 
 def fast_path_or_fallback(
-    be: Backend, x: Array, weights: Array | None, ridge: Array | None, **options: Any
+    be: Backend, x: Array, weights: Array | None, ridge: Diagonal | None, **options: Any
 ) -> AnyQR:
     """Cholesky QR; then CholeskyQR2 or the rank-revealing QR, for the data sets that need it."""
     (_, n, p), tolerance, centre = x.shape, options["tolerance"], options["centre"]

@@ -1,49 +1,81 @@
 """The `Factorization` of rows, ready to be applied to other rows."""
 
 from .._backend import Array, Backend, jit
+from .diagonal import Diagonal
 from .distances import safe_root
 from .factor import factor
-from .factorization import Factorization, centred, reciprocal, with_scale
+from .factorization import Centring, Factorization, centred, reciprocal, with_scale
 from .moments import weigh
 from .rank_revealing import locate, without_constants
 from .relations import for_any_rows
-from .shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
+from .shrinkage import Ridge, numeric, with_variances_kept
 from .tolerances import Tolerance, usable
-from .wide_ridge import block_cholesky, is_wide
+from .wide_ridge import LOST, block_cholesky, is_wide, least_ridge
 
 
 def factorize(
     be: Backend, x: Array, weights: Array | None, ridge: Ridge, tolerance: Tolerance
 ) -> Factorization:
     """The mean and the factored covariance of each ``(n, p)`` data set, with any ridge."""
-    if isinstance(ridge, Shrinkage):
-        shrinkage = estimated(be, x, weights, ridge, tolerance)
-        ridge = shrinkage.ridge(be)
-        shrunk = with_variances_kept(be, factorize(be, x, weights, ridge, tolerance), ridge)
-        return shrunk._replace(shrinkage=shrinkage.share[:, 0, 0])
-    if ridge is not None and is_wide(*x.shape[1:]):
-        return _factorize_wide(be, x, weights, ridge, tolerance=tolerance)
-    found = with_scale(be, factor(be, x, weights, ridge, tolerance=tolerance, by_variable=True))
+    diagonal, share = numeric(be, x, weights, ridge, tolerance)
+    if diagonal is not None and is_wide(x.shape[1], x.shape[2], diagonal):
+        found = _factorize_wide(be, x, weights, diagonal, tolerance=tolerance)
+    else:
+        found = factor(be, x, weights, diagonal, tolerance=tolerance, by_variable=True)
+        found = with_scale(be, found)
+    if share is not None:
+        return with_variances_kept(be, found, diagonal.ridge)._replace(shrinkage=share[:, 0, 0])
     return for_any_rows(be, found, tolerance) if ridge is None else found
+
+
+def as_plain_ridge(
+    be: Backend, centring: Centring, squares: Array, diagonal: Diagonal
+) -> tuple[Array, Array]:
+    """Lengths ``(b, 1, p)`` and a ridge, such that the diagonal is ``ridge * lengths**2``.
+
+    No column, with its sum of `squares`, is longer. The ridge is 0 if one has nothing added.
+    """
+    xp, varies = be.xp, centring.length > 0
+    added = xp.where(varies, diagonal.added(be, squares, centring.count, centring.scale), 0.0)
+    ratios = be.stop_gradient(added) / be.stop_gradient(squares)
+    ridge = xp.min(xp.where(varies & (ratios < 1), ratios, 1.0), axis=-1, keepdims=True)
+    return safe_root(be, added * reciprocal(be, ridge, ridge > 0)), ridge
+
+
+def standardised_wide(
+    be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, tolerance: Tolerance
+) -> tuple[Centring, Array, Array, Array, Array]:
+    """Wide data as weighted rows Y to which a multiple of I is added.
+
+    Returns the centring, whose lengths divide the columns; Y; the multiple; the rounding of the
+    columns; and the rank.
+    """
+    xp = be.xp
+    finite = xp.all(usable(be, x), axis=(1, 2))
+    x = xp.where(finite[:, None, None], x, 0.0)
+    location = locate(be, x, weights, diagonal)
+    y = weigh(centred(be, x, location), None if weights is None else safe_root(be, weights))
+    squares = xp.sum(y * y, axis=1, keepdims=True)
+    length = diagonal.length(be, safe_root(be, squares), location.count, location.scale)
+    centring, rounding = without_constants(be, location, length, tolerance, diagonal)
+    rank, ridge = xp.count_nonzero(centring.length[:, 0, :] > 0, axis=-1), diagonal.ridge
+    if diagonal.reg_covar is not None:
+        length, ridge = as_plain_ridge(be, be.stop_gradient(centring), squares, diagonal)
+        lost = ridge < least_ridge(be, x.dtype)
+        centring = centring._replace(length=xp.where(lost, 0.0, length))
+        rank, ridge = xp.where(lost[:, 0, 0], LOST, rank), xp.where(lost, 1.0, ridge)
+    y = y * reciprocal(be, centring.length, centring.length > 0)
+    return centring, y, ridge, rounding, xp.where(finite, rank, -1)
 
 
 @jit
 def _factorize_wide(
-    be: Backend, x: Array, weights: Array | None, ridge: Array, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, *, tolerance: Tolerance
 ) -> Factorization:
-    xp = be.xp
-    finite = xp.all(usable(be, x), axis=(1, 2))
-    x = xp.where(finite[:, None, None], x, 0.0)
-    location = locate(be, x, weights)
-    y = weigh(centred(be, x, location), None if weights is None else safe_root(be, weights))
-    length = safe_root(be, xp.sum(y * y, axis=1, keepdims=True))
-    centring, rounding = without_constants(be, location, length, tolerance)
-    varies = centring.length > 0
-    y = y * reciprocal(be, centring.length, varies)
+    centring, y, ridge, rounding, rank = standardised_wide(be, x, weights, diagonal, tolerance)
     # Directions that the rows do not span get coordinates of their own, where the ridge is not
     # lost in the rounding of larger numbers.
     wide = block_cholesky(be, be.eigh(be.stop_gradient(y @ y.mT))[1].mT @ y, ridge)
-    rank = xp.where(finite, xp.count_nonzero(varies[:, 0, :], axis=-1), -1)
     empty = be.full((x.shape[0], x.shape[2], 0), 0.0, x.dtype)
     return Factorization(
         *centring[:5], empty, empty.mT, rank, empty, None, empty.mT, empty, rounding, wide

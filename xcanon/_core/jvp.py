@@ -5,6 +5,7 @@ Each rule is written in terms of its function's own results, and so holds to any
 
 from .._backend import Backend, Tree, jit
 from .cholesky import upper_half
+from .diagonal import divisor
 from .factorization import QR, AnyQR, Factorization, centred
 from .moments import weigh
 from .tolerances import Tolerance
@@ -49,10 +50,16 @@ def factorization_jvp(
     if weights is not None:
         change = change + be.product((z * dweights).mT, z)
     if ridge is not None:
-        terms = weigh(y * (2 * ridge * dy + dridge * y), weights)
+        terms = weigh(y * (2 * ridge.ridge * dy + dridge.ridge * y), weights)
         if weights is not None:
-            terms = terms + ridge * dweights * y * y
-        change = change + (xp.sum(terms, axis=1)[:, :, None] * response).mT @ response
+            terms = terms + ridge.ridge * dweights * y * y
+        dadded = xp.sum(terms, axis=1, keepdims=True)
+        change = change + (dadded.mT * response).mT @ response
+    if ridge is not None and ridge.reg_covar is not None:
+        dadded = dridge.reg_covar * divisor(be, qr.count)
+        dadded = dadded if weights is None else dadded + ridge.reg_covar * dcount
+        unscaled = response if qr.scale is None else qr.scale.mT * response
+        change = change + (dadded.mT * unscaled).mT @ unscaled
     omega = upper_half(be, change)
 
     dloadings = cross + be.product(omega - within, qr.loadings)

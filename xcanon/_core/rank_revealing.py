@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._backend import Array, Backend, RowMap
+from .diagonal import Diagonal, as_diagonal, reg_covar_of
 from .echelon import select_pivots
 from .factorization import (
     QR,
@@ -27,20 +28,24 @@ from .tolerances import ROUNDING, Tolerance, precision
 
 
 def rank_revealing_qr(
-    be: Backend, x: Array, weights: Array | None, ridge: Array | None, **options: Any
+    be: Backend, x: Array, weights: Array | None, ridge: Diagonal | None, **options: Any
 ) -> Any:
     """`factor`, for finite data sets of any rank."""
-    location = locate(be, x, weights, centre=options["centre"])
+    location = locate(be, x, weights, ridge, centre=options["centre"])
     return complete(be, location, row_map, x, weights, ridge, **options)
 
 
-def locate(be: Backend, x: Array, weights: Array | None, *, centre: bool = True) -> Location:
+def locate(
+    be: Backend, x: Array, weights: Array | None, ridge: Any = None, *, centre: bool = True
+) -> Location:
     """The mean of finite data, and a scale at which no square overflows."""
     xp = be.xp
     peaks = over_rows(be, lambda x: xp.max(xp.abs(x), axis=1, keepdims=True), x, reduces=True)
     peak = xp.max(peaks, axis=1, keepdims=True)
-    scale = 1 / xp.where(peak > precision(be, x).tiny, peak, 1.0)
     count = total_weight(be, x, weights)
+    if reg_covar_of(ridge) is not None:
+        peak = xp.maximum(peak, xp.sqrt(ridge.reg_covar))
+    scale = 1 / xp.where(peak > precision(be, x).tiny, peak, 1.0)
     shift = mean = xp.zeros_like(scale)
     scale = be.stop_gradient(scale)
     if centre:
@@ -50,10 +55,15 @@ def locate(be: Backend, x: Array, weights: Array | None, *, centre: bool = True)
 
 
 def without_constants(
-    be: Backend, location: AnyLocation, length: Array, tolerance: Tolerance
+    be: Backend,
+    location: AnyLocation,
+    length: Array,
+    tolerance: Tolerance,
+    ridge: Diagonal | None = None,
 ) -> tuple[Centring, Array]:
     """Add the column lengths, as 0 where only rounding varies. Also returns that rounding."""
     rounding = column_rounding(be, Centring(*location[:4], length), tolerance)
+    rounding = rounding if ridge is None else ridge.unless_regular(be, rounding)
     return Centring(*location[:4], be.xp.where(length > rounding, length, 0.0)), rounding
 
 
@@ -78,7 +88,7 @@ def complete(
     rows: Callable[[Any, Array | None], RowMap],
     x: Array,
     weights: Array | None,
-    ridge: Array | None,
+    ridge: Any,
     *,
     tolerance: Tolerance,
     by_variable: bool,
@@ -88,26 +98,31 @@ def complete(
 
     ``rows(location, None)`` takes `x` to y or, without `centre`, to any rows with its Gram matrix.
     """
-    xp = be.xp
+    xp, ridge = be.xp, as_diagonal(ridge)
     n, p = x.shape[1:]
     width = p if ridge is not None else max(min(p, n - centre), 1)
     triangle = tsqr(be, x, weights, rows(location, None))
     length = xp.linalg.vector_norm(triangle, axis=1, keepdims=True)
-    centring, rounding = without_constants(be, location, length, tolerance)
+    if ridge is not None:
+        length = ridge.length(be, length, location.count, location.scale)
+    centring, rounding = without_constants(be, location, length, tolerance, ridge)
     varies = centring.length > 0
 
     def with_ridge(rows: Array, matrix: Array) -> Array:
-        """A ridge acts as p more rows, here mapped by `matrix` like the others."""
+        """The diagonal acts as p more rows, here mapped by `matrix` like the others."""
         if ridge is None:
             return rows
-        return xp.concat([rows, xp.sqrt(ridge) * centring.length.mT * matrix], axis=1)
+        return xp.concat([rows, ridge.added_length(be, centring).mT * matrix], axis=1)
 
     if ridge is not None:
         triangle = be.qr_r(with_ridge(triangle, be.eye(p, x.dtype)))
     largest = be.singular_values(triangle * reciprocal(be, length, varies))[:, :1, None]
+    stored = centring
     if ridge is not None:  # what counts as a constant does not depend on the ridge
-        largest = largest / xp.sqrt(1 + ridge)
-    noise = noise_of(be, centring, rounding, largest, tolerance.rtol)
+        largest = largest / xp.sqrt(1 + ridge.ridge)
+        shift, mean = (ridge.unless_regular(be, part) for part in (centring.shift, centring.mean))
+        stored = centring._replace(shift=shift, mean=mean)
+    noise = noise_of(be, stored, rounding, largest, tolerance.rtol)
     per_noise = reciprocal(be, noise, varies)
 
     # One QR leaves tens of eps in a null direction. Factoring again, with the directions already

@@ -7,6 +7,7 @@ divided by ``1 + ridge``, so any code that takes a ridge serves.
 from typing import Any, NamedTuple, TypeAlias
 
 from .._backend import Array, Backend, Tree, jit
+from .diagonal import Diagonal, as_diagonal
 from .distances import safe_root
 from .factorization import Factorization, centred, reciprocal, row_map
 from .moments import gram_of, or_ones, sum_products, weigh
@@ -31,7 +32,7 @@ class Shrinkage(NamedTuple):
 
 AUTO = Shrinkage(None)
 
-Ridge: TypeAlias = Array | Shrinkage | None
+Ridge: TypeAlias = Array | Shrinkage | Diagonal | None
 """An array is 0-d, or ``(b, 1, 1)`` with a value for each data set."""
 
 
@@ -42,6 +43,21 @@ def estimated(
     if ridge.share is not None:
         return ridge
     return Shrinkage(_ledoit_wolf(be, x, weights, tolerance=tolerance))
+
+
+def numeric(
+    be: Backend, x: Array, weights: Array | None, ridge: Ridge, tolerance: Tolerance
+) -> tuple[Any, Array | None]:
+    """The `Diagonal` to add, or None; and the share, if the ridge was a `Shrinkage`.
+
+    With a share, the caller divides the sum by ``1 + ridge``. `reg_covar` allows for that.
+    """
+    diagonal = as_diagonal(ridge)
+    if diagonal is None or not isinstance(diagonal.ridge, Shrinkage):
+        return diagonal, None
+    shrinkage, reg_covar = estimated(be, x, weights, diagonal.ridge, tolerance), diagonal.reg_covar
+    ridge = shrinkage.ridge(be)
+    return Diagonal(ridge, None if reg_covar is None else reg_covar * (1 + ridge)), shrinkage.share
 
 
 @jit

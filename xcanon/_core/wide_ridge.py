@@ -1,15 +1,21 @@
 """The Cholesky factor R of ``Y.mT @ Y + ridge * I``, when p is too large for a p x p matrix.
 
-Y is the n x p centred data, with columns of unit length. R is taken in blocks of n columns. The
-regression of a block on those before it is a ridge regression in its dual form, which needs only
-the n x n sum of their outer products.
+Y is the n x p centred data, with each column divided by a length that makes the added diagonal a
+multiple of I. With a ridge alone, the columns then have unit length.
+
+R is taken in blocks of n columns. The regression of a block on those before it is a ridge
+regression in its dual form, which needs only the n x n sum of their outer products.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, jit
 from .cholesky import cholesky
+from .diagonal import reg_covar_of
 from .tolerances import precision
+
+LOST = -2
+"""The rank of wide data whose diagonal is under `least_ridge` of some variance."""
 
 
 class WideRidge(NamedTuple):
@@ -35,9 +41,17 @@ class WideRidge(NamedTuple):
         return 8 * precision(be, growth).eps * growth
 
 
-def is_wide(n: int, p: int) -> bool:
-    """Whether a p x p matrix would be out of proportion to the data."""
-    return p > max(n, 128)
+def is_wide(n: int, p: int, ridge: Any = None) -> bool:
+    """Whether a p x p matrix would be out of proportion to the data.
+
+    A `reg_covar` is often far under the variances, which only the p x p factor can bear.
+    """
+    return p > max(n, 128 if reg_covar_of(ridge) is None else 1024)
+
+
+def least_ridge(be: Backend, dtype: Any) -> float:
+    """The smallest ridge that the factor in blocks does not lose in rounding."""
+    return float(be.xp.finfo(dtype).eps) ** 0.6
 
 
 def block_cholesky(be: Backend, y: Array, ridge: Array) -> WideRidge:

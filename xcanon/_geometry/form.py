@@ -23,7 +23,7 @@ def own_basis(
     """The basis of checked data, with zeros in the rows that have no weight."""
     be, arrays = data.be, (data.x, data.weights, data.ridge)
     n, p = data.x.shape[1:]
-    wide, divisor, gain = data.ridge is not None and is_wide(n, p), None, 1.0
+    wide, divisor, gain = data.ridge is not None and is_wide(n, p, data.ridge), None, 1.0
     if unit_variance and data.weights is None and n > 1 and not wide:
         gain = math.sqrt(n - 1)  # one known factor, which costs no pass
     elif unit_variance:
@@ -314,6 +314,7 @@ def whiten(
     x: Any,
     *,
     ridge: RidgeOption = 0.0,
+    reg_covar: Any = 0.0,
     weights: Any = None,
     rtol: float | None = None,
     nan_policy: NanPolicy = "raise",
@@ -331,6 +332,9 @@ def whiten(
     ridge : float or "auto"
         A number multiplies each variance by ``1 + ridge``. "auto" keeps the variances, and shrinks
         the correlations towards 0 by Ledoit and Wolf's share. Units still do not matter.
+    reg_covar : float or array, shape (p,)
+        A variance in the units of the data, added to the diagonal of the covariance after any
+        ridge. It tames constant and nearly constant columns, which a ridge does not.
     weights : array, shape (..., n), optional
         Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
     rtol : float, optional
@@ -362,6 +366,8 @@ def whiten(
     >>> np.allclose(xc.whiten(x), y @ np.linalg.inv(np.linalg.cholesky(np.cov(x.T))).T)
     True
     """
-    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge)
+    data = read_data(
+        x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge, reg_covar=reg_covar
+    )
     check_rows_fit(data)
     return data.finish(own_basis(data, "variables", unit_variance=True).z, per="row")

@@ -43,6 +43,7 @@ def pairwise_mahalanobis(
     *,
     covariance: Any = None,
     ridge: RidgeOption = 0.0,
+    reg_covar: Any = 0.0,
     squared: bool = False,
     weights: Any = None,
     rtol: float | None = None,
@@ -66,6 +67,9 @@ def pairwise_mahalanobis(
     ridge : float or "auto"
         A number multiplies each variance by ``1 + ridge``. "auto" shrinks the correlations towards
         0 by Ledoit and Wolf's share; it needs the rows, and so no `covariance`.
+    reg_covar : float or array, shape (p,)
+        A variance in the units of the data, added to the diagonal of the covariance after any
+        ridge. It tames constant and nearly constant columns, which a ridge does not.
     squared : bool
         Give squared distances: ``(n - 1) * squared_distances(x)`` by default.
     weights : array, shape (..., n), optional
@@ -83,8 +87,8 @@ def pairwise_mahalanobis(
     Notes
     -----
     The squared distance is ``(x[i] - y[j]) @ inv(covariance) @ (x[i] - y[j])``. It is computed
-    as the Euclidean distance between whitened rows. Without a ridge, it is unchanged by an affine
-    map of the rows, if a given covariance is mapped with them.
+    as the Euclidean distance between whitened rows. Unless regularised, it is unchanged by an
+    affine map of the rows, if a given covariance is mapped with them.
 
     References
     ----------
@@ -97,7 +101,9 @@ def pairwise_mahalanobis(
            [ 3., inf],
            [ 2., inf]])
     """
-    fitted = covariance._as_covariance(ridge, rtol) if isinstance(covariance, Whitener) else None
+    fitted = None
+    if isinstance(covariance, Whitener):
+        fitted = covariance._as_covariance(ridge, rtol, reg_covar)
     first = receive(x, "x", covariance.columns if fitted else None)
     columns = first.columns or (covariance.columns if fitted else None)
     second = receive_optional(as_rows(y), "y", columns)
@@ -113,6 +119,7 @@ def pairwise_mahalanobis(
         # With nothing to fit, a bad row spoils no other.
         nan_policy="omit" if covariance is not None and nan_policy == "propagate" else nan_policy,
         ridge=ridge,
+        reg_covar=reg_covar,
         beside={
             "y": second and second.parts,
             "covariance": fitted.mean if fitted else given and given.parts,
@@ -141,7 +148,7 @@ def pairwise_mahalanobis(
             difference(be, rows.parts, tree_map(data.unflatten, data.origin)), rows.rounding()
         )
     if given:
-        matrices = at_own_precision(be, given, dtype, ridge=ridge, rtol=rtol)
+        matrices = at_own_precision(be, given, dtype, ridge=ridge, reg_covar=reg_covar, rtol=rtol)
         fitted, invalid = read_any_rank(matrices, "covariance")
     if fitted:
         result = _with_covariance(data, new, fitted, invalid, batch, root=not squared)

@@ -15,6 +15,7 @@ from .._inputs.checks import (
     require,
 )
 from .._inputs.datasets import DataSets
+from .._inputs.diagonal import is_zero
 from .._inputs.dispatch import takes_dask_rows
 from .._inputs.moments import read_moments
 from .._inputs.new_rows import Model, NewRows, mark, read_new_rows
@@ -134,7 +135,7 @@ class Whitener(Record):
     def rank(self) -> Array:
         """Dimensions kept, ``(...)``; -1 for a data set that could not be fitted.
 
-        With a ridge, that is the number of variables that are not constant.
+        With a ridge, that is the number of variables that are not constant or have a `reg_covar`.
         """
         return self._factorization.rank + 0
 
@@ -157,7 +158,7 @@ class Whitener(Record):
 
     @property
     def covariance(self) -> Array:
-        """The covariance with divisor ``count - 1`` and any ridge, ``(..., p, p)``."""
+        """The covariance with divisor ``count - 1``, any ridge and `reg_covar`, ``(..., p, p)``."""
         self._check_square_fits("The other members work without it.")
         return self._marked(self._factorization.covariance(self._be))
 
@@ -366,18 +367,20 @@ class Whitener(Record):
             )
         if self._has_ridge:
             raise ValueError(
-                f"`{method}` is not defined with a `ridge`, which gives up affine invariance. "
-                "Use `whiten` and `unwhiten`, or fit without a ridge."
+                f"`{method}` is not defined with a `ridge` or `reg_covar`, which give up affine "
+                "invariance. Use `whiten` and `unwhiten`, or fit without them."
             )
 
-    def _as_covariance(self, ridge: Any = 0.0, rtol: Any = None) -> Factorization:
+    def _as_covariance(
+        self, ridge: Any = 0.0, rtol: Any = None, reg_covar: Any = 0.0
+    ) -> Factorization:
         """The factorisation, for a call that takes this whitener as its `covariance`."""
         if self._factorization is None:
             raise TypeError("`covariance` is the whitener of a Dask array. Pass its `.compute()`.")
-        if rtol is not None or not (isinstance(ridge, int | float) and ridge == 0):
+        if rtol is not None or not (is_zero(ridge) and is_zero(reg_covar)):
             raise ValueError(
                 "`covariance` is a Whitener, which is factored already. Give `ridge` and `rtol` "
-                "to `fit` instead."
+                "to `fit` instead, and `reg_covar` too."
             )
         return self._factorization
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from .._backend import Array, Backend, Draws, DType, Tree, backend_of, tree_map
+from .._core.diagonal import Diagonal, as_diagonal
 from .._core.shrinkage import AUTO, Ridge
 from .._core.tolerances import Tolerance
 from . import block_position as place
@@ -145,6 +146,7 @@ def tolerance_for(be: Backend, dtype: DType, rtol: Any, *stored: Received) -> To
 
 def is_auto(ridge: Any) -> bool:
     """Whether a ridge, as it was given or as it was checked, is to be estimated from the rows."""
+    ridge = ridge.ridge if isinstance(ridge, Diagonal) else ridge
     return ridge == "auto" if isinstance(ridge, str) else type(ridge) is type(AUTO)
 
 
@@ -155,11 +157,19 @@ def refuse_auto(ridge: Any, reason: str, remedy: str = "Give `ridge` as a number
 
 
 def with_ridge(be: Backend, covariance: Array, ridge: Ridge) -> Array:
-    """A covariance that was given, with each variance multiplied by ``1 + ridge``."""
+    """A covariance that was given, with each variance multiplied by ``1 + ridge``.
+
+    Any `reg_covar` is then added.
+    """
     refuse_auto(ridge, "`covariance` is given", "Leave that out, or give `ridge` as a number.")
     if ridge is None:
         return covariance
-    return covariance * (1 + be.eye(covariance.shape[-1], covariance.dtype) * ridge)
+    identity, (ridge, reg_covar) = (
+        be.eye(covariance.shape[-1], covariance.dtype),
+        as_diagonal(ridge),
+    )
+    covariance = covariance * (1 + identity * ridge)
+    return covariance if reg_covar is None else covariance + identity * reg_covar
 
 
 def check_ridge(be: Backend, ridge: Any, dtype: DType, least: float = 0.0) -> tuple[Ridge, Array]:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from array_api_compat import is_array_api_obj
+
 from .._backend import Array, Backend, DType, backend_of, common_backend
 from .._core.covariance import (
     Correlation,
@@ -10,6 +12,7 @@ from .._core.covariance import (
     factorize_root,
     factorize_semidefinite,
 )
+from .._core.diagonal import as_diagonal
 from .._core.distances import safe_root
 from .._core.factorization import Factorization
 from .._core.tolerances import Tolerance, precision
@@ -17,7 +20,6 @@ from . import block_position as place
 from .arrays import Received, as_float, receive, working_type
 from .checks import (
     Index,
-    check_ridge,
     either,
     narrower,
     refuse_auto,
@@ -25,6 +27,7 @@ from .checks import (
     tolerance_for,
     with_ridge,
 )
+from .diagonal import read_diagonal
 from .new_rows import move
 from .tables import (
     Columns,
@@ -108,29 +111,42 @@ def at_index(name: str, index: Index) -> str:
 
 
 def at_own_precision(
-    be: Backend, given: Received, dtype: DType, *, ridge: Any = 0.0, rtol: Any = None
+    be: Backend,
+    given: Received,
+    dtype: DType,
+    *,
+    ridge: Any = 0.0,
+    reg_covar: Any = 0.0,
+    rtol: Any = None,
 ) -> Given:
-    """A covariance for a call in `dtype`, with the `ridge` that the user passed.
+    """A covariance for a call in `dtype`, with the `ridge` and `reg_covar` that the user passed.
 
     One that arrived in a wider dtype stays in it, on the host if `be` has no such dtype. Its
     rounding counts with the square of the condition number, and that of its factors only once.
     """
-    if hasattr(ridge, "shape") and not backend_of(ridge).is_differentiated(ridge):
-        ridge = backend_of(ridge).to_numpy(ridge)
+    ridge, reg_covar = _on_host_if_constant(ridge), _on_host_if_constant(reg_covar)
     refuse_auto(ridge, "`covariance` is given", "Leave that out, or give `ridge` as a number.")
-    source = common_backend(covariance=given.parts, ridge=ridge)
+    source = common_backend(covariance=given.parts, ridge=ridge, reg_covar=reg_covar)
     own = working_type(source, given)
     if source.xp.finfo(own).bits > be.xp.finfo(dtype).bits:
         be, dtype = source, own
     tolerance = tolerance_for(be, dtype, rtol, given).coarsest()
     with be.context():
-        matrices, ridge = as_float(be, given, dtype), check_ridge(be, ridge, dtype)[0]
+        matrices = as_float(be, given, dtype)
+        ridge = read_diagonal(be, ridge, reg_covar, dtype, given.shape[-1], given.columns)[0]
         if not isinstance(given, ReceivedRoot):
             return Given(be, with_ridge(be, matrices, ridge), tolerance)
         if ridge is not None:  # it acts as p more rows
-            lengths = safe_root(be, ridge * be.squares(matrices, -2)[..., None, :])
+            squares, two = be.squares(matrices, -2)[..., None, :], be.full((), 2.0, dtype)
+            lengths = safe_root(be, as_diagonal(ridge).added(be, squares, count=two))
             matrices = be.xp.concat([matrices, be.eye(given.shape[-1], dtype) * lengths], axis=-2)
         return GivenRoot(be, matrices, Tolerance(0.0))  # the fit has decided the rank
+
+
+def _on_host_if_constant(option: Any) -> Any:
+    if is_array_api_obj(option) and not backend_of(option).is_differentiated(option):
+        return backend_of(option).to_numpy(option)
+    return option
 
 
 def read_definite(

@@ -11,7 +11,7 @@ from .._core.moments import total_weight
 from .._core.parts import Parts, difference, split
 from .._core.shrinkage import Ridge
 from .._core.tolerances import Tolerance, precision, usable
-from .._core.wide_ridge import is_wide
+from .._core.wide_ridge import LOST, is_wide, least_ridge
 from . import block_position as place
 from .arrays import Received, as_float, receive, receive_optional, working_type
 from .checks import (
@@ -20,7 +20,6 @@ from .checks import (
     broadcast_batches,
     check_memory,
     check_nan_policy,
-    check_ridge,
     check_rows,
     either,
     flatten_batch,
@@ -32,6 +31,7 @@ from .checks import (
     tolerance_for,
 )
 from .columns import column_name
+from .diagonal import read_diagonal
 from .tables import Columns
 
 SMALLER_BATCH = "Pass a part of the batch at a time, or `fit` once and map blocks of rows."
@@ -104,9 +104,22 @@ class DataSets:
         if rank is not None and be.any(rank < 0) is not False:
             if self.nan_policy == "raise" and not be.is_traced(rank):
                 _require_finite(self, self.x, None)
+            self._require_diagonal(rank)
             self.invalidate(rank < 0)
         if saturation and self.ridge is None:
             self._warn_if_saturated(rank)
+
+    def _require_diagonal(self, rank: Array) -> None:
+        least = least_ridge(self.be, self.x.dtype)
+        require(
+            self.be,
+            self.unflatten(rank == LOST),
+            lambda at: (
+                f"`reg_covar` is under {least:.1g} times the variance of a column{in_data_set(at)}"
+                f", and is lost in rounding for data this wide in {self.x.dtype}. Use a larger "
+                "one, a `ridge` of that size with it, or a wider dtype."
+            ),
+        )
 
     def _warn_if_saturated(self, rank: Array | None) -> None:
         be, xp = self.be, self.be.xp
@@ -200,6 +213,7 @@ def read_data(
     rtol: Any,
     nan_policy: NanPolicy,
     ridge: Any = _NO_OPTION,
+    reg_covar: Any = 0.0,
     beside: dict[str, Tree] | None = None,
     fitted: bool = True,
     name: str = "x",
@@ -218,7 +232,7 @@ def read_data(
         raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
     given = receive_optional(weights, "weights")
     arrays = {name: data.parts, "weights": given and given.parts, "ridge": ridge}
-    be = common_backend(**arrays, **beside or {})
+    be = common_backend(**arrays, reg_covar=reg_covar, **beside or {})
     be, dtype = on or (be, working_type(be, data))
     if given is not None:
         if given.shape[-1:] != (n,):
@@ -227,9 +241,10 @@ def read_data(
                 f"got {given.shape}."
             )
         batch = broadcast_batches(**{name: batch}, weights=given.shape[:-1])
-    least = float(be.xp.finfo(dtype).eps) ** 0.6 if fitted and is_wide(n, p) else 0.0
+    least = least_ridge(be, dtype) if fitted and is_wide(n, p) else 0.0
     takes_ridge = ridge is not _NO_OPTION
-    ridge, bad_ridge = check_ridge(be, ridge if takes_ridge else 0.0, dtype, least)
+    ridge = ridge if takes_ridge else 0.0
+    ridge, bad_ridge = read_diagonal(be, ridge, reg_covar, dtype, p, data.columns, least)
     tolerance = tolerance_for(be, dtype, rtol, data)
 
     with be.context():

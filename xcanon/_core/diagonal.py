@@ -1,0 +1,69 @@
+"""The diagonal that regularises a scatter matrix S: ``ridge * diag(S) + reg_covar * (count - 1)``.
+
+The ridge has no units, and adds nothing to a constant column. `reg_covar` is a variance. A column
+that has one is never constant, and the rounding of its stored numbers decides no rank.
+"""
+
+from typing import Any, NamedTuple
+
+from .._backend import Array, Backend
+
+
+class Diagonal(NamedTuple):
+    """Both terms. Wherever a `Diagonal` is taken, a bare ridge stands for one with no `reg_covar`.
+
+    Methods take the `count` and the `scale` of a `Location`, and work on the scale of its rows y.
+    """
+
+    ridge: Any
+    """0-d, or ``(b, 1, 1)``. Until `numeric` has been applied, it may be a `Shrinkage`."""
+    reg_covar: Array | None = None
+    """``(1, 1 or p)``, or ``(b, 1, 1 or p)``, in the squared units of x."""
+
+    def least_length(self, be: Backend, count: Array, scale: Array | None = None) -> Array:
+        """The length of a constant column: the root of the `reg_covar` term. No derivative."""
+        length = be.xp.sqrt(self.reg_covar) * be.xp.sqrt(divisor(be, count))
+        return be.stop_gradient(length if scale is None else length * scale)
+
+    def added(self, be: Backend, squares: Array, count: Array, scale: Array | None = None) -> Array:
+        """What is added to the sums of squares ``(b, 1, p)``."""
+        if self.reg_covar is None:
+            return self.ridge * squares
+        variance = self.reg_covar if scale is None else self.reg_covar * scale * scale
+        return self.ridge * squares + variance * divisor(be, count)
+
+    def length(self, be: Backend, length: Array, count: Array, scale: Array | None = None) -> Array:
+        """Column lengths with `reg_covar`: their squares times ``1 + ridge`` are the diagonal."""
+        if self.reg_covar is None:
+            return length
+        least = self.least_length(be, count, scale)
+        return be.xp.sqrt(length * length + least * least / (1 + self.ridge))
+
+    def added_length(self, be: Backend, centring: Any) -> Array:
+        """The root of `added`, for a `Centring` that holds the result of `length`."""
+        by_ridge = be.xp.sqrt(self.ridge) * centring.length
+        if self.reg_covar is None:
+            return by_ridge
+        least = self.least_length(be, centring.count, centring.scale)
+        return be.xp.sqrt(by_ridge * by_ridge + least * least / (1 + self.ridge))
+
+    def unless_regular(self, be: Backend, values: Array, otherwise: Array | float = 0.0) -> Array:
+        """`values` ``(b, 1, p)``, with `otherwise` in the columns that have a `reg_covar`."""
+        if self.reg_covar is None:
+            return values
+        return be.xp.where(self.reg_covar > 0, otherwise, values)
+
+
+def as_diagonal(ridge: Any) -> Any:
+    """A `Diagonal` for a ridge of any kind. None, for no regularisation, stays None."""
+    return ridge if ridge is None or isinstance(ridge, Diagonal) else Diagonal(ridge)
+
+
+def reg_covar_of(ridge: Any) -> Array | None:
+    """The `reg_covar` of a ridge of any kind."""
+    return ridge.reg_covar if isinstance(ridge, Diagonal) else None
+
+
+def divisor(be: Backend, count: Array) -> Array:
+    """What turns S into the covariance; 1 where there is none."""
+    return be.xp.where(count > 1, count - 1, 1.0)

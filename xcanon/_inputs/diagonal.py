@@ -1,0 +1,73 @@
+"""`ridge` and `reg_covar` together: the diagonal that a call adds to a covariance."""
+
+from typing import Any
+
+from .._backend import Array, Backend, DType, backend_of
+from .._core.diagonal import Diagonal
+from .._core.shrinkage import Ridge
+from .arrays import as_float, receive
+from .checks import Index, check_ridge, either, require
+from .tables import Columns, index_of
+
+
+def is_zero(option: Any) -> bool:
+    """Whether an option is a plain 0, as its default is."""
+    return isinstance(option, int | float) and option == 0
+
+
+def read_diagonal(
+    be: Backend,
+    ridge: Any,
+    reg_covar: Any,
+    dtype: DType,
+    p: int | None,
+    columns: Columns | None = None,
+    least: float = 0.0,
+) -> tuple[Ridge, Array | None]:
+    """The checked ridge, in a `Diagonal` if there is a `reg_covar`; and under a trace, a flag.
+
+    Parameters
+    ----------
+    p, columns
+        The number of variables and their names. With None for `p`, `reg_covar` must be one number.
+    least
+        The smallest ridge that may stand alone.
+    """
+    variances, bad = _read_reg_covar(be, reg_covar, dtype, p, columns)
+    if variances is None:
+        return check_ridge(be, ridge, dtype, least)
+    ridge, bad_ridge = check_ridge(be, ridge, dtype)
+    ridge = be.full((), 0.0, dtype) if ridge is None else ridge
+    return Diagonal(ridge, variances), either(bad, bad_ridge)
+
+
+def _read_reg_covar(
+    be: Backend, value: Any, dtype: DType, p: int | None, columns: Columns | None
+) -> tuple[Array | None, Array | None]:
+    """``(1, 1 or p)`` variances, or None if all are 0; and under a trace, a flag for bad ones."""
+    if is_zero(value):
+        return None, None
+    if value is None or isinstance(value, str):
+        raise ValueError(f"`reg_covar` is a variance, and must be a number; got {value!r}.")
+    received = receive(value, "reg_covar")
+    if (shape := received.shape) not in ((), (p,)):
+        each = "" if p is None else f", or have shape ({p},) with one for each variable"
+        raise ValueError(f"`reg_covar` must be one number{each}; got shape {shape}.")
+    if columns and shape and index_of(value):  # a series goes by its labels, as a row does
+        received = receive([value], "reg_covar", columns)
+    source = backend_of(received.parts[0])
+    given = source.xp.reshape(as_float(source, received, source.float_type(64)), (1, -1))
+    if not source.is_differentiated(given) and source.any(given != 0) is False:
+        return None, None
+    info = be.xp.finfo(dtype)
+
+    def message(at: Index) -> str:
+        return (
+            f"`reg_covar` must be 0, or positive and within the range of float{info.bits}; got "
+            f"{float(source.to_numpy(given[at])):g}."
+        )
+
+    in_range = (given >= float(info.smallest_normal)) & (given <= float(info.max) * float(info.eps))
+    bad = require(source, ~(in_range | (given == 0)), message)
+    variances = be.xp.reshape(as_float(be, received, dtype), (1, -1))
+    return (variances, None) if bad is None else (be.xp.where(bad, 1.0, variances), be.xp.any(bad))
