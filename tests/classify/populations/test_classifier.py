@@ -279,3 +279,12 @@ def test_a_finer_design_still_leaves_a_mean_undetermined(seed):
     given = {"covariance": np.eye(1, dtype="f4"), "counts": [1, 1, 0, 1, 1, 0], "design": design}
     with pytest.raises(ValueError, match=r"class [25] undetermined"):
         xc.PopulationClassifier(np.ones((6, 1), "f4"), **given)
+
+
+def test_many_variables_give_the_labels_of_the_formula():
+    """The screen does not copy a whitening matrix of this size into its one product."""
+    rng, counts = np.random.default_rng(0), np.array([20, 21, 22])
+    means, x = 0.2 * rng.normal(size=(3, 150)), rng.normal(size=(40, 150))
+    expected = np.argmin(np.sum((x[:, None] - means) ** 2, axis=-1) / (1 + 1 / counts), axis=1)
+    classifier = xc.PopulationClassifier(means, covariance=np.eye(150), counts=counts)
+    np.testing.assert_array_equal(classifier.predict(x), expected)

@@ -25,6 +25,9 @@ _MANY = 2**18
 _ROWS_PER_VARIABLE = 32
 """With fewer, the SVD that finds those terms costs more than whitening the rows."""
 
+_WORTH_A_COPY = 128
+"""Columns of a whitening matrix that take less time to copy than a call takes anyway."""
+
 _MARGIN = 0.1
 """What the terms left out may change between two scores of a typical row. Few rows are so close."""
 
@@ -90,8 +93,10 @@ def _screen(
     xp, c, k = be.xp, weight.shape[-2], terms.leading.shape[-1]
     heaviest, rounding = xp.max(weight, axis=-2), 16 * precision(be, weight).eps
     floor = rounding * heaviest * screen.reach**2
-    if not k:  # the scores are linear, so the weights go into the matrix and save a pass
-        slopes, intercepts = -weight * screen.stacked, weight * screen.constant
+    # One product with the weights in its matrix saves passes over the rows, but copies that matrix.
+    if one_product := k <= _WORTH_A_COPY or terms.rest is not None:
+        slopes = xp.concat([terms.leading.mT, -weight * screen.stacked], axis=-2)
+        intercepts = weight * screen.constant
     if offset_rounding is not None:
         intercepts, floor = intercepts - slopes @ screen.centre[0].mT, floor + offset_rounding
     rest = None if terms.rest is None else terms.rest * (heaviest - xp.min(weight, axis=-2))
@@ -99,12 +104,15 @@ def _screen(
 
     def rows(*x: Array) -> Tree:
         y = difference(be, x, screen.centre) if offset_rounding is None else x[0]
-        if k:
+        if one_product:
+            product = slopes @ y.mT  # (..., k + c, n)
+            scores = product[..., k:, :]
+            scores += intercepts
+            if k:
+                scores += weight * be.squares(product[..., :k, :], axis=-2)[..., None, :]
+        else:
             whole = be.squares(y @ terms.leading)[..., None, :]
             scores = weight * (screen.constant - screen.stacked @ y.mT + whole)
-        else:
-            scores = slopes @ y.mT  # (..., c, n)
-            scores += intercepts
         least = xp.min(scores, axis=-2)
         limit = least + (rounding * xp.abs(least) + floor)
         if rest is not None:
