@@ -1,0 +1,1 @@
+"""Affine-invariant scores for rows: spatial ranks and signs, and invariant coordinates."""

@@ -1,0 +1,92 @@
+"""Spatial signs and ranks, in given coordinates.
+
+Rows are subtracted as they are stored, and only then transformed. So equal rows tie exactly, and
+close rows keep their difference however far away the mean is.
+"""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from .._backend import Array, Backend
+
+Kind = Literal["rank", "sign"]
+
+
+class Coordinates(NamedTuple):
+    """Takes rows x to ``(x - x[anchor]) @ transform - offset``. Ranks need only the transform."""
+
+    transform: Array  # (b, p, k); zero beyond the rank
+    anchor: Array  # (b, 1), the index of the row nearest the centre
+    offset: Array  # (b, 1, k); exactly 0 if the centre is that row
+
+    def of(self, be: Backend, x: Array) -> Array:
+        return (x - be.take_rows(x, self.anchor)) @ self.transform - self.offset
+
+
+def polar(be: Backend, vectors: Array, axis: int = -1) -> tuple[Array, Array]:
+    """The spatial sign ``v / |v|`` of each vector, and its length. Both are 0 for a zero vector."""
+    xp = be.xp
+    largest = xp.max(xp.abs(be.stop_gradient(vectors)), axis=axis, keepdims=True)
+    zero = xp.astype(largest == 0, vectors.dtype)
+    scaled = vectors / (largest + zero)  # so that squares neither overflow nor underflow
+    length = xp.sqrt(xp.sum(scaled * scaled, axis=axis, keepdims=True) + zero)
+    return scaled * ((1 - zero) / length), largest * length
+
+
+def spatial_scores(be: Backend, x: Array, shares: Array, at: Coordinates, kind: Kind) -> Array:
+    """The signs or the ranks, ``(b, n, k)``. `shares` are weights ``(b, n, 1)`` that sum to 1."""
+    if kind == "sign":
+        return polar(be, at.of(be, x))[0]
+    return over_pairs(be, _mean_sign, x, shares, at.transform)
+
+
+def _mean_sign(be: Backend, signs: Array, shares: Array) -> Array:
+    return (signs @ shares)[..., 0]
+
+
+def over_pairs(
+    be: Backend,
+    summary: Callable[[Backend, Array, Array], Array],
+    x: Array,
+    shares: Array,
+    transform: Array,
+    *,
+    width: int = 1,
+) -> Array:
+    """For each row, a summary of the signs of its differences from all rows: ``(b, n, ·)``.
+
+    `summary` takes signs ``(b, rows, k, n)`` and shares ``(b, 1, n, 1)`` to ``(b, rows, ·)``, and
+    may hold `width` numbers for each pair. Rows go a block at a time, so memory is linear in n.
+    """
+    xp, (_, n, p) = be.xp, x.shape
+    per_row = n * max(p, width)
+
+    def some_data_sets(x: Array, shares: Array, transform: Array) -> Array:
+        b = x.shape[0]
+        count = -(-n // max(be.block_size // max(b * per_row, 1), 1))
+        size = -(-n // count)
+        columns = xp.reshape(xp.reshape(x.mT, (b, p * n)), (b, 1, p, n))  # a contiguous copy
+
+        def block(index: Array) -> Array:
+            rows = xp.take(x, (index * size + be.arange(size)) % n, axis=1)
+            # As its own twin, a block is recomputed for a gradient instead of being stored.
+            arrays = rows, columns, shares, transform
+            return be.with_derivative_of(_summarise, _summarise, *arrays, summary=summary)
+
+        blocks = xp.permute_dims(be.map_range(block, count), (0, 3, 1, 2))
+        return xp.reshape(blocks, (b, count * size, blocks.shape[3]))[:, :n, :]
+
+    return be.map_blocks(some_data_sets, (x, shares, transform), cost=n * per_row)
+
+
+def _summarise(
+    be: Backend,
+    rows: Array,
+    columns: Array,
+    shares: Array,
+    transform: Array,
+    *,
+    summary: Callable[[Backend, Array, Array], Array],
+) -> Array:
+    differences = transform.mT[:, None, :, :] @ (rows[:, :, :, None] - columns)
+    return summary(be, polar(be, differences, axis=-2)[0], shares[:, None, :, :])
