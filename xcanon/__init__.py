@@ -31,6 +31,8 @@ from ._inference.normality import HenzeZirkler, Mardia, henze_zirkler, mardia
 from ._inference.outliers import Outliers, outliers
 from ._inputs.datasets import SaturatedWarning
 from ._robust.fit import RobustFit, robust_fit
+from ._scores.invariant_coordinates import InvariantCoordinates, invariant_coordinates
+from ._scores.rank_scores import rank_scores
 from ._storage.saving import from_dict, load, save, to_dict
 from ._streaming.fit_chunks import fit_chunks
 
@@ -45,6 +47,7 @@ __all__ = [
     "Discriminant",
     "GroupDistances",
     "HenzeZirkler",
+    "InvariantCoordinates",
     "JointPrediction",
     "LinearTest",
     "ManifoldClassifier",
@@ -74,6 +77,7 @@ __all__ = [
     "helmert",
     "henze_zirkler",
     "hotelling",
+    "invariant_coordinates",
     "laws",
     "linear_test",
     "load",
@@ -84,6 +88,7 @@ __all__ = [
     "pairwise_mahalanobis",
     "projection",
     "rank",
+    "rank_scores",
     "robust_fit",
     "save",
     "scatter",
