@@ -118,3 +118,22 @@ def test_derivatives_hold_the_inliers_fixed(xp):
     for gradient, step, (a, b) in zip(gradients, (dx, dw), [(dx, 0), (0, dw)], strict=True):
         change = (loss(x + a, weights + b) - loss(x - a, weights - b)) / 2
         assert np.sum(xp.host(gradient) * step) == pytest.approx(change, rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_detector_is_robust_unless_it_is_for_new_rows(dtype):
+    from xcanon.estimators import OutlierDetector
+
+    x, new = normal(50, 3).astype(dtype), np.full((1, 3), 12, dtype)
+    x[:8] = 30
+    weights = np.arange(50) % 5 + 1
+    detector = OutlierDetector(1e-4)
+    assert detector.fit_predict(x, sample_weight=weights).tolist() == [-1] * 8 + [1] * 42
+    assert detector.inliers_.tolist() == [False] * 8 + [True] * 42
+    expected = xc.outliers(x, weights=weights).log_pvalue
+    np.testing.assert_allclose(detector.log_pvalues_, expected, rtol=1e-4)
+    assert OutlierDetector(1e-4, robust=False).fit_predict(x).tolist() == [1] * 50
+    for robust, label in [(None, 1), (True, -1)]:
+        assert OutlierDetector(1e-4, novelty=True, robust=robust).fit(x).predict(new) == label
+    x[:8] = 1e30
+    assert OutlierDetector(1e-4).fit_predict(x).tolist() == [-1] * 8 + [1] * 42

@@ -9,9 +9,10 @@ from sklearn.utils.metaestimators import available_if
 
 from .._backend import Array
 from .._geometry.fit import fit
-from .._inference.outliers import outliers
+from .._inference.outliers import is_robust, outliers
 from .._inputs.dispatch import entry_point
 from .._laws.limits import leverage_law, squared_limit
+from .._robust.fit import robust_fit
 from ._arguments import fitting_rows, frequencies, new_rows
 
 
@@ -30,8 +31,8 @@ def _for_fitted_rows(detector: "OutlierDetector") -> bool:
 class OutlierDetector(OutlierMixin, BaseEstimator):
     """Flag the rows whose Mahalanobis distance is too large for normal data.
 
-    The limits are exact at any sample size, and do not depend on units or coordinates. The fit is
-    not robust: outliers that lie together can hide one another.
+    The limits are exact at any sample size, and do not depend on units or coordinates. The fitted
+    rows are judged by a robust fit, so that outliers cannot hide one another.
 
     Parameters
     ----------
@@ -41,6 +42,9 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         If false, `fit_predict` judges the fitted rows, by the Beta law. If true, `predict`,
         `score_samples` and `decision_function` judge new rows, by the F law; a row that breaks a
         linear relation of the fitted data is always flagged.
+    robust : bool, optional
+        Whether to fit only the inliers of `xcanon.robust_fit`, or every row. By default the fit is
+        robust unless `novelty` is true, for then the fitted rows are taken to be a sound reference.
     rtol : float, optional
         The ratio of singular values under which a direction counts as zero.
 
@@ -51,8 +55,10 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
     offset_ : float
         ``log(alpha)``, the same limit on the scale of the scores.
     log_pvalues_ : array, shape (n,)
-        Of the fitted rows, without `novelty`, and finite like `score_samples`. A row of weight 0
-        takes no part in the fit, and so is judged as a new row.
+        Of the fitted rows, without `novelty`, and finite like `score_samples`. A row that is not
+        among the inliers is judged as a new row.
+    inliers_ : array of bool, shape (n,)
+        The rows that were fitted: all but those of weight 0 and those that a robust fit left out.
     whitener_ : xcanon.Whitener
 
     Examples
@@ -64,10 +70,16 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
     """
 
     def __init__(
-        self, alpha: float = 0.05, *, novelty: bool = False, rtol: float | None = None
+        self,
+        alpha: float = 0.05,
+        *,
+        novelty: bool = False,
+        robust: bool | None = None,
+        rtol: float | None = None,
     ) -> None:
         self.alpha = alpha
         self.novelty = novelty
+        self.robust = robust
         self.rtol = rtol
 
     @entry_point("X sample_weight")
@@ -94,13 +106,19 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         24.7
         """
         x = fitting_rows(self, X)
-        options: dict[str, Any] = {"weights": frequencies(sample_weight, len(x)), "rtol": self.rtol}
-        whitener = fit(x, **options)
+        weights = frequencies(sample_weight, len(x))
+        if is_robust(self.robust, new=self.novelty):
+            found = robust_fit(x, weights=weights, rtol=self.rtol)
+            whitener, self.inliers_ = found.whitener, found.inliers
+            weights = self.inliers_ if weights is None else self.inliers_ * weights
+        else:
+            whitener = fit(x, weights=weights, rtol=self.rtol)
+            self.inliers_ = np.ones(len(x), bool) if weights is None else weights > 0
         self._law = leverage_law(whitener, new=self.novelty)
         self.limit_, self.offset_ = squared_limit(self._law, self.alpha), math.log(self.alpha)
         self.whitener_ = whitener
         if not self.novelty:
-            log_p = outliers(x, **options).log_pvalue
+            log_p = outliers(x, robust=False, weights=weights, rtol=self.rtol).log_pvalue
             if (absent := np.isnan(log_p)).any():
                 new_law = leverage_law(whitener, new=True)
                 log_p = np.where(absent, new_law.logsf(whitener.centered_leverage(x)), log_p)
