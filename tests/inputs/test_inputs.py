@@ -133,11 +133,11 @@ def test_two_libraries_in_one_call(xp):
 
 
 @pytest.mark.only("torch")
-def test_tensors_give_values_only_and_are_not_changed(xp):
+def test_tensors_keep_their_graph_and_are_not_changed(xp):
     x, weights = xp.array(mixed_batch()).requires_grad_(), xp.array(np.ones(12)).requires_grad_()
     for function in FUNCTIONS:
-        assert not function(x, weights=weights).requires_grad
-        assert not function(x).requires_grad
+        for result in (function(x, weights=weights), function(x)):
+            assert result.requires_grad == result.is_floating_point()
     assert_array_equal(x.detach().numpy(), mixed_batch())
 
 

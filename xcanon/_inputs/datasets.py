@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
+from .._backend.compilers import is_internal
 from .._core.moments import total_weight
 from .._core.parts import Parts, difference, split
 from .._core.shrinkage import Ridge
@@ -53,7 +54,7 @@ def warn(message: str, category: type[Warning]) -> None:
     if place.is_block():  # Dask input never warns
         return
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "xcanon":
+    while frame.f_back and is_internal(frame):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
 
