@@ -17,6 +17,10 @@ class Family(NamedTuple):
     """The most distinct dimensions in one family. None leaves a compiled loop to find out."""
 
     @property
+    def members(self) -> int:
+        return math.prod(self.batch[axis] for axis in self.axes)
+
+    @property
     def _order(self) -> list[int]:
         return [*(axis for axis in range(len(self.batch)) if axis not in self.axes), *self.axes]
 
@@ -24,16 +28,20 @@ class Family(NamedTuple):
         """``(b, ...)`` as ``(families, members, ...)``."""
         xp, batch, rest = be.xp, self.batch, tuple(array.shape[1:])
         order = (*self._order, *range(len(batch), len(batch) + len(rest)))
-        members = math.prod(batch[axis] for axis in self.axes)
         families = math.prod(size for axis, size in enumerate(batch) if axis not in self.axes)
         array = xp.permute_dims(xp.reshape(array, (*batch, *rest)), order)
-        return xp.reshape(array, (families, members, *rest))
+        return xp.reshape(array, (families, self.members, *rest))
 
     def scatter(self, be: Backend, array: Array) -> Array:
         """``(families, members)`` as ``(b,)``."""
         xp, order = be.xp, self._order
         array = xp.reshape(array, tuple(self.batch[axis] for axis in order))
         return xp.reshape(xp.permute_dims(array, tuple(map(order.index, range(len(order))))), (-1,))
+
+
+def log_pvalue_of(be: Backend, test: str, scores: Array, size: Dimensions) -> Array:
+    """The law of a Wald statistic depends on the data, so its score is already ``-log p``."""
+    return -scores if test == "wald" else log_pvalue(be, test, Score(scores), size)
 
 
 def with_laws_counted(be: Backend, family: Family, testable: Array, size: Dimensions) -> Family:
@@ -71,7 +79,7 @@ def least_log_pvalue(
         waiting, least = state
         alike, own = _like_the_first(be, waiting, size)
         best = xp.max(xp.where(alike[:, :, None], scores, -1.0), axis=1)
-        log_p = log_pvalue(be, test, Score(best), own)
+        log_p = log_pvalue_of(be, test, best, own)
         return waiting & ~alike, xp.where((best >= 0) & (log_p < least), log_p, least)
 
     state = waiting, be.full((scores.shape[0], scores.shape[2]), math.inf, scores.dtype)

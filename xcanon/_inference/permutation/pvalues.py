@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._inputs.progress import progress_bar
 from .arrangements import Arrangements, Layout
+from .clusters import ClusterTally
 from .families import least_log_pvalue, uneven_sizes
 from .panels import Panel, Scoring, Threshold
 from .refitting import cost_per_refit, refit_where
@@ -32,18 +33,28 @@ def resample(
     prepared: list[tuple[Panel, Scoring, Threshold]],
     arrangements: Arrangements,
     progress: bool | None,
-) -> list[tuple[Array, Array | None]]:
-    """For each panel the permutation p-values and the family-wise ones, ``(b,)``."""
+    clusters: ClusterTally | None = None,
+) -> list[Tree]:
+    """For each panel the permutation p-values and the family-wise ones, ``(b,)``.
+
+    With `clusters`, each data set's cluster and its p-value follow.
+    """
     xp, layout = be.xp, arrangements.layout
     panels, scorings, thresholds = zip(*prepared, strict=True)
     size = min(arrangements.at_once, *(_step_size(be, *one[:2]) for one in prepared))
 
     def step(orders: Array, tallies: Tree) -> Tree:
-        counts, least = [], None
+        counts, scores, least = [], [], None
+        kept = clusters is not None
         for panel, scoring, threshold in prepared:
-            hits, skipped, own = _count(be, panel, threshold, orders, layout, scoring=scoring)
-            counts.append((hits, skipped))
+            *count, own, found = _count(
+                be, panel, threshold, orders, layout, scoring=scoring, with_scores=kept
+            )
+            counts.append(count)
+            scores.append(found)
             least = own if least is None else xp.minimum(least, own)
+        if clusters is not None:
+            clusters.add(scores)
         return tuple(
             _add(be, tally, *count, least, threshold.log_pvalue)
             for tally, count, threshold in zip(tallies, counts, thresholds, strict=True)
@@ -70,7 +81,13 @@ def resample(
     if layout.listed is not None:
         total = xp.where(layout.listed > 0, xp.astype(layout.listed, total.dtype), total)
     # Those scored beyond that were copies of the identity, and so were hits.
-    return list(_pvalues(be, panels, tallies, layout, total, total - scored, scorings=scorings))
+    results = list(_pvalues(be, panels, tallies, layout, total, total - scored, scorings=scorings))
+    for at, found in enumerate([] if clusters is None else clusters.results(int(total) - scored)):
+        (number, hits), dtype = (be.asarray(one, total.dtype) for one in found), panels[at].z.dtype
+        share = xp.astype(hits, dtype) / xp.astype(total - tallies[at].skipped, dtype)
+        pvalue = xp.where(panels[at].testable, xp.where(number < 0, 1.0, share), math.nan)
+        results[at] = (*results[at], number, pvalue)
+    return results
 
 
 def _step_size(be: Backend, panel: Panel, scoring: Scoring) -> int:
@@ -98,8 +115,9 @@ def _count(
     layout: Layout,
     *,
     scoring: Scoring,
+    with_scores: bool,
 ) -> Tree:
-    """Each data set's hits and skips among `orders`, and each family's least log p-values."""
+    """Each data set's hits and skips, each family's least log p-values, and perhaps the scores."""
     xp, absent, skipped, least = be.xp, panel.table.absent, None, None
     scores = _scores(be, panel, threshold, orders, layout, scoring)
     if scoring.may_enumerate and absent is not None:
@@ -111,7 +129,8 @@ def _count(
         least = least_log_pvalue(
             be, scoring.family, scoring.test, scores, panel.testable, panel.size
         )
-    return xp.count_nonzero(scores >= threshold.score[:, None], axis=-1), skipped, least
+    hits = xp.count_nonzero(scores >= threshold.score[:, None], axis=-1)
+    return hits, skipped, least, scores if with_scores else None
 
 
 def _scores(
