@@ -25,6 +25,7 @@ LEVELS = (0.05, 0.01)
 
 BANDS = {
     "exact": [(0.05, 0.05), (0.01, 0.01)],
+    "robust": [(0.045, 0.06), (0.007, 0.015)],
     "approximate": [(0.025, 0.075), (0.002, 0.02)],
     "large n": [(0.0, 0.09), (0.0, 0.02)],
 }
@@ -211,11 +212,11 @@ def of_one_table(function, n, p, variant, rng, b, /, **options):
     return function(x, **options, **of_data)
 
 
-def new_outliers(n, p, variant, rng, b):
+def new_outliers(n, p, variant, rng, b, robust=False):
     x, options = null_data(rng, b, n + 1, p, variant)
     if "weights" in options:
         options["weights"] = options["weights"][:n]
-    return xc.outliers(x[:, :n], x[:, n:], **options)
+    return xc.outliers(x[:, :n], x[:, n:], robust=robust, **options)
 
 
 def against_whitener(known, rng, b):
@@ -238,10 +239,18 @@ def outlier_cases():
     grid = [(20, 4, variant) for variant in ("plain", *DATA_VARIANTS)]
     grid += [(n, p, "plain") for n, p in [(3, 1), (8, 6), (34, 32)]] + [(8, 6, "float32")]
     for n, p, variant in grid:
-        fitted = partial(of_one_table, xc.outliers, n, p, variant)
+        fitted = partial(of_one_table, partial(xc.outliers, robust=False), n, p, variant)
         for rows, simulate in [("fitted", fitted), ("new", partial(new_outliers, n, p, variant))]:
             setting, first = f"{n} x {p}, {variant}, {rows} rows", lambda pvalues: pvalues[:, 0]
             yield Case("outliers", setting, simulate, {"pvalue": "exact"}, n < 30, first)
+    robust = [(20, 4, variant) for variant in ("plain", *DATA_VARIANTS)] + [(50, 10, "plain")]
+    for n, p, variant in robust:
+        fitted = partial(of_one_table, xc.outliers, n, p, variant)
+        new = partial(new_outliers, n, p, variant, robust=True)
+        for rows, simulate in [("fitted", fitted), ("new", new)]:
+            setting = f"{n} x {p}, {variant}, {rows} rows, robust"
+            quick = (n, variant, rows) == (20, "plain", "fitted")
+            yield Case("outliers", setting, simulate, {"pvalue": "robust"}, quick, first, 0.25)
     for known, setting in [(False, "a fitted whitener"), (True, "known moments")]:
         simulate = partial(against_whitener, known)
         yield Case("outliers", setting, simulate, {"pvalue": "exact"}, True, first)
