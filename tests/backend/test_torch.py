@@ -102,6 +102,8 @@ def test_every_product_of_a_backward_pass_is_in_full_precision(xp):
     torch.set_float32_matmul_precision("medium")
     try:
         loss = sum(weighted_sum(result(x, new), xp.array) for result in RESULTS.values())
+        model = xc.fit(x)  # and a call whose only gradient is inside a record
+        loss = loss + model.whiten(new.detach()).sum()
         with Watch():
             loss.backward()
         assert torch.get_float32_matmul_precision() == "medium"

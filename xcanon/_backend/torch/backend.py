@@ -1,7 +1,8 @@
 """The back end for tensors."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,13 @@ class TorchBackend(Backend):
 
     @contextmanager
     def context(self) -> Iterator[None]:
-        with super().context(), full_precision(self.device), precise_gradients():
+        with super().context(), full_precision(self.device):
             yield
+
+    def call(self, function: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
+        recorded = torch.is_grad_enabled() and _holds_gradient((arguments, options))
+        with precise_gradients() if recorded else nullcontext():
+            return super().call(function, arguments, options)
 
     def float_type(self, bits: int | None = None) -> DType:
         # The default dtype may be a half precision.
@@ -72,6 +78,17 @@ class TorchBackend(Backend):
 
     def singular_values(self, matrix: Array) -> Array:
         return self.with_derivative_of(Backend.singular_values, smooth_singular_values, matrix)
+
+
+def _holds_gradient(value: Any) -> bool:
+    """Whether an argument, as the user passed it, holds a tensor that requires a gradient."""
+    if isinstance(value, torch.Tensor):
+        return value.requires_grad
+    if is_dataclass(value):
+        value = getattr(value, "__dict__", {})
+    if isinstance(value, dict):
+        value = list(value.values())
+    return isinstance(value, list | tuple) and any(map(_holds_gradient, value))
 
 
 def _untransformed(tensor: Array) -> Array:

@@ -14,7 +14,7 @@ import torch
 
 from ..compilers import uncompiled
 from ..trees import Array, Tree, leaves, tree_map
-from .precision import PreciseProducts, full_precision
+from .precision import PreciseProducts, full_precision, unrecorded
 
 Linearisation: TypeAlias = Callable[[Tree, Tree], tuple[Tree, Tree]]
 """From arguments and results, ``(inputs, outputs)``: trees of the same structures, joined by a
@@ -111,8 +111,7 @@ def _call(
 ) -> Tree:
     if not is_recorded(arrays):
         return function(*arrays)
-    with torch.no_grad():
-        of_results, results = _take_apart(function(*detached(arrays)))
+    of_results, results = _take_apart(unrecorded(function, *detached(arrays)))
     of_arguments, inputs = _take_apart(arrays)
     outputs = _Ruled.apply(linearise, (of_arguments, of_results), results, keep_result, *inputs)
     return _put_together(of_results, outputs)

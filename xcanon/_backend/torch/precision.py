@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from ..settings import SharedSetting
 from ..trees import Array, Tree
@@ -102,13 +102,21 @@ class PreciseProducts(TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
+def unrecorded(function: Callable[..., Tree], *arrays: Tree) -> Tree:
+    """Call `function` without autograd, and without the cost of `PreciseProducts` at each step."""
+    with torch.no_grad():
+        if not has_torch_function((torch.empty(0),)):  # no mode is on
+            return function(*arrays)
+        return handle_torch_function(function, (), *arrays)  # a mode is off in its own handler
+
+
 _thread = threading.local()
 
 
 @contextmanager
 def precise_gradients() -> Iterator[None]:
-    """`PreciseProducts` while autograd records, entered once however deeply calls are nested."""
-    if not torch.is_grad_enabled() or getattr(_thread, "entered", False):
+    """`PreciseProducts`, entered once however deeply calls are nested."""
+    if getattr(_thread, "entered", False):
         yield
         return
     try:
