@@ -298,6 +298,20 @@ def normality(case):
     return {f.__name__: f(x, weights=weights) for f in (xc.mardia, xc.henze_zirkler)}
 
 
+@entry(TALL, shapes=["tall", "square"])  # wide data with unequal weights have no signs
+def rank_scores(case):
+    x, weights = case.x, case.weights
+    return {
+        f"rank_scores {kind}": xc.rank_scores(x, kind=kind, weights=weights)
+        for kind in ("rank", "sign")
+    }
+
+
+@entry(TALL, shapes=["tall"])  # saturated data have no unique axes
+def invariant_coordinates(case):
+    return {"invariant_coordinates": xc.invariant_coordinates(case.x, weights=case.weights)}
+
+
 def population_methods(name, classifier, new, case, **options):
     tag = name.partition(" ")[2]
     options["count"] = case["count"]
