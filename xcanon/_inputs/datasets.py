@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._backend.compilers import is_internal
-from .._core.moments import total_weight
+from .._core.moments import or_ones, total_weight
 from .._core.parts import Parts, difference, split
 from .._core.shrinkage import Ridge
 from .._core.tolerances import Tolerance, precision, usable
@@ -217,12 +217,14 @@ def read_data(
     reg_covar: Any = 0.0,
     beside: dict[str, Tree] | None = None,
     fitted: bool = True,
+    robust: bool = False,
     name: str = "x",
     on: tuple[Backend, DType] | None = None,
 ) -> DataSets:
     """Check the arguments of a fit. `beside` names the call's other arrays, to find its library.
 
     Unless they will be `fitted` and their rank validated, the data are searched for NaN here.
+    So they are for a `robust` fit, which also needs an origin that is no outlier.
     `on` is the library and the dtype to work in, if another argument has set them.
     """
     check_nan_policy(nan_policy)
@@ -261,13 +263,13 @@ def read_data(
             sets.weights = flatten_batch(be, as_float(be, given, dtype), batch, 1)[:, :, None]
         exact = len(parts) > 1 or 0 in data.bits
         weighted = given is not None or nan_policy == "omit"
-        if weighted or exact or not fitted or be.is_differentiated(parts):
+        if weighted or exact or robust or not fitted or be.is_differentiated(parts):
             parts = _apply_nan_policy(sets, parts, data.parts[0])
         if len(parts) > len(data.parts):
             require_range(sets, data, name)
         sets.x = parts[0]
         if exact:
-            _move_origin(sets, parts, data.bits)
+            _move_origin(sets, parts, data.bits, robust=robust)
     return sets
 
 
@@ -348,10 +350,17 @@ def _apply_nan_policy(sets: DataSets, parts: Parts, given: Array) -> Parts:
     return tuple(xp.where(unused, 0.0, part) for part in parts)
 
 
-def _move_origin(sets: DataSets, parts: Parts, bits: tuple[int, ...]) -> None:
+def _move_origin(sets: DataSets, parts: Parts, bits: tuple[int, ...], *, robust: bool) -> None:
     """Measure exact numbers from one of their rows, so that an offset is not taken for rounding."""
     be, xp, weights = sets.be, sets.be.xp, sets.weights
-    if weights is None:
+    if robust:  # from each column's median
+        present = or_ones(be, weights, parts[0]) > 0
+        order = xp.argsort(xp.where(present, parts[0], math.inf), axis=1, stable=False)
+        middle = xp.take_along_axis(
+            order, xp.count_nonzero(present, axis=1, keepdims=True) // 2, axis=1
+        )
+        origin = tuple(xp.take_along_axis(part, middle, axis=1) for part in parts)
+    elif weights is None:
         origin = tuple(part[:, :1, :] for part in parts)
     else:
         first = xp.argmax(xp.astype(weights > 0, xp.int8), axis=1, keepdims=True)
