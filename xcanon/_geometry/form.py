@@ -7,6 +7,7 @@ from .._backend import Array
 from .._core.basis import Basis, Orientation, basis, ranks
 from .._core.distances import distances
 from .._core.factorize import factorize
+from .._core.symmetric import symmetric_maps, with_maps
 from .._core.wide_ridge import is_wide
 from .._inputs.checks import NanPolicy, RidgeOption, check_memory
 from .._inputs.datasets import SMALLER_BATCH, DataSets, read_data
@@ -315,6 +316,7 @@ def whiten(
     *,
     ridge: RidgeOption = 0.0,
     reg_covar: Any = 0.0,
+    symmetric: bool = False,
     weights: Any = None,
     rtol: float | None = None,
     nan_policy: NanPolicy = "raise",
@@ -335,6 +337,8 @@ def whiten(
     reg_covar : float or array, shape (p,)
         A variance in the units of the data, added to the diagonal of the covariance after any
         ridge. It tames constant and nearly constant columns, which a ridge does not.
+    symmetric : bool
+        Give the symmetric (ZCA-cor) coordinates, which favour no order of the variables.
     weights : array, shape (..., n), optional
         Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
     rtol : float, optional
@@ -349,7 +353,9 @@ def whiten(
     Notes
     -----
     At full rank this is Cholesky whitening: ``(x - mean) @ inv(L).T``, where ``L @ L.T`` is the
-    covariance.
+    covariance. With `symmetric` it is ``(x - mean) / sd @ inv(sqrtm(C))``, for the standard
+    deviations and the correlation matrix C of that covariance, with a pseudo-inverse if C is
+    singular. Reordering the columns then reorders the result.
 
     References
     ----------
@@ -370,4 +376,14 @@ def whiten(
         x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge, reg_covar=reg_covar
     )
     check_rows_fit(data)
-    return data.finish(own_basis(data, "variables", unit_variance=True).z, per="row")
+    z = _symmetric(data) if symmetric else own_basis(data, "variables", unit_variance=True).z
+    return data.finish(z, per="row")
+
+
+def _symmetric(data: DataSets) -> Array:
+    be, p = data.be, data.x.shape[2]
+    check_memory(be, data.x, (*data.batch, p, p), "The symmetric root", "Use `symmetric=False`.")
+    data.require_spread()
+    fitted = factorize(be, data.x, data.weights, data.ridge, data.tolerance)
+    data.validate_rank(fitted.rank)
+    return data.without_absent(with_maps(fitted, symmetric_maps(be, fitted)).whiten(be, data.x))

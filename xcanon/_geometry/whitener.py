@@ -3,12 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, Record, backend_of, static, tree_map
+from .._backend import Array, Backend, Record, backend_of, copied, static, tree_map
 from .._core.factorization import Factorization, apply, uncentred
 from .._core.factorize import factorize
 from .._core.orientation import oriented_factorization
 from .._core.parts import Parts, difference, total
 from .._core.relations import for_any_rows
+from .._core.symmetric import symmetric_maps, with_maps
 from .._inputs.checks import (
     NanPolicy,
     check_memory,
@@ -234,19 +235,25 @@ class Whitener(Record):
         y = (w @ back) @ loadings if _are_few(w, back) else w @ (back @ loadings)
         return call.finish_rows(uncentred(y, call.factorization))
 
-    def whiten(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+    def whiten(
+        self, new: Any, *, symmetric: bool = False, nan_policy: NanPolicy = "raise"
+    ) -> Array:
         """Coordinates in which the fit has mean 0 and covariance I, as from `xcanon.whiten`.
 
         Parameters
         ----------
         new : array, shape (..., m, p)
+        symmetric : bool
+            Give the symmetric (ZCA-cor) coordinates, which favour no order of the variables.
+            The first eager call finds their matrix, and the whitener keeps it.
         nan_policy : {"raise", "propagate", "omit"}
             For a row with NaN or infinity: raise, or give it NaN.
 
         Returns
         -------
         array, shape (..., m, p)
-            ``(new - mean) @ inv(L).T``, for the Cholesky factor L of the covariance.
+            ``(new - mean) @ inv(L).T``, for the Cholesky factor L of the covariance. With
+            `symmetric`, L is ``diag(sd) @ sqrtm(C)``, for its correlation matrix C.
 
         Examples
         --------
@@ -254,21 +261,25 @@ class Whitener(Record):
         array([[2.]])
         """
         call = self._call(new, "new", nan_policy)
-        return call.new.finish(call.factorization.whiten(call.be, call.rows))
+        return call.new.finish(self._whitening(call, symmetric).whiten(call.be, call.rows))
 
-    def unwhiten(self, z: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+    def unwhiten(
+        self, z: Any, *, symmetric: bool = False, nan_policy: NanPolicy = "raise"
+    ) -> Array:
         """The rows in the fitted span that have these whitened coordinates.
 
         Parameters
         ----------
         z : array, shape (..., m, p)
+        symmetric : bool
+            Whether they are the symmetric (ZCA-cor) coordinates.
         nan_policy : {"raise", "propagate", "omit"}
             For a row with NaN or infinity: raise, or give it NaN.
 
         Returns
         -------
         array, shape (..., m, p)
-            ``z @ L.T + mean``, for the Cholesky factor L of the covariance.
+            ``z @ L.T + mean``, for the L of `whiten`.
 
         Examples
         --------
@@ -276,7 +287,7 @@ class Whitener(Record):
         array([[6.]])
         """
         call = self._call(z, "z", nan_policy, width=self._factorization.mean.shape[-1])
-        return call.finish_rows(call.factorization.unwhiten(call.be, call.rows))
+        return call.finish_rows(self._whitening(call, symmetric).unwhiten(call.be, call.rows))
 
     def centered_leverage(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         """Squared distances from the mean, in the metric of the sums of squares and products S.
@@ -392,6 +403,23 @@ class Whitener(Record):
         with be.context():
             axes = be.eye(zero.shape[-1], zero.dtype) + zero
             return self._marked(fitted._replace(shift=zero, mean=zero).unwhiten(be, axes))
+
+    def _whitening(self, call: Call, symmetric: bool) -> Factorization:
+        """The call's factorisation, for stepwise or for symmetric coordinates."""
+        if not symmetric:
+            return call.factorization
+        be, fitted = self._be, self._factorization
+        constant = not be.is_differentiated(fitted)
+        maps = vars(self).get("_symmetric_maps") if constant else None
+        if maps is None:
+            self._check_square_fits("Use `symmetric=False`.")
+            with be.context():
+                maps = symmetric_maps(be, fitted)
+            if constant and not be.is_traced(maps):
+                self._fill(_symmetric_maps=maps)  # not a field: it is neither saved nor a leaf
+        elif be.is_differentiated(call.rows):
+            maps = copied(maps)  # autograd refuses tensors that were made in inference mode
+        return with_maps(call.factorization, call.new.moved(maps))
 
     def _call(self, value: Any, name: str, nan_policy: NanPolicy, width: int | None = None) -> Call:
         """Read rows of the variables or, given their `width`, of coordinates."""
