@@ -285,10 +285,27 @@ def outliers(case):
     x, weights = case.x, case.weights
     known = xc.Whitener.from_moments(case["mean"], case.definite())
     return {
-        "outliers": xc.outliers(x, weights=weights),
+        "outliers": xc.outliers(x, weights=weights, robust=False),
         "outliers among new rows": xc.outliers(x, case.new, weights=weights),
         "outliers against a whitener": xc.outliers(xc.fit(x, weights=weights), case.new),
         "outliers against known moments": xc.outliers(known, case.new),
+    }
+
+
+@entry(TALL, shapes=["tall"])
+def robust(case):
+    """Twice the rows, so that there are enough. Four are far out, and one absent in some sets."""
+    twice, far = np.tile(np.eye(case.n), (2, 1)), np.arange(2 * case.n) % 7 == 0
+    mixing = twice + normal(*twice.shape) / 3
+    mixing[far] *= 300
+    x = case.constant(mixing + (1 - mixing.sum(axis=1, keepdims=True)) / case.n) @ case.x
+    weights = case.weights @ case.constant(twice.T)
+    found = xc.robust_fit(x, weights=weights)
+    return {
+        "robust_fit": found,
+        "robust_fit mean": found.whitener.mean,
+        "robust_fit covariance": found.whitener.covariance,
+        "outliers robust": xc.outliers(x, weights=weights),
     }
 
 
