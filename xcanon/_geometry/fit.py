@@ -14,6 +14,7 @@ def fit(
     x: Any,
     *,
     ridge: RidgeOption = 0.0,
+    reg_covar: Any = 0.0,
     weights: Any = None,
     rtol: float | None = None,
     nan_policy: NanPolicy = "raise",
@@ -27,6 +28,9 @@ def fit(
     ridge : float or "auto"
         A number multiplies each variance by ``1 + ridge``. "auto" keeps the variances, and shrinks
         the correlations towards 0 by Ledoit and Wolf's share.
+    reg_covar : float or array, shape (p,)
+        A variance in the units of the data, added to the diagonal of the covariance after any
+        ridge. It tames constant and nearly constant columns, which a ridge does not.
     weights : array, shape (..., n), optional
         Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
     rtol : float, optional
@@ -41,8 +45,8 @@ def fit(
     Notes
     -----
     The fit is the QR factorisation ``x - mean = Q @ R``, of which R is kept. The covariance is
-    ``R.T @ R / (n - 1)``. Without a ridge, the canonical coordinates and the leverage of a new row
-    are unchanged when one affine map is applied to it and to `x`.
+    ``R.T @ R / (n - 1)``. Unless regularised, the canonical coordinates and the leverage of a new
+    row are unchanged when one affine map is applied to it and to `x`.
 
     Examples
     --------
@@ -52,8 +56,10 @@ def fit(
     >>> whitener.off_span([[3.0, 7.0], [3.0, 8.0]])
     array([False,  True])
     """
-    if not is_auto(ridge) and is_mapped_data_set(x, weights, ridge):
-        return fit_mapped(x, ridge, weights, rtol, nan_policy)
-    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge)
+    if not is_auto(ridge) and is_mapped_data_set(x, weights, (ridge, reg_covar)):
+        return fit_mapped(x, ridge, reg_covar, weights, rtol, nan_policy)
+    data = read_data(
+        x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge, reg_covar=reg_covar
+    )
     data.require_spread()
     return whitener_of(data)

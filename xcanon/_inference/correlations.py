@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.cholesky import cholesky
+from .._core.diagonal import Diagonal
 from .._core.factor import factor, orthonormal
 from .._core.factorization import (
     QR,
@@ -16,13 +17,15 @@ from .._core.factorization import (
     scalings,
     uncentred_length,
 )
-from .._core.regression import as_target, at_most_one, column_squares, products
+from .._core.factorize import standardised_wide
+from .._core.regression import at_most_one, products
 from .._core.relations import factor_for_any_rows
-from .._core.shrinkage import Ridge, Shrinkage, estimated, with_variances_kept
-from .._core.tolerances import ROUNDING, Tolerance, precision, usable
+from .._core.shrinkage import numeric, with_variances_kept
+from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._core.wide_ridge import is_wide
-from .._inputs.checks import NanPolicy, RidgeOption, broadcast_batches, check_memory
+from .._inputs.checks import NanPolicy, RidgeOption, broadcast_batches, check_memory, is_auto
 from .._inputs.datasets import DataSets, read_data
+from .._inputs.diagonal import read_diagonal
 from .._inputs.dispatch import entry_point
 from .._inputs.new_rows import mark
 from .._inputs.paired import aligned, read_second, receive_two, spread_to
@@ -103,6 +106,7 @@ def canonical_correlations(
     y: Any,
     *,
     ridge: RidgeOption = 0.0,
+    reg_covar: float = 0.0,
     weights: Any = None,
     rtol: float | None = None,
     nan_policy: NanPolicy = "raise",
@@ -116,6 +120,9 @@ def canonical_correlations(
         A number multiplies each variance, in both sets, by ``1 + ridge``. "auto" keeps the
         variances, and shrinks all correlations, within and between the sets, by Ledoit and Wolf's
         share for the two side by side. Wide data need a ridge.
+    reg_covar : float
+        A variance in the units of the data, added to every variance of both sets after any ridge.
+        What is said here of a ridge holds for it too.
     weights : array, shape (..., n), optional
         Frequencies: a row counts as often as its weight says.
     rtol : float, optional
@@ -151,7 +158,8 @@ def canonical_correlations(
     array([0.95, 0.42])
     """
     be, dtype, first, second = receive_two(weights, x=x, y=y)
-    options: dict[str, Any] = {"rtol": rtol, "ridge": ridge}
+    options: dict[str, Any] = {"rtol": rtol, "ridge": ridge, "reg_covar": reg_covar}
+    read_diagonal(be, 0.0, reg_covar, dtype, None)  # with two tables, it must be one number
     data = read_data(first, weights=weights, nan_policy=nan_policy, on=(be, dtype), **options)
     data = spread_to(data, broadcast_batches(x=data.batch, y=second.shape[:-2]))
     n, widths = first.shape[-2], (first.shape[-1], second.shape[-1])
@@ -165,11 +173,13 @@ def canonical_correlations(
     count = data.require_spread()[:, 0, 0] + 1
     tables = (data.x, other.x)
     tolerances = (data.tolerance, other.tolerance)
-    chosen = _ridge_of_both(data, tables, tolerances)
-    share = chosen.share if isinstance(chosen, Shrinkage) else None
-    share = count * 0 if share is None else share[:, 0, 0]
+    chosen, share = _diagonal_of_both(data, tables, tolerances)
     factors = [_factor(data, x, chosen, own) for x, own in zip(tables, tolerances, strict=True)]
-    data.validate_rank(factors[0].rank, saturation=False)
+    if share is not None:
+        factors = [with_variances_kept(be, qr, chosen.ridge) for qr in factors]
+    share = count * 0 if share is None else share[:, 0, 0]
+    for qr in factors[: 1 if chosen is None else 2]:  # a `reg_covar` may be too small for either
+        data.validate_rank(qr.rank, saturation=False)
     sets = tuple(_variables(data, *own) for own in zip(tables, factors, tolerances, strict=True))
 
     axes = _pairs(be, sets, data.weights, pairs=pairs)
@@ -187,43 +197,33 @@ def canonical_correlations(
     return replace(found, x_columns=data.columns, y_columns=second.columns)
 
 
-def _ridge_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> Ridge:
+def _diagonal_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> tuple[Any, Array | None]:
     """With a share for each set alone, the whole would be no covariance: correlations exceed 1."""
-    if not isinstance(data.ridge, Shrinkage):
-        return data.ridge
-    both = data.be.xp.concat(tables, axis=2)
+    both = data.be.xp.concat(tables, axis=2) if is_auto(data.ridge) else None
     tolerance = side_by_side(*zip(tables, tolerances, strict=True))
-    return estimated(data.be, both, data.weights, data.ridge, tolerance)
+    return numeric(data.be, both, data.weights, data.ridge, tolerance)
 
 
-def _factor(data: DataSets, x: Array, ridge: Ridge, tolerance: Tolerance) -> AnyQR:
+def _factor(data: DataSets, x: Array, diagonal: Diagonal | None, tolerance: Tolerance) -> AnyQR:
     be = data.be
-    if ridge is None:
+    if diagonal is None:
         return factor_for_any_rows(be, x, data.weights, tolerance)
-    if not is_wide(*x.shape[1:]):
-        return factor(be, x, data.weights, ridge, tolerance=tolerance)
-    if not isinstance(ridge, Shrinkage):
-        return _factor_wide(be, x, data.weights, ridge, tolerance=tolerance)
-    qr = _factor_wide(be, x, data.weights, ridge.ridge(be), tolerance=tolerance)
-    return with_variances_kept(be, qr, ridge.ridge(be))
+    if is_wide(x.shape[1], x.shape[2], diagonal):
+        return _factor_wide(be, x, data.weights, diagonal, tolerance=tolerance)
+    return factor(be, x, data.weights, diagonal, tolerance=tolerance)
 
 
 @jit
 def _factor_wide(
-    be: Backend, x: Array, weights: Array | None, ridge: Array, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, *, tolerance: Tolerance
 ) -> AnyQR:
     """With a ridge the best weights are combinations of the rows, so n directions hold them."""
-    xp = be.xp
-    finite = be.all_in_each(usable(be, x))
-    centring, y, _ = as_target(be, xp.where(finite[:, None, None], x, 0.0), weights, tolerance)
-    live = centring.length > 0
-    length = xp.sqrt(xp.where(live, column_squares(be, y, weights), 1.0))
-    span = orthonormal(be, (y / length).mT, Tolerance(tolerance.rtol))[0]
-    reduced = (y / length) @ span
-    gram = products(be, reduced, reduced, weights)
-    upper, inverse = cholesky(be, gram + ridge * be.eye(gram.shape[-1], gram.dtype))
-    rank = xp.where(finite, xp.count_nonzero(live[:, 0, :], axis=-1), -1)
-    return QR(*centring, (span @ inverse) / length.mT, upper @ span.mT * length, rank)
+    centring, y, ridge, _, rank = standardised_wide(be, x, weights, diagonal, tolerance)
+    span = orthonormal(be, y.mT, Tolerance(tolerance.rtol))[0]
+    reduced, length = y @ span, centring.length
+    upper, inverse = cholesky(be, reduced.mT @ reduced + ridge * be.eye(span.shape[-1], y.dtype))
+    transform = (span @ inverse) * reciprocal(be, length, length > 0).mT
+    return QR(*centring, transform, upper @ span.mT * length, rank)
 
 
 class _Variables(NamedTuple):

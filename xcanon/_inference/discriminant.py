@@ -14,6 +14,7 @@ from .._backend import (
     static,
     tree_map,
 )
+from .._core.diagonal import as_diagonal
 from .._core.distances import safe_root
 from .._core.factor import orthonormal
 from .._core.factorization import AnyQR, apply, centred, column_rounding, reciprocal
@@ -24,7 +25,7 @@ from .._core.parts import Parts, difference
 from .._core.regression import column_squares
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import Shrinkage, estimated
-from .._core.wide_ridge import is_wide
+from .._core.wide_ridge import LOST, is_wide, least_ridge
 from .._inputs.checks import (
     NanPolicy,
     RidgeOption,
@@ -119,6 +120,7 @@ def discriminant(
     groups: Any,
     *,
     ridge: RidgeOption = 0.0,
+    reg_covar: Any = 0.0,
     n_groups: int | None = None,
     weights: Any = None,
     rtol: float | None = None,
@@ -138,6 +140,9 @@ def discriminant(
         A number multiplies each variance within groups by ``1 + ridge``. "auto" keeps those
         variances, and shrinks the correlations within groups by Ledoit and Wolf's share. Wide data
         need a ridge. With one, units still do not matter, but other affine maps do.
+    reg_covar : float or array, shape (p,)
+        A variance in the units of the data, added to each variance within groups after any ridge.
+        What is said here of a ridge holds for it too, except that units then matter.
     n_groups : int, optional
         The number of classes, if `groups` holds codes.
     weights : array, shape (..., n), optional
@@ -174,7 +179,7 @@ def discriminant(
     (array([19.4]), array([-3.7,  3.7]))
     """
     options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy, "ridge": ridge}
-    data, classes = read_grouped(x, groups, n_groups, fitted=True, **options)
+    data, classes = read_grouped(x, groups, n_groups, fitted=True, reg_covar=reg_covar, **options)
     require_several(classes)
     be, (_, n, p), c = data.be, data.x.shape, len(classes.classes)
     data.require_spread()
@@ -239,21 +244,32 @@ def _with_ridge(data: DataSets, y: Array, qr: AnyQR, codes: Array, c: int) -> Tr
     length = safe_root(be, column_squares(be, within, None))
     varies = live & (length > column_rounding(be, qr, data.tolerance))
     # A ridge adds nothing to a column that is constant within groups, so any unit does for that.
-    per_unit = reciprocal(be, xp.where(varies, length, qr.length), live)
-    per_unit = cleared(data, per_unit)
-    within, among = xp.where(varies, within * per_unit, 0.0), among * per_unit
+    unit, within = xp.where(varies, length, qr.length), xp.where(varies, within, 0.0)
 
-    share, ridge = None, data.ridge
+    share, (ridge, reg_covar) = None, as_diagonal(data.ridge)
     if isinstance(ridge, Shrinkage):
         residuals = centre_groups(be, xp.where(varies, y, 0.0), data.weights, codes, c).rows
         ridge = share = estimated(be, residuals, data.weights, ridge, tolerance).share
         assert share is not None
         within = within * safe_root(be, 1 - share)
 
-    span, ridged = None, varies
-    if is_wide(n + 2 * c, p):  # the best axes combine the rows, in either kind of column
-        rows = xp.concat([within, xp.where(varies, among, 0.0)], axis=1)
-        spans = [orthonormal(be, a.mT, tolerance)[0] for a in (rows, xp.where(varies, 0.0, among))]
+    span, ridged, wide = None, varies, is_wide(n + 2 * c, p, data.ridge)
+    if reg_covar is not None:  # in units of its own diagonal, that is a ridge of 1
+        df = data.count - as_count(be, counts[:, :, 0] > 0, y.dtype)[:, None, None]
+        squares = xp.where(varies, length * length, 0.0)
+        reg_covar = reg_covar if qr.scale is None else reg_covar * qr.scale * qr.scale
+        diagonal = ridge * squares + reg_covar * xp.where(df > 0, df, 1.0)
+        if wide:
+            lost = xp.any(diagonal < least_ridge(be, y.dtype) * squares, axis=(1, 2))
+            data.validate_rank(xp.where(lost, LOST, qr.rank), saturation=False)
+        ridged, ridge = live & (diagonal > 0), be.full((), 1.0, y.dtype)
+        unit = xp.where(ridged, safe_root(be, diagonal), unit)
+    per_unit = cleared(data, reciprocal(be, unit, live))
+    within, among = within * per_unit, among * per_unit
+
+    if wide:  # the best axes combine the rows, in either kind of column
+        rows = xp.concat([within, xp.where(ridged, among, 0.0)], axis=1)
+        spans = [orthonormal(be, a.mT, tolerance)[0] for a in (rows, xp.where(ridged, 0.0, among))]
         span = xp.concat(spans, axis=2)
         ridged = xp.any(span != 0, axis=1, keepdims=True) & (be.arange(n + 2 * c) < n + c)
         within, among = within @ span, among @ span

@@ -247,8 +247,8 @@ def _check_whitener(whitener: Whitener, new: Any, robust: bool, weights: Any, rt
         raise TypeError("`x` is the whitener of a Dask array. Pass its `.compute()`.")
     if whitener._has_ridge:
         raise ValueError(
-            "`x` was fitted with a `ridge`, under which distances have no known law. Fit without "
-            "one, or rank the rows by `x.centered_leverage(new)`."
+            "`x` was fitted with a `ridge` or `reg_covar`, under which distances have no known "
+            "law. Fit without them, or rank the rows by `x.centered_leverage(new)`."
         )
 
 

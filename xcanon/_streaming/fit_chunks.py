@@ -21,8 +21,9 @@ from .._core.parts import split
 from .._geometry.whitener import Whitener, whitener_of
 from .._inputs import block_position as place
 from .._inputs.arrays import Received, receive, receive_optional, stored_rounding, working_type
-from .._inputs.checks import NanPolicy, check_nan_policy, check_ridge, refuse_auto, tolerance_for
+from .._inputs.checks import NanPolicy, check_nan_policy, refuse_auto, tolerance_for
 from .._inputs.datasets import DataSets, read_data
+from .._inputs.diagonal import read_diagonal
 from .._inputs.dispatch import entry_point
 from .._inputs.new_rows import move
 from .._inputs.pairing import require_same_rows
@@ -43,6 +44,7 @@ def fit_chunks(
     chunks: Iterable[Any],
     *,
     ridge: float = 0.0,
+    reg_covar: Any = 0.0,
     weights: Iterable[Any] | None = None,
     rtol: float | None = None,
     nan_policy: NanPolicy = "raise",
@@ -59,7 +61,7 @@ def fit_chunks(
         blocks, so it may be a memory-mapped array. One such array may stand for the iterable.
     weights : iterable of arrays, shape (n_i,), optional
         One for each chunk.
-    ridge, rtol, nan_policy
+    ridge, reg_covar, rtol, nan_policy
         As for `fit`, but the ridge must be a number. An error names the chunk by its position, and
         the row within it.
     progress : bool, optional
@@ -87,7 +89,7 @@ def fit_chunks(
     >>> xc.fit_chunks(np.array([[i, 2 * i], [i + 1, 2 * i + 2]]) for i in range(50))
     Whitener(p=2, count=100.0, rank=1)
     """
-    stream = Stream(nan_policy, ridge, rtol, "chunks")
+    stream = Stream(nan_policy, ridge, rtol, "chunks", reg_covar)
     backend_of(chunks)  # refuses a Dask array, which reading would load
     named: Iterable[tuple[str, Any, Any]]
     if is_table(chunks) or len(getattr(chunks, "shape", ())) == 2:
@@ -103,9 +105,11 @@ def fit_chunks(
     return stream.finish()
 
 
-def fit_mapped(x: Any, ridge: Any, weights: Any, rtol: Any, nan_policy: NanPolicy) -> Whitener:
+def fit_mapped(
+    x: Any, ridge: Any, reg_covar: Any, weights: Any, rtol: Any, nan_policy: NanPolicy
+) -> Whitener:
     """`fit` of one data set on disk."""
-    stream = Stream(nan_policy, ridge, rtol, "x")
+    stream = Stream(nan_policy, ridge, rtol, "x", reg_covar)
     stream.read_all("x", x, weights)
     return stream.finish()
 
@@ -130,13 +134,18 @@ def _numbered(chunks: Any, weights: Any) -> Iterator[tuple[str, Any, Any]]:
 class Stream:
     """What has been read so far."""
 
-    def __init__(self, nan_policy: NanPolicy, ridge: Any, rtol: Any, name: str) -> None:
+    def __init__(
+        self, nan_policy: NanPolicy, ridge: Any, rtol: Any, name: str, reg_covar: Any = 0.0
+    ) -> None:
         check_nan_policy(nan_policy)
         refuse_auto(ridge, "a stream does not keep them", "Use `fit`, or give `ridge` as a number.")
-        check_ridge(HOST, ridge, np.float64)
+        # A vector's length and labels are checked against the first chunk.
+        p = np.shape(reg_covar)[-1] if np.ndim(reg_covar) else None
+        read_diagonal(HOST, ridge, reg_covar, np.float64, p)
         tolerance_for(HOST, np.float64, rtol)
         self.nan_policy = nan_policy
         self.options = {"ridge": ridge, "rtol": rtol, "nan_policy": nan_policy, "name": name}
+        self.options["reg_covar"] = reg_covar
         self.n, self.p = 0, 0
         self.columns: Columns | None = None
         self.like: dict[str, Any] = {}  # an empty array of the chunks' library, by chunk's name
@@ -236,6 +245,8 @@ class Stream:
                 f"`{name}` has {shape[1]} columns, and the chunks before it have {self.p}. "
                 "Every chunk must hold the same variables."
             )
+        if not self.p:
+            read_diagonal(HOST, 0.0, self.options["reg_covar"], np.float64, shape[1], self.columns)
         self.p = shape[1]
         return shape[0]
 
@@ -331,11 +342,11 @@ class Stream:
     def _checked(self, x: Any, weights: Any, dtype: DType) -> DataSets:
         """Rows as the core takes them, with the marks and the rounding of all the chunks."""
         weights = None if weights is None else weights[0, :, 0]
-        data = read_data(x[0].astype(dtype), weights=weights, **self.options)
+        rows = receive(x[0].astype(dtype), "x")._replace(columns=self.columns)
+        data = read_data(rows, weights=weights, **self.options)
         data = replace(
             data,
             tolerance=data.tolerance._replace(stored=tuple(self.stored.tolist())),
-            columns=self.columns,
             omitted=np.array([[self.omitted]]),
             invalid=np.array([self.invalid]),
         )

@@ -11,11 +11,13 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, DType, RowMap, tree_map
 from .._core.cholesky_qr import has_full_rank
+from .._core.diagonal import as_diagonal, reg_covar_of
 from .._core.factor import factor
 from .._core.factorization import QR, Centring, Factorization, of_full_rank, with_scale
 from .._core.moments import guess_mean, total_weight
 from .._core.parts import Parts, difference
 from .._core.rank_revealing import complete
+from .._core.shrinkage import Ridge
 from .._core.tolerances import Tolerance
 from .gram_root import gram_root
 from .last_rows import tail_of
@@ -92,10 +94,13 @@ def merge(summaries: Sequence[Summary]) -> Summary:
     return with_tail(HOST, merged, np.concat(tails, axis=1))
 
 
-def _centring_of(summary: Summary, dtype: DType) -> tuple[Centring, Array]:
+def _centring_of(
+    summary: Summary, dtype: DType, reg_covar: Array | None = None
+) -> tuple[Centring, Array]:
     """The centring in `dtype`, and p rows with the Gram matrix of the centred rows."""
     count, _, shift, mean, root, _ = summary
     peak = np.abs(np.concat([shift, mean, root], axis=1)).max(axis=1, keepdims=True)
+    peak = peak if reg_covar is None else np.maximum(peak, np.sqrt(reg_covar))
     # A power of two rounds nothing.
     scale = np.exp2(-np.floor(np.log2(np.where(peak > np.finfo(dtype).tiny, peak, 1.0))))
     rounded = (shift + mean).astype(dtype)
@@ -108,13 +113,15 @@ def _centring_of(summary: Summary, dtype: DType) -> tuple[Centring, Array]:
 
 
 def factorization_of(
-    summary: Summary, ridge: Array | None, tolerance: Tolerance, dtype: DType
+    summary: Summary, ridge: Ridge, tolerance: Tolerance, dtype: DType
 ) -> Factorization:
     """The factorization of more than p rows that were stored in `dtype`."""
-    centring, rows = _centring_of(summary, dtype)
-    extra = (
-        [] if ridge is None else [np.sqrt(ridge) * centring.length * HOST.eye(rows.shape[2], dtype)]
-    )
+    centring, rows = _centring_of(summary, dtype, reg_covar_of(ridge))
+    extra = []
+    if (diagonal := as_diagonal(ridge)) is not None:
+        length = diagonal.length(HOST, centring.length, centring.count, centring.scale)
+        centring = centring._replace(length=length)
+        extra = [diagonal.added_length(HOST, centring) * HOST.eye(rows.shape[2], dtype)]
     upper = HOST.qr_r(np.concat([rows, *extra], axis=1))
     upper = upper * np.sign(np.linalg.diagonal(upper))[:, :, None]
     full = QR(*centring, HOST.invert_upper(upper), upper, np.full(1, rows.shape[2]))

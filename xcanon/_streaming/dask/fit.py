@@ -37,7 +37,7 @@ class Metadata(NamedTuple):
     ridge: Ridge
     tolerance: Tolerance
     columns: Columns | None
-    options: dict[str, Any]  # rtol and nan_policy, as they were given
+    options: dict[str, Any]  # ridge, reg_covar, rtol and nan_policy, as they were given
 
     @property
     def k(self) -> int:
@@ -62,7 +62,8 @@ def read_sets(arguments: dict[str, Any], *, needs_variance: bool, fitted: bool =
     """Check all but the values. With `needs_variance`, a variance is needed."""
     x, weights = receive_lazily(arguments["x"], "x"), arguments["weights"]
     options: dict[str, Any] = {name: arguments[name] for name in ("rtol", "nan_policy")}
-    every = {**options, "ridge": arguments.get("ridge", 0.0), "fitted": fitted}
+    options |= {name: arguments.get(name, 0.0) for name in ("ridge", "reg_covar")}
+    every = {**options, "fitted": fitted}
     outline = shape_stub(x, "x")
     check_rows(outline, "x")
     *batch, n, p = x.shape
@@ -197,8 +198,7 @@ def _is_empty(data: DataSets, at: int) -> bool:
 
 @public
 def _fit_whole(meta: Metadata, needs_variance: bool, x: Any, weights: Any = None) -> Whitener:
-    ridge = 0.0 if meta.ridge is None else meta.ridge
-    data = read_data(x, weights=weights, ridge=ridge, **meta.options)
+    data = read_data(x, weights=weights, **meta.options)
     if needs_variance:
         data.require_spread()
     return whitener_of(data)

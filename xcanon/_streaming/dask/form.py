@@ -71,7 +71,8 @@ def by_row(function: Callable[..., Any], arguments: dict[str, Any]) -> Array:
     else:
         fit = fit_blocks(sets, needs_variance=name == "whiten")
         blocks = {**blocks, "x": second_pass(fit), "whitener": fit.whiteners}
-        task = partial(_own_rows, name, arguments["nan_policy"])
+        options = {"symmetric": arguments["symmetric"]} if name == "whiten" else {}
+        task = partial(_own_rows, name, arguments["nan_policy"], **options)
     tail = {"canonical_form": (meta.k,), "whiten": (meta.p,), "centered_leverage": ()}[name]
     return array_of(run(name, task, blocks, layout), layout.chunks, tail, meta.dtype)
 
@@ -86,7 +87,12 @@ def _marks(whitener: Whitener, x: Received, weights: Any, nan_policy: NanPolicy)
 
 @public
 def _own_rows(
-    name: str, nan_policy: NanPolicy, whitener: Whitener, x: Any, weights: Any = None
+    name: str,
+    nan_policy: NanPolicy,
+    whitener: Whitener,
+    x: Any,
+    weights: Any = None,
+    **options: Any,
 ) -> Array:
     x = receive(x, "x")
     data = _marks(whitener, x, weights, nan_policy)
@@ -94,7 +100,7 @@ def _own_rows(
     if leverage:  # the whitener's own would look for rows off the span, which these never are
         z, _ = _coordinates(whitener, x, "x", "omit")
     else:
-        z = getattr(whitener, name)(x, nan_policy="omit")
+        z = getattr(whitener, name)(x, nan_policy="omit", **options)
     z = data.without_absent(flatten_batch(be, z, data.batch, 2))
     return data.finish(be.squares(z) if leverage else z, per="row")
 
@@ -154,7 +160,9 @@ def _beside(
         if y["y"].rows != value.shape[-2:-1] and len(Layout.of(y).rows or ()) == 1:
             y["y"] = blocks_of(graphs.unsplit(y["y"].value, 2), 1, rows=True)  # empty chunks
     if isinstance(value := arguments.get("covariance"), Whitener):
-        *batch, _, p = value._as_covariance(arguments["ridge"], arguments["rtol"]).mean.shape
+        *batch, _, p = value._as_covariance(
+            *(arguments[key] for key in ("ridge", "rtol", "reg_covar"))
+        ).mean.shape
         check_square(Received((np.broadcast_to(0.0, (p, p)),), (64,)), "covariance", meta.p)
         shared["covariance"] = Blocks(value, tuple((size,) for size in batch))
     elif value is not None:

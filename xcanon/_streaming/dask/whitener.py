@@ -72,11 +72,15 @@ class LazyWhitener(graphs.Collection, Whitener):
         self._require_no_ridge("from_canonical")
         return self._map("from_canonical", "w", w, nan_policy, (self._meta.p,))
 
-    def whiten(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        return self._map("whiten", "new", new, nan_policy, (self._meta.p,))
+    def whiten(
+        self, new: Any, *, symmetric: bool = False, nan_policy: NanPolicy = "raise"
+    ) -> Array:
+        return self._map("whiten", "new", new, nan_policy, (self._meta.p,), symmetric=symmetric)
 
-    def unwhiten(self, z: Any, *, nan_policy: NanPolicy = "raise") -> Array:
-        return self._map("unwhiten", "z", z, nan_policy, (self._meta.p,))
+    def unwhiten(
+        self, z: Any, *, symmetric: bool = False, nan_policy: NanPolicy = "raise"
+    ) -> Array:
+        return self._map("unwhiten", "z", z, nan_policy, (self._meta.p,), symmetric=symmetric)
 
     def centered_leverage(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         return self._map("centered_leverage", "new", new, nan_policy, ())
@@ -92,6 +96,7 @@ class LazyWhitener(graphs.Collection, Whitener):
         nan_policy: NanPolicy,
         tail: Index,
         dtype: Any = None,
+        **options: Any,
     ) -> Array:
         check_nan_policy(nan_policy)
         rows = receive_lazily(as_rows(value), name, self.columns if name == "new" else None)
@@ -102,7 +107,9 @@ class LazyWhitener(graphs.Collection, Whitener):
         if is_dask(rows) and rows.name in self._sources:
             given = second_pass(self._sources[rows.name])
         blocks = {name: given, "Whitener": self._fits}
-        task = partial(call_method, getattr(Whitener, method), "Whitener", nan_policy=nan_policy)
+        task = partial(
+            call_method, getattr(Whitener, method), "Whitener", nan_policy=nan_policy, **options
+        )
         layout = Layout.of(blocks)
         grid = run(method, task, blocks, layout)
         return array_of(grid, layout.chunks, tail, dtype or working_type(HOST, outline))
