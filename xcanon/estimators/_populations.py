@@ -28,6 +28,8 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
     ridge : float or "auto", optional
         A number multiplies the pooled variances by ``1 + ridge``, and "auto" shrinks the
         correlations by Ledoit and Wolf's share. By default that is done if the rows are too few.
+    reg_covar : float or array, shape (p,)
+        A variance in the units of the features, added to the diagonal of the pooled covariance.
     design : array, shape (c, q), optional
         Restricts the true means to ``design @ coefficients``, in the order of `classes_`.
     rtol : float, optional
@@ -56,11 +58,13 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
         *,
         priors: Any = None,
         ridge: RidgeOption | None = None,
+        reg_covar: Any = 0.0,
         design: Any = None,
         rtol: float | None = None,
     ) -> None:
         self.priors = priors
         self.ridge = ridge
+        self.reg_covar = reg_covar
         self.design = design
         self.rtol = rtol
 
@@ -97,7 +101,13 @@ class PopulationDiscriminant(ClassifierMixin, BaseEstimator):
         self.priors_ = priors / priors.sum()
         require_class_order(self.design, "design", self.classes_.tolist())
         self.classifier_ = PopulationClassifier.from_samples(
-            x, codes, weights=weights, ridge=self.ridge, design=self.design, rtol=self.rtol
+            x,
+            codes,
+            weights=weights,
+            ridge=self.ridge,
+            reg_covar=self.reg_covar,
+            design=self.design,
+            rtol=self.rtol,
         )
         self.means_ = self.classifier_.fitted_means
         self.shrinkage_ = float(self.classifier_.shrinkage)

@@ -35,6 +35,9 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         A number multiplies the variances by ``1 + ridge``, and "auto" shrinks the correlations by
         Ledoit and Wolf's share. Wide data need a ridge, which goes only with "whitened". "auto"
         does not go with `partial_fit`.
+    reg_covar : float or array, shape (p,)
+        A variance in the units of the features, added to the diagonal of the covariance. It tames
+        constant and nearly constant features, and goes only with "whitened".
     rtol : float, optional
         The ratio of singular values under which a direction counts as zero.
 
@@ -60,10 +63,12 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         coordinates: Literal["whitened", "canonical"] = "whitened",
         *,
         ridge: RidgeOption = 0.0,
+        reg_covar: Any = 0.0,
         rtol: float | None = None,
     ) -> None:
         self.coordinates = coordinates
         self.ridge = ridge
+        self.reg_covar = reg_covar
         self.rtol = rtol
 
     @entry_point("X sample_weight")
@@ -91,7 +96,8 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         """
         x, weights = self._read(X, sample_weight, reset=True, least=2)
         if self._stream is None:
-            return self._hold(fit(x, ridge=self.ridge, weights=weights, rtol=self.rtol))
+            options = {"ridge": self.ridge, "reg_covar": self.reg_covar, "rtol": self.rtol}
+            return self._hold(fit(x, weights=weights, **options))
         oriented = self.coordinates == "canonical"
         return self._hold(self._stream.fit_first(x, weights, oriented=oriented))
 
@@ -208,20 +214,22 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
 
     def _read(self, X: Any, sample_weight: Any, *, reset: bool, least: int) -> tuple[Any, Any]:
         check_choice(self.coordinates, "coordinates", ("whitened", "canonical"))
-        if self.coordinates == "canonical" and self.ridge:
+        if self.coordinates == "canonical" and (self.ridge or np.any(self.reg_covar)):
             raise ValueError(
-                "Canonical coordinates are not defined with a `ridge`, which gives up affine "
-                'invariance. Use coordinates="whitened", or no ridge.'
+                "Canonical coordinates are not defined with a `ridge` or `reg_covar`, which give "
+                'up affine invariance. Use coordinates="whitened", or neither.'
             )
         x = fitting_rows(self, X, reset=reset, least=least)
         weights = frequencies(sample_weight, len(x), first=reset)
         if reset:
             auto = is_auto(self.ridge)
-            self._stream = None if auto else Stream("raise", self.ridge, self.rtol, "X")
+            self._stream = (
+                None if auto else Stream("raise", self.ridge, self.rtol, "X", self.reg_covar)
+            )
         if self._stream is None:
             return x, weights
-        for name in ("ridge", "rtol"):
-            if (first := self._stream.options[name]) != getattr(self, name):
+        for name in ("ridge", "reg_covar", "rtol"):
+            if not np.array_equal(first := self._stream.options[name], getattr(self, name)):
                 raise ValueError(
                     f"`{name}` was {first} for the rows so far, and is now {getattr(self, name)}. "
                     "Set it back to go on with `partial_fit`, or start afresh with `fit`."

@@ -93,10 +93,10 @@ def read_error(be: Backend, given: Received, dtype: DType) -> tuple[Parts, Array
 
 
 def _read_covariance(
-    be: Backend, given: Received, name: str, dtype: DType, batch: Index, ridge: Any = 0.0
+    be: Backend, given: Received, name: str, dtype: DType, batch: Index, **diagonal: Any
 ) -> tuple[Factorization, Array | None]:
     """Definite covariances, broadcast to `batch`; under a trace, also flags for the others."""
-    matrices = at_own_precision(be, given, dtype, ridge=ridge)
+    matrices = at_own_precision(be, given, dtype, **diagonal)
     covariance, bad = read_definite(be, dtype, matrices, name)
     return broadcast_tree(be, covariance, batch_of(given, 2), batch), bad
 
@@ -273,7 +273,8 @@ def from_rows(
     if covariance is None:
         pooled, bad = unflattened(estimate(data, samples, default=ridge is None)), None
     else:
-        known, bad = _read_covariance(be, covariance, "covariance", dtype, batch, options["ridge"])
+        diagonal = {name: options[name] for name in ("ridge", "reg_covar")}
+        known, bad = _read_covariance(be, covariance, "covariance", dtype, batch, **diagonal)
         pooled = Pooled(known, None, None)
     fitted = fit_means(be, observed, sizes, None, design, pooled.covariance)
     fit = prepare_fit(be, pooled.covariance, pooled.df, pooled.null_space, fitted)

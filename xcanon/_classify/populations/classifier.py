@@ -113,6 +113,7 @@ class PopulationClassifier(Record):
         covariance: Any = None,
         design: Any = None,
         ridge: RidgeOption | None = None,
+        reg_covar: Any = 0.0,
         weights: Any = None,
         n_groups: int | None = None,
         rtol: float | None = None,
@@ -139,6 +140,9 @@ class PopulationClassifier(Record):
             As for `whiten`, of the residuals within classes. By default it is "auto" for each data
             set whose rank exceeds n - c, or exceeds both 10 and half of n - c, and 0 for the
             others; `shrinkage` shows which. A given `covariance` is never shrunk.
+        reg_covar : float or array, shape (p,)
+            A variance in the units of the data, added to the diagonal of the covariance after any
+            ridge or shrinkage. It tames features that are constant, or nearly, within classes.
         weights : array, shape (..., n), optional
             Frequencies: a weight of 2 is the row twice.
         n_groups : int, optional
@@ -164,7 +168,12 @@ class PopulationClassifier(Record):
         >>> xc.PopulationClassifier.from_samples(x, groups).predict([[3.0], [6.0]]).tolist()
         ['low', 'high']
         """
-        options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
+        options = {
+            "weights": weights,
+            "rtol": rtol,
+            "nan_policy": nan_policy,
+            "reg_covar": reg_covar,
+        }
         fields = arguments.from_rows(x, groups, covariance, design, ridge, n_groups, **options)
         return cls.__new__(cls)._hold(fields)
 

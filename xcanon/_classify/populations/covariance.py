@@ -3,8 +3,9 @@
 import math
 
 from ..._backend import Array, Backend, Tree, jit, tree_map
+from ..._core.diagonal import Diagonal, reg_covar_of
 from ..._core.factorization import Factorization
-from ..._core.shrinkage import AUTO, Ridge
+from ..._core.shrinkage import AUTO, Ridge, Shrinkage, estimated
 from ..._core.tolerances import precision
 from ..._inputs.checks import in_data_set, require
 from ..._inputs.datasets import DataSets, SaturatedWarning, warn
@@ -27,17 +28,23 @@ def estimate(data: DataSets, classes: Classes, *, default: bool) -> Pooled:
     def with_ridge(ridge: Ridge) -> tuple[Pooled, Array]:
         return pool(be, classes, data.weights, df, ridge, data.tolerance)
 
-    plain, rank = with_ridge(data.ridge)
-    rank = rank if data.invalid is None else be.xp.where(data.invalid, -1, rank)
     # Often the shape alone rules out too few rows, and a trace then compiles only one fit.
     ample = data.weights is None and not has_too_few_rows(min(p, n - 1), n - counts.shape[-1])
-    if ample or data.ridge is not None:
+    # Weights that sum to a whole number do so only up to rounding.
+    enough = be.stop_gradient(df) * (1 + 16 * precision(be, df).eps)
+    ridge, reg_covar = data.ridge, reg_covar_of(data.ridge)
+    if reg_covar is not None and default and not ample:  # it hides the rank, which still decides
+        short = has_too_few_rows(be.xp.astype(with_ridge(None)[1], df.dtype), enough)
+        if be.any(short) is not False:
+            share = estimated(be, classes.rows, data.weights, AUTO, data.tolerance).share
+            ridge = Diagonal(Shrinkage(be.xp.where(short[:, None, None], share, 0.0)), reg_covar)
+    plain, rank = with_ridge(ridge)
+    rank = rank if data.invalid is None else be.xp.where(data.invalid, -1, rank)
+    if ample or ridge is not None:
         data.validate_rank(rank)
         return plain
 
     size = be.xp.astype(rank, df.dtype)
-    # Weights that sum to a whole number do so only up to rounding.
-    enough = be.stop_gradient(df) * (1 + 16 * precision(be, df).eps)
     short = has_too_few_rows(size, enough) if default else size > enough
     found = be.any(short)
     data.validate_rank(rank, saturation=found is False)

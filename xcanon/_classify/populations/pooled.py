@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 from ..._backend import Array, Backend, RowMap, Tree, jit
 from ..._core.cholesky import cholesky
+from ..._core.diagonal import Diagonal, divisor
 from ..._core.distances import safe_root
 from ..._core.factorization import Factorization, reciprocal, scalings
 from ..._core.factorize import factorize
 from ..._core.grouping import centre_groups
 from ..._core.moments import gram_of, or_ones, sum_products, weigh
 from ..._core.parts import Parts, difference
-from ..._core.shrinkage import Ridge, Shrinkage, estimated
+from ..._core.shrinkage import Ridge, numeric
 from ..._core.tolerances import Tolerance
 
 _NEAR = 8
@@ -81,20 +82,22 @@ def pool(
     tolerance: Tolerance,
 ) -> tuple[Pooled, Array]:
     """The sums of squares and products of the residuals, over `df`; and the rank of the data."""
-    xp, (means, counts, rows, residuals), share = be.xp, classes, None
-    if isinstance(ridge, Shrinkage):
-        shrinkage = estimated(be, rows, weights, ridge, tolerance)
-        ridge, share = shrinkage.ridge(be), shrinkage.share
+    xp, (means, counts, rows, residuals) = be.xp, classes
+    diagonal, share = numeric(be, rows, weights, ridge, tolerance)
+    if diagonal is not None and diagonal.reg_covar is not None:  # the core's divisor is n - 1
+        to_df = df / divisor(be, xp.sum(counts, axis=-1))
+        diagonal = diagonal._replace(reg_covar=diagonal.reg_covar * to_df[:, None, None])
+    if share is not None:
         # The ridge acts as further rows. Counting them in the divisor keeps the variances.
-        df = df * (1 + ridge[:, 0, 0])
-    found = within = factorize(be, rows, weights, ridge, tolerance)
+        df = df * (1 + diagonal.ridge[:, 0, 0])
+    found = within = factorize(be, rows, weights, diagonal, tolerance)
     if residuals is not None and found.wide is None:
         # This pass only removes the rounding that the offset brought, so it has no derivative.
-        gram = _gram_with_ridge(be, *be.stop_gradient((found, residuals, weights, ridge)))
+        gram = _gram_with_ridge(be, *be.stop_gradient((found, residuals, weights, diagonal)))
         within = refactored(be, found, gram)
     elif residuals is not None:
         within = factorize(
-            be, xp.where(found.length > 0, residuals, 0.0), weights, ridge, tolerance
+            be, xp.where(found.length > 0, residuals, 0.0), weights, diagonal, tolerance
         )
 
     null_space, rank = None, found.rank
@@ -122,15 +125,20 @@ def pool(
 
 @jit
 def _gram_with_ridge(
-    be: Backend, found: Factorization, residuals: Array, weights: Array | None, ridge: Array | None
+    be: Backend,
+    found: Factorization,
+    residuals: Array,
+    weights: Array | None,
+    diagonal: Diagonal | None,
 ) -> Array:
-    if ridge is None:
+    if diagonal is None:
         return gram_within(be, found, residuals, weights, None)
 
     def squares(rows: Array, weights: Array | None) -> Tree:
         return [((rows * found.scale) ** 2, or_ones(be, weights, rows))]
 
-    added = ridge * sum_products(be, squares, residuals, weights)[0]
+    sums = sum_products(be, squares, residuals, weights)[0].mT
+    added = diagonal.added(be, sums, found.count, found.scale).mT
     return gram_within(be, found, residuals, weights, added)
 
 
