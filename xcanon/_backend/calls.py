@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from .base import Backend
 from .compilers import uncompiled
 from .lookup import HOST, backend_of, is_dask
 from .trees import Tree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PLAIN = {np.ndarray, int, float, bool, str, type(None)}
 
 
 def public(function: Function) -> Function:
@@ -37,6 +41,8 @@ def _first_backend(values: Iterable[Any]) -> Backend:
     """That of the first array that is not NumPy's. Data come before the records that score them."""
     of_record: Backend = HOST
     for value in values:
+        if type(value) in _PLAIN:
+            continue
         while isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple):
             value = value[0]
         if isinstance(value, list | tuple):
@@ -44,7 +50,7 @@ def _first_backend(values: Iterable[Any]) -> Backend:
             be = HOST if plain else _first_backend(value)
         elif hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
             if of_record is HOST:
-                of_record = _first_backend([_first_leaf(tuple(vars(value).values()))])
+                of_record = _first_backend((_first_leaf(tuple(vars(value).values())),))
             continue
         else:
             be = HOST if is_dask(value) else backend_of(value)
@@ -55,9 +61,12 @@ def _first_backend(values: Iterable[Any]) -> Backend:
 
 def _first_leaf(tree: Tree) -> Any:
     """``leaves(tree)[0]``, or None, without a visit to the others."""
-    if not isinstance(tree, list | tuple):
+    if not isinstance(tree, (list, tuple)):
         return tree
-    return next((leaf for leaf in map(_first_leaf, tree) if leaf is not None), None)
+    for node in tree:
+        if (leaf := _first_leaf(node)) is not None:
+            return leaf
+    return None
 
 
 def jit(function: Function) -> Function:

@@ -1,5 +1,6 @@
 """Finds the back end of an array. Each library is imported when one of its arrays arrives."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -22,7 +23,7 @@ def _jax() -> Backend:
 
 def is_dask(value: Any) -> bool:
     """Whether this is a Dask array. Those have no back end: each of their blocks has."""
-    return compat.is_dask_array(value)
+    return "dask.array" in sys.modules and compat.is_dask_array(value)
 
 
 def backend_of(value: Any) -> Backend:

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.linalg import _umath_linalg as lapack
 
 from ..base import Backend, Limits, RowMap
-from ..trees import Array, Tree
-from . import batch_last, small
+from ..trees import Array, DType, Tree
+from . import batch_last, namespace, small
 from .threads import borrowed_threads, map_and_join, run_tasks
 
 _WORTH_A_KERNEL = 2**16
@@ -23,7 +23,7 @@ class NumpyBackend(Backend):
     block_size = 2**16
 
     def __init__(self) -> None:
-        super().__init__(np, "cpu")
+        super().__init__(namespace, "cpu")
         self.has_numba = importlib.util.find_spec("numba") is not None
         # Freeing one large array teaches glibc to keep the blocks' temporaries, instead of
         # returning their pages to the system after each block.
@@ -34,6 +34,9 @@ class NumpyBackend(Backend):
         from .. import backend_of
 
         return backend_of, (None,)
+
+    def asarray(self, value: Any, dtype: DType = None) -> Array:
+        return np.asarray(value, dtype)
 
     def to_numpy(self, array: Array) -> Array:
         return np.asarray(array)

@@ -13,7 +13,7 @@ from ..._backend import Array, Backend, Tree, jit
 from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference, total
 from ..._core.tolerances import precision
-from .prepared import Manifolds, Screen, first_flag, of_manifold, off_axes, offset_of
+from .prepared import Manifolds, Screen, first_flag, of_manifold, off_axes, offset_of, unit_lengths
 
 
 def squared_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
@@ -53,7 +53,7 @@ def residual_squares(
         z = y if whiten is None else y @ whiten
         residual = off_axes(z, of_manifold(be, manifolds.axes, j, -3))
         y, whiten = be.stop_gradient((y, whiten))
-        return be.squares(residual), _magnitude(be, y, _whitened_units(be, whiten))
+        return be.squares(residual), _magnitude(be, y, unit_lengths(be, whiten))
 
     return be.map_range(to_manifold, manifolds.axes.shape[-3])
 
@@ -63,7 +63,7 @@ def least_distance(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     """The manifold with the least squared distance plus any log determinant; -1 on overflow."""
     xp, eps = be.xp, precision(be, x[0]).eps
     furthest = xp.max(xp.abs(manifolds.offsets[0]), axis=-2, keepdims=True)
-    whitened_units = _whitened_units(be, manifolds.whiten)
+    whitened_units = unit_lengths(be, manifolds.whiten)
 
     def rows(*x: Array) -> Array:
         # Each row gets a unit of length that keeps its squares in range.
@@ -92,14 +92,6 @@ def first_least(be: Backend, scores: Array, rounding: Array) -> Array:
 @jit
 def _distances_by_residuals(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     return over_rows(be, lambda *x: residual_squares(be, x, manifolds)[0], *x)
-
-
-def _whitened_units(be: Backend, whiten: Array | None) -> Array | None:
-    """The length that a unit of each variable has after whitening, ``(..., 1, p)``."""
-    if whiten is None:
-        return None
-    peak = be.xp.max(be.xp.abs(whiten), axis=-1, keepdims=True)  # its square may be out of range
-    return peak.mT * be.xp.sqrt(be.squares(whiten / peak))[..., None, :]
 
 
 def _magnitude(be: Backend, y: Array, whitened_units: Array | None) -> Array:
@@ -147,15 +139,14 @@ def _screen_nearest(be: Backend, x: Parts, manifolds: Manifolds) -> Tree:
     xp, screen = be.xp, manifolds.screen
     assert screen is not None
     eps, tiny, _ = precision(be, x[0])
-    whiten = None if manifolds.whiten is None else manifolds.whiten[..., 0, :, :]
-    whitened_units, index = _whitened_units(be, whiten), be.arange(screen.constant.shape[-2])
+    index = be.arange(screen.constant.shape[-2])
     tally = xp.astype(xp.stack([xp.ones_like(index), index]), x[0].dtype)
 
     def rows(*x: Array) -> Tree:
         y = difference(be, x, screen.centre)
         gains, captured = _gains(be, y, screen)
         size = xp.sqrt(xp.max(captured, axis=-2)) + screen.reach
-        error = 16 * eps * (_magnitude(be, y, whitened_units) + screen.reach) * size + tiny / eps
+        error = 16 * eps * (_magnitude(be, y, screen.units) + screen.reach) * size + tiny / eps
         close = gains >= (xp.max(gains, axis=-2) - error)[..., None, :]
         found = tally @ xp.astype(close, y.dtype)  # how many are close, and which if only one
         return xp.astype(found[..., 1, :], index.dtype), found[..., 0, :] != 1

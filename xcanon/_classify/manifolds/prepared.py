@@ -22,6 +22,7 @@ class Screen(NamedTuple):
     stacked: Array  # (..., (r + 1) * c, p): gives every z Q, axis by axis, then every 2 z·o
     constant: Array  # (..., c, 1), |o|²
     reach: Array  # (..., 1), the furthest whitened offset from the centre
+    units: Array | None  # (..., 1, p); see `unit_lengths`
 
 
 class Manifolds(NamedTuple):
@@ -94,6 +95,14 @@ def centre_of(be: Backend, points: Parts) -> Parts:
     return (be.xp.sort(be.stop_gradient(total(points)), axis=-2)[..., c // 2 : c // 2 + 1, :],)
 
 
+def unit_lengths(be: Backend, whiten: Array | None) -> Array | None:
+    """The length that a unit of each variable has after whitening, ``(..., 1, p)``."""
+    if whiten is None:
+        return None
+    peak = be.xp.max(be.xp.abs(whiten), axis=-1, keepdims=True)  # its square may be out of range
+    return peak.mT * be.xp.sqrt(be.squares(whiten / peak))[..., None, :]
+
+
 def off_axes(rows: Array, axes: Array) -> Array:
     """The part of each row that is perpendicular to orthonormal `axes`."""
     return rows - (rows @ axes) @ axes.mT
@@ -110,6 +119,7 @@ def screen_of(
     if whiten is not None:
         whiten = whiten[..., 0, :, :]
         points = points @ whiten
+    units = unit_lengths(be, whiten)
     reach = xp.max(xp.linalg.vector_norm(points, axis=-1), axis=-1, keepdims=True)
     points = off_axes(points[..., None, :], axes)[..., 0, :]
     by_axis = xp.reshape(xp.moveaxis(axes, -1, -3), (*batch, r * c, p))
@@ -122,7 +132,7 @@ def screen_of(
         )
     if whiten is not None:
         stacked = stacked @ whiten.mT
-    return Screen(centre, whiten, stacked, be.squares(points)[..., None], reach)
+    return Screen(centre, whiten, stacked, be.squares(points)[..., None], reach, units)
 
 
 def of_manifold(be: Backend, array: Array, index: int, axis: int) -> Array:
