@@ -373,7 +373,7 @@ HOLE = np.where(np.arange(200)[:, None] == 4, np.nan, X)
         (lambda: xc.manova(X, TWO, strata=TWO), "constant within each of the `strata`"),
         (lambda: xc.manova(X, TWO, covariates=pd.Series(THREE, dtype="category")), "categorical"),
         (lambda: xc.linear_test(X, TWO, covariates=X[:, 0], strata=TWO, n_resamples=9), "`strata`"),
-        (lambda: xc.manova(X, TWO, n_resamples=-1), "must not be negative"),
+        (lambda: xc.manova(X, TWO, n_resamples=-1), "must be at least 0"),
         (lambda: xc.manova(X, TWO, n_resamples=1e3), "plain integer"),
         (lambda: xc.manova(X, TWO, n_resamples=9, rng="seed"), "`rng` must be"),
         (lambda: xc.manova(X, TWO, n_resamples=9, weights=TWO + 0.5), "whole numbers"),

@@ -42,7 +42,7 @@ class Factor(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What the model holds beside the intercept.
+    """What the model holds beside the intercept, if it has one.
 
     The hypothesis is that `tested` adds nothing to the `strata` and `covariates`. What the `others`
     add to all three is orthogonal to the hypothesis. So treating that part as further covariates
@@ -53,6 +53,12 @@ class Terms(NamedTuple):
     covariates: Regressors | None
     strata: Factor | None
     others: Regressors | None = None
+    intercept: bool = True
+    """If not, nothing is centred or absorbed, and a constant may be the tested column."""
+
+    @property
+    def given(self) -> list[Regressors | Factor]:
+        return [term for term in self[:4] if term is not None]
 
     @property
     def nuisance(self) -> int:
@@ -66,12 +72,13 @@ class Terms(NamedTuple):
     @property
     def shared(self) -> bool:
         """Whether they are the same for all data sets."""
-        return all(term is None or term[0].shape[0] == 1 for term in self)
+        return all(term[0].shape[0] == 1 for term in self.given)
 
     def with_arrays(self, change: Callable[[Array], Array]) -> "Terms":
         """The same terms, with each one's values or codes changed."""
-        terms: list[Any] = list(self)
-        return Terms(*(term and type(term)(change(term[0]), *term[1:]) for term in terms))
+        terms: list[Any] = list(self[:4])
+        terms = [term and type(term)(change(term[0]), *term[1:]) for term in terms]
+        return Terms._make([*terms, self.intercept])
 
 
 class Design(NamedTuple):
@@ -115,13 +122,13 @@ def indicators(data: DataSets, groups: Factor) -> Regressors:
 
 def model_of(data: DataSets, terms: Terms, weights: Array | None, *, with_rounding: bool) -> Model:
     """The bases and degrees of freedom of the terms, over the rows that have weight."""
-    be, (tested, covariates, strata, others) = data.be, terms
+    be, (tested, covariates, strata, others, intercept) = data.be, terms
 
     def span(term: Regressors, absorbed: Factor | None) -> Span:
         b = term.values.shape[0] if absorbed is None else absorbed.codes.shape[0]
         b = weights.shape[0] if weights is not None else term.values.shape[0] if b == 1 else b
         values = present_rows(be, _for_batch(be, term.values, b), weights)
-        return _span(be, values, weights, absorbed, term.tolerance, True, with_rounding)
+        return _span(be, values, weights, absorbed, term.tolerance, True, with_rounding, intercept)
 
     def rank(found: Span, start: int = 0, stop: int | None = None) -> Any:
         columns = found.z[:, :, start:stop]
@@ -135,7 +142,8 @@ def model_of(data: DataSets, terms: Terms, weights: Array | None, *, with_roundi
             z, start, stop = found.z, _width(covariates), _width(covariates) + _width(tested)
             blocks = [z[:, :, :start], z[:, :, stop:], z[:, :, start:stop]]
             found = found._replace(z=be.xp.concat(blocks, axis=-1))
-        fitted = rank(found, 0, terms.nuisance) + (1 if found.levels is None else found.levels)
+        means = int(intercept) if found.levels is None else found.levels
+        fitted = rank(found, 0, terms.nuisance) + means
         return Model(Design(found.z), fitted, rank(found, terms.nuisance), found.rounding)
 
     design = Design(data.x[:1, :, :0], tested.codes)
@@ -164,13 +172,14 @@ def response_basis(data: DataSets, terms: Terms, model: Model, *, with_rounding:
         covariates = _join(
             be, covariates, Regressors(added, data.tolerance._replace(stored=(0.0,)))
         )
+    span = partial(_span, be, with_rounding=with_rounding, centre=terms.intercept)
     if covariates is None:
-        return _span(be, data.x, data.weights, terms.strata, data.tolerance, False, with_rounding)
+        return span(data.x, data.weights, terms.strata, data.tolerance, False)
 
     def after_covariates(x: Array, known: Array, weights: Array | None) -> Span:
         known = present_rows(be, known, weights)
         both = _join(be, covariates._replace(values=known), Regressors(x, data.tolerance))
-        found = _span(be, both.values, weights, terms.strata, both.tolerance, True, with_rounding)
+        found = span(both.values, weights, terms.strata, both.tolerance, True)
         rank = be.full((x.shape[0],), p) if found.rank is None else found.rank
         z, rank = _live_part(be, found.z[:, :, terms.nuisance :], rank, weights)
         return found._replace(z=z, rank=rank)
@@ -201,24 +210,31 @@ def _span(
     tolerance: Tolerance,
     stepwise: bool,
     with_rounding: bool,
+    centre: bool,
 ) -> Span:
     levels = None
     if absorbed is not None:
         x, levels = _absorb(be, x, weights, absorbed.codes, levels=absorbed.levels)
-    if not with_rounding:
+    if centre and not with_rounding:
         found = basis(
             be, x, weights, tolerance=tolerance, follow="variables" if stepwise else "any"
         )
         return Span(found.z, found.rank, levels, None)
-    options: dict[str, Any] = {"tolerance": tolerance, "stepwise": stepwise}
+    options: dict[str, Any] = {"tolerance": tolerance, "stepwise": stepwise, "centre": centre}
     z, rank, rounding = over_data_sets(be, partial(_with_rounding, be, **options), x, weights)
     return Span(z, rank, levels, rounding)
 
 
 def _with_rounding(
-    be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance, stepwise: bool
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    *,
+    tolerance: Tolerance,
+    stepwise: bool,
+    centre: bool,
 ) -> Tree:
-    qr = factor(be, x, weights, tolerance=tolerance, by_variable=stepwise)
+    qr = factor(be, x, weights, tolerance=tolerance, by_variable=stepwise, centre=centre)
     z = stepwise_basis(be, x, qr) if stepwise else apply(be, x, qr, qr.transform)
     return z, qr.rank, be.jit(rounding_bound, be.stop_gradient(qr), tolerance=tolerance)
 
@@ -300,11 +316,11 @@ def require_effect(data: DataSets, terms: Terms, model: Model | None, name: str)
         return
     if model is None:
         assert data.weights is not None
-        if be.is_traced(data.weights, [term[0] for term in terms if term is not None]):
+        if be.is_traced(data.weights, [term[0] for term in terms.given]):
             return
         # Rows that were omitted still count, unless the terms themselves lack their values.
         rows = either(data.weights[:, :, 0] > 0, data.omitted)
-        for term in terms:
+        for term in terms.given:
             if isinstance(term, Regressors) and term.missing is not None:
                 rows = rows & ~term.missing
         rows = xp.any(rows, axis=0, keepdims=True) if terms.shared else rows

@@ -1,5 +1,6 @@
 """The test of a hypothesis in a multivariate linear model: design, bases, statistic, p-values."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..._inputs.labels import Groups
 from ..._inputs.paired import group_codes, read_second
 from ..._inputs.wider_tables import decorrelated
 from ..arguments import cleared
-from ..permutation.arrangements import permutations, plan_for, read_strata
+from ..permutation.arrangements import permutations, plan_for, read_strata, sign_flips
 from ..permutation.panels import Bases
 from .arguments import Options, read_responses, receive_regressors
 from .column_sets import Piece
@@ -42,12 +43,17 @@ def linear_hypothesis(
     other_terms: Any = None,
     strata: Any = None,
     labels: Any = None,
+    intercept: bool = True,
+    invalid: Array | None = None,
 ) -> LinearTest:
     """Test what groups or columns add to an intercept, the `strata` and the `covariates`.
 
     The error is that of the full model, which also holds the columns `other_terms`. The hypothesis
     is not adjusted for those, and they may repeat columns of the other arguments. `test` names a
     criterion, or is "t2" for Hotelling's T². `labels` are the groups as the user gave them.
+
+    With no `intercept`, a single column is tested, and resamples change the signs of the rows.
+    `invalid` flags further data sets, ``(b,)``, that get NaN.
     """
     n = x.shape[-2]
     name = "groups" if isinstance(tested, Groups) else "predictors"
@@ -61,9 +67,10 @@ def linear_hypothesis(
     blocks = read_strata(strata, n)
     responses = read_responses(x, {"groups": labels, "strata": strata, **tables}, batches, options)
     data, be, resampled = responses.data, responses.data.be, options.n_resamples > 0
+    data.invalidate(invalid)
 
     # The design. Without weights its bases serve all the column sets.
-    terms = _read_terms(data, tables, tested, blocks, options.rtol)
+    terms = read_terms(data, tables, tested, blocks, options.rtol, intercept)
     # Indicators are exact, and the covariates' rounding is counted with that of the responses.
     model_for = partial(model_of, with_rounding=resampled and name == "predictors")
     common = model_for(data, terms, None) if data.weights is None else None
@@ -71,6 +78,7 @@ def linear_hypothesis(
     plan = None
     if resampled:
         arrange = partial(permutations, be, columns, blocks, options.n_resamples)
+        arrange = arrange if intercept else partial(sign_flips, be, options.n_resamples)
         plan = plan_for(data, arrange, options.rng, responses.family_axes)
 
     def fit(piece: Piece) -> Fit:
@@ -99,7 +107,8 @@ def linear_hypothesis(
 
     # The p-values, from the criterion's law and from permutations.
     fits = map(fit, responses.pieces())
-    return with_pvalues(responses, fits, plan, options.progress, t2=test == "t2")
+    result = with_pvalues(responses, fits, plan, options.progress, t2=test == "t2")
+    return replace(result, test=test)
 
 
 def _receive_tables(given: dict[str, Any], n: int) -> dict[str, Received]:
@@ -112,25 +121,28 @@ def _receive_tables(given: dict[str, Any], n: int) -> dict[str, Received]:
     return {name: table for name, table in tables.items() if table.shape[-1]}
 
 
-def _read_terms(
+def read_terms(
     data: DataSets,
     tables: dict[str, Received],
     tested: Groups | Received,
     blocks: Array | None,
     rtol: float | None,
+    intercept: bool = True,
 ) -> Terms:
     """Put the terms on the library of the data. `blocks` are the codes of the strata."""
     (_, n, p), strata = data.x.shape, None
     if blocks is not None:
         levels = n if backend_of(blocks).is_traced(blocks) else int(blocks.max()) + 1
         strata = Factor(data.be.asarray(blocks)[None, :], levels)
-    columns = {}
-    for name, table in zip(tables, decorrelated(data, list(tables.values()), rtol)[0], strict=True):
+    columns, given = {}, list(tables.values())
+    if intercept:  # decorrelating shifts the columns
+        given = decorrelated(data, given, rtol)[0]
+    for name, table in zip(tables, given, strict=True):
         read = read_second(data, table, name, rtol)
         columns[name] = Regressors(read.x, read.tolerance, read.omitted)
     covariates, others = columns.get("covariates"), columns.get("other_terms")
     if isinstance(tested, Received):
-        return Terms(columns["predictors"], covariates, strata, others)
+        return Terms(columns["predictors"], covariates, strata, others, intercept)
     groups = Factor(group_codes(data, tested), len(tested.classes))
     many = groups.levels - 1 > max(MOST_INDICATORS, p, strata.levels if strata else 0)
     absorbed = many and others is None

@@ -24,13 +24,15 @@ from ..permutation.pvalues import resample
 from .arguments import Responses
 from .criteria import Dimensions, Score, degrees_of_freedom, f_ratio, log_pvalue
 from .design import Terms
+from .summary import explained_share, format_table, term_labels
 
 
 class LinearTest(Record):
-    """The outcome of `manova`, `linear_test` or `hotelling`.
+    """The outcome of `manova`, `linear_test`, `hotelling`, or of the tests of a `LinearModel`.
 
-    Each field has the shape of the batch, with a last axis for the `column_sets` if there are
-    any. A data set that cannot be tested has NaN in all but `rank` and `count`.
+    Each field has the shape of the batch, with a last axis for the `column_sets` or the `terms` if
+    there are any. A data set that cannot be tested has NaN in all but `rank` and `count`.
+    ``print`` shows up to 100 tests as a table.
 
     Attributes
     ----------
@@ -50,6 +52,12 @@ class LinearTest(Record):
         With `n_resamples`, the share of resamples whose statistic is at least as extreme.
     fwer_pvalue : array or None
         With `n_resamples` and a family, the share in which any member has as small a p-value.
+    adjusted_pvalue : array or None
+        From `LinearModel.pairwise`, Holm's adjustment for the number of pairs.
+    test : str
+        The name of the criterion; "t2" for Hotelling's T².
+    terms : tuple or None
+        The names of a model's terms, or the pairs of levels that were compared.
     """
 
     statistic: Array
@@ -62,10 +70,29 @@ class LinearTest(Record):
     count: Array
     permutation_pvalue: Array | None
     fwer_pvalue: Array | None
+    adjusted_pvalue: Array | None = None
+    test: str = static(default="t2")
+    terms: tuple[Any, ...] | None = static(default=None)
     _sets: range | tuple[str, ...] | None = static(default=None, repr=False)
 
+    @property
+    def partial_eta_squared(self) -> Array:
+        """The effect size, from 0 to 1.
+
+        With s roots it is ``V / s`` for Pillai's trace, ``1 - Λ ** (1 / s)`` for Wilks's Λ,
+        ``T / (T + s)`` for the Hotelling-Lawley trace, and ``θ / (1 + θ)`` for Roy's root.
+        """
+        be = backend_of(self.f)
+        if self.test != "wilks":
+            return explained_share(be, self.f, self.df1, self.df2)
+        xp, regular = be.xp, self.statistic > 0
+        rank = xp.astype(self.rank, self.f.dtype)
+        s = xp.where(regular, xp.minimum(rank, self.df1 / rank), 1.0)
+        share = -xp.expm1(xp.log(xp.where(regular, self.statistic, 1.0)) / s)
+        return xp.where(regular, share, 1 - be.stop_gradient(self.statistic))
+
     def to_table(self, library: Library = "pandas") -> Any:
-        """A table with a row for each data set and column set.
+        """A table with a row for each data set, and each column set or term.
 
         A set is given by the names of a table's columns, or else by its position.
 
@@ -83,8 +110,20 @@ class LinearTest(Record):
         >>> xc.manova([[1], [2], [6], [8]], list("aabb")).to_table()["df2"].tolist()
         [2.0]
         """
-        axes = {} if self._sets is None else {"column_set": self._sets}
-        return to_table(library, fields_of(self), **axes)
+        return to_table(library, self._columns(), **self._axes())
+
+    def _columns(self) -> dict[str, Array]:
+        return fields_of(self) | {"partial_eta_squared": self.partial_eta_squared}
+
+    def _axes(self) -> dict[str, Any]:
+        axes = {"column_set": self._sets, "term": self.terms and term_labels(self.terms)}
+        return {name: labels for name, labels in axes.items() if labels is not None}
+
+    def __str__(self) -> str:
+        return format_table(self, self.test) or super().__repr__()
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self.terms is None else str(self)
 
 
 class Fit(NamedTuple):

@@ -1,7 +1,7 @@
 """The rearrangements of a resampling test: all the distinct ones, or random ones.
 
 An arrangement is ``(n,)`` integers that give each row of the data a row of a *table*: of the
-design or, for sign flips, of the column (+1, -1).
+design or, for sign flips, of the design followed by its negative.
 """
 
 from collections.abc import Callable, Iterator
@@ -231,17 +231,18 @@ def permutations(
 def sign_flips(
     be: Backend, n_resamples: int, rows: Array, draws: Callable[[], Draws]
 ) -> Arrangements:
-    """Arrangements with a 1 for each row whose sign is changed."""
+    """Arrangements that add n to the position of each row whose sign is changed."""
     n = len(rows)
-    identity = be.arange(n) * 0
+    identity = be.arange(n)
     if n < n_resamples.bit_length():
 
         def bits(_: None, start: int, count: int) -> Array:
-            return be.asarray(np.arange(start, start + count)[:, None] >> np.arange(n) & 1)
+            flipped = np.arange(start, start + count)[:, None] >> np.arange(n) & 1
+            return be.asarray(np.arange(n) + n * flipped)
 
         return Arrangements(2**n, Layout(identity, listed=be.asarray(2**n)), bits)
 
     def draw(draws: Draws, _: Any, count: int) -> Array:
-        return be.xp.astype(draws.normal((count, n), be.xp.float32) < 0, identity.dtype)
+        return be.xp.where(draws.normal((count, n), be.xp.float32) < 0, identity + n, identity)
 
     return Arrangements(n_resamples, Layout(identity), draw, draws())

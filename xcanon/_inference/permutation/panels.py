@@ -20,7 +20,7 @@ class Bases(NamedTuple):
 
     z: Array  # (b, n, k)
     rounding: Array  # (b,): see `design.rounding_bound`
-    design: Design | None = None  # None for sign flips
+    design: Design | None = None  # None for one sample, whose design is a column of ones
 
 
 class Panel(NamedTuple):
@@ -28,7 +28,7 @@ class Panel(NamedTuple):
 
     z: Array  # (b, k, n); zero in absent rows, and for a data set that cannot be tested
     table: DesignRows
-    design: Design | None
+    design: Design | None  # None for sign flips, which are never refitted
     testable: Array  # (b,)
     size: Dimensions  # (b,)
     fullest: DesignRows | None = None
@@ -66,7 +66,7 @@ def prepare(
     """All that `resample` needs of one observed test."""
     be, xp, layout = data.be, data.be.xp, plan.arrangements.layout
     nuisance, groups = (terms.nuisance, terms.absorbed_groups) if terms else (0, 0)
-    shared = terms is None or terms.shared
+    shared, flips = terms is None or terms.shared, terms is None or not terms.intercept
     (z, rounding, design), weights, size = be.stop_gradient((bases, data.weights, size))
     if plan.copies is not None:
         rows, serial = be.asarray(plan.copies[0]), be.asarray(plan.copies[1], z.dtype)
@@ -74,12 +74,12 @@ def prepare(
         weights = xp.astype(weights > serial[:, None], weights.dtype)
     if weights is not None and be.any(weights != 1) is False:
         weights, design = None, tree_map(lambda a: a[:1, ...], design) if shared else design
-    panel = _panel(be, z, design, weights, testable, size, shared=shared)
+    panel = _panel(be, z, design, weights, testable, size, shared=shared, flips=flips)
 
     # With one root the criteria rank arrangements alike, and Pillai's is the cheapest.
     single = design is None or has_one_root(z.shape[-1], design, nuisance)
     huge = None
-    if design is not None and not groups and (single or test != "pillai"):
+    if not flips and not groups and (single or test != "pillai"):
         huge = _has_huge_root(be, panel, layout.identity, nuisance=nuisance)
         huge = None if be.any(huge) is False else huge
     if single:
@@ -102,6 +102,7 @@ def _panel(
     size: Dimensions,
     *,
     shared: bool,
+    flips: bool,
 ) -> Panel:
     xp, absent = be.xp, None
     kept = testable[:, None, None]
@@ -118,8 +119,12 @@ def _panel(
 
     z = be.map_blocks(transposed, (z, kept), cost=n * k // 2)
     if design is None:
-        return Panel(z, DesignRows(be.asarray([[[1.0, -1.0]]], z.dtype)), None, testable, size)
-    design = design._replace(basis=present_rows(be, design.basis, weights))
+        design = Design(be.full((1, n, 1), 1.0, z.dtype))
+    else:
+        design = design._replace(basis=present_rows(be, design.basis, weights))
+    if flips:
+        signed = xp.concat([design.basis, -design.basis], axis=1)
+        return Panel(z, DesignRows(signed.mT), None, testable, size)
     table, fullest = DesignRows(design.basis.mT, absent), None
     if absent is not None and shared and b > 1:
         index = xp.argmin(xp.count_nonzero(absent, axis=-1), keepdims=True)
