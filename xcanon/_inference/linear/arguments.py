@@ -12,6 +12,7 @@ from ..._inputs.checks import Index, NanPolicy, broadcast_batches, check_rows
 from ..._inputs.datasets import DataSets, read_data
 from ..._inputs.paired import spread_to
 from ..arguments import check_resampling, read_axes
+from ..permutation.adjacency import CLUSTER_ALPHA, Clustering, read_clustering
 from .column_sets import ColumnSets, Piece
 
 
@@ -27,6 +28,8 @@ class Options:
     weights: Any
     rtol: float | None
     nan_policy: NanPolicy
+    adjacency: Any = None
+    cluster_alpha: float = CLUSTER_ALPHA
 
 
 class Responses(NamedTuple):
@@ -35,6 +38,7 @@ class Responses(NamedTuple):
     data: DataSets
     sets: ColumnSets | None
     family_axes: Index | None
+    clustering: Clustering | None = None
 
     def pieces(self) -> Iterable[Piece]:
         """All the data sets or, with `column_sets`, those of each width in turn."""
@@ -67,9 +71,8 @@ def read_responses(
     x: Received, others: dict[str, Any], batches: dict[str, Index], options: Options
 ) -> Responses:
     """Read `x` beside the arguments `others`, whose leading axes are `batches`."""
-    options.n_resamples = check_resampling(
-        options.n_resamples, options.progress, family_axis=options.family_axis, rng=options.rng
-    )
+    needing = {name: getattr(options, name) for name in ("family_axis", "rng", "adjacency")}
+    options.n_resamples = check_resampling(options.n_resamples, options.progress, **needing)
     be = common_backend(x=x.parts, **others, weights=options.weights)
     sets = None if options.column_sets is None else ColumnSets(be, options.column_sets, x)
     data = read_data(
@@ -81,4 +84,7 @@ def read_responses(
     )
     data = spread_to(data, broadcast_batches(x=data.batch, **batches))
     axes = None if options.family_axis is None else read_axes(options.family_axis, data.batch)
-    return Responses(data, sets, axes if sets is None else (*(axes or ()), len(data.batch)))
+    axes = axes if sets is None else (*(axes or ()), len(data.batch))
+    panels = None if sets is None else sets.groups
+    clustering = read_clustering(options.adjacency, options.cluster_alpha, data.batch, axes, panels)
+    return Responses(data, sets, axes, clustering)

@@ -1,5 +1,6 @@
 """The test of a hypothesis in a multivariate linear model: design, bases, statistic, p-values."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ from .design import (
     require_effect,
     response_basis,
 )
+from .one_way import one_way_model
 from .result import Fit, LinearTest, with_pvalues
 from .statistic import criterion, has_one_root, in_blocks
 
@@ -43,6 +45,7 @@ def linear_hypothesis(
     other_terms: Any = None,
     strata: Any = None,
     labels: Any = None,
+    inspect: Callable[[Piece, Array, Dimensions], None] | None = None,
     intercept: bool = True,
     invalid: Array | None = None,
 ) -> LinearTest:
@@ -51,6 +54,7 @@ def linear_hypothesis(
     The error is that of the full model, which also holds the columns `other_terms`. The hypothesis
     is not adjusted for those, and they may repeat columns of the other arguments. `test` names a
     criterion, or is "t2" for Hotelling's T². `labels` are the groups as the user gave them.
+    `inspect` is shown each piece, with the basis of its responses.
 
     With no `intercept`, a single column is tested, and resamples change the signs of the rows.
     `invalid` flags further data sets, ``(b,)``, that get NaN.
@@ -73,7 +77,9 @@ def linear_hypothesis(
     terms = read_terms(data, tables, tested, blocks, options.rtol, intercept)
     # Indicators are exact, and the covariates' rounding is counted with that of the responses.
     model_for = partial(model_of, with_rounding=resampled and name == "predictors")
-    common = model_for(data, terms, None) if data.weights is None else None
+    common = None
+    if data.weights is None:
+        common = one_way_model(data, tested, terms) or model_for(data, terms, None)
     require_effect(data, terms, common, name)
     plan = None
     if resampled:
@@ -91,6 +97,8 @@ def linear_hypothesis(
         z, rank, _, rounding = response_basis(sets, own_terms, model, with_rounding=resampled)
         sets.validate_rank(rank, saturation=False)
         z, size = cleared(sets, z), _dimensions(sets, model, rank)
+        if inspect is not None:
+            inspect(piece, z, size)
 
         # The statistic. With one root, Roy's is the Hotelling-Lawley trace, whose F law is exact.
         one_root = has_one_root(z.shape[-1], model.design, terms.nuisance)

@@ -19,6 +19,7 @@ from ..._inputs.datasets import DataSets
 from ..._inputs.to_table import Library, fields_of, to_table
 from ..arguments import warn_saturated
 from ..permutation.arrangements import Plan
+from ..permutation.clusters import ClusterTally
 from ..permutation.panels import Bases, prepare
 from ..permutation.pvalues import resample
 from .arguments import Responses
@@ -52,6 +53,10 @@ class LinearTest(Record):
         With `n_resamples`, the share of resamples whose statistic is at least as extreme.
     fwer_pvalue : array or None
         With `n_resamples` and a family, the share in which any member has as small a p-value.
+    cluster : array or None
+        With `adjacency`, the number of the member's cluster, from 0 in each family, or -1.
+    cluster_pvalue : array or None
+        The share of resamples in which any cluster has as great a mass; 1 outside clusters.
     adjusted_pvalue : array or None
         From `LinearModel.pairwise`, Holm's adjustment for the number of pairs.
     test : str
@@ -70,6 +75,8 @@ class LinearTest(Record):
     count: Array
     permutation_pvalue: Array | None
     fwer_pvalue: Array | None
+    cluster: Array | None = None
+    cluster_pvalue: Array | None = None
     adjusted_pvalue: Array | None = None
     test: str = static(default="t2")
     terms: tuple[Any, ...] | None = static(default=None)
@@ -141,7 +148,7 @@ def with_pvalues(
     responses: Responses, fits: Iterable[Fit], plan: Plan | None, progress: bool | None, *, t2: bool
 ) -> LinearTest:
     """Add the p-values to the observed tests. With `t2`, the statistic is Hotelling's."""
-    be, sets = responses.data.be, responses.sets
+    be = responses.data.be
     batches, fields, prepared, saturated = [], [], [], False
     for data, test, score, size, bases, terms in fits:
         own = backend_of(size.rank)
@@ -154,20 +161,35 @@ def with_pvalues(
         if plan is not None and bases is not None:
             prepared.append(prepare(data, bases, terms, testable, size, test, plan))
     warn_saturated(HOST, HOST.asarray(saturated))
+    return as_record(responses, batches, fields, prepared, plan, progress)
 
+
+def as_record(
+    responses: Responses,
+    batches: list[tuple[int, ...]],
+    fields: list[Tree],
+    prepared: list[Tree],
+    plan: Plan | None,
+    progress: bool | None,
+) -> LinearTest:
+    """Resample the `prepared` pieces, and join them. Their `fields` are `statistic` to `count`."""
+    be, sets = responses.data.be, responses.sets
     resampled: list[Tree] = [(None, None)] * len(fields)
     if plan is not None:
         with be.blockwise(prepared[0][0].z):
-            resampled = resample(be, prepared, plan.arrangements, progress)
+            clusters = None
+            if responses.clustering is not None:
+                clusters = ClusterTally(be, responses.clustering, prepared, [f[5] for f in fields])
+            resampled = resample(be, prepared, plan.arrangements, progress, clusters)
     results = [
         tree_map(lambda array, batch=batch: be.xp.reshape(array, batch), (*found, *more))
         for batch, found, more in zip(batches, fields, resampled, strict=True)
     ]
-    *found, single, corrected = results[0] if sets is None else tree_map(sets.join, *results)
+    found = results[0] if sets is None else tree_map(sets.join, *results)
     counted = tree_map(
-        lambda p: be.without_derivative(p, found[0], "a permutation p-value"), (single, corrected)
+        lambda p: be.without_derivative(p, found[0], "a permutation p-value"), found[8:]
     )
-    result = LinearTest(*found, *counted)
+    result = LinearTest(*found[:8], *counted)
     return result if sets is None else replace(result, _sets=sets.labels())
 
 
