@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from array_api_compat import is_array_api_obj
-
-from .._backend import Array, Backend, DType, backend_of, common_backend
+from .._backend import HOST, Array, Backend, DType, backend_of, common_backend
 from .._core.covariance import (
     Correlation,
     correlation,
@@ -144,9 +142,8 @@ def at_own_precision(
 
 
 def _on_host_if_constant(option: Any) -> Any:
-    if is_array_api_obj(option) and not backend_of(option).is_differentiated(option):
-        return backend_of(option).to_numpy(option)
-    return option
+    source = backend_of(option)
+    return option if source is HOST or source.is_differentiated(option) else source.to_numpy(option)
 
 
 def read_definite(
