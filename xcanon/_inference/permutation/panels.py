@@ -64,17 +64,11 @@ def prepare(
     plan: Plan,
 ) -> tuple[Panel, Scoring, Threshold]:
     """All that `resample` needs of one observed test."""
-    be, xp, layout = data.be, data.be.xp, plan.arrangements.layout
+    be, layout = data.be, plan.arrangements.layout
     nuisance, groups = (terms.nuisance, terms.absorbed_groups) if terms else (0, 0)
     shared, flips = terms is None or terms.shared, terms is None or not terms.intercept
-    (z, rounding, design), weights, size = be.stop_gradient((bases, data.weights, size))
-    if plan.copies is not None:
-        rows, serial = be.asarray(plan.copies[0]), be.asarray(plan.copies[1], z.dtype)
-        z, design, weights = tree_map(lambda a: xp.take(a, rows, axis=1), (z, design, weights))
-        weights = xp.astype(weights > serial[:, None], weights.dtype)
-    if weights is not None and be.any(weights != 1) is False:
-        weights, design = None, tree_map(lambda a: a[:1, ...], design) if shared else design
-    panel = _panel(be, z, design, weights, testable, size, shared=shared, flips=flips)
+    (z, rounding, design), size = be.stop_gradient((bases, size))
+    panel = lay_out(data, bases, testable, size, plan, shared=shared, flips=flips)
 
     # With one root the criteria rank arrangements alike, and Pillai's is the cheapest.
     single = design is None or has_one_root(z.shape[-1], design, nuisance)
@@ -90,6 +84,28 @@ def prepare(
     refits = groups > 0 or huge is not None
     scoring = Scoring(test, nuisance, groups, refits, layout.listed is not None, family)
     return panel, scoring, _threshold(be, panel, rounding, huge, layout.identity, scoring=scoring)
+
+
+def lay_out(
+    data: DataSets,
+    bases: Bases,
+    testable: Array,
+    size: Dimensions,
+    plan: Plan,
+    *,
+    shared: bool,
+    flips: bool = False,
+) -> Panel:
+    """The panel of the rows that the plan rearranges. The batch may have a `shared` design."""
+    be, xp = data.be, data.be.xp
+    (z, _, design), weights, size = be.stop_gradient((bases, data.weights, size))
+    if plan.copies is not None:
+        rows, serial = be.asarray(plan.copies[0]), be.asarray(plan.copies[1], z.dtype)
+        z, design, weights = tree_map(lambda a: xp.take(a, rows, axis=1), (z, design, weights))
+        weights = xp.astype(weights > serial[:, None], weights.dtype)
+    if weights is not None and be.any(weights != 1) is False:
+        weights, design = None, tree_map(lambda a: a[:1, ...], design) if shared else design
+    return _panel(be, z, design, weights, testable, size, shared=shared, flips=flips)
 
 
 @jit
@@ -136,7 +152,7 @@ def _observed_products(be: Backend, panel: Panel, identity: Array) -> Array:
     return project(be, panel.z, be.xp.take(panel.table.columns, identity, axis=2), 1)
 
 
-def _slack(be: Backend, array: Array) -> float:
+def slack_of(be: Backend, array: Array) -> float:
     """The relative error that the arithmetic may leave in the products of two bases."""
     return max(2 * precision(be, array).eps ** 0.75, 1e-10)
 
@@ -145,7 +161,7 @@ def _slack(be: Backend, array: Array) -> float:
 def _has_huge_root(be: Backend, panel: Panel, identity: Array, *, nuisance: int) -> Array:
     """Flags for the data sets whose roots the products give to fewer than about three digits."""
     cross = _observed_products(be, panel, identity)[:, :, nuisance:, :]
-    return score(be, cross, "hotelling_lawley", 0)[:, 0] * _slack(be, cross) > 2e-3
+    return score(be, cross, "hotelling_lawley", 0)[:, 0] * slack_of(be, cross) > 2e-3
 
 
 @jit
@@ -153,7 +169,7 @@ def _threshold(
     be: Backend, panel: Panel, rounding: Array, huge: Tree, identity: Array, *, scoring: Scoring
 ) -> Threshold:
     """The observed score, lowered by its rounding and that of the data, so that a tie is a hit."""
-    xp, slack = be.xp, _slack(be, panel.z)
+    xp, slack = be.xp, slack_of(be, panel.z)
     test, nuisance, groups, *_ = scoring
     rank, hypothesis, error = panel.size
 
