@@ -251,8 +251,8 @@ def uncentred_length(be: Backend, centring: AnyCentring) -> Array:
 def column_rounding(be: Backend, centring: AnyCentring, tolerance: Tolerance) -> Array:
     """The length ``(1, p)`` that rounding of the stored numbers alone could give a column of y."""
     least = ROUNDING * precision(be, centring.length).eps
-    levels = be.asarray([max(level, least) for level in tolerance.stored], centring.length.dtype)
-    return levels * uncentred_length(be, centring)
+    levels = be.asarray(tolerance.stored, centring.length.dtype)  # `Moments` keeps them in an array
+    return be.xp.where(levels > least, levels, least) * uncentred_length(be, centring)
 
 
 def amplification(be: Backend, length: Array, transform: Array) -> Array:
