@@ -119,6 +119,17 @@ def test_the_rank_is_that_of_the_inliers(xp, size):
     assert (left_out(found), found.rank, found.support.sum()) == (list(range(10)), 3, 52)
 
 
+@uncompiled
+@pytest.mark.parametrize(("offset", "sentinel"), [(0, 2**62), (2**60, -1)])
+def test_integers_keep_their_differences_beside_a_sentinel(xp, offset, sentinel):
+    small = np.random.default_rng(0).integers(0, 99, (40, 2))
+    x = small + offset
+    x[:3] = sentinel
+    found = xc.robust_fit(xp.array(x))
+    assert np.flatnonzero(~xp.host(found.inliers)).tolist() == [0, 1, 2]
+    np.testing.assert_allclose(xp.fetch(found.whitener.covariance), np.cov(small[3:].T), rtol=1e-4)
+
+
 @on_numpy
 def test_rtol_judges_the_inliers(xp):
     x = normal(100, 3)

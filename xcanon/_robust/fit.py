@@ -95,7 +95,7 @@ def robust_fit(
     (103, False, Whitener(p=5, count=180.0, rank=5))
     """
     fraction = _check_fraction(support_fraction)
-    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, fitted=False)
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, robust=True)
     data.require_spread()
     support, inliers = choose_rows(data, fraction)
     whitener = whitener_of(restricted(data, inliers))
@@ -103,7 +103,7 @@ def robust_fit(
 
 
 def choose_rows(data: DataSets, fraction: float | None = None) -> tuple[Array, Array]:
-    """The support and the inliers, ``(b, n)``, of data that were read with ``fitted=False``."""
+    """The support and the inliers, ``(b, n)``, of data that were read with ``robust=True``."""
     be, xp = data.be, data.be.xp
     x, weights = be.stop_gradient((data.x, data.weights))
     weights = xp.ones_like(x[:, :, 0]) if weights is None else weights[:, :, 0]
