@@ -290,9 +290,9 @@ def test_memory_is_linear_in_the_rows_and_bounded_in_the_batch(monkeypatch):
 @pytest.mark.only("cupy-float32")
 def test_launches_do_not_grow_with_the_batch(xp):
     def cost(copies):
-        x = xp.array(np.tile([normal(20, 2), contaminated(20, 2)], (copies, 1, 1)))
+        x = xp.array(np.tile([normal(90, 1), contaminated(90, 1)], (copies, 1, 1)))
         found = counted(lambda: xc.robust_fit(x))
         assert not found.loops
         return found.launches, found.syncs, found.bytes_to_host
 
-    assert cost(1) == cost(3)
+    assert cost(2) == cost(4)

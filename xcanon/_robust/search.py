@@ -14,7 +14,7 @@ from .._core.tolerances import precision
 from .concentration import Ellipsoids, Problem, concentrate, from_starts, squared_distances
 
 _GROUP, _MOST_GROUPS = 64, 8
-"""Starts that are taken at once, and the most such groups."""
+"""The starts in a group, and the most groups."""
 
 _EARLY_STEPS, _MOST_STEPS = 8, 50
 """Every start takes the early steps, and the best goes on. After FastMCD's usual two, the starts
@@ -85,21 +85,23 @@ def _best_start(be: Backend, sample: Problem, distinct: Array, rank: Array) -> E
     xp, (b, _, k), dtype = be.xp, sample.z.shape, sample.z.dtype
     count = xp.count_nonzero(distinct, axis=1, keepdims=True)
     rows = xp.argsort(xp.astype(~distinct, xp.int8), axis=1)
-    draws, groups = be.asarray(_draws(k), rank.dtype), _groups(be, count, rank)
+    wanted, draws = _GROUP * _groups(be, count, rank), be.asarray(_draws(k), rank.dtype)
+    # A trace cannot know how many starts are wanted, and so takes one group at a time.
+    width = _GROUP if be.is_traced(wanted) else int(xp.max(wanted))
 
-    def try_group(state: Tree) -> Tree:
-        group, best = state
-        own = xp.take(draws, xp.reshape(group, (1,)), axis=1)
-        places = _places(be, own, count, xp.minimum(rank + 1, count))
+    def try_starts(state: Tree) -> Tree:
+        done, best = state
+        index = done + be.arange(width)
+        places = _places(be, xp.take(draws, index, axis=1), count, xp.minimum(rank + 1, count))
         starts = xp.take_along_axis(rows[:, None, :], xp.where(places < 0, 0, places), axis=2)
         found = from_starts(be, sample, xp.where(places < 0, -1, starts), _EARLY_STEPS)
-        found = found._replace(log_det=xp.where(group < groups, found.log_det, math.inf))
-        return group + 1, _least(be, tree_map(lambda *both: xp.concat(both, axis=1), best, found))
+        found = found._replace(log_det=xp.where(index < wanted, found.log_det, math.inf))
+        return done + width, _least(be, tree_map(lambda *two: xp.concat(two, axis=1), best, found))
 
     identity = xp.broadcast_to(be.eye(k, dtype), (b, 1, k, k))
     none = Ellipsoids(be.full((b, 1, 1, k), 0.0, dtype), identity, be.full((b, 1), math.inf, dtype))
     start = be.full((), 0, rank.dtype), none
-    return be.loop_while(lambda state: state[0] < groups, try_group, start)[1]
+    return be.loop_while(lambda state: state[0] < wanted, try_starts, start)[1]
 
 
 def _groups(be: Backend, count: Array, rank: Array) -> Array:
@@ -117,7 +119,7 @@ def _groups(be: Backend, count: Array, rank: Array) -> Array:
 @cache
 def _draws(k: int) -> Array:
     """Integers, so that both precisions draw the same rows. NumPy never changes this stream."""
-    uniform = np.random.RandomState(0).random_sample((k + 1, _MOST_GROUPS, _GROUP))
+    uniform = np.random.RandomState(0).random_sample((k + 1, _MOST_GROUPS * _GROUP))
     return (uniform * 2**_BITS).astype(np.int32)
 
 
@@ -126,12 +128,12 @@ def _places(be: Backend, draws: Array, count: Array, size: Array) -> Array:
 
     This is Floyd's algorithm for a sample without replacement.
     """
-    xp, (width, _, starts) = be.xp, draws.shape
+    xp, (width, starts) = be.xp, draws.shape
     column = be.arange(width)
 
     def draw(j: Array, chosen: Array) -> Array:
         top = count - size + j
-        place = draws[j, ...] * (top + 1) // 2**_BITS
+        place = draws[j, :] * (top + 1) // 2**_BITS
         place = xp.where(xp.any(chosen == place[:, :, None], axis=-1), top, place)
         return xp.where((column == j) & (j < size[:, :, None]), place[:, :, None], chosen)
 
