@@ -72,6 +72,36 @@ def parametric_manova(test, row):
     )
 
 
+def factorial_table():
+    import pandas as pd
+    from statsmodels.multivariate.manova import MANOVA
+
+    x, part = data_sets(2000), 20
+    a, b = np.random.default_rng(1).integers(0, [[3], [2]], (2, 60))
+    data = pd.DataFrame({"a": a, "b": b}).astype(str)
+    of_a, of_b = a[:, None] == [1, 2], b[:, None] == 1
+    design = np.c_[np.ones(60), of_a, of_b, of_a * of_b]
+
+    def type_2(before, own):
+        """statsmodels has no type 2, so it gets the hypothesis as a matrix, made once."""
+        basis = np.linalg.qr(design[:, before + own])[0]
+        return basis[:, len(before) :].T @ design
+
+    terms = {"a": ([0, 3], [1, 2]), "b": ([0, 1, 2], [3]), "a:b": ([0, 1, 2, 3], [4, 5])}
+    hypotheses = [(name, type_2(*columns)) for name, columns in terms.items()]
+
+    def loop():
+        tables = (MANOVA(one, design).mv_test(hypotheses) for one in x[:part])
+        return [[one[t]["stat"].loc["Pillai's trace", "Pr > F"] for t in terms] for one in tables]
+
+    return Race(
+        lambda: xc.linear_model(x, "a * b", data).anova().pvalue,
+        {"statsmodels loop": loop},
+        lambda ours, theirs: assert_close(ours[:part], theirs, 1e-8),
+        {"statsmodels loop": part / len(x)},
+    )
+
+
 def henze_zirkler():
     import pingouin
 
@@ -97,5 +127,6 @@ WORKLOADS = [
     Workload(
         "MANOVA, 2,000 x (60 x 5), Wilks's F", partial(parametric_manova, "wilks", "Wilks' lambda")
     ),
+    Workload("Type 2 table of a * b, 2,000 x (60 x 5)", factorial_table),
     Workload("Henze-Zirkler, 5,000 x 3", henze_zirkler, headline=True),
 ]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._backend import Array, backend_of, tree_map
+from ..._core.parts import total
 from ..._inputs.arrays import Received
 from ..._inputs.datasets import DataSets
 from ..._inputs.labels import Groups
@@ -147,7 +148,8 @@ def read_terms(
         given = decorrelated(data, given, rtol)[0]
     for name, table in zip(tables, given, strict=True):
         read = read_second(data, table, name, rtol)
-        columns[name] = Regressors(read.x, read.tolerance, read.omitted)
+        values = read.x if intercept else total((read.x, *read.origin))
+        columns[name] = Regressors(values, read.tolerance, read.omitted)
     covariates, others = columns.get("covariates"), columns.get("other_terms")
     if isinstance(tested, Received):
         return Terms(columns["predictors"], covariates, strata, others, intercept)

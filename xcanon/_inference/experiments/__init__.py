@@ -1,0 +1,1 @@
+"""Factorial and repeated-measures designs, stated by a formula."""

@@ -1,0 +1,198 @@
+"""A formula and a table, evaluated by formulaic on the host."""
+
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._backend import Array
+from ..._inputs.extras import require_extra
+from ..._inputs.labels import read_host_groups
+
+Term = tuple[str, ...]
+"""The names of the variables that a term multiplies. The intercept has none."""
+
+
+class Variable(NamedTuple):
+    """A factor, or one or more numeric columns, as the formula writes it."""
+
+    values: Array  # (n,) positions in `levels`, or (n, m) floats
+    levels: tuple[Any, ...] | None = None
+    sources: frozenset[str] = frozenset()  # the table's columns that it is made from
+    bits: int = 64  # of the narrowest floats among those
+
+
+class Evaluated(NamedTuple):
+    terms: list[Term]  # the intercept first, then by degree, then as written
+    variables: dict[str, Variable]
+    matrix: Array  # (n, q): formulaic's model matrix
+    names: tuple[str, ...]  # of its columns
+    lacking: Array  # (n,): flags for the rows that lack a number
+
+
+def read_factor(labels: Any, name: str) -> Variable:
+    """Labels as codes, with their levels in sorted order."""
+    groups = read_host_groups(labels, len(labels), None, name)
+    return Variable(groups.codes, tuple(groups.classes.tolist()))
+
+
+def evaluate(formula: Any, data: Any, counted: Array, *, allow_nan: bool) -> Evaluated:
+    """Evaluate on the rows flagged as `counted`. Other rows repeat the first of those."""
+    require_extra("`linear_model`", "formulaic", "formula")
+    import pandas as pd
+    from formulaic.errors import FormulaicError
+    from formulaic.materializers import PandasMaterializer
+
+    parsed = _parse(formula)
+    factors = {factor.expr: factor for term in list(parsed)[1:] for factor in term.factors}
+    columns = _columns(data, factors, len(counted))
+    lacking = _lacking_rows(columns, counted, allow_nan)
+    rows = np.flatnonzero(counted & ~lacking)
+    if len(rows) == 0:
+        raise ValueError("No row has a weight and all its values, so there is nothing to fit.")
+    table = {name: _values(column[rows.tolist()]) for name, column in columns.items()}
+    bits = {name: 32 if "Float32" in str(column.dtype) else 64 for name, column in columns.items()}
+    materializer = PandasMaterializer(pd.DataFrame(table, index=range(len(rows))))
+    try:
+        matrix = materializer.get_model_matrix(parsed, output="numpy", na_action="ignore")
+    except FormulaicError as error:
+        raise ValueError(f"`formula` cannot be evaluated on `data`. {error}") from error
+
+    place = np.zeros(len(counted), int)
+    place[rows] = np.arange(len(rows))
+    variables = {}
+    for name in factors:
+        found = materializer.factor_cache[name]
+        sources = frozenset(map(str, found.variables or ())) & set(columns)
+        variables[name] = _variable(found, name, place)._replace(
+            sources=sources, bits=min((bits[source] for source in sources), default=64)
+        )
+    terms = [(), *(tuple(factor.expr for factor in term.factors) for term in list(parsed)[1:])]
+    names = tuple(matrix.model_spec.column_names)
+    return Evaluated(terms, variables, np.asarray(matrix, float)[place], names, lacking)
+
+
+def _parse(formula: Any) -> Any:
+    from formulaic import Formula, SimpleFormula
+    from formulaic.errors import FormulaicError
+
+    if not isinstance(formula, str):
+        raise TypeError(f'`formula` must be text, such as "dose * sex + age"; got {formula!r}.')
+    try:
+        parsed = Formula(formula)
+    except (FormulaicError, SyntaxError) as error:
+        raise ValueError(
+            f"`formula` cannot be read. A name that holds spaces goes in backticks. {error}"
+        ) from error
+    if not isinstance(parsed, SimpleFormula):
+        raise ValueError(
+            f"`formula` must be one right-hand side, with no left-hand side and no `|`; got "
+            f"{formula!r}. The responses are `x`, and repeated measures go in `within`."
+        )
+    constant = [any(f.eval_method.value == "literal" for f in term.factors) for term in parsed]
+    if constant[:1] != [True] or any(constant[1:]):
+        raise ValueError(
+            f"`formula` must keep its intercept, and hold no other constant; got {formula!r}. "
+            'Leave out any "0" or "- 1".'
+        )
+    return parsed
+
+
+def _columns(data: Any, factors: dict[str, Any], n: int) -> dict[str, Any]:
+    """The columns of `data` that the formula names, as narwhals series."""
+    import narwhals as nw
+    import pandas as pd
+
+    if data is None or isinstance(data, Mapping):
+        data = pd.DataFrame(data) if data else pd.DataFrame(index=range(n))
+    table: Any = nw.from_native(data, pass_through=True)
+    if not isinstance(table, nw.DataFrame):
+        raise TypeError(
+            "`data` must be a pandas or polars table (if lazy, collected), or a dictionary of "
+            f"columns; got {type(data).__name__}."
+        )
+    if len(table) != n:
+        raise ValueError(f"`data` has {len(table)} rows and `x` has {n}. They must be the same.")
+    wanted = set()
+    for name, factor in factors.items():
+        if factor.eval_method.value != "lookup":
+            wanted |= {column for column in table.columns if _is_named_in(name, str(column))}
+        elif name in table.columns:
+            wanted.add(name)
+        else:
+            raise ValueError(
+                f"`formula` names {name!r}, which is not a column of `data`; it has "
+                f"{table.columns}."
+            )
+    return {name: table.get_column(name) for name in table.columns if name in wanted}
+
+
+def _is_named_in(code: str, name: str) -> bool:
+    """Whether an expression holds the name as a whole word that it does not call."""
+    code = re.sub(r"`(.*?)`", lambda quoted: quoted[0] if quoted[1] == name else "", code)
+    return re.search(rf"(?<![\w.]){re.escape(name)}(?![\w(])", code) is not None
+
+
+def _is_numeric(column: Any) -> bool:
+    """Text, boolean and categorical columns are not. pandas may hold numbers as objects."""
+    import narwhals as nw
+
+    if column.dtype.is_temporal() or column.dtype.is_nested():
+        raise TypeError(
+            f"Column {column.name!r} of `data` holds {column.dtype} values. Convert it to numbers, "
+            "or to text for a factor."
+        )
+    if column.dtype != nw.Object:
+        return bool(column.dtype.is_numeric())
+    items = column.drop_nulls().to_list()
+    return all(isinstance(item, numbers.Number) and not isinstance(item, bool) for item in items)
+
+
+def _lacking_rows(columns: dict[str, Any], counted: Array, allow_nan: bool) -> Array:
+    """Flags for the rows that count and lack a number. A missing label is always an error."""
+    lacking = np.zeros_like(counted)
+    for name, column in columns.items():
+        missing, numeric = column.is_null().to_numpy().astype(bool), _is_numeric(column)
+        if numeric:
+            values = column.filter(~column.is_null()).to_numpy().astype(float)
+            missing[~missing] = ~np.isfinite(values)
+        missing &= counted
+        if missing.any() and not (numeric and allow_nan):
+            what, remedy = "a missing label", "give it a label"
+            if numeric:
+                what, remedy = "a missing or infinite value", 'pass nan_policy="omit"'
+            raise ValueError(
+                f"Column {name!r} of `data` has {what} at row {missing.argmax()}. "
+                f"Drop that row, or {remedy}."
+            )
+        lacking |= missing
+    return lacking
+
+
+def _values(column: Any) -> Any:
+    """Numbers of 64 bits, in which a formula's arithmetic is safe, or categories in order."""
+    import pandas as pd
+
+    if _is_numeric(column):
+        return column.to_numpy().astype(np.int64 if column.dtype.is_integer() else float)
+    factor = read_factor(column.to_list(), column.name)
+    return pd.Categorical.from_codes(factor.values, factor.levels)
+
+
+def _variable(found: Any, name: str, place: Array) -> Variable:
+    """One of formulaic's evaluated factors, with the rows at `place`."""
+    values = found.values.__wrapped__
+    if isinstance(values, dict):  # the columns of a spline
+        values = np.column_stack([one for key, one in values.items() if str(key)[:2] != "__"])
+    values = np.asarray(values)
+    if values.shape[:1] != (place.max() + 1,):
+        raise ValueError(f"{name} in `formula` must give a value for each row of `data`.")
+    values = values[place]
+    if found.metadata.kind.value == "categorical" or values.dtype.kind in "bOU":
+        return read_factor(values, name)
+    values = values.astype(float).reshape(len(place), -1)
+    if (bad := ~np.isfinite(values).all(axis=1)).any():
+        raise ValueError(f"{name} in `formula` is not finite at row {bad.argmax()} of `data`.")
+    return Variable(values)

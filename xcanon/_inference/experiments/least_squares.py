@@ -1,0 +1,50 @@
+"""The fit of the whole model."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._backend import Array
+from ..._core.factor import factor
+from ..._core.factorization import apply, reciprocal, scalings
+from ..._core.moments import or_ones
+from ..._core.regression import present_rows, products
+from ..._inputs.datasets import DataSets
+from .coding import well_conditioned
+
+
+class LeastSquares(NamedTuple):
+    """A design of q independent columns, the constant first, fitted to each data set's rows."""
+
+    z: Array  # (b, n, q), or (1, n, q) without weights: an orthonormal basis
+    to_coefficients: Array  # (·, q, q): from coordinates in it
+    rank: Array  # (b,) or (1,)
+
+    def solve(self, data: DataSets, y: Array) -> tuple[Array, Array]:
+        """The coefficients ``(b, q, p)`` and the residuals of responses on the rows of `data`."""
+        be, xp, weights = data.be, data.be.xp, data.weights
+        mean, left = centre(data, y)
+        z, coordinates = xp.broadcast_to(self.z, (*y.shape[:2], self.z.shape[2])), 0
+        for _ in range(2):  # the second pass takes out what rounding left
+            step = products(be, z, left, weights)
+            coordinates, left = coordinates + step, left - z @ step
+        constant = be.asarray(np.eye(self.to_coefficients.shape[1], 1), y.dtype)
+        return self.to_coefficients @ coordinates + constant * mean, left
+
+
+def centre(data: DataSets, y: Array) -> tuple[Array, Array]:
+    """The mean ``(b, 1, p)``, and the rows less it."""
+    be, count = data.be, data.count
+    mean = or_ones(be, data.weights, y).mT @ y * reciprocal(be, count, count > 0)
+    return mean, present_rows(be, y - mean, data.weights)
+
+
+def least_squares(data: DataSets, matrix: Array) -> LeastSquares:
+    """Factor a ``(n, q)`` design that is on the host, under the weights of the data."""
+    be, weights = data.be, data.weights
+    columns, back = (be.asarray(part, data.x.dtype) for part in well_conditioned(matrix))
+    b = 1 if weights is None else weights.shape[0]
+    columns = present_rows(be, be.xp.broadcast_to(columns, (b, *columns.shape)), weights)
+    tolerance = data.tolerance._replace(stored=(0.0,))
+    qr = factor(be, columns, weights, tolerance=tolerance, centre=False)
+    return LeastSquares(apply(be, columns, qr, qr.transform), back @ scalings(qr), qr.rank)

@@ -1,0 +1,404 @@
+"""A multivariate linear model that a formula states, and its tables of tests."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..._backend import Array, Backend, Record, jit, map_record, static
+from ..._core.parts import Parts, split, total
+from ..._inputs.arrays import Received, as_float, receive_optional, working_type
+from ..._inputs.checks import NanPolicy, check_choice
+from ..._inputs.datasets import DataSets, read_data
+from ..._inputs.dispatch import entry_point
+from ..._inputs.tables import Columns
+from ..linear.arguments import Options, receive_data
+from ..linear.criteria import TESTS, Test
+from ..linear.hypothesis import linear_hypothesis
+from ..linear.result import LinearTest
+from ..permutation.adjacency import CLUSTER_ALPHA
+from .coding import CodedDesign
+from .formula import evaluate
+from .hypotheses import Hypothesis, of_pairs, of_terms
+from .least_squares import LeastSquares, least_squares
+from .univariate import UnivariateTest, f_tests
+from .within import Within
+
+
+class LinearModel(Record):
+    """Responses and a design, from `linear_model`. Each result is computed when it is asked for.
+
+    Attributes
+    ----------
+    formula : str
+    within : tuple of str
+        The names of the repeated-measures factors.
+    """
+
+    formula: str = static()
+    within: tuple[str, ...] = static()
+    _x: Parts
+    _weights: Array | None
+    _bits: tuple[int, ...] = static()
+    _columns: Columns | None = static()
+    _design: CodedDesign = static()
+    _within: Within | None = static()
+    _nan_policy: NanPolicy = static()
+
+    @property
+    def coefficient_names(self) -> tuple[str, ...]:
+        """The columns of formulaic's model matrix, in treatment coding unless the formula says."""
+        return self._design.formula.names
+
+    @property
+    def coefficients(self) -> Array:
+        """``(..., q, p)``, with a row for each of the `coefficient_names`.
+
+        The row of an aliased column is NaN. So are all those of a data set whose own weights or
+        omitted rows alias further columns.
+        """
+        data, matrix = self._data(), self._design.formula.matrix
+        be, every = data.be, np.arange(matrix.shape[1])
+        kept = self._design.independent(every, matrix)
+        fit = least_squares(data, matrix[:, kept])
+        found = fit.solve(data, data.x)[0]
+        if data.origin:
+            found = found + be.asarray(kept[:, None] == 0, found.dtype) * total(data.origin)
+        found = be.xp.take(found, be.asarray(np.cumsum(np.isin(every, kept)) - 1), axis=1)
+        unknown = be.asarray(~np.isin(every, kept))[:, None] | (fit.rank < len(kept))[:, None, None]
+        return data.finish(be.xp.where(unknown, math.nan, found))
+
+    @property
+    def residuals(self) -> Array:
+        """``(..., n, p)``; 0 in a row that has no weight, and NaN in one that was omitted."""
+        data = self._data()
+        return data.finish(self._fit(data).solve(data, data.x)[1], per="row")
+
+    @property
+    def df_resid(self) -> Array:
+        """``(...)``: the number of rows, or the sum of their weights, less the design's rank."""
+        data = self._data()
+        rank = data.be.xp.astype(self._fit(data).rank, data.x.dtype)
+        return data.finish(data.count[:, 0, 0] - rank)
+
+    def anova(
+        self,
+        *,
+        type: int = 2,
+        test: Test = "pillai",
+        n_resamples: int = 0,
+        family_axis: int | tuple[int, ...] | None = None,
+        adjacency: Any = None,
+        cluster_alpha: float = CLUSTER_ALPHA,
+        rng: Any = None,
+        progress: bool | None = None,
+    ) -> LinearTest:
+        """Test each term against the error of the whole model.
+
+        Parameters
+        ----------
+        type : {1, 2, 3}
+            What a term is adjusted for: the terms before it, by degree and then as written; all
+            that do not contain it; or all others, in sum coding and with covariates not centred.
+        test : {"pillai", "wilks", "hotelling_lawley", "roy"}
+        n_resamples : int
+            For each term, permutations of the residuals on the rest of the model. For a purely
+            within-subject term, changes of the sign of each subject's residuals.
+        family_axis : int or tuple of int, optional
+            Batch axes along which data sets form one family, for each term apart.
+        adjacency : "grid" or sparse matrix, optional
+            Which members of a family are neighbours, for `cluster_pvalue`.
+        cluster_alpha : float
+            The p-value up to which a member joins a cluster.
+        rng : seed, numpy.random.Generator or JAX key, optional
+            One seed gives the same draws on every library. Needed under a JAX trace.
+        progress : bool, optional
+            Whether to show a progress bar. By default long runs show one on a terminal.
+
+        Returns
+        -------
+        LinearTest
+            With a last axis for its `terms`. The intercept's own test is left out.
+
+        Raises
+        ------
+        ValueError
+            If a term adds nothing to those that it is adjusted for, or for type 3 with empty cells.
+
+        Notes
+        -----
+        H is what a term takes out of the residual sums of squares and products of the terms that
+        it is adjusted for, and E is what the whole model leaves. The criteria are those of
+        `manova`. With `within`, the responses are the contrasts of a within-subject term, or for a
+        between-subject term their sum. Nothing depends on coding or on the order of levels.
+        Without `within`, nothing changes under an affine map of `x`.
+
+        Examples
+        --------
+        >>> x = [[1, 2], [2, 1], [3, 4], [2, 2], [6, 1], [7, 3], [8, 2], [7, 1]]
+        >>> data = {"dose": list("aaaabbbb"), "sex": list("fmfmfmfm")}
+        >>> result = xc.linear_model(x, "dose * sex", data).anova()
+        >>> result.terms, result.pvalue.round(3).tolist()
+        (('dose', 'sex', 'dose:sex'), [0.007, 0.778, 0.441])
+        """
+        check_choice(test, "test", TESTS)
+        hypotheses, data = of_terms(self._design, self._within, type), self._data()
+        options = replace(
+            self._options(),
+            n_resamples=n_resamples,
+            family_axis=family_axis,
+            adjacency=adjacency,
+            cluster_alpha=cluster_alpha,
+            rng=rng,
+            progress=progress,
+        )
+        invalid = self._lost_cells(data) if self._needs_every_cell(type) else None
+        return self._test(data, hypotheses, test, options, invalid)
+
+    def pairwise(self, factor: str, *, test: Test = "pillai") -> LinearTest:
+        """Compare the marginal means of each pair of a factor's levels.
+
+        Parameters
+        ----------
+        factor : str
+            A factor of the formula, or of `within`.
+        test : {"pillai", "wilks", "hotelling_lawley", "roy"}
+            With one degree of freedom, all give the same p-value.
+
+        Returns
+        -------
+        LinearTest
+            Its `terms` are the pairs, in sorted order, and `adjusted_pvalue` is Holm's.
+
+        Raises
+        ------
+        ValueError
+            If a difference is not estimable, as when it needs the mean of an empty cell.
+
+        Notes
+        -----
+        A marginal mean is the model's prediction at one level, averaged equally over the levels of
+        the other factors, those of `within` included, and over the rows' covariates. The error is
+        that of the whole model. The invariances are those of `anova`.
+
+        Examples
+        --------
+        >>> x = [[1, 2], [2, 1], [3, 4], [2, 2], [3, 1], [2, 4], [8, 2], [7, 1], [7, 3]]
+        >>> result = xc.linear_model(x, "dose", {"dose": list("aaabbbccc")}).pairwise("dose")
+        >>> result.terms, result.adjusted_pvalue.round(3).tolist()
+        ((('a', 'b'), ('a', 'c'), ('b', 'c')), [0.884, 0.004, 0.004])
+        """
+        check_choice(test, "test", TESTS)
+        data = self._data()
+        hypotheses = list(of_pairs(self._design, self._within, factor, data))
+        result = self._test(data, hypotheses, test, self._options(), self._lost_cells(data))
+        be, m = data.be, len(hypotheses)
+        pvalues = be.xp.reshape(result.pvalue, (-1, m))
+        adjusted = be.map_blocks(lambda block: _holm(be, block), (pvalues,), cost=m * m)
+        return replace(result, adjusted_pvalue=data.unflatten(adjusted))
+
+    def univariate(self, *, type: int = 2) -> UnivariateTest:
+        """F tests of each response alone or, with `within`, the repeated-measures table.
+
+        Parameters
+        ----------
+        type : {1, 2, 3}
+            What a term is adjusted for: the terms before it, all that do not contain it, or all.
+
+        Returns
+        -------
+        UnivariateTest
+            With last axes for the terms and the responses; with `within`, for the terms alone.
+
+        Notes
+        -----
+        F is a diagonal entry of H over that of E, each divided by its degrees of freedom; a
+        response's units do not matter. With `within`, H and E are those of a term's k orthonormal
+        contrasts, their traces take the place of the entries, and the law has its degrees of
+        freedom multiplied by ``epsilon = trace(E) ** 2 / (k * trace(E @ E))``.
+
+        Examples
+        --------
+        >>> x = [[1, 2, 4], [2, 2, 5], [3, 5, 5], [2, 4, 7]]
+        >>> print(xc.linear_model(x, "1", None, within={"day": [0, 7, 14]}).univariate())
+        term      F  df1  df2  epsilon        p  partial eta^2
+        day   14.33    2    6    0.850  0.00890          0.827
+        """
+        hypotheses, data = of_terms(self._design, self._within, type), self._data()
+        if self._needs_every_cell(type):
+            data.invalidate(self._lost_cells(data))
+        if self._within is not None:
+            data.x = self._measurements(data)
+        return f_tests(data, self._fit(data), hypotheses, self._design.rtol)
+
+    def _shown(self) -> dict[str, Any]:
+        return {"formula": self.formula, "within": self.within or None, "x": self._x[0]}
+
+    def _given(self) -> Received:
+        return Received(self._x, self._bits, self._columns)
+
+    def _options(self) -> Options:
+        return Options(
+            None, 0, None, None, None, self._weights, self._design.rtol, self._nan_policy
+        )
+
+    def _data(self) -> DataSets:
+        options: dict[str, Any] = {"rtol": self._design.rtol, "nan_policy": self._nan_policy}
+        return read_data(self._given(), weights=self._weights, fitted=False, **options)
+
+    def _fit(self, data: DataSets) -> LeastSquares:
+        return least_squares(data, self._design.matrix[:, self._design.kept])
+
+    def _needs_every_cell(self, type: int) -> bool:
+        """Whether the hypotheses average over levels, and so change if a cell is emptied."""
+        return type == 3 and (bool(self.within) or any(len(t) > 1 for t in self._design.terms))
+
+    def _lost_cells(self, data: DataSets) -> Array | None:
+        """Flags ``(b,)`` for the data sets whose own rows leave the design a lower rank."""
+        if data.weights is None:
+            return None
+        lost = data.be.stop_gradient(self._fit(data).rank) < self._design.rank
+        return None if data.be.any(lost) is False else lost
+
+    def _measurements(self, data: DataSets) -> Array:
+        """The rows from an origin that all columns share, as their contrasts need."""
+        if not data.origin:
+            return data.x
+        shift = total(tuple(part - part[:, :, :1] for part in data.origin))
+        return data.without_absent(data.x + shift)
+
+    def _contrasted(self, data: DataSets, contrasts: Array, *, centred: bool) -> Received:
+        """Contrasts of the repeated measures, with NaN in the rows that lack one."""
+        be, xp, x = data.be, data.be.xp, self._measurements(data)
+        y = x @ be.asarray(contrasts, x.dtype)
+        if centred:  # as large as `x`, so that its rounding is not taken for a dimension
+            y = y + xp.max(xp.abs(be.stop_gradient(x)), axis=(1, 2), keepdims=True)
+        if (unknown := data.unknown_rows()) is not None:
+            y = xp.where(unknown[:, :, None], math.nan, y)
+        bits = min(*filter(None, self._bits), 64, xp.finfo(x.dtype).bits)
+        return Received((data.unflatten(y),), (bits,))
+
+    def _test(
+        self,
+        data: DataSets,
+        hypotheses: Iterable[Hypothesis],
+        test: str,
+        options: Options,
+        invalid: Array | None,
+    ) -> LinearTest:
+        results = {}
+        for name, (tested, covariates, others, intercept), contrasts in hypotheses:
+            x = self._given()
+            if contrasts is not None:
+                x = self._contrasted(data, contrasts, centred=intercept)
+            results[name] = linear_hypothesis(
+                x,
+                tested,
+                test,
+                options,
+                covariates=covariates,
+                other_terms=others,
+                intercept=intercept,
+                invalid=invalid,
+            )
+        table = map_record(lambda *own: data.be.xp.stack(own, axis=-1), *results.values())
+        return replace(table, terms=tuple(results))
+
+
+@jit
+def _holm(be: Backend, pvalues: Array) -> Array:
+    """Multiply each of ``(b, m)`` by the number that are no smaller, and keep their order."""
+    xp = be.xp
+    no_smaller = pvalues[:, :, None] >= pvalues[:, None, :]  # never true of NaN
+    scaled = pvalues * xp.sum(xp.astype(no_smaller, pvalues.dtype), axis=1)
+    adjusted = xp.max(xp.where(no_smaller, scaled[:, None, :], 0.0), axis=-1)
+    return xp.where(xp.isnan(pvalues), math.nan, xp.where(adjusted < 1, adjusted, 1.0))
+
+
+@entry_point("x data weights")
+def linear_model(
+    x: Any,
+    formula: str,
+    data: Any,
+    *,
+    within: Any = None,
+    weights: Any = None,
+    rtol: float | None = None,
+    nan_policy: NanPolicy = "raise",
+) -> LinearModel:
+    """State a factorial or repeated-measures model for each of many sets of responses.
+
+    Needs the extra `formula`. A formula is Python code: never take one from an untrusted source.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, p)
+        Responses. Leading axes are independent data sets, which share the design.
+    formula : str
+        A right-hand side in formulaic's grammar, such as ``"block + dose * sex + age"`` or ``"1"``.
+        A name that holds spaces goes in backticks. The intercept is always fitted.
+    data : table, dict or None
+        With n rows. Text, boolean and categorical columns are factors, and so is ``C(name)``.
+    within : dict or table, optional
+        For each repeated-measures factor, its label for each column of `x`. Each combination of
+        their levels must label exactly one column.
+    weights : array, shape (..., n), optional
+        Frequencies: a row counts as often as its weight says.
+    rtol : float, optional
+        The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "propagate", "omit"}
+        Whether a number in `x` or `data` that is not finite is an error, gives its data set NaN,
+        or drops its row. A missing label is always an error.
+
+    Returns
+    -------
+    LinearModel
+
+    Notes
+    -----
+    The model is ``x = design @ coefficients + errors``, with rows of errors that are independent
+    and normal, and have one covariance. It is the model of `manova` and `linear_test`.
+
+    References
+    ----------
+    Mardia, Kent and Bibby (1979). *Multivariate Analysis*. Academic Press.
+
+    Examples
+    --------
+    >>> x = [[1, 2, 4], [2, 2, 5], [3, 5, 5], [2, 4, 7], [2, 1, 2], [3, 4, 3], [1, 2, 3]]
+    >>> data = {"group": list("aaaabbb")}
+    >>> print(xc.linear_model(x, "group", data, within={"day": [0, 7, 14]}).anova())
+    term       Pillai     F  df1  df2       p  partial eta^2
+    group      0.3387  2.56    1    5   0.170          0.339
+    day        0.8158  8.86    2    4  0.0339          0.816
+    group:day  0.6087  3.11    2    4   0.153          0.609
+    """
+    given, frequencies = receive_data(x, "x"), receive_optional(weights, "weights")
+    sets = read_data(given, weights=frequencies, rtol=rtol, nan_policy=nan_policy, fitted=False)
+    be, xp, (n, p) = sets.be, sets.be.xp, given.shape[-2:]
+
+    # Rows that no data set has bring no level and no cell.
+    counted = np.ones(n, bool)
+    if sets.weights is not None and not be.is_traced(sets.weights):
+        present = be.to_numpy(xp.any(sets.weights[:, :, 0] > 0, axis=0))
+        counted = present if present.any() else counted
+    evaluated = evaluate(formula, data, counted, allow_nan=nan_policy != "raise")
+    design = CodedDesign(evaluated, rtol)
+    repeated = None if within is None else Within(within, p, set(design.variables))
+
+    # A row that lacks a covariate counts as lacking its responses. The arrays are new either way.
+    dtype, lacking = working_type(be, given), be.asarray(evaluated.lacking[:, None])
+    parts = tuple(xp.where(lacking, math.nan, part) for part in split(be, given.parts, dtype))
+    return LinearModel(
+        formula,
+        () if repeated is None else tuple(repeated.levels),
+        parts,
+        None if frequencies is None else as_float(be, frequencies, dtype) * 1,
+        given.bits,
+        given.columns,
+        design,
+        repeated,
+        nan_policy,
+    )
