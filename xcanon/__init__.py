@@ -24,6 +24,8 @@ from ._geometry.variables import Contributions, block_form, contributions, stepw
 from ._geometry.whitener import Whitener
 from ._inference.correlations import CanonicalCorrelations, canonical_correlations
 from ._inference.discriminant import Discriminant, discriminant
+from ._inference.experiments.model import LinearModel, linear_model
+from ._inference.experiments.univariate import UnivariateTest
 from ._inference.linear.hotelling import hotelling
 from ._inference.linear.manova import linear_test, manova
 from ._inference.linear.result import LinearTest
@@ -49,6 +51,7 @@ __all__ = [
     "HenzeZirkler",
     "InvariantCoordinates",
     "JointPrediction",
+    "LinearModel",
     "LinearTest",
     "ManifoldClassifier",
     "Mardia",
@@ -59,6 +62,7 @@ __all__ = [
     "RobustFit",
     "SaturatedWarning",
     "Scatter",
+    "UnivariateTest",
     "Whitener",
     "affine_map",
     "block_form",
@@ -79,6 +83,7 @@ __all__ = [
     "hotelling",
     "invariant_coordinates",
     "laws",
+    "linear_model",
     "linear_test",
     "load",
     "manova",
