@@ -33,7 +33,7 @@ def _after_newton_steps(
 ) -> Array:
     xp, (b, _, k) = be.xp, solution.transform.shape
     used = used_axes(be, solution.transform)
-    inverse = _inverse_jacobian(be, *be.stop_gradient((x, shares, solution)), kind)
+    inverse = _inverse_jacobian(be, *be.stop_gradient((x, shares, solution)), kind=kind)
 
     def newton_step(_: int, at: Coordinates) -> Coordinates:
         scores = spatial_scores(be, x, shares, at, kind)
@@ -46,7 +46,9 @@ def _after_newton_steps(
     return spatial_scores(be, x, shares, be.loop(_ORDERS, newton_step, solution), kind)
 
 
-def _inverse_jacobian(be: Backend, x: Array, shares: Array, at: Coordinates, kind: Kind) -> Array:
+def _inverse_jacobian(
+    be: Backend, x: Array, shares: Array, at: Coordinates, *, kind: Kind
+) -> Array:
     """The matrix that takes a row of errors to the row of unknowns that would cause them."""
     xp, (b, n, _), k = be.xp, x.shape, at.transform.shape[2]
     identity, used, size = be.eye(k, x.dtype), used_axes(be, at.transform), k * k + k

@@ -5,13 +5,15 @@ from typing import Any
 from .._backend import Array, Backend, Tree, jit
 from .._core.echelon import select_pivots
 from .._core.factor import factor
+from .._core.factorization import QR, centred
 from .._core.jvp import echelon_jvp
 from .._geometry.form import check_rows_fit
 from .._inputs.checks import NanPolicy, in_data_set
 from .._inputs.datasets import DataSets, read_data, warn
 from .._inputs.dispatch import entry_point
+from .far_rows import drawn_in
 from .implicit import standardised_scores
-from .spatial import Coordinates, Kind
+from .spatial import Coordinates, Kind, shortest
 from .standardisation import MOST_STEPS, Iteration, standardise
 
 
@@ -66,6 +68,8 @@ def rank_scores(
     the scores have mean 0 and a covariance that is a multiple of the identity. For one variable
     with midranks r, the ranks are ``(2 * r - n - 1) / n``, up to sign.
 
+    The rank is decided with gross outliers drawn in, so that they cannot hide a dimension.
+
     References
     ----------
     R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*.
@@ -88,9 +92,11 @@ def rank_scores(
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, fitted=False)
     check_rows_fit(data)
     be = data.be
-    qr = factor(be, *be.stop_gradient((data.x, data.weights)), tolerance=data.tolerance)
+    # The first whitening only sets the rank and the start, so it needs no derivative.
+    x, weights = be.stop_gradient((data.x, data.weights))
+    qr = factor(be, drawn_in(be, x, weights), weights, tolerance=data.tolerance)
     data.validate_rank(qr.rank)
-    rows, shares, start = _prepare(be, data.x, data.weights, qr.scale, qr.transform, qr.rank)
+    rows, shares, start = _prepare(be, data.x, data.weights, qr)
 
     found = standardise(be, *be.stop_gradient((rows, shares, start)), kind=kind)
     _warn_unless_converged(data, found.converged, kind)
@@ -101,18 +107,17 @@ def rank_scores(
 
 @jit
 def _prepare(
-    be: Backend, x: Array, weights: Array | None, scale: Array | None, transform: Array, rank: Array
-) -> tuple[Array, Array, Array]:
-    """Finite rows, their shares of the weight, and the transform that whitens them."""
-    xp, spread = be.xp, (rank > 0)[:, None, None]
-    weights = xp.ones_like(x[:, :, :1]) if weights is None else xp.where(spread, weights, 1.0)
-    count = xp.sum(weights, axis=1, keepdims=True)
-    rows = xp.where(spread, x if scale is None else x * scale, 0.0)
-    return (
-        rows,
-        weights / count,
-        xp.where(spread, transform * xp.sqrt(be.stop_gradient(count)), 0.0),
-    )
+    be: Backend, x: Array, weights: Array | None, qr: QR
+) -> tuple[Array, Array, Coordinates]:
+    """Finite rows, their shares of the weight, and the coordinates in which `qr` whitens them."""
+    xp, varies = be.xp, (qr.rank > 0)[:, None, None]
+    weights = xp.ones_like(x[:, :, :1]) if weights is None else xp.where(varies, weights, 1.0)
+    shares = weights / xp.sum(weights, axis=1, keepdims=True)
+    rows = xp.where(varies, x if qr.scale is None else x * qr.scale, 0.0)
+    transform = xp.where(varies, qr.transform * xp.sqrt(qr.count), 0.0)
+    z = xp.where(varies, centred(be, x, qr) @ transform, 0.0)
+    anchor = shortest(be, z, shares)
+    return rows, shares, Coordinates(transform, anchor, -be.take_rows(z, anchor))
 
 
 def _warn_unless_converged(data: DataSets, converged: Array, kind: Kind) -> None:

@@ -4,6 +4,7 @@ Rows are subtracted as they are stored, and only then transformed. So equal rows
 close rows keep their difference however far away the mean is.
 """
 
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -31,6 +32,11 @@ def polar(be: Backend, vectors: Array, axis: int = -1) -> tuple[Array, Array]:
     scaled = vectors / (largest + zero)  # so that squares neither overflow nor underflow
     length = xp.sqrt(xp.sum(scaled * scaled, axis=axis, keepdims=True) + zero)
     return scaled * ((1 - zero) / length), largest * length
+
+
+def shortest(be: Backend, rows: Array, shares: Array) -> Array:
+    """The index ``(b, 1)`` of the shortest row that is present."""
+    return be.xp.argmin(be.xp.where(shares > 0, polar(be, rows)[1], math.inf), axis=1)
 
 
 def spatial_scores(be: Backend, x: Array, shares: Array, at: Coordinates, kind: Kind) -> Array:

@@ -4,12 +4,11 @@ Each step whitens the rows by the covariance of their scores, as in Tyler's iter
 mean 0 in any coordinates. For signs, the step also moves the centre towards the spatial median.
 """
 
-import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend, jit
 from .._core.tolerances import precision
-from .spatial import Coordinates, Kind, polar, spatial_scores
+from .spatial import Coordinates, Kind, polar, shortest, spatial_scores
 
 MOST_STEPS = {"rank": 500, "sign": 5000}
 """Most data sets take 10 to 60. A step for signs is far cheaper, and small samples need more."""
@@ -42,19 +41,17 @@ def shape_error(be: Backend, scores: Array, shares: Array, used: Array) -> Array
 
 
 @jit
-def standardise(be: Backend, x: Array, shares: Array, transform: Array, *, kind: Kind) -> Iteration:
-    """Iterate from the mean and a whitening `transform`. Each data set stops on its own."""
+def standardise(be: Backend, x: Array, shares: Array, at: Coordinates, *, kind: Kind) -> Iteration:
+    """Iterate from the coordinates `at`. Each data set stops on its own."""
     xp, b = be.xp, x.shape[0]
-    anchor = xp.argmax(shares, axis=1)
-    mean = shares.mT @ ((x - be.take_rows(x, anchor)) @ transform)
-    running = xp.any(transform != 0, axis=(1, 2))
+    running = xp.any(at.transform != 0, axis=(1, 2))
     start = Iteration(
-        Coordinates(transform, anchor, mean),
+        at,
         pinned=xp.zeros_like(running),
         accuracy=be.full((b,), 0.0, x.dtype),
         converged=~running,
         running=running,
-        steps=be.full((b,), 0, anchor.dtype),
+        steps=be.full((b,), 0, at.anchor.dtype),
     )
 
     def step(state: Iteration) -> Iteration:
@@ -70,7 +67,7 @@ def _step(be: Backend, x: Array, shares: Array, state: Iteration, *, kind: Kind)
         at, scores, mean_error, slack = _move_centre(be, x, shares, at, state.pinned)
     else:
         scores = spatial_scores(be, x, shares, at, kind)
-        at = at._replace(anchor=_shortest(be, polar(be, scores)[1], shares))
+        at = at._replace(anchor=shortest(be, scores, shares))
         mean_error = slack = xp.zeros_like(state.accuracy)
     error = shape_error(be, scores, shares, used)
     whitening = be.cholesky(error + be.eye(error.shape[1], x.dtype))[1]
@@ -104,7 +101,7 @@ def _move_centre(
     """
     xp, pinned = be.xp, pinned[:, None, None]
     y = at.of(be, x)
-    anchor = _shortest(be, polar(be, y)[1], shares)
+    anchor = shortest(be, y, shares)
     offset = -be.take_rows(y, anchor)
     y = (x - be.take_rows(x, anchor)) @ at.transform
     nearest = xp.all(y == 0, axis=2, keepdims=True)
@@ -122,11 +119,6 @@ def _move_centre(
     moved = Coordinates(at.transform, anchor, xp.where(pinned, 0.0, reach * direction))
     mean_error = xp.where(pinned, 0.0, polar(be, shares.mT @ signs)[1])
     return moved, signs, mean_error[:, 0, 0], (own_share - pull)[:, 0, 0]
-
-
-def _shortest(be: Backend, lengths: Array, shares: Array) -> Array:
-    """The index ``(b, 1)`` of the shortest row that is present."""
-    return be.xp.argmin(be.xp.where(shares > 0, lengths, math.inf), axis=1)
 
 
 def _rounding(be: Backend, x: Array, shares: Array, at: Coordinates) -> Array:
