@@ -42,6 +42,16 @@ def test_form_draws_mahalanobis_geometry_by_group(xp, ax):
     assert ax.get_aspect() == 1
 
 
+def test_form_by_kurtosis_puts_an_outlier_across(ax):
+    plot.form(X, axes="kurtosis", ax=ax)
+    (drawn,) = points(ax)
+    assert_allclose(np.cov(drawn.T), np.eye(2), atol=1e-12)
+    assert drawn[7, 0] > 0.99 * SQUARES[7] ** 0.5
+    assert ax.get_xlabel() == "Invariant coordinates, column 0"
+    with pytest.raises(ValueError, match="`axes`"):
+        plot.form(X, axes="variance", ax=ax)
+
+
 @ANY_LIBRARY
 def test_stepwise_draws_the_shares_in_order_of_entry(xp, ax):
     plot.stepwise(xp.array(np.c_[X[:, :2], X[:, 0] + X[:, 1]]), [1, 0, 2], ax=ax)

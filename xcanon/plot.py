@@ -6,7 +6,7 @@ xcanon that it draws. Rows of weight 0 and omitted rows are not drawn.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from ._inputs.labels import read_groups
 from ._inputs.to_table import on_host
 from ._laws.limits import leverage_law, squared_limit
 from ._robust.fit import robust_fit
+from ._scores.invariant_coordinates import invariant_coordinates
 
 require_extra(__name__, "matplotlib", "plot")
 
@@ -42,6 +43,7 @@ def form(
     x: Any,
     groups: Any = None,
     *,
+    axes: Literal["rows", "kurtosis"] = "rows",
     components: tuple[int, int] = (0, 1),
     ax: Axes | None = None,
     **options: Any,
@@ -49,19 +51,21 @@ def form(
     """Scatter two columns of W, the `xcanon.canonical_form` of `x`, by group and on equal axes.
 
     With two variables that is the whole form. With more, it is the view that the last rows set,
-    and `components` chooses another.
+    and `components` chooses another. To look for clusters, use ``axes="kurtosis"``.
 
     Parameters
     ----------
     x : array or table, shape (n, p)
         One data set, with individuals in rows.
     groups : labels, shape (n,), optional
+    axes : {"rows", "kurtosis"}
+        Draw W, which the last rows orient, or the scores of `xcanon.invariant_coordinates`.
     components : pair of int
-        The columns of W to put across and up.
+        The columns to put across and up.
     ax : matplotlib.axes.Axes, optional
         Where to draw. By default, on a new figure.
     **options
-        `weights`, `rtol` and `nan_policy`, for `xcanon.canonical_form`.
+        `weights`, `rtol` and `nan_policy`, for the function that gives the columns.
 
     Returns
     -------
@@ -76,11 +80,16 @@ def form(
     'W, column 2'
     """
     n = _one_data_set(x).shape[0]
-    w = on_host(canonical_form(x, **options))
+    if axes == "rows":
+        title, w = "W", on_host(canonical_form(x, **options))
+    elif axes == "kurtosis":
+        title, w = "Invariant coordinates", on_host(invariant_coordinates(x, **options).scores)
+    else:
+        raise ValueError(f'`axes` must be "rows" or "kurtosis"; got {axes!r}.')
     w = np.pad(w, ((0, 0), (0, max(2 - w.shape[1], 0))))
     if len(components) != 2 or not all(at in range(w.shape[1]) for at in components):
         raise ValueError(
-            f"`components` must be two of the columns 0 to {w.shape[1] - 1} of W; got {components}."
+            f"`components` must be two of the columns 0 to {w.shape[1] - 1}; got {components}."
         )
     codes, classes, _ = read_groups(HOST, np.zeros(n) if groups is None else groups, n)
     ax, points, drawn = _axes(ax), w[:, list(components)], _present(n, options)
@@ -102,7 +111,7 @@ def form(
         )
         for text, name in zip(legend.get_texts(), _names(classes), strict=True):
             text.set(text=name, **_PLAIN)
-    ax.set(xlabel=f"W, column {components[0]}", ylabel=f"W, column {components[1]}")
+    ax.set(xlabel=f"{title}, column {components[0]}", ylabel=f"{title}, column {components[1]}")
     ax.set_aspect("equal", adjustable="datalim")
     return ax
 
