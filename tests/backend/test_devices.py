@@ -38,6 +38,8 @@ MODELS = {
     xc.Contributions: lambda a: xc.contributions(a.x),
     xc.HenzeZirkler: lambda a: xc.henze_zirkler(a.x),
     xc.LinearTest: lambda a: xc.manova(a.x, a.groups),
+    xc.LinearModel: lambda a: xc.linear_model(a.x, "C(g)", {"g": GROUPS}, weights=a.weights),
+    xc.UnivariateTest: lambda a: a.model(xc.LinearModel).univariate(),
     xc.Mardia: lambda a: xc.mardia(a.x),
     xc.Outliers: lambda a: xc.outliers(a.x),
     xc.laws.Law: lambda a: xc.laws.centered_leverage(24, 3),
@@ -56,12 +58,14 @@ ARGUMENTS = {
     "column_sets": lambda a: [[0], [1, 2]],
     "d2": lambda a: xc.squared_distances(a.x),
     "rank": lambda a: 3,
+    "factor": lambda a: "g",
     "spread": lambda a: 2.0,
 }
 
 # Calls that the names of the parameters do not describe, and other routes through a function.
 CALLS = {
     "helmert": lambda a: xc.helmert(5, like=a.x),
+    "linear_model": lambda a: xc.linear_model(a.x, "1", None, within={"t": [1, 2, 3]}).anova(),
     "hotelling": lambda a: xc.hotelling(a.x, a.y),
     "ManifoldClassifier.confusion": lambda a: a.model(xc.ManifoldClassifier).confusion(
         a.means, n_samples=20, rng=0

@@ -275,6 +275,21 @@ def linear_tests(case):
     }
 
 
+@entry(TALL, shapes=("tall",))
+def linear_model(case):
+    data = {"a": case.groups % 2 == 1, "age": normal(case.n)}
+    model = xc.linear_model(case.x, "a * age", data, weights=case.weights)
+    within = {"day": range(case.p)}
+    repeated = xc.linear_model(case["x"], "a", data, within=within, weights=case.weights)
+    return {
+        "linear_model": model,
+        "LinearModel.pairwise": model.pairwise("a", test="wilks"),
+        "LinearModel.univariate": model.univariate(),
+        "LinearModel.anova within": repeated.anova(type=3),
+        "LinearModel.univariate within": repeated.univariate(),
+    }
+
+
 @entry(TALL + WIDE)
 def manova(case):
     return {"manova": xc.manova(case.x, case.groups, test="wilks", weights=case.weights)}
