@@ -2,15 +2,29 @@
 
 Cholesky QR takes R from ``y.mT @ y = R.mT @ R``, and then ``Q = y @ inv(R)``. Q is orthonormal to
 about ``eps * κ²``. CholeskyQR2 does the same again to Q, which brings that down to about eps.
+
+A column that is exactly constant can be masked: it gets a row and a column of zeros in R.
 """
 
 from typing import Any
 
-from .._backend import Array, Backend, RowMap, Tree, jit
+from .._backend import Array, Backend, Limits, RowMap, Tree, jit
 from .diagonal import Diagonal, as_diagonal
-from .factorization import QR, AnyQR, amplification, row_map, uncentred_length
-from .moments import guess_mean, sums_and_products, total_weight
+from .factorization import (
+    QR,
+    AnyQR,
+    Factorization,
+    amplification,
+    column_rounding,
+    of_full_rank,
+    row_map,
+    uncentred_length,
+)
+from .moments import guess_mean, sum_products, sums_and_products, total_weight
 from .tolerances import Tolerance, limits
+
+MANY_VARIABLES = 32
+"""From this p on, it pays to look for constant columns, and to bound the condition more closely."""
 
 
 @jit
@@ -22,8 +36,12 @@ def cholesky_qr(
     *,
     tolerance: Tolerance,
     centre: bool,
+    mask: bool = False,
 ) -> tuple[QR, Array, Array]:
-    """The QR, and flags for the data sets that need a second pass and that need the fallback."""
+    """The QR, and flags for the data sets that need a second pass and that need the fallback.
+
+    With `mask`, constant columns need no fallback. They get a `length` of 0.
+    """
     xp = be.xp
     b, _, p = x.shape
     count = total_weight(be, x, weights)
@@ -31,6 +49,9 @@ def cholesky_qr(
         shift = be.full((b, 1, p), 0.0, x.dtype)
     elif weights is not None or (shift := be.fused_mean(x)) is None:
         shift = guess_mean(be, x, weights, count)
+    if mask:
+        first, constant = constant_columns(be, x, weights, ridge)
+        shift = xp.where(constant, first, shift)
     total, about_shift = sums_and_products(be, x, weights, RowMap(shift))
     mean = total / count if centre else xp.zeros_like(total)
     gram = about_shift - total.mT * mean
@@ -41,19 +62,69 @@ def cholesky_qr(
         if ridge.reg_covar is not None:
             squares = be.diagonal(gram)[:, None, :] / (1 + ridge.ridge)
     # Cholesky needs no equilibration: scaling the columns does not change its rounding.
-    loadings, transform = be.cholesky(gram)
+    if mask:
+        ones = be.eye(p, x.dtype) * xp.astype(constant, x.dtype)
+        loadings, transform = (factor - ones for factor in be.cholesky(gram + ones))
+    else:
+        loadings, transform = be.cholesky(gram)
     qr = QR(shift, None, mean, count, xp.sqrt(squares), transform, loadings, be.full((b,), p))
 
     bound = limits(be, x, tolerance)
-    # The eigenvalues of a correlation matrix sum to p, so this bounds 1 / (the least of them).
-    condition = amplification(be, xp.sqrt(squares_about_shift), transform) - (p - 2)
+    condition = _condition(be, xp.sqrt(squares_about_shift), transform, bound)
     # A sum of squares must not have cancelled, underflowed or overflowed.
     in_range = (squares * bound.drift > squares_about_shift) & (squares > bound.floor)
     if ridge is not None:
         in_range = in_range & xp.isfinite(be.diagonal(gram))[:, None, :]
+    in_range = in_range | constant if mask else in_range
     checked = qr._replace(length=xp.where(in_range, qr.length, xp.nan))
     needs_fallback = ~has_full_rank(be, x, checked, tolerance, ridge)
     return qr, (condition > bound.one_pass) & ~needs_fallback, needs_fallback
+
+
+def _condition(be: Backend, length: Array, transform: Array, bound: Limits) -> Array:
+    """An upper bound on the largest eigenvalue of the inverse correlation matrix."""
+    xp, p = be.xp, transform.shape[-1]
+    if p < MANY_VARIABLES:  # by the trace, since the eigenvalues of a correlation matrix sum to p
+        return amplification(be, length, transform) - (p - 2)
+    varies = xp.astype(length > 0, length.dtype)
+    by_trace = amplification(be, length, transform) - (xp.sum(varies, axis=(1, 2)) - 2)
+    if be.any(by_trace > bound.one_pass) is False:
+        return by_trace
+    # The trace adds up the sampling noise of all p eigenvalues. The distance from I adds it in
+    # squares. Where that is small, so is the mean eigenvalue, which sets the rounding of a row.
+    root = length.mT * transform
+    gap = root @ root.mT - be.eye(p, root.dtype) * varies
+    return xp.minimum(by_trace, 1 + xp.sqrt(be.squares(xp.reshape(gap, (gap.shape[0], p * p)))))
+
+
+def constant_columns(
+    be: Backend, x: Array, weights: Array | None, ridge: Diagonal | None
+) -> tuple[Array, Array]:
+    """A row that has weight, and flags ``(b, 1, p)`` for the columns in which all equal it.
+
+    No square is taken, since that of a tiny column is 0 too. A tiny constant is left to the
+    fallback, which can tell its rounding, and a column with a `reg_covar` does not count.
+    """
+    xp = be.xp
+    first = x[:, :1, :] if weights is None else be.take_rows(x, xp.argmax(weights, axis=1))
+
+    def gaps(x: Array, weights: Array | None) -> Tree:
+        gap = xp.abs(x - first)
+        return [(None, gap if weights is None else xp.where(weights > 0, gap, 0.0))]
+
+    in_range = (first == 0) | (first * first > limits(be, x, Tolerance(0.0)).floor)
+    constant = (sum_products(be, gaps, x, weights)[0] == 0) & in_range
+    return first, constant if ridge is None else ridge.unless_regular(be, constant, False)
+
+
+def without_masked(be: Backend, qr: QR, tolerance: Tolerance) -> Factorization:
+    """The `Factorization` for a masked QR: it spans the columns that are not constant."""
+    xp, full, varies = be.xp, of_full_rank(be, qr), qr.length > 0
+    return full._replace(
+        rank=xp.astype(xp.count_nonzero(varies[:, 0, :], axis=-1), qr.rank.dtype),
+        span=xp.where(varies, full.span, 0.0),
+        noise=xp.where(varies, full.noise, column_rounding(be, qr, tolerance)),
+    )
 
 
 def cholesky_qr2(
@@ -64,12 +135,17 @@ def cholesky_qr2(
     ridge: Diagonal | None,
     *,
     tolerance: Tolerance,
+    mask: bool,
 ) -> tuple[Array, Array, Array]:
     """The second pass: a better transform and loadings, and flags for the fallback."""
     gram = sums_and_products(be, x, weights, row_map(first, first.transform))[1]
     if ridge is not None:
         scaled = ridge.added_length(be, first).mT * first.transform
         gram = gram + scaled.mT @ scaled
+    if mask:
+        gram = gram + be.eye(gram.shape[-1], gram.dtype) * be.xp.astype(
+            first.length == 0, gram.dtype
+        )
     upper, inverse = be.cholesky(gram)
     qr = first._replace(transform=first.transform @ inverse, loadings=upper @ first.loadings)
     # The second pass is accurate only if the first left Q nearly orthonormal.

@@ -3,7 +3,14 @@
 from typing import Any
 
 from .._backend import Array, Backend, Tree, copied, jit, tree_map
-from .cholesky_qr import cholesky_qr, cholesky_qr2, fused_cholesky_qr
+from .cholesky_qr import (
+    MANY_VARIABLES,
+    cholesky_qr,
+    cholesky_qr2,
+    constant_columns,
+    fused_cholesky_qr,
+    without_masked,
+)
 from .diagonal import Diagonal
 from .factorization import AnyQR, of_full_rank, scalings, with_scale
 from .jvp import factorization_jvp
@@ -44,37 +51,70 @@ def fast_path_or_fallback(
     be: Backend, x: Array, weights: Array | None, ridge: Diagonal | None, **options: Any
 ) -> AnyQR:
     """Cholesky QR; then CholeskyQR2 or the rank-revealing QR, for the data sets that need it."""
-    (_, n, p), tolerance, centre = x.shape, options["tolerance"], options["centre"]
-    data = x, weights, ridge
+    (_, n, p), centre, data = x.shape, options["centre"], (x, weights, ridge)
     if ridge is None and n - centre < p:  # the Gram matrix is singular, and may be huge
         return _fallback_where_finite(be, *data, **options)
 
-    if fused := centre and fused_cholesky_qr(be, *data, tolerance, orient=False):
+    # A trace masks constant columns from the start. An eager call looks for them only on failure.
+    may_mask = options["by_variable"] and centre and p >= MANY_VARIABLES
+    qr, needs_fallback = _fast_path(be, *data, mask=may_mask and be.is_traced(data), **options)
+    if needs_fallback is None or be.any(needs_fallback) is False:
+        return qr
+
+    qr = _to_overwrite(be, qr)
+    if be.is_traced(needs_fallback):  # perhaps none does, so only the fallback looks at the data
+        return be.recompute_where(needs_fallback, qr, _fallback_where_finite, data, **options)
+    qr, needs_fallback = _mark_not_finite(be, x, qr, needs_fallback)
+    if may_mask:
+        again = needs_fallback & be.xp.any(constant_columns(be, *data)[1], axis=(1, 2))
+        found = qr, needs_fallback
+        qr, needs_fallback = be.recompute_where(again, found, _masked, data, **options)
+    return be.recompute_where(needs_fallback, qr, rank_revealing_qr, data, **options)
+
+
+def _fast_path(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Diagonal | None,
+    *,
+    tolerance: Tolerance,
+    by_variable: bool,
+    centre: bool,
+    mask: bool,
+) -> tuple[AnyQR, Array]:
+    """One or two passes of Cholesky QR, and flags for the fallback, or None for no flags."""
+    data = x, weights, ridge
+    if fused := centre and not mask and fused_cholesky_qr(be, *data, tolerance, orient=False):
         qr, needs_fallback = fused
     else:
         qr, needs_second, needs_fallback = cholesky_qr(
-            be, *data, tolerance=tolerance, centre=centre
+            be, *data, tolerance=tolerance, centre=centre, mask=mask
         )
-        if be.any(needs_second | needs_fallback) is False:
-            return of_full_rank(be, qr) if options["by_variable"] else qr
+        if be.any(needs_second | needs_fallback) is False and not mask:
+            return of_full_rank(be, qr) if by_variable else qr, None
         transform, loadings, needs_fallback = be.recompute_where(
             needs_second,
             (qr.transform, qr.loadings, needs_fallback),
             cholesky_qr2,
             (x, weights, qr, ridge),
             tolerance=tolerance,
+            mask=mask,
         )
         qr = qr._replace(transform=transform, loadings=loadings)
-    qr = of_full_rank(be, qr) if options["by_variable"] else qr
-    if be.any(needs_fallback) is False:
-        return qr
+    if mask:
+        return without_masked(be, qr, tolerance), needs_fallback
+    return of_full_rank(be, qr) if by_variable else qr, needs_fallback
 
-    # The later fields of a `Factorization` share memory with the first, and will be overwritten.
-    qr = with_scale(be, type(qr)(*qr[:8], *copied(qr[8:])))
-    if be.is_traced(needs_fallback):  # perhaps none does, so only the fallback looks at the data
-        return be.recompute_where(needs_fallback, qr, _fallback_where_finite, data, **options)
-    qr, needs_fallback = _mark_not_finite(be, x, qr, needs_fallback)
-    return be.recompute_where(needs_fallback, qr, rank_revealing_qr, data, **options)
+
+def _masked(be: Backend, *data: Tree, **options: Any) -> Tree:
+    qr, needs_fallback = _fast_path(be, *data, mask=True, **options)
+    return _to_overwrite(be, qr), needs_fallback
+
+
+def _to_overwrite(be: Backend, qr: AnyQR) -> AnyQR:
+    """With memory of its own in each field: the later ones of a `Factorization` share theirs."""
+    return with_scale(be, type(qr)(*qr[:8], *copied(qr[8:])))
 
 
 def _finite_sets(be: Backend, x: Array) -> Array:
