@@ -7,13 +7,15 @@ differences from nearby values do, provided the parts are subtracted largest fir
 import math
 from typing import TypeAlias
 
-from .._backend import Array, Backend, DType, backend_of
+from .._backend import HOST, Array, Backend, DType, backend_of
 
 Parts: TypeAlias = tuple[Array, ...]
 
 
 def split(be: Backend, arrays: Parts, dtype: DType) -> Parts:
     """The same sum in floats of `dtype` on `be`, from its own or NumPy's real arrays."""
+    if be is HOST and len(arrays) == 1 and arrays[0].dtype == dtype:  # small calls feel the rest
+        return (be.asarray(arrays[0]),)
     info = be.xp.finfo(dtype)
     digits = 1 - round(math.log2(float(info.eps)))
     parts = []

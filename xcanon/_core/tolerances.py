@@ -1,6 +1,6 @@
 """Every threshold by which the core decides on a fallback, a rank or a tie."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, DType, Limits
@@ -48,10 +48,15 @@ def usable(be: Backend, x: Array) -> Array:
 
 def limits(be: Backend, x: Array, tolerance: Tolerance) -> Limits:
     """The thresholds of the fast path for data like `x`."""
-    eps, tiny, _ = precision(be, x)
+    return _limits(precision(be, x), x.shape[-1], tolerance)
+
+
+@lru_cache(maxsize=256)
+def _limits(constants: Precision, p: int, tolerance: Tolerance) -> Limits:
+    eps, tiny, _ = constants
     double = eps < 1e-10
     # The largest singular value of unit columns is at most sqrt(p); 2 is a margin.
-    reach = 2 * x.shape[-1] ** 0.5
+    reach = 2 * p**0.5
     return Limits(
         # One pass errs by up to 24 eps κ², which must stay under the promised floor.
         one_pass=(1e-12 if double else 5e-5) / (24 * eps),

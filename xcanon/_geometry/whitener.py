@@ -1,9 +1,10 @@
 """One fitted location and scatter, and its maps for new rows."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, Record, backend_of, copied, static, tree_map
+from .._backend import Array, Backend, Record, Tree, backend_of, copied, static, tree_map
 from .._core.factorization import Factorization, apply, uncentred
 from .._core.factorize import factorize
 from .._core.orientation import oriented_factorization
@@ -408,18 +409,22 @@ class Whitener(Record):
         """The call's factorisation, for stepwise or for symmetric coordinates."""
         if not symmetric:
             return call.factorization
-        be, fitted = self._be, self._factorization
+        self._check_square_fits("Use `symmetric=False`.")
+        return with_maps(call.factorization, self._once(symmetric_maps, call))
+
+    def _once(self, function: Callable[..., Tree], call: Call) -> Tree:
+        """``function(be, factorization)`` for a call. It is kept if it has no derivative."""
+        be, fitted, name = self._be, self._factorization, f"_kept_{function.__name__}"
         constant = not be.is_differentiated(fitted)
-        maps = vars(self).get("_symmetric_maps") if constant else None
-        if maps is None:
-            self._check_square_fits("Use `symmetric=False`.")
+        found = vars(self).get(name) if constant else None
+        if found is None:
             with be.context():
-                maps = symmetric_maps(be, fitted)
-            if constant and not be.is_traced(maps):
-                self._fill(_symmetric_maps=maps)  # not a field: it is neither saved nor a leaf
+                found = function(be, fitted)
+            if constant and not be.is_traced(found):
+                self._fill(**{name: found})  # not a field: it is neither saved nor a leaf
         elif be.is_differentiated(call.rows):
-            maps = copied(maps)  # autograd refuses tensors that were made in inference mode
-        return with_maps(call.factorization, call.new.moved(maps))
+            found = copied(found)  # autograd refuses tensors that were made in inference mode
+        return call.new.moved(found)
 
     def _call(self, value: Any, name: str, nan_policy: NanPolicy, width: int | None = None) -> Call:
         """Read rows of the variables or, given their `width`, of coordinates."""

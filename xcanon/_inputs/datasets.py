@@ -32,7 +32,7 @@ from .checks import (
     tolerance_for,
 )
 from .columns import column_name
-from .diagonal import read_diagonal
+from .diagonal import is_zero, read_diagonal
 from .tables import Columns
 
 SMALLER_BATCH = "Pass a part of the batch at a time, or `fit` once and map blocks of rows."
@@ -234,8 +234,12 @@ def read_data(
     if n == 0 or p == 0:
         raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
     given = receive_optional(weights, "weights")
-    arrays = {name: data.parts, "weights": given and given.parts, "ridge": ridge}
-    be = common_backend(**arrays, reg_covar=reg_covar, **beside or {})
+    takes_ridge = ridge is not _NO_OPTION
+    ridge = ridge if takes_ridge else 0.0
+    arrays = {name: data.parts, "weights": given and given.parts}
+    if not (is_zero(ridge) and is_zero(reg_covar)):
+        arrays |= {"ridge": ridge, "reg_covar": reg_covar}
+    be = common_backend(**arrays, **beside or {})
     be, dtype = on or (be, working_type(be, data))
     if given is not None:
         if given.shape[-1:] != (n,):
@@ -245,8 +249,6 @@ def read_data(
             )
         batch = broadcast_batches(**{name: batch}, weights=given.shape[:-1])
     least = least_ridge(be, dtype) if fitted and is_wide(n, p) else 0.0
-    takes_ridge = ridge is not _NO_OPTION
-    ridge = ridge if takes_ridge else 0.0
     ridge, bad_ridge = read_diagonal(be, ridge, reg_covar, dtype, p, data.columns, least)
     tolerance = tolerance_for(be, dtype, rtol, data)
 

@@ -12,7 +12,7 @@ from .tables import Columns, index_of
 
 def is_zero(option: Any) -> bool:
     """Whether an option is a plain 0, as its default is."""
-    return isinstance(option, int | float) and option == 0
+    return isinstance(option, (int, float)) and option == 0
 
 
 def read_diagonal(
@@ -33,6 +33,8 @@ def read_diagonal(
     least
         The smallest ridge that may stand alone.
     """
+    if is_zero(ridge) and is_zero(reg_covar):
+        return None, None
     variances, bad = _read_reg_covar(be, reg_covar, dtype, p, columns)
     if variances is None:
         return check_ridge(be, ridge, dtype, least)
