@@ -16,14 +16,18 @@ from .._inputs.labels import read_groups
 from .._inputs.tables import columns_of, is_table
 
 
-def fitting_rows(estimator: BaseEstimator, X: Any, *, reset: bool = True, least: int = 2) -> Any:
+def fitting_rows(
+    estimator: BaseEstimator, X: Any, *, reset: bool = True, least: int = 2, finite: bool = True
+) -> Any:
     """`X` as an array; or a table as it came, since each of its columns has its own precision."""
     if columns_of(X) and X.ndim == 2:  # scikit-learn would not see the names in a DataArray
         X = X.to_pandas()
     try:
-        array = validate_data(estimator, X, reset=reset, ensure_min_samples=least)
+        array = validate_data(
+            estimator, X, reset=reset, ensure_min_samples=least, ensure_all_finite=finite
+        )
     except ValueError:
-        if is_table(X):  # unless its names are at fault, say which column is
+        if is_table(X) and finite:  # unless its names are at fault, say which column is
             validate_data(estimator, X, reset=reset, skip_check_array=True)
             given = receive(X, "X")
             require(
@@ -38,9 +42,9 @@ def fitting_rows(estimator: BaseEstimator, X: Any, *, reset: bool = True, least:
     return X if is_table(X) and hasattr(estimator, "feature_names_in_") else array
 
 
-def new_rows(estimator: BaseEstimator, X: Any) -> Any:
+def new_rows(estimator: BaseEstimator, X: Any, *, finite: bool = True) -> Any:
     check_is_fitted(estimator)
-    return fitting_rows(estimator, X, reset=False, least=1)
+    return fitting_rows(estimator, X, reset=False, least=1, finite=finite)
 
 
 def frequencies(sample_weight: Any, n: int, *, first: bool = True) -> Array | None:
