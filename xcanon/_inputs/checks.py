@@ -68,6 +68,8 @@ def broadcast_tree(be: Backend, tree: Tree, own: Index, batch: Index) -> Tree:
 
 def flatten_tree(be: Backend, tree: Tree, own: Index, batch: Index) -> Tree:
     """The same, and make them one axis."""
+    if not batch:
+        return tree_map(lambda a: a[None, ...], tree)
     return tree_map(lambda a: flatten_batch(be, a, batch, a.ndim - len(own)), tree)
 
 
