@@ -26,6 +26,12 @@ def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
 
 
 def check_nan_policy(nan_policy: Any) -> None:
+    if isinstance(nan_policy, str) and nan_policy == "marginalize":
+        raise ValueError(
+            "nan_policy='marginalize' scores a new row on the variables that it has. It works only "
+            "in `outliers`, `OutlierDetector`, and those methods of `ManifoldClassifier` and "
+            "`PopulationClassifier` that score each row alone. Here, use 'omit' or 'propagate'."
+        )
     check_choice(nan_policy, "nan_policy", get_args(NanPolicy))
 
 
