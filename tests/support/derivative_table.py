@@ -90,6 +90,8 @@ class Case:
     def options(self):
         if self._ridge is None:
             return {"weights": self.weights}
+        if self._ridge == "reg_covar":
+            return {"weights": self.weights, "ridge": self["ridge"], "reg_covar": self["level"]}
         return {
             "weights": self.weights,
             "ridge": "auto" if self._ridge == "auto" else self["ridge"],
@@ -118,6 +120,7 @@ EVERY_SHAPE = []
 """The same calls on all the shapes that they accept, for a library that compiles nothing."""
 PLAIN = [("tall", None), ("square", None), ("wide", None)]
 RIDGED = [(shape, ridge) for shape in ("tall", "very wide") for ridge in ("number", "auto")]
+RIDGED += [("tall", "reg_covar")]
 TALL, WIDE = PLAIN[:1], PLAIN[2:]
 
 
@@ -177,6 +180,17 @@ def whitening(case):
         found["Whitener.canonical_form"] = fitted.canonical_form(new)
         found["Whitener.from_canonical"] = fitted.from_canonical(case["new"][..., : case.n - 1])
     return found
+
+
+@entry([*TALL, *WIDE, ("very wide", "number"), ("tall", "reg_covar")])
+def symmetric_whitening(case):
+    x, options = case.x, case.options
+    fitted = xc.fit(x, **options)
+    return {
+        "whiten symmetric": xc.whiten(x, symmetric=True, **options),
+        "Whitener.whiten symmetric": fitted.whiten(case.new, symmetric=True),
+        "Whitener.unwhiten symmetric": fitted.unwhiten(case["new"], symmetric=True),
+    }
 
 
 @entry(TALL)
