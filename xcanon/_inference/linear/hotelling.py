@@ -29,7 +29,7 @@ from .arguments import Options, read_responses, receive_data
 from .column_sets import Piece, in_any_set, read_unordered_sets
 from .criteria import Dimensions, Score
 from .design import rounding_bound
-from .hypothesis import linear_hypothesis
+from .groups import compare_groups, is_pooled
 from .result import Fit, LinearTest, with_pvalues
 
 
@@ -39,11 +39,14 @@ def hotelling(
     y: Any = None,
     *,
     mean: Any = None,
+    equal_covariance: bool = True,
     covariates: Any = None,
     column_sets: Any = None,
     n_resamples: int = 0,
     strata: Any = None,
     family_axis: int | tuple[int, ...] | None = None,
+    adjacency: Any = None,
+    cluster_alpha: float = 0.05,
     rng: Any = None,
     progress: bool | None = None,
     weights: Any = None,
@@ -63,6 +66,9 @@ def hotelling(
         A second sample. Two tables are matched by column name.
     mean : array, shape (..., p), or a number, optional
         The mean to test one sample against; 0 by default.
+    equal_covariance : bool
+        With False, each of two samples has its own covariance, as in Welch's t test. That takes
+        no `covariates` or `strata`.
     n_resamples : int
         Permutations for two samples. For one, random changes of sign of the rows of
         ``x - mean``, which assume symmetry about `mean`; all are used if ``2 ** n`` is no more.
@@ -74,6 +80,11 @@ def hotelling(
         Sets of columns, each tested as a data set of its own. The results get a last axis for them.
     family_axis : int or tuple of int, optional
         Batch axes along which data sets form one family for `fwer_pvalue`.
+    adjacency : "grid" or SciPy sparse matrix, optional
+        The neighbours among a family's members, for a cluster test: those one step apart along one
+        axis, or the nonzero entries of a matrix over the members in C order. Not under a trace.
+    cluster_alpha : float
+        Neighbours with a `pvalue` of at most this form a cluster.
     rng : seed, numpy.random.Generator or JAX key, optional
         One seed gives the same draws on every library. Needed under a JAX trace.
     progress : bool, optional
@@ -89,16 +100,28 @@ def hotelling(
     -------
     LinearTest
 
+    Warns
+    -----
+    UnequalCovarianceWarning
+        If the sizes and spreads of two samples show that the pooled test is far off its level.
+
     Notes
     -----
     ``T² = k * d @ inv(C) @ d``. For one sample, d is its mean less `mean`, C its covariance and
     k is n. For two, d is the difference of their means, C the pooled covariance and k is
     ``n * m / (n + m)``. T² is unchanged if the samples and `mean` undergo one affine map.
 
+    The pooled test, and its permutations, assume that the samples have one covariance. With
+    ``equal_covariance=False``, ``T² = d @ inv(Cx / n + Cy / m) @ d``, with Krishnamoorthy and Yu's
+    degrees of freedom.
+
     References
     ----------
     Hotelling (1931). The generalization of Student's ratio. *Annals of Mathematical Statistics* 2,
     360-378.
+
+    Krishnamoorthy and Yu (2004). Modified Nel and Van der Merwe test for the multivariate
+    Behrens-Fisher problem. *Statistics & Probability Letters* 66, 161-169.
 
     Examples
     --------
@@ -108,13 +131,27 @@ def hotelling(
     """
     first = receive_data(x, "x")
     options = Options(
-        column_sets, n_resamples, family_axis, rng, progress, weights, rtol, nan_policy
+        column_sets,
+        n_resamples,
+        family_axis,
+        rng,
+        progress,
+        weights,
+        rtol,
+        nan_policy,
+        adjacency,
+        cluster_alpha,
     )
     if y is None:
         if covariates is not None or strata is not None:
             raise ValueError(
                 "`covariates` and `strata` need a second sample `y`: one sample is resampled by "
                 "changing signs, not by permuting. Leave them out."
+            )
+        if not is_pooled(equal_covariance):
+            raise ValueError(
+                "equal_covariance=False needs a second sample `y`: one sample has one covariance. "
+                "Leave it out."
             )
         return _one_sample(first, mean, options)
     if mean is not None:
@@ -125,7 +162,7 @@ def hotelling(
     both = _stacked(first, y, options)
     n = first.shape[-2]
     groups = Groups((np.arange(both.shape[-2]) >= n).astype(int), np.arange(2), None)
-    return linear_hypothesis(both, groups, "t2", options, covariates=covariates, strata=strata)
+    return compare_groups(both, groups, "t2", options, equal_covariance, covariates, strata)
 
 
 def _stacked(first: Received, y: Any, options: Options) -> Received:

@@ -7,6 +7,7 @@ from ..._inputs.dispatch import entry_point
 from ..._inputs.labels import read_host_groups, require_several
 from .arguments import Options, receive_data, receive_regressors
 from .criteria import TESTS, Test
+from .groups import compare_groups
 from .hypothesis import linear_hypothesis
 from .result import LinearTest
 
@@ -16,12 +17,15 @@ def manova(
     x: Any,
     groups: Any,
     *,
+    equal_covariance: bool = True,
     covariates: Any = None,
     test: Test = "pillai",
     column_sets: Any = None,
     n_resamples: int = 0,
     strata: Any = None,
     family_axis: int | tuple[int, ...] | None = None,
+    adjacency: Any = None,
+    cluster_alpha: float = 0.05,
     rng: Any = None,
     progress: bool | None = None,
     n_groups: int | None = None,
@@ -41,6 +45,9 @@ def manova(
         Responses. Leading axes are independent data sets.
     groups : labels, shape (n,)
         Of any sortable kind. With `n_groups`, integer codes ``(..., n)``, which may be traced.
+    equal_covariance : bool
+        The classical tests assume one covariance for all groups. With False, each group has its
+        own, and `statistic` is Wald's. That takes no `covariates`, `strata` or `test`.
     covariates : array, shape (..., n, q) or (n,), optional
         Numeric variables to adjust for, with common slopes. An intercept is always fitted.
         Permutations then move the residuals of `x` on them (Freedman and Lane).
@@ -59,6 +66,11 @@ def manova(
     family_axis : int or tuple of int, optional
         Batch axes along which data sets form one family for `fwer_pvalue`. The `column_sets` of
         a table always belong to one family.
+    adjacency : "grid" or SciPy sparse matrix, optional
+        The neighbours among a family's members, for a cluster test: those one step apart along one
+        axis, or the nonzero entries of a matrix over the members in C order. Not under a trace.
+    cluster_alpha : float
+        Neighbours with a `pvalue` of at most this form a cluster.
     rng : seed, numpy.random.Generator or JAX key, optional
         One seed gives the same permutations on every library. Needed under a JAX trace.
     progress : bool, optional
@@ -90,6 +102,8 @@ def manova(
     -----
     SaturatedWarning
         If a data set leaves no degrees of freedom.
+    UnequalCovarianceWarning
+        If the sizes and spreads of the groups show that a classical test is far off its level.
 
     Notes
     -----
@@ -100,11 +114,21 @@ def manova(
     $$\sum_i \frac{\lambda_i}{1 + \lambda_i}, \qquad \prod_i \frac{1}{1 + \lambda_i}, \qquad
     \sum_i \lambda_i, \qquad \max_i \lambda_i.$$
 
-    The laws assume normal errors with one covariance for all groups.
+    Their laws assume normal errors with one covariance for all groups. Their permutations assume
+    one covariance too. With ``equal_covariance=False``, group j has the mean $m_j$, the covariance
+    $S_j$ and the weight $W_j = n_j S_j^{-1}$, and $m$ is the weighted mean of the means. Then
+
+    $$T = \sum_j (m_j - m)^\top W_j (m_j - m)$$
+
+    is referred to Zhang's F law or, with five groups or more, to an F law that is closer.
+    Permutations are ranked by their own p-values.
 
     References
     ----------
     Mardia, Kent and Bibby (1979). *Multivariate Analysis*. Academic Press.
+
+    Zhang (2012). An approximate Hotelling T²-test for heteroscedastic one-way MANOVA. *Open Journal
+    of Statistics* 2, 1-11.
 
     Examples
     --------
@@ -133,10 +157,19 @@ def manova(
     classes = read_host_groups(groups, data.shape[-2], n_groups)
     require_several(classes)
     options = Options(
-        column_sets, n_resamples, family_axis, rng, progress, weights, rtol, nan_policy
+        column_sets,
+        n_resamples,
+        family_axis,
+        rng,
+        progress,
+        weights,
+        rtol,
+        nan_policy,
+        adjacency,
+        cluster_alpha,
     )
-    return linear_hypothesis(
-        data, classes, test, options, covariates=covariates, strata=strata, labels=groups
+    return compare_groups(
+        data, classes, test, options, equal_covariance, covariates, strata, labels=groups
     )
 
 
@@ -151,6 +184,8 @@ def linear_test(
     n_resamples: int = 0,
     strata: Any = None,
     family_axis: int | tuple[int, ...] | None = None,
+    adjacency: Any = None,
+    cluster_alpha: float = 0.05,
     rng: Any = None,
     progress: bool | None = None,
     weights: Any = None,
@@ -177,6 +212,11 @@ def linear_test(
         Blocks that the test is adjusted for, and within which rows are permuted.
     family_axis : int or tuple of int, optional
         Batch axes along which data sets form one family for `fwer_pvalue`.
+    adjacency : "grid" or SciPy sparse matrix, optional
+        The neighbours among a family's members, for a cluster test: those one step apart along one
+        axis, or the nonzero entries of a matrix over the members in C order. Not under a trace.
+    cluster_alpha : float
+        Neighbours with a `pvalue` of at most this form a cluster.
     rng : seed, numpy.random.Generator or JAX key, optional
         One seed gives the same draws on every library. Needed under a JAX trace.
     progress : bool, optional
@@ -216,6 +256,15 @@ def linear_test(
     if given.shape[-1] == 0:
         raise ValueError("`predictors` has no columns, so there is nothing to test. Give it one.")
     options = Options(
-        column_sets, n_resamples, family_axis, rng, progress, weights, rtol, nan_policy
+        column_sets,
+        n_resamples,
+        family_axis,
+        rng,
+        progress,
+        weights,
+        rtol,
+        nan_policy,
+        adjacency,
+        cluster_alpha,
     )
     return linear_hypothesis(data, given, test, options, covariates=covariates, strata=strata)

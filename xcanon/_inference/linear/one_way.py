@@ -11,7 +11,7 @@ from .design import Design, Model, Regressors, Terms
 
 def one_way_model(data: DataSets, groups: Groups | Received, terms: Terms) -> Model | None:
     """What `model_of` gives without weights, with no look at a device. None for other designs."""
-    alone = isinstance(terms.tested, Regressors) and all(term is None for term in terms[1:])
+    alone = isinstance(terms.tested, Regressors) and len(terms.given) == 1 and terms.intercept
     if not (alone and isinstance(groups, Groups) and backend_of(groups.codes) is HOST):
         return None
     c = len(groups.classes)

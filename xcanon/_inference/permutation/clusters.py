@@ -6,6 +6,7 @@ the sum of ``-log_pvalue``. Its p-value is the share of arrangements whose large
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,8 +73,8 @@ class ClusterTally:
         ):
             # Only the few scores that can be significant need their tails.
             sets, orders = np.divmod(np.flatnonzero(own >= least[:, None]), r)
-            size = Dimensions(*(array[sets] for array in size))
-            log_p = log_pvalue_of(HOST, test, own[sets, orders].astype(float), size)
+            arrays = (own[sets, orders].astype(float), Dimensions(*(one[sets] for one in size)))
+            log_p = HOST.map_blocks(partial(log_pvalue_of, HOST, test), arrays, cost=4)
             inside = log_p <= self.limit
             found.append(((orders * families * members + place[sets])[inside], -log_p[inside]))
         places, weights = map(np.concatenate, zip(*found, strict=True))

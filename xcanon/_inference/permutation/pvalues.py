@@ -11,6 +11,7 @@ from .families import least_log_pvalue, uneven_sizes
 from .panels import Panel, Scoring, Threshold
 from .refitting import cost_per_refit, refit_where
 from .rescoring import cost_per_score, rescore
+from .wald import cost_per_wald_score, wald_scores
 
 _STEP = 256
 """The most arrangements scored at a time, so that memory does not grow with their number."""
@@ -93,7 +94,10 @@ def resample(
 def _step_size(be: Backend, panel: Panel, scoring: Scoring) -> int:
     """A power of two. NumPy takes a step in blocks of the batch, and others all at once."""
     held = 1
-    if be.compiles or not be.on_host(panel.z):
+    at_once = be.compiles or not be.on_host(panel.z)
+    if at_once and scoring.test == "wald":
+        held = cost_per_wald_score(panel.z, scoring.groups)
+    elif at_once:
         shared = panel.fullest is not None or panel.table.columns.shape[0] == 1
         one_pass = scoring.test == "pillai" and not scoring.nuisance
         held = cost_per_score(panel.z, panel.table, shared=shared, one_pass=one_pass)
@@ -136,6 +140,8 @@ def _count(
 def _scores(
     be: Backend, panel: Panel, threshold: Threshold, orders: Array, layout: Layout, scoring: Scoring
 ) -> Array:
+    if scoring.test == "wald":
+        return wald_scores(be, panel, orders, layout, scoring.groups)
     z, table, design, testable, _, fullest = panel
     options: Tree = {"test": scoring.test, "nuisance": scoring.nuisance}
     if scoring.groups:

@@ -1,0 +1,230 @@
+"""Groups with covariances of their own: the Wald test, and the warning of the classical one."""
+
+import itertools
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+from scipy import linalg, stats
+
+import xcanon as xc
+from tests.support.budget import counted
+from tests.support.geometry import normal
+from tests.support.inference_cases import (
+    close,
+    every_library,
+    run,
+    same_records,
+    uncompiled_double,
+)
+
+wald = partial(xc.manova, equal_covariance=False)
+
+
+def samples(b, sizes, p, deviations=(2, 1, 0.5), seed=0):
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    scale = np.resize(deviations, len(sizes))[groups, None]
+    return normal(b, len(groups), p, seed=seed) * scale, groups
+
+
+def zhang(x, groups):
+    """T, df2 and the p-value from the contrasts of the means, as in Zhang (2012)."""
+    parts = [x[groups == label] for label in np.unique(groups)]
+    c, p = len(parts), x.shape[1]
+    contrasts = np.kron(np.c_[np.eye(c - 1), -np.ones(c - 1)], np.eye(p))
+    variances = [np.atleast_2d(np.cov(part.T)) / len(part) for part in parts]
+    inverse = np.linalg.inv(contrasts @ linalg.block_diag(*variances) @ contrasts.T)
+    gaps, q = contrasts @ np.concatenate([part.mean(axis=0) for part in parts]), p * (c - 1)
+    noise = 0
+    for part, variance, own in zip(parts, variances, np.split(contrasts, c, axis=1), strict=True):
+        share = inverse @ own @ variance @ own.T
+        noise += (np.trace(share @ share) + np.trace(share) ** 2) / (len(part) - 1)
+    t, d = gaps @ inverse @ gaps, q * (q + 1) / noise
+    return t, d - q + 1, stats.f.sf(t * (d - q + 1) / (q * d), q, d - q + 1)
+
+
+@every_library
+def test_the_statistic_and_law_are_zhangs(xp):
+    x, groups = samples(3, (9, 14, 20), 3)
+    x = xp.stored(x @ normal(3, 3) + 5)
+    found = run(xp, wald, x, groups, n_groups=3)
+    close(
+        xp,
+        (found.statistic, found.df2, found.pvalue),
+        np.transpose([zhang(o, groups) for o in x]),
+        single=1e-3,
+    )
+    close(xp, (found.df1, found.rank, found.count), [[6] * 3, [3] * 3, [43] * 3])
+
+
+@pytest.mark.parametrize("c", [2, 4, 5, 7, 40])
+def test_the_statistic_for_any_number_of_groups(c):
+    (x,), groups = samples(1, np.arange(c) % 3 + 8, 2)
+    found, (t, df2, _) = wald(x, groups), zhang(x, groups)
+    assert found.test == "wald"
+    assert found.statistic == pytest.approx(t, rel=1e-10)
+    assert c > 4 or found.df2 == pytest.approx(df2, rel=1e-10)
+    assert found.pvalue == pytest.approx(stats.f.sf(found.f, found.df1, found.df2), rel=1e-10)
+    order = np.random.default_rng(0).permutation(c)
+    same_records(wald(x, order[groups]), found)
+
+
+@pytest.mark.filterwarnings("ignore:Precision loss")
+@pytest.mark.parametrize("spread", [3, 0])
+def test_one_variable_gives_welchs_t_test(spread):
+    x, y = spread * normal(4, 6, 1) + 1, normal(4, 15, 1, seed=1)
+    found = xc.hotelling(x, y, equal_covariance=False)
+    welch = stats.ttest_ind(x[..., 0], y[..., 0], axis=1, equal_var=False)
+    expected = (welch.statistic**2, welch.df, welch.pvalue)
+    np.testing.assert_allclose((found.statistic, found.df2, found.pvalue), expected, rtol=1e-9)
+
+
+@pytest.mark.only("numpy-float32", "numpy-float64")
+def test_a_huge_effect_keeps_its_digits(xp):
+    (x,), groups = samples(1, (12, 20), 3)
+    x = xp.stored(x + (1e7 if xp.double else 300) * groups[:, None])
+    found = run(xp, wald, x, groups, n_resamples=99, rng=0)
+    close(xp, (found.statistic, found.df2), zhang(x, groups)[:2], 1e-6, 1e-3)
+    close(xp, found.permutation_pvalue, 0.01)
+
+
+def test_groups_that_differ_where_none_varies():
+    (x,), groups = samples(1, (12, 20), 2)
+    assert wald(np.c_[x, groups], groups).pvalue < 1e-50
+
+
+@uncompiled_double
+def test_redundant_columns_weights_omitted_rows_and_empty_groups(xp):
+    (x,), groups = samples(1, (8, 9, 12), 2)
+    weights = np.arange(len(x)) % 3 + 0.0
+    rows = np.repeat(np.arange(len(x)), weights.astype(int))
+    wide = np.c_[np.ones(len(x)), x, x @ [1, 2]]
+    found = run(xp, wald, wide, 2 * groups, n_groups=6, weights=weights)
+    close(xp, (found.statistic, found.df2, found.pvalue), zhang(x[rows], groups[rows]))
+    close(xp, (found.rank, found.df1), [2, 4])
+    x[3, 1] = np.nan
+    found = run(xp, wald, x, groups, nan_policy="omit", column_sets=[[0], [0, 1]])
+    expected = [zhang(x[:, :1], groups), zhang(np.delete(x, 3, 0), np.delete(groups, 3))]
+    close(xp, found.pvalue, [one[2] for one in expected])
+
+
+def by_enumeration(x, groups):
+    """The p-value of each distinct labelling, and the observed one."""
+    labellings = np.array(sorted(set(itertools.permutations(groups))))
+    return np.array([zhang(x, labels)[2] for labels in labellings]), zhang(x, groups)[2]
+
+
+@every_library
+def test_permutations_are_ranked_by_their_own_pvalues(xp):
+    x, groups = samples(3, (3, 5), 2)
+    x = xp.stored(x + groups[:, None])
+    found = run(xp, wald, x, tuple(groups), n_resamples=99, family_axis=0)
+    every, observed = map(np.array, zip(*(by_enumeration(one, groups) for one in x), strict=True))
+    reached = observed[:, None] * (1 + 1e-9)
+    close(xp, found.permutation_pvalue, np.mean(every <= reached, axis=1))
+    close(xp, found.fwer_pvalue, np.mean(every.min(axis=0) <= reached, axis=1))
+
+
+def test_permutations_with_ties_omitted_rows_and_labels_of_each_data_set():
+    x = 98 + np.array([[6, 7, 6, 9, 8, 7, 9, 10], [1, 2, 3, np.nan, 2, 4, 5, 7]])[..., None] / 10
+    groups = np.array([[0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 1, 1, 0, 0, 1, 1]])
+    found = wald(x, groups, n_groups=2, n_resamples=9999, nan_policy="omit")
+    for one, labels, pvalue in zip(x, groups, found.permutation_pvalue, strict=True):
+        kept = np.isfinite(one[:, 0])
+        every, observed = by_enumeration(one[kept], labels[kept])
+        assert pvalue == pytest.approx(np.mean(every <= observed * (1 + 1e-9)))
+
+
+def test_what_cannot_be_tested():
+    x, groups = samples(3, (3, 12), 3)
+    x[1, :, 2], x[2] = 0, 7
+    with pytest.warns(xc.SaturatedWarning, match="too few rows for a covariance"):
+        found = wald(x, groups, n_resamples=9, rng=0)
+    assert found.rank.tolist() == [3, 2, 0]
+    for field in (found.statistic, found.df2, found.pvalue, found.permutation_pvalue):
+        assert np.isnan(field).tolist() == [True, False, True]
+    assert wald(x[:0], groups, n_resamples=9).permutation_pvalue.shape == (0,)
+
+
+@pytest.mark.parametrize(
+    "options", [{"covariates": normal(12)}, {"strata": np.arange(12) // 4}, {"test": "wilks"}]
+)
+def test_options_that_the_wald_test_lacks_are_refused(options):
+    with pytest.raises(ValueError, match=f"`{next(iter(options))}` cannot be used"):
+        wald(normal(12, 2), np.arange(12) % 2, **options)
+
+
+def test_the_option_is_checked():
+    with pytest.raises(ValueError, match="needs a second sample"):
+        xc.hotelling(normal(12, 2), equal_covariance=False)
+    with pytest.raises(TypeError, match="True or False"):
+        xc.hotelling(normal(12, 2), normal(9, 2), equal_covariance="no")
+
+
+def warnings_of(*arguments, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        xc.manova(*arguments, **options)
+    return sum(one.category is xc.UnequalCovarianceWarning for one in caught)
+
+
+@every_library
+@pytest.mark.parametrize(("deviations", "says"), [((2, 1), "often"), ((1, 3), "seldom")])
+def test_the_classical_test_warns_when_it_is_far_off(xp, deviations, says):
+    x, groups = samples(8, (10, 40), 4, deviations)
+    if xp.traced:
+        run(xp, xc.manova, x, tuple(groups))
+        return
+    with pytest.warns(xc.UnequalCovarianceWarning, match=f"too {says}.*equal_covariance=False"):
+        run(xp, xc.hotelling, x[:, :10], x[:, 10:])
+
+
+def test_the_warning_catches_most_single_data_sets_and_seldom_errs():
+    def share(b, *arguments):
+        x, groups = samples(b, *arguments)
+        return np.mean([warnings_of(one + 3 * groups[:, None], groups) for one in x])
+
+    assert share(100, (10, 40), 4, (2, 1)) > 0.85
+    assert share(300, (10, 40), 4, (1,)) <= 0.01
+    assert share(300, (3, 6, 30), 1, (1,)) <= 0.01
+
+
+def test_the_warning_judges_a_call_as_a_whole():
+    x, groups = samples(200, (10, 40), 4, (1,))
+    x[0, :10] *= 5
+    assert warnings_of(x[0], groups) == 1
+    assert warnings_of(x, groups) == 0
+    assert warnings_of(x[0], groups, column_sets=[[0], [1, 2], [0, 1, 3]]) == 1
+    x[:, :10] *= 1.35  # too little to see in most single data sets
+    assert warnings_of(x, groups) == 1
+    x[:, ::7, 0] = np.nan
+    assert warnings_of(x, np.tile(groups, (200, 1)), n_groups=3, nan_policy="omit") == 1
+
+
+def test_copies_of_a_data_set_are_no_further_evidence():
+    x, groups = samples(60, (5, 40), 1, (1,))
+    assert sum(warnings_of(np.tile(one, (50, 1, 1)), groups) for one in x) <= 1
+
+
+def test_no_warning_for_a_balanced_design_or_a_call_that_cannot_take_the_option():
+    x, groups = samples(5, (20, 20), 3, (9, 1))
+    assert not warnings_of(x, groups) + warnings_of(x, groups, weights=np.ones(40))
+    x, groups = samples(5, (10, 40), 3, (9, 1))
+    assert not warnings_of(x, groups, covariates=normal(50))
+    assert not warnings_of(x[:, 7:], groups[7:])
+
+
+@pytest.mark.only("cupy-float32")
+@pytest.mark.parametrize("test", ["pillai", "wilks"])
+@pytest.mark.parametrize(("sizes", "p"), [((10, 20, 30), 5), ((10, 50), 1), ((40, 160), 32)])
+def test_the_warning_stays_within_the_budget(xp, sizes, p, test):
+    costs = []
+    for b in (64, 128):
+        x, groups = map(xp.array, samples(b, sizes, p, (1,)))
+        costs.append(counted(partial(xc.manova, x, groups, test=test)))
+    assert costs[0].launches == costs[1].launches <= 60
+    assert costs[1].syncs <= 3
+    assert not costs[1].loops
+    assert costs[0].bytes_to_host == costs[1].bytes_to_host
+    assert costs[1].peak <= 3 * x.nbytes

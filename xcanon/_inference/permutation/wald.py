@@ -1,0 +1,70 @@
+"""Permutations of the Wald test. Its law depends on the labels, so a score is ``-log p``."""
+
+from ..._backend import Array, Backend, jit
+from ..._inputs.datasets import DataSets
+from ..linear.criteria import Dimensions
+from ..linear.wald import RIDGE, wald_test
+from .arrangements import Layout, Plan, among_present_rows
+from .families import Family, with_laws_counted
+from .panels import Bases, Panel, Scoring, Threshold, lay_out, slack_of
+
+
+def prepare_wald(
+    data: DataSets, bases: Bases, groups: int, testable: Array, size: Dimensions, plan: Plan
+) -> tuple[Panel, Scoring, Threshold]:
+    """The counterpart of `panels.prepare`. The design of `bases` holds the codes of the groups."""
+    be, layout = data.be, plan.arrangements.layout
+    assert bases.design is not None and bases.design.groups is not None
+    panel = lay_out(data, bases, testable, size, plan, shared=bases.design.groups.shape[0] == 1)
+    score = _threshold(be, panel, be.stop_gradient(bases.rounding), layout, groups=groups)
+    family = log_pvalue = None
+    if plan.family_axes is not None:
+        family = Family(data.batch, plan.family_axes)
+        family = with_laws_counted(be, family, panel.testable, panel.size)
+        log_pvalue = family.gather(be, -score)
+    scoring = Scoring("wald", 0, groups, False, layout.listed is not None, family)
+    return panel, scoring, Threshold(score, log_pvalue, None)
+
+
+def wald_scores(
+    be: Backend, panel: Panel, orders: Array, layout: Layout, groups: int, ridge: float = RIDGE
+) -> Array:
+    """The scores ``(b, r)`` under ``(r, n)`` arrangements; 0 where the law fails."""
+    xp, z, absent = be.xp, panel.z, panel.table.absent
+    (b, _, n), r = z.shape, orders.shape[0]
+    assert panel.design is not None and panel.design.groups is not None
+    labels = panel.design.groups
+
+    def scores(places: Array) -> Array:
+        sets, order, weights = places // r, xp.take(orders, places % r, axis=0), None
+        if absent is not None:
+            lacking = xp.take(absent, sets, axis=0)
+            order = among_present_rows(be, order, lacking, layout)
+            weights = xp.astype(~lacking, z.dtype)[:, :, None]
+        entries = order if labels.shape[0] == 1 else order + n * sets[:, None]
+        codes = xp.reshape(xp.take(xp.reshape(labels, (-1,)), xp.reshape(entries, (-1,))), (-1, n))
+        rows = xp.take(z, sets, axis=0).mT
+        found = wald_test(be, rows, weights, codes, groups=groups, rewhiten=False, ridge=ridge)
+        return xp.where(found.testable & (found.log_pvalue < 0), -found.log_pvalue, 0.0)
+
+    if b == 0:
+        return be.full((0, r), 0.0, z.dtype)
+    cost = cost_per_wald_score(z, groups) // 8
+    return xp.reshape(be.map_blocks(scores, (be.arange(b * r),), cost=cost), (b, r))
+
+
+def cost_per_wald_score(z: Array, groups: int) -> int:
+    """The array elements held for one data set under one arrangement."""
+    _, k, n = z.shape
+    return n * (4 * k + min(groups, 32) + (k * k if groups > k else 0)) + 8 * groups * k * k
+
+
+@jit
+def _threshold(be: Backend, panel: Panel, rounding: Array, layout: Layout, *, groups: int) -> Array:
+    """The observed score, lowered by its rounding and that of the data, so that a tie is a hit."""
+    xp, n = be.xp, panel.z.shape[-1]
+    # A larger ridge outweighs the rounding of the covariances, however nearly singular they are.
+    score = wald_scores(be, panel, layout.identity[None, :], layout, groups, 4 * RIDGE)[:, 0]
+    # A score is about n θ / 2, and the errors are those of a correlation √θ.
+    score = score - (slack_of(be, score) + rounding) * (2 * score + xp.sqrt(2 * n * (1 + score)))
+    return xp.where(panel.testable & (score > 0), score, 0.0)
