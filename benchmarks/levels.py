@@ -27,6 +27,8 @@ BANDS = {
     "exact": [(0.05, 0.05), (0.01, 0.01)],
     "robust": [(0.045, 0.06), (0.007, 0.015)],
     "approximate": [(0.025, 0.075), (0.002, 0.02)],
+    "own covariances": [(0.035, 0.07), (0.003, 0.025)],
+    "small groups": [(0.0, 0.15), (0.0, 0.1)],
     "large n": [(0.0, 0.09), (0.0, 0.02)],
 }
 """For each kind of law, the least and greatest true level accepted at each of LEVELS."""
@@ -182,6 +184,69 @@ def permutation_cases():
         yield Case(function, setting, simulate, {"fwer_pvalue": "approximate"}, True, least, 0.25)
 
 
+def on_a_grid(function, sizes, rng, b):
+    """Families of 2 x 3 tests, whose noise is shared between neighbours."""
+    x = rng.standard_normal((b, 2, 4, sum(sizes), 1))
+    x, groups = x[:, :, 1:] + x[:, :, :-1], np.repeat(np.arange(len(sizes)), sizes)
+    options = {"n_resamples": 199, "rng": 0, "family_axis": (1, 2), "adjacency": "grid"}
+    if function == "hotelling":
+        return xc.hotelling(x, **options)
+    return getattr(xc, function)(x, groups, **options)
+
+
+def cluster_cases():
+    for function, sizes in [("manova", (5, 5, 5)), ("linear_test", (7, 9)), ("hotelling", (16,))]:
+        simulate, laws = partial(on_a_grid, function, sizes), {"cluster_pvalue": "approximate"}
+        least = partial(np.min, axis=(1, 2))
+        yield Case(function, f"{sizes}, clusters on a grid", simulate, laws, True, least, 0.25)
+
+
+def unequal(function, sizes, deviations, p, variant, rng, b, /, **options):
+    """Groups with one mean and these standard deviations, which are used in turn."""
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    x, of_data = null_data(rng, b, len(groups), p, variant)
+    mean = mean_of_null(p, variant).astype(x.dtype)
+    x = mean + (x - mean) * np.resize(deviations, len(sizes))[groups, None].astype(x.dtype)
+    if function == "box_m":
+        return xc.box_m(x + groups[:, None].astype(x.dtype), groups, **of_data)
+    samples = (x, groups) if function == "manova" else (x[:, : sizes[0]], x[:, sizes[0] :])
+    return getattr(xc, function)(*samples, equal_covariance=False, **of_data, **options)
+
+
+def unequal_cases():
+    def case(sizes, deviations, p, variant="plain", quick=False, law="own covariances", **options):
+        function = "hotelling" if len(sizes) == 2 else "manova"
+        rows = f"{len(sizes)} groups of {sizes[:2]} in turn" if len(sizes) > 4 else sizes
+        setting = f"own covariances, {rows}, SD {deviations}, p = {p}, {variant}"
+        simulate = partial(unequal, function, sizes, deviations, p, variant, **options)
+        field, share = ("permutation_pvalue", 0.1) if options else ("pvalue", 1.0)
+        share = 0.25 if sum(sizes) * p > 1000 else share
+        setting += ", permuted" * bool(options)
+        return Case(function, setting, simulate, {field: law}, quick, share=share)
+
+    for p, c in itertools.product((1, 2, 4), (2, 3, 4, 5, 10, 30)):
+        for larger, deviations in [(1, (1,)), (1, (3, 1)), (4, (3, 1)), (4, (1, 3))]:
+            sizes = tuple(np.resize([5 * p, 5 * p * larger], c).tolist())
+            yield case(sizes, deviations, p, quick=(p, larger) == (1, 4) and c in (2, 3, 10))
+    for variant in DATA_VARIANTS:
+        yield case((15, 20, 40), (3, 1, 0.5), 2, variant)
+    for p in (4, 5):
+        yield case((10, 40), (2, 1), p, quick=p == 4)
+    yield case((10, 40), (2, 1), 4, law="approximate", n_resamples=99, rng=0)
+    yield case((10, 20, 30), (3, 1, 1), 2, law="approximate", n_resamples=99, rng=0)
+    for rows, c in itertools.product((6, 8, 12), (2, 3, 6)):
+        yield case((rows,) * c, (1,), 4, law="small groups")
+        yield case((rows, *[40] * (c - 1)), (3, *[1] * (c - 1)), 4, law="small groups")
+
+    shapes = [((20, 30), 3), ((2, 2), 1), ((5, 5, 5), 4), ((6, 60), 5), ((4,) * 20, 2)]
+    grid = [(*shape, "plain") for shape in [*shapes, ((13, 13), 12), ((40, 40, 40), 10)]]
+    for sizes, p, variant in grid + [(*shapes[0], variant) for variant in DATA_VARIANTS]:
+        rows = f"{len(sizes)} groups of {sizes[0]}" if len(sizes) > 4 else sizes
+        simulate = partial(unequal, "box_m", sizes, (1,), p, variant)
+        laws, quick = {"pvalue": "approximate"}, variant == "plain" and p in (3, 4)
+        yield Case("box_m", f"{rows}, p = {p}, {variant}", simulate, laws, quick)
+
+
 def correlations(n, p, q, variant, shared, rng, b):
     """Two tables with `shared` correlations near 1, where the next test rejects most often."""
     x, options = null_data(rng, b, n, p, variant)
@@ -301,6 +366,8 @@ def decision_cases():
 CASES = [
     *linear_cases(),
     *permutation_cases(),
+    *cluster_cases(),
+    *unequal_cases(),
     *correlation_cases(),
     *outlier_cases(),
     *normality_cases(),
