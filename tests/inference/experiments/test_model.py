@@ -160,6 +160,13 @@ def test_the_fit_is_least_squares_on_the_model_matrix():
     np.testing.assert_allclose(model.residuals, x - matrix.to_numpy() @ expected, atol=1e-6)
 
 
+def test_only_the_columns_that_a_formula_uses_can_cost_a_row():
+    unused = {name: np.full(N, np.nan) for name in ("x", "df", "I", "the")}
+    data = DATA | unused | {"the age": AGE, "scale": np.exp(normal(N))}
+    formula = "I(a == 'x') + bs(`the age`, df=3) + log(scale) + Q('the age'):b"
+    assert xc.linear_model(X, formula, data, nan_policy="omit").df_resid == N - 7
+
+
 def test_two_measurements_give_the_paired_t_test():
     x = [*np.round(10 * X[:, :2]).astype(int), 10**6, 10**6 + 2]
     model = xc.linear_model(x, "1", None, within=pl.DataFrame({"time": ["pre", "post"]}))

@@ -92,7 +92,7 @@ class CodedDesign:
             for effect, term in self.effects.items()
         ]
 
-    def marginal(self, **level: int) -> Array:
+    def marginal(self, level: dict[str, int]) -> Array:
         """The matrix with any given factor at that level, and averaged over the others' levels."""
         fixed = {name: np.zeros(len(levels) - 1) for name, levels in self.levels.items()}
         fixed |= {name: sum_codes(len(self.levels[name]))[at] for name, at in level.items()}

@@ -130,9 +130,12 @@ def _columns(data: Any, factors: dict[str, Any], n: int) -> dict[str, Any]:
 
 
 def _is_named_in(code: str, name: str) -> bool:
-    """Whether an expression holds the name as a whole word that it does not call."""
-    code = re.sub(r"`(.*?)`", lambda quoted: quoted[0] if quoted[1] == name else "", code)
-    return re.search(rf"(?<![\w.]){re.escape(name)}(?![\w(])", code) is not None
+    """Whether an expression uses the name as a value: not as text, a function or a keyword."""
+    if f"`{name}`" in code or f"Q({name!r})" in code:
+        return True
+    code = re.sub(r"""([`'"]).*?\1""", "", code)
+    word = rf"(?<![\w.]){re.escape(name)}(?![\w(]|=[^=])"
+    return name.isidentifier() and re.search(word, code) is not None
 
 
 def _is_numeric(column: Any) -> bool:

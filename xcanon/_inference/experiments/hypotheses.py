@@ -92,7 +92,7 @@ def of_pairs(
 ) -> Iterator[Hypothesis]:
     """That two marginal means are equal, for each pair of the factor's levels."""
     if within is not None and factor in within.levels:
-        mean = _of_combination(design, design.marginal(), data, f"A marginal mean of {factor!r}")
+        mean = _of_combination(design, design.marginal({}), data, f"A marginal mean of {factor!r}")
         for (i, a), (j, b) in itertools.combinations(enumerate(within.levels[factor]), 2):
             yield Hypothesis((a, b), mean, within.difference(factor, i, j))
         return
@@ -107,7 +107,7 @@ def of_pairs(
         )
     name = factor if factor in known else matches[0]
     for (i, a), (j, b) in itertools.combinations(enumerate(design.levels[name]), 2):
-        rows = design.marginal(**{name: i}) - design.marginal(**{name: j})
+        rows = design.marginal({name: i}) - design.marginal({name: j})
         what = f"The difference between {a!r} and {b!r} of {factor!r}"
         comparison = _of_combination(design, rows, data, what)
         yield Hypothesis((a, b), comparison, within and within.contrasts(()))

@@ -37,10 +37,10 @@ class LinearModel(Record):
         The names of the repeated-measures factors.
     """
 
-    formula: str = static()
-    within: tuple[str, ...] = static()
     _x: Parts
     _weights: Array | None
+    formula: str = static()
+    within: tuple[str, ...] = static()
     _bits: tuple[int, ...] = static()
     _columns: Columns | None = static()
     _design: CodedDesign = static()
@@ -392,10 +392,10 @@ def linear_model(
     dtype, lacking = working_type(be, given), be.asarray(evaluated.lacking[:, None])
     parts = tuple(xp.where(lacking, math.nan, part) for part in split(be, given.parts, dtype))
     return LinearModel(
-        formula,
-        () if repeated is None else tuple(repeated.levels),
         parts,
         None if frequencies is None else as_float(be, frequencies, dtype) * 1,
+        formula,
+        () if repeated is None else tuple(repeated.levels),
         given.bits,
         given.columns,
         design,

@@ -36,13 +36,13 @@ class UnivariateTest(Record):
         With `within`, Greenhouse and Geisser's estimate. It is 1 for a term with one contrast.
     """
 
-    terms: tuple[str, ...] = static()
     f: Array
     df1: Array
     df2: Array
     pvalue: Array
     log_pvalue: Array
     epsilon: Array | None
+    terms: tuple[str, ...] = static()
     _responses: range | tuple[str, ...] | None = static(repr=False)
 
     @property
@@ -113,7 +113,7 @@ def f_tests(
     names = range(x.shape[-1]) if data.columns is None else tuple(map(str, data.columns))
     f, df1, df2, pvalue, log_pvalue, epsilon = data.finish(tuple(fields))
     terms_tested, responses = tuple(one.name for one in hypotheses), None if repeated else names
-    return UnivariateTest(terms_tested, f, df1, df2, pvalue, log_pvalue, epsilon, responses)
+    return UnivariateTest(f, df1, df2, pvalue, log_pvalue, epsilon, terms_tested, responses)
 
 
 @jit
