@@ -247,6 +247,50 @@ def unequal_cases():
         yield Case("box_m", f"{rows}, p = {p}, {variant}", simulate, laws, quick)
 
 
+def experiment(method, term, rng, b, /, **options):
+    """One term of an unbalanced ``a * b + age``, whose others have large effects."""
+    a, sex = np.divmod(np.repeat(np.arange(6), [3, 9, 4, 5, 12, 3]), 2)
+    age, codes, sign = rng.standard_normal(36), np.array([1, 2, -3])[a], 2 * sex - 1
+    effects = {"": sign**2, "a": codes, "b": sign, "age": age, "a:b": codes * sign}
+    between = term.removesuffix("day").removesuffix(":")
+    x = null_data(rng, b, 36, 3)[0] - 3
+    for name, effect in effects.items():
+        if options.get("type") == 2 and between in ("", *name.split(":")):
+            # The hypothesis is not adjusted for the terms that contain it.
+            effect = effect - effect.mean() if between == "" else 0 * effect
+        if name != between:
+            x = x + 20 * effect[:, None] * rng.standard_normal(3)
+    data = {"a": a.astype(str), "b": sex == 1, "age": age}
+    within = {"day": [1, 2, 3]} if "day" in term else None
+    model = xc.linear_model(x, "a * b + age", data, within=within)
+    result = getattr(model, method)(**options)
+    fields = {name: value for name, value in vars(result).items() if "pvalue" in name}
+    if method == "pairwise":
+        least = result.adjusted_pvalue.min(axis=-1)
+        return argparse.Namespace(pvalue=result.pvalue[:, 0], adjusted_pvalue=least)
+    at = result.terms.index(term)
+    return argparse.Namespace(
+        **{name: p[:, at].reshape(b, -1)[:, 0] for name, p in fields.items() if p is not None}
+    )
+
+
+def experiment_cases():
+    def case(method, term, laws, quick, **options):
+        simulate = partial(experiment, method, term, **options)
+        setting = term + (f", type {options['type']}" if "type" in options else "")
+        share = 0.25 if "n_resamples" in options else 1
+        return Case(f"LinearModel.{method}", setting, simulate, laws, quick, share=share)
+
+    laws = {"pvalue": "exact", "permutation_pvalue": "approximate"}
+    options = {"test": "wilks", "n_resamples": 199, "rng": 0}
+    for term, type in itertools.product(["a", "b", "a:b", "age", "day", "a:day"], (2, 3)):
+        yield case("anova", term, laws, term in ("a", "day"), type=type, **options)
+    yield case("univariate", "a", {"pvalue": "exact"}, True, type=2)
+    yield case("univariate", "day", {"pvalue": "approximate"}, True, type=3)
+    laws = {"pvalue": "exact", "adjusted_pvalue": "approximate"}
+    yield case("pairwise", "a", laws, True, factor="a")
+
+
 def correlations(n, p, q, variant, shared, rng, b):
     """Two tables with `shared` correlations near 1, where the next test rejects most often."""
     x, options = null_data(rng, b, n, p, variant)
@@ -368,6 +412,7 @@ CASES = [
     *permutation_cases(),
     *cluster_cases(),
     *unequal_cases(),
+    *experiment_cases(),
     *correlation_cases(),
     *outlier_cases(),
     *normality_cases(),

@@ -67,5 +67,5 @@ def test_singular_groups_and_missing_values():
         assert np.isnan(xc.box_m(x[3, 8:], groups[8:]).pvalue)
     with pytest.raises(ValueError, match="single group"):
         xc.box_m(x[3], np.zeros(20))
-    with pytest.raises(ValueError, match="finite|NaN|nan"):
+    with pytest.raises(ValueError, match=r"finite|NaN|nan"):
         xc.box_m(x, groups)

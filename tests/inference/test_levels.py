@@ -63,6 +63,12 @@ def test_every_public_pvalue_has_a_quick_case():
         name for name in estimators.__all__ if "pvalue" in getattr(estimators, name).__doc__
     ]
     wanted |= {(name, "pvalues") for name in documented}
+    # Only pairs have Holm's adjustment, and they are not resampled. A term's families and clusters
+    # are those of `manova`, as tests/inference/experiments checks.
+    wanted -= {(name, "adjusted_pvalue") for name in kinds if name != "LinearModel.pairwise"}
+    wanted -= {("LinearModel.pairwise", "permutation_pvalue")}
+    for method in ("anova", "pairwise"):
+        wanted -= {(f"LinearModel.{method}", f"{kind}_pvalue") for kind in ("fwer", "cluster")}
     assert wanted == {(case.function, field) for case in QUICK for field in case.laws}
     assert not [name for name in kinds if "pvalue" in name], "a bare p-value needs a case too"
 
