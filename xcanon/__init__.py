@@ -22,11 +22,13 @@ from ._geometry.rebuild import form_from_distances, helmert
 from ._geometry.shapes import Matches, match
 from ._geometry.variables import Contributions, block_form, contributions, stepwise
 from ._geometry.whitener import Whitener
+from ._inference.box_m import BoxM, box_m
 from ._inference.correlations import CanonicalCorrelations, canonical_correlations
 from ._inference.discriminant import Discriminant, discriminant
 from ._inference.experiments.model import LinearModel, linear_model
 from ._inference.experiments.univariate import UnivariateTest
 from ._inference.linear.hotelling import hotelling
+from ._inference.linear.inflation import UnequalCovarianceWarning
 from ._inference.linear.manova import linear_test, manova
 from ._inference.linear.result import LinearTest
 from ._inference.normality import HenzeZirkler, Mardia, henze_zirkler, mardia
@@ -42,6 +44,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AffineMap",
+    "BoxM",
     "CanonicalCorrelations",
     "Confusion",
     "Contributions",
@@ -62,10 +65,12 @@ __all__ = [
     "RobustFit",
     "SaturatedWarning",
     "Scatter",
+    "UnequalCovarianceWarning",
     "UnivariateTest",
     "Whitener",
     "affine_map",
     "block_form",
+    "box_m",
     "canonical_correlations",
     "canonical_form",
     "center",
