@@ -13,6 +13,7 @@ from ..._core.moments import gram_of, or_ones, sum_products, weigh
 from ..._core.parts import Parts, difference
 from ..._core.shrinkage import Ridge, numeric
 from ..._core.tolerances import Tolerance
+from ..manifolds.prepared import off_axes
 
 _NEAR = 8
 """An offset of up to this many standard deviations rounds the residuals too little to matter."""
@@ -178,9 +179,9 @@ def _null_space(
     """What the class means hold beyond the span of the residuals, and its rank."""
     xp, among = be.xp, _among(be, means, counts)
     per_noise, fitted = _per_noise(be, among, within), (within.rank >= 0)[:, None, None]
-    values, vectors = be.svd(xp.where(fitted, _off_span(among * per_noise, within), 0.0))
+    values, vectors = be.svd(xp.where(fitted, off_axes(among * per_noise, within.span), 0.0))
     inverse = reciprocal(be, values, values > 1)
-    axes = (_off_span(vectors.mT, within) * per_noise).mT * inverse[:, None, :]
+    axes = (off_axes(vectors.mT, within.span) * per_noise).mT * inverse[:, None, :]
     bound = xp.max(inverse, axis=-1)
     null_space = WithinNullSpace(xp.where(fitted, axes, 0.0), xp.where(bound < 0.25, bound, 0.25))
     return null_space, xp.count_nonzero(values > 1, axis=-1)
@@ -201,10 +202,6 @@ def _per_noise(be: Backend, among: Array, within: Factorization) -> Array:
     return xp.where(wanted, per_noise, 0.0)
 
 
-def _off_span(rows: Array, within: Factorization) -> Array:
-    return rows - (rows @ within.span) @ within.span.mT
-
-
 def _first(be: Backend, value: Array, *others: Tree) -> Array:
     return value
 
@@ -213,7 +210,7 @@ def _moving_axes(be: Backend, axes: Array, among: Array, within: Factorization) 
     """The null space's axes as a smooth function of the means' parts off the residuals' span."""
     unused = be.xp.astype(be.xp.all(axes == 0, axis=1, keepdims=True), axes.dtype)
     per_noise = _per_noise(be, among, within)
-    outside = _off_span(be.stop_gradient(among @ axes).mT @ (among * per_noise), within).mT
+    outside = off_axes(be.stop_gradient(among @ axes).mT @ (among * per_noise), within.span).mT
     axes = per_noise.mT * (outside / be.stop_gradient(be.squares(outside, -2)[:, None, :] + unused))
     places = among @ axes
     return axes @ cholesky(be, places.mT @ places + unused * be.eye(axes.shape[2], axes.dtype))[1]
