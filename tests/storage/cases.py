@@ -40,6 +40,13 @@ def jax(x):
     return jax.numpy.asarray(x)
 
 
+def running(x, updates, **options):
+    moments = xc.Moments.empty(x.shape[-1], batch=x.shape[:-2])
+    for _ in range(updates):
+        moments = moments.update(x, decay=0.9, **options)
+    return moments
+
+
 def labelled(labels):
     """Three classes with these labels."""
     return np.fromiter(labels, object, 3)[GROUPS]
@@ -127,6 +134,9 @@ SINCE_0_2_0 = {
         WIDE_NEW,
     ),
     "robust_named": (lambda: xc.robust_fit(TABLE + 1e3 * np.eye(12, 3, 2)), TABLE_NEW),
+    "moments_named": (lambda: running(TABLE, 40), TABLE_NEW),
+    "moments_integer_offset": (lambda: running(TIMES, 2), TIMES[:4] + 1),
+    "moments_invalid": (lambda: running(WITH_NAN, 2, nan_policy="propagate"), NEW),
     "discriminant_shrunk": (lambda: xc.discriminant(WIDE, GROUPS[:6], ridge="auto"), WIDE_NEW),
 }
 
@@ -193,6 +203,8 @@ def _answer(model, question):
 
 def answers(model, new):
     """What each member gives for these rows. A member that refuses gives the word "refused"."""
+    if hasattr(model, "update"):
+        return answers(model.update(new, decay=0.5).fit(), new)
     if hasattr(model, "inliers"):
         return {**answers(model.whitener, new), "support": model.support, "inliers": model.inliers}
     found = {"columns": np.array(model.columns or (), str)}

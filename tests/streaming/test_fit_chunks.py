@@ -25,7 +25,7 @@ DTYPES = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def short(monkeypatch):
     """Summarise every 4p rows, so that small data go through several levels of merges."""
     monkeypatch.setattr(module, "_LEAST_NUMBERS", 1)
-    monkeypatch.setattr(module, "_MERGES_PER_LEVEL", 3)
+    monkeypatch.setattr(module, "MERGES_PER_LEVEL", 3)
 
 
 def pieces(x, seed=0, count=12):

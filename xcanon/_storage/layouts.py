@@ -59,6 +59,14 @@ LAYOUTS: dict[str, dict[str, Entry]] = {
         **_CLASSES,
         "rank": Entry("integer"),
     },
+    "Moments": {
+        **_real(counts="l", shifts="l p", mean_remainders="l p", covariance_roots="l p p"),
+        **_real(rounding="p"),
+        **_COLUMNS,
+        "updates": Entry("integer"),
+        "omitted": Entry("flag"),
+        "invalid": Entry("flag"),
+    },
 }
 LAYOUTS["RobustFit"] = {
     **LAYOUTS["Whitener"],

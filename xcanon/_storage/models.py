@@ -20,11 +20,13 @@ from .._classify.populations.designs import Means
 from .._classify.populations.fit import prepare_fit
 from .._classify.populations.pooled import WithinNullSpace
 from .._core.factorization import Factorization
-from .._core.parts import split
+from .._core.parts import split, total
 from .._core.wide_ridge import WideRidge, block_cholesky
 from .._geometry.whitener import Whitener
 from .._inference.discriminant import Discriminant
 from .._robust.fit import RobustFit
+from .._streaming.moments import Marks, Moments
+from .._streaming.sample import Sample
 from .format import Contents
 from .labels import labels_of
 from .quantities import Quantities, stacked, stacked_rows
@@ -249,6 +251,33 @@ def _robust_fit(saved: Quantities) -> RobustFit:
     return RobustFit(saved["support"], saved["inliers"], _whitener(saved))
 
 
+def _moments_values(model: Moments) -> Values:
+    levels, marks = model._levels, model._marks
+    return {
+        "counts": levels.weight[..., 0, 0],
+        "shifts": levels.shift[..., 0, :],
+        "mean_remainders": levels.mean[..., 0, :],
+        "covariance_roots": levels.root,
+        "rounding": marks.rounding[..., 0, :],
+        "updates": model._updates,
+        "omitted": marks.omitted,
+        "invalid": marks.invalid,
+        "columns": labels_of(model.columns),
+    }
+
+
+def _moments(saved: Quantities) -> Moments:
+    be, root, weight = saved.be, saved["covariance_roots"], saved["counts"][..., None, None]
+    shift, *rest = split(be, (saved.stored("shifts")[..., None, :],), saved.dtype)
+    mean = total((saved.row("mean_remainders"), *rest))
+    return Moments(
+        Sample(weight, shift, mean, root, be.xp.zeros_like(root)),
+        be.xp.astype(saved["updates"], be.xp.int32),
+        Marks(saved.row("rounding"), saved["omitted"], saved["invalid"]),
+        saved.columns,
+    )
+
+
 class _Conversion(NamedTuple):
     values: Callable[[Any], Values]  # of a model that holds NumPy arrays; None for an absent key
     model: Callable[[Quantities], Any]
@@ -260,6 +289,7 @@ MODELS: dict[Any, _Conversion] = {
     PopulationClassifier: _Conversion(_population_values, _population_classifier),
     Discriminant: _Conversion(_discriminant_values, _discriminant),
     RobustFit: _Conversion(_robust_values, _robust_fit),
+    Moments: _Conversion(_moments_values, _moments),
 }
 
 

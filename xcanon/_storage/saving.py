@@ -18,7 +18,7 @@ def to_dict(model: Any) -> dict[str, Array]:
 
     Parameters
     ----------
-    model : Whitener, ManifoldClassifier, PopulationClassifier, Discriminant or RobustFit
+    model : Whitener, ManifoldClassifier, PopulationClassifier, Discriminant, RobustFit or Moments
         On any array library, batched or not. The whitener of a Dask array is computed first.
 
     Returns
@@ -60,7 +60,7 @@ def from_dict(arrays: Mapping[str, Any], *, like: Any = None) -> Any:
 
     Returns
     -------
-    Whitener, ManifoldClassifier, PopulationClassifier, Discriminant or RobustFit
+    Whitener, ManifoldClassifier, PopulationClassifier, Discriminant, RobustFit or Moments
 
     Raises
     ------
@@ -99,7 +99,7 @@ def save(path: FilePath, model: Any) -> None:
     ----------
     path : str or path
         Used as it is: no suffix is added.
-    model : Whitener, ManifoldClassifier, PopulationClassifier, Discriminant or RobustFit
+    model : Whitener, ManifoldClassifier, PopulationClassifier, Discriminant, RobustFit or Moments
         As for `to_dict`, whose arrays the file holds.
 
     Raises
@@ -134,7 +134,7 @@ def load(path: FilePath, *, like: Any = None) -> Any:
 
     Returns
     -------
-    Whitener, ManifoldClassifier, PopulationClassifier, Discriminant or RobustFit
+    Whitener, ManifoldClassifier, PopulationClassifier, Discriminant, RobustFit or Moments
 
     Raises
     ------

@@ -30,13 +30,11 @@ from .._inputs.pairing import require_same_rows
 from .._inputs.progress import progress_bar
 from .._inputs.tables import Columns, columns_of, is_table, match_columns
 from .fit_summary import Rows, fit_summaries, joined, kept_origin, merged, rows_of, screened
+from .sample import MERGES_PER_LEVEL
 from .summary import Summary, of_factorization, summarise, with_tail
 
 _LEAST_NUMBERS = 2**16
 """Numbers worth a summary. Smaller chunks wait until they make up as many."""
-
-_MERGES_PER_LEVEL = 32
-"""Merges in a row before their result moves up a level, so that rounding does not pile up."""
 
 
 @entry_point("chunks weights")
@@ -179,7 +177,7 @@ class Stream:
             afresh = dropped or data.ridge is not None
             no_rows = replace(data, x=data.x[:, :0], weights=None)
             rows = rows_of(data if oriented or afresh else no_rows)
-            summary = summarise(*rows) if afresh else of_factorization(HOST, fitted, rows.origin)
+            summary = summarise(*rows) if afresh else of_factorization(fitted, rows.origin)
             self._add(with_tail(HOST, summary, rows.x) if oriented else summary)
         self.p, self.columns = given.shape[1], given.columns
         self._note(name, given)
@@ -298,7 +296,7 @@ class Stream:
     def _add(self, summary: Summary | None) -> None:
         for level, (merges, earlier) in enumerate(self.levels):
             summary = merged(earlier, summary)
-            if merges + 1 < _MERGES_PER_LEVEL:
+            if merges + 1 < MERGES_PER_LEVEL:
                 self.levels[level] = (merges + 1, summary)
                 return
             self.levels[level] = (0, None)

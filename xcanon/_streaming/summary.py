@@ -9,18 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, DType, RowMap, tree_map
-from .._core.cholesky_qr import has_full_rank
-from .._core.diagonal import as_diagonal, reg_covar_of
-from .._core.factor import factor
-from .._core.factorization import QR, Centring, Factorization, of_full_rank, with_scale
+from .._backend import HOST, Array, Backend, DType, tree_map
+from .._core.diagonal import as_diagonal
+from .._core.factorization import Factorization
 from .._core.moments import guess_mean, total_weight
 from .._core.parts import Parts, difference
-from .._core.rank_revealing import complete
 from .._core.shrinkage import Ridge
 from .._core.tolerances import Tolerance
+from .factorize_sample import centring_of, factorize_sample
 from .gram_root import gram_root
 from .last_rows import tail_of
+from .sample import Sample, mean_and_root, merge_samples, sample_of_fit
 
 
 class Summary(NamedTuple):
@@ -33,6 +32,11 @@ class Summary(NamedTuple):
     root: Array  # (1, at most p, p); ``root.mT @ root`` is S over the weight
     tail: Array  # (1, ·, p), from the origin: the rows that may orient W
 
+    @property
+    def sample(self) -> Sample:
+        """The rows as measured from the origin."""
+        return Sample(np.full((1, 1, 1), self.weight), self.shift, self.mean, self.root)
+
 
 def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Summary:
     """Summarise finite float64 rows ``(1, n, p)`` of positive weight, measured from `origin`.
@@ -43,28 +47,21 @@ def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Su
     shift = guess_mean(be, x, weights, count)
     weight = be.to_numpy(count).item()
     found = gram_root(be, x, weights, shift, weight) if x.shape[1] > 2 * x.shape[2] else None
-    if found is None:
-        # Without its offset, a column loses nothing that would be lost in rounding here but not
-        # among all the rows. The root keeps even the directions that this factor drops.
-        fitted = factor(be, x - shift, weights, tolerance=Tolerance(0.0), by_variable=True)
-        about = of_factorization(be, fitted, origin)
-        found = about.shift + about.mean, about.root
+    found = found or tree_map(be.to_numpy, mean_and_root(be, x - shift, weights))
     shift = be.to_numpy(shift)
     return Summary(weight, origin, shift, *found, shift[:, :0])
 
 
-def of_factorization(be: Backend, fitted: Factorization, origin: Parts) -> Summary:
-    """The summary of fitted rows, with no tail."""
-    fitted = with_scale(be, fitted)
-    arrays = fitted.count, fitted.shift, fitted.scale, fitted.mean, fitted.root
-    count, shift, scale, mean, root = (be.to_numpy(array).astype(np.float64) for array in arrays)
-    root = root / np.sqrt(count) / scale
-    return Summary(count.item(), origin, shift, mean / scale, root, shift[:, :0])
+def of_factorization(fitted: Factorization, origin: Parts) -> Summary:
+    """The summary of rows that were fitted on the host, with no tail."""
+    wide = tree_map(lambda array: array.astype(np.float64), fitted)
+    weight, shift, mean, root, _ = sample_of_fit(HOST, wide)
+    return Summary(weight.item(), origin, shift, mean, root, shift[:, :0])
 
 
 def with_tail(be: Backend, summary: Summary, rows: Array) -> Summary:
     """The summary, with those of `rows` that may orient W."""
-    centring = tree_map(be.asarray, _centring_of(summary, np.float64)[0])
+    centring = tree_map(be.asarray, centring_of(HOST, summary.sample, np.float64)[0])
     return summary._replace(tail=be.to_numpy(tail_of(be, rows, centring)))
 
 
@@ -81,55 +78,15 @@ def merge(summaries: Sequence[Summary]) -> Summary:
     if len(summaries) == 1:
         return summaries[0]
     origin = summaries[0].origin
-    counts, _, *fields = zip(*(measured_from(one, origin) for one in summaries), strict=True)
-    roots, tails = fields[2:]
-    shares = np.array(counts)[:, None] / sum(counts)
-    shifts, means = (np.concat(field, axis=1) for field in fields[:2])
-    shift = shares.T @ (shifts + means)
-    gaps = (shifts - shift) + means
-    mean = shares.T @ gaps
-    within = [root * share**0.5 for root, share in zip(roots, shares, strict=True)]
-    root = HOST.qr_r(np.concat([*within, (gaps - mean) * shares**0.5], axis=1))
-    merged = Summary(sum(counts), origin, shift, mean, root, None)
-    return with_tail(HOST, merged, np.concat(tails, axis=1))
-
-
-def _centring_of(
-    summary: Summary, dtype: DType, reg_covar: Array | None = None
-) -> tuple[Centring, Array]:
-    """The centring in `dtype`, and p rows with the Gram matrix of the centred rows."""
-    count, _, shift, mean, root, _ = summary
-    peak = np.abs(np.concat([shift, mean, root], axis=1)).max(axis=1, keepdims=True)
-    peak = peak if reg_covar is None else np.maximum(peak, np.sqrt(reg_covar))
-    # A power of two rounds nothing.
-    scale = np.exp2(-np.floor(np.log2(np.where(peak > np.finfo(dtype).tiny, peak, 1.0))))
-    rounded = (shift + mean).astype(dtype)
-    mean = ((shift - rounded) + mean) * scale
-    rows = np.pad(root * scale * count**0.5, ((0, 0), (0, root.shape[2] - root.shape[1]), (0, 0)))
-    length = np.linalg.norm(rows, axis=1, keepdims=True)
-    arrays = (rounded, scale, mean, np.full((1, 1, 1), count), length, rows)
-    shift, scale, mean, total, length, rows = (array.astype(dtype) for array in arrays)
-    return Centring(shift, scale, mean, total, length), rows
+    summaries = [measured_from(one, origin) for one in summaries]
+    weight, shift, mean, root, _ = merge_samples(HOST, [one.sample for one in summaries])
+    merged = Summary(weight.item(), origin, shift, mean, root, None)
+    return with_tail(HOST, merged, np.concat([one.tail for one in summaries], axis=1))
 
 
 def factorization_of(
     summary: Summary, ridge: Ridge, tolerance: Tolerance, dtype: DType
 ) -> Factorization:
     """The factorization of more than p rows that were stored in `dtype`."""
-    centring, rows = _centring_of(summary, dtype, reg_covar_of(ridge))
-    extra = []
-    if (diagonal := as_diagonal(ridge)) is not None:
-        length = diagonal.length(HOST, centring.length, centring.count, centring.scale)
-        centring = centring._replace(length=length)
-        extra = [diagonal.added_length(HOST, centring) * HOST.eye(rows.shape[2], dtype)]
-    upper = HOST.qr_r(np.concat([rows, *extra], axis=1))
-    upper = upper * np.sign(np.linalg.diagonal(upper))[:, :, None]
-    full = QR(*centring, HOST.invert_upper(upper), upper, np.full(1, rows.shape[2]))
-    if has_full_rank(HOST, rows, full, tolerance, ridge).all():
-        return of_full_rank(HOST, full)
-    options = {"by_variable": True, "centre": False}
-    return complete(HOST, centring, _as_they_are, rows, None, ridge, tolerance=tolerance, **options)
-
-
-def _as_they_are(centring: Centring, matrix: Array | None) -> RowMap:
-    return RowMap(matrix=matrix)
+    stored = np.full(summary.mean.shape, tolerance.stored, dtype)
+    return factorize_sample(HOST, summary.sample, as_diagonal(ridge), stored, tolerance.rtol)
