@@ -39,6 +39,7 @@ from ._scores.invariant_coordinates import InvariantCoordinates, invariant_coord
 from ._scores.rank_scores import rank_scores
 from ._storage.saving import from_dict, load, save, to_dict
 from ._streaming.fit_chunks import fit_chunks
+from ._streaming.moments import Moments
 
 __version__ = "0.2.0"
 
@@ -59,6 +60,7 @@ __all__ = [
     "ManifoldClassifier",
     "Mardia",
     "Matches",
+    "Moments",
     "NodeLimitWarning",
     "Outliers",
     "PopulationClassifier",
