@@ -309,6 +309,17 @@ def manova(case):
     return {"manova": xc.manova(case.x, case.groups, test="wilks", weights=case.weights)}
 
 
+@entry(TALL, shapes=())
+def own_covariances(case):
+    x, halves, weights = case.x, np.arange(case.n) // 6, case.weights
+    own = {"equal_covariance": False, "weights": weights}
+    return {
+        "box_m": xc.box_m(x[..., :3], halves, weights=weights),
+        "manova of own covariances": xc.manova(x, halves, **own).log_pvalue,
+        "manova of six groups": xc.manova(x[..., :1], np.arange(case.n) % 6, **own).log_pvalue,
+    }
+
+
 @entry(TALL + WIDE)
 def outliers(case):
     x, weights = case.x, case.weights
@@ -462,6 +473,9 @@ REFUSED = {
     ),
     "LinearTest.fwer_pvalue": lambda case: (
         resampled(xc.manova, "groups", family_axis=0)(case).fwer_pvalue
+    ),
+    "LinearTest.cluster_pvalue": lambda case: (
+        resampled(xc.manova, "groups", family_axis=0, adjacency="grid")(case).cluster_pvalue
     ),
     "Mardia.skewness_pvalue": lambda case: resampled(xc.mardia)(case).skewness_pvalue,
     "Mardia.kurtosis_log_pvalue": lambda case: resampled(xc.mardia)(case).kurtosis_log_pvalue,
