@@ -17,6 +17,7 @@ from ._geometry.form import canonical_form, squared_distances
 from ._inference.outliers import is_robust
 from ._inference.outliers import outliers as find_outliers
 from ._inputs.arrays import Received, receive
+from ._inputs.checks import check_choice
 from ._inputs.columns import read_columns
 from ._inputs.dispatch import entry_point
 from ._inputs.extras import require_extra
@@ -80,12 +81,11 @@ def form(
     'W, column 2'
     """
     n = _one_data_set(x).shape[0]
+    check_choice(axes, "axes", ("rows", "kurtosis"))
     if axes == "rows":
         title, w = "W", on_host(canonical_form(x, **options))
-    elif axes == "kurtosis":
-        title, w = "Invariant coordinates", on_host(invariant_coordinates(x, **options).scores)
     else:
-        raise ValueError(f'`axes` must be "rows" or "kurtosis"; got {axes!r}.')
+        title, w = "Invariant coordinates", on_host(invariant_coordinates(x, **options).scores)
     w = np.pad(w, ((0, 0), (0, max(2 - w.shape[1], 0))))
     if len(components) != 2 or not all(at in range(w.shape[1]) for at in components):
         raise ValueError(

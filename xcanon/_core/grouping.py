@@ -8,6 +8,7 @@ from typing import NamedTuple
 from .._backend import Array, Backend, Tree
 from .factorization import reciprocal
 from .moments import or_ones, sum_products, weigh
+from .regression import present_rows
 
 _FEW, _MOST = 32, 256
 """Groups are summed by a product with their indicators if they are few, or if they are no more
@@ -75,11 +76,10 @@ class Centred(NamedTuple):
 
 def centre_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c: int) -> Centred:
     """Centre each group from a point near its own mean, so that no offset costs digits."""
-    xp = be.xp
     counts = group_sums(be, or_ones(be, weights, x), codes, c)
     # Shares, since a sum of the rows themselves could overflow.
     share = of_own_group(be, reciprocal(be, counts, counts > 0), codes)
-    share = share if weights is None else share * weights
+    share = weigh(share, weights)
     shift = group_sums(be, x * share, codes, c)
     # Once corrected, the shift is the nearest float to the mean: a constant column's own value.
     shift = shift + group_sums(be, (x - of_own_group(be, shift, codes)) * share, codes, c)
@@ -87,4 +87,4 @@ def centre_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c:
     y = x - of_own_group(be, shift, codes)
     mean = group_sums(be, y * share, codes, c)
     y = y - of_own_group(be, be.optimization_barrier(mean), codes)
-    return Centred(y if weights is None else xp.where(weights > 0, y, 0.0), shift, mean, counts)
+    return Centred(present_rows(be, y, weights), shift, mean, counts)

@@ -181,7 +181,7 @@ def scatter(
     remedy = "`center(x, groups)` gives the rows whose products these are."
     check_memory(be, data.x, (*data.batch, c + 3, p, p), "The sums of products", remedy)
     fields = _scatter(be, data.x, data.weights, labels.codes, data.origin, c=c)
-    fields = (*data.finish(fields), _classes(labels), data.columns)
+    fields = (*data.finish(fields), class_names(labels), data.columns)
     return Scatter(*fields)
 
 
@@ -243,11 +243,11 @@ def group_distances(
     check_memory(be, data.x, (*data.batch, c, c), "The mean distances", "Use fewer groups.")
     fields = _group_distances(be, own_basis(data, "any").z, data.weights, labels.codes, c=c)
     mean_squared, to_origin, counts = data.finish(fields)
-    return GroupDistances(mean_squared, to_origin, counts, _classes(labels))
+    return GroupDistances(mean_squared, to_origin, counts, class_names(labels))
 
 
-def _classes(labels: Groups) -> tuple[Hashable, ...]:
-    # NumPy would turn the finest dates and times into integers.
+def class_names(labels: Groups) -> tuple[Hashable, ...]:
+    """The classes as Python objects, but for dates and times, which would lose their unit."""
     return tuple(labels.classes if labels.classes.dtype.kind in "mM" else labels.classes.tolist())
 
 

@@ -1,7 +1,6 @@
 """Canonical correlations: the cosines of the angles between two data sets' canonical forms."""
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, jit, static
@@ -13,15 +12,15 @@ from .._core.factorization import (
     AnyQR,
     amplification,
     apply,
+    column_rounding,
     reciprocal,
     scalings,
-    uncentred_length,
 )
 from .._core.factorize import standardised_wide
 from .._core.regression import at_most_one, products
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import numeric, with_variances_kept
-from .._core.tolerances import ROUNDING, Tolerance, precision
+from .._core.tolerances import Tolerance
 from .._core.wide_ridge import is_wide
 from .._inputs.checks import NanPolicy, RidgeOption, broadcast_batches, check_memory, is_auto
 from .._inputs.datasets import DataSets, read_data
@@ -193,8 +192,8 @@ def canonical_correlations(
         (*_variates(be, axes, sets, count, share), *tests, *(f.rank for f in factors), share)
     )
     y_weights = y_weights if to_new is None else to_new @ y_weights
-    found = CanonicalCorrelations(cosines, x_weights, y_weights, *rest)
-    return replace(found, x_columns=data.columns, y_columns=second.columns)
+    fields = (cosines, x_weights, y_weights, *rest, data.columns, second.columns)
+    return CanonicalCorrelations(*fields)
 
 
 def _diagonal_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> tuple[Any, Array | None]:
@@ -247,8 +246,7 @@ def _variables(data: DataSets, x: Array, qr: AnyQR, tolerance: Tolerance) -> _Va
 
 @jit
 def _noise(be: Backend, qr: AnyQR, *, tolerance: Tolerance) -> Array:
-    rounding = max(ROUNDING * precision(be, qr.mean).eps, *tolerance.stored)
-    noise = tolerance.rtol * qr.length + rounding * uncentred_length(be, qr)
+    noise = tolerance.rtol * qr.length + column_rounding(be, qr, tolerance.coarsest())
     return be.xp.sqrt(amplification(be, noise, qr.transform))
 
 

@@ -10,33 +10,31 @@ from .._backend import (
     Record,
     Tree,
     backend_of,
+    copied,
     jit,
     static,
     tree_map,
 )
-from .._core.diagonal import as_diagonal
+from .._core.diagonal import Diagonal, as_diagonal
 from .._core.distances import safe_root
 from .._core.factor import orthonormal
 from .._core.factorization import AnyQR, apply, centred, column_rounding, reciprocal
 from .._core.factorization import scalings as scalings_of
 from .._core.grouping import centre_groups
-from .._core.moments import weigh
 from .._core.parts import Parts, difference
 from .._core.regression import column_squares
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import Shrinkage, estimated
 from .._core.wide_ridge import LOST, is_wide, least_ridge
-from .._inputs.checks import (
-    NanPolicy,
-    RidgeOption,
-)
+from .._geometry.groups import class_names
+from .._inputs.checks import NanPolicy, RidgeOption
 from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
 from .._inputs.labels import require_several
 from .._inputs.new_rows import Model, mark, read_new_rows
 from .._inputs.paired import read_grouped
 from .._inputs.tables import Columns
-from .angles import leading_sign, odds, principal_axes, vanishes
+from .angles import leading_sign, odds, principal_axes, vanishes, weighted
 from .arguments import as_count, cleared, warn_saturated
 
 
@@ -209,16 +207,12 @@ def discriminant(
     scores = rows @ (axes if data.ridge is None else scalings)
     if qr.scale is not None:
         scalings, mean = qr.scale.mT * scalings, mean / qr.scale
-    # Copies: the origin is a view of the caller's array.
-    mean = tuple(part * 1 for part in (*data.origin, qr.shift, mean))
+    mean = copied((*data.origin, qr.shift, mean))  # the origin is a view of the caller's array
     share = None if share is None else share[:, 0, 0]
     eigenvalues, scalings, rank, share = data.finish((eigenvalues, scalings, qr.rank, share))
     scores, mean = data.finish(scores, "row"), tree_map(data.unflatten, mean)
-    # As Python objects, dates would lose their unit.
-    names = classes.classes if classes.classes.dtype.kind in "mM" else classes.classes.tolist()
-    return Discriminant(
-        eigenvalues, scores, scalings, rank, mean, tuple(names), data.columns, share
-    )
+    names = class_names(classes)
+    return Discriminant(eigenvalues, scores, scalings, rank, mean, names, data.columns, share)
 
 
 class _Scatter(NamedTuple):
@@ -232,7 +226,7 @@ class _Scatter(NamedTuple):
 @jit
 def _by_group(be: Backend, rows: Array, weights: Array | None, codes: Array, *, c: int) -> _Scatter:
     residuals, shift, mean, counts = centre_groups(be, rows, weights, codes, c)
-    within = weigh(residuals, None if weights is None else safe_root(be, weights))
+    (within,) = weighted(be, weights, residuals)
     return _Scatter(within, safe_root(be, counts) * (shift + mean), counts)
 
 
@@ -257,8 +251,7 @@ def _with_ridge(data: DataSets, y: Array, qr: AnyQR, codes: Array, c: int) -> Tr
     if reg_covar is not None:  # in units of its own diagonal, that is a ridge of 1
         df = data.count - as_count(be, counts[:, :, 0] > 0, y.dtype)[:, None, None]
         squares = xp.where(varies, length * length, 0.0)
-        reg_covar = reg_covar if qr.scale is None else reg_covar * qr.scale * qr.scale
-        diagonal = ridge * squares + reg_covar * xp.where(df > 0, df, 1.0)
+        diagonal = Diagonal(ridge, reg_covar).added(be, squares, df + 1, qr.scale)
         if wide:
             lost = xp.any(diagonal < least_ridge(be, y.dtype) * squares, axis=(1, 2))
             data.validate_rank(xp.where(lost, LOST, qr.rank), saturation=False)

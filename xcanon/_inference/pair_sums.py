@@ -31,9 +31,8 @@ def pair_sum(
     def band(right: Array, other_weights: Array, mask: Array | None) -> Array:
         def tiles(left: Array, right: Array, weights: Array, other_weights: Array) -> Array:
             terms = function(left @ right.mT)
-            return (weights.mT @ ((terms if mask is None else terms * mask) @ other_weights))[
-                :, 0, 0
-            ]
+            terms = terms if mask is None else terms * mask
+            return (weights.mT @ (terms @ other_weights))[:, 0, 0]
 
         arrays = tuple(
             xp.reshape(array, (b * count, size, array.shape[3]))

@@ -23,5 +23,4 @@ def read_like(like: Any, **beside: Tree) -> tuple[Backend, Array]:
     """The back end that `like` asks for, and an empty array there in the floating dtype."""
     given = () if like is None else (receive(like, "like"),)
     be = common_backend(like=tuple(argument.parts for argument in given), **beside)
-    with be.context():
-        return be, be.full((0,), 0.0, working_type(be, *given))
+    return be, be.full((0,), 0.0, working_type(be, *given))

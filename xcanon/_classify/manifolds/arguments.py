@@ -93,7 +93,7 @@ def read_constraints(
             )
     nuisance, covariance = given.nuisance_and_covariance(c, p)
     equations = given.broadcast(constraints, "constraints"), given.broadcast(targets, "values")
-    deviations = covariance and be.stop_gradient(covariance.deviations(be))
+    deviations = covariance and covariance.deviations(be)
     bases, points, rounding, solvable = solve_constraints(be, *equations, deviations, tolerance)
     empty = require(
         be,

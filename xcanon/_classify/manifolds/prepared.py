@@ -221,9 +221,5 @@ def solve_constraints(
     largest = xp.max(xp.abs(point), axis=-1, keepdims=True)
     rounding_bound = xp.broadcast_to(max(tolerance.rtol, *tolerance.stored) * largest, point.shape)
     if deviations is not None:
-        free, point, rounding_bound = (
-            free * deviations,
-            point * deviations,
-            rounding_bound * deviations,
-        )
+        free, point, rounding_bound = (rows * deviations for rows in (free, point, rounding_bound))
     return free.mT, point[..., 0, :], rounding_bound[..., 0, :], solvable

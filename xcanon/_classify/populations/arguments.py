@@ -21,11 +21,12 @@ from ..._inputs.checks import (
 )
 from ..._inputs.columns import column_name
 from ..._inputs.covariance import (
+    Given,
     at_own_precision,
     check_square,
+    read_any_rank,
     read_definite,
     receive_covariance,
-    require_semidefinite,
 )
 from ..._inputs.new_rows import move
 from ..._inputs.paired import read_grouped
@@ -84,8 +85,7 @@ def read_share(be: Backend, count: Any, dtype: DType) -> tuple[Array, Array | No
 def read_error(be: Backend, given: Received, dtype: DType) -> tuple[Parts, Array | None]:
     """A covariance that may be singular; under a trace, also flags for those that are invalid."""
     own, matrices, tolerance = at_own_precision(be, given, dtype)
-    with own.context():
-        bad = require_semidefinite(own, own.stop_gradient(matrices), "error_covariance", tolerance)
+    _, bad = read_any_rank(Given(own, own.stop_gradient(matrices), tolerance), "error_covariance")
     error = split(be, (matrices,), dtype)
     if bad is None:
         return error, None
