@@ -40,6 +40,7 @@ MODELS = {
     xc.LinearTest: lambda a: xc.manova(a.x, a.groups),
     xc.LinearModel: lambda a: xc.linear_model(a.x, "C(g)", {"g": GROUPS}, weights=a.weights),
     xc.UnivariateTest: lambda a: a.model(xc.LinearModel).univariate(),
+    xc.BoxM: lambda a: xc.box_m(a.x, a.groups),
     xc.Mardia: lambda a: xc.mardia(a.x),
     xc.Outliers: lambda a: xc.outliers(a.x),
     xc.laws.Law: lambda a: xc.laws.centered_leverage(24, 3),
@@ -83,6 +84,12 @@ CALLS = {
     "omitted rows": lambda a: xc.whiten(a.x, nan_policy="omit"),
     "new outliers": lambda a: xc.outliers(a.x, a.y),
     "permutations": lambda a: xc.manova(a.x, GROUPS, n_resamples=9, rng=0).pvalue,
+    "own covariances": lambda a: xc.manova(
+        a.x, GROUPS, equal_covariance=False, n_resamples=9, rng=0
+    ),
+    "clusters": lambda a: xc.hotelling(
+        a.x, column_sets=[[0], [1, 2]], adjacency="grid", cluster_alpha=0.5, n_resamples=9, rng=0
+    ),
     "a model from the host": lambda a: xc.fit(normal(24, 3)).whiten(a.y),
     "a classifier from samples": lambda a: xc.PopulationClassifier.from_samples(
         a.x, a.groups
