@@ -168,7 +168,7 @@ def test_only_the_columns_that_a_formula_uses_can_cost_a_row():
 
 
 def test_two_measurements_give_the_paired_t_test():
-    x = [*np.round(10 * X[:, :2]).astype(int), 10**6, 10**6 + 2]
+    x = np.round(10 * X[:, :2]).astype(int) + np.array([10**6, 10**6 + 2])
     model = xc.linear_model(x, "1", None, within=pl.DataFrame({"time": ["pre", "post"]}))
     assert model.pairwise("time").terms == (("post", "pre"),)
     for table in (model.anova(), model.univariate(), model.pairwise("time")):
@@ -275,6 +275,8 @@ def with_empty_cell():
         (lambda: fit(within={"s": [0, 1, 2, None]}), "missing label"),
         (lambda: fit(within={"a": [0, 1, 2, 3]}), "in both"),
         (lambda: fit(within=[0, 1, 2, 3]), "must map the name"),
+        (lambda: fit(weights=np.zeros(N)), "No row has a weight"),
+        (lambda: fit("a:center(age)").pairwise("a"), "0 by the model's own form"),
         (lambda: fit("1").anova(), "nothing to test"),
         (lambda: fit().anova(type=4), "1, 2 or 3"),
         (lambda: fit().anova(test="f"), "`test`"),

@@ -120,15 +120,18 @@ def _of_combination(
 
     Solving it for a coefficient k leaves the model whose columns are ``X[j] - X[k] * c[j] / c[k]``.
     """
-    if not (rows.any() and design.is_estimable(rows.mean(axis=0))):
+    mean = rows.mean(axis=0)
+    if not design.is_estimable(mean):
         empty = design.empty_cell()
         cause = (
             f"{name_of(empty[0])!r} has no row with {empty[1]}" if empty else "terms are aliased"
         )
         raise ValueError(f"{what} is not estimable, since {cause}. Use a smaller model.")
-    k = design.kept[rows[:, design.kept].any(axis=0).argmax()]
+    clear = (np.abs(mean) > 1e-6 * np.abs(rows).max(axis=0))[design.kept]
+    if not clear.any():
+        raise ValueError(f"{what} is 0 by the model's own form. Add the factor as a term.")
+    k = design.kept[clear.argmax()]
     others, pivot = design.kept[(design.kept != k) & (design.kept > 0)], design.matrix[:, k : k + 1]
-    mean = rows.mean(axis=0)
     ratios = mean[others] / mean[k]
     reduced = design.matrix[:, others] - pivot * ratios
     if data is not None and data.weights is not None and np.ptp(rows, axis=0).any():

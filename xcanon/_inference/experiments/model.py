@@ -383,7 +383,8 @@ def linear_model(
     counted = np.ones(n, bool)
     if sets.weights is not None and not be.is_traced(sets.weights):
         present = be.to_numpy(xp.any(sets.weights[:, :, 0] > 0, axis=0))
-        counted = present if present.any() else counted
+        excused = sets.excused() is not None or 0 in sets.batch
+        counted = counted if excused and not present.any() else present
     evaluated = evaluate(formula, data, counted, allow_nan=nan_policy != "raise")
     design = CodedDesign(evaluated, rtol)
     repeated = None if within is None else Within(within, p, set(design.variables))
