@@ -1,29 +1,17 @@
 """Rows that are too far from the others, by the exact laws of the Mahalanobis distance."""
 
-import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Record, static, tree_map
-from .._core.factorize import factorize
-from .._core.parts import difference
+from .._backend import Array, Record, static
 from .._geometry.whitener import Whitener
-from .._inputs.arrays import Received, receive
-from .._inputs.checks import (
-    NanPolicy,
-    either,
-    flatten_tree,
-)
-from .._inputs.datasets import DataSets, read_data
+from .._inputs.arrays import receive
 from .._inputs.dispatch import entry_point
-from .._inputs.new_rows import Model, NewRows, entry_rounding, read_new_rows
+from .._inputs.new_rows import RowPolicy, policy_for_fit
 from .._inputs.tables import Columns, as_rows
-from .._inputs.to_table import Library, as_text, fields_of, on_host, to_table
-from .._robust.fit import choose_rows, restricted
-from .arguments import warn_saturated
-from .row_tests import Fit, fit_of, of_fitted_rows, of_new_rows, saturated_fits
+from .._inputs.to_table import Library, RowIndex, as_text, fields_of, on_host, row_index, to_table
+from .reference import against_reference, against_whitener, fit_rows, of_own_rows
 
 
 class Outliers(Record):
@@ -47,6 +35,10 @@ class Outliers(Record):
     inliers : array of bool, shape (..., n), or None
         The rows of `x` that were fitted, also when the other fields are for `new`. A robust fit
         leaves out the outliers beyond reasonable doubt. None if `x` is a `Whitener`.
+    squared_residual, residual_pvalue : array, shape (..., m), or None
+        With `n_components`: the standardised row's squared distance from the components (the Q
+        statistic), and its p-value. `squared_mahalanobis` is then within the components, and
+        `pvalue` and `drop` cover both distances.
     """
 
     squared_mahalanobis: Array
@@ -56,12 +48,16 @@ class Outliers(Record):
     drop: Array
     columns: Columns | None = static()
     inliers: Array | None = None
+    squared_residual: Array | None = None
+    residual_pvalue: Array | None = None
+    _index: RowIndex | None = static(default=None)
 
     def to_table(self, library: Library = "pandas") -> Any:
         """A table with a row for each row tested.
 
         In place of `drop`, `variable` names the one with the largest, and `drop` is its value.
         `variable` is null where none is to blame: in a row that was not judged, or with no drop.
+        A pandas table has the index of the rows that were tested; `row` is their position.
 
         Parameters
         ----------
@@ -86,7 +82,8 @@ class Outliers(Record):
         table = to_table(library, fields_of(self, without=["drop", "inliers"]) | worst, row=None)
         blamed = nw.new_series("blamed", largest.ravel() > 0, backend=library)
         variable = nw.when(blamed).then(nw.col("variable")).alias("variable")
-        return nw.from_native(table, eager_only=True).with_columns(variable).to_native()
+        table = nw.from_native(table, eager_only=True).with_columns(variable).to_native()
+        return self._index.given_to(table) if self._index and library == "pandas" else table
 
 
 @entry_point("x weights")
@@ -95,9 +92,10 @@ def outliers(
     new: Any = None,
     *,
     robust: bool | None = None,
+    n_components: int | None = None,
     weights: Any = None,
     rtol: float | None = None,
-    nan_policy: NanPolicy = "raise",
+    nan_policy: RowPolicy = "raise",
 ) -> Outliers:
     """Test each row of `x`, or each `new` row, against the mean and covariance of `x`.
 
@@ -113,13 +111,18 @@ def outliers(
     robust : bool, optional
         Whether to fit only the inliers of `robust_fit`, or every row. By default the fit is robust
         unless there are `new` rows, for which `x` is taken to be a sound reference.
+    n_components : int, optional
+        Model `x` by so many leading principal components of its standardised columns, and test
+        each row's distance both within them and from them. This works for wide and noisy data.
     weights : array, shape (..., n), optional
         Frequencies of the rows of `x`. To test a row of weight 0, pass it in `new`.
     rtol : float, optional
-        The ratio of singular values under which a direction counts as zero.
-    nan_policy : {"raise", "propagate", "omit"}
+        The ratio of singular values under which a direction counts as zero. If more than rounding
+        is dropped, `pvalue` and `drop` cover a row's distance in those directions too.
+    nan_policy : {"raise", "propagate", "omit", "marginalize"}
         Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
-        In `new`, only its own row gets NaN.
+        In `new`, only its own row gets NaN. "marginalize" is "omit" for `x`, and scores each new
+        row on the variables that it has, as a fit of those columns would. Not with `n_components`.
 
     Returns
     -------
@@ -141,9 +144,16 @@ def outliers(
     about 99% of normal samples. Distances and p-values are affine invariant. Derivatives hold the
     inliers fixed.
 
+    With `n_components`, the same laws judge the scores, and a t interval on the Q of rows held out
+    in ten folds judges the residuals. The smaller p-value q gives ``1 - (1 - q)²``. These laws are
+    approximate. They do not depend on the units of the columns, but do on other coordinates.
+
     References
     ----------
     Obenchain (1969). *A linearly invariant canonical form for multivariate data*, section 4.
+
+    Hubert, Rousseeuw and Vanden Branden (2005). ROBPCA: a new approach to robust principal
+    components analysis. *Technometrics* 47, 64-79.
 
     Examples
     --------
@@ -158,19 +168,22 @@ def outliers(
     >>> xc.outliers(known, [[1.96]]).pvalue.round(3)
     array([0.05])
     """
-    robust = is_robust(robust, new=new is not None)
+    robust, policy = is_robust(robust, new=new is not None), policy_for_fit(nan_policy)
+    check_options(n_components, nan_policy)
+    index = row_index(x if new is None else new)
     if isinstance(x, Whitener):
-        _check_whitener(x, new, robust, weights, rtol)
-        return _against_whitener(x, new, nan_policy)
+        _check_whitener(x, new, robust, weights, rtol, n_components)
+        tests = against_whitener(x, new, nan_policy)
+        return Outliers(columns=x.columns, _index=index, **tests._asdict())
     given = receive(x, "x")
     new = None if new is None else receive(as_rows(new), "new", given.columns)
-    options: dict[str, Any] = {"beside": {"new": new and new.parts}, "fitted": not robust}
-    every_row = read_data(given, weights=weights, rtol=rtol, nan_policy=nan_policy, **options)
-    data = restricted(every_row, choose_rows(every_row)[1]) if robust else every_row
-    fit = _fit(data, new=new is not None)
+    options = {"weights": weights, "rtol": rtol, "nan_policy": policy}
+    fitted = fit_rows(given, new, robust=robust, n_components=n_components, **options)
     if new is None:
-        return _of_own(every_row, data, given, fit)
-    return replace(_of_new_table(data, new, fit), inliers=data.finish(_has_weight(data)))
+        tests, inliers = of_own_rows(fitted, given)
+    else:
+        tests, inliers = against_reference(fitted.reference(), new, nan_policy), fitted.inliers()
+    return Outliers(columns=given.columns, inliers=inliers, _index=index, **tests._asdict())
 
 
 def is_robust(robust: Any, *, new: bool) -> bool:
@@ -180,63 +193,27 @@ def is_robust(robust: Any, *, new: bool) -> bool:
     return not new if robust is None else bool(robust)
 
 
-def _fit(data: DataSets, *, new: bool) -> Fit:
-    be, (_, n, p), df = data.be, data.x.shape, data.require_spread()
-    fit = fit_of(be, factorize(be, data.x, data.weights, None, data.tolerance), df, data.invalid)
-    if fit.singular is not None:
-        data.validate_rank(fit.rank, saturation=False)
-    if data.weights is not None or n <= p + 1:
-        warn_saturated(be, saturated_fits(be, fit, new=new), "the p-values are NaN")
-    return fit
-
-
-def _has_weight(data: DataSets) -> Array:
-    """Flags ``(b, n)`` for the rows that are not absent."""
-    be = data.be
-    if data.weights is None:
-        return be.full(data.x.shape[:2], True, be.xp.bool)
-    return data.weights[:, :, 0] > 0
-
-
-def _of_own(every_row: DataSets, fitted: DataSets, given: Received, fit: Fit) -> Outliers:
-    """Test the rows of `x`. Those that are not among the `fitted` ones are tested as new."""
-    be, xp = fitted.be, fitted.be.xp
-    fields, inliers = of_fitted_rows(be, fitted.x, fitted.weights, fit), _has_weight(fitted)
-    if fitted is not every_row:
-        stored = None if fit.singular is None else entry_rounding(be, given, (every_row.x,))
-        others = of_new_rows(be, every_row.x, stored, fit, known=False)
-        fields = tuple(
-            xp.where(inliers if own.ndim == 2 else inliers[:, :, None], own, other)
-            for own, other in zip(fields, others, strict=True)
+def check_options(n_components: Any, nan_policy: RowPolicy) -> None:
+    if n_components is not None and nan_policy == "marginalize":
+        raise ValueError(
+            "nan_policy='marginalize' does not work with `n_components`, since the components of "
+            "the observed variables are other components. Use 'omit', or leave `n_components` out."
         )
-    if every_row.weights is not None:  # a row with no weight is not judged
-        fitted.omitted = either(fitted.omitted, ~_has_weight(every_row))
-    *fields, inliers = fitted.finish((*fields, inliers), "row")
-    distance, pvalue, log_p, off, drop = fields
-    return Outliers(distance, pvalue, log_p, off, drop, fitted.columns, inliers)
 
 
-def _of_new_table(data: DataSets, new: Received, fit: Fit) -> Outliers:
-    """Read the `new` rows beside `data`, and test them."""
-    be, p, nan_policy = data.be, data.x.shape[2], data.nan_policy
-    model = Model("x", data.x, data.batch, p, data.columns)
-    rows = read_new_rows(
-        new, "new", model, nan_policy, result=("The field `drop`", p), on=(be, data.x.dtype)
-    )
-    origin = data.origin
-    if len(rows.parts) > 1 and not origin:  # wider numbers keep their differences from the shift
-        origin, fit = (fit.centring.shift,), fit.without_shift()
-    if fit.singular is not None:
-        rows = rows.invalidate(data.unflatten(fit.rank < 0))
-    return _of_new(rows, difference(be, rows.parts, tree_map(data.unflatten, origin)), fit)
-
-
-def _check_whitener(whitener: Whitener, new: Any, robust: bool, weights: Any, rtol: Any) -> None:
+def _check_whitener(
+    whitener: Whitener, new: Any, robust: bool, weights: Any, rtol: Any, n_components: Any
+) -> None:
     if new is None:
         raise ValueError("`x` is a Whitener, which holds no rows: pass the rows to test as `new`.")
     if weights is not None or rtol is not None:
         raise ValueError(
             "`x` is a Whitener, and so fitted already. Give `weights` and `rtol` to `fit`."
+        )
+    if n_components is not None:
+        raise ValueError(
+            "`x` is a Whitener, and `n_components` needs the rows of the fit, from which it learns "
+            "the law of the residuals. Pass those as `x`."
         )
     if robust:
         raise ValueError(
@@ -250,33 +227,3 @@ def _check_whitener(whitener: Whitener, new: Any, robust: bool, weights: Any, rt
             "`x` was fitted with a `ridge` or `reg_covar`, under which distances have no known "
             "law. Fit without them, or rank the rows by `x.centered_leverage(new)`."
         )
-
-
-def _against_whitener(whitener: Whitener, new: Any, nan_policy: NanPolicy) -> Outliers:
-    rows, x, whole, _ = whitener._call(new, "new", nan_policy)
-    be, batch = rows.be, rows.model.batch
-    whole = flatten_tree(be, whole, batch, batch)
-    fit = fit_of(be, whole, whole.df(be))
-    warn_saturated(be, saturated_fits(be, fit, new=True), "the p-values are NaN")
-    return _of_new(rows, x, fit, known=whitener._from_moments)
-
-
-def _of_new(rows: NewRows, x: Array, fit: Fit, *, known: bool = False) -> Outliers:
-    """Test `x`, which holds the `rows` less any origin. With `known`, a count may be infinite."""
-    be, p = rows.be, x.shape[-1]
-    arrays = (x, None if fit.singular is None else rows.rounding())
-    if fit.rank.shape[0] == 1:  # one table of all the rows, so that no matrix is repeated
-        x, stored = tree_map(lambda a: be.xp.reshape(a, (1, math.prod(rows.shape), p)), arrays)
-    else:
-        x, stored = flatten_tree(be, arrays, rows.batch, rows.batch)
-        fit = rows.flat_model(
-            tree_map(lambda a: be.xp.reshape(a, (*rows.model.batch, *a.shape[1:])), fit)
-        )
-    fields = of_new_rows(be, x, stored, fit, known=known)
-    distance, pvalue, log_p, off, drop = (
-        rows.finish(
-            be.xp.reshape(f, rows.shape + f.shape[2:]), False if f.dtype == be.xp.bool else math.nan
-        )
-        for f in fields
-    )
-    return Outliers(distance, pvalue, log_p, off, drop, rows.model.columns)

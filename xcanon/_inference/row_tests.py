@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, jit
 from .._core.factorization import Centring, Factorization, apply, centred, reciprocal
+from .._core.marginal import free_axes, in_incomplete_rows, marginal, missing_units
 from .._core.redundancy import share_in_relations
 from .._core.regression import column_squares, present_rows
 from .._core.special.tails import beta_log_tail, chi2_log_tail, f_log_tail
 from .._core.tolerances import ROUNDING, precision
 from .angles import vanishes
 from .arguments import as_count
+from .residuals import Tests, with_dropped_directions
 
 
 class Fit(NamedTuple):
@@ -22,6 +24,8 @@ class Fit(NamedTuple):
     df: Array  # (b, 1, 1), the divisor of the covariance
     singular: Factorization | None
     """All of it, which can be as large as the data; None if every rank is known to be full."""
+    absent: Array | None = None
+    """Flags ``(b, 1, p)`` for variables that a fit of full rank has been made to leave out."""
 
     def without_shift(self) -> "Fit":
         """The fit for rows from which the shift has been subtracted."""
@@ -130,6 +134,41 @@ def of_new_rows(be: Backend, rows: Array, stored: Array | None, fit: Fit, *, kno
     return xp.where(off, math.inf, distance), xp.exp(log_p), log_p, off, drop
 
 
+def of_any_new_rows(
+    be: Backend, rows: Array, stored: Array | None, fit: Fit, *, known: bool, dropped: bool
+) -> Tests:
+    """`of_new_rows`, which also cover the directions that `rtol` may have `dropped`."""
+    tests = Tests(*of_new_rows(be, rows, stored, fit, known=known))
+    if not dropped or fit.singular is None:
+        return tests
+    return with_dropped_directions(be, tests, rows, be.full((1, 1), False), fit.singular)
+
+
+def of_incomplete_rows(
+    be: Backend, usual: Tests, missing: Array, rows: Tree, fit: Fit, **options: bool
+) -> Tests:
+    """The `usual` tests, with those of the rows that lack variables made on the others.
+
+    `rows` holds the first two arguments of `of_new_rows`.
+    """
+    cost = 2 * missing.shape[-1] ** 2
+    return in_incomplete_rows(be, usual, _on_observed, missing, rows, fit, cost=cost, **options)
+
+
+def _on_observed(be: Backend, missing: Array, rows: Tree, fit: Fit, **options: bool) -> Tests:
+    xp = be.xp
+    if fit.singular is None:
+        free, _ = free_axes(be, missing_units(be, missing, fit.transform) @ fit.transform)
+        transform = fit.transform - (fit.transform @ free.basis) @ free.basis.mT
+        transform = xp.where(missing.mT, 0.0, transform)
+        fit = fit._replace(transform=transform, rank=fit.rank - free.rank(be), absent=missing)
+    else:
+        own = marginal(be, fit.singular, missing)
+        fit = Fit(Centring(*own[:5]), own.transform, own.rank, fit.df, own)
+    x, stored = rows
+    return of_any_new_rows(be, x, stored, fit, **options)
+
+
 def _new_log_pvalue(be: Backend, leverage: Array, n: Array, rank: Array, *, known: bool) -> Array:
     """By the F law; or by χ² where n is infinite, and `leverage` is the squared distance."""
     xp = be.xp
@@ -160,6 +199,7 @@ def _to_drops(be: Backend, fit: Fit, redundant: Array | None) -> Array:
     rows = be.stop_gradient(fit.centring.length).mT * fit.transform
     diagonal = be.squares(rows)[:, None, :]
     if fit.singular is None:
+        diagonal = diagonal if fit.absent is None else xp.where(fit.absent, 1.0, diagonal)
         return rows.mT * xp.sqrt(fit.df / diagonal)
     free = diagonal > 0 if redundant is None else (diagonal > 0) & (redundant == 0)
     scale = xp.sqrt(xp.where(free, fit.df, 1.0) / xp.where(free, diagonal, 1.0))

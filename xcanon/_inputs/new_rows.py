@@ -5,7 +5,7 @@ Nothing here branches on the number of rows, which may be symbolic under a trace
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.moments import over_rows
@@ -16,6 +16,7 @@ from .checks import (
     Index,
     NanPolicy,
     broadcast_batches,
+    check_choice,
     check_memory,
     check_nan_policy,
     check_rows,
@@ -25,6 +26,9 @@ from .checks import (
     require,
 )
 from .tables import Columns, as_rows
+
+RowPolicy: TypeAlias = Literal["raise", "propagate", "omit", "marginalize"]
+"""`nan_policy`, where a new row can be scored on the variables that it has."""
 
 
 class Model(NamedTuple):
@@ -47,6 +51,7 @@ class NewRows(NamedTuple):
     batch: Index  # of the whole call
     shape: Index  # of a result with one value for each row: the batch, then m unless x was (p,)
     bad: Array | None = None  # broadcasts to (*batch, m): the rows that get no result
+    missing: Array | None = None  # like the parts: entries to marginalize over, which hold 0
 
     @property
     def dtype(self) -> DType:
@@ -74,7 +79,18 @@ class NewRows(NamedTuple):
         """With parts ``(b, m, p)`` or, if one fit is to score them `together`, ``(b * m, p)``."""
         b, (m, p) = math.prod(self.batch), self.given.shape[-2:]
         shape = (b * m, p) if together else (b, m, p)
-        return self._replace(parts=tuple(self.be.xp.reshape(part, shape) for part in self.parts))
+        parts = tuple(self.be.xp.reshape(part, shape) for part in self.parts)
+        if self.missing is None:
+            return self._replace(parts=parts)
+        return self._replace(parts=parts, missing=self.be.xp.reshape(self.missing, shape))
+
+    def lacking(self, missing: Array | None) -> "NewRows":
+        """The same rows, with the flags from `split_missing`. One with no entry gets no result."""
+        if missing is None:
+            return self
+        xp = self.be.xp
+        missing = xp.broadcast_to(self.be.asarray(missing), self.parts[0].shape)
+        return self._replace(missing=missing, bad=either(self.bad, xp.all(missing, axis=-1)))
 
     def flat_model(self, tree: Tree) -> Tree:
         """Arrays of the fit with one batch axis, to go with parts ``(b, m, p)``."""
@@ -144,6 +160,36 @@ def read_new_rows(
     if given.shape[:-2] != batch:
         parts = tuple(be.xp.broadcast_to(part, (*batch, *given.shape[-2:])) for part in parts)
     return NewRows(be, parts, given, model, batch, shape, bad)
+
+
+def policy_for_fit(nan_policy: RowPolicy) -> NanPolicy:
+    """The policy for whole rows: under "marginalize", a fit omits those that are incomplete."""
+    if nan_policy != "raise":
+        check_choice(nan_policy, "nan_policy", get_args(RowPolicy))
+    return "omit" if nan_policy == "marginalize" else nan_policy
+
+
+def split_missing(rows: Received) -> tuple[Received, Array | None]:
+    """The rows with 0 for each entry that is not finite, and flags for those if there are any."""
+    be = backend_of(rows.parts[0])
+    with be.context():
+        floating = [part for part in rows.parts if be.xp.isdtype(part.dtype, "real floating")]
+        missing = either(*(~be.xp.isfinite(part) for part in floating))
+        if missing is None or be.any(missing) is False:
+            return rows, None
+        parts = tuple(be.xp.where(missing, be.xp.zeros_like(part), part) for part in rows.parts)
+    return rows._replace(parts=parts), missing
+
+
+def read_incomplete_rows(
+    value: Any, name: str, model: Model, nan_policy: RowPolicy, **options: Any
+) -> NewRows:
+    """`read_new_rows`, for a caller that can marginalize."""
+    policy = policy_for_fit(nan_policy)
+    if nan_policy != "marginalize":
+        return read_new_rows(value, name, model, policy, **options)
+    given, missing = split_missing(receive(value, name, model.columns))
+    return read_new_rows(given, name, model, policy, **options).lacking(missing)
 
 
 def check_width(rows: Received, name: str, p: int) -> None:

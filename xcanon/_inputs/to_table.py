@@ -8,8 +8,34 @@ import numpy as np
 
 from .._backend import Array, backend_of
 from .checks import check_choice
+from .tables import axis_labels
 
 Library: TypeAlias = Literal["pandas", "polars", "pyarrow"]
+
+
+class RowIndex:
+    """A pandas index of rows, made hashable so that a record can hold it."""
+
+    def __init__(self, labels: Any) -> None:
+        self.labels = labels
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RowIndex) and bool(self.labels.equals(other.labels))
+
+    def __hash__(self) -> int:
+        return len(self.labels)
+
+    def given_to(self, table: Any) -> Any:
+        """A pandas table of results for these rows, in each data set, under their labels."""
+        return table.set_axis(self.labels[table["row"].to_numpy()])
+
+
+def row_index(value: Any) -> RowIndex | None:
+    """The labels of the rows of a pandas table or a DataArray. A series is one row."""
+    labels = axis_labels(value)
+    if len(labels) == 1 and hasattr(value, "to_frame") and value.name is not None:
+        return RowIndex(value.iloc[:0].to_frame().columns)
+    return RowIndex(labels[-2]) if len(labels) > 1 and labels[-2] is not None else None
 
 
 def fields_of(record: Any, *, without: Sequence[str] = ()) -> dict[str, Array]:

@@ -1,16 +1,22 @@
 """Outliers by the exact laws of the Mahalanobis distance."""
 
 import math
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.utils.metaestimators import available_if
 
-from .._backend import Array
+from .._backend import HOST, Array
 from .._geometry.fit import fit
-from .._inference.outliers import is_robust, outliers
+from .._geometry.whitener import Whitener
+from .._inference.components import Components
+from .._inference.outliers import check_options, is_robust, outliers
+from .._inference.reference import against_reference, fit_rows, of_own_rows
+from .._inputs.arrays import receive
+from .._inputs.checks import check_choice
 from .._inputs.dispatch import entry_point
+from .._laws.distances import centered_leverage, new_centered_leverage
 from .._laws.limits import leverage_law, squared_limit
 from .._robust.fit import robust_fit
 from ._arguments import fitting_rows, frequencies, new_rows
@@ -45,13 +51,21 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
     robust : bool, optional
         Whether to fit only the inliers of `xcanon.robust_fit`, or every row. By default the fit is
         robust unless `novelty` is true, for then the fitted rows are taken to be a sound reference.
+    n_components : int, optional
+        Model the data by so many principal components of the standardised columns, and test each
+        row's distance both within them and from them, as `xcanon.outliers` does.
     rtol : float, optional
         The ratio of singular values under which a direction counts as zero.
+    nan_policy : {"raise", "marginalize"}
+        With "marginalize", incomplete rows are left out of the fit, and each is scored on the
+        variables that it has. One with none has a NaN score and is not flagged. Not with
+        `n_components`.
 
     Attributes
     ----------
     limit_ : float
-        The squared Mahalanobis distance beyond which a row is flagged.
+        The squared Mahalanobis distance beyond which a complete row is flagged. With
+        `n_components` it is within the components, and a row may be flagged for its residual too.
     offset_ : float
         ``log(alpha)``, the same limit on the scale of the scores.
     log_pvalues_ : array, shape (n,)
@@ -59,7 +73,8 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         among the inliers is judged as a new row.
     inliers_ : array of bool, shape (n,)
         The rows that were fitted: all but those of weight 0 and those that a robust fit left out.
-    whitener_ : xcanon.Whitener
+    whitener_ : xcanon.Whitener or None
+        The fit of the inliers; None with `n_components`.
 
     Examples
     --------
@@ -75,12 +90,21 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         *,
         novelty: bool = False,
         robust: bool | None = None,
+        n_components: int | None = None,
         rtol: float | None = None,
+        nan_policy: Literal["raise", "marginalize"] = "raise",
     ) -> None:
         self.alpha = alpha
         self.novelty = novelty
         self.robust = robust
+        self.n_components = n_components
         self.rtol = rtol
+        self.nan_policy = nan_policy
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.nan_policy == "marginalize"
+        return tags
 
     @entry_point("X sample_weight")
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -105,25 +129,59 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         >>> round(float(model.limit_), 1)
         24.7
         """
-        x = fitting_rows(self, X)
+        check_choice(self.nan_policy, "nan_policy", ("raise", "marginalize"))
+        check_options(self.n_components, self.nan_policy)
+        x = fitting_rows(self, X, finite=self.nan_policy == "raise")
+        route = self._fit_whitener if self.n_components is None else self._fit_components
         weights = frequencies(sample_weight, len(x))
-        if is_robust(self.robust, new=self.novelty):
-            found = robust_fit(x, weights=weights, rtol=self.rtol)
+        log_p = route(x, weights, robust=is_robust(self.robust, new=self.novelty))
+        self.offset_ = math.log(self.alpha)
+        if log_p is not None:
+            if (absent := np.isnan(log_p)).any():
+                log_p = np.where(absent, self._as_new(x), log_p)
+            self.log_pvalues_ = self._finite(log_p)
+        return self
+
+    def _fit_whitener(self, x: Any, weights: Array | None, *, robust: bool) -> Array | None:
+        """Fit all the variables. Without `novelty`, return the inliers' log p-values."""
+        options: dict[str, Any] = {"rtol": self.rtol}
+        if self.nan_policy == "marginalize":
+            options["nan_policy"] = "omit"
+            complete = np.isfinite(receive(x, "X").parts[0]).all(axis=1)
+            weights = complete if weights is None else complete * weights
+        if robust:
+            found = robust_fit(x, weights=weights, **options)
             whitener, self.inliers_ = found.whitener, found.inliers
             weights = self.inliers_ if weights is None else self.inliers_ * weights
         else:
-            whitener = fit(x, weights=weights, rtol=self.rtol)
+            whitener = fit(x, weights=weights, **options)
             self.inliers_ = np.ones(len(x), bool) if weights is None else weights > 0
         self._law = leverage_law(whitener, new=self.novelty)
-        self.limit_, self.offset_ = squared_limit(self._law, self.alpha), math.log(self.alpha)
-        self.whitener_ = whitener
-        if not self.novelty:
-            log_p = outliers(x, robust=False, weights=weights, rtol=self.rtol).log_pvalue
-            if (absent := np.isnan(log_p)).any():
-                new_law = leverage_law(whitener, new=True)
-                log_p = np.where(absent, new_law.logsf(whitener.centered_leverage(x)), log_p)
-            self.log_pvalues_ = self._finite(log_p)
-        return self
+        self.limit_ = squared_limit(self._law, self.alpha)
+        self.whitener_: Whitener | None = whitener
+        if self.novelty:
+            return None
+        return outliers(x, robust=False, weights=weights, **options).log_pvalue
+
+    def _fit_components(self, x: Any, weights: Array | None, *, robust: bool) -> Array | None:
+        """The same for a model of principal components."""
+        given, k = receive(x, "X"), self.n_components
+        options: dict[str, Any] = {"weights": weights, "rtol": self.rtol, "nan_policy": "raise"}
+        fitted = fit_rows(given, None, robust=robust, n_components=k, **options)
+        count, rank = (size.item() for size in fitted.fit.sizes(HOST))
+        if rank < 1 or count < rank + 2.5:
+            raise ValueError(
+                f"The data have {count:g} rows and {rank:g} components, so their distances have no "
+                "law to set a limit by. That takes a variable that is not constant, and 3 more "
+                "rows than components."
+            )
+        self._law = (new_centered_leverage if self.novelty else centered_leverage)(count, int(rank))
+        squared_limit(self._law, self.alpha)  # checks `alpha`
+        exact = isinstance(fitted.fit, Components) and fitted.fit.exact.item()
+        each = self.alpha if exact else 1 - math.sqrt(1 - self.alpha)
+        self.limit_, self.whitener_ = squared_limit(self._law, each), None
+        self._reference, self.inliers_ = fitted.reference(), fitted.inliers()
+        return None if self.novelty else of_own_rows(fitted, given)[0].log_pvalue
 
     @available_if(_for_fitted_rows)
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
@@ -172,8 +230,16 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         >>> np.exp(model.score_samples([[0], [2]])).round(2)
         array([1.  , 0.23])
         """
-        x = new_rows(self, X)
-        return self._finite(self._law.logsf(self.whitener_.centered_leverage(x)))
+        x = new_rows(self, X, finite=self.nan_policy == "raise")
+        return self._finite(self._as_new(x))
+
+    def _as_new(self, x: Any) -> Array:
+        if self.whitener_ is None:
+            return against_reference(self._reference, receive(x, "X"), "raise").log_pvalue
+        if self.rtol is None and self.nan_policy == "raise":  # which spares the drops
+            law = self._law if self.novelty else leverage_law(self.whitener_, new=True)
+            return law.logsf(self.whitener_.centered_leverage(x))
+        return outliers(self.whitener_, x, nan_policy=self.nan_policy).log_pvalue
 
     def _finite(self, log_p: Array) -> Array:
         # A tail falls like a power, under n / 2, of a number whose logarithm is above -745.

@@ -4,13 +4,13 @@ from typing import Any, Literal, Self, get_args
 
 from ..._backend import HOST, Array, Backend, Record, backend_of, static
 from ..._inputs.arrays import Received, receive, receive_optional
-from ..._inputs.checks import Index, NanPolicy, check_choice, in_data_set, require
+from ..._inputs.checks import Index, NanPolicy, check_choice, check_nan_policy, in_data_set, require
 from ..._inputs.dispatch import entry_point, takes_dask_rows
-from ..._inputs.new_rows import Model, NewRows, mark, read_new_rows
+from ..._inputs.new_rows import Model, NewRows, RowPolicy, mark, read_incomplete_rows
 from ..._inputs.sizes import read_count
 from ..._inputs.tables import Columns, rows_by_name
 from ..by_class import parts_of, receive_by_class
-from . import nearest, rules
+from . import marginal, nearest, rules
 from .arguments import Description, read_constraints, read_spans
 from .prepared import Manifolds, assemble, nesting, orthonormal_axes
 from .rules import Confusion, Decision, Noise
@@ -177,15 +177,16 @@ class ManifoldClassifier(Record):
         """The dimension of each manifold, nuisance included, ``(..., c)``."""
         return self._dims + 0
 
-    def squared_distances(self, x: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+    def squared_distances(self, x: Any, *, nan_policy: RowPolicy = "raise") -> Array:
         """Squared Mahalanobis distances to the manifolds.
 
         Parameters
         ----------
         x : array, shape (..., n, p) or (p,)
             The results for one observation ``(p,)`` have no axis for rows.
-        nan_policy : {"raise", "propagate", "omit"}
+        nan_policy : {"raise", "propagate", "omit", "marginalize"}
             Unless it is "raise", a row that is not finite gets NaN.
+            With "marginalize" it is instead scored on its finite entries, if it has any.
 
         Returns
         -------
@@ -203,10 +204,11 @@ class ManifoldClassifier(Record):
         array([[9.]])
         """
         rows, manifolds = self._read(x, nan_policy, self._dims.shape[-1])
-        return rows.finish(nearest.squared_distances(rows.be, rows.parts, manifolds))
+        squares = nearest.squared_distances(rows.be, rows.parts, manifolds)
+        return rows.finish(marginal.squared_distances(rows, manifolds, squares))
 
     def predict(
-        self, x: Any, rule: Rule = "likelihood", *, nan_policy: NanPolicy = "raise"
+        self, x: Any, rule: Rule = "likelihood", *, nan_policy: RowPolicy = "raise"
     ) -> Array:
         """Ellison's rule: the index of the nearest manifold, the first on ties.
 
@@ -217,8 +219,9 @@ class ManifoldClassifier(Record):
         rule : {"likelihood", "distance"}
             With `class_covariances`, "likelihood" adds the log determinant of each class's
             covariance to its squared distance. With one covariance the two rules agree.
-        nan_policy : {"raise", "propagate", "omit"}
+        nan_policy : {"raise", "propagate", "omit", "marginalize"}
             Unless it is "raise", a row that is not finite gets -1.
+            With "marginalize" it is instead scored on its finite entries, if it has any.
 
         Returns
         -------
@@ -259,12 +262,11 @@ class ManifoldClassifier(Record):
         """
         check_choice(rule, "rule", get_args(Rule))
         rows, manifolds = self._read(x, nan_policy, 1, choosing=True)
-        labels = nearest.nearest(rows.be, rows.parts, manifolds, likelihood=rule == "likelihood")
-        return rows.finish(labels, -1)
+        return rows.finish(_nearest(rows, manifolds, likelihood=rule == "likelihood"), -1)
 
     @entry_point("x labels")
     def nearest_points(
-        self, x: Any, labels: Any = None, *, nan_policy: NanPolicy = "raise"
+        self, x: Any, labels: Any = None, *, nan_policy: RowPolicy = "raise"
     ) -> Array:
         """The estimated means: each row's nearest point on its manifold.
 
@@ -274,8 +276,9 @@ class ManifoldClassifier(Record):
             The results for one observation ``(p,)`` have no axis for rows.
         labels : array of int, shape (..., n), optional
             The manifold of each row; by default ``predict(x)``. A label of -1 or -2 gives NaN.
-        nan_policy : {"raise", "propagate", "omit"}
+        nan_policy : {"raise", "propagate", "omit", "marginalize"}
             Unless it is "raise", a row that is not finite gets NaN.
+            With "marginalize" its finite entries are fitted, and the point has every variable.
 
         Returns
         -------
@@ -307,16 +310,18 @@ class ManifoldClassifier(Record):
         rows, manifolds = self._read(x, nan_policy, p, choosing=given is None, **options)
         be, xp = rows.be, rows.be.xp
         if given is None:
-            labels = nearest.nearest(be, rows.parts, manifolds, likelihood=True)
+            labels = _nearest(rows, manifolds, likelihood=True)
         else:
             labels = xp.broadcast_to(_read_indices(be, given, c), rows.shape)
             labels = xp.reshape(labels, rows.parts[0].shape[:-1])
         unknown = (labels < 0) | (labels >= c)
-        points = nearest.nearest_points(be, rows.parts, xp.where(unknown, 0, labels), manifolds)
+        labels = xp.where(unknown, 0, labels)
+        points = nearest.nearest_points(be, rows.parts, labels, manifolds)
+        points = marginal.nearest_points(rows, manifolds, points, labels)
         return rows.finish(mark(be, points, unknown))
 
     def log_scores(
-        self, x: Any, *, spread: Any, priors: Any = None, nan_policy: NanPolicy = "raise"
+        self, x: Any, *, spread: Any, priors: Any = None, nan_policy: RowPolicy = "raise"
     ) -> Array:
         """The log of the joint density of each row and each class.
 
@@ -332,8 +337,9 @@ class ManifoldClassifier(Record):
             λ >= 0: the variance of the mean along the manifold, over that of the noise.
         priors : array, shape (..., c), optional
             ξ >= 0: the chances of the classes, scaled here to sum to 1. By default equal.
-        nan_policy : {"raise", "propagate", "omit"}
+        nan_policy : {"raise", "propagate", "omit", "marginalize"}
             Unless it is "raise", a row that is not finite gets NaN.
+            With "marginalize" it is instead scored on its finite entries, if it has any.
 
         Returns
         -------
@@ -366,7 +372,7 @@ class ManifoldClassifier(Record):
             *call, self._dims, noise, spread, priors, about_origin=self._constrained
         )
 
-    def decide(self, x: Any, *, alpha: Any = 0.01, nan_policy: NanPolicy = "raise") -> Decision:
+    def decide(self, x: Any, *, alpha: Any = 0.01, nan_policy: RowPolicy = "raise") -> Decision:
         """Choose the simplest manifold that fits: the rule for nested hypotheses.
 
         Parameters
@@ -375,8 +381,9 @@ class ManifoldClassifier(Record):
             The results for one observation ``(p,)`` have no axis for rows.
         alpha : float
             The chance of rejecting the true manifold.
-        nan_policy : {"raise", "propagate", "omit"}
+        nan_policy : {"raise", "propagate", "omit", "marginalize"}
             Unless it is "raise", a row that is not finite gets the label -2.
+            With "marginalize" it is instead scored on its finite entries, if it has any.
 
         Returns
         -------
@@ -436,6 +443,7 @@ class ManifoldClassifier(Record):
                [0.16, 0.84]])
         """
         check_choice(rule, "rule", get_args(Rule))
+        check_nan_policy(nan_policy)
         if alpha is not None and rule != "likelihood":
             raise ValueError(
                 "`rule` is for the decisions of `predict`, and `alpha` asks for those of `decide`, "
@@ -478,7 +486,7 @@ class ManifoldClassifier(Record):
     def _read(
         self,
         x: Any,
-        nan_policy: NanPolicy,
+        nan_policy: RowPolicy,
         width: int,
         *,
         choosing: bool = False,
@@ -491,7 +499,7 @@ class ManifoldClassifier(Record):
         """
         axes = self._manifolds.axes
         model = Model("classifier", axes, tuple(axes.shape[:-3]), axes.shape[-2], self.columns)
-        rows = read_new_rows(
+        rows = read_incomplete_rows(
             x, name, model, nan_policy, allow_vector=True, result=("A result", width), **options
         )
         own = backend_of(axes)
@@ -512,6 +520,11 @@ def invalidate(classifier: ManifoldClassifier, invalid: Array) -> None:
         _dims=xp.where(invalid[..., None], -1, classifier._dims),
         _nested=xp.where(invalid, -1, classifier._nested),
     )
+
+
+def _nearest(rows: NewRows, manifolds: Manifolds, *, likelihood: bool) -> Array:
+    labels = nearest.nearest(rows.be, rows.parts, manifolds, likelihood=likelihood)
+    return marginal.nearest(rows, manifolds, labels, likelihood=likelihood)
 
 
 def _read_indices(be: Backend, given: Received, c: int) -> Array:

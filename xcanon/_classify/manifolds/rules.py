@@ -15,7 +15,7 @@ from ..._inputs.arrays import Received
 from ..._inputs.checks import broadcast_batches, check_memory, either, read_rng
 from ..._inputs.new_rows import NewRows, mark
 from ..by_class import read_between, read_not_negative, read_priors
-from . import nearest
+from . import marginal, nearest
 from .prepared import Manifolds, first_flag, of_manifold, offset_of
 
 _SIMULATED = 2**23
@@ -118,12 +118,18 @@ def log_scores(
         chances, bad_priors = read_priors(be, priors, rows.dtype)
 
     off = nearest.squared_distances(be, rows.parts, manifolds)
-    if about_origin:
-        manifolds = manifolds._replace(offsets=(xp.zeros_like(manifolds.offsets[0]),))
-    along = _squares_along(be, rows.parts, manifolds)
-    squares = [xp.reshape(each, (*rows.batch, rows.given.shape[-2], c)) for each in (off, along)]
-    by_class = (*rows.moved((dims, noise.log_det)), spreads, chances)
-    scores = _log_density(be, *squares, *(array[..., None, :] for array in by_class), p=p)
+    centres = (xp.zeros_like(manifolds.offsets[0]),) if about_origin else manifolds.offsets
+    along = _squares_along(be, rows.parts, manifolds._replace(offsets=centres))
+    own_dims, log_det = (array[..., None, :] for array in rows.moved((dims, noise.log_det)))
+    by_row = (*rows.batch, rows.given.shape[-2], c)
+    if rows.missing is not None:
+        usual = marginal.Terms(off, along, beside(rows, dims)[..., None, :], xp.zeros_like(off))
+        seen = marginal.terms(rows, manifolds, usual, about_origin=about_origin)
+        lost = xp.sum(xp.astype(rows.missing, rows.dtype), axis=-1, keepdims=True)
+        off, along, own_dims = seen.off, seen.along, xp.reshape(seen.dims, by_row)
+        log_det = log_det + xp.reshape(seen.log_det - lost * math.log(2 * math.pi), by_row)
+    terms = xp.reshape(off, by_row), xp.reshape(along, by_row), own_dims, log_det
+    scores = _log_density(be, *terms, spreads[..., None, :], chances[..., None, :], p=p)
     bad = rows.invalidate(bad_spread, bad_priors).bad
     return xp.reshape(scores if bad is None else xp.where(bad[..., None], math.nan, scores), shape)
 
@@ -173,14 +179,25 @@ def decide(
     rows: NewRows, manifolds: Manifolds, dims: Array, noise: Noise, alpha: Received
 ) -> Decision:
     """Test each manifold's fit to each row, and choose the simplest that passes."""
-    be, (rows, test) = rows.be, _fit_test(rows, dims, noise, alpha)
+    be, xp = rows.be, rows.be.xp
     squares = nearest.squared_distances(be, rows.parts, manifolds)
+    dims, repeats = (array[..., None, :] for array in beside(rows, (dims, noise.repeats)))
+    if rows.missing is not None:  # each row becomes a data set, with dimensions of its own
+        seen = marginal.terms(rows, manifolds, marginal.Terms(squares, squares, dims, squares))
+        dims = xp.astype(seen.dims, dims.dtype) + xp.count_nonzero(rows.missing, axis=-1)[..., None]
+        dims = xp.clip(dims, max=rows.model.p)  # which only a row with no variable exceeds
+        squares, dims, repeats = (array[..., None, :] for array in (seen.off, dims, repeats))
+    rows, test = _fit_test(rows, dims, repeats, alpha)
     label, ambiguous = _choose(be, *be.stop_gradient((squares, test)))
     pvalues = _pvalues(be, squares, test.dims, rows.model.p)
+    if rows.missing is not None:
+        label, ambiguous, pvalues = label[..., 0], ambiguous[..., 0], pvalues[..., 0, :]
     return Decision(rows.finish(label, -2), rows.finish(ambiguous, False), rows.finish(pvalues))
 
 
-def _fit_test(rows: NewRows, dims: Array, noise: Noise, alpha: Received) -> tuple[NewRows, FitTest]:
+def _fit_test(
+    rows: NewRows, dims: Array, repeats: Array, alpha: Received
+) -> tuple[NewRows, FitTest]:
     """The tests at level `alpha`. Under a trace, a bad level leaves every row without a result."""
     be, xp, p = rows.be, rows.be.xp, rows.model.p
     wanted = "is the chance of rejecting a true manifold, and must lie between 0 and 1"
@@ -189,7 +206,6 @@ def _fit_test(rows: NewRows, dims: Array, noise: Noise, alpha: Received) -> tupl
     df = source.xp.astype(p - source.arange(p), level.dtype)
     table = be.asarray(2 * source.special("gammainccinv", df / 2, level), rows.dtype)
     table = xp.concat([table, be.full((1,), math.inf, rows.dtype)])
-    dims, repeats = (array[..., None, :] for array in beside(rows, (dims, noise.repeats)))
     limits = xp.take(table, xp.reshape(xp.where(dims < 0, 0, dims), (math.prod(dims.shape),)))
     return rows.invalidate(bad), FitTest(dims, xp.reshape(limits, dims.shape), repeats)
 
@@ -245,7 +261,8 @@ def confusion(
     be, xp, test = rows.be, rows.be.xp, None
     (c, p, r), b = manifolds.axes.shape[-3:], math.prod(rows.batch)
     if alpha is not None:
-        rows, test = _fit_test(rows, dims, noise, alpha)
+        dims, repeats = (array[..., None, :] for array in beside(rows, (dims, noise.repeats)))
+        rows, test = _fit_test(rows, dims, repeats, alpha)
     draws = read_rng(be, rng, rows.parts, manifolds, rows.bad)
     means = tuple(xp.reshape(part, (b, c, p)) for part in rows.parts)
     sources = (means, beside(rows, noise.root), manifolds, test)

@@ -12,6 +12,7 @@ from ..._inputs.checks import (
     RidgeOption,
     broadcast_batches,
     check_memory,
+    check_nan_policy,
     either,
     flatten_batch,
     in_data_set,
@@ -19,7 +20,16 @@ from ..._inputs.checks import (
 )
 from ..._inputs.datasets import warn
 from ..._inputs.dispatch import entry_point, takes_dask_rows
-from ..._inputs.new_rows import Model, NewRows, mark, move, read_new_rows
+from ..._inputs.new_rows import (
+    Model,
+    NewRows,
+    RowPolicy,
+    mark,
+    move,
+    policy_for_fit,
+    read_incomplete_rows,
+    read_new_rows,
+)
 from ..._inputs.sizes import read_count
 from ..._inputs.tables import Columns
 from ..by_class import parts_of, read_priors, receive_by_class
@@ -30,6 +40,7 @@ from .class_labels import ClassLabels
 from .covariance import as_matrix
 from .fit import Fit, moved_fit
 from .joint import JointPrediction, NodeLimitWarning, search
+from .marginal import on_observed
 from .nearest_class import nearest_class
 from .stacked import stacked_manifolds
 
@@ -117,7 +128,7 @@ class PopulationClassifier(Record):
         weights: Any = None,
         n_groups: int | None = None,
         rtol: float | None = None,
-        nan_policy: NanPolicy = "raise",
+        nan_policy: RowPolicy = "raise",
     ) -> Self:
         """Take the means, the counts and by default the covariance from labelled rows.
 
@@ -150,8 +161,9 @@ class PopulationClassifier(Record):
         rtol : float, optional
             The ratio of singular values under which a direction of the residuals, or of the design,
             counts as zero; by default ``eps ** 0.75``.
-        nan_policy : {"raise", "propagate", "omit"}
+        nan_policy : {"raise", "propagate", "omit", "marginalize"}
             A row that is not finite is an error, makes its data set's results NaN, or is left out.
+            Here "marginalize" is "omit".
 
         Returns
         -------
@@ -171,7 +183,7 @@ class PopulationClassifier(Record):
         options = {
             "weights": weights,
             "rtol": rtol,
-            "nan_policy": nan_policy,
+            "nan_policy": policy_for_fit(nan_policy),
             "reg_covar": reg_covar,
         }
         fields = arguments.from_rows(x, groups, covariance, design, ridge, n_groups, **options)
@@ -236,7 +248,7 @@ class PopulationClassifier(Record):
         *,
         count: float = 1,
         error_covariance: Any = None,
-        nan_policy: NanPolicy = "raise",
+        nan_policy: RowPolicy = "raise",
     ) -> Array:
         """Squared distances from each row to each class.
 
@@ -248,8 +260,9 @@ class PopulationClassifier(Record):
             The number of individuals that each row is the mean of.
         error_covariance : array, shape (..., p, p), optional
             Of measurement error in each row; it may be singular.
-        nan_policy : {"raise", "propagate", "omit"}
+        nan_policy : {"raise", "propagate", "omit", "marginalize"}
             Unless it is "raise", a row that is not finite gets NaN.
+            With "marginalize" it is instead scored on its finite entries, if it has any.
 
         Returns
         -------
@@ -268,7 +281,8 @@ class PopulationClassifier(Record):
         True
         """
         rows, problem, _ = self._read(x, count, error_covariance, nan_policy, "The distances")
-        return rows.finish(scores.squared_distances(rows.be, rows.parts, problem))
+        squares = scores.squared_distances(rows.be, rows.parts, problem)
+        return rows.finish(on_observed(rows, problem, squares, scores.squared_distances))
 
     def predict(
         self,
@@ -276,7 +290,7 @@ class PopulationClassifier(Record):
         *,
         count: float = 1,
         error_covariance: Any = None,
-        nan_policy: NanPolicy = "raise",
+        nan_policy: RowPolicy = "raise",
     ) -> Array:
         """Ellison's rule: the label of the nearest class, the first on ties.
 
@@ -288,10 +302,11 @@ class PopulationClassifier(Record):
             The number of individuals that each row is the mean of.
         error_covariance : array, shape (..., p, p), optional
             Of measurement error in each row; it may be singular.
-        nan_policy : {"raise", "propagate", "omit"}
+        nan_policy : {"raise", "propagate", "omit", "marginalize"}
             Unless it is "raise", a row that is not finite gets a value that is no class: -1 for
             integers (or one less than the least class, if that is negative), NaN for floats, NaT
             for times, and otherwise None.
+            With "marginalize" it is instead scored on its finite entries, if it has any.
 
         Returns
         -------
@@ -313,6 +328,7 @@ class PopulationClassifier(Record):
         be, positions = rows.be, nearest_class(rows.be, rows.parts, problem)
         if nan_policy == "raise" and be.any(positions < 0):
             read_new_rows(rows.given, "x", rows.model, nan_policy, on=(be, rows.dtype))
+        positions = on_observed(rows, problem, positions, scores.first_nearest)
         return self._labels.at(be, rows.finish(positions, -1))
 
     def predict_proba(
@@ -322,7 +338,7 @@ class PopulationClassifier(Record):
         priors: Any = None,
         count: float = 1,
         error_covariance: Any = None,
-        nan_policy: NanPolicy = "raise",
+        nan_policy: RowPolicy = "raise",
     ) -> Array:
         """The posterior probability of each class, for flat priors on the means.
 
@@ -336,8 +352,9 @@ class PopulationClassifier(Record):
             The number of individuals that each row is the mean of.
         error_covariance : array, shape (..., p, p), optional
             Of measurement error in each row; it may be singular.
-        nan_policy : {"raise", "propagate", "omit"}
+        nan_policy : {"raise", "propagate", "omit", "marginalize"}
             Unless it is "raise", a row that is not finite gets NaN.
+            With "marginalize" it is instead scored on its finite entries, if it has any.
 
         Returns
         -------
@@ -359,7 +376,8 @@ class PopulationClassifier(Record):
         """
         call = self._read(x, count, error_covariance, nan_policy, "The probabilities", priors)
         rows, problem, priors = call
-        return rows.finish(scores.probabilities(rows.be, rows.parts, problem, priors))
+        chances = scores.probabilities(rows.be, rows.parts, problem, priors)
+        return rows.finish(on_observed(rows, problem, chances, scores.probabilities, priors))
 
     def predict_jointly(
         self,
@@ -404,6 +422,7 @@ class PopulationClassifier(Record):
         >>> two.predict([[4.0], [5.5]]), two.predict_jointly([[4.0], [5.5]]).labels
         (array([0, 1]), array([0, 0]))
         """
+        check_nan_policy(nan_policy)
         max_nodes = None if max_nodes is None else read_count(max_nodes, "max_nodes")
         rows, problem, _ = self._read(x, count, error_covariance, nan_policy)
         be, batch, b = rows.be, rows.batch, math.prod(rows.batch)
@@ -491,7 +510,7 @@ class PopulationClassifier(Record):
         x: Any,
         count: Any,
         error: Any,
-        nan_policy: NanPolicy,
+        nan_policy: RowPolicy,
         result: str | None = None,
         priors: Any = None,
         *,
@@ -506,7 +525,7 @@ class PopulationClassifier(Record):
         error = arguments.receive_square(error, "error_covariance", model.p, self.columns)
         priors = receive_by_class(priors, "priors", self._labels.values)
         batches = {"error_covariance": batch_of(error, 2), "priors": batch_of(priors, 1)}
-        rows = read_new_rows(
+        rows = read_incomplete_rows(
             x,
             "x",
             model,

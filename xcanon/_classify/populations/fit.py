@@ -52,10 +52,12 @@ def moved_fit(rows: NewRows, fit: Fit) -> Fit:
     if rows.matches_model and not rows.batch:
         return fit
     unused: dict[str, Tree] = dict.fromkeys(("loadings", "response", "placement", "root", "span"))
-    covariance = fit.covariance._replace(**unused)
+    covariance = fit.covariance._replace(**unused) if rows.missing is None else fit.covariance
     means = fit.means._replace(observed=(), fitted=(), covariances=None)
     covariance, df, null_space, means = rows.moved((covariance, fit.df, fit.null_space, means))
     means = means._replace(fitted=rows.moved_exactly(fit.means.fitted))
+    if rows.missing is not None:
+        means = means._replace(observed=rows.moved_exactly(fit.means.observed))
     own = fit.means.counts
     if rows.be.xp.finfo(rows.dtype).bits == backend_of(own).xp.finfo(own.dtype).bits:
         return Fit(covariance, df, null_space, means, rows.moved(fit.points))

@@ -103,17 +103,11 @@ def pool(
 
     null_space, rank = None, found.rank
     if be.any(rank < rows.shape[-1]) is not False:
-        null_space, extra = _null_space(be, *be.stop_gradient((means, counts, found)))
+        null_space, extra = null_space_of(be, *be.stop_gradient((means, counts, found)))
         rank = xp.where(rank < 0, rank, rank + extra)
         null_space = None if be.any(extra > 0) is False else null_space
     if null_space is not None and ridge is None:
-        among = _among(be, means, counts)
-        axes = be.with_derivative_of(_first, _moving_axes, null_space.axes, among, found)
-        null_space = null_space._replace(axes=axes)
-        # Adding null-space coordinates to the whitened ones changes no residual. The affine
-        # invariant choice leaves the two uncorrelated over all the rows.
-        slopes = (among @ axes).mT @ (among @ scalings(within))
-        within = within._replace(transform=within.transform - axes / within.scale.mT @ slopes)
+        within, null_space = uncorrelated(be, within, null_space, means, counts, found)
     within = within._replace(
         shift=xp.zeros_like(within.shift),
         mean=xp.zeros_like(within.mean),
@@ -122,6 +116,25 @@ def pool(
         shrinkage=None if share is None else share[:, 0, 0],
     )
     return Pooled(within, df, null_space), rank
+
+
+def uncorrelated(
+    be: Backend,
+    within: Factorization,
+    null_space: WithinNullSpace,
+    means: Parts,
+    counts: Array,
+    found: Factorization,
+) -> tuple[Factorization, WithinNullSpace]:
+    """Make the whitened coordinates uncorrelated, over all the rows, with those of the null space.
+
+    Adding the second to the first changes no residual, and this choice is the affine invariant one.
+    """
+    among = _among(be, means, counts)
+    axes = be.with_derivative_of(_first, _moving_axes, null_space.axes, among, found)
+    slopes = (among @ axes).mT @ (among @ scalings(within))
+    within = within._replace(transform=within.transform - axes / within.scale.mT @ slopes)
+    return within, null_space._replace(axes=axes)
 
 
 @jit
@@ -173,7 +186,7 @@ def _among(be: Backend, means: Parts, counts: Array) -> Array:
 
 
 @jit
-def _null_space(
+def null_space_of(
     be: Backend, means: Parts, counts: Array, within: Factorization
 ) -> tuple[WithinNullSpace, Array]:
     """What the class means hold beyond the span of the residuals, and its rank."""

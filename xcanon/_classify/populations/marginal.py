@@ -1,0 +1,126 @@
+"""Rows that lack some variables, against the populations as the other variables show them.
+
+Each such row gets a classifier of its own, to which the usual rules are applied.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..._backend import Array, Backend, Tree
+from ..._core.factorization import Factorization
+from ..._core.marginal import (
+    column_lengths,
+    free_axes,
+    in_incomplete_rows,
+    marginal,
+    missing_units,
+)
+from ..._core.parts import Parts, difference, total
+from ..._core.tolerances import ROUNDING, precision
+from ..._inputs.new_rows import NewRows
+from ..manifolds.prepared import assemble, centre_of, off_axes
+from .covariance import as_matrix, from_maps, whitened
+from .designs import Means
+from .fit import Fit, prepare_fit
+from .pooled import WithinNullSpace, null_space_of, uncorrelated
+from .scores import Problem
+
+
+class _Whole(NamedTuple):
+    """A `Problem` in all the variables, without the screen, which is of no use here."""
+
+    covariance: Factorization
+    df: Array | None
+    null_space: WithinNullSpace | None
+    means: Means
+    share: Array
+    error: Parts | None
+
+
+def on_observed(
+    rows: NewRows, problem: Problem, usual: Array, rule: Callable[..., Array], *priors: Array | None
+) -> Array:
+    """The `usual` results of ``rule(be, x, problem, *priors)``, with incomplete rows recomputed."""
+    if rows.missing is None:
+        return usual
+    be, fit, covariance = rows.be, problem.fit, problem.fit.covariance
+    (c, p), m = fit.means.fitted[0].shape[-2:], covariance.transform.shape[-1]
+    no_relation = fit.df is None or m == 0 or be.any(covariance.rank < p) is False
+    regular = problem.one_metric and fit.null_space is None and no_relation
+    cost = p * (p + c) * (1 if problem.one_metric else c)
+    share = problem.share if rows.missing.ndim == 3 else problem.share[None]
+    model = _Whole(*fit[:4], share, problem.error), priors
+    arrays = rows.missing, rows.parts, model
+    return in_incomplete_rows(be, usual, _by_rule, *arrays, cost=cost, rule=rule, regular=regular)
+
+
+def _by_rule(
+    be: Backend, missing: Array, x: Parts, model: Tree, *, rule: Tree, regular: bool
+) -> Array:
+    problem, priors = model
+    return rule(be, *(_projected if regular else _refitted)(be, missing, x, problem), *priors)
+
+
+def _projected(be: Backend, missing: Array, x: Parts, problem: _Whole) -> tuple[Parts, Problem]:
+    """The row and the means, whitened, less their parts along the missing variables."""
+    xp, (covariance, df, _, means, share, _) = be.xp, problem
+    free, _ = free_axes(be, whitened(be, missing_units(be, missing, x[0]), covariance))
+    centre = centre_of(be, means.fitted)
+    gaps = xp.concat([difference(be, rows, centre) for rows in (x, means.fitted)], axis=1)
+    z = off_axes(whitened(be, xp.where(missing, 0.0, gaps), covariance), free.basis)
+    offsets, none = (z[:, 1:, :],), z[:, 1:, :, None][..., :0]
+    points = assemble(be, offsets, None, None, none, none[:, :1, ...], own_covariances=False)
+    # Nothing is left to whiten, so the rules need only the rank and the shrinkage.
+    white = from_maps(be, none[:, 0, ...], none[:, 0, ...].mT, None, covariance.shrinkage)
+    white = white._replace(rank=covariance.rank - free.rank(be))
+    fit = Fit(white, df, None, means._replace(fitted=offsets), points)
+    return (z[:, :1, :],), Problem(fit, share, None)
+
+
+def _refitted(be: Backend, missing: Array, x: Parts, problem: _Whole) -> tuple[Parts, Problem]:
+    """The row and the problem with 0 in the missing variables, and the covariance refactored."""
+    xp, (covariance, df, null_space, means, *_) = be.xp, problem
+
+    def masked(parts: Parts) -> Parts:
+        return tuple(xp.where(missing, 0.0, part) for part in parts)
+
+    whole = _with_noise(be, covariance, total(means.observed))
+    within = marginal(be, whole, missing)._replace(scale=whole.scale)
+    error_root = means.error_root
+    if error_root is not None:
+        error_root = (whole.root @ within.transform).mT[:, None, :, :] @ error_root
+    means = means._replace(
+        observed=masked(means.observed), fitted=masked(means.fitted), error_root=error_root
+    )
+    if null_space is not None:
+        classes = means.observed, means.counts
+        null_space, _ = null_space_of(be, *be.stop_gradient((*classes, within)))
+        moved, null_space = uncorrelated(be, within, null_space, *classes, within)
+        transform = xp.where(
+            _has_no_ridge(be, covariance, whole), moved.transform, within.transform
+        )
+        within = within._replace(transform=transform)
+    error = problem.error and tuple(xp.where(missing.mT, 0.0, e) for e in masked(problem.error))
+    fit = prepare_fit(be, within, df, null_space, means)
+    return masked(x), Problem(fit, problem.share, error)
+
+
+def _has_no_ridge(be: Backend, covariance: Factorization, whole: Factorization) -> Array:
+    """Flags ``(b, 1, 1)``. A ridge leaves no relation, and gives a constant no part in whitening."""
+    xp, varies = be.xp, whole.length > 0
+    related = (covariance.rank < xp.count_nonzero(varies, axis=(1, 2)))[:, None, None]
+    return related | xp.any(~varies.mT & (covariance.transform != 0), axis=(1, 2), keepdims=True)
+
+
+def _with_noise(be: Backend, covariance: Factorization, means: Array) -> Factorization:
+    """The covariance by its root, with the noise that the default `rtol` gives each variable."""
+    xp, p, eps = be.xp, means.shape[-1], precision(be, means).eps
+    root = covariance.coloring(be)
+    if covariance.wide is not None:
+        root = whitened(be, as_matrix(be, covariance), covariance).mT
+    length, one = column_lengths(be, root), xp.ones_like(root[:, :1, :])
+    offset = xp.max(xp.abs(be.stop_gradient(means)), axis=1, keepdims=True)
+    noise = xp.maximum(eps**0.75 * length, ROUNDING * eps * offset) * p**0.5
+    centring = 0 * one, one, 0 * one, one[:, :, :1], length
+    maps = root.mT, root, covariance.rank, root.mT, None, root, root.mT
+    return Factorization(*centring, *maps, noise, None, covariance.shrinkage)

@@ -1,0 +1,128 @@
+"""The inliers of a model of principal components, chosen robustly in scores and in residuals.
+
+The data may be too wide for a covariance, so the first fit is of the least outlying half in the
+sense of Stahel and Donoho, as in ROBPCA (Hubert, Rousseeuw and Vanden Branden 2005). Rows whose
+residuals are ordinary join it, and it is fitted again. `robust_fit` then judges their scores.
+"""
+
+import math
+
+from .._backend import Array, Backend, Tree, jit
+from .._core.distances import safe_root
+from .._core.factorization import reciprocal
+from .._core.tolerances import ROUNDING, Tolerance, precision
+from .._robust.choice import support_and_inliers
+from .._robust.concentration import nearest
+from .._robust.inliers import LEVEL
+from .._robust.rows import total
+from .._robust.support import ROWS_PER_DIMENSION
+from .components import held_out, mean_and_squares, principal_axes, symmetrised
+
+_DIRECTIONS = 64
+_ROUNDS = 4
+
+_TIE_STEPS = 10
+"""In a column that is mostly one value, so many typical steps from it are no sign of an outlier."""
+
+
+def component_inliers(be: Backend, x: Array, weights: Array, k: int, tolerance: Tolerance) -> Array:
+    """Flags ``(b, n)``, for finite data with weights ``(b, n)`` and no derivative."""
+    xp, present = be.xp, weights > 0
+    if x.shape[0] == 0:
+        return present
+    scores, ordinary = _by_residuals(be, x, weights, k=k, tolerance=tolerance)
+    pool = xp.where(ordinary, weights, 0.0)
+    _, inliers = support_and_inliers(be, scores, pool, tolerance=Tolerance(tolerance.rtol))
+    return xp.where(total(be, weights) < ROWS_PER_DIMENSION * (k + 1), present, inliers)
+
+
+@jit
+def _by_residuals(be: Backend, x: Array, weights: Array, *, k: int, tolerance: Tolerance) -> Tree:
+    """The scores ``(b, n, k)`` in a robust fit, and flags for the rows with ordinary residuals."""
+    return be.map_entries(_in_blocks, (x, weights), k=k, tolerance=tolerance)
+
+
+def _in_blocks(be: Backend, x: Array, weights: Array, **options: Tree) -> Tree:
+    cost = x.shape[1] * (x.shape[2] + _DIRECTIONS) // 4
+    return be.map_blocks(lambda *block: _grown(be, *block, **options), (x, weights), cost=cost)
+
+
+def _grown(be: Backend, x: Array, weights: Array, *, k: int, tolerance: Tolerance) -> Tree:
+    xp, rtol, (y, floor) = be.xp, tolerance.rtol, _standardised(be, x, weights, tolerance)
+    half = xp.floor((total(be, weights) + k + 1) / 2)
+    start = nearest(be, _outlyingness(be, y, weights), weights, half) > 0
+
+    def refit(state: Tree) -> Tree:
+        _, chosen, _, left = state
+        own = xp.where(chosen, weights, 0.0)
+        axes = principal_axes(be, y, own, floor, k, rtol)
+        scores, squares = axes.split(y)[0], held_out(be, y, own, axes, floor, k, rtol)
+        rounding = 16 * floor * (1 + xp.sum(scores * scores * axes.precisions, axis=-1))
+        ordinary = _not_too_large(be, symmetrised(be, squares, floor), weights)
+        ordinary = (ordinary | (squares <= rounding)) & (weights > 0)
+        return scores, ordinary, xp.any(ordinary != chosen, axis=1) & (left > 1), left - 1
+
+    left = be.full(x.shape[:1], _ROUNDS)
+    first = xp.zeros_like(y[:, :, :k]), start, left > 0, left
+    scores, ordinary, *_ = be.loop_while(lambda state: state[2], refit, first)
+    return xp.where(ordinary[:, :, None], scores, 0.0), ordinary
+
+
+def _median(be: Backend, values: Array, weights: Array) -> Array:
+    """The lower weighted median along the last axis, which is kept with length 1."""
+    xp, weights = be.xp, be.xp.broadcast_to(weights, values.shape)
+    order = xp.argsort(xp.where(weights > 0, values, math.inf), axis=-1, stable=False)
+    totals = xp.cumulative_sum(xp.take_along_axis(weights, order, axis=-1), axis=-1)
+    middle = xp.count_nonzero(2 * totals[..., :-1] < totals[..., -1:], axis=-1, keepdims=True)
+    return xp.take_along_axis(values, xp.take_along_axis(order, middle, axis=-1), axis=-1)
+
+
+def _standardised(be: Backend, x: Array, weights: Array, tolerance: Tolerance) -> Tree:
+    """Columns less their median, over their median step from it; and the Q of their rounding."""
+    xp, eps, weights = be.xp, precision(be, x).eps, weights[:, None, :]
+    centre = _median(be, x.mT, weights)
+    rounding = max(ROUNDING * eps, *tolerance.stored) * xp.abs(centre)
+    y = xp.where(weights > 0, x.mT - centre, 0.0)
+    apart = xp.where(xp.abs(y) > rounding, weights, 0.0)
+    step, weight_apart = _median(be, xp.abs(y), apart), xp.sum(apart, axis=-1, keepdims=True)
+    per_step = reciprocal(be, step, weight_apart > 0)
+    y = xp.clip(y * per_step, -(eps**-0.5), eps**-0.5)
+    tied = 2 * weight_apart <= xp.sum(weights, axis=-1, keepdims=True)
+    y = xp.where(tied, y - xp.clip(y, -_TIE_STEPS, _TIE_STEPS), y)
+    return y.mT, be.squares(rounding * per_step + eps**0.75, -2)
+
+
+def _outlyingness(be: Backend, y: Array, weights: Array) -> Array:
+    """Each row's largest robust z-score, along the directions from the median to some rows.
+
+    Those rows are spread evenly over the order of the rows' lengths.
+    """
+    xp, count = be.xp, min(y.shape[1], _DIRECTIONS)
+    order = xp.argsort(xp.where(weights > 0, -be.squares(y), math.inf), axis=1, stable=False)
+    present = xp.astype(xp.count_nonzero(weights, axis=1, keepdims=True), order.dtype)
+    places = xp.astype(be.arange(count), order.dtype) * present // count
+    projected = be.take_rows(y, xp.take_along_axis(order, places, axis=1)) @ y.mT
+    gaps = xp.abs(projected - _median(be, projected, weights[:, None, :]))
+    scale = _median(be, gaps, weights[:, None, :])
+    return xp.max(gaps * reciprocal(be, scale, scale > 0), axis=1)
+
+
+def _not_too_large(be: Backend, values: Array, weights: Array) -> Array:
+    """Flags for all but the `values` that are too large beyond reasonable doubt.
+
+    From those within 2.5 robust standard deviations above the median, every value is added that a
+    t interval at level ``LEVEL / n`` holds. The t quantile is approximated from the normal one.
+    """
+    xp, centre = be.xp, _median(be, values, weights)
+    first = values <= centre + 2.5 * 1.4826 * _median(be, xp.abs(values - centre), weights)
+    twice_log = 2 * xp.log((1 + total(be, weights)) / LEVEL)
+    z_square = twice_log - xp.log(2 * math.pi * twice_log)
+
+    def add(_: Array, chosen: Array) -> Array:
+        own = xp.where(chosen, weights, 0.0)
+        (mean, squares), n = mean_and_squares(be, values, own), total(be, own)
+        df = xp.where(n > 3, n - 1, 2.0)
+        reach = safe_root(be, squares * (1 + 1 / (df + 1)) * xp.expm1(z_square / (df - 0.5)))
+        return chosen | (values <= mean + reach)
+
+    return be.loop(6, add, first)

@@ -1,0 +1,104 @@
+"""A second test for each row: its squared distance Q from the directions that a fit keeps."""
+
+import math
+from typing import NamedTuple
+
+from .._backend import Array, Backend, jit
+from .._core.factorization import Factorization, centred, reciprocal, uncentred_length
+from .._core.special.tails import f_log_tail
+from .._core.tolerances import ROUNDING, precision
+
+_LEAST_SPREAD = 1e-5
+"""In standard deviations. A direction under this may be the rounding of a float32 column."""
+
+
+class Tests(NamedTuple):
+    """The fields of `Outliers` that have an entry for each row."""
+
+    squared_mahalanobis: Array
+    pvalue: Array
+    log_pvalue: Array
+    off_span: Array
+    drop: Array
+    squared_residual: Array | None = None
+    residual_pvalue: Array | None = None
+
+
+def either_test(be: Backend, first: Array, second: Array) -> Array:
+    """The log p-value of two independent tests from theirs: ``1 - (1 - min(p, q))²``."""
+    least = be.xp.minimum(first, second)
+    return least + be.xp.log(2 - be.xp.exp(least))
+
+
+def f_statistic(be: Backend, share: Array, fitted: Array, df: Array) -> tuple[Array, Array]:
+    """A row's squared error over the mean square of the other rows, and their degrees of freedom.
+
+    `share` is its squared error over the sum of squares of the fit, which has `df` degrees of
+    freedom and includes the rows that are flagged as `fitted`.
+    """
+    xp, eps = be.xp, precision(be, share).eps
+    df = xp.where(fitted, df - 1, df)
+    return df * share / xp.where(fitted, xp.where(share < 1 - eps, 1 - share, eps), 1.0), df
+
+
+def drops(be: Backend, gradient: Array, diagonal: Array, free: Array) -> Array:
+    """How far ``y @ A @ y`` falls as each `free` entry moves to its best value.
+
+    `gradient` is ``y @ A``, and `diagonal` is that of A.
+    """
+    return gradient * gradient * reciprocal(be, diagonal, free & (diagonal > 0))
+
+
+@jit
+def with_dropped_directions(
+    be: Backend, tests: Tests, rows: Array, fitted: Array, fit: Factorization
+) -> Tests:
+    """Let the p-values and drops cover the directions that `rtol` dropped, unless only rounding.
+
+    With h the effective number of those directions, and v their degrees of freedom, Q over its
+    mean is about F(h, h v), by Box's approximation. h is Huynh and Feldt's estimate.
+    """
+    xp, eps, p = be.xp, precision(be, rows).eps, rows.shape[-1]
+    varies = fit.length > 0
+    per_noise = reciprocal(be, fit.noise, varies)
+
+    def off_span(y: Array) -> Array:
+        y = y * per_noise
+        return y - (y @ fit.span) @ fit.span.mT
+
+    root, residual = off_span(fit.root), off_span(centred(be, rows, fit))
+    count, rank = fit.count[:, :, 0], xp.astype(fit.rank, rows.dtype)[:, None]
+    directions = xp.sum(xp.astype(varies, rows.dtype), axis=-1) - rank
+    rounding = ROUNDING * eps * uncentred_length(be, fit) + eps**0.75 * fit.length
+    rounding = (2 * p**0.5 * rounding + _LEAST_SPREAD * fit.length) * per_noise
+    real = xp.any(be.squares(root, -2)[:, None, :] > rounding**2, axis=-1)
+    real = real & (directions > 0) & (rank > 0) & (count > rank + 2)
+    if be.any(real) is False:
+        return tests
+
+    count, directions = xp.where(real, count, rank + 4), xp.where(real, directions, 1.0)
+    df, trace = count - 1 - rank, xp.where(real, xp.sum(root * root, axis=(1, 2))[:, None], 1.0)
+    square = xp.sum((root @ root.mT / trace[:, :, None]) ** 2, axis=(1, 2))[:, None]
+    h = (df + 1 - 2 * square) * reciprocal(be, df * square - 1, df * square > 1)
+    h = xp.where((h > 0) & (h < directions), h, directions)
+    judged = real & ~tests.off_span
+    leverage = 1 / count + xp.where(judged, tests.squared_mahalanobis, 0.0) / (count - 1)
+    variance = xp.where(fitted, xp.where(leverage < 1 - eps, 1 - leverage, eps), 1 + leverage)
+    share = xp.where(judged, be.squares(residual) / (variance * trace), 0.5)
+    f, rest = f_statistic(be, share, fitted, df)
+    both = either_test(be, tests.log_pvalue, f_log_tail(be, f, h, h * rest))
+    log_p = xp.where(judged, both, tests.log_pvalue)
+
+    # The drops are of the distance in which the dropped directions share their mean variance.
+    transform, weight = fit.noise.mT * fit.transform, (df * directions / trace)[:, :, None]
+    gradient = (fit.count - 1) * (fit.coordinates(be, rows) @ transform.mT) + weight * residual
+    diagonal = (fit.count - 1) * be.squares(transform)[:, None, :]
+    diagonal = diagonal + weight * (1 - be.squares(fit.span)[:, None, :])
+    drop = xp.where(judged[:, :, None], drops(be, gradient, diagonal, varies), tests.drop)
+    return tests._replace(pvalue=xp.exp(log_p), log_pvalue=log_p, drop=drop)
+
+
+def t_log_tail(be: Backend, square: Array, above: Array, df: Array) -> Array:
+    """``log P(T > t)`` for Student's T, from t² and flags for where t is `above` 0."""
+    half = f_log_tail(be, square, be.xp.ones_like(df), df) - math.log(2)
+    return be.xp.where(above, half, be.xp.log1p(-be.xp.exp(half)))
