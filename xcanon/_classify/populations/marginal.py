@@ -106,7 +106,7 @@ def _refitted(be: Backend, missing: Array, x: Parts, problem: _Whole) -> tuple[P
 
 
 def _has_no_ridge(be: Backend, covariance: Factorization, whole: Factorization) -> Array:
-    """Flags ``(b, 1, 1)``. A ridge leaves no relation, and gives a constant no part in whitening."""
+    """Flags ``(b, 1, 1)``. A ridge leaves no relation, and whitens no constant."""
     xp, varies = be.xp, whole.length > 0
     related = (covariance.rank < xp.count_nonzero(varies, axis=(1, 2)))[:, None, None]
     return related | xp.any(~varies.mT & (covariance.transform != 0), axis=(1, 2), keepdims=True)
