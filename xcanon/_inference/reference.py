@@ -33,6 +33,7 @@ from .row_tests import (
     of_incomplete_rows,
     of_new_rows,
     saturated_fits,
+    variance_inflation,
 )
 
 
@@ -185,10 +186,11 @@ def against_whitener(whitener: Whitener, new: Any, nan_policy: RowPolicy) -> Tes
     missing = None
     if nan_policy == "marginalize":
         new, missing = split_missing(receive(as_rows(new), "new", whitener.columns))
-    rows, x, whole, _ = whitener._call(new, "new", policy_for_fit(nan_policy))
+    rows, x, whole, _ = call = whitener._call(new, "new", policy_for_fit(nan_policy))
     be, batch = rows.be, rows.model.batch
-    whole = flatten_tree(be, whole, batch, batch)
-    fit = fit_of(be, whole, whole.df(be))
+    inflation = whitener._once(variance_inflation, call)
+    whole, inflation = flatten_tree(be, (whole, inflation), batch, batch)
+    fit = fit_of(be, whole, whole.df(be))._replace(inflation=inflation)
     _warn_saturated(be, saturated_fits(be, fit, new=True), _FOR_WIDE_DATA)
     return _of_new(rows.lacking(missing), x, fit, known=whitener._from_moments, dropped=True)
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from .._backend import Array, Backend, jit
+from .._backend import Array, Backend
 from .._core.factorization import Factorization, centred, reciprocal, uncentred_length
 from .._core.special.tails import f_log_tail
 from .._core.tolerances import ROUNDING, precision
@@ -49,7 +49,6 @@ def drops(be: Backend, gradient: Array, diagonal: Array, free: Array) -> Array:
     return gradient * gradient * reciprocal(be, diagonal, free & (diagonal > 0))
 
 
-@jit
 def with_dropped_directions(
     be: Backend, tests: Tests, rows: Array, fitted: Array, fit: Factorization
 ) -> Tests:
@@ -58,6 +57,13 @@ def with_dropped_directions(
     With h the effective number of those directions, and v their degrees of freedom, Q over its
     mean is about F(h, h v), by Box's approximation. h is Huynh and Feldt's estimate.
     """
+    related = fit.rank < be.xp.count_nonzero(fit.length, axis=(1, 2))
+    return be.if_any(related, tests, _with_dropped, tests, rows, fitted, fit)
+
+
+def _with_dropped(
+    be: Backend, tests: Tests, rows: Array, fitted: Array, fit: Factorization
+) -> Tests:
     xp, eps, p = be.xp, precision(be, rows).eps, rows.shape[-1]
     varies = fit.length > 0
     per_noise = reciprocal(be, fit.noise, varies)

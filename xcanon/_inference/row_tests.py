@@ -24,8 +24,8 @@ class Fit(NamedTuple):
     df: Array  # (b, 1, 1), the divisor of the covariance
     singular: Factorization | None
     """All of it, which can be as large as the data; None if every rank is known to be full."""
-    absent: Array | None = None
-    """Flags ``(b, 1, p)`` for variables that a fit of full rank has been made to leave out."""
+    inflation: Array | None = None
+    """`variance_inflation`, if it is known already. It goes with this `transform`."""
 
     def without_shift(self) -> "Fit":
         """The fit for rows from which the shift has been subtracted."""
@@ -71,7 +71,7 @@ def of_fitted_rows(be: Backend, x: Array, weights: Array | None, fit: Fit) -> Tr
     del rest  # with one variable, each array of this function is as large as the data
     distance = share * ((count - 1) ** 2 / count)
     del share
-    z = z @ _to_drops(be, fit, _redundant(be, fit))
+    z = _roots_of_drops(be, z, fit, _redundant(be, fit))
     drop = z * z
     del z
     return distance, xp.exp(log_p), log_p, xp.zeros_like(distance, dtype=xp.bool), drop
@@ -117,7 +117,7 @@ def of_new_rows(be: Backend, rows: Array, stored: Array | None, fit: Fit, *, kno
     leverage = be.squares(z)
     log_p = _new_log_pvalue(be, leverage, *fit.sizes(be), known=known)
     redundant = _redundant(be, fit)
-    z = z @ _to_drops(be, fit, redundant)
+    z = _roots_of_drops(be, z, fit, redundant)
     drop = z * z
     del z
     distance = fit.df[:, :, 0] * leverage
@@ -129,7 +129,8 @@ def of_new_rows(be: Backend, rows: Array, stored: Array | None, fit: Fit, *, kno
     log_p = xp.where(saturated_fits(be, fit, new=True), math.nan, xp.where(off, -math.inf, log_p))
     if be.any(off) is not False:
         redundant = xp.zeros_like(fit.centring.length) if redundant is None else redundant
-        blamed = _blamed(be, redundant, *be.stop_gradient((rows, fit.singular, leverage, stored)))
+        arrays = be.stop_gradient((rows, fit.singular, leverage, stored))
+        blamed = be.if_any(off, be.full(drop.shape, False), _blamed, redundant, *arrays)
         drop = xp.where(off[:, :, None], xp.where(blamed, math.inf, xp.zeros_like(drop)), drop)
     return xp.where(off, math.inf, distance), xp.exp(log_p), log_p, off, drop
 
@@ -161,7 +162,7 @@ def _on_observed(be: Backend, missing: Array, rows: Tree, fit: Fit, **options: b
         free, _ = free_axes(be, missing_units(be, missing, fit.transform) @ fit.transform)
         transform = fit.transform - (fit.transform @ free.basis) @ free.basis.mT
         transform = xp.where(missing.mT, 0.0, transform)
-        fit = fit._replace(transform=transform, rank=fit.rank - free.rank(be), absent=missing)
+        fit = fit._replace(transform=transform, rank=fit.rank - free.rank(be), inflation=None)
     else:
         own = marginal(be, fit.singular, missing)
         fit = Fit(Centring(*own[:5]), own.transform, own.rank, fit.df, own)
@@ -188,22 +189,27 @@ def _redundant(be: Backend, fit: Fit) -> Array | None:
     related = fit.rank[:, None, None] < xp.count_nonzero(varies, axis=-1, keepdims=True)
     if be.any(related) is False:
         return None
-    share = share_in_relations(be, be.stop_gradient(fit.singular))
+    none = be.full(varies[:, 0, :].shape, 0.0, fit.df.dtype)
+    share = be.if_any(related, none, share_in_relations, be.stop_gradient(fit.singular))
     return xp.where(related & varies, share[:, None, :], 0.0)
 
 
-def _to_drops(be: Backend, fit: Fit, redundant: Array | None) -> Array:
-    """Maps z to the signed roots of the drops, ``(inv(C) @ y)[j] / sqrt(inv(C)[j, j])``."""
+def variance_inflation(be: Backend, fit: Factorization | Fit) -> Array:
+    """The diagonal ``(..., 1, p)`` of the inverse correlation matrix; 0 for a variable not used."""
+    length = (fit.centring if isinstance(fit, Fit) else fit).length
+    return be.squares(be.stop_gradient(length).mT * fit.transform)[..., None, :]
+
+
+def _roots_of_drops(be: Backend, z: Array, fit: Fit, redundant: Array | None) -> Array:
+    """The signed roots of the drops, ``(inv(C) @ y)[j] / sqrt(inv(C)[j, j])``."""
     xp = be.xp
-    # Any positive factor cancels, and this one keeps the squares in range.
-    rows = be.stop_gradient(fit.centring.length).mT * fit.transform
-    diagonal = be.squares(rows)[:, None, :]
-    if fit.singular is None:
-        diagonal = diagonal if fit.absent is None else xp.where(fit.absent, 1.0, diagonal)
-        return rows.mT * xp.sqrt(fit.df / diagonal)
-    free = diagonal > 0 if redundant is None else (diagonal > 0) & (redundant == 0)
-    scale = xp.sqrt(xp.where(free, fit.df, 1.0) / xp.where(free, diagonal, 1.0))
-    return rows.mT * xp.where(free, scale, 0.0)
+    inflation = variance_inflation(be, fit) if fit.inflation is None else fit.inflation
+    free = inflation > 0 if redundant is None else (inflation > 0) & (redundant == 0)
+    gain = xp.sqrt(fit.df / xp.where(free, inflation, 1.0)) * be.stop_gradient(fit.centring.length)
+    gain = xp.where(free, gain, 0.0)
+    if isinstance(z.shape[1], int) and z.shape[1] > z.shape[2]:  # scale the smaller array
+        return z @ (fit.transform.mT * gain)
+    return (fit.transform @ z.mT).mT * gain  # XLA would copy the matrix to transpose it
 
 
 def _blamed(
