@@ -28,7 +28,7 @@ def from_starts(
 
     def task(index: int) -> None:
         span = spans[index]
-        work = [_vectors(*shape, z.dtype) for shape in ((n, 2), (k, k), (k + 1, k), (2, k))]
+        work = [_vectors(i, j, z.dtype) for i, j in ((n, 2), (k, k), (k + 1, k), (2, k))]
         given = (array[span] for array in arrays)
         _concentrate(*given, *options, fits[span], log_dets[span], *work)
 
