@@ -83,6 +83,10 @@ CALLS = {
     "a ridge": lambda a: xc.fit(a.x, ridge=0.1).covariance,
     "omitted rows": lambda a: xc.whiten(a.x, nan_policy="omit"),
     "new outliers": lambda a: xc.outliers(a.x, a.y),
+    "outliers by components": lambda a: xc.outliers(a.x, a.y, n_components=1),
+    "missing variables": lambda a: xc.outliers(
+        a.x, a.send(np.where(np.eye(24, 3), np.nan, normal(24, 3))), nan_policy="marginalize"
+    ),
     "permutations": lambda a: xc.manova(a.x, GROUPS, n_resamples=9, rng=0).pvalue,
     "own covariances": lambda a: xc.manova(
         a.x, GROUPS, equal_covariance=False, n_resamples=9, rng=0
