@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import xcanon as xc
+from tests.support.libraries import Torch
 
 ROOT = Path(__file__).parents[1]
 MODULES = [
@@ -22,6 +23,12 @@ PAGES = [
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if BLOCK.search(path.read_text(encoding="utf-8"))
 ]
+TORCH = re.compile(r"^import torch|\btorch\.\w", re.MULTILINE)
+TORCH_PAGES = [
+    page
+    for page in PAGES
+    if any(map(TORCH.search, BLOCK.findall((ROOT / page).read_text(encoding="utf-8"))))
+]
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -30,11 +37,12 @@ def test_docstring_examples(name):
     assert tried and not failed
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_blocks(page, *, of_torch):
+    """Blocks that use PyTorch run apart from the rest of their page, since it may be missing."""
     text, names = (ROOT / page).read_text(encoding="utf-8"), {"np": np, "xc": xc}
     for block in BLOCK.finditer(text):
+        if bool(TORCH.search(block[1])) != of_torch:
+            continue
         if "import dask" in block[1]:
             pytest.importorskip("dask.array", reason="needs the `dask` extra")
         line = text.count("\n", 0, block.start(1))
@@ -44,3 +52,18 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
             names = session.globs
         else:  # blank lines first, so that a traceback gives the line of the page
             exec(compile("\n" * line + block[1], ROOT / page, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_blocks(page, of_torch=False)
+
+
+# `make test-torch` chooses tests by `xp`. Without PyTorch, NumPy's case reports the skip.
+@pytest.mark.only("numpy-float32" if Torch.missing() else "torch-float32")
+@pytest.mark.parametrize("page", TORCH_PAGES)
+def test_the_pytorch_blocks_of_a_page_run_in_order(xp, page, tmp_path, monkeypatch):
+    pytest.importorskip("torch", reason="needs PyTorch; `make test-torch` runs it")
+    monkeypatch.chdir(tmp_path)
+    run_blocks(page, of_torch=True)

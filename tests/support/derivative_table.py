@@ -193,6 +193,28 @@ def symmetric_whitening(case):
     }
 
 
+@entry([*TALL, ("tall", "number"), *WIDE])
+def running_moments(case):
+    """The first two rows alone are singular, whatever the rest are."""
+    x, weights, ridge = case.x, case.weights, case.options.get("ridge", 0.0)
+    empty = xc.Moments.empty(case.p, batch=(len(KINDS),))
+    first, second, third = (
+        {"x": x[:, rows], "weights": None if weights is None else weights[:, rows]}
+        for rows in (slice(2), slice(2, 4), slice(4, None))
+    )
+    updated = empty.update(**first).update(**second, decay=case["level"])
+    merged = updated.merge(empty.update(**third))
+    fitted = merged.fit(ridge=ridge, reg_covar=ridge)
+    return {
+        "Moments.empty": None,
+        "Moments.update": updated,
+        "Moments.merge": merged,
+        "Moments.fit": fitted,
+        "Whitener.whiten": fitted.whiten(case.new),
+        "Whitener.unwhiten": fitted.unwhiten(case["new"]),
+    }
+
+
 @entry(TALL)
 def given_covariances(case):
     x, new = case.x, case.new
