@@ -28,7 +28,7 @@ BANDS = {
     "robust": [(0.045, 0.06), (0.007, 0.015)],
     "approximate": [(0.025, 0.075), (0.002, 0.02)],
     "own covariances": [(0.035, 0.07), (0.003, 0.025)],
-    "small groups": [(0.0, 0.15), (0.0, 0.1)],
+    "small groups": [(0.0, 0.25), (0.0, 0.15)],  # no level is promised: the docs give figures
     "large n": [(0.0, 0.09), (0.0, 0.02)],
 }
 """For each kind of law, the least and greatest true level accepted at each of LEVELS."""

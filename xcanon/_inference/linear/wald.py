@@ -108,8 +108,9 @@ def _law_of_many_groups(
     """
     xp, p, c = be.xp, p[:, None], c[:, None]
     x = noise * reciprocal(be, dimensions, dimensions > 0)  # (p + 1) / (n_j - 1) in the limit
-    x = xp.where(x < 0.6, x, 0.6)  # a still smaller group's term has no variance
+    x = xp.where(x < 0.9, x, 0.9)  # the term of a tiny group has no mean, and no variance
     y, growth = x * (p + 2) / (p + 1), x / (1 - x)
+    y = xp.where(y < 1, y, 1.0)
     mean_growth = xp.sum(dimensions * growth, axis=1) / q
     excess = (growth - mean_growth[:, None]) ** 2 + (1 + growth) ** 2 * y / (1 - y * c / (c + 10))
     df2 = 4 + (q + 2) * q * (1 + mean_growth) ** 2 / xp.sum(dimensions * excess, axis=1)
