@@ -8,7 +8,7 @@ A column that is exactly constant can be masked: it gets a row and a column of z
 
 from typing import Any
 
-from .._backend import Array, Backend, Limits, RowMap, Tree, jit
+from .._backend import Array, Backend, RowMap, Tree, jit
 from .diagonal import Diagonal, as_diagonal
 from .factorization import (
     QR,
@@ -20,7 +20,7 @@ from .factorization import (
     row_map,
     uncentred_length,
 )
-from .moments import guess_mean, sum_products, sums_and_products, total_weight
+from .moments import guess_mean, over_rows, sums_and_products, total_weight, tree_sum
 from .tolerances import Tolerance, limits
 
 MANY_VARIABLES = 32
@@ -70,7 +70,14 @@ def cholesky_qr(
     qr = QR(shift, None, mean, count, xp.sqrt(squares), transform, loadings, be.full((b,), p))
 
     bound = limits(be, x, tolerance)
-    condition = _condition(be, xp.sqrt(squares_about_shift), transform, bound)
+    length = xp.sqrt(squares_about_shift)
+    if p < MANY_VARIABLES:
+        # The eigenvalues of a correlation matrix sum to p, so this bounds 1 / (the least of them).
+        condition = amplification(be, length, transform) - (p - 2)
+    else:
+        typical = 1.0 if ridge is None else 1 / (1 + ridge.ridge)
+        typical = typical * xp.astype(~constant, x.dtype) if mask else typical
+        condition = _condition(be, length.mT * transform, typical)
     # A sum of squares must not have cancelled, underflowed or overflowed.
     in_range = (squares * bound.drift > squares_about_shift) & (squares > bound.floor)
     if ridge is not None:
@@ -81,20 +88,15 @@ def cholesky_qr(
     return qr, (condition > bound.one_pass) & ~needs_fallback, needs_fallback
 
 
-def _condition(be: Backend, length: Array, transform: Array, bound: Limits) -> Array:
-    """An upper bound on the largest eigenvalue of the inverse correlation matrix."""
-    xp, p = be.xp, transform.shape[-1]
-    if p < MANY_VARIABLES:  # by the trace, since the eigenvalues of a correlation matrix sum to p
-        return amplification(be, length, transform) - (p - 2)
-    varies = xp.astype(length > 0, length.dtype)
-    by_trace = amplification(be, length, transform) - (xp.sum(varies, axis=(1, 2)) - 2)
-    if be.any(by_trace > bound.one_pass) is False:
-        return by_trace
-    # The trace adds up the sampling noise of all p eigenvalues. The distance from I adds it in
-    # squares. Where that is small, so is the mean eigenvalue, which sets the rounding of a row.
-    root = length.mT * transform
-    gap = root @ root.mT - be.eye(p, root.dtype) * varies
-    return xp.minimum(by_trace, 1 + xp.sqrt(be.squares(xp.reshape(gap, (gap.shape[0], p * p)))))
+def _condition(be: Backend, root: Array, typical: Array | float) -> Array:
+    """A bound on the largest eigenvalue of ``root @ root.mT``, the inverse correlation matrix.
+
+    This is its distance from a `typical` diagonal, in which the sampling noise of the p eigenvalues
+    adds in squares. Where that is small, so is their mean, which sets the rounding of a row.
+    """
+    b, p, _ = root.shape
+    gap = root @ root.mT - be.eye(p, root.dtype) * typical
+    return 1 + be.xp.sqrt(be.squares(be.xp.reshape(gap, (b, p * p))))
 
 
 def constant_columns(
@@ -108,20 +110,22 @@ def constant_columns(
     xp = be.xp
     first = x[:, :1, :] if weights is None else be.take_rows(x, xp.argmax(weights, axis=1))
 
-    def gaps(x: Array, weights: Array | None) -> Tree:
+    def gaps(x: Array, weights: Array | None) -> Array:
         gap = xp.abs(x - first)
-        return [(None, gap if weights is None else xp.where(weights > 0, gap, 0.0))]
+        return be.column_sums(gap if weights is None else xp.where(weights > 0, gap, 0.0))
 
+    total = tree_sum(be, over_rows(be, gaps, x, weights, reduces=True))[:, None, :]
     in_range = (first == 0) | (first * first > limits(be, x, Tolerance(0.0)).floor)
-    constant = (sum_products(be, gaps, x, weights)[0] == 0) & in_range
+    constant = (total == 0) & in_range
     return first, constant if ridge is None else ridge.unless_regular(be, constant, False)
 
 
 def without_masked(be: Backend, qr: QR, tolerance: Tolerance) -> Factorization:
     """The `Factorization` for a masked QR: it spans the columns that are not constant."""
     xp, full, varies = be.xp, of_full_rank(be, qr), qr.length > 0
+    ones = xp.astype(varies, qr.length.dtype)
     return full._replace(
-        rank=xp.astype(xp.count_nonzero(varies[:, 0, :], axis=-1), qr.rank.dtype),
+        rank=xp.astype((ones @ ones.mT)[:, 0, 0], qr.rank.dtype),  # a sum is slower to compile
         span=xp.where(varies, full.span, 0.0),
         noise=xp.where(varies, full.noise, column_rounding(be, qr, tolerance)),
     )
