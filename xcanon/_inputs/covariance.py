@@ -192,13 +192,6 @@ def read_any_rank(given: Given, name: str) -> tuple[Factorization, Array | None]
     return found, either(bad, indefinite)
 
 
-def require_semidefinite(
-    be: Backend, matrices: Array, name: str, tolerance: Tolerance
-) -> Array | None:
-    """The checks of `read_any_rank` alone."""
-    return read_any_rank(Given(be, matrices, tolerance), name)[1]
-
-
 def require_in_range(
     be: Backend, dtype: DType, factorization: Factorization, name: str
 ) -> Array | None:

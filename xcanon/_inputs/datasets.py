@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._backend.compilers import is_internal
 from .._core.moments import or_ones, total_weight
-from .._core.parts import Parts, difference, split
+from .._core.parts import Parts, difference, split, total
 from .._core.shrinkage import Ridge
 from .._core.tolerances import Tolerance, precision, usable
 from .._core.wide_ridge import LOST, is_wide, least_ridge
@@ -355,20 +355,26 @@ def _apply_nan_policy(sets: DataSets, parts: Parts, given: Array) -> Parts:
 def _move_origin(sets: DataSets, parts: Parts, bits: tuple[int, ...], *, robust: bool) -> None:
     """Measure exact numbers from one of their rows, so that an offset is not taken for rounding."""
     be, xp, weights = sets.be, sets.be.xp, sets.weights
-    if robust:  # from each column's median
-        present = or_ones(be, weights, parts[0]) > 0
-        order = xp.argsort(xp.where(present, parts[0], math.inf), axis=1, stable=False)
-        middle = xp.take_along_axis(
-            order, xp.count_nonzero(present, axis=1, keepdims=True) // 2, axis=1
-        )
-        origin = tuple(xp.take_along_axis(part, middle, axis=1) for part in parts)
-    elif weights is None:
+    if weights is None:
         origin = tuple(part[:, :1, :] for part in parts)
     else:
         first = xp.argmax(xp.astype(weights > 0, xp.int8), axis=1, keepdims=True)
         origin = tuple(xp.take_along_axis(part, first, axis=1) for part in parts)
+    # A large first row may be a sentinel, and differences from it would lose the others' digits.
+    if robust or be.any(xp.abs(total(origin)) > precision(be, parts[0]).eps ** -0.5):
+        step = 1 if robust or weights is not None else (parts[0].shape[1] // 256) | 1
+        origin = _column_medians(be, tuple(part[:, ::step, :] for part in parts), weights)
     if 0 in bits and any(bits):  # floating columns keep their offset, which sets their rounding
         exact = be.asarray([width == 0 for width in bits])
         origin = tuple(xp.where(exact, part, 0.0) for part in origin)
     sets.origin = be.stop_gradient(origin)
     sets.x = sets.without_absent(difference(be, parts, sets.origin))
+
+
+def _column_medians(be: Backend, parts: Parts, weights: Array | None) -> Parts:
+    """A middle entry ``(b, 1, p)`` of each column, over the rows that are present."""
+    xp, present = be.xp, or_ones(be, weights, parts[0]) > 0
+    order = xp.argsort(xp.where(present, total(parts), math.inf), axis=1, stable=False)
+    half = xp.count_nonzero(present, axis=1, keepdims=True) // 2
+    middle = xp.take_along_axis(order, half, axis=1)
+    return tuple(xp.take_along_axis(part, middle, axis=1) for part in parts)
