@@ -29,6 +29,7 @@ BANDS = {
     "approximate": [(0.025, 0.075), (0.002, 0.02)],
     "own covariances": [(0.035, 0.07), (0.003, 0.025)],
     "small groups": [(0.0, 0.25), (0.0, 0.15)],  # no level is promised: the docs give figures
+    "held out": [(0.02, 0.08), (0.002, 0.03)],
     "large n": [(0.0, 0.09), (0.0, 0.02)],
 }
 """For each kind of law, the least and greatest true level accepted at each of LEVELS."""
@@ -336,6 +337,19 @@ def against_whitener(known, rng, b):
     return xc.outliers(fitted, x[:, :1])
 
 
+def of_factors(n, p, new, rng, b, /, **options):
+    """Two factors, and a little noise in every variable."""
+    x = rng.standard_normal((b, n + 1, 2)) @ np.cos(np.arange(p) * [[2.1], [0.9]])
+    x += 0.02 * rng.standard_normal(x.shape)
+    return xc.outliers(x[:, :n], x[:, n:] if new else None, **options)
+
+
+def with_gaps(variant, rng, b):
+    x, _ = null_data(rng, b, 21, 4, variant)
+    x[:, 20, 1:] = np.where(rng.random(x[:, 20, 1:].shape) < 0.4, np.nan, x[:, 20, 1:])
+    return xc.outliers(x[:, :20], x[:, 20:], nan_policy="marginalize")
+
+
 def detector(novelty, rng, b):
     """The rows of one large sample stand for data sets."""
     x = null_data(rng, 1, 2 * b, 3, "singular")[0][0]
@@ -363,6 +377,18 @@ def outlier_cases():
     for known, setting in [(False, "a fitted whitener"), (True, "known moments")]:
         simulate = partial(against_whitener, known)
         yield Case("outliers", setting, simulate, {"pvalue": "exact"}, True, first)
+    for variant in ("plain", "singular"):
+        setting, simulate = f"20 x 4, {variant}, marginalized", partial(with_gaps, variant)
+        yield Case("outliers", setting, simulate, {"pvalue": "exact"}, True, first)
+    for rows in ("fitted", "new"):
+        simulate = partial(of_factors, 30, 6, rows == "new", rtol=0.1, robust=False)
+        setting = f"30 x 6, {rows} rows, directions dropped by rtol"
+        yield Case("outliers", setting, simulate, {"pvalue": "approximate"}, False, first)
+        for n, p in [(20, 6), (30, 100)]:
+            simulate = partial(of_factors, n, p, rows == "new", n_components=2)
+            laws = dict.fromkeys(["pvalue", "residual_pvalue"], "held out")
+            setting, quick = f"{n} x {p}, {rows} rows, 2 components", (n, rows) == (20, "new")
+            yield Case("outliers", setting, simulate, laws, quick, first, 0.1)
     for novelty in (False, True):
         simulate = partial(detector, novelty)
         yield Case("OutlierDetector", f"novelty={novelty}", simulate, {"pvalues": "exact"}, True)
