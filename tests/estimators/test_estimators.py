@@ -292,3 +292,14 @@ def test_shrinkage_adds_a_share_of_each_total_variance(p):
     model = NearestManifoldClassifier(0, shrinkage=0.2).fit(x, codes, weights)
     expected = np.vecdot(gaps, gaps @ np.linalg.inv(covariance))
     np.testing.assert_allclose(model.squared_distances(new), expected, rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "kind", [CanonicalTransformer, NearestManifoldClassifier, PopulationDiscriminant]
+)
+def test_masked_entries_are_refused_as_missing(kind):
+    x, y = np.ma.array(np.random.default_rng(0).normal(size=(20, 2))), np.arange(20) % 2
+    kind().fit(x, y)
+    x[3, 1] = np.ma.masked
+    with pytest.raises(ValueError, match=r"masked entry at \(3, 1\)"):
+        kind().fit(x, y)

@@ -22,6 +22,12 @@ def fitting_rows(
     """`X` as an array; or a table as it came, since each of its columns has its own precision."""
     if columns_of(X) and X.ndim == 2:  # scikit-learn would not see the names in a DataArray
         X = X.to_pandas()
+    if isinstance(X, np.ma.MaskedArray):  # scikit-learn would use the numbers under the mask
+        require(
+            HOST,
+            np.ma.getmaskarray(X),
+            lambda at: f"`X` has a masked entry at {at}. Impute it, or drop the row.",
+        )
     try:
         array = validate_data(
             estimator, X, reset=reset, ensure_min_samples=least, ensure_all_finite=finite
