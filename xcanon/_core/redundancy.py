@@ -20,10 +20,10 @@ def share_in_relations(be: Backend, factorization: Factorization) -> Array:
     if placement is None or p <= 2 * width:
         share = be.squares(residual(be, be.eye(p, span.dtype)[None, :, :], span, None), -2)
     else:
-        # Wide data get no p x p array. A variable that is in no relation owns a column in every
-        # order, so only the shares of those need all their digits.
+        # Wide data get no p x p array. A variable that is in no relation is a pivot in any order
+        # of the variables, so only the pivots' shares need all their digits.
         exact = placement @ be.squares(residual(be, placement, span, None), -2)[:, :, None]
-        owns = xp.any(placement != 0, axis=-1)
-        share = xp.where(owns, exact[:, :, 0], 1 - be.squares(span))
-        noise = xp.where(owns, noise, noise + ROUNDING * width**0.5 * precision(be, span).eps)
+        is_pivot = xp.any(placement != 0, axis=-1)
+        share = xp.where(is_pivot, exact[:, :, 0], 1 - be.squares(span))
+        noise = xp.where(is_pivot, noise, noise + ROUNDING * width**0.5 * precision(be, span).eps)
     return xp.where(share <= noise, 0.0, share)

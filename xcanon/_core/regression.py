@@ -30,25 +30,28 @@ def at_most_one(be: Backend, share: Array) -> Array:
 
 
 def regress(
-    be: Backend, z: Array, y: Array, weights: Array | None, *, passes: int = 2
+    be: Backend, y: Array, z: Array, weights: Array | None, *, passes: int = 2
 ) -> tuple[Array, Array]:
     """The coefficients ``(b, m, q)`` of y on z, and the residual sums of squares ``(b, 1, q)``.
 
     The residuals are formed, since a difference of sums of squares cancels for a close fit.
     """
-    steps, y = _take_out(be, z, y, weights, passes)
+    steps, y = _project_off(be, y, z, weights, passes)
     return sum(steps), column_squares(be, y, weights)
 
 
 def residual(be: Backend, y: Array, z: Array, weights: Array | None) -> Array:
     """The part of y outside the span of z."""
-    return _take_out(be, z, y, weights, 2)[1]
+    return _project_off(be, y, z, weights, 2)[1]
 
 
-def _take_out(
-    be: Backend, z: Array, y: Array, weights: Array | None, passes: int
+def _project_off(
+    be: Backend, y: Array, z: Array, weights: Array | None, passes: int
 ) -> tuple[list[Array], Array]:
-    """As z is orthonormal only up to rounding, each pass leaves that share of what it removes."""
+    """The coefficients of each pass, and the residuals.
+
+    z is orthonormal only up to rounding, so one pass leaves a trace of what it removes.
+    """
     steps = []
     for _ in range(passes):
         steps.append(products(be, z, y, weights))
@@ -60,8 +63,8 @@ class Target(NamedTuple):
     """The responses of a regression."""
 
     centring: Centring
-    rows: Array  # (b, n, q): the rows y, with 0 for a column in which only rounding varies
-    share: Array  # (b, 1, q): scales them to the original proportions and a sum of squares of 1
+    rows: Array  # (b, n, q): centred, with 0 for a column in which only rounding varies
+    to_unit: Array  # (b, 1, q): restores the columns' proportions, at a total sum of squares of 1
 
 
 def as_target(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) -> Target:
@@ -73,9 +76,9 @@ def as_target(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance
     centring, _ = without_constants(be, location, xp.sqrt(be.stop_gradient(squares)), tolerance)
     live, scale = centring.length > 0, centring.scale
     least = xp.min(xp.where(live, scale, xp.inf), axis=-1, keepdims=True)
-    share = xp.where(live, least / scale, 0.0)
-    whole = xp.sum(squares * share * share, axis=-1, keepdims=True)
-    share = share / xp.sqrt(xp.where(whole > 0, whole, 1.0))
+    to_unit = xp.where(live, least / scale, 0.0)
+    whole = xp.sum(squares * to_unit * to_unit, axis=-1, keepdims=True)
+    to_unit = to_unit / xp.sqrt(xp.where(whole > 0, whole, 1.0))
     return Target(
-        be.stop_gradient(centring)._replace(mean=centring.mean), xp.where(live, y, 0.0), share
+        be.stop_gradient(centring)._replace(mean=centring.mean), xp.where(live, y, 0.0), to_unit
     )

@@ -205,9 +205,9 @@ def _least_squares(
     """A least-squares matrix ``(b, p, q)``, the residual, and the target's centring."""
     target = as_target(be, y, weights, tolerance)
     z = present_rows(be, apply(be, x, qr, qr.transform), weights)
-    coefficients, squares = regress(be, z, target.rows, weights)
+    coefficients, squares = regress(be, target.rows, z, weights)
     matrix = (qr.transform @ coefficients) * (qr.scale.mT / target.centring.scale)
-    residual = be.xp.sum(squares * target.share**2, axis=(1, 2))
+    residual = be.xp.sum(squares * target.to_unit**2, axis=(1, 2))
     return matrix, at_most_one(be, residual), target.centring
 
 
@@ -277,7 +277,7 @@ def _same_span(be: Backend, first: _Columns, second: _Columns, weights: Array | 
         z = present_rows(be, source.rows @ source.transform, weights)
         y = present_rows(be, target.rows, weights)
         # At the default `rtol`, z may be as far as eps ** 0.25 from orthonormal.
-        coefficients, squares = regress(be, z, y, weights, passes=4)
+        coefficients, squares = regress(be, y, z, weights, passes=4)
         # The source's noise reaches the target through the coefficients. R of its QR has the
         # same lengths without a p x q array.
         carried = be.qr_r(source.noise.mT * source.transform) @ coefficients

@@ -21,7 +21,7 @@ _FEW = 8
 
 
 class Rule(NamedTuple):
-    projection: bool  # the metric; otherwise it is the residual
+    projection: bool  # whether the metric is "projection", and not "residual"
     queries: Tolerance
     templates: Tolerance
 
@@ -50,7 +50,7 @@ def _of_queries(be: Backend, shapes: Shapes, rule: Rule) -> Columns:
     if rule.projection:
         return _of_templates(be, shapes, rule.queries)
     target = as_target(be, *shapes, rule.queries)
-    return Columns(target.rows * target.share, be.full(shapes.x.shape[:1], 0.0, shapes.x.dtype))
+    return Columns(target.rows * target.to_unit, be.full(shapes.x.shape[:1], 0.0, shapes.x.dtype))
 
 
 def _on_columns(
@@ -58,7 +58,7 @@ def _on_columns(
 ) -> tuple[Array, Array]:
     """The scores of pairs, and flags for those whose template would fit any query."""
     xp = be.xp
-    score = xp.sum(regress(be, template.z, query.z, weights)[1], axis=(1, 2))
+    score = xp.sum(regress(be, query.z, template.z, weights)[1], axis=(1, 2))
     score = score + (template.rank - query.rank) / 2 if rule.projection else at_most_one(be, score)
     if weights is None:
         return score, template.rank >= query.z.shape[1] - 1
@@ -105,7 +105,7 @@ def _explained_on_visible(be: Backend, y: Array, z: Array, weights: Array) -> tu
     """The same under each query's ``(s, q, n)`` weights, and which pairs need the fallback.
 
     A template's basis is not orthonormal on the visible landmarks, but products give its Gram
-    matrix there for all pairs. Cholesky's steps then run over the pairs elementwise.
+    matrix there for all pairs. Those are factored by Cholesky, all pairs at once.
     """
     xp = be.xp
     (s, q, k, n), (_, _, m, t) = y.shape, z.shape
@@ -128,10 +128,10 @@ def _explained_on_visible(be: Backend, y: Array, z: Array, weights: Array) -> tu
             multiple = earlier[:, :, j - i : j - i + 1, :]
             row, right = row - multiple * earlier[:, :, j - i :, :], right - multiple * solved
         pivot = row[:, :, :1, :]
-        sound = pivot > least_pivot * (raw[:, :, :1, :] + 1 / n) / 2
+        accepted = pivot > least_pivot * (raw[:, :, :1, :] + 1 / n) / 2
         live = xp.any(z[:, :, j, :] != 0, axis=1)[:, None, :]
-        needs_fallback = (live & ~sound[:, :, 0, :]) | needs_fallback
-        scale = 1 / xp.sqrt(xp.where(sound, pivot, math.inf))
+        needs_fallback = (live & ~accepted[:, :, 0, :]) | needs_fallback
+        scale = 1 / xp.sqrt(xp.where(accepted, pivot, math.inf))
         done.append((row * scale, right * scale))
         explained = explained + be.squares(done[-1][1], -2)
     return explained, needs_fallback

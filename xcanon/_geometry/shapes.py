@@ -120,13 +120,13 @@ def match(
         top=top,
         rule=Rule(metric == "projection", own.tolerance, theirs.tolerance),
     )
-    lost = scores == math.inf
-    lost = lost if own.invalid is None else lost | own.invalid[:, None]
-    if not be.is_traced(scores) and be.any(saturated & ~lost):
+    unmatched = scores == math.inf
+    unmatched = unmatched if own.invalid is None else unmatched | own.invalid[:, None]
+    if not be.is_traced(scores) and be.any(saturated & ~unmatched):
         warn(
             "A template has rank n - 1 on the landmarks that it shares with a query, so it "
             "would fit any query: the match says nothing. Use at least p + 2 landmarks.",
             SaturatedWarning,
         )
-    indices, scores = xp.where(lost, -1, indices), xp.where(lost, math.nan, scores)
+    indices, scores = xp.where(unmatched, -1, indices), xp.where(unmatched, math.nan, scores)
     return Matches(xp.reshape(indices, shape), xp.reshape(scores, shape))

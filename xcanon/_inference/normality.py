@@ -254,7 +254,7 @@ def henze_zirkler(
             "the data, so its p-value is NaN. Use `mardia`, or fewer variables.",
             SaturatedWarning,
         )
-    tested = _without(be, sample, powerless)
+    tested = _as_untestable(be, sample, powerless)
     if n_resamples:
         log_p = _simulated(data, tested, excess, _excess, (False,), n_resamples, rng, progress)
         log_p = log_p[:, 0]
@@ -266,8 +266,8 @@ def henze_zirkler(
 
 class _Sample(NamedTuple):
     z: Array
-    rows: Array  # (b,); these two are floats, and safe to divide by
-    rank: Array
+    rows: Array  # (b,): the count, as a float; a harmless stand-in if untestable
+    rank: Array  # (b,), likewise
     true_rank: Array
     untestable: Array
 
@@ -283,10 +283,10 @@ def _sample(data: DataSets) -> _Sample:
     warn_saturated(be, saturated)
     untestable = saturated | (rank <= 0)
     z = cleared(data, data.without_absent(z))
-    return _without(be, _Sample(z, count, dimensions, rank, untestable), untestable)
+    return _as_untestable(be, _Sample(z, count, dimensions, rank, untestable), untestable)
 
 
-def _without(be: Backend, sample: _Sample, flags: Array) -> _Sample:
+def _as_untestable(be: Backend, sample: _Sample, flags: Array) -> _Sample:
     """Mark data sets as untestable, and give them sizes at which every law is finite."""
     rows, rank = be.xp.where(flags, 3.0, sample.rows), be.xp.where(flags, 1.0, sample.rank)
     return sample._replace(rows=rows, rank=rank, untestable=sample.untestable | flags)

@@ -95,7 +95,7 @@ class NumpyBackend(Backend):
     def qr_r(self, matrix: Array) -> Array:
         n, p = matrix.shape[-2:]
         if matrix.ndim == 3 and 64 <= n <= p and (kernels := self._kernels(matrix.size * n // 256)):
-            return kernels.triangle(matrix)
+            return kernels.qr_r(matrix)
         reduce = partial(np.linalg.qr, mode="r")
         return (
             self.map_blocks(reduce, (matrix,), cost=matrix[:1].size)
@@ -135,7 +135,7 @@ class NumpyBackend(Backend):
     def fused_tsqr(self, x: Array, row_map: RowMap) -> Array | None:
         _, n, p = x.shape
         kernels = self._row_kernels(x, row_map) if 8 <= p < n / 16 else None
-        return kernels and kernels.tall_triangle(x, row_map)
+        return kernels and kernels.tsqr(x, row_map)
 
     def fused_apply(self, x: Array, row_map: RowMap) -> Array | None:
         kernels = self._row_kernels(x, row_map)

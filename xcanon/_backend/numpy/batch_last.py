@@ -50,9 +50,9 @@ def _block(x: Array, out: Array, limits: Limits, orient: bool, gain: float) -> A
     noise = (limits.rtol * np.sqrt(squares) + limits.rounding * np.sqrt(whole)) ** 2
     transform = _inverse_factor(gram)
     sizes = np.einsum("abs,abs->as", transform, transform)
-    sound = (_dot(noise, sizes) < 1) & (squares.min(axis=0) > limits.floor)
+    accepted = (_dot(noise, sizes) < 1) & (squares.min(axis=0) > limits.floor)
 
-    again = sound & (_dot(squares, sizes) - (p - 2) > limits.one_pass)
+    again = accepted & (_dot(squares, sizes) - (p - 2) > limits.one_pass)
     if again.any():  # CholeskyQR2, of the whole block so that no data set changes another's bits
         first = _batch_first(transform)
         gram = _gram(y @ first, out)
@@ -60,7 +60,8 @@ def _block(x: Array, out: Array, limits: Limits, orient: bool, gain: float) -> A
         second = _batch_last(first @ _batch_first(_inverse_factor(gram)))
         transform = np.where(again, second, transform)
         sizes = np.einsum("abs,abs->as", transform, transform)
-        sound &= ~again | (np.einsum("abs,abs->s", error, error) < 0.25) & (_dot(noise, sizes) < 1)
+        orthonormal = np.einsum("abs,abs->s", error, error) < 0.25
+        accepted &= ~again | (orthonormal & (_dot(noise, sizes) < 1))
 
     matrix = _batch_first(transform)
     if orient:
@@ -68,12 +69,12 @@ def _block(x: Array, out: Array, limits: Limits, orient: bool, gain: float) -> A
         far = _dot(squares, sizes) / p * np.einsum("cjs,cjs->js", last, last)
         rounding = limits.tie**2 * np.maximum(_dot(whole, sizes) / n, far)
         rotated, ratios = _rotate(last, transform)
-        sound &= (
+        accepted &= (
             np.einsum("ijs,ijs,is->js", ratios, ratios, rounding).max(axis=0) * limits.clear < 1
         )
         matrix = _batch_first(rotated)
     np.matmul(y, matrix if gain == 1 else matrix * gain, out=out)
-    return ~sound
+    return ~accepted
 
 
 def _dot(left: Array, right: Array) -> Array:

@@ -14,7 +14,7 @@ MOST_NUMBERS = 2**12
 
 
 def _reduce(matrix: Array) -> Array:
-    """The first rows of R, with a positive diagonal and LAPACK's reflectors below it."""
+    """R of the QR, with a positive diagonal. Under it lie LAPACK's reflectors, and not zeros."""
     lapack.qr_r_raw(matrix)  # in place
     top = matrix[:, : matrix.shape[2]]
     return top * np.sign(top.diagonal(axis1=1, axis2=2))[:, :, None]
@@ -39,5 +39,5 @@ def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array
         transform = _reduce(np.concatenate((last, transform.mT), axis=2))[:, :, p:].mT
     # Unlike BLAS, einsum takes every row through the same instructions.
     z = np.einsum("snp,spk->snk", y, np.multiply(transform, gain, order="C"))
-    sound = (risk < 1) & (np.minimum.reduce(whole, 1) > limits.floor)
-    return z.astype(x.dtype, copy=False), ~sound
+    accepted = (risk < 1) & (np.minimum.reduce(whole, 1) > limits.floor)
+    return z.astype(x.dtype, copy=False), ~accepted

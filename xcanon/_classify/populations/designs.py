@@ -127,16 +127,14 @@ def fit_means(
         leverage = reciprocal(be, counts, counts > 0)
         return Means(observed, counts, covariances, observed, leverage, None, error_root)
 
-    centre, gaps, lost = _centred(be, observed, counts, design.off_ones)
+    centre, gaps, off_design = _centred(be, observed, counts, design.off_ones)
     hat_root, error_root = design.hat_root, None
     if own is None:
         fitted = hat_root @ (hat_root.mT @ (counts[..., None] * gaps))
     else:
         fitted, error_root = _with_own_covariances(be, gaps, own, design.span, covariance)
-    leverage = be.squares(hat_root)
-    return Means(
-        observed, counts, covariances, (*centre, fitted - lost), leverage, hat_root, error_root
-    )
+    parts, leverage = (*centre, fitted - off_design), be.squares(hat_root)
+    return Means(observed, counts, covariances, parts, leverage, hat_root, error_root)
 
 
 def _each(matrix: Array) -> Array:
@@ -148,15 +146,15 @@ def _each(matrix: Array) -> Array:
 def _centred(
     be: Backend, observed: Parts, counts: Array, off_ones: Array
 ) -> tuple[Parts, Array, Array]:
-    """A centre, the means less as much of it as the design holds, and the rest of the centre."""
+    """A centre; the means less its part in the design's span; and its part off that span."""
     xp = be.xp
     largest = xp.argmax(counts, axis=-1, keepdims=True)[..., None]
     centre = be.stop_gradient(
         tuple(xp.take_along_axis(part, largest, axis=-2) for part in observed)
     )
-    lost = off_ones * total(centre)
-    gaps = difference(be, observed, centre) + lost
-    return tuple(part + xp.zeros_like(gaps) for part in centre), gaps, lost
+    off_design = off_ones * total(centre)
+    gaps = difference(be, observed, centre) + off_design
+    return tuple(part + xp.zeros_like(gaps) for part in centre), gaps, off_design
 
 
 def _with_own_covariances(

@@ -99,7 +99,7 @@ def _monomials(rows: Array) -> Array:
     return np.hstack([(rows @ rows.mT).reshape(n, -1), rows.reshape(n, -1), np.ones((n, 1))])
 
 
-def _bound(nodes: _Nodes, monomials: Array, barred: Array) -> Array:
+def _bound(nodes: _Nodes, monomials: Array, excluded: Array) -> Array:
     """At most what any labels of the remaining rows would add, ``(k,)``.
 
     Each row moves the means as suits it alone, and pays only its share of the price.
@@ -111,7 +111,7 @@ def _bound(nodes: _Nodes, monomials: Array, barred: Array) -> Array:
     # Expanded squares cancel, so each is lowered by more than its rounding.
     terms = [precision.reshape(c, -1, k) * (1 - _TIE), -2 * pulled, constant * (1 - _TIE)]
     costs = monomials @ np.concatenate(terms, axis=1)  # (c, n, k)
-    costs[barred.T] = np.inf
+    costs[excluded.T] = np.inf
     return np.sum(np.maximum(np.min(costs, axis=0), 0.0), axis=0)
 
 
@@ -130,11 +130,11 @@ def _fitted(root: _Nodes, rows: Array, labels: Array) -> _Nodes:
     return node
 
 
-def _improved(root: _Nodes, rows: Array, barred: Array, labels: Array) -> tuple[Array, float]:
+def _improved(root: _Nodes, rows: Array, excluded: Array, labels: Array) -> tuple[Array, float]:
     """Move rows until no single move lowers the objective."""
     node, index = _fitted(root, rows, labels), np.arange(len(rows))
     while True:
-        costs = np.where(barred, np.inf, 0.0)
+        costs = np.where(excluded, np.inf, 0.0)
         for j in np.unique(labels):
             members = _side_by_side(rows[labels == j])
             costs[labels == j] += _costs(_observe(node, j, members, -1.0), members)
@@ -184,18 +184,18 @@ def _search_one(problem: Joint, max_nodes: int | None) -> tuple[Array, float, bo
     rows = problem.rows[..., None].astype(float)
     covariance = problem.covariance.transpose(1, 3, 0, 2, 4)[..., None].astype(float)
     root = _Nodes(problem.means[..., None].astype(float), covariance, np.zeros(1))
-    barred = problem.excluded
-    assert barred is not None
-    alone = np.where(barred, np.inf, _costs(root, _side_by_side(rows)))
-    labels, objective = _improved(root, rows, barred, np.argmin(alone, axis=1))
+    excluded = problem.excluded
+    assert excluded is not None
+    alone = np.where(excluded, np.inf, _costs(root, _side_by_side(rows)))
+    labels, objective = _improved(root, rows, excluded, np.argmin(alone, axis=1))
     if max_nodes is None:
         max_nodes = _WORK // _size(root, n)
 
     # The rows furthest from every class raise the cost soonest.
     order = np.argsort(-np.min(alone, axis=1))
-    found, proved = _branch(root, rows[order], barred[order], objective, max_nodes)
+    found, proved = _branch(root, rows[order], excluded[order], objective, max_nodes)
     if found is not None:
-        labels, objective = _improved(root, rows, barred, found[np.argsort(order)])
+        labels, objective = _improved(root, rows, excluded, found[np.argsort(order)])
     return labels, objective, proved
 
 
@@ -205,7 +205,7 @@ def _size(root: _Nodes, left: int) -> int:
 
 
 def _branch(
-    root: _Nodes, rows: Array, barred: Array, best: float, max_nodes: int
+    root: _Nodes, rows: Array, excluded: Array, best: float, max_nodes: int
 ) -> tuple[Array | None, bool]:
     """The best labels found with an objective under `best`, and whether the search finished."""
     n, found, monomials = len(rows), None, _monomials(rows)
@@ -217,7 +217,7 @@ def _branch(
         alive = np.flatnonzero(group[2] < best * (1 - _TIE))
         if not len(alive):
             continue
-        choices, left = np.flatnonzero(~barred[depth]).tolist(), n - depth - 1
+        choices, left = np.flatnonzero(~excluded[depth]).tolist(), n - depth - 1
         size = min(max(_BLOCK // _size(root, left), 1), max_nodes // len(choices), len(alive))
         if size == 0:
             return found, False
@@ -229,7 +229,7 @@ def _branch(
         children = []
         for j in choices:
             nodes = _observe(parents, j, rows[depth])
-            bounds = nodes.cost + _bound(nodes, monomials[depth + 1 :], barred[depth + 1 :])
+            bounds = nodes.cost + _bound(nodes, monomials[depth + 1 :], excluded[depth + 1 :])
             child = (nodes, np.stack([np.full(size, j), np.arange(size)]), bounds)
             children.append(_select(child, np.flatnonzero(bounds < best * (1 - _TIE))))
         group = tree_map(lambda *parts: np.concatenate(parts, axis=-1), *children)

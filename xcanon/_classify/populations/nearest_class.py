@@ -20,16 +20,16 @@ from ..manifolds.prepared import Screen
 from .scores import Problem, first_nearest
 
 _MANY = 2**18
-"""Entries from which it pays to look for terms to leave out."""
+"""With this many numbers in the rows, it pays to look for terms of ``|z|²`` to leave out."""
 
 _ROWS_PER_VARIABLE = 32
 """With fewer, the SVD that finds those terms costs more than whitening the rows."""
 
 _WORTH_A_COPY = 128
-"""Columns of a whitening matrix that take less time to copy than a call takes anyway."""
+"""A whitening matrix of up to this many columns is quick to copy in every call."""
 
 _MARGIN = 0.1
-"""What the terms left out may change between two scores of a typical row. Few rows are so close."""
+"""How far the terms left out may move a difference of two scores. Few rows have closer scores."""
 
 
 class _Terms(NamedTuple):

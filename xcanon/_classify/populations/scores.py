@@ -297,8 +297,8 @@ def joint_problem(be: Backend, x: Parts, problem: Problem) -> Joint:
         m, null_space = space.within.shape[-1], space.null_space
         _, inverse = cholesky(be, space.row_covariance)
         if means.error_root is None:  # one rotation makes both covariances diagonal
-            sound = xp.where(xp.isfinite(inverse), inverse, 0.0)
-            variances, rotation = be.eigh((space.within[..., None] * sound).mT @ sound)
+            finite = xp.where(xp.isfinite(inverse), inverse, 0.0)
+            variances, rotation = be.eigh((space.within[..., None] * finite).mT @ finite)
             inverse, layout = inverse @ rotation, (m, 1, 1)
             covariance = xp.abs(variances)[..., None, None] * hat[..., None, :, :]
         else:

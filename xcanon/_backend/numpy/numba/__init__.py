@@ -169,7 +169,7 @@ def apply(x: Array, row_map: RowMap) -> Array:
     return out
 
 
-def tall_triangle(x: Array, row_map: RowMap) -> Array:
+def tsqr(x: Array, row_map: RowMap) -> Array:
     """`Backend.fused_tsqr`. A block of rows is reduced under the triangle of those before."""
     sets, n, p = x.shape
     maps, block = _packed(x, row_map), max(256, 4 * p)
@@ -209,8 +209,8 @@ def distances(a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool)
     return out
 
 
-def triangle(stack: Array) -> Array:
-    """`Backend.triangle`, for no more rows than columns. Like NumPy's, it works in float64."""
+def qr_r(stack: Array) -> Array:
+    """`Backend.qr_r`, for no more rows than columns. Like NumPy's, it works in float64."""
     sets, n, p = stack.shape
     out = np.empty(stack.shape, stack.dtype)
 

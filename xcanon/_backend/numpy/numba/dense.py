@@ -52,9 +52,9 @@ def substitute(table: Array, p: int, factorise: bool) -> None:
 
 @kernel
 def _reflect(table: Array, n: int, left: int, reflectors: Array, first: int, stop: int) -> None:
-    """Apply ``I - v @ v.T`` to two vectors of n rows, for each v in ``mirrors[first:stop]``.
+    """Apply ``I - v @ v.T`` to two vectors of n rows, for each v in ``reflectors[first:stop]``.
 
-    Mirror j is 0 before entry j. Each pass also takes the products that the next one needs.
+    Reflector j is 0 before entry j. Each pass also takes the products that the next one needs.
     """
     right, zero = left + count(table), splat(table, 0)
     next_left = next_right = zero
@@ -74,26 +74,26 @@ def _reflect(table: Array, n: int, left: int, reflectors: Array, first: int, sto
 
 
 @kernel
-def _set_mirror(table: Array, n: int, reflectors: Array, j: int) -> None:
-    """The mirror, of length √2, that clears column j under the diagonal; 0 if the column is."""
-    mirror, squares = reflectors[j, j:n], 0.0
+def _set_reflector(table: Array, n: int, reflectors: Array, j: int) -> None:
+    """Reflector j, of length √2, clears column j under the diagonal. It is 0 if that column is."""
+    vector, squares = reflectors[j, j:n], 0.0
     for i in range(n - j):
-        mirror[i] = table[j + i, j]
-        squares += mirror[i] * mirror[i]
+        vector[i] = table[j + i, j]
+        squares += vector[i] * vector[i]
     if not 1e-20 < squares < 1e20:  # some squares may be out of range
         peak = squares = 0.0
         for i in range(n - j):
-            peak = max(peak, abs(mirror[i]))
+            peak = max(peak, abs(vector[i]))
         if peak == 0:
             return
         for i in range(n - j):
-            mirror[i] /= peak
-            squares += mirror[i] * mirror[i]
+            vector[i] /= peak
+            squares += vector[i] * vector[i]
     norm = math.sqrt(squares)
-    scale = 1 / math.sqrt(norm * (norm + abs(mirror[0])))
-    mirror[0] += math.copysign(norm, mirror[0])
+    scale = 1 / math.sqrt(norm * (norm + abs(vector[0])))
+    vector[0] += math.copysign(norm, vector[0])
     for i in range(n - j):
-        mirror[i] *= scale
+        vector[i] *= scale
 
 
 @kernel
@@ -107,5 +107,5 @@ def triangulate(table: Array, n: int, p: int, reflectors: Array) -> None:
     for left in range(0, p, width):
         _reflect(table, n, left, reflectors, 0, min(left, n))
         for j in range(left, min(left + width, n, p)):
-            _set_mirror(table, n, reflectors, j)
+            _set_reflector(table, n, reflectors, j)
             _reflect(table, n, left, reflectors, j, j + 1)
