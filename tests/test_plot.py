@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.spatial.distance import cdist
 
+import xcanon as xc
 from xcanon import plot
 
 X = np.random.default_rng(0).standard_normal((30, 3))
@@ -127,3 +128,13 @@ def test_one_variable_lies_on_the_first_axis(ax):
     assert not points(plot.form(X[:, :1], ax=ax))[0][:, 1].any()
     with pytest.raises(ValueError, match="`components`"):
         plot.form(X, components=(0, 3), ax=ax)
+
+
+def test_outliers_by_components_are_drawn_by_their_pvalues():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((20, 1)) + 0.1 * rng.standard_normal((20, 30))
+    x[4, 7] += 3
+    ax = plot.outliers(x, n_components=1, alpha=0.001, ax=Figure().subplots())
+    height = -np.log10(xc.outliers(x, n_components=1).pvalue[4])
+    np.testing.assert_allclose(ax.collections[1].get_offsets(), [[4, height]])
+    assert ax.lines[0].get_ydata()[0] == 3 and ax.texts[0].get_text() == "4: column 7"

@@ -23,7 +23,7 @@ from ._inputs.dispatch import entry_point
 from ._inputs.extras import require_extra
 from ._inputs.labels import read_groups
 from ._inputs.to_table import on_host
-from ._laws.limits import leverage_law, squared_limit
+from ._laws.limits import check_alpha, leverage_law, squared_limit
 from ._robust.fit import robust_fit
 from ._scores.invariant_coordinates import invariant_coordinates
 
@@ -165,6 +165,7 @@ def outliers(
     *,
     alpha: float = 0.01,
     robust: bool | None = None,
+    n_components: int | None = None,
     ax: Axes | None = None,
     **options: Any,
 ) -> Axes:
@@ -173,6 +174,9 @@ def outliers(
     A row of normal data exceeds the limit with chance `alpha`. The furthest rows that do are named,
     where there is room, with the variable that accounts for most. Rows that break a linear
     relation of the fit are infinitely far, and are drawn along the top.
+
+    With `n_components`, `rtol` or ``nan_policy="marginalize"``, no one distance is the limit for
+    every row. The height is then minus the common logarithm of the p-value.
 
     Parameters
     ----------
@@ -184,6 +188,8 @@ def outliers(
         The level of the limit, for one row.
     robust : bool, optional
         Whether to fit only the inliers of `xcanon.robust_fit`. By default, unless there is `new`.
+    n_components : int, optional
+        Model `x` by so many principal components, as `xcanon.outliers` does.
     ax : matplotlib.axes.Axes, optional
         Where to draw. By default, on a new figure.
     **options
@@ -205,26 +211,32 @@ def outliers(
     if new is not None:
         _one_data_set(new, "new", given.columns)
     robust = is_robust(robust, new=new is not None)
-    whitener = robust_fit(x, **options).whitener if robust else fit(x, **options)
-    limit = squared_limit(leverage_law(whitener, new=new is not None), alpha)
-    found = find_outliers(x, new, robust=robust, **options)
-    squares, drop, off = map(on_host, (found.squared_mahalanobis, found.drop, found.off_span))
-    top = 1.15 * np.max(squares, where=np.isfinite(squares), initial=limit)
-    ax, heights = _axes(ax), np.where(np.isinf(squares), top, squares)
+    found = find_outliers(x, new, robust=robust, n_components=n_components, **options)
+    scores, drop, off = map(on_host, (found.squared_mahalanobis, found.drop, found.off_span))
+    if n_components or options.get("rtol") or options.get("nan_policy") == "marginalize":
+        check_alpha(alpha)
+        scores, limit = -on_host(found.log_pvalue) / np.log(10), -np.log10(alpha)
+        label = "-log₁₀ of the p-value"
+    else:
+        whitener = robust_fit(x, **options).whitener if robust else fit(x, **options)
+        limit = squared_limit(leverage_law(whitener, new=new is not None), alpha)
+        label = "Squared Mahalanobis distance"
+    top = 1.15 * np.max(scores, where=np.isfinite(scores), initial=limit)
+    ax, heights = _axes(ax), np.where(np.isinf(scores), top, scores)
     for rows, style in (
-        (squares <= limit, {"color": "C0", "s": 12}),
-        ((squares > limit) & ~off, {"color": "C3", "s": 24}),
+        (scores <= limit, {"color": "C0", "s": 12}),
+        ((scores > limit) & ~off, {"color": "C3", "s": 24}),
         (off, {"color": "C3", "marker": "^", "label": "off the span" if off.any() else None}),
     ):
         ax.scatter(np.flatnonzero(rows), heights[rows], **style)
     ax.axhline(limit, color="0.3", linestyle="--", linewidth=1, label=f"limit at α = {alpha:g}")
-    beyond = np.flatnonzero(squares > limit)
+    beyond = np.flatnonzero(scores > limit)
     named: list[int] = []
-    for row in beyond[np.argsort(-squares[beyond], kind="stable")[:_MOST_NAMED]].tolist():
+    for row in beyond[np.argsort(-scores[beyond], kind="stable")[:_MOST_NAMED]].tolist():
         if any(abs(heights[row] - heights[other]) < 0.04 * top for other in named):
             continue  # the two names would overlap
         named.append(row)
-        side = 1 if row < len(squares) / 2 else -1
+        side = 1 if row < len(scores) / 2 else -1
         ax.annotate(
             f"{row}: {_variables(given)[drop[row].argmax()]}" if drop[row].any() else str(row),
             (row, heights[row]),
@@ -236,7 +248,7 @@ def outliers(
         )
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, borderpad=0)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="Row", ylabel="Squared Mahalanobis distance", ylim=(0, 1.07 * top))
+    ax.set(xlabel="Row", ylabel=label, ylim=(0, 1.07 * top))
     return ax
 
 

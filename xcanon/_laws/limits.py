@@ -25,6 +25,10 @@ def leverage_law(whitener: Whitener, *, new: bool) -> Law:
 
 def squared_limit(law: Law, alpha: float) -> float:
     """The squared Mahalanobis distance that a row of normal data exceeds with chance `alpha`."""
+    check_alpha(alpha)
+    return float((law.n - 1) * law.isf(np.float64(alpha)))
+
+
+def check_alpha(alpha: float) -> None:
     if not (isinstance(alpha, Real) and 0 < alpha < 1):
         raise ValueError(f"`alpha` must be a probability between 0 and 1; got {alpha!r}.")
-    return float((law.n - 1) * law.isf(np.float64(alpha)))
