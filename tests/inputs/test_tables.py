@@ -187,7 +187,8 @@ def test_column_sets_are_rows_of_the_table(library, kind):
 def test_each_batch_axis_is_a_column(xp):
     result = xc.manova(xp.array(np.random.default_rng(1).normal(size=(2, 3, 24, 2))), GROUPS)
     table = result.to_table().set_index(["data_set_0", "data_set_1"])
-    assert list(table) == ["statistic", "f", "df1", "df2", "pvalue", "log_pvalue", "rank", "count"]
+    fields = ["statistic", "f", "df1", "df2", "pvalue", "log_pvalue", "rank", "count"]
+    assert list(table) == [*fields, "partial_eta_squared"]
     assert_array_equal(table["pvalue"].unstack(), xp.host(result.pvalue))
 
 

@@ -77,6 +77,7 @@ studies <- list(
   slopes = study(x, "age * a * b", made, pairs = "a"),
   nested = study(x, "a / b + age", made, pairs = "b"),
   repeated = study(x, "a * b + age", made, days, pairs = c("a", "day")),
+  small = study(x[, 1:3], "a", made["a"], data.frame(day = factor(1:3)), types = 3, pairs = "day"),
   one_group = study(x, "1", made, days, types = 3),
   empty_cell = study(x[gap, ], "a * b + age", made[gap, ], types = NULL))
 write_json(studies, "from_r.json", digits = 14, dataframe = "columns", auto_unbox = TRUE, null = "null")

@@ -76,15 +76,15 @@ def test_pairs(name, factor):
 
 @every_library
 def test_a_batch_on_every_library(xp):
-    study = R["repeated"]
+    study = R["small"]
     x = np.stack([study["x"], np.multiply(study["x"], -3)])
 
     def tables(x):
-        model = model_of("repeated", x)
+        model = model_of("small", x)
         alone, pairs = model.univariate(type=3), model.pairwise("day")
         return alone.f, pairs.adjusted_pvalue, model.residuals, model.coefficients, model.df_resid
 
-    found = run(xp, lambda x: model_of("repeated", x).anova(type=3), x)
+    found = run(xp, lambda x: model_of("small", x).anova(type=3), x)
     close(xp, found.pvalue, [[row["pillai"][4] for row in study["anova"]["3"].values()]] * 2, 1e-8)
     f, holm, *fitted = xp(tables, x)
     close(xp, f, [[row[4] for row in study["univariate"]["3"]["table"].values()]] * 2, 1e-8)
