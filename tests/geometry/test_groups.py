@@ -241,3 +241,13 @@ def test_derivatives_in_the_data_and_the_weights(xp):
 def test_a_number_and_its_text_are_not_one_label():
     with pytest.raises(TypeError, match="mixes labels"):
         xc.center(np.eye(4), [1, 1, "1", "1"])
+
+
+@pytest.mark.parametrize("weights", [None, np.ones(600)])
+def test_a_sentinel_in_the_first_row_of_integers_costs_the_others_no_digits(weights):
+    x = np.random.default_rng(0).integers(0, 20, (600, 3))
+    x[0] = np.iinfo(np.int64).min  # NaT, as an integer
+    centred = xc.center(x, np.arange(600) > 0, weights=weights)
+    np.testing.assert_allclose(centred[1:], x[1:] - x[1:].mean(axis=0), atol=1e-12)
+    distances = xc.pairwise_mahalanobis(x[:9], covariance=np.eye(3))
+    np.testing.assert_allclose(distances[1:, 1], np.linalg.norm(x[1:9] - x[1], axis=1))
