@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._backend import Array, Backend, DType
-from .._inputs.checks import (
-    Index,
-)
+from .._inputs.checks import Index
 from .._inputs.datasets import DataSets, SaturatedWarning, warn
 from .._inputs.sizes import read_count
 

@@ -32,11 +32,7 @@ from .._inputs.tables import Columns
 from .._inputs.to_table import Library, to_table
 from .._inputs.wider_tables import decorrelated
 from .angles import Axes, leading_sign, principal_axes, project_narrower, roots, weighted
-from .arguments import (
-    as_count,
-    cleared,
-    warn_saturated,
-)
+from .arguments import as_count, cleared, warn_saturated
 from .linear.criteria import Dimensions, Score, log_pvalue
 from .linear.design import side_by_side
 

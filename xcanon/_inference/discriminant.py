@@ -4,17 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import (
-    Array,
-    Backend,
-    Record,
-    Tree,
-    backend_of,
-    copied,
-    jit,
-    static,
-    tree_map,
-)
+from .._backend import Array, Backend, Record, Tree, backend_of, copied, jit, static, tree_map
 from .._core.diagonal import Diagonal, as_diagonal
 from .._core.distances import safe_root
 from .._core.factor import orthonormal

@@ -23,12 +23,7 @@ from ..._inputs.checks import (
     require,
     tolerance_for,
 )
-from ..._inputs.covariance import (
-    at_own_precision,
-    check_square,
-    read_definite,
-    receive_covariance,
-)
+from ..._inputs.covariance import at_own_precision, check_square, read_definite, receive_covariance
 from ..._inputs.tables import Columns, entries_of, has_columns, rows_by_name
 from ..by_class import read_finite
 from .prepared import solve_constraints
