@@ -361,7 +361,8 @@ def _move_origin(sets: DataSets, parts: Parts, bits: tuple[int, ...], *, robust:
         first = xp.argmax(xp.astype(weights > 0, xp.int8), axis=1, keepdims=True)
         origin = tuple(xp.take_along_axis(part, first, axis=1) for part in parts)
     # A large first row may be a sentinel, and differences from it would lose the others' digits.
-    if robust or be.any(xp.abs(total(origin)) > precision(be, parts[0]).eps ** -0.5):
+    large = xp.abs(total(origin)) > precision(be, parts[0]).eps ** -0.5
+    if robust or be.any(large) is not False:
         step = 1 if robust or weights is not None else (parts[0].shape[1] // 256) | 1
         origin = _column_medians(be, tuple(part[:, ::step, :] for part in parts), weights)
     if 0 in bits and any(bits):  # floating columns keep their offset, which sets their rounding
