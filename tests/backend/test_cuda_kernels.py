@@ -7,6 +7,7 @@ and with accesses out of bounds caught.
 import contextlib
 import dataclasses
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -267,3 +268,13 @@ def test_eigh_takes_a_huge_stack_in_parts(xp, monkeypatch):
     values, vectors = xp.host(be.eigh(xp.array(matrix)))
     np.testing.assert_allclose(vectors * values[..., None, :] @ vectors.mT, matrix, atol=xp.floor)
     assert counted(lambda: be.eigh(xp.array(matrix))).launches >= 3
+
+
+def test_an_absent_array_is_passed_as_a_zero(xp):
+    """CuPy 13.3 on Python 3.12 turns None into the pointer 0xffffffff."""
+    from xcanon._backend.cupy.cuda.runtime import Kernels
+
+    module = mock.Mock()
+    Kernels(module).launch("any", 1, 32, None, True, 2**40)
+    passed = module.get_function("any").call_args.args[2]
+    assert [(type(value), value) for value in passed] == [(np.int64, v) for v in (0, 1, 2**40)]

@@ -24,8 +24,12 @@ class Kernels:
     def launch(self, name: str, blocks: int, threads: int, *arguments: Any) -> None:
         """Arrays must be contiguous. An int arrives as ``long long``, and None as ``nullptr``."""
         if blocks:
-            values = [np.int64(value) if isinstance(value, int) else value for value in arguments]
-            self.module.get_function(name)((blocks,), (threads,), tuple(values))
+            self.module.get_function(name)((blocks,), (threads,), tuple(map(_argument, arguments)))
+
+
+def _argument(value: Any) -> Any:
+    # Some versions of CuPy turn None into a pointer that is not null.
+    return np.int64(value or 0) if value is None or isinstance(value, int) else value
 
 
 @dataclass(frozen=True)
