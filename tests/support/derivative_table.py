@@ -527,5 +527,6 @@ EXEMPT = {
     *["rank", "equivalent", "Whitener.off_span", "ManifoldClassifier.predict"],  # not floating
     *["PopulationClassifier.predict", "JointPrediction.labels", "JointPrediction.optimal"],
     *["helmert", "two_way_design", "laws.sample_forms"],  # functions of sizes alone
+    *["save", "load", "to_dict", "from_dict"],  # they copy to the host, and refuse a trace
     *["Law.n", "Law.p"],  # the arguments as they were given
 }
