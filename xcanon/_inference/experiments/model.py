@@ -1,7 +1,7 @@
 """A multivariate linear model that a formula states, and its tables of tests."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..._inputs.arrays import Received, as_float, receive_optional, working_type
 from ..._inputs.checks import NanPolicy, check_choice
 from ..._inputs.datasets import DataSets, read_data
 from ..._inputs.dispatch import entry_point
+from ..._inputs.pairing import require_same_rows
 from ..._inputs.tables import Columns
 from ..linear.arguments import Options, receive_data
 from ..linear.criteria import TESTS, Test
@@ -375,9 +376,12 @@ def linear_model(
     day        0.8158  8.86    2    4  0.0339          0.816
     group:day  0.6087  3.11    2    4   0.153          0.609
     """
+    if isinstance(data, Mapping):  # `entry_point` does not look inside a dictionary
+        columns = {f"data[{name!r}]": column for name, column in data.items()}
+        require_same_rows(x=x, weights=weights, **columns)
     given, frequencies = receive_data(x, "x"), receive_optional(weights, "weights")
     sets = read_data(given, weights=frequencies, rtol=rtol, nan_policy=nan_policy, fitted=False)
-    be, xp, (n, p) = sets.be, sets.be.xp, given.shape[-2:]
+    be, xp, n = sets.be, sets.be.xp, given.shape[-2]
 
     # Rows that no data set has bring no level and no cell.
     counted = np.ones(n, bool)
@@ -387,7 +391,7 @@ def linear_model(
         counted = counted if excused and not present.any() else present
     evaluated = evaluate(formula, data, counted, allow_nan=nan_policy != "raise")
     design = CodedDesign(evaluated, rtol)
-    repeated = None if within is None else Within(within, p, set(design.variables))
+    repeated = None if within is None else Within(within, given, set(design.variables))
 
     # A row that lacks a covariate counts as lacking its responses. The arrays are new either way.
     dtype, lacking = working_type(be, given), be.asarray(evaluated.lacking[:, None])

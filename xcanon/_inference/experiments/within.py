@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..._backend import Array
-from ..._inputs.tables import is_table
+from ..._inputs.arrays import Received
+from ..._inputs.tables import index_of, is_table
 from .coding import require_levels, row_products, subsets, sum_codes
 from .formula import Term, read_factor
 
@@ -16,7 +17,14 @@ from .formula import Term, read_factor
 class Within:
     """Fully crossed factors over p columns. It is hashed by identity, as a constant of jit."""
 
-    def __init__(self, within: Any, p: int, taken: set[str]) -> None:
+    def __init__(self, within: Any, x: Received, taken: set[str]) -> None:
+        p, columns = x.shape[-1], x.columns or ()
+        for index in map(index_of, within.values() if isinstance(within, Mapping) else [within]):
+            if index and index != columns and set(index) == set(columns):
+                raise ValueError(
+                    "`within` is indexed by the columns of `x`, in another order. "
+                    "Put it in their order, as with `.loc[x.columns]`."
+                )
         if is_table(within):
             import narwhals as nw
 
