@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import xcanon as xc
+from tests.support.budget import counted
 from tests.support.geometry import normal, uncompiled, uncompiled_and
 from tests.support.inference_cases import close, run
 from xcanon._backend import HOST
@@ -210,3 +211,15 @@ def test_every_other_function_says_where_it_works():
     ):
         with pytest.raises(ValueError, match="works only in `outliers`"):
             call(**POLICY)
+
+
+@pytest.mark.only("cupy-float32")
+def test_launches_do_not_grow_with_the_rows(xp):
+    def cost(copies):
+        x, new = sample("plain")
+        x, new = xp.array(x), xp.array(np.tile(with_gaps(new), (copies, 1)))
+        found = counted(lambda: xc.outliers(x, new, **POLICY))
+        assert not found.loops
+        return found.launches, found.syncs
+
+    assert cost(4) == cost(12)

@@ -32,7 +32,7 @@ def distances(x, rows, k):
     return np.sum(scores[:, -k:] ** 2 / variances[-k:], 1), np.sum(scores[:, :-k] ** 2, 1)
 
 
-@uncompiled_and("jit-float32")
+@uncompiled
 @pytest.mark.parametrize("p", [6, 15])
 def test_new_rows_against_plain_numpy(xp, p):
     """With ten rows, each fold is one row."""

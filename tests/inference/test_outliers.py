@@ -292,3 +292,12 @@ def test_a_whitener_refuses_what_it_cannot_honour():
     with pytest.warns(xc.SaturatedWarning):
         found = xc.outliers(xc.Whitener.from_moments([0, 0], np.eye(2), count=2), [[1, 1]])
     assert np.isnan(found.pvalue).all()
+
+
+@uncompiled
+@pytest.mark.parametrize("n_components", [None, 1])
+def test_a_sentinel_whose_square_overflows_is_blamed(xp, n_components):
+    x = normal(40, 1) + 0.3 * normal(40, 4, seed=1)
+    x[3, 2] = 1e200 if xp.double else 1e30
+    found = run(xp, xc.outliers, x, n_components=n_components)
+    assert found.pvalue[3] == 0 and found.drop[3].argmax() == 2

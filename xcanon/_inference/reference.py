@@ -149,7 +149,7 @@ def of_own_rows(fitted: Fitted, given: Received) -> tuple[Tests, Array]:
         fields, inliers = of_fitted_rows(be, data.x, data.weights, fit), _has_weight(data)
         if data is not every_row:
             stored = None if fit.singular is None else entry_rounding(be, given, (x,))
-            others = of_new_rows(be, x, stored, fit, known=False)
+            others = of_new_rows(be, x, stored, fit, known=False, robust=True)
             fields = tuple(
                 xp.where(inliers if own.ndim == 2 else inliers[:, :, None], own, other)
                 for own, other in zip(fields, others, strict=True)

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend
+from .._core.distances import safe_root
 from .._core.factorization import Factorization, centred, reciprocal, uncentred_length
 from .._core.special.tails import f_log_tail
 from .._core.tolerances import ROUNDING, precision
@@ -46,7 +47,15 @@ def drops(be: Backend, gradient: Array, diagonal: Array, free: Array) -> Array:
 
     `gradient` is ``y @ A``, and `diagonal` is that of A.
     """
-    return gradient * gradient * reciprocal(be, diagonal, free & (diagonal > 0))
+    free = free & (diagonal > 0)
+    return squares_in_order(be, gradient * safe_root(be, reciprocal(be, diagonal, free)))
+
+
+def squares_in_order(be: Backend, roots: Array) -> Array:
+    """``roots ** 2``. If several in a row overflow, only the largest is inf, and is blamed."""
+    xp, size, squares = be.xp, be.xp.abs(roots), roots * roots
+    lesser = xp.isinf(squares) & (size < xp.max(size, axis=-1, keepdims=True))
+    return xp.where(lesser, precision(be, roots).largest, squares)
 
 
 def with_dropped_directions(

@@ -12,7 +12,7 @@ from .._core.special.tails import beta_log_tail, chi2_log_tail, f_log_tail
 from .._core.tolerances import ROUNDING, precision
 from .angles import vanishes
 from .arguments import as_count
-from .residuals import Tests, with_dropped_directions
+from .residuals import Tests, squares_in_order, with_dropped_directions
 
 
 class Fit(NamedTuple):
@@ -110,8 +110,10 @@ def _one_less_share(
 
 
 @jit
-def of_new_rows(be: Backend, rows: Array, stored: Array | None, fit: Fit, *, known: bool) -> Tree:
-    """The fields of `Outliers`, for rows that took no part in the fit."""
+def of_new_rows(
+    be: Backend, rows: Array, stored: Array | None, fit: Fit, *, known: bool, robust: bool = False
+) -> Tree:
+    """The fields of `Outliers`, for rows that took no part in the fit, which may be `robust`."""
     xp = be.xp
     z = apply(be, rows, fit.centring, fit.transform)
     leverage = be.squares(z)
@@ -119,6 +121,8 @@ def of_new_rows(be: Backend, rows: Array, stored: Array | None, fit: Fit, *, kno
     redundant = _redundant(be, fit)
     z = _roots_of_drops(be, z, fit, redundant)
     drop = z * z
+    if robust or be.on_host(rows):  # a plain test on a GPU is spared the synchronisation
+        drop = be.if_any(xp.isinf(fit.df[:, :, 0] * leverage), drop, squares_in_order, z)
     del z
     distance = fit.df[:, :, 0] * leverage
     if fit.singular is None:
@@ -162,7 +166,8 @@ def _on_observed(be: Backend, missing: Array, rows: Tree, fit: Fit, **options: b
         free, _ = free_axes(be, missing_units(be, missing, fit.transform) @ fit.transform)
         transform = fit.transform - (fit.transform @ free.basis) @ free.basis.mT
         transform = xp.where(missing.mT, 0.0, transform)
-        fit = fit._replace(transform=transform, rank=fit.rank - free.rank(be), inflation=None)
+        fit = fit._replace(transform=transform, rank=fit.rank - free.rank(be))
+        fit = fit._replace(inflation=xp.where(missing, 1.0, variance_inflation(be, fit)))
     else:
         own = marginal(be, fit.singular, missing)
         fit = Fit(Centring(*own[:5]), own.transform, own.rank, fit.df, own)
@@ -204,9 +209,11 @@ def _roots_of_drops(be: Backend, z: Array, fit: Fit, redundant: Array | None) ->
     """The signed roots of the drops, ``(inv(C) @ y)[j] / sqrt(inv(C)[j, j])``."""
     xp = be.xp
     inflation = variance_inflation(be, fit) if fit.inflation is None else fit.inflation
-    free = inflation > 0 if redundant is None else (inflation > 0) & (redundant == 0)
-    gain = xp.sqrt(fit.df / xp.where(free, inflation, 1.0)) * be.stop_gradient(fit.centring.length)
-    gain = xp.where(free, gain, 0.0)
+    length = be.stop_gradient(fit.centring.length)
+    if fit.singular is not None:
+        free = inflation > 0 if redundant is None else (inflation > 0) & (redundant == 0)
+        inflation, length = xp.where(free, inflation, 1.0), xp.where(free, length, 0.0)
+    gain = xp.sqrt(fit.df / inflation) * length
     if isinstance(z.shape[1], int) and z.shape[1] > z.shape[2]:  # scale the smaller array
         return z @ (fit.transform.mT * gain)
     return (fit.transform @ z.mT).mT * gain  # XLA would copy the matrix to transpose it
