@@ -354,6 +354,31 @@ def outliers(case):
     }
 
 
+@entry(TALL + WIDE)
+def components(case):
+    options = {"n_components": 2, "robust": False, "weights": case.weights}
+    return {
+        "outliers by components": xc.outliers(case.x, **options),
+        "outliers among new rows by components": xc.outliers(case.x, case.new, **options),
+    }
+
+
+@entry(TALL, shapes=["tall"])
+def missing_variables(case):
+    x, policy = case.x, {"nan_policy": "marginalize"}
+    new = case.new[:, :2] + case.constant(np.where([[0, 1, 0, 0], [1, 0, 0, 1]], np.nan, 0))
+    lines = xc.ManifoldClassifier(
+        case["bases"][..., :1], offsets=case["means"], covariance=case.definite()
+    )
+    populations = xc.PopulationClassifier.from_samples(x, case.groups)
+    return {
+        "outliers with gaps": xc.outliers(x, new, weights=case.weights, **policy),
+        "ManifoldClassifier.log_scores with gaps": lines.log_scores(new, spread=2.0, **policy),
+        "ManifoldClassifier.nearest_points with gaps": lines.nearest_points(new, **policy),
+        "PopulationClassifier.predict_proba with gaps": populations.predict_proba(new, **policy),
+    }
+
+
 @entry(TALL, shapes=["tall"])
 def robust(case):
     """Twice the rows, so that there are enough. Four are far out, and one absent in some sets."""
