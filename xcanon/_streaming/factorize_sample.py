@@ -116,11 +116,12 @@ def _as_found(be: Backend, change: Array, found: Factorization) -> Factorization
     if not be.is_traced(change):
         return found
     zeros = _scatter_jvp(be, None, (change,), found)
-    return Factorization(*(a if b is None else a + b for a, b in zip(found, zeros, strict=True)))
+    moving = {name: zero for name, zero in zeros._asdict().items() if zero is not None}
+    return found._replace(**{name: getattr(found, name) + zero for name, zero in moving.items()})
 
 
 @jit
-def _scatter_jvp(be: Backend, arrays: Tree, tangents: Tree, found: Factorization) -> Factorization:
+def _scatter_jvp(be: Backend, arrays: Tree, tangents: Tree, found: Factorization) -> Tree:
     """The loadings are rows whose Gram matrix is S. Move them so that it changes as S does."""
     left = found.transform.mT @ (tangents[0] + tangents[0].mT) / 2
     moved = left - (left @ found.transform) @ found.loadings / 2

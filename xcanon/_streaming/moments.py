@@ -236,8 +236,10 @@ class Moments(Record):
         if self.columns and other.columns not in (None, self.columns):
             order = be.asarray(match_columns(other.columns, self.columns, "other"))
             arrays = new[1:], marks.rounding
-            (*rest, change), rounding = tree_map(lambda a: be.xp.take(a, order, axis=-1), arrays)
-            new = Sample(new.weight, *rest, be.xp.take(change, order, axis=-2))
+            (shift, mean, root, change), rounding = tree_map(
+                lambda a: be.xp.take(a, order, axis=-1), arrays
+            )
+            new = Sample(new.weight, shift, mean, root, be.xp.take(change, order, axis=-2))
             marks = marks._replace(rounding=rounding)
         return own._with(be, new, marks, other.columns)
 

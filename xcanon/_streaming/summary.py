@@ -47,9 +47,9 @@ def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Su
     shift = guess_mean(be, x, weights, count)
     weight = be.to_numpy(count).item()
     found = gram_root(be, x, weights, shift, weight) if x.shape[1] > 2 * x.shape[2] else None
-    found = found or tree_map(be.to_numpy, mean_and_root(be, x - shift, weights))
+    mean, root = found or tree_map(be.to_numpy, mean_and_root(be, x - shift, weights))
     shift = be.to_numpy(shift)
-    return Summary(weight, origin, shift, *found, shift[:, :0])
+    return Summary(weight, origin, shift, mean, root, shift[:, :0])
 
 
 def of_factorization(fitted: Factorization, origin: Parts) -> Summary:
