@@ -16,7 +16,7 @@ from xcanon._backend import HOST
 from xcanon._streaming import fit_chunks as module
 from xcanon._streaming.fit_summary import Rows
 from xcanon._streaming.gram_root import gram_root
-from xcanon._streaming.summary import merge
+from xcanon._streaming.summary import merged
 
 DTYPES = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 
@@ -170,11 +170,11 @@ def test_a_path_that_settles_to_within_rounding(short):
 def test_merging_is_associative_and_keeps_few_rows():
     x, origin = np.exp(2 * normal(1, 9000, 3)), (np.zeros((1, 1, 3)),) * 2
     a, b, c = (Rows(HOST, part, None, origin).summary() for part in np.split(x, [10, 4000], 1))
-    for found in (merge([merge([a, b]), c]), merge([a, merge([b, c])]), merge([a, b, c])):
+    for _, found, tail in (merged(merged(a, b), c), merged(a, merged(b, c)), merged(a, b, c)):
         close((found.root.mT @ found.root)[0], np.cov(x[0].T, bias=True), 1e-13)
         close(found.shift + found.mean, x.mean(1, keepdims=True), 1e-14)
         assert found.weight == 9000
-        assert found.tail.shape[1] < 50
+        assert tail.shape[1] < 50
 
 
 @pytest.mark.parametrize("least", [1, 2**16])

@@ -29,9 +29,9 @@ from .._inputs.new_rows import move
 from .._inputs.pairing import require_same_rows
 from .._inputs.progress import progress_bar
 from .._inputs.tables import Columns, columns_of, is_table, match_columns
-from .fit_summary import Rows, fit_summaries, joined, kept_origin, merged, rows_of, screened
+from .fit_summary import Rows, fit_summaries, joined, kept_origin, rows_of, screened
 from .sample import MERGES_PER_LEVEL
-from .summary import Summary, of_factorization, summarise, with_tail
+from .summary import Summary, merged, of_factorization, summarise, with_tail
 
 _LEAST_NUMBERS = 2**16
 """Numbers worth a summary. Smaller chunks wait until they make up as many."""
@@ -317,7 +317,7 @@ class Stream:
             summary = merged(*(summary for _, summary in reversed(self.levels)))
             # One row that weighs as much as all, for the checks that depend on the count.
             x, count = np.zeros((1, self.p + 1, self.p)), np.zeros((1, self.p + 1, 1))
-            count[0, 0] = summary.weight if summary else 0
+            count[0, 0] = summary.sample.weight.item() if summary else 0
             data = self._checked(x, count, dtype)
             whitener = fit_summaries(data, [summary], self.exact, dtype)
         else:

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import HOST, Array, Backend, DType, tree_map
+from .._core.diagonal import as_diagonal
 from .._core.orientation import orientation_from_tail
 from .._core.parts import Parts, difference, split
 from .._geometry.whitener import Whitener
 from .._inputs.checks import NanPolicy
 from .._inputs.datasets import DataSets, read_data
-from .summary import Summary, factorization_of, measured_from, merge, summarise, with_tail
+from .factorize_sample import factorize_sample
+from .sample import Sample
+from .summary import Summary, measured_from, summarise, with_tail
 
 
 class Rows(NamedTuple):
@@ -65,13 +68,6 @@ def joined(pieces: Sequence[Rows], origin: Parts) -> Rows:
     return Rows(HOST, np.concat(x, axis=1), weights, origin)
 
 
-def merged(*summaries: Summary | None) -> Summary | None:
-    """The merge of summaries, of which any may stand for no rows."""
-    present = [summary for summary in summaries if summary is not None]
-    with HOST.context():
-        return merge(present) if present else None
-
-
 def kept_origin(origin: Parts, exact: Any) -> Parts:
     """Floating columns keep their offset, which sets their rounding."""
     return tuple(np.where(exact, part, 0.0) for part in origin)
@@ -83,13 +79,14 @@ def fit_summaries(
     """The whitener of a summary for each data set. `data` holds the options and the marks."""
     p = data.x.shape[-1]
     zeros = _zeros(data.x)
-    nothing = Summary(0.0, (zeros, zeros), zeros, zeros, zeros, zeros)
+    nothing = Summary((zeros, zeros), Sample(zeros[:, :, :1], zeros, zeros, zeros), zeros)
+    diagonal, stored = as_diagonal(data.ridge), np.full(zeros.shape, data.tolerance.stored, dtype)
     fits = []
     with HOST.context():
         for summary in summaries:
             summary = summary or nothing
             summary = measured_from(summary, kept_origin(summary.origin, exact))
-            fitted = factorization_of(summary, data.ridge, data.tolerance, dtype)
+            fitted = factorize_sample(HOST, summary.sample, diagonal, stored, data.tolerance.rtol)
             rotation, tail = None, summary.tail.astype(dtype)
             if data.ridge is None:
                 rotation = orientation_from_tail(HOST, tail, fitted, data.tolerance)

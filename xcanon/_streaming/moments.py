@@ -14,12 +14,11 @@ from .._backend import (
     Record,
     backend_of,
     common_backend,
-    jit,
     static,
     tree_map,
 )
 from .._core.diagonal import as_diagonal
-from .._core.parts import Parts, difference, split, total
+from .._core.parts import split, total
 from .._core.tolerances import ROUNDING, precision
 from .._geometry.whitener import Whitener
 from .._inputs.arrays import Received, as_float, receive, stored_rounding, working_type
@@ -44,7 +43,7 @@ from .._inputs.pairing import require_same_rows
 from .._inputs.tables import Columns, match_columns
 from .factorize_sample import factorize_sample
 from .levels import LEVELS, add, empty_levels, whole
-from .sample import Sample, sample_of
+from .sample import Sample, sample_of, translated
 
 
 class Marks(NamedTuple):
@@ -187,7 +186,8 @@ class Moments(Record):
         omitted = none if data.omitted is None else be.xp.any(data.omitted, axis=1)
         rounding = be.asarray(_rounding_of(given), own._dtype) + be.xp.zeros_like(data.x[:, :1, :])
         marks = Marks(be.stop_gradient(rounding), omitted, either(none, data.invalid))
-        new = _sample_of_rows(be, data.x, data.weights, data.origin)
+        new = sample_of(be, data.x, data.weights)
+        new = translated(be, new, data.origin) if data.origin else new
         new, marks = tree_map(data.unflatten, (new, marks))
         return own._with(be, new, marks, given.columns)
 
@@ -370,14 +370,3 @@ def _rounding_of(given: Received) -> list[float]:
     least = ROUNDING * math.ulp(1.0)
     levels = zip(stored_rounding(given), given.bits, strict=True)
     return [max(level, least) if bits else 0.0 for level, bits in levels]
-
-
-@jit
-def _sample_of_rows(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Sample:
-    """That of rows which are measured from `origin`."""
-    sample = sample_of(be, x, weights)
-    if not origin:
-        return sample
-    shift = be.optimization_barrier(total(origin) + sample.shift)
-    rest = difference(be, (*origin, sample.shift), (shift,))
-    return sample._replace(shift=shift, mean=sample.mean + rest)

@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .._backend import Array, Backend, RowMap, Tree
+from .._backend import Array, Backend, RowMap, Tree, jit
 from .._core.factor import factor
 from .._core.factorization import Factorization, with_scale
 from .._core.moments import or_ones, tsqr
+from .._core.parts import Parts, difference, total
 from .._core.rank_revealing import locate
 from .._core.tolerances import Tolerance, precision
 
@@ -40,6 +41,7 @@ class Sample(NamedTuple):
         return self.root.mT @ self.root + self.change
 
 
+@jit
 def sample_of(be: Backend, x: Array, weights: Array | None) -> Sample:
     """That of finite rows ``(b, n, p)``."""
     shift, scale, scaled_mean, count = locate(be, x, weights)
@@ -69,6 +71,13 @@ def sample_of_fit(be: Backend, fitted: Factorization) -> Sample:
     """That of rows which were fitted with no ridge."""
     root = fitted.root / be.xp.sqrt(be.xp.where(fitted.count > 0, fitted.count, 1.0))
     return Sample(fitted.count, fitted.shift, fitted.mean / fitted.scale, root / fitted.scale)
+
+
+def translated(be: Backend, sample: Sample, step: Parts) -> Sample:
+    """The sample with `step` added to each row, and no digit of its mean lost."""
+    shift = be.optimization_barrier(total(step) + sample.shift)
+    rest = difference(be, (*step, sample.shift), (shift,))
+    return sample._replace(shift=shift, mean=sample.mean + rest)
 
 
 def merge_samples(be: Backend, samples: Sequence[Sample]) -> Sample:

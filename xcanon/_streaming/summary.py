@@ -4,38 +4,26 @@ Summaries merge associatively, in the order of their rows. They are always in fl
 host, and no rank is decided until the last is turned into a factorization.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, DType, tree_map
-from .._core.diagonal import as_diagonal
+from .._backend import HOST, Array, Backend, tree_map
 from .._core.factorization import Factorization
 from .._core.moments import guess_mean, total_weight
 from .._core.parts import Parts, difference
-from .._core.shrinkage import Ridge
-from .._core.tolerances import Tolerance
-from .factorize_sample import centring_of, factorize_sample
+from .factorize_sample import centring_of
 from .gram_root import gram_root
 from .last_rows import tail_of
-from .sample import Sample, mean_and_root, merge_samples, sample_of_fit
+from .sample import Sample, mean_and_root, merge_samples, sample_of_fit, translated
 
 
 class Summary(NamedTuple):
-    """The mean is ``total(origin) + shift + mean``. Arrays have a leading axis of length 1."""
+    """Arrays have a leading axis of length 1."""
 
-    weight: float  # the count of the rows, which is positive
     origin: Parts  # (1, 1, p); a row of the data in the columns that are exact, else 0
-    shift: Array  # (1, 1, p)
-    mean: Array  # (1, 1, p)
-    root: Array  # (1, at most p, p); ``root.mT @ root`` is S over the weight
+    sample: Sample  # measured from the origin
     tail: Array  # (1, ·, p), from the origin: the rows that may orient W
-
-    @property
-    def sample(self) -> Sample:
-        """The rows as measured from the origin."""
-        return Sample(np.full((1, 1, 1), self.weight), self.shift, self.mean, self.root)
 
 
 def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Summary:
@@ -45,18 +33,16 @@ def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Su
     """
     count = total_weight(be, x, weights)
     shift = guess_mean(be, x, weights, count)
-    weight = be.to_numpy(count).item()
-    found = gram_root(be, x, weights, shift, weight) if x.shape[1] > 2 * x.shape[2] else None
+    weight = be.to_numpy(count)
+    found = gram_root(be, x, weights, shift, weight.item()) if x.shape[1] > 2 * x.shape[2] else None
     mean, root = found or tree_map(be.to_numpy, mean_and_root(be, x - shift, weights))
-    shift = be.to_numpy(shift)
-    return Summary(weight, origin, shift, mean, root, shift[:, :0])
+    return Summary(origin, Sample(weight, be.to_numpy(shift), mean, root), mean[:, :0])
 
 
 def of_factorization(fitted: Factorization, origin: Parts) -> Summary:
     """The summary of rows that were fitted on the host, with no tail."""
-    wide = tree_map(lambda array: array.astype(np.float64), fitted)
-    weight, shift, mean, root, _ = sample_of_fit(HOST, wide)
-    return Summary(weight.item(), origin, shift, mean, root, shift[:, :0])
+    sample = sample_of_fit(HOST, tree_map(lambda array: array.astype(np.float64), fitted))
+    return Summary(origin, sample, sample.mean[:, :0])
 
 
 def with_tail(be: Backend, summary: Summary, rows: Array) -> Summary:
@@ -68,25 +54,16 @@ def with_tail(be: Backend, summary: Summary, rows: Array) -> Summary:
 def measured_from(summary: Summary, origin: Parts) -> Summary:
     """The same summary about another origin."""
     step = difference(HOST, summary.origin, origin)
-    shift = step + summary.shift
-    mean = summary.mean + difference(HOST, (step, summary.shift), (shift,))
-    return summary._replace(origin=origin, shift=shift, mean=mean, tail=summary.tail + step)
+    return Summary(origin, translated(HOST, summary.sample, (step,)), summary.tail + step)
 
 
-def merge(summaries: Sequence[Summary]) -> Summary:
-    """The summary of the rows of all, in this order."""
-    if len(summaries) == 1:
-        return summaries[0]
-    origin = summaries[0].origin
-    summaries = [measured_from(one, origin) for one in summaries]
-    weight, shift, mean, root, _ = merge_samples(HOST, [one.sample for one in summaries])
-    merged = Summary(weight.item(), origin, shift, mean, root, None)
-    return with_tail(HOST, merged, np.concat([one.tail for one in summaries], axis=1))
-
-
-def factorization_of(
-    summary: Summary, ridge: Ridge, tolerance: Tolerance, dtype: DType
-) -> Factorization:
-    """The factorization of more than p rows that were stored in `dtype`."""
-    stored = np.full(summary.mean.shape, tolerance.stored, dtype)
-    return factorize_sample(HOST, summary.sample, as_diagonal(ridge), stored, tolerance.rtol)
+def merged(*summaries: Summary | None) -> Summary | None:
+    """The summary of the rows of all, in this order. None stands for no rows."""
+    present = [summary for summary in summaries if summary is not None]
+    if len(present) < 2:
+        return present[0] if present else None
+    with HOST.context():
+        origin = present[0].origin
+        _, samples, tails = zip(*(measured_from(one, origin) for one in present), strict=True)
+        whole = Summary(origin, merge_samples(HOST, samples), None)
+        return with_tail(HOST, whole, np.concat(tails, axis=1))

@@ -16,8 +16,8 @@ from ..._inputs import block_position as place
 from ..._inputs.checks import Index, NanPolicy, check_rows, refuse_auto
 from ..._inputs.datasets import DataSets, read_data
 from ..._inputs.tables import Columns
-from ..fit_summary import Rows, fit_summaries, merged, rows_of, screened
-from ..summary import Summary
+from ..fit_summary import Rows, fit_summaries, rows_of, screened
+from ..summary import Summary, merged
 from .blocks import Blocks, Layout, array_of, blocks_of, grid_of, receive_lazily, run, shape_stub
 
 _FAN_IN = 8
@@ -154,10 +154,8 @@ class _Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, summary: Summary, dtype: DType) -> "_Fingerprint":
-        eps, shift = float(np.finfo(dtype).eps), summary.shift
-        allowed = eps**0.5 * np.abs(summary.root).max(axis=1, keepdims=True) + 8 * eps * np.abs(
-            shift
-        )
+        eps, shift, root = float(np.finfo(dtype).eps), summary.sample.shift, summary.sample.root
+        allowed = eps**0.5 * np.abs(root).max(axis=1, keepdims=True) + 8 * eps * np.abs(shift)
         return cls(rows.x.shape[1], rows.origin, shift, _sums(rows, shift), allowed)
 
     def matches(self, rows: Rows) -> bool:
@@ -245,7 +243,9 @@ def _merge(*parts: _Partial) -> _Partial:
 
 
 def _finish(meta: Metadata, needs_variance: bool, corner: Index, part: _Partial) -> Whitener:
-    counts = np.array([summary.weight if summary else 0 for summary in part.summaries], meta.dtype)
+    counts = np.array(
+        [one.sample.weight.item() if one else 0 for one in part.summaries], meta.dtype
+    )
     # For the checks, each data set is one row that weighs as much as all of its own.
     data = DataSets(
         HOST,
