@@ -167,6 +167,15 @@ def outliers(
     >>> known = xc.Whitener.from_moments([0.0], [[1.0]])
     >>> xc.outliers(known, [[1.96]]).pvalue.round(3)
     array([0.05])
+
+    Thirty spectra of 100 wavelengths, and a new one with a spike:
+
+    >>> rng = np.random.default_rng(0)
+    >>> wide = rng.standard_normal((31, 1)) + 0.1 * rng.standard_normal((31, 100))
+    >>> wide[30, 42] += 3
+    >>> found = xc.outliers(wide[:30], wide[30:], n_components=1)
+    >>> found.residual_pvalue < 1e-6, int(found.drop.argmax())
+    (array([ True]), 42)
     """
     robust, policy = is_robust(robust, new=new is not None), policy_for_fit(nan_policy)
     check_options(n_components, nan_policy)

@@ -111,8 +111,8 @@ def _fit_components(every_row: DataSets, n_components: Any, *, robust: bool) -> 
     every_row.require_spread()
     data = every_row
     if robust:
-        inliers = component_inliers(be, *be.stop_gradient(_usable(data)), k, tolerance)
-        data = restricted(every_row, inliers)
+        x, weights = be.stop_gradient(_usable(data))
+        data = restricted(every_row, component_inliers(be, x, weights, k, tolerance))
     fit, held_out = fit_components(be, *_usable(data), k=k, tolerance=tolerance)
     _warn_saturated(be, fit.saturated(be), "fewer `n_components`")
     fit = fit._replace(rank=data.marked_rank(fit.rank))
