@@ -127,3 +127,12 @@ def test_a_pvalue_with_no_derivative_says_so(xp, field):
     with pytest.raises(NotImplementedError, match="derivative"):
         jax.eval_shape(jax.grad(partial(loss, field=field)), x)
     assert jax.eval_shape(jax.grad(partial(loss, field="statistic")), x).shape == x.shape
+
+
+@on_cupy
+def test_omitted_rows_make_no_block_of_permutations_synchronise(xp):
+    x = normal(4, 30, 2)
+    x[1, 3] = np.nan
+    call = partial(xc.manova, xp.array(x), THREE[:30], nan_policy="omit", rng=0)
+    one, two = (counted(partial(call, n_resamples=count)) for count in (255, 511))
+    assert one.syncs == two.syncs

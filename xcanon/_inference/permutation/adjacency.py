@@ -46,7 +46,8 @@ def read_clustering(
     sizes = batch if panels is None else (*batch, sum(map(len, panels)))
     shape = tuple(sizes[axis] for axis in axes)
     members = np.arange(math.prod(shape)).reshape(shape)
-    side_by_side = np.concatenate([members[..., at].ravel() for at in panels or [slice(None)]])
+    parts = [members] if panels is None else [members[..., at] for at in panels]
+    side_by_side = np.concatenate([part.ravel() for part in parts])
     return Clustering(_neighbours(adjacency, members), float(alpha), np.argsort(side_by_side))
 
 

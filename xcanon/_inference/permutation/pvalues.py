@@ -10,7 +10,7 @@ from .clusters import ClusterTally
 from .families import least_log_pvalue, uneven_sizes
 from .panels import Panel, Scoring, Threshold
 from .refitting import cost_per_refit, refit_where
-from .rescoring import cost_per_score, rescore
+from .rescoring import DesignRows, cost_per_score, rescore
 from .wald import cost_per_wald_score, wald_scores
 
 _STEP = 256
@@ -29,6 +29,14 @@ class _Tally(NamedTuple):
     family_hits: Array | None  # (families, members)
 
 
+class _Incomplete(NamedTuple):
+    """The data sets of a panel that lack other rows than its fullest does."""
+
+    z: Array
+    table: DesignRows
+    places: Array  # (b,): where each data set's scores are, once theirs follow the panel's
+
+
 def resample(
     be: Backend,
     prepared: list[tuple[Panel, Scoring, Threshold]],
@@ -43,15 +51,16 @@ def resample(
     xp, layout = be.xp, arrangements.layout
     panels, scorings, thresholds = zip(*prepared, strict=True)
     size = min(arrangements.at_once, *(_step_size(be, *one[:2]) for one in prepared))
+    incomplete = [_set_apart(be, panel) for panel in panels]
 
     def step(orders: Array, tallies: Tree) -> Tree:
         counts, scores, least = [], [], None
         kept = clusters is not None
-        for panel, scoring, threshold in prepared:
-            *count, own, found = _count(
-                be, panel, threshold, orders, layout, scoring=scoring, with_scores=kept
+        for (panel, scoring, threshold), apart in zip(prepared, incomplete, strict=True):
+            hits, skipped, own, found = _count(
+                be, panel, apart, threshold, orders, layout, scoring=scoring, with_scores=kept
             )
-            counts.append(count)
+            counts.append((hits, skipped))
             scores.append(found)
             least = own if least is None else xp.minimum(least, own)
         if clusters is not None:
@@ -91,6 +100,22 @@ def resample(
     return results
 
 
+def _is_incomplete(be: Backend, panel: Panel) -> Array:
+    assert panel.fullest is not None
+    return be.xp.any(panel.table.absent != panel.fullest.absent, axis=-1) & panel.testable
+
+
+def _set_apart(be: Backend, panel: Panel) -> _Incomplete | None:
+    """Look for those data sets once, so that no block has to. A compiled block does it itself."""
+    if panel.fullest is None or be.compiles or be.is_traced(panel):
+        return None
+    xp, flags, b = be.xp, _is_incomplete(be, panel), panel.z.shape[0]
+    chosen, every = xp.nonzero(flags)[0], be.arange(b)
+    z, table = tree_map(lambda array: xp.take(array, chosen, axis=0), (panel.z, panel.table))
+    later = xp.cumulative_sum(xp.astype(flags, every.dtype)) + (b - 1)
+    return _Incomplete(z, table, xp.where(flags, later, every))
+
+
 def _step_size(be: Backend, panel: Panel, scoring: Scoring) -> int:
     """A power of two. NumPy takes a step in blocks of the batch, and others all at once."""
     held = 1
@@ -114,6 +139,7 @@ def _step_size(be: Backend, panel: Panel, scoring: Scoring) -> int:
 def _count(
     be: Backend,
     panel: Panel,
+    apart: _Incomplete | None,
     threshold: Threshold,
     orders: Array,
     layout: Layout,
@@ -123,7 +149,7 @@ def _count(
 ) -> Tree:
     """Each data set's hits and skips, each family's least log p-values, and perhaps the scores."""
     xp, absent, skipped, least = be.xp, panel.table.absent, None, None
-    scores = _scores(be, panel, threshold, orders, layout, scoring)
+    scores = _scores(be, panel, apart, threshold, orders, layout, scoring)
     if scoring.may_enumerate and absent is not None:
         # Of all arrangements, those that leave the absent rows alone are all of the others'.
         moved = xp.astype(orders != layout.identity, scores.dtype)
@@ -138,20 +164,28 @@ def _count(
 
 
 def _scores(
-    be: Backend, panel: Panel, threshold: Threshold, orders: Array, layout: Layout, scoring: Scoring
+    be: Backend,
+    panel: Panel,
+    apart: _Incomplete | None,
+    threshold: Threshold,
+    orders: Array,
+    layout: Layout,
+    scoring: Scoring,
 ) -> Array:
     if scoring.test == "wald":
         return wald_scores(be, panel, orders, layout, scoring.groups)
-    z, table, design, testable, _, fullest = panel
+    z, table, design, _, _, fullest = panel
     options: Tree = {"test": scoring.test, "nuisance": scoring.nuisance}
     if scoring.groups:
         scores = be.full((z.shape[0], orders.shape[0]), 0.0, z.dtype)
     else:
         scores = rescore(be, z, fullest or table, orders, layout, **options)
-        if fullest is not None:
-            incomplete = be.xp.any(table.absent != fullest.absent, axis=-1) & testable
+        if apart is not None and apart.z.shape[0]:
+            own = rescore(be, apart.z, apart.table, orders, layout, **options)
+            scores = be.xp.take(be.xp.concat([scores, own]), apart.places, axis=0)
+        elif apart is None and fullest is not None:
             scores = be.recompute_where(
-                incomplete, scores, rescore, (z, table), (orders, layout), **options
+                _is_incomplete(be, panel), scores, rescore, (z, table), (orders, layout), **options
             )
     if threshold.refit_from is None or design is None:
         return scores
