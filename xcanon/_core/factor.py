@@ -112,7 +112,7 @@ def _masked(be: Backend, *data: Tree, **options: Any) -> Tree:
     return _to_overwrite(be, qr), needs_fallback
 
 
-def _to_overwrite(be: Backend, qr: AnyQR) -> AnyQR:
+def _to_overwrite(be: Backend, qr: Any) -> AnyQR:
     """With memory of its own in each field: the later ones of a `Factorization` share theirs."""
     return with_scale(be, type(qr)(*qr[:8], *copied(qr[8:])))
 

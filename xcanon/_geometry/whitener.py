@@ -435,11 +435,13 @@ class Whitener(Record):
             "whitener", own.mean, tuple(own.rank.shape), p if width is None else width, columns
         )
         new = read_new_rows(value, name, model, nan_policy, result=("The result", p))
-        be, fitted, origin = new.be, new.moved(own), new.moved_exactly(self._origin)
-        # Digits of the shift that a narrower dtype cannot hold go to the mean.
-        shift, *rest = new.moved_exactly((own.shift,))
-        if rest:
-            fitted = fitted._replace(shift=shift, mean=fitted.mean + rest[0] * fitted.scale)
+        be, fitted, origin, shift = new.be, own, self._origin, own.shift
+        if not new.matches_model:
+            fitted, origin = new.moved(own), new.moved_exactly(origin)
+            # Digits of the shift that a narrower dtype cannot hold go to the mean.
+            shift, *rest = new.moved_exactly((shift,))
+            if rest:
+                fitted = fitted._replace(shift=shift, mean=fitted.mean + rest[0] * fitted.scale)
         if width is None and len(new.parts) > 1 and not origin:
             # Integers keep their exact differences from the shift.
             origin, fitted = (shift,), fitted._replace(shift=shift * 0)
