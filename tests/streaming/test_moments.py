@@ -177,6 +177,21 @@ def test_second_derivatives_pass_through_a_scan_and_its_levels(xp):
     assert_close(np.array(ours), np.array(expected), of_largest=1e-11)
 
 
+@pytest.mark.only("torch-float64")
+def test_two_derivatives_hold_for_a_long_singular_batch_after_a_single_row(xp):
+    import torch
+
+    def results(mixing, weight):
+        x = xp.array(normal(300, 2)) @ mixing
+        weights = 1 + weight * xp.array(normal(300, seed=1) ** 2)
+        fitted = xc.Moments.empty(3).update(x[:1]).update(x, weights=weights, decay=0.9).fit()
+        return fitted.covariance, fitted.whiten(x[:2] + 1)
+
+    arguments = [xp.array(value).requires_grad_() for value in (normal(2, 3, seed=2), 0.5)]
+    assert torch.autograd.gradcheck(results, arguments)
+    assert torch.autograd.gradgradcheck(results, arguments)
+
+
 def test_values_that_are_not_finite_follow_the_policy(xp):
     def run(x, nan_policy):
         fitted = accumulated(x, nan_policy=nan_policy).fit()
