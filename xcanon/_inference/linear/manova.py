@@ -127,8 +127,7 @@ def manova(
     ----------
     Mardia, Kent and Bibby (1979). *Multivariate Analysis*. Academic Press.
 
-    Zhang (2012). An approximate Hotelling T²-test for heteroscedastic one-way MANOVA. *Open Journal
-    of Statistics* 2, 1-11.
+    Zhang (2012), for the F law of the Wald statistic.
 
     Examples
     --------
