@@ -234,3 +234,21 @@ def test_rows_off_the_span_under_vmap(xp):
         for z in xp.stored(z)
     ]
     close(xp(gradient, mixing, z), expected, 1e-7 if xp.double else 1e-4)
+
+
+def test_rows_with_missing_variables(xp):
+    """The variables that are left span fewer directions, and those turn with the covariance."""
+    rows = np.where(np.eye(4, 3) > 0, np.nan, NEW[0])
+
+    def distances(root):
+        known = xc.Whitener.from_moments(np.zeros(3), root.T @ root)
+        return [xc.outliers(known, rows, nan_policy="marginalize").squared_mahalanobis]
+
+    check_derivatives(distances, MIXING[0])
+
+
+def test_principal_components_fitted_in_a_loop(xp):
+    check_derivatives(
+        lambda x: [xc.outliers(x, normal(2, 4, seed=1), n_components=2).residual_pvalue],
+        normal(20, 4),
+    )

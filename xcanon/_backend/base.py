@@ -193,8 +193,13 @@ class Backend:
             state = step(state)
         return state
 
-    def map_range(self, function: Callable[[Any], Tree], count: int) -> Tree:
-        """Stack ``function(index)`` along a new last axis; the index may be an array."""
+    def map_range(
+        self, function: Callable[[Any], Tree], count: int, *, has_rules: bool = False
+    ) -> Tree:
+        """Stack ``function(index)`` along a new last axis; the index may be an array.
+
+        `has_rules` says that the function's second derivatives need a rule from `custom_jvp`.
+        """
         results = [function(index) for index in range(count)]
         return tree_map(lambda *parts: self.xp.stack(parts, axis=-1), *results)
 

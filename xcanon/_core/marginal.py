@@ -76,8 +76,17 @@ def marginal(be: Backend, whole: Factorization, missing: Array) -> Factorization
     root, per_noise = xp.where(varies, whole.root, 0.0), reciprocal(be, whole.noise, varies)
     least = xp.astype(whole.rank < p, root.dtype)[:, None, None]  # at full rank no noise is known
     most = xp.count_nonzero(varies, axis=-1, keepdims=True)
-    span = span_of(be, (root * per_noise).mT, least, most)
+    columns = (root * per_noise).mT
+    span = span_of(be, columns, least, most)
     transform = per_noise.mT * (span.basis @ span.inverse.mT)
+    loadings = span.rotation.mT @ root
+    if be.is_differentiated(columns):
+        # The rotation is held fixed while the directions that it drops turn. That moves some
+        # variance out of the kept ones, at second order. `turn` is 0, and its derivative is not.
+        turn = span.inverse @ (span.basis.mT @ columns)
+        turn = turn - be.stop_gradient(turn)
+        lost = turn @ turn.mT / 2
+        transform, loadings = transform - transform @ lost, loadings + lost @ loadings
     return whole._replace(
         scale=xp.where(
             missing, 0.0, xp.ones_like(whole.mean) if whole.scale is None else whole.scale
@@ -85,7 +94,7 @@ def marginal(be: Backend, whole: Factorization, missing: Array) -> Factorization
         mean=xp.where(missing, 0.0, whole.mean),
         length=xp.where(missing, 0.0, whole.length),
         transform=transform,
-        loadings=span.rotation.mT @ root,
+        loadings=loadings,
         rank=xp.where(whole.rank < 0, whole.rank, xp.astype(span.rank(be), whole.rank.dtype)),
         response=transform,
         placement=None,

@@ -96,7 +96,8 @@ def held_out(
         others = principal_axes(be, y, xp.where(folds == fold, 0.0, weights), floor, k, rtol)
         return xp.where(folds == fold, be.squares(others.split(y)[1]), 0.0)
 
-    return xp.where(weights > 0, xp.sum(be.map_range(without, FOLDS), axis=-1), squares)
+    by_fold = be.map_range(without, FOLDS, has_rules=True)
+    return xp.where(weights > 0, xp.sum(by_fold, axis=-1), squares)
 
 
 def _folds(be: Backend, key: Array, present: Array) -> Array:

@@ -145,7 +145,11 @@ class JaxBackend(Backend):
             meshes.with_one_type(step, state),
         )
 
-    def map_range(self, function: Callable[[Any], Tree], count: int) -> Tree:
+    def map_range(
+        self, function: Callable[[Any], Tree], count: int, *, has_rules: bool = False
+    ) -> Tree:
+        if has_rules:
+            function = derivatives.keeping_rules(function)
         # The checkpoint keeps a gradient from storing every step's intermediates.
         stacked = lax.map(jax.checkpoint(function), jnp.arange(count))
         return jax.tree.map(lambda array: jnp.moveaxis(array, 0, -1), stacked)

@@ -51,6 +51,21 @@ def _moves(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
+def keeping_rules(step: Callable[[Array], Tree]) -> Callable[[Array], Tree]:
+    """The step of a loop over 0, 1, ..., in a conditional that always takes it.
+
+    Reverse mode splits the body of a scan to hoist its constants, and drops every custom rule as
+    it does so, which spoils the next derivative. It leaves a conditional on the index whole.
+    """
+
+    def guarded(index: Array) -> Tree:
+        # The compiler drops this first call, which gives only the types and shardings.
+        zeros = jax.tree.map(jnp.zeros_like, step(index))
+        return jax.lax.cond(index >= 0, step, lambda _: zeros, index)
+
+    return guarded
+
+
 def without_derivative(result: Tree, sources: Tree, what: str) -> Tree:
     """See `Backend.without_derivative`."""
     traced = [leaf for leaf in jax.tree.leaves(sources) if isinstance(leaf, jax.core.Tracer)]
