@@ -63,6 +63,23 @@ def test_the_known_outliers_are_left_out(xp, name, known):
     assert left_out(robust(xp, np.array(CLASSIC[name]["x"], float))) == [row - 1 for row in known]
 
 
+KNOWN = {
+    "stars": [7, 11, 20, 30, 34],
+    "bushfire": [7, 8, 9, 10, 11, *range(31, 39)],
+    "milk": [1, 2, 41, 44, 70, 74],
+    "pulp": [51, 52, 56, *range(59, 63)],
+    "delivery": [9, 22],
+    "aircraft": [14, 22],
+    "salinity": [16],
+}
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_the_gross_outliers_that_r_finds_are_flagged(name):
+    pvalue = xc.outliers(np.array(CLASSIC[name]["x"], float)).pvalue
+    assert (pvalue[np.array(KNOWN[name]) - 1] < 0.01).all()
+
+
 @on_numpy
 def test_the_support_is_the_best_of_all_subsets(xp):
     x = xp.stored(normal(12, 2))
@@ -117,6 +134,31 @@ def test_the_rank_is_that_of_the_inliers(xp, size):
     x[:10] = -size
     found = robust(xp, x)
     assert (left_out(found), found.rank, found.support.sum()) == (list(range(10)), 3, 52)
+
+
+@on_numpy
+@pytest.mark.parametrize("columns", [1, np.arange(20) % 4], ids=["one column", "any column"])
+def test_sentinels_that_break_a_relation_are_no_level_of_an_indicator(xp, columns):
+    x = normal(100, 3)
+    x = np.c_[x, x.sum(axis=1)]
+    x[np.arange(20), columns] = -999
+    found = robust(xp, x)
+    assert (left_out(found), found.rank) == (list(range(20)), 3)
+
+
+@on_numpy
+def test_sentinels_that_outnumber_the_rarer_level_of_an_indicator(xp):
+    x = np.c_[normal(100, 2), np.arange(100) % 6 == 0]
+    x[:20, 2] = -999
+    assert left_out(robust(xp, x)) == list(range(20))
+
+
+@on_numpy
+@pytest.mark.parametrize("size", [999, 1e30])
+def test_sentinels_in_one_of_many_variables(xp, size):
+    x = normal(200, 40)
+    x[:40, 0] = -size
+    assert left_out(robust(xp, x)) == list(range(40))
 
 
 @uncompiled

@@ -7,7 +7,7 @@ at all of them. They share one loop, so that a compiler meets that fit only once
 from .._backend import HOST, Array, Backend, Tree, jit, tree_map
 from .._core.tolerances import Tolerance
 from .inliers import first_growth, next_growth
-from .rows import Rows, huge, total, view_from
+from .rows import Rows, far_out, total, view_from
 from .support import first_round, next_round, subset_size, support_of
 
 
@@ -39,7 +39,7 @@ def _in_blocks(be: Backend, x: Array, weights: Array, **options: Tree) -> Tree:
 def _choose(
     be: Backend, x: Array, weights: Array, *, tolerance: Tolerance, fraction: float | None
 ) -> Tree:
-    xp, rows = be.xp, Rows(x, weights, total(be, weights), huge(be, x, weights > 0))
+    xp, rows = be.xp, Rows(x, weights, total(be, weights), *far_out(be, x, weights > 0))
 
     def step(state: Tree) -> Tree:
         found, growth = state

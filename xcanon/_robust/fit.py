@@ -79,6 +79,7 @@ def robust_fit(
 
     The starts are fixed places in the order of the rows' leverages. So there is no seed, and the
     same rows are chosen after any affine map of the data and, ties aside, in any order of the rows.
+    The exception is a repeated code such as -999, which is also looked for in each column.
     Rows that share a value, such as a level of an indicator, do not make outliers of the others.
 
     References

@@ -44,13 +44,14 @@ def first_growth(be: Backend, rows: Rows, subset: Array) -> Growth:
 def next_growth(be: Backend, rows: Rows, last: Growth, view: View, repeated: Array) -> Growth:
     """Add rows, given the `view` from the inliers and their guests.
 
-    Rows that are huge or `repeated` are taken for sentinels, and get no trial.
+    Rows that are huge, hold a sentinel or are `repeated` get no trial.
     """
-    xp, (_, weights, count, huge) = be.xp, rows
+    xp, (_, weights, count, huge, sentinel) = be.xp, rows
     level = xp.where(last.cautious & (last.steps == 0), LEVEL, LEVEL / count)
     passed = (weights > 0) & ~view.off_span & ~_rejected(be, view, level)
 
-    outside = xp.where(view.off_span & ~(huge | repeated | last.inliers), weights, 0.0)
+    settled = huge | sentinel | repeated | last.inliers
+    outside = xp.where(view.off_span & ~settled, weights, 0.0)
     opening = (last.steps == 0) & (view.rank > last.tried) & (total(be, outside) >= 2)
     halving = last.steps > _OPEN_STEPS
     inliers = xp.where(last.steps > 0, passed, last.inliers | passed)

@@ -8,6 +8,9 @@ from .._core.factor import factor
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .search import equals_previous
 
+_SENTINEL_DEVIATIONS = 50
+"""A sentinel is so many times as far from the median as half the column's distinct values are."""
+
 
 class Rows(NamedTuple):
     """A block of data sets."""
@@ -15,7 +18,8 @@ class Rows(NamedTuple):
     x: Array  # (b, n, p)
     weights: Array  # (b, n)
     count: Array  # (b, 1), their sum
-    huge: Array  # (b, n), flags
+    huge: Array  # (b, n), flags for the rows with an entry that would wreck a fit
+    sentinel: Array  # (b, n), flags for those and the rows that hold a sentinel, if most do not
 
 
 class View(NamedTuple):
@@ -47,20 +51,37 @@ def total(be: Backend, weights: Array) -> Array:
     return be.xp.sum(weights, axis=1, keepdims=True)
 
 
-def huge(be: Backend, x: Array, present: Array) -> Array:
-    """Flags for the rows with an entry so far out that a fit would lose half its digits to it."""
+def far_out(be: Backend, x: Array, present: Array) -> tuple[Array, Array]:
+    """Flags for the `huge` rows and for the `sentinel` rows, from each column alone.
+
+    An entry is huge if a fit would lose half its digits to it. A sentinel, such as -999, is a value
+    that repeats far from its column's other values. Anything further out counts with it.
+    """
     xp, eps = be.xp, precision(be, x).eps
 
-    def median(columns: Array, counted: Array) -> Array:
-        ordered = xp.sort(xp.where(counted, columns, math.inf), axis=-1, stable=False)
-        count = xp.count_nonzero(counted, axis=-1, keepdims=True)
-        return xp.take_along_axis(ordered, xp.where(count > 0, (count - 1) // 2, 0), axis=-1)
+    def ascending(columns: Array, counted: Array) -> Array:
+        return xp.sort(xp.where(counted, columns, math.inf), axis=-1, stable=False)
 
-    present = xp.broadcast_to(present[:, None, :], x.mT.shape)
-    centre = median(x.mT, present)
+    def median(ordered: Array, counted: Array) -> Array:
+        totals = xp.cumulative_sum(xp.astype(counted, xp.int32), axis=-1, dtype=xp.int32)
+        middle = xp.count_nonzero(2 * totals < totals[..., -1:], axis=-1, keepdims=True)
+        return xp.take_along_axis(ordered, middle, axis=-1)
+
+    ordered = ascending(x.mT, present[:, None, :])
+    centre = median(ordered, ordered < math.inf)
     deviation = xp.abs(x.mT - centre)
-    scale = median(deviation, present & (deviation > ROUNDING * eps * xp.abs(centre)))
-    return xp.any(deviation * eps**0.5 > scale, axis=1)
+    ordered = ascending(
+        deviation, present[:, None, :] & (deviation > ROUNDING * eps * xp.abs(centre))
+    )
+    apart = ordered < math.inf
+    huge = xp.any(deviation * eps**0.5 > median(ordered, apart), axis=1)
+
+    again = ordered == xp.concat([xp.zeros_like(centre), ordered[:, :, :-1]], axis=-1)
+    far = again & (ordered / _SENTINEL_DEVIATIONS > median(ordered, apart & ~again))
+    least = xp.min(xp.where(far, ordered, math.inf), axis=-1, keepdims=True)
+    sentinel = present & (huge | xp.any(deviation >= least, axis=1))
+    few = 2 * xp.count_nonzero(sentinel, axis=1) < xp.count_nonzero(present, axis=1)
+    return huge, sentinel & few[:, None]
 
 
 def repeats(be: Backend, x: Array, leverage: Array, among: Array) -> Array:

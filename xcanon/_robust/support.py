@@ -21,6 +21,11 @@ ROWS_PER_DIMENSION = 3
 
 _INNERMOST = 0.8
 
+_RANK_OF_CLEAN_STARTS = 10
+"""Up to this rank some start is free of outliers by chance, and the starts are affine invariant.
+Above it, rows that hold a sentinel are barred from them.
+"""
+
 
 class Round(NamedTuple):
     """The state of the search. Its first four arrays are ``(b, n)``, and the rest ``(b, 1)``."""
@@ -46,7 +51,7 @@ def subset_size(be: Backend, count: Array, rank: Array, fraction: float | None) 
 
 def first_round(be: Backend, rows: Rows) -> Round:
     """The state before any search. The reference is every row that is not huge."""
-    xp, (x, weights, count, huge) = be.xp, rows
+    xp, (x, weights, count, huge, _) = be.xp, rows
     no, present = xp.zeros_like(count, dtype=xp.bool), weights > 0
     return Round(
         reference=xp.where(huge, 0.0, weights),
@@ -66,7 +71,7 @@ def next_round(
     be: Backend, rows: Rows, last: Round, view: View, *, fraction: float | None
 ) -> Round:
     """Search where the `view` from the last reference shows a need to."""
-    xp, (x, weights, count, huge) = be.xp, rows
+    xp, (x, weights, count, huge, sentinel) = be.xp, rows
     first, present = last.rank < 0, weights > 0
     known = last.repeated, last.distinct
     repeated, distinct = be.if_any(first, known, repeats, x, view.leverage, present)
@@ -83,7 +88,8 @@ def next_round(
     searching = going & ~few
 
     unsearched = view.leverage + 0, xp.zeros_like(searching[:, 0])
-    arrays = x, view.z * xp.sqrt(view.count)[:, :, None], pool, size[:, 0], view.live
+    barred = sentinel & (view.rank > _RANK_OF_CLEAN_STARTS)
+    arrays = x, view.z * xp.sqrt(view.count)[:, :, None], pool, size[:, 0], view.live, barred
     distance, coarse = be.recompute_where(searching[:, 0], unsearched, search, arrays)
     distance = xp.where(view.off_span | xp.isnan(distance), math.inf, distance)
 
