@@ -161,6 +161,16 @@ def test_sentinels_in_one_of_many_variables(xp, size):
     assert left_out(robust(xp, x)) == list(range(40))
 
 
+@on_numpy
+@pytest.mark.parametrize(("p", "count"), [(5, 90), (10, 70), (20, 50)])
+def test_many_copies_of_a_row_of_sentinels(xp, p, count):
+    x = normal(200, p)
+    x[:count] = -999
+    found = robust(xp, x)
+    assert left_out(found) == list(range(count))
+    assert (found.support.sum(), found.support[:count].sum()) == ((201 + p) // 2, 0)
+
+
 @uncompiled
 @pytest.mark.parametrize(("offset", "sentinel"), [(0, 2**62), (2**60, -1)])
 def test_integers_keep_their_differences_beside_a_sentinel(xp, offset, sentinel):

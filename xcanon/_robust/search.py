@@ -24,14 +24,11 @@ rank so poorly that the search often ends 0.1 above the least log determinant of
 _BITS = 15
 
 
-def search(
-    be: Backend, x: Array, z: Array, weights: Array, size: Array, live: Array, barred: Array
-) -> Tree:
+def search(be: Backend, x: Array, z: Array, weights: Array, size: Array, live: Array) -> Tree:
     """Squared distances ``(b, n)`` from the best subset found, and flags for a search to repeat.
 
     `z` holds the rows `x` on axes of unit variance, of which those not `live` ``(b, k)`` are 0.
-    The `barred` rows are in no start. The search must be repeated on other axes if its subset is
-    too thin for these to resolve.
+    The search must be repeated on other axes if its subset is too thin for these to resolve.
     """
     xp, eps = be.xp, precision(be, z).eps
     floor, reach = eps ** (2 / 3), 1 / eps
@@ -42,7 +39,6 @@ def search(
     share = xp.sum(sample_weights, axis=1) / xp.sum(weights, axis=1)
     sample = Problem(be.take_rows(z, rows), sample_weights, size * share, problem.ridge)
     distinct = (sample_weights > 0) & ~equals_previous(be, be.take_rows(x, rows))
-    distinct = distinct & ~xp.take_along_axis(barred, rows, axis=1)
     best = _best_start(be, sample, distinct, xp.count_nonzero(live, axis=1, keepdims=True))
 
     best = concentrate(be, problem, best, _MOST_STEPS)

@@ -23,7 +23,7 @@ _INNERMOST = 0.8
 
 _RANK_OF_CLEAN_STARTS = 10
 """Up to this rank some start is free of outliers by chance, and the starts are affine invariant.
-Above it, rows that hold a sentinel are barred from them.
+Above it, rows that hold a sentinel are barred from the search.
 """
 
 
@@ -77,7 +77,9 @@ def next_round(
     repeated, distinct = be.if_any(first, known, repeats, x, view.leverage, present)
     going = last.going & ((view.rank != last.rank) | last.coarse)
 
-    pool = xp.where(view.off_span, 0.0, weights)
+    # Copies of one far row can lower a determinant by more than their distance raises it.
+    barred = sentinel & (repeated | (view.rank > _RANK_OF_CLEAN_STARTS))
+    pool = xp.where(view.off_span | barred, 0.0, weights)
     pooled = total(be, pool)
     tied = xp.any(view.off_span & present & ~huge, axis=1, keepdims=True) & ~first
     size = subset_size(be, xp.where(tied, pooled, count), view.rank, fraction)
@@ -88,8 +90,7 @@ def next_round(
     searching = going & ~few
 
     unsearched = view.leverage + 0, xp.zeros_like(searching[:, 0])
-    barred = sentinel & (view.rank > _RANK_OF_CLEAN_STARTS)
-    arrays = x, view.z * xp.sqrt(view.count)[:, :, None], pool, size[:, 0], view.live, barred
+    arrays = x, view.z * xp.sqrt(view.count)[:, :, None], pool, size[:, 0], view.live
     distance, coarse = be.recompute_where(searching[:, 0], unsearched, search, arrays)
     distance = xp.where(view.off_span | xp.isnan(distance), math.inf, distance)
 
