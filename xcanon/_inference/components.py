@@ -174,7 +174,8 @@ def against_components(
         fit.centring.length > 0,
         _in_deviations(be, fit.centring),
     )
-    scores, residuals = axes.split(y * unit)
+    reach = float(xp.finfo(rows.dtype).max) ** 0.75  # its square overflows, but no sum does
+    scores, residuals = axes.split(xp.clip(y * unit, -reach, reach))
     distance, squares = xp.sum(scores * scores * axes.precisions, axis=-1), be.squares(residuals)
     testable = (rank > 0) & ~fit.saturated(be)
     n, k = xp.where(testable, count, 4.0), xp.where(testable, rank, 1.0)

@@ -96,7 +96,7 @@ def _with_dropped(
     square = xp.sum((root @ root.mT / trace[:, :, None]) ** 2, axis=(1, 2))[:, None]
     h = (df + 1 - 2 * square) * reciprocal(be, df * square - 1, df * square > 1)
     h = xp.where((h > 0) & (h < directions), h, directions)
-    judged = real & ~tests.off_span
+    judged = real & xp.isfinite(tests.squared_mahalanobis)  # the others have a p-value of 0
     leverage = 1 / count + xp.where(judged, tests.squared_mahalanobis, 0.0) / (count - 1)
     variance = xp.where(fitted, xp.where(leverage < 1 - eps, 1 - leverage, eps), 1 + leverage)
     share = xp.where(judged, be.squares(residual) / (variance * trace), 0.5)

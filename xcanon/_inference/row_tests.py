@@ -12,7 +12,10 @@ from .._core.special.tails import beta_log_tail, chi2_log_tail, f_log_tail
 from .._core.tolerances import ROUNDING, precision
 from .angles import vanishes
 from .arguments import as_count
-from .residuals import Tests, squares_in_order, with_dropped_directions
+from .residuals import Tests, with_dropped_directions
+
+_WILD_DEVIATIONS = 10
+"""Of the variables that explain a broken relation alike, one alone so far out gets the blame."""
 
 
 class Fit(NamedTuple):
@@ -117,12 +120,16 @@ def of_new_rows(
     xp = be.xp
     z = apply(be, rows, fit.centring, fit.transform)
     leverage = be.squares(z)
+    careful = robust or be.on_host(rows)  # a plain test on a GPU is spared the work on overflow
+    if careful:  # a sum of terms that overflowed is NaN
+        leverage = xp.where(xp.isnan(leverage) & (fit.rank[:, None] > 0), math.inf, leverage)
     log_p = _new_log_pvalue(be, leverage, *fit.sizes(be), known=known)
     redundant = _redundant(be, fit)
     z = _roots_of_drops(be, z, fit, redundant)
     drop = z * z
-    if robust or be.on_host(rows):  # a plain test on a GPU is spared the synchronisation
-        drop = be.if_any(xp.isinf(fit.df[:, :, 0] * leverage), drop, squares_in_order, z)
+    if careful:
+        overflow = xp.isinf(fit.df[:, :, 0] * leverage)
+        drop = be.if_any(overflow, drop, _overflowed_drops, z, overflow, rows, fit.centring)
     del z
     distance = fit.df[:, :, 0] * leverage
     if fit.singular is None:
@@ -137,6 +144,22 @@ def of_new_rows(
         blamed = be.if_any(off, be.full(drop.shape, False), _blamed, redundant, *arrays)
         drop = xp.where(off[:, :, None], xp.where(blamed, math.inf, xp.zeros_like(drop)), drop)
     return xp.where(off, math.inf, distance), xp.exp(log_p), log_p, off, drop
+
+
+def _overflowed_drops(
+    be: Backend, roots: Array, overflow: Array, rows: Array, centring: Centring
+) -> Array:
+    """The drops, of which only one is inf in a row with `overflow`: that of its furthest entry.
+
+    So far out, rounding swamps the roots of a singular fit, and any root may be NaN.
+    """
+    xp, (rows, centring) = be.xp, be.stop_gradient((rows, centring))
+    size = xp.log(xp.abs(centred(be, rows, centring))) - xp.log(centring.length)
+    size = xp.where(centring.length > 0, size, -math.inf)
+    furthest = size == xp.max(size, axis=-1, keepdims=True)
+    drop, most = roots * roots, float(xp.finfo(roots.dtype).max) / 8
+    capped = xp.where(furthest, math.inf, xp.where(drop < most, drop, most))
+    return xp.where(overflow[:, :, None], capped, drop)
 
 
 def of_any_new_rows(
@@ -228,9 +251,11 @@ def _blamed(
     rounding = xp.maximum(ROUNDING * eps * xp.abs(rows), stored) * fit.scale
     moved = ~varies & (xp.abs(y) > fit.noise + rounding)
     broken = fit.off_span(be, xp.where(moved, fit.shift, rows), leverage, stored)[:, :, None]
+    wild = xp.abs(y) * xp.sqrt(fit.count) > _WILD_DEVIATIONS * fit.length
     y = y * reciprocal(be, fit.noise, varies)
     for _ in range(2):
         y = y - (y @ fit.span) @ fit.span.mT
     explained = xp.abs(y) * reciprocal(be, xp.sqrt(redundant), redundant > 0)
-    best = xp.max(explained, axis=-1, keepdims=True)
-    return moved | (broken & (explained > 0.99 * best))
+    best = explained > 0.99 * xp.max(explained, axis=-1, keepdims=True)
+    alone = xp.count_nonzero(best & wild, axis=-1, keepdims=True) == 1
+    return moved | (broken & best & (wild | ~alone))
