@@ -62,22 +62,18 @@ def far_out(be: Backend, x: Array, present: Array) -> tuple[Array, Array]:
     def ascending(columns: Array, counted: Array) -> Array:
         return xp.sort(xp.where(counted, columns, math.inf), axis=-1, stable=False)
 
-    def median(ordered: Array, counted: Array) -> Array:
-        totals = xp.cumulative_sum(xp.astype(counted, xp.int32), axis=-1, dtype=xp.int32)
-        middle = xp.count_nonzero(2 * totals < totals[..., -1:], axis=-1, keepdims=True)
-        return xp.take_along_axis(ordered, middle, axis=-1)
+    def median(ordered: Array) -> Array:
+        count = xp.count_nonzero(ordered < math.inf, axis=-1, keepdims=True)
+        return xp.take_along_axis(ordered, xp.where(count > 0, (count - 1) // 2, 0), axis=-1)
 
-    ordered = ascending(x.mT, present[:, None, :])
-    centre = median(ordered, ordered < math.inf)
+    centre = median(ascending(x.mT, present[:, None, :]))
     deviation = xp.abs(x.mT - centre)
-    ordered = ascending(
-        deviation, present[:, None, :] & (deviation > ROUNDING * eps * xp.abs(centre))
-    )
-    apart = ordered < math.inf
-    huge = xp.any(deviation * eps**0.5 > median(ordered, apart), axis=1)
+    apart = present[:, None, :] & (deviation > ROUNDING * eps * xp.abs(centre))
+    ordered = ascending(deviation, apart)
+    huge = xp.any(deviation * eps**0.5 > median(ordered), axis=1)
 
     again = ordered == xp.concat([xp.zeros_like(centre), ordered[:, :, :-1]], axis=-1)
-    far = again & (ordered / _SENTINEL_DEVIATIONS > median(ordered, apart & ~again))
+    far = again & (ordered > _SENTINEL_DEVIATIONS * median(ascending(ordered, ~again)))
     least = xp.min(xp.where(far, ordered, math.inf), axis=-1, keepdims=True)
     sentinel = present & (huge | xp.any(deviation >= least, axis=1))
     few = 2 * xp.count_nonzero(sentinel, axis=1) < xp.count_nonzero(present, axis=1)
