@@ -1,6 +1,7 @@
 """Every public function, method and property works on data of a device that is not current."""
 
 import inspect
+import tempfile
 
 import numpy as np
 import pytest
@@ -42,6 +43,7 @@ MODELS = {
     xc.UnivariateTest: lambda a: a.model(xc.LinearModel).univariate(),
     xc.BoxM: lambda a: xc.box_m(a.x, a.groups),
     xc.Mardia: lambda a: xc.mardia(a.x),
+    xc.Moments: lambda a: xc.Moments.empty(3, like=a.x).update(a.x),
     xc.Outliers: lambda a: xc.outliers(a.x),
     xc.laws.Law: lambda a: xc.laws.centered_leverage(24, 3),
 }
@@ -54,6 +56,9 @@ ARGUMENTS = {
     "groups": lambda a: a.groups,
     "templates": lambda a: a.y[None],
     "means": lambda a: a.means,
+    "mean": lambda a: a.means[0],
+    "covariance": lambda a: a.covariance,
+    "other": lambda a: a.model(xc.Moments),
     "constraints": lambda a: a.bases.mT,
     "chunks": lambda a: [a.x, a.y],
     "column_sets": lambda a: [[0], [1, 2]],
@@ -63,9 +68,20 @@ ARGUMENTS = {
     "spread": lambda a: 2.0,
 }
 
+
+def saved_and_loaded(inputs):
+    with tempfile.TemporaryDirectory() as folder:
+        xc.save(f"{folder}/model.npz", xc.fit(inputs.x))
+        return xc.load(f"{folder}/model.npz", like=inputs.x)
+
+
 # Calls that the names of the parameters do not describe, and other routes through a function.
 CALLS = {
     "helmert": lambda a: xc.helmert(5, like=a.x),
+    "Moments.empty": lambda a: xc.Moments.empty(3, like=a.x),
+    "from_dict": lambda a: xc.from_dict(xc.to_dict(xc.fit(a.x)), like=a.x),
+    "to_dict": lambda a: tuple(xc.to_dict(xc.fit(a.x)).values()),
+    **dict.fromkeys(["save", "load"], saved_and_loaded),
     "linear_model": lambda a: xc.linear_model(a.x, "1", None, within={"t": [1, 2, 3]}).anova(),
     "hotelling": lambda a: xc.hotelling(a.x, a.y),
     "ManifoldClassifier.confusion": lambda a: a.model(xc.ManifoldClassifier).confusion(
@@ -161,3 +177,11 @@ def test_data_on_a_device_that_is_not_current(xp, name):
         assert type(result) is type(twin)
         assert not isinstance(result, cupy.ndarray) or result.device.id == 1
         close(cupy.asnumpy(result), cupy.asnumpy(twin), xp.floor)
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_the_table_can_make_each_call(name):
+    """On NumPy, so that a name that the table lacks shows without the emulator."""
+    inputs = Inputs(np.asarray)
+    for first, second in zip(*(arrays_in(TABLE[name](inputs)) for _ in range(2)), strict=True):
+        np.testing.assert_array_equal(first, second)
