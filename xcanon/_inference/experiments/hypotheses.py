@@ -135,13 +135,17 @@ def _of_combination(
     ratios = mean[others] / mean[k]
     reduced = design.matrix[:, others] - pivot * ratios
     if data is not None and data.weights is not None and np.ptp(rows, axis=0).any():
-        # Weights move the covariates' means. Only that change is computed on the device.
+        # Weights move the covariates' means. Only that change is computed on the device, for
+        # columns that its dtype can hold. The constant is among the model's unless it is tested.
+        start = int(k > 0)
+        reduced, recombine = well_conditioned(np.c_[design.matrix[:, :start], reduced])
+        gaps = rows - mean
+        of_reduced = (gaps[:, others] - gaps[:, k : k + 1] * ratios) @ recombine[start:, start:]
         send, total = partial(data.be.asarray, dtype=data.x.dtype), data.count
-        moved = data.weights.mT @ send((rows - mean)[:, np.r_[k, others]])
+        moved = data.weights.mT @ send(np.c_[gaps[:, k], of_reduced])
         moved = moved / data.be.xp.where(total > 0, total, 1.0)
-        of_k, of_others = moved[:, :, :1], moved[:, :, 1:]
-        change = (of_others - of_k * send(ratios)) / (float(mean[k]) + of_k)
-        reduced = data.unflatten(send(reduced) - send(pivot) * change)
+        change = moved[:, :, 1:] / (float(mean[k]) + moved[:, :, :1])
+        reduced = data.unflatten(send(reduced[:, start:]) - send(pivot) * change)
     elif k == 0:
         return _without_intercept(np.c_[reduced, pivot], len(others))
     tested, none = design.table(np.r_[k]), design.table(others[:0])
