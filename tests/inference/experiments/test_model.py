@@ -190,6 +190,36 @@ def test_float32_responses_beside_a_covariate_far_from_zero(within):
     same(results(single), results(double), 2e-3)
 
 
+@with_and_without_within
+def test_weighted_float32_pairs_beside_a_covariate_far_from_zero(within):
+    weights = 1 + np.arange(N) % 3
+    rows, far = np.repeat(np.arange(N), weights), DATA | {"age": AGE + 1.7e9}
+    found = xc.linear_model(X.astype("float32"), "a * age", far, within=within, weights=weights)
+    expected = xc.linear_model(X[rows], "a * age", rows_of(rows), within=within)
+    for factor in ("a", *found.within):
+        np.testing.assert_allclose(found.pairwise(factor).f, expected.pairwise(factor).f, rtol=1e-3)
+
+
+@pytest.mark.parametrize("formula", ["a + I(m ** 3)", "a + I(m ** -1)", "a + m:n"])
+def test_integer_columns_do_not_overflow(formula):
+    columns = {"m": (AGE * 1e8).astype(np.int64), "n": (AGE[::-1] * 1e8).astype(np.int64)}
+    found = xc.linear_model(X, formula, DATA | columns)
+    expected = xc.linear_model(X, formula, DATA | {key: 1.0 * one for key, one in columns.items()})
+    same([*results(found), found.coefficients], [*results(expected), expected.coefficients])
+
+
+def test_integers_stay_exact_as_labels():
+    model = xc.linear_model(X, "C(plot)", {"plot": 2**60 + CODES[:, 1]})
+    assert model.pairwise("plot").terms == ((2**60, 2**60 + 1),)
+
+
+def test_a_power_in_the_notation_of_r_is_not_taken_for_exclusive_or():
+    with pytest.raises(ValueError, match=r"Write a power as \*\*"):
+        xc.linear_model(X, "C(k) + a:I(k^2)", DATA | {"k": np.arange(N) % 4})
+    model = xc.linear_model(X, "(a + b)^2 + center(`m^2`)", DATA | {"m^2": AGE})
+    assert model.anova().terms == ("a", "b", "center(`m^2`)", "a:b")
+
+
 def test_tables_print_and_convert():
     model = xc.linear_model(pd.DataFrame(X, columns=list("stuv")), "a * b", DATA)
     result = model.anova(test="wilks", n_resamples=99, rng=0)

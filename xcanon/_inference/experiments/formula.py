@@ -52,7 +52,11 @@ def evaluate(formula: Any, data: Any, counted: Array, *, allow_nan: bool) -> Eva
     rows = np.flatnonzero(counted & ~lacking)
     if len(rows) == 0:
         raise ValueError("No row has a weight and all its values, so there is nothing to fit.")
-    table = {name: _values(column[rows.tolist()]) for name, column in columns.items()}
+    labels = " ".join(name for name in factors if name.startswith("C("))
+    table = {
+        name: _values(column[rows.tolist()], as_labels=_is_named_in(labels, str(name)))
+        for name, column in columns.items()
+    }
     bits = {name: 32 if "Float32" in str(column.dtype) else 64 for name, column in columns.items()}
     materializer = PandasMaterializer(pd.DataFrame(table, index=range(len(rows))))
     try:
@@ -97,6 +101,12 @@ def _parse(formula: Any) -> Any:
             f"`formula` must keep its intercept, and hold no other constant; got {formula!r}. "
             'Leave out any "0" or "- 1".'
         )
+    for factor in (factor for term in parsed for factor in term.factors):
+        if factor.eval_method.value == "python" and "^" in _unquoted(factor.expr):
+            raise ValueError(
+                f"{factor.expr} in `formula` is Python, where ^ is exclusive or. "
+                "Write a power as **."
+            )
     return parsed
 
 
@@ -133,9 +143,13 @@ def _is_named_in(code: str, name: str) -> bool:
     """Whether an expression uses the name as a value: not as text, a function or a keyword."""
     if f"`{name}`" in code or f"Q({name!r})" in code:
         return True
-    code = re.sub(r"""([`'"]).*?\1""", "", code)
     word = rf"(?<![\w.]){re.escape(name)}(?![\w(]|=[^=])"
-    return name.isidentifier() and re.search(word, code) is not None
+    return name.isidentifier() and re.search(word, _unquoted(code)) is not None
+
+
+def _unquoted(code: str) -> str:
+    """An expression without its text and its names in backticks."""
+    return re.sub(r"""([`'"]).*?\1""", "", code)
 
 
 def _is_numeric(column: Any) -> bool:
@@ -174,12 +188,13 @@ def _lacking_rows(columns: dict[str, Any], counted: Array, allow_nan: bool) -> A
     return lacking
 
 
-def _values(column: Any) -> Any:
-    """Numbers of 64 bits, in which a formula's arithmetic is safe, or categories in order."""
+def _values(column: Any, *, as_labels: bool) -> Any:
+    """Categories in order, or float64: integers overflow in silence, and stay only as labels."""
     import pandas as pd
 
     if _is_numeric(column):
-        return column.to_numpy().astype(np.int64 if column.dtype.is_integer() else float)
+        exact = as_labels and column.dtype.is_integer()
+        return column.to_numpy().astype(np.int64 if exact else float)
     factor = read_factor(column.to_list(), column.name)
     return pd.Categorical.from_codes(factor.values, factor.levels)
 
