@@ -21,6 +21,7 @@ class Inputs:
         self.x, self.y = send(normal(24, 3)), send(normal(24, 3, seed=1))
         self.groups, self.weights = send(GROUPS), send(1.0 + GROUPS)
         self.means, self.covariance = send(normal(3, 3)), send(np.eye(3) + 0.5)
+        self.gaps = send(np.where(np.eye(24, 3), np.nan, normal(24, 3)))
         self.bases = send(normal(3, 3, 1))
         self.shares = send(np.array([0.1, 0.3, 0.6]))
 
@@ -100,9 +101,7 @@ CALLS = {
     "omitted rows": lambda a: xc.whiten(a.x, nan_policy="omit"),
     "new outliers": lambda a: xc.outliers(a.x, a.y),
     "outliers by components": lambda a: xc.outliers(a.x, a.y, n_components=1),
-    "missing variables": lambda a: xc.outliers(
-        a.x, a.send(np.where(np.eye(24, 3), np.nan, normal(24, 3))), nan_policy="marginalize"
-    ),
+    "missing variables": lambda a: xc.outliers(a.x, a.gaps, nan_policy="marginalize"),
     "permutations": lambda a: xc.manova(a.x, GROUPS, n_resamples=9, rng=0).pvalue,
     "own covariances": lambda a: xc.manova(
         a.x, GROUPS, equal_covariance=False, n_resamples=9, rng=0

@@ -192,3 +192,8 @@ def test_whiteners_that_cannot_serve_are_refused():
         xc.pairwise_mahalanobis(X[:, :2], covariance=fitted)
     with pytest.raises(TypeError, match="must be a matrix"):
         xc.Whitener.from_moments(MEAN, fitted)
+
+
+def test_moments_are_exact_by_default_in_either_precision(xp):
+    count = xp(lambda *given: xc.Whitener.from_moments(*given).count, np.zeros(2), np.eye(2))
+    assert count == np.inf

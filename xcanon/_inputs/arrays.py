@@ -202,7 +202,9 @@ def working_type(be: Backend, *arguments: Received) -> DType:
 
 def as_float(be: Backend, received: Received, dtype: DType) -> Array:
     """One array of `dtype` on `be`."""
-    return total(split(be, received.parts, dtype))
+    first, *rest = split(be, received.parts, dtype)
+    # What is left of an infinite number after its first part is NaN.
+    return be.xp.where(be.xp.isinf(first), first, total((first, *rest))) if rest else first
 
 
 def stored_rounding(received: Received) -> tuple[float, ...]:
