@@ -228,3 +228,18 @@ def test_the_warning_stays_within_the_budget(xp, sizes, p, test):
     assert not costs[1].loops
     assert costs[0].bytes_to_host == costs[1].bytes_to_host
     assert costs[1].peak <= 3 * x.nbytes
+
+
+def test_the_default_criterion_is_refused_too_if_it_is_named():
+    x, groups = samples(1, [12, 12], 2)
+    with pytest.raises(ValueError, match="`test` cannot be used with equal_covariance=False"):
+        wald(x, groups, test="pillai")
+    assert xc.manova(x, groups).test == "pillai"
+
+
+@pytest.mark.parametrize(("c", "p"), [(2, 3), (3, 1), (3, 4), (6, 2)])
+def test_with_equal_sample_covariances_the_effect_size_is_the_classical_one(c, p):
+    x = (normal(1, 12, p) + normal(c, 1, p, seed=1)).reshape(-1, p)
+    groups = np.repeat(np.arange(c), 12)
+    classical = xc.manova(x, groups, test="hotelling_lawley").partial_eta_squared
+    np.testing.assert_allclose(wald(x, groups).partial_eta_squared, classical, rtol=1e-10)

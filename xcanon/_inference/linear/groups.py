@@ -22,7 +22,7 @@ def is_pooled(equal_covariance: Any) -> bool:
 def compare_groups(
     x: Received,
     groups: Groups,
-    test: str,
+    test: str | None,
     options: Options,
     equal_covariance: Any,
     covariates: Any,
@@ -33,13 +33,13 @@ def compare_groups(
     adjusted = {"covariates": covariates, "strata": strata}
     given = [name for name, value in adjusted.items() if value is not None]
     if not is_pooled(equal_covariance):
-        if refused := given + ["test"] * (test not in ("pillai", "t2")):
+        if refused := given + ["test"] * (test not in (None, "t2")):
             raise ValueError(
                 f"`{refused[0]}` cannot be used with equal_covariance=False, which compares the "
                 "plain means of groups by the Wald statistic. Leave one of the two out."
             )
         return unequal_covariance_test(x, groups, options, labels)
-    check = InflationCheck(groups)
+    test, check = test or "pillai", InflationCheck(groups)
     inspect = None if given else check.add  # only a call that could take the option is advised to
     result = linear_hypothesis(x, groups, test, options, labels=labels, inspect=inspect, **adjusted)
     check.warn_if_far_off()

@@ -19,7 +19,7 @@ def manova(
     *,
     equal_covariance: bool = True,
     covariates: Any = None,
-    test: Test = "pillai",
+    test: Test | None = None,
     column_sets: Any = None,
     n_resamples: int = 0,
     strata: Any = None,
@@ -51,7 +51,8 @@ def manova(
     covariates : array, shape (..., n, q) or (n,), optional
         Numeric variables to adjust for, with common slopes. An intercept is always fitted.
         Permutations then move the residuals of `x` on them (Freedman and Lane).
-    test : {"pillai", "wilks", "hotelling_lawley", "roy"}
+    test : {"pillai", "wilks", "hotelling_lawley", "roy"}, optional
+        The criterion of the classical test. By default, Pillai's trace.
     column_sets : list of lists, optional
         Sets of columns, of any sizes, as positions, names or masks. Each is tested as a data set
         of its own, and the results get a last axis for them.
@@ -151,7 +152,8 @@ def manova(
     >>> all(np.isclose(xc.manova(x, groups, test=t).statistic, plain[t]) for t in plain)
     True
     """
-    check_choice(test, "test", TESTS)
+    if test is not None:
+        check_choice(test, "test", TESTS)
     data = receive_data(x, "x")
     classes = read_host_groups(groups, data.shape[-2], n_groups)
     require_several(classes)

@@ -87,9 +87,15 @@ class LinearTest(Record):
         """The effect size, from 0 to 1.
 
         With s roots it is ``V / s`` for Pillai's trace, ``1 - Λ ** (1 / s)`` for Wilks's Λ,
-        ``T / (T + s)`` for the Hotelling-Lawley trace, and ``θ / (1 + θ)`` for Roy's root.
+        ``T / (T + s)`` for the Hotelling-Lawley trace, and ``θ / (1 + θ)`` for Roy's root. The
+        Wald statistic of n rows in c groups stands for the trace ``T = statistic / (n - c)``.
         """
         be = backend_of(self.f)
+        if self.test == "wald":
+            rank = be.xp.astype(self.rank, self.f.dtype)
+            hypothesis = self.df1 / be.xp.where(rank > 0, rank, 1.0)
+            s, error = be.xp.minimum(rank, hypothesis), self.count - hypothesis - 1
+            return explained_share(be, self.statistic, 1 / s, error)
         if self.test != "wilks":
             return explained_share(be, self.f, self.df1, self.df2)
         xp, regular = be.xp, self.statistic > 0
