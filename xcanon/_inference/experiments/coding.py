@@ -127,6 +127,15 @@ class CodedDesign:
         gap = np.abs(combination[self.kept] @ relations - combination).max()
         return bool(gap <= 1e-5 * np.abs(combination).max())
 
+    def shared_effect(self) -> tuple[Term, Term, Term] | None:
+        """A left-out effect that only the written order gives to one of two terms, and those."""
+        for effect, owner in self.effects.items():
+            for other in self.terms:
+                holds = effect <= set(other) and set(other) - effect <= set(self.levels)
+                if holds and other != owner and len(other) == len(owner):
+                    return tuple(name for name in owner if name in effect), owner, other
+        return None
+
     def empty_cell(self) -> tuple[Term, dict[str, Any]] | None:
         """The first term with a combination of levels that no row has, and that combination."""
         for term in self.terms:

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from ..._inputs.labels import read_host_groups
 
 Term = tuple[str, ...]
 """The names of the variables that a term multiplies. The intercept has none."""
+
+_MOST_REPEATED_ROWS = 10**6
+"""The most rows that weights may add to a table, so that `center` and its like count them."""
 
 
 class Variable(NamedTuple):
@@ -38,13 +41,19 @@ def read_factor(labels: Any, name: str) -> Variable:
     return Variable(groups.codes, tuple(groups.classes.tolist()))
 
 
-def evaluate(formula: Any, data: Any, counted: Array, *, allow_nan: bool) -> Evaluated:
-    """Evaluate on the rows flagged as `counted`. Other rows repeat the first of those."""
-    require_extra("`linear_model`", "formulaic", "formula")
-    import pandas as pd
-    from formulaic.errors import FormulaicError
-    from formulaic.materializers import PandasMaterializer
+def evaluate(
+    formula: Any,
+    data: Any,
+    counted: Array,
+    weights_of: Callable[[Array], Array | None],
+    *,
+    allow_nan: bool,
+) -> Evaluated:
+    """Evaluate on the rows flagged as `counted`. Other rows repeat the first of those.
 
+    `weights_of` gives the weights that all data sets share for some rows, or None.
+    """
+    require_extra("`linear_model`", "formulaic", "formula")
     parsed = _parse(formula)
     factors = {factor.expr: factor for term in list(parsed)[1:] for factor in term.factors}
     columns = _columns(data, factors, len(counted))
@@ -52,30 +61,77 @@ def evaluate(formula: Any, data: Any, counted: Array, *, allow_nan: bool) -> Eva
     rows = np.flatnonzero(counted & ~lacking)
     if len(rows) == 0:
         raise ValueError("No row has a weight and all its values, so there is nothing to fit.")
-    labels = " ".join(name for name in factors if name.startswith("C("))
-    table = {
-        name: _values(column[rows.tolist()], as_labels=_is_named_in(labels, str(name)))
-        for name, column in columns.items()
-    }
     bits = {name: 32 if "Float32" in str(column.dtype) else 64 for name, column in columns.items()}
-    materializer = PandasMaterializer(pd.DataFrame(table, index=range(len(rows))))
-    try:
-        matrix = materializer.get_model_matrix(parsed, output="numpy", na_action="ignore")
-    except FormulaicError as error:
-        raise ValueError(f"`formula` cannot be evaluated on `data`. {error}") from error
+    matrix, found_by_name = _materialize(parsed, columns, rows)
+    # `center`, `scale`, `poly` and splines learn from the rows, so each must be there as often as
+    # its weight says.
+    if learnt := [name for name, state in matrix.model_spec.transform_state.items() if state]:
+        repeated = _repeated(rows, weights_of(rows), learnt[0])
+        if not np.array_equal(repeated, rows):
+            rows = repeated
+            matrix, found_by_name = _materialize(parsed, columns, rows)
 
     place = np.zeros(len(counted), int)
     place[rows] = np.arange(len(rows))
     variables = {}
     for name in factors:
-        found = materializer.factor_cache[name]
+        found = found_by_name[name]
         sources = frozenset(map(str, found.variables or ())) & set(columns)
-        variables[name] = _variable(found, name, place)._replace(
+        variables[name] = _variable(found, name, place, len(rows))._replace(
             sources=sources, bits=min((bits[source] for source in sources), default=64)
         )
     terms = [(), *(tuple(factor.expr for factor in term.factors) for term in list(parsed)[1:])]
     names = tuple(matrix.model_spec.column_names)
     return Evaluated(terms, variables, np.asarray(matrix, float)[place], names, lacking)
+
+
+def _materialize(parsed: Any, columns: dict[str, Any], rows: Array) -> tuple[Any, dict[str, Any]]:
+    """formulaic's model matrix on those rows, and its evaluated factors by name."""
+    import pandas as pd
+    from formulaic.errors import FormulaicError
+    from formulaic.materializers import PandasMaterializer
+    from formulaic.transforms import C
+
+    columns = {name: column[rows.tolist()] for name, column in columns.items()}
+    values = {name: _values(column) for name, column in columns.items()}
+    table = pd.DataFrame(values, index=range(len(rows)))
+
+    def with_exact_labels(data: Any, *args: Any, **kwargs: Any) -> Any:
+        """`C`, which alone sees a column of integers as integers."""
+        name: Any = getattr(data, "name", None)
+        if name in columns and columns[name].dtype.is_integer():
+            if data.equals(table[name]):
+                data = pd.Series(columns[name].to_numpy(), name=name)
+            elif table[name].abs().max() > 2**53:
+                raise ValueError(
+                    f"Column {name!r} holds integers that floats would round. Compute the labels "
+                    "as a column of `data`."
+                )
+        return C(data, *args, **kwargs)
+
+    materializer = PandasMaterializer(table, context={"C": with_exact_labels})
+    try:
+        matrix = materializer.get_model_matrix(parsed, output="numpy", na_action="ignore")
+    except FormulaicError as error:
+        raise ValueError(f"`formula` cannot be evaluated on `data`. {error}") from error
+    return matrix, materializer.factor_cache
+
+
+def _repeated(rows: Array, weights: Array | None, transform: str) -> Array:
+    """Each row as often as its weight says, for a transform that learns from the rows."""
+    if weights is None:
+        cause = "the weights or omitted rows differ among the data sets, or are traced"
+    elif (weights % 1).any():
+        cause = "the weights are not whole numbers"
+    elif weights.sum(dtype=float) > len(rows) + _MOST_REPEATED_ROWS:
+        cause = f"the weights add more than {_MOST_REPEATED_ROWS:,} rows"
+    else:
+        return np.repeat(rows, weights.astype(int))
+    raise ValueError(
+        f"{transform} in `formula` is computed from the rows, each repeated as its weight says, "
+        f"but {cause}. Write it with constants, as in I(age - 40), or compute it as a column of "
+        "`data`."
+    )
 
 
 def _parse(formula: Any) -> Any:
@@ -188,24 +244,23 @@ def _lacking_rows(columns: dict[str, Any], counted: Array, allow_nan: bool) -> A
     return lacking
 
 
-def _values(column: Any, *, as_labels: bool) -> Any:
-    """Categories in order, or float64: integers overflow in silence, and stay only as labels."""
+def _values(column: Any) -> Any:
+    """Categories in order, or float64: integers would overflow in silence."""
     import pandas as pd
 
     if _is_numeric(column):
-        exact = as_labels and column.dtype.is_integer()
-        return column.to_numpy().astype(np.int64 if exact else float)
+        return column.to_numpy().astype(float)
     factor = read_factor(column.to_list(), column.name)
     return pd.Categorical.from_codes(factor.values, factor.levels)
 
 
-def _variable(found: Any, name: str, place: Array) -> Variable:
-    """One of formulaic's evaluated factors, with the rows at `place`."""
+def _variable(found: Any, name: str, place: Array, n: int) -> Variable:
+    """One of formulaic's factors, evaluated on n rows, with the rows at `place`."""
     values = found.values.__wrapped__
     if isinstance(values, dict):  # the columns of a spline
         values = np.column_stack([one for key, one in values.items() if str(key)[:2] != "__"])
     values = np.asarray(values)
-    if values.shape[:1] != (place.max() + 1,):
+    if values.shape[:1] != (n,):
         raise ValueError(f"{name} in `formula` must give a value for each row of `data`.")
     values = values[place]
     if found.metadata.kind.value == "categorical" or values.dtype.kind in "bOU":

@@ -34,6 +34,13 @@ def of_terms(design: CodedDesign, within: Within | None, type: int) -> list[Hypo
     """One for each between-subject term, alone and crossed with each within-subject one."""
     if isinstance(type, bool) or type not in (1, 2, 3):
         raise ValueError(f"`type` must be 1, 2 or 3; got {type!r}.")
+    if type != 1 and (shared := design.shared_effect()):
+        effect, first, second = map(name_of, shared)
+        raise ValueError(
+            f"The terms {first!r} and {second!r} both contain {effect!r}, which the formula leaves "
+            f"out, so tests of type {type} would depend on their order. Add {effect!r} as a term, "
+            "which leaves the fit as it is, or use type 1."
+        )
     if type == 3 and (empty := design.empty_cell()):
         raise ValueError(
             f"Type 3 tests are not defined with empty cells, and {name_of(empty[0])!r} has no row "

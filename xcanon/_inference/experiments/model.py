@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -126,7 +127,8 @@ class LinearModel(Record):
         Raises
         ------
         ValueError
-            If a term adds nothing to those that it is adjusted for, or for type 3 with empty cells.
+            If a term adds nothing to those that it is adjusted for; for type 3 with empty cells;
+            for types 2 and 3, if two terms of one degree share an effect that is not a term.
 
         Notes
         -----
@@ -318,6 +320,22 @@ def _holm(be: Backend, pvalues: Array) -> Array:
     return xp.where(xp.isnan(pvalues), math.nan, xp.where(adjusted < 1, adjusted, 1.0))
 
 
+def _shared_weights(data: DataSets, rows: Array) -> Array | None:
+    """The weights of those rows, on the host; None if they are traced or differ among data sets."""
+    if data.weights is None:
+        return np.ones(len(rows))
+    if data.be.is_traced(data.weights):
+        return None
+    weights = data.be.to_numpy(data.weights[:, :, 0])[:, rows]
+    has_result = weights.any(axis=1)
+    if data.invalid is not None:
+        has_result &= ~data.be.to_numpy(data.invalid)
+    weights = weights[has_result]
+    if len(weights) == 0:
+        return np.ones(len(rows))
+    return weights[0] if (weights == weights[0]).all() else None
+
+
 @entry_point("x data weights")
 def linear_model(
     x: Any,
@@ -389,7 +407,8 @@ def linear_model(
         present = be.to_numpy(xp.any(sets.weights[:, :, 0] > 0, axis=0))
         excused = sets.excused() is not None or 0 in sets.batch
         counted = counted if excused and not present.any() else present
-    evaluated = evaluate(formula, data, counted, allow_nan=nan_policy != "raise")
+    repeats = partial(_shared_weights, sets)
+    evaluated = evaluate(formula, data, counted, repeats, allow_nan=nan_policy != "raise")
     design = CodedDesign(evaluated, rtol)
     repeated = None if within is None else Within(within, given, set(design.variables))
 
