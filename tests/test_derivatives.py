@@ -207,7 +207,7 @@ def test_derivatives_without_jit(xp):
 
 def off_span_losses(x):
     new, groups = normal(4, 8, seed=1), np.arange(6) % 3
-    fitted = xc.fit(x).whiten(new), xc.discriminant(x, groups).transform(new)
+    fitted = xc.fit(x).whiten(new), xc.discriminant(x, groups, ridge=0).transform(new)
     return [(rows**2).sum() for rows in fitted]
 
 

@@ -200,7 +200,7 @@ def test_what_cannot_take_it_says_so():
         lambda: xc.canonical_correlations(x, x, reg_covar=np.ones(3)),
         lambda: xc.whiten(wide, reg_covar=1e-7),
         lambda: xc.canonical_correlations(x[:6].astype(np.float32), wide, reg_covar=1e-7),
-        lambda: xc.discriminant(wide, np.arange(6) % 2, reg_covar=1e-7),
+        lambda: xc.discriminant(wide, np.arange(6) % 2, ridge=0, reg_covar=1e-7),
         lambda: xc.PopulationClassifier.from_samples(wide, [0, 1] * 3, ridge=0, reg_covar=1e-7),
     ):
         with pytest.raises(ValueError, match="`reg_covar`"):

@@ -103,8 +103,8 @@ def test_too_many_dimensions_warn():
     np.testing.assert_allclose(result.correlations, [1] * 5)
     assert result.correlations.max() <= 1
     assert np.isnan(result.pvalues).all()
-    with pytest.warns(xc.SaturatedWarning):
-        assert np.isinf(xc.discriminant(normal(9, 50), THREE[:9]).eigenvalues).all()
+    with pytest.warns(xc.SaturatedWarning, match="`ridge`"):
+        assert np.isinf(xc.discriminant(normal(9, 50), THREE[:9], ridge=0).eigenvalues).all()
 
 
 def test_weights_and_missing_rows():

@@ -285,12 +285,14 @@ def axes(case):
     x, y, options = case.x, case["y"], case.options
     # Few rows give correlations of 1, and then only a single pair has unique weights.
     y = y + x[..., :1] if case.shape == "tall" or "ridge" in options else y[..., :1]
-    fitted = xc.discriminant(x, case.groups, **options)
+    fitted = xc.discriminant(x, case.groups, **{"ridge": 0.0} | options)
     found = {
         "canonical_correlations": xc.canonical_correlations(x, y, **options),
         "discriminant": fitted,
         "Discriminant.transform": fitted.transform(case.new),
     }
+    if case.shape == "wide":
+        found["discriminant shrunk by default"] = xc.discriminant(x, case.groups, **options)
     if "ridge" in options:  # more pairs than the rank of `x`
         found["canonical_correlations of many"] = xc.canonical_correlations(x, case["x"], **options)
     return found

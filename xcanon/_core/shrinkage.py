@@ -17,6 +17,19 @@ from .tolerances import Tolerance, precision
 LEAST_SHARE = 1e-4
 """The formula can give 0, as it does for two rows. Wide float32 data need about this much."""
 
+_FEW_DIMENSIONS = 10
+"""Up to this rank, the default keeps any pooled covariance that has enough rows to be regular."""
+
+
+def has_too_few_rows(rank: Array, df: Array) -> Array:
+    """Whether the default is to shrink a pooled covariance. It takes numbers or arrays."""
+    return (rank > df) | ((rank > _FEW_DIMENSIONS) & (2 * rank > df))
+
+
+def rounded_up(be: Backend, df: Array) -> Array:
+    """`df` to compare with a rank: weights that sum to a whole number do so only up to rounding."""
+    return be.stop_gradient(df) * (1 + 16 * precision(be, df).eps)
+
 
 class Shrinkage(NamedTuple):
     """What stands in the place of a ridge for ``ridge="auto"``."""

@@ -1,11 +1,12 @@
 """Fisher's discriminant axes."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._backend import Array, Backend, Record, Tree, backend_of, copied, jit, static, tree_map
-from .._core.diagonal import Diagonal, as_diagonal
+from .._core.diagonal import Diagonal, as_diagonal, reg_covar_of
 from .._core.distances import safe_root
 from .._core.factor import orthonormal
 from .._core.factorization import AnyQR, apply, centred, column_rounding, reciprocal
@@ -14,18 +15,18 @@ from .._core.grouping import centre_groups
 from .._core.parts import Parts, difference
 from .._core.regression import column_squares
 from .._core.relations import factor_for_any_rows
-from .._core.shrinkage import Shrinkage, estimated
+from .._core.shrinkage import AUTO, Shrinkage, estimated, has_too_few_rows, rounded_up
 from .._core.wide_ridge import LOST, is_wide, least_ridge
 from .._geometry.groups import class_names
 from .._inputs.checks import NanPolicy, RidgeOption
-from .._inputs.datasets import DataSets
+from .._inputs.datasets import DataSets, SaturatedWarning, warn
 from .._inputs.dispatch import entry_point
 from .._inputs.labels import require_several
 from .._inputs.new_rows import Model, mark, read_new_rows
 from .._inputs.paired import read_grouped
 from .._inputs.tables import Columns
 from .angles import leading_sign, odds, principal_axes, vanishes, weighted
-from .arguments import as_count, cleared, warn_saturated
+from .arguments import as_count, cleared
 
 
 class Discriminant(Record):
@@ -69,7 +70,7 @@ class Discriminant(Record):
 
     @property
     def shrinkage(self) -> Array:
-        """The share by which ``ridge="auto"`` shrank the correlations, ``(...)``; else 0."""
+        """The share by which the correlations within groups were shrunk, ``(...)``, or 0."""
         if self._shrinkage is not None:
             return self._shrinkage
         be = backend_of(self.eigenvalues)
@@ -107,7 +108,7 @@ def discriminant(
     x: Any,
     groups: Any,
     *,
-    ridge: RidgeOption = 0.0,
+    ridge: RidgeOption | None = None,
     reg_covar: Any = 0.0,
     n_groups: int | None = None,
     weights: Any = None,
@@ -116,18 +117,21 @@ def discriminant(
 ) -> Discriminant:
     """Fisher's axes: the combinations of the variables that best tell the groups apart.
 
-    Eigenvalues and scores are affine invariant. The scores are those of R's ``MASS::lda``, up to
-    sign. To assign rows to groups, use `PopulationClassifier.from_samples`.
+    With enough rows (see `ridge`), eigenvalues and scores are affine invariant, and the scores are
+    those of R's ``MASS::lda``, up to sign. To assign rows to groups, use
+    `PopulationClassifier.from_samples`.
 
     Parameters
     ----------
     x : array, shape (..., n, p)
     groups : labels, shape (n,)
         Of any sortable kind. With `n_groups`, integer codes ``(..., n)``, which may be traced.
-    ridge : float or "auto"
+    ridge : float or "auto", optional
         A number multiplies each variance within groups by ``1 + ridge``. "auto" keeps those
-        variances, and shrinks the correlations within groups by Ledoit and Wolf's share. Wide data
-        need a ridge. With one, units still do not matter, but other affine maps do.
+        variances, and shrinks the correlations within groups by Ledoit and Wolf's share. With
+        either, units still do not matter, but other affine maps do. By default it is "auto" for
+        each data set whose rank exceeds n - c, or exceeds both 10 and half of n - c, and 0 for the
+        others; `shrinkage` shows which.
     reg_covar : float or array, shape (p,)
         A variance in the units of the data, added to each variance within groups after any ridge.
         What is said here of a ridge holds for it too, except that units then matter.
@@ -147,7 +151,7 @@ def discriminant(
     Warns
     -----
     SaturatedWarning
-        If, without a ridge, the rank exceeds n - c, where some axis separates any groups perfectly.
+        If, with ``ridge=0``, the rank exceeds n - c: some axis then separates any groups perfectly.
 
     Notes
     -----
@@ -166,35 +170,34 @@ def discriminant(
     >>> fitted.eigenvalues.round(1), fitted.transform([[2, 2], [7, 2]]).round(1).ravel()
     (array([19.4]), array([-3.7,  3.7]))
     """
-    options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy, "ridge": ridge}
+    options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
+    options["ridge"] = 0.0 if ridge is None else ridge
     data, classes = read_grouped(x, groups, n_groups, fitted=True, reg_covar=reg_covar, **options)
     require_several(classes)
-    be, (_, n, p), c = data.be, data.x.shape, len(classes.classes)
+    be, c = data.be, len(classes.classes)
     data.require_spread()
     qr = factor_for_any_rows(be, data.x, data.weights, data.tolerance)
     data.validate_rank(qr.rank, saturation=False)
-    if data.ridge is None:
-        rows, transform = apply(be, data.x, qr, qr.transform), qr.transform
-        rows, share = cleared(data, data.without_absent(rows)), None
-        parts = _by_group(be, rows, data.weights, classes.codes, c=c)
-    else:
-        rows = cleared(data, data.without_absent(centred(be, data.x, qr)))
-        parts, transform, share = _with_ridge(data, rows, qr, classes.codes, c)
-    live = be.xp.any(cleared(data, transform) != 0, axis=1)
-    eigenvalues, axes, df, single = _axes(
-        be, parts, live, qr.rank, data.count, d=min(p, n - 1, c - 1)
-    )
+    fitted = _fit_by_default if ridge is None else _fit
+    eigenvalues, scalings, scores, share, saturated, single = fitted(data, qr, classes.codes, c)
     if data.omitted is None and data.x.shape[0] and be.any(~single) is False:
         raise ValueError(
             "`groups` holds a single group among the rows that have weight. Give weight to two."
         )
     data.invalidate(single)
-    needed = be.xp.astype(qr.rank if data.ridge is None else qr.rank > 0, df.dtype)
-    saturated = mark(be, needed > df, data.invalid, False)
-    warn_saturated(be, saturated, "some axis separates any groups perfectly")
+    if be.any(mark(be, saturated, data.invalid, False)):
+        remedy = (
+            "Leave `ridge` out or set it to 'auto', or use"
+            if ridge is not None and data.ridge is None
+            else "Use"
+        )
+        warn(
+            "The rank of `x` exceeds its number of rows less the number of groups, so some axis "
+            f"separates any groups perfectly. {remedy} more rows or fewer variables.",
+            SaturatedWarning,
+        )
 
-    scalings, mean = transform @ axes, qr.mean
-    scores = rows @ (axes if data.ridge is None else scalings)
+    mean = qr.mean
     if qr.scale is not None:
         scalings, mean = qr.scale.mT * scalings, mean / qr.scale
     mean = copied((*data.origin, qr.shift, mean))  # the origin is a view of the caller's array
@@ -203,6 +206,60 @@ def discriminant(
     scores, mean = data.finish(scores, "row"), tree_map(data.unflatten, mean)
     names = class_names(classes)
     return Discriminant(eigenvalues, scores, scalings, rank, mean, names, data.columns, share)
+
+
+class _Fit(NamedTuple):
+    eigenvalues: Array  # (b, d)
+    scalings: Array  # (b, p, d), for the scaled variables
+    scores: Array  # (b, n, d)
+    share: Array | None  # (b, 1, 1), of any shrinkage
+    saturated: Array  # (b,), flags for too few degrees of freedom
+    single: Array  # (b,), flags for one group
+
+
+def _fit(data: DataSets, qr: AnyQR, codes: Array, c: int, shrink: Array | None = None) -> _Fit:
+    """The axes with the ridge of `data`. Flags ``(b,)`` confine shrinkage to some data sets."""
+    be, (_, n, p) = data.be, data.x.shape
+    if data.ridge is None:
+        rows, transform = apply(be, data.x, qr, qr.transform), qr.transform
+        rows, share = cleared(data, data.without_absent(rows)), None
+        parts = _by_group(be, rows, data.weights, codes, c=c)
+    else:
+        rows = cleared(data, data.without_absent(centred(be, data.x, qr)))
+        parts, transform, share = _with_ridge(data, rows, qr, codes, c, shrink)
+    live = be.xp.any(cleared(data, transform) != 0, axis=1)
+    eigenvalues, axes, df, single = _axes(
+        be, parts, live, qr.rank, data.count, d=min(p, n - 1, c - 1)
+    )
+    needed = be.xp.astype(qr.rank if data.ridge is None else qr.rank > 0, df.dtype)
+    scalings = transform @ axes
+    scores = rows @ (axes if data.ridge is None else scalings)
+    return _Fit(eigenvalues, scalings, scores, share, needed > rounded_up(be, df), single)
+
+
+def _fit_by_default(data: DataSets, qr: AnyQR, codes: Array, c: int) -> _Fit:
+    """The axes, with shrinkage in the data sets that have too few rows."""
+    be, xp, (_, n, p) = data.be, data.be.xp, data.x.shape
+    # Often the shape alone rules out too few rows, and a trace then compiles only one fit.
+    if data.weights is None and not has_too_few_rows(min(p, n - 1), n - c):
+        return _fit(data, qr, codes, c)
+    counts = centre_groups(be, xp.zeros_like(data.x[:, :, :1]), data.weights, codes, c)[3]
+    df = data.count[:, 0, 0] - as_count(be, counts[:, :, 0] > 0, data.x.dtype)
+    short = has_too_few_rows(xp.astype(qr.rank, df.dtype), rounded_up(be, df))
+    if be.any(short) is False:
+        return _fit(data, qr, codes, c)
+    if (reg_covar := reg_covar_of(data.ridge)) is not None:
+        data.ridge = Diagonal(AUTO, reg_covar)
+        return _fit(data, qr, codes, c, short)
+    shrunk = _fit(replace(data, ridge=AUTO), qr, codes, c)
+    if be.any(~short) is False:
+        return shrunk
+    plain = _fit(data, qr, codes, c)._replace(share=xp.zeros_like(shrunk.share))
+
+    def chosen(first: Array, second: Array) -> Array:
+        return xp.where(short[(..., *[None] * (first.ndim - 1))], first, second)
+
+    return _Fit._make(map(chosen, shrunk, plain))
 
 
 class _Scatter(NamedTuple):
@@ -220,7 +277,9 @@ def _by_group(be: Backend, rows: Array, weights: Array | None, codes: Array, *, 
     return _Scatter(within, safe_root(be, counts) * (shift + mean), counts)
 
 
-def _with_ridge(data: DataSets, y: Array, qr: AnyQR, codes: Array, c: int) -> Tree:
+def _with_ridge(
+    data: DataSets, y: Array, qr: AnyQR, codes: Array, c: int, shrink: Array | None
+) -> Tree:
     """The split in a basis that is orthonormal with the ridge, the map to it, and any share."""
     be, xp, (_, n, p) = data.be, data.be.xp, y.shape
     tolerance, live = data.tolerance.coarsest(), qr.length > 0
@@ -233,7 +292,8 @@ def _with_ridge(data: DataSets, y: Array, qr: AnyQR, codes: Array, c: int) -> Tr
     share, (ridge, reg_covar) = None, as_diagonal(data.ridge)
     if isinstance(ridge, Shrinkage):
         residuals = centre_groups(be, xp.where(varies, y, 0.0), data.weights, codes, c).rows
-        ridge = share = estimated(be, residuals, data.weights, ridge, tolerance).share
+        share = estimated(be, residuals, data.weights, ridge, tolerance).share
+        ridge = share = share if shrink is None else xp.where(shrink[:, None, None], share, 0.0)
         assert share is not None
         within = within * safe_root(be, 1 - share)
 

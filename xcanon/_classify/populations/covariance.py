@@ -5,19 +5,11 @@ import math
 from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.diagonal import Diagonal, reg_covar_of
 from ..._core.factorization import Factorization
-from ..._core.shrinkage import AUTO, Ridge, Shrinkage, estimated
+from ..._core.shrinkage import AUTO, Ridge, Shrinkage, estimated, has_too_few_rows, rounded_up
 from ..._core.tolerances import precision
 from ..._inputs.checks import in_data_set, require
 from ..._inputs.datasets import DataSets, SaturatedWarning, warn
 from .pooled import Classes, Pooled, pool
-
-_FEW_DIMENSIONS = 10
-"""Up to this rank, the default keeps any pooled covariance that has enough rows to be regular."""
-
-
-def has_too_few_rows(rank: Array, df: Array) -> Array:
-    """Whether the default is to shrink a pooled covariance. It takes numbers or arrays."""
-    return (rank > df) | ((rank > _FEW_DIMENSIONS) & (2 * rank > df))
 
 
 def estimate(data: DataSets, classes: Classes, *, default: bool) -> Pooled:
@@ -30,8 +22,7 @@ def estimate(data: DataSets, classes: Classes, *, default: bool) -> Pooled:
 
     # Often the shape alone rules out too few rows, and a trace then compiles only one fit.
     ample = data.weights is None and not has_too_few_rows(min(p, n - 1), n - counts.shape[-1])
-    # Weights that sum to a whole number do so only up to rounding.
-    enough = be.stop_gradient(df) * (1 + 16 * precision(be, df).eps)
+    enough = rounded_up(be, df)
     ridge, reg_covar = data.ridge, reg_covar_of(data.ridge)
     if reg_covar is not None and default and not ample:  # it hides the rank, which still decides
         short = has_too_few_rows(be.xp.astype(with_ridge(None)[1], df.dtype), enough)
