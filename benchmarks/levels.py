@@ -25,6 +25,7 @@ LEVELS = (0.05, 0.01)
 
 BANDS = {
     "exact": [(0.05, 0.05), (0.01, 0.01)],
+    "conservative": [(0.0, 0.05), (0.0, 0.01)],
     "robust": [(0.045, 0.06), (0.007, 0.015)],
     "approximate": [(0.025, 0.075), (0.002, 0.02)],
     "own covariances": [(0.035, 0.07), (0.003, 0.025)],
@@ -424,6 +425,51 @@ def decisions(p, dims, variant, rng, b):
     return xc.ManifoldClassifier(axes, offsets=offsets, **options).decide(x + offsets[0])
 
 
+def estimated_decisions(n, p, dims, variant, rng, b):
+    """A row on a manifold, in the covariance of n other rows."""
+    x, axes = null_data(rng, b, n + 1, p)[0], rng.standard_normal((1, p, dims))
+    fitted = xc.fit(x[:, :n], ridge=0.05 * (variant == "ridge"))
+    new = x[:, n:] - 3 + 5 * rng.standard_normal((b, 1, dims)) @ axes[0].T
+    if variant == "marginalized":
+        new[..., 1:] = np.where(rng.random((b, 1, p - 1)) < 0.2, np.nan, new[..., 1:])
+    return xc.ManifoldClassifier(axes, covariance=fitted).decide(new, nan_policy="marginalize")
+
+
+def stacked_decisions(rows, p, variant, rng, b):
+    """A new row of the first of four classes, with the covariance pooled from `rows` of each."""
+    x = null_data(rng, b, 4 * rows + 1, p)[0]
+    new, error = x[:, -1:], None
+    if variant == "error_covariance":
+        error = np.diag(np.linspace(2, 0, p))
+        new = new + rng.standard_normal(new.shape) @ error**0.5
+    design = np.c_[np.ones(4), np.arange(4)] if variant == "design" else None
+    fitted = xc.PopulationClassifier.from_samples(
+        x[:, :-1], np.arange(4 * rows) % 4, design=design, ridge=0.05 * (variant == "ridge")
+    )
+    vector = np.concatenate([new, fitted.means], axis=1).reshape(b, 1, 5 * p)
+    return fitted.as_manifolds(error_covariance=error).decide(vector)
+
+
+def estimated_decision_cases():
+    def case(setting, simulate, exact, quick, share=1.0):
+        laws, first = {"pvalues": "exact" if exact else "conservative"}, lambda p: p[:, 0, 0]
+        return Case("ManifoldClassifier.decide", setting, simulate, laws, quick, first, share)
+
+    for (n, p, dims), variant in itertools.product(
+        [(30, 10, 0), (12, 10, 2), (4, 2, 0)], ("plain", "marginalized", "ridge")
+    ):
+        setting = f"estimated from {n} x {p}, {dims} axes, {variant}"
+        simulate = partial(estimated_decisions, n, p, dims, variant)
+        yield case(setting, simulate, variant != "ridge", n == 12)
+    for (rows, p), variant in itertools.product(
+        [(2, 1), (2, 3), (4, 2), (5, 5)], ("plain", "design", "error_covariance", "ridge")
+    ):
+        setting = f"estimated from 4 classes of {rows} x {p}, as_manifolds, {variant}"
+        simulate, exact = partial(stacked_decisions, rows, p, variant), variant == "plain"
+        exact |= p == 1 and variant == "design"
+        yield case(setting, simulate, exact, rows == 4, 0.25 if p > 1 else 1.0)
+
+
 def decision_cases():
     for (p, dims), variant in itertools.product(
         [(1, 0), (5, 2), (5, 4), (60, 3)], ("plain", "class_covariances", "singular")
@@ -443,6 +489,7 @@ CASES = [
     *outlier_cases(),
     *normality_cases(),
     *decision_cases(),
+    *estimated_decision_cases(),
 ]
 
 

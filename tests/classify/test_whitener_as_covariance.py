@@ -85,7 +85,7 @@ def test_a_wide_one_counts_with_its_ridge(distances):
     np.testing.assert_allclose(found, by_matrix(covariance, means, new), rtol=1e-10)
 
 
-def test_its_covariance_counts_as_known():
+def test_densities_take_its_covariance_as_it_is():
     """The posterior is the normal one, not Student's, and the scores have the true determinant."""
     whitener, covariance = xc.fit(ROWS[0]), np.cov(ROWS[0].T)
     odds = np.exp(-by_matrix(2 * covariance) / 2)

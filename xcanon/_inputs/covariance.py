@@ -76,6 +76,26 @@ def _receive_whitener(whitener: Any, name: str, columns: Columns | None) -> Rece
     return ReceivedRoot(*receive(root, name)._replace(columns=own and (columns or own)))
 
 
+def df_for_tests(be: Backend, df: Array, shrinkage: Array | None) -> Array:
+    """The degrees of freedom ``(...)`` on which a test may take a covariance as a Wishart matrix.
+
+    A ridge only shortens distances, so the test stays valid. Shrinkage lengthens some, and gives 0.
+    """
+    return df if shrinkage is None else be.xp.where(shrinkage > 0, 0.0, df)
+
+
+def whitener_df(be: Backend, dtype: DType, covariance: Any) -> Array | None:
+    """`df_for_tests` of a `Whitener`; None for a matrix or for exact moments."""
+    if not hasattr(covariance, "_covariance_root"):
+        return None
+    fitted = covariance._as_covariance()
+    own = backend_of(fitted.count)
+    with own.context():
+        df = df_for_tests(own, fitted.count[..., 0, 0] - 1, fitted.shrinkage)
+        known = own.any(own.xp.isfinite(df)) is False
+    return None if known else move(be, df, dtype)
+
+
 def _rows_in_order(value: Any, name: str, columns: Any) -> Any:
     """A table's rows go by labels that name the variables, or else follow its columns."""
     if isinstance(value, list | tuple):

@@ -35,6 +35,7 @@ LAYOUTS: dict[str, dict[str, Entry]] = {
     "ManifoldClassifier": {
         **_real(offsets="t c p", axes="c p r", nuisance_axes="p q"),
         **_real(covariance_root="g p p", whitening="g p p", log_det="g"),
+        **_real(df="", estimated_variables=""),
         **_COLUMNS,
         "dims": Entry("integer", "c"),
         "inner_manifold": Entry("integer"),
@@ -46,7 +47,7 @@ LAYOUTS: dict[str, dict[str, Entry]] = {
     "PopulationClassifier": {
         **_real(means="s c p", counts="c", mean_covariances="c p p"),
         **_real(fitted_means="t c p", leverage="c", hat_root="c q", error_root="c p e"),
-        **_real(covariance_root="m p", whitening="p m", df="", shrinkage=""),
+        **_real(covariance_root="m p", whitening="p m", df="", whitener_df="", shrinkage=""),
         **_real(null_axes="p h", null_rounding="", scale="p", column_norms="p"),
         **_WIDE_RIDGE,
         **_COLUMNS,

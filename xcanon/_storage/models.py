@@ -11,6 +11,7 @@ import numpy as np
 
 from .._backend import HOST, Array, Record, backend_of, map_record, tree_map
 from .._classify.manifolds.classifier import ManifoldClassifier
+from .._classify.manifolds.hotelling import Estimate
 from .._classify.manifolds.prepared import assemble
 from .._classify.manifolds.rules import Noise
 from .._classify.populations.class_labels import ClassLabels
@@ -122,6 +123,7 @@ def _whitener(saved: Quantities) -> Whitener:
 def _manifold_values(model: ManifoldClassifier) -> Values:
     manifolds, noise, nested = model._manifolds, model._noise, model._nested
     inner, outer = np.where(nested < 0, -1, np.divmod(nested, model._dims.shape[-1]))
+    estimate = noise and noise.estimate
     return {
         "offsets": stacked(manifolds.offsets, 2),
         "axes": manifolds.axes,
@@ -133,6 +135,8 @@ def _manifold_values(model: ManifoldClassifier) -> Values:
         "covariance_root": noise and noise.root,
         "log_det": noise and noise.log_det,
         "repeats": noise and noise.repeats,
+        "df": estimate and estimate.df[..., 0],
+        "estimated_variables": estimate and estimate.variables[..., 0],
         "class_covariances": manifolds.log_det is not None,
         "from_constraints": model._constrained,
         "columns": labels_of(model.columns),
@@ -142,10 +146,12 @@ def _manifold_values(model: ManifoldClassifier) -> Values:
 def _manifold_classifier(saved: Quantities) -> ManifoldClassifier:
     be, dims, inner = saved.be, saved["dims"], saved["inner_manifold"]
     own, nuisance = bool(saved.stored("class_covariances")), saved["nuisance_axes"][..., None, :, :]
-    whiten, noise = None, None
+    whiten, noise, estimate = None, None, None
+    if "df" in saved:
+        estimate = Estimate(saved["df"][..., None], saved["estimated_variables"][..., None])
     if own or "covariance_root" in saved:
         whiten = saved["whitening"]
-        noise = Noise(saved["covariance_root"], saved["log_det"], saved["repeats"])
+        noise = Noise(saved["covariance_root"], saved["log_det"], saved["repeats"], estimate)
     arrays = saved.parts("offsets"), whiten, noise and noise.root, saved["axes"], nuisance
     return _record(
         ManifoldClassifier,
@@ -173,6 +179,7 @@ def _population_values(model: PopulationClassifier) -> Values:
         "whitening": whiten,
         "covariance_root": root,
         "df": fit.df,
+        "whitener_df": model._whitener_df,
         "shrinkage": fit.covariance.shrinkage,
         "null_axes": fit.null_space and fit.null_space.axes,
         "null_rounding": fit.null_space and fit.null_space.rounding_bound,
@@ -213,6 +220,7 @@ def _population_classifier(saved: Quantities) -> PopulationClassifier:
         _fit=prepare_fit(be, covariance, df, null_space, means),
         _invalid=saved["invalid"],
         _labels=ClassLabels(tuple(classes["values"]), classes["dtype"]),
+        _whitener_df=saved.get("whitener_df"),
         columns=saved.columns,
     )
 

@@ -23,7 +23,13 @@ from ..._inputs.checks import (
     require,
     tolerance_for,
 )
-from ..._inputs.covariance import at_own_precision, check_square, read_definite, receive_covariance
+from ..._inputs.covariance import (
+    at_own_precision,
+    check_square,
+    read_definite,
+    receive_covariance,
+    whitener_df,
+)
 from ..._inputs.tables import Columns, entries_of, has_columns, rows_by_name
 from ..by_class import read_finite
 from .prepared import solve_constraints
@@ -45,6 +51,7 @@ class Description(NamedTuple):
     tolerance: Tolerance
     invalid: Array | None  # (...), under a trace
     columns: Columns | None
+    df: Array | None  # of an estimated covariance; it broadcasts to (...)
 
 
 def read_spans(
@@ -158,6 +165,7 @@ class _Arguments:
             **{name: tuple(item.parts for item in listed) for name, listed in items.items()}
         )
         self.dtype: DType = working_type(self.be, *(item for own in items.values() for item in own))
+        self.df = whitener_df(self.be, self.dtype, covariances["covariance"])
         self.batches: dict[str, Index] = {}
         self.invalid: list[Array | None] = []
 
@@ -264,7 +272,8 @@ class _Arguments:
 
     def described(self, tolerance: Tolerance, *manifolds: Any) -> Description:
         own, invalid = "class_covariances" in self.given, either(*self.invalid)
-        return Description._make((self.be, *manifolds, own, tolerance, invalid, self.columns))
+        fields = self.be, *manifolds, own, tolerance, invalid, self.columns, self.df
+        return Description._make(fields)
 
     def broadcast(self, tree: Any, name: str) -> Any:
         """Give arrays with the leading axes of argument `name` those of all the arguments."""

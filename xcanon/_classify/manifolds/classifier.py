@@ -12,6 +12,7 @@ from ..._inputs.tables import Columns, rows_by_name
 from ..by_class import parts_of, receive_by_class
 from . import marginal, nearest, rules
 from .arguments import Description, read_constraints, read_spans
+from .hotelling import Estimate, estimate_of
 from .prepared import Manifolds, assemble, nesting, orthonormal_axes
 from .rules import Confusion, Decision, Noise
 
@@ -36,8 +37,9 @@ class ManifoldClassifier(Record):
         A point on each manifold; by default the origin.
     covariance : array, shape (..., p, p), or Whitener, optional
         Symmetric positive definite. A `Whitener` stands for its covariance, and keeps the digits
-        that the matrix would lose. With no covariance, distances are Euclidean, and `log_scores`,
-        `decide` and `confusion`, which need the true scale, refuse.
+        that the matrix would lose, and the degrees of freedom that `decide` needs.
+        With no covariance, distances are Euclidean, and `log_scores`, `decide` and `confusion`,
+        which need the true scale, refuse.
     class_covariances : array, shape (..., c, p, p), optional
         One for each manifold, in place of `covariance`.
     nuisance : array, shape (..., p, q), optional
@@ -153,12 +155,13 @@ class ManifoldClassifier(Record):
             fixed = be.stop_gradient((spans, offsets, given.rounding_bound, deviations))
             nested, repeats = nesting(be, *fixed, tolerance=given.tolerance)
             nuisance = orthonormal_axes(be, given.nuisance, *metric)[1]
+        estimate = estimate_of(be, given.df, p, tuple(batch))
         self._fill(
             _manifolds=assemble(be, offsets, whiten, root, axes, nuisance, own_covariances=own),
             _nuisance=nuisance,
             _dims=dims,
             _nested=nested,
-            _noise=covariance and Noise(root, covariance.log_det(be), repeats),
+            _noise=covariance and Noise(root, covariance.log_det(be), repeats, estimate),
             _constrained=constrained,
             columns=given.columns,
         )
@@ -389,10 +392,18 @@ class ManifoldClassifier(Record):
         -------
         Decision
 
+        Raises
+        ------
+        ValueError
+            If an estimated covariance was shrunk, or has too few degrees of freedom for the F law.
+
         Notes
         -----
-        Each squared distance is tested against χ² on ``p - dims`` degrees of freedom. A manifold
-        that fills the space always passes. The result does not depend on the coordinates.
+        With a known covariance, a squared distance d² is χ² on ``q = p - dims`` degrees of freedom.
+        With a `Whitener` of finite count, on ``df = count - 1``, it is Hotelling's T²:
+        ``d² (df - q + 1) / (q df)`` is F on q and ``df - q + 1``. A ridge makes that conservative.
+        A manifold that fills the space always passes. The result does not depend on the
+        coordinates.
 
         Examples
         --------
@@ -420,6 +431,7 @@ class ManifoldClassifier(Record):
         ----------
         means : array, shape (..., c, p)
             Row j is observed with the noise of class j. It need not lie in manifold j.
+            An estimated covariance serves as the true one, so the chances are conditional on it.
         n_samples : int
             Observations about each mean. The data sets of a batch share their draws.
         alpha : float, optional
@@ -520,6 +532,12 @@ def invalidate(classifier: ManifoldClassifier, invalid: Array) -> None:
         _dims=xp.where(invalid[..., None], -1, classifier._dims),
         _nested=xp.where(invalid, -1, classifier._nested),
     )
+
+
+def set_estimate(classifier: ManifoldClassifier, estimate: Estimate | None) -> None:
+    """Record how the covariance of a classifier that has just been built was estimated."""
+    assert classifier._noise is not None
+    classifier._fill(_noise=classifier._noise._replace(estimate=estimate))
 
 
 def _nearest(rows: NewRows, manifolds: Manifolds, *, likelihood: bool) -> Array:

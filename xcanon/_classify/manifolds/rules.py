@@ -16,6 +16,7 @@ from ..._inputs.checks import broadcast_batches, check_memory, either, read_rng
 from ..._inputs.new_rows import NewRows, mark
 from ..by_class import read_between, read_not_negative, read_priors
 from . import marginal, nearest
+from .hotelling import Estimate, log_pvalues, require_law
 from .prepared import Manifolds, first_flag, of_manifold, offset_of
 
 _SIMULATED = 2**23
@@ -62,14 +63,17 @@ class Noise(NamedTuple):
     root: Array  # (..., c, p, p); ``root.mT @ root`` is the covariance
     log_det: Array  # (..., c)
     repeats: Array  # (..., c), flags for the manifolds that equal an earlier one in law
+    estimate: Estimate | None = None  # None if the covariance is known
 
 
 class FitTest(NamedTuple):
-    """The χ² test of each manifold. All are ``(..., 1, c)``."""
+    """The test of each manifold. The arrays broadcast to ``(..., 1, c)``."""
 
     dims: Array
-    limits: Array  # the largest squared distance that passes; inf if the manifold fills the space
+    constraints: Array  # as floats; 0 if the manifold fills the space
+    limits: Array  # the largest squared distance that passes; with an `estimate`, the least log p
     repeats: Array  # flags for the manifolds that equal an earlier one
+    estimate: Estimate | None
 
 
 def beside(rows: NewRows, tree: Tree) -> Tree:
@@ -181,45 +185,70 @@ def decide(
     """Test each manifold's fit to each row, and choose the simplest that passes."""
     be, xp = rows.be, rows.be.xp
     squares = nearest.squared_distances(be, rows.parts, manifolds)
-    dims, repeats = (array[..., None, :] for array in beside(rows, (dims, noise.repeats)))
+    rows, (dims, repeats, estimate) = _tested(rows, dims, noise)
     if rows.missing is not None:  # each row becomes a data set, with dimensions of its own
         seen = marginal.terms(rows, manifolds, marginal.Terms(squares, squares, dims, squares))
         dims = xp.astype(seen.dims, dims.dtype) + xp.count_nonzero(rows.missing, axis=-1)[..., None]
         dims = xp.clip(dims, max=rows.model.p)  # which only a row with no variable exceeds
-        squares, dims, repeats = (array[..., None, :] for array in (seen.off, dims, repeats))
-    rows, test = _fit_test(rows, dims, repeats, alpha)
+        squares, dims, repeats, estimate = _with_row_axis((seen.off, dims, repeats, estimate))
+    rows, test = _fit_test(rows, dims, repeats, estimate, alpha)
     label, ambiguous = _choose(be, *be.stop_gradient((squares, test)))
-    pvalues = _pvalues(be, squares, test.dims, rows.model.p)
+    pvalues = _pvalues(be, squares, test)
     if rows.missing is not None:
         label, ambiguous, pvalues = label[..., 0], ambiguous[..., 0], pvalues[..., 0, :]
     return Decision(rows.finish(label, -2), rows.finish(ambiguous, False), rows.finish(pvalues))
 
 
+def _with_row_axis(tree: Tree) -> Tree:
+    return tree_map(lambda array: array[..., None, :], tree)
+
+
+def _tested(rows: NewRows, dims: Array, noise: Noise) -> tuple[NewRows, Tree]:
+    """The dimensions, the repeats and any estimate, laid out beside rows that can be tested."""
+    if noise.estimate is not None:
+        own = backend_of(dims)
+        with own.context():
+            lawless = require_law(own, dims, rows.model.p, noise.estimate)
+        rows = rows.invalidate(lawless)
+    return rows, _with_row_axis(beside(rows, (dims, noise.repeats, noise.estimate)))
+
+
 def _fit_test(
-    rows: NewRows, dims: Array, repeats: Array, alpha: Received
+    rows: NewRows, dims: Array, repeats: Array, estimate: Estimate | None, alpha: Received
 ) -> tuple[NewRows, FitTest]:
     """The tests at level `alpha`. Under a trace, a bad level leaves every row without a result."""
     be, xp, p = rows.be, rows.be.xp, rows.model.p
     wanted = "is the chance of rejecting a true manifold, and must lie between 0 and 1"
     level, bad = read_between(alpha, "alpha", 0, 1, wanted)
-    source = backend_of(level)
+    rows, source, constraints = (
+        rows.invalidate(bad),
+        backend_of(level),
+        xp.astype(p - dims, rows.dtype),
+    )
+    if estimate is not None:
+        least = be.asarray(source.xp.log(level), rows.dtype)
+        return rows, FitTest(dims, constraints, least, repeats, estimate)
     df = source.xp.astype(p - source.arange(p), level.dtype)
     table = be.asarray(2 * source.special("gammainccinv", df / 2, level), rows.dtype)
     table = xp.concat([table, be.full((1,), math.inf, rows.dtype)])
     limits = xp.take(table, xp.reshape(xp.where(dims < 0, 0, dims), (math.prod(dims.shape),)))
-    return rows.invalidate(bad), FitTest(dims, xp.reshape(limits, dims.shape), repeats)
+    return rows, FitTest(dims, constraints, xp.reshape(limits, dims.shape), repeats, None)
 
 
 @jit
 def _choose(be: Backend, squares: Array, test: FitTest) -> tuple[Array, Array]:
     """The nearest passing manifold of least dimension, or -1; and flags for where it has rivals."""
     xp, eps = be.xp, precision(be, squares).eps
-    whole = xp.isinf(test.limits)
+    whole = test.constraints == 0
     dims = xp.astype(test.dims, squares.dtype)
 
     def rows(squares: Array) -> Tree:
         squares = xp.where(whole, 0.0, squares)
-        passes = squares <= test.limits
+        if test.estimate is None:
+            passes = squares <= test.limits
+        else:
+            tails = log_pvalues(be, squares, xp.where(whole, 1.0, test.constraints), test.estimate)
+            passes = whole | (tails >= test.limits)
         # Equal manifolds differ by rounding, which grows along them; only the first may win.
         eligible = passes & ~test.repeats
         least = xp.min(xp.where(eligible, dims, math.inf), axis=-1, keepdims=True)
@@ -232,14 +261,16 @@ def _choose(be: Backend, squares: Array, test: FitTest) -> tuple[Array, Array]:
     return over_rows(be, rows, squares)
 
 
-def _pvalues(be: Backend, squares: Array, dims: Array, p: int) -> Array:
-    """The chance of a larger squared distance, for `dims` of shape ``(..., 1, c)``."""
+def _pvalues(be: Backend, squares: Array, test: FitTest) -> Array:
+    """The chance of a larger squared distance."""
     xp = be.xp
-    whole = dims == p
-    df = xp.astype(xp.where(whole, 1, p - dims), squares.dtype)
+    whole = test.constraints == 0
+    df = xp.where(whole, 1.0, test.constraints)
 
     def rows(squares: Array) -> Array:
-        return xp.where(whole, 1.0, chi2_tail(be, squares, df))
+        if test.estimate is None:
+            return xp.where(whole, 1.0, chi2_tail(be, squares, df))
+        return xp.where(whole, 1.0, xp.exp(log_pvalues(be, squares, df, test.estimate)))
 
     return over_rows(be, rows, squares)
 
@@ -261,8 +292,8 @@ def confusion(
     be, xp, test = rows.be, rows.be.xp, None
     (c, p, r), b = manifolds.axes.shape[-3:], math.prod(rows.batch)
     if alpha is not None:
-        dims, repeats = (array[..., None, :] for array in beside(rows, (dims, noise.repeats)))
-        rows, test = _fit_test(rows, dims, repeats, alpha)
+        rows, (dims, repeats, estimate) = _tested(rows, dims, noise)
+        rows, test = _fit_test(rows, dims, repeats, estimate, alpha)
     draws = read_rng(be, rng, rows.parts, manifolds, rows.bad)
     means = tuple(xp.reshape(part, (b, c, p)) for part in rows.parts)
     sources = (means, beside(rows, noise.root), manifolds, test)

@@ -27,6 +27,7 @@ from ..._inputs.covariance import (
     read_any_rank,
     read_definite,
     receive_covariance,
+    whitener_df,
 )
 from ..._inputs.new_rows import move
 from ..._inputs.paired import read_grouped
@@ -39,8 +40,8 @@ from .designs import Design, design_span, factor_design, fit_means, least_determ
 from .fit import Fit, prepare_fit
 from .pooled import Pooled, by_class
 
-Fields: TypeAlias = tuple[Fit, Array, ClassLabels, Columns | None]
-"""Those of a `PopulationClassifier`: the fit, flags for invalid data sets, labels and names."""
+Fields: TypeAlias = tuple[Fit, Array, ClassLabels, Columns | None, Array | None]
+"""The fields of a `PopulationClassifier`, in order."""
 
 
 def receive_square(value: Any, name: str, p: int, columns: Columns | None) -> Received | None:
@@ -99,6 +100,11 @@ def _read_covariance(
     matrices = at_own_precision(be, given, dtype, **diagonal)
     covariance, bad = read_definite(be, dtype, matrices, name)
     return broadcast_tree(be, covariance, batch_of(given, 2), batch), bad
+
+
+def _given_df(be: Backend, dtype: DType, covariance: Any, batch: Index) -> Array | None:
+    df = whitener_df(be, dtype, covariance)
+    return None if df is None else be.xp.broadcast_to(df, batch)
 
 
 def _design_matrix(
@@ -174,7 +180,7 @@ def from_means(
         raise ValueError("Give `counts` or `mean_covariances`, not both.")
     _check_rtol(rtol, design)
     c, p = means.shape[-2:]
-    covariance = receive_square(covariance, "covariance", p, means.columns)
+    passed, covariance = covariance, receive_square(covariance, "covariance", p, means.columns)
     columns = means.columns or covariance.columns
     separate = receive_square(mean_covariances, "mean_covariances", p, columns)
     if separate is not None and separate.shape[-3:-2] != (c,):
@@ -208,7 +214,8 @@ def from_means(
     design, bad_design = _read_design(be, design, sizes, labels, rtol)
     fit = prepare_fit(be, known, None, None, fit_means(be, observed, sizes, own, design, known))
     invalid = either(bad_counts, bad_means, bad_known, bad_own, bad_design)
-    return fit, invalid, labels, columns or (separate and separate.columns)
+    columns = columns or (separate and separate.columns)
+    return fit, invalid, labels, columns, _given_df(be, dtype, passed, batch)
 
 
 def _read_means(
@@ -243,6 +250,7 @@ def from_rows(
 ) -> Fields:
     x = receive(x, "x")
     check_rows(x, "x")
+    passed = covariance
     covariance = receive_square(covariance, "covariance", x.shape[-1], x.columns)
     if covariance is not None:
         _check_rtol(rtol, design)
@@ -279,4 +287,5 @@ def from_rows(
     fitted = fit_means(be, observed, sizes, None, design, pooled.covariance)
     fit = prepare_fit(be, pooled.covariance, pooled.df, pooled.null_space, fitted)
     invalid = either(unflattened(data.invalid), bad, bad_design)
-    return fit, invalid, labels, data.columns or (covariance and covariance.columns)
+    columns = data.columns or (covariance and covariance.columns)
+    return fit, invalid, labels, columns, _given_df(be, dtype, passed, batch)

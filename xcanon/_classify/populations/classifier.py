@@ -18,6 +18,7 @@ from ..._inputs.checks import (
     in_data_set,
     require,
 )
+from ..._inputs.covariance import df_for_tests
 from ..._inputs.datasets import warn
 from ..._inputs.dispatch import entry_point, takes_dask_rows
 from ..._inputs.new_rows import (
@@ -65,7 +66,7 @@ class PopulationClassifier(Record):
         The observed means. The classes are 0 to c - 1.
     covariance : array, shape (..., p, p), or Whitener
         Of one individual; symmetric positive definite. A `Whitener` stands for its covariance,
-        which is taken as known, and keeps the digits that the matrix would lose.
+        and keeps the digits that the matrix would lose. Only `as_manifolds` uses its count.
     counts : array, shape (..., c), optional
         Mean j has covariance ``covariance / counts[j]``; by default each count is 1. A count may
         be 0 where the design determines that mean, whose row of `means` is then ignored.
@@ -100,6 +101,7 @@ class PopulationClassifier(Record):
     _invalid: Array
     _labels: ClassLabels = static()
     columns: Columns | None = static()
+    _whitener_df: Array | None = None  # (...), if the covariance came as a fitted `Whitener`
 
     @entry_point("means design")
     def __init__(
@@ -456,9 +458,9 @@ class PopulationClassifier(Record):
         On manifold j the means obey the design, and the new row has the true mean of class j. The
         entries of a class with no count are free, so any finite values will do for them.
 
-        The result takes the covariance as known. If that was estimated, the p-values of its
-        `decide` are large-sample ones, which are too small unless the rows far outnumber the
-        variables; if it was shrunk they are only scores.
+        The result keeps the degrees of freedom of an estimated covariance, so its `decide` is
+        exact. It is conservative with a ridge, an `error_covariance` or a design that constrains
+        the means, and refuses a covariance that was shrunk.
 
         Parameters
         ----------
@@ -499,10 +501,13 @@ class PopulationClassifier(Record):
         dtype = be.float_type(own.xp.finfo(like.dtype).bits)
         share, bad = arguments.read_share(be, count, dtype)
         extra, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
-        covariance, means = move(be, (self.covariance, self._fit.means), dtype)
+        df = self._whitener_df
+        if self._fit.df is not None:
+            df = df_for_tests(own, self._fit.df, self._fit.covariance.shrinkage)
+        covariance, df, means = move(be, (self.covariance, df, self._fit.means), dtype)
         invalid = either(be.asarray(self._invalid), singular, bad, bad_error)
         return stacked_manifolds(
-            be, covariance, means, share, extra and total(extra), invalid, batch
+            be, covariance, df, means, share, extra and total(extra), invalid, batch
         )
 
     def _read(

@@ -2,13 +2,15 @@
 
 from ..._backend import Array, Backend
 from ..._inputs.checks import Index, check_memory
-from ..manifolds.classifier import ManifoldClassifier, invalidate
+from ..manifolds.classifier import ManifoldClassifier, invalidate, set_estimate
+from ..manifolds.hotelling import estimate_of
 from .designs import Means
 
 
 def stacked_manifolds(
     be: Backend,
     covariance: Array,
+    df: Array | None,
     means: Means,
     share: Array,
     error: Array | None,
@@ -47,4 +49,5 @@ def stacked_manifolds(
         nuisance = by_variable(be.eye(c + 1, dtype)[:, 1:] * empty)
     classifier = ManifoldClassifier(by_variable(bases), covariance=stacked, nuisance=nuisance)
     invalidate(classifier, invalid)
+    set_estimate(classifier, estimate_of(be, df, p, batch))
     return classifier
