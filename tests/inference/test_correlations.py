@@ -193,7 +193,7 @@ X = normal(60, 3)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: xc.canonical_correlations(X, X[:9]), "have 60 and 9 rows"),
+        (lambda: xc.canonical_correlations(X, X[:9]), "has 60 rows and `y` has 9"),
         (lambda: xc.canonical_correlations(X, X[:, 0]), r"y\[:, None\]"),
         (lambda: xc.canonical_correlations(X, X * np.inf), "`y` holds inf at row 0"),
         (lambda: xc.canonical_correlations(X * np.inf, X), "`x` holds inf at row 0"),
