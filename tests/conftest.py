@@ -1,9 +1,11 @@
 """The `xp` fixture, which is every array library in both precisions, and which tests are slow."""
 
+import gc
 import itertools
 import os
 import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -100,5 +102,8 @@ _tests_run = itertools.count(1)
 def _bounded_jax_caches():
     """Each compiled program holds memory maps, of which Linux allows a process 65,530."""
     yield
-    if next(_tests_run) % 1500 == 0 and "jax" in sys.modules:
+    maps = Path("/proc/self/maps")
+    due = next(_tests_run) % 10 == 0 and "jax" in sys.modules and maps.exists()
+    if due and maps.read_bytes().count(b"\n") > 30_000:
         sys.modules["jax"].clear_caches()
+        gc.collect()

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from threadpoolctl import threadpool_limits
 
 import xcanon as xc
 from tests.support.budget import counted
@@ -330,7 +331,8 @@ def test_memory_is_linear_in_the_rows_and_bounded_in_the_batch(monkeypatch):
     def peak(*shape):
         x = normal(*shape)
         tracemalloc.start()
-        xc.robust_fit(x)
+        with threadpool_limits(1):  # each thread holds a block of its own
+            xc.robust_fit(x)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most / x.nbytes
