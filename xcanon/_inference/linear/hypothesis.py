@@ -116,7 +116,8 @@ def linear_hypothesis(
 
     # The p-values, from the criterion's law and from permutations.
     fits = map(fit, responses.pieces())
-    result = with_pvalues(responses, fits, plan, options.progress, t2=test == "t2")
+    with be.blockwise(data.x):
+        result = with_pvalues(responses, fits, plan, options.progress, t2=test == "t2")
     return replace(result, test=test)
 
 
