@@ -127,6 +127,6 @@ WORKLOADS = [
     Workload(
         "MANOVA, 2,000 x (60 x 5), Wilks's F", partial(parametric_manova, "wilks", "Wilks' lambda")
     ),
-    Workload("Type 2 table of a * b, 2,000 x (60 x 5)", factorial_table),
+    Workload("Type 2 table of a * b, 2,000 x (60 x 5)", factorial_table, headline=True),
     Workload("Henze-Zirkler, 5,000 x 3", henze_zirkler, headline=True),
 ]
