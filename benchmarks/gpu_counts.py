@@ -27,14 +27,12 @@ def normal(*shape):
 
 def calls():
     """Names, calls, and the bytes against which each one's memory is measured."""
-    x, new, rows = normal(200, 100, 16), normal(200, 100, 16) + 0.1, normal(2000, 64)
+    x, rows = normal(200, 100, 16), normal(2000, 64)
     for function in (xc.canonical_form, xc.whiten, xc.centered_leverage, xc.rank, xc.fit):
         yield f"`{function.__name__}`", partial(function, x), x.nbytes
     yield "D² of 1,000 x 16", partial(xc.squared_distances, normal(1000, 16)), 4 * 1000**2
     model = xc.ManifoldClassifier(normal(32, 64, 4), covariance=cupy.eye(64, dtype="f"))
     yield "`predict`, 2,000 x 64, 32 manifolds", partial(model.predict, rows), rows.nbytes
-    yield "`manova`, 3 groups", partial(xc.manova, x, np.arange(100) % 3), x.nbytes
-    yield "`outliers`, new rows", partial(xc.outliers, x, new), x.nbytes + new.nbytes
 
 
 def main():
