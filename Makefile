@@ -20,10 +20,11 @@ test-slow: SELECT := slow
 test test-slow test-all: $(VENV)/dev.installed
 	$(JAX_CACHE) $(BIN)/python $(PYTEST) -m "$(SELECT)" $(ARGS)
 
-# In an environment of its own, so that `make test` does not need PyTorch.
+# In an environment of its own, so that `make test` does not need PyTorch. JAX is there to
+# compare gradients with.
 test-torch:
 	$(MAKE) VENV=$(TORCH_VENV) $(TORCH_VENV)/test.installed
-	$(TORCH_VENV)/bin/python -m pip install -q "$(TORCH)"
+	$(TORCH_VENV)/bin/python -m pip install -q "$(TORCH)" jax
 	XCANON_TEST_LIBRARIES=torch $(TORCH_VENV)/bin/python $(PYTEST) $(ARGS)
 
 lint: $(VENV)/dev.installed
