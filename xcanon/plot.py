@@ -82,6 +82,7 @@ def form(
     """
     n = _one_data_set(x).shape[0]
     check_choice(axes, "axes", ("rows", "kurtosis"))
+    codes, classes = _read_groups(groups, n, options)
     if axes == "rows":
         title, w = "W", on_host(canonical_form(x, **options))
     else:
@@ -91,8 +92,7 @@ def form(
         raise ValueError(
             f"`components` must be two of the columns 0 to {w.shape[1] - 1}; got {components}."
         )
-    codes, classes, _ = read_groups(HOST, np.zeros(n) if groups is None else groups, n)
-    ax, points, drawn = _axes(ax), w[:, list(components)], _present(n, options)
+    ax, points, drawn = _axes(ax), w[:, list(components)], _weights(n, options) > 0
     style: dict[str, Any] = {"s": np.clip(6000 / n, 4, 24), "linewidths": 0}
     marks = [
         # Colours repeat after ten groups.
@@ -279,7 +279,7 @@ def distances(x: Any, groups: Any = None, *, ax: Axes | None = None, **options: 
     'Row'
     """
     n = _one_data_set(x).shape[0]
-    codes, classes, _ = read_groups(HOST, np.zeros(n) if groups is None else groups, n)
+    codes, classes = _read_groups(groups, n, options)
     squares, order = on_host(squared_distances(x, **options)), np.argsort(codes, kind="stable")
     ax = _axes(ax)
     ax.figure.colorbar(ax.imshow(squares[np.ix_(order, order)], vmin=0), ax=ax, label="D²")
@@ -307,10 +307,19 @@ def _one_data_set(x: Any, name: str = "x", columns: Any = None) -> Received:
     return given
 
 
-def _present(n: int, options: dict[str, Any]) -> Array:
+def _read_groups(groups: Any, n: int, options: dict[str, Any]) -> tuple[Array, Array]:
+    """Codes and classes. A row with no label gets a missing weight, which `nan_policy` treats."""
+    allowed = options.get("nan_policy", "raise") != "raise"
+    labels = read_groups(HOST, np.zeros(n) if groups is None else groups, n, allow_missing=allowed)
+    if labels.missing is not None:
+        options["weights"] = np.where(labels.missing, np.nan, _weights(n, options))
+    return labels.codes, labels.classes
+
+
+def _weights(n: int, options: dict[str, Any]) -> Array:
     if options.get("weights") is None:
-        return np.ones(n, bool)
-    return on_host(receive(options["weights"], "weights").parts[0]) > 0
+        return np.ones(n)
+    return on_host(receive(options["weights"], "weights").parts[0])
 
 
 def _variables(given: Received) -> tuple[Any, ...]:

@@ -103,7 +103,7 @@ def test_both_remedies_work_and_other_indexes_pair_by_position():
     assert_allclose(xc.manova(x, groups.loc[x.index]).pvalue, by_label)
     for labels in (
         groups.to_numpy(),
-        groups.set_axis(groups.index + 1),
+        groups.set_axis(groups.index + N),
         groups.set_axis(x.index.astype("Int64")),
         groups.set_axis(x.index.astype("category")),
         groups.set_axis(pd.MultiIndex.from_arrays([GROUPS, SHUFFLED])),

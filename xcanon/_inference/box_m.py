@@ -124,7 +124,8 @@ def box_m(
     >>> bool(xc.box_m(x, groups).pvalue < 0.001)
     True
     """
-    require_several(read_host_groups(groups, receive_data(x, "x").shape[-2], n_groups))
+    n = receive_data(x, "x").shape[-2]
+    require_several(read_host_groups(groups, n, n_groups, allow_missing=True))
     data, labels = read_grouped(
         x, groups, n_groups, weights=weights, rtol=rtol, nan_policy=nan_policy
     )

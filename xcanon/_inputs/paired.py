@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from .._backend import Array, Backend, DType, Tree, common_backend, tree_map
+from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.moments import or_ones
 from .._core.parts import split
 from .._core.tolerances import usable
@@ -22,7 +22,7 @@ from .checks import (
     tolerance_for,
 )
 from .datasets import DataSets, read_data, require_range
-from .labels import Groups, read_groups
+from .labels import Groups, no_label, read_groups
 
 
 def spread_to(data: DataSets, batch: Index) -> DataSets:
@@ -49,7 +49,7 @@ def read_grouped(
 ) -> tuple[DataSets, Groups]:
     """Checked data, and its labels with the codes of `group_codes`."""
     data = read_data(x, beside={"groups": groups, **(beside or {})}, fitted=fitted, **options)
-    labels = read_groups(data.be, groups, data.x.shape[1], n_groups)
+    labels = read_groups(data.be, groups, data.x.shape[1], n_groups, allow_missing=True)
     batch = broadcast_batches(**{data.name: data.batch}, groups=tuple(labels.codes.shape[:-1]))
     data = spread_to(data, batch)
     return data, Groups(group_codes(data, labels), labels.classes, None)
@@ -58,13 +58,30 @@ def read_grouped(
 def group_codes(data: DataSets, groups: Groups) -> Array:
     """The codes on the library of the data: ``(1, n)`` if the batch shares them, else ``(b, n)``.
 
-    A data set with a traced code that is out of range is marked as invalid.
+    A data set with a traced code that is out of range is marked as invalid, and rows with no label
+    are set aside, which may give `data` weights.
     """
+    set_aside_unlabelled(data, groups.missing, "groups")
     be, codes = data.be, data.be.asarray(groups.codes)
-    if groups.invalid is not None:
-        data.invalidate(flatten_batch(be, groups.invalid, data.batch, 0))
-        codes = be.xp.where(groups.invalid[..., None], 0, codes)
+    if backend_of(groups.codes).is_traced(groups.missing):  # only then was the range not checked
+        bad = be.xp.any((codes < 0) | (codes >= len(groups.classes)), axis=-1)
+        data.invalidate(flatten_batch(be, bad, data.batch, 0))
+        codes = be.xp.where(bad[..., None], 0, codes)
     return codes[None, :] if codes.ndim == 1 else flatten_batch(be, codes, data.batch, 1)
+
+
+def set_aside_unlabelled(data: DataSets, missing: Array | None, name: str) -> None:
+    """Apply `nan_policy` to the rows, flagged ``(..., n)``, whose label is missing."""
+    if missing is None:
+        return
+    be = data.be
+    if data.nan_policy == "raise":
+        counted = missing
+        if data.weights is not None:
+            counted = be.asarray(missing) & data.unflatten(data.weights[:, :, 0] > 0)
+        remedy = "Label it, or pass nan_policy='omit' to leave such rows out."
+        require(backend_of(counted), counted, lambda at: f"{no_label(name, at)} {remedy}")
+    set_aside(data, flatten_batch(be, be.asarray(missing), data.batch, 1))
 
 
 def receive_two(weights: Any, **arguments: Any) -> tuple[Backend, DType, Received, Received]:

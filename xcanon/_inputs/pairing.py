@@ -104,16 +104,32 @@ def _compare(arguments: dict[str, list[Axes]], every_pair: bool) -> None:
             pairs = itertools.product(_distinct_rows(first), _distinct_rows(second))
         for ours, theirs in pairs:
             for axis, (a, b) in enumerate(zip(ours, theirs, strict=False)):
-                if _is_reordered(a, b):
+                if (at := _misplaced(a, b)) is not None:
+                    kind = "data set" if axis else "row"
                     raise ValueError(
-                        f"The {'data sets' if axis else 'rows'} of `{other}` have the same index "
-                        f"labels as those of `{name}`, in another order. {_REMEDIES}"
+                        f"The {kind}s of `{other}` have the same index labels as those of `{name}` "
+                        f"in other places, as after one is put in another order or loses a {kind}: "
+                        f"position {at} has {a.tolist()[at]!r} in `{name}` and {b.tolist()[at]!r} "
+                        f"in `{other}`. {_REMEDIES}"
                     )
 
 
-def _is_reordered(first: Any, second: Any) -> bool:
+def _misplaced(first: Any, second: Any) -> int | None:
+    """The first position at which one index has a label that the other has elsewhere."""
     if first is None or second is None or len(first) != len(second) or first.equals(second):
-        return False
+        return None
     # As codes, labels can be compared and sorted whatever their dtypes, missing ones included.
     a, b = np.split(first.to_flat_index().append(second.to_flat_index()).factorize()[0], 2)
-    return not np.array_equal(a, b) and np.array_equal(np.sort(a), np.sort(b))
+    # A default index names no row, unless the other is a shuffle of it.
+    if (_is_default(first) or _is_default(second)) and not np.array_equal(np.sort(a), np.sort(b)):
+        return None
+    misplaced = (a != b) & (np.isin(a, b) | np.isin(b, a))
+    return int(misplaced.argmax()) if misplaced.any() else None
+
+
+def _is_default(index: Any) -> bool:
+    """Whether it counts the rows from 0, perhaps starting again where tables were stacked."""
+    labels = np.asarray(index)
+    if labels.dtype.kind not in "iu":
+        return False
+    return bool(labels[0] == 0 and ((labels[1:] == 0) | (np.diff(labels) == 1)).all())

@@ -140,6 +140,22 @@ def read_series(value: Any) -> Array | None:
     return np.ma.array(series.to_numpy(), mask=series.is_null().to_numpy())
 
 
+def split_nulls(value: Any) -> tuple[Array, Array] | None:
+    """A series's values that are not null, in their own dtype, and flags for the nulls."""
+    if type(value).__name__ != "Series":
+        return None
+    import narwhals as nw
+
+    series = nw.from_native(value, series_only=True)
+    nulls = series.is_null().to_numpy()
+    return (series.drop_nulls() if nulls.any() else series).to_numpy(), nulls
+
+
+def is_categorical(value: Any) -> bool:
+    """Whether this is a categorical of pandas or polars, whose labels the user has declared."""
+    return type(getattr(value, "dtype", None)).__name__.startswith(("Categorical", "Enum"))
+
+
 def match_columns(names: Columns, wanted: Columns, name: str) -> list[int]:
     """The position in `names` of each wanted column."""
     position = {column: at for at, column in enumerate(names)}

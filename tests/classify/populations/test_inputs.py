@@ -141,7 +141,7 @@ def test_a_result_beyond_memory_is_refused():
         (np.array([0, 2**64 - 1], np.uint64), None),
         (np.array([False, True]), -1),
         (np.array([0.5, 2.0]), np.nan),
-        (np.array(["", "b"]), None),
+        (np.array(["a", "b"]), None),
         (np.array(["a", "b"], object), None),
         (np.array(["2020-01-01", "2021-01-01"], "M8[ns]"), np.datetime64("NaT", "ns")),
     ],

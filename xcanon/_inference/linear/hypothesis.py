@@ -12,7 +12,7 @@ from ..._core.parts import total
 from ..._inputs.arrays import Received
 from ..._inputs.datasets import DataSets
 from ..._inputs.labels import Groups
-from ..._inputs.paired import group_codes, read_second
+from ..._inputs.paired import group_codes, read_second, set_aside_unlabelled
 from ..._inputs.wider_tables import decorrelated
 from ..arguments import cleared
 from ..permutation.arrangements import permutations, plan_for, read_strata, sign_flips
@@ -69,10 +69,11 @@ def linear_hypothesis(
     if isinstance(tested, Groups):
         columns.insert(0, tested.codes[..., None])
         batches[name] = tuple(tested.codes.shape[:-1])
-    blocks = read_strata(strata, n)
+    blocks, unlabelled = read_strata(strata, n)
     responses = read_responses(x, {"groups": labels, "strata": strata, **tables}, batches, options)
     data, be, resampled = responses.data, responses.data.be, options.n_resamples > 0
     data.invalidate(invalid)
+    set_aside_unlabelled(data, unlabelled, "strata")
 
     # The design. Without weights its bases serve all the column sets.
     terms = read_terms(data, tables, tested, blocks, options.rtol, intercept)

@@ -59,7 +59,7 @@ class InflationCheck:
             if factors.min() > 1 / _FAR and factors.max() < _FAR:
                 return
         if piece.columns is not None and groups.codes.ndim > 1:
-            groups = groups._replace(codes=groups.codes[..., None, :])
+            groups = Groups(groups.codes[..., None, :], groups.classes, None)
         found = _sums(be, z, weights, group_codes(data, groups), counts, rank, groups=c)
         if not be.is_traced(found):
             self.sums += be.to_numpy(found)

@@ -155,7 +155,7 @@ def manova(
     if test is not None:
         check_choice(test, "test", TESTS)
     data = receive_data(x, "x")
-    classes = read_host_groups(groups, data.shape[-2], n_groups)
+    classes = read_host_groups(groups, data.shape[-2], n_groups, allow_missing=True)
     require_several(classes)
     options = Options(
         column_sets,

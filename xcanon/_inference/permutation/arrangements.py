@@ -128,19 +128,21 @@ def plan_for(
     return over(copies)
 
 
-def read_strata(strata: Any, n: int) -> Array | None:
-    """Codes under n: on the host, unless the labels are traced."""
+def read_strata(strata: Any, n: int) -> tuple[Array | None, Array | None]:
+    """Codes under n, on the host unless the labels are traced; and flags for missing labels."""
     source = backend_of(strata)
     if strata is None:
-        return None
+        return None, None
     if len(shape := np.shape(strata) if not hasattr(strata, "shape") else strata.shape) != 1:
         raise ValueError(
             f"`strata` must hold one label for each of the {n} rows, shared by the batch; "
             f"got shape {tuple(shape)}."
         )
     if source.is_traced(strata) and shape == (n,):
-        return source.xp.searchsorted(source.xp.sort(strata), strata)
-    return read_host_groups(strata, n, None, "strata").codes
+        missing = strata != strata if source.xp.isdtype(strata.dtype, "real floating") else None
+        return source.xp.searchsorted(source.xp.sort(strata), strata), missing
+    labels = read_host_groups(strata, n, None, "strata", allow_missing=True)
+    return labels.codes, labels.missing
 
 
 def _repeated_rows(data: DataSets) -> tuple[Array, Array] | None:
