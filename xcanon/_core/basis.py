@@ -6,7 +6,7 @@ from .._backend import Array, Backend, Limits, Tree
 from .blocks import over_data_sets
 from .cholesky_qr import suits_kernels
 from .factor import factor
-from .factorization import Factorization, apply, rounding_bound
+from .factorization import Factorization, apply
 from .orientation import orientation
 from .tolerances import Tolerance, limits
 
@@ -49,7 +49,7 @@ def basis(
         else:
             z = apply(be, x, qr, qr.transform * gain)
         z = be.squares(z)[:, :, None] if follow == "leverage" else z
-        bound = rounding_bound(be, be.stop_gradient(qr)) if with_rounding_bound else None
+        bound = qr.rounding_bound(be) if with_rounding_bound else None
         return Basis(z, qr.rank, bound)
 
     # A kernel does all of that at once, and flags the data sets that it leaves to the formula.
@@ -94,7 +94,7 @@ def stepwise_basis(be: Backend, x: Array, factorization: Factorization, gain: fl
 
 
 def _stepwise(be: Backend, x: Array, factorization: Factorization, *, gain: float) -> Tree:
-    return factorization.place(apply(be, x, factorization, factorization.transform * gain))
+    return factorization.root.place(apply(be, x, factorization, factorization.transform * gain))
 
 
 def _stepwise_from_pivots(
@@ -102,6 +102,6 @@ def _stepwise_from_pivots(
 ) -> Tree:
     """The same from the variables that add something, so that no other gets a gradient."""
     # The mean is small. Mapped on its own, it spares a gradient one array the size of x.
-    matrix, mean = factorization.response * gain, factorization.mean
-    shifted = apply(be, x, factorization._replace(mean=be.xp.zeros_like(mean)), matrix)
-    return factorization.place(shifted - be.product(mean, matrix))
+    matrix, mean = factorization.root.response * gain, factorization.mean
+    shifted = apply(be, x, factorization.location._replace(mean=be.xp.zeros_like(mean)), matrix)
+    return factorization.root.place(shifted - be.product(mean, matrix))

@@ -11,9 +11,10 @@ from typing import Any
 from .._backend import Array, Backend, RowMap, Tree, jit
 from .diagonal import Diagonal, as_diagonal
 from .factorization import (
-    QR,
-    AnyQR,
     Factorization,
+    Location,
+    RowSpan,
+    Triangular,
     amplification,
     column_rounding,
     of_full_rank,
@@ -37,7 +38,7 @@ def cholesky_qr(
     tolerance: Tolerance,
     centre: bool,
     mask: bool = False,
-) -> tuple[QR, Array, Array]:
+) -> tuple[Factorization, Array, Array]:
     """The QR, and flags for the data sets that need a second pass and that need the fallback.
 
     With `mask`, constant columns need no fallback. They get a `length` of 0.
@@ -67,7 +68,8 @@ def cholesky_qr(
         loadings, transform = (factor - ones for factor in be.cholesky(gram + ones))
     else:
         loadings, transform = be.cholesky(gram)
-    qr = QR(shift, None, mean, count, xp.sqrt(squares), transform, loadings, be.full((b,), p))
+    location = Location(shift, None, mean, count, xp.sqrt(squares))
+    qr = Factorization(location, Triangular(transform, loadings), be.full((b,), p))
 
     bound = limits(be, x, tolerance)
     length = xp.sqrt(squares_about_shift)
@@ -83,7 +85,7 @@ def cholesky_qr(
     if ridge is not None:
         in_range = in_range & xp.isfinite(be.diagonal(gram))[:, None, :]
     in_range = in_range | constant if mask else in_range
-    checked = qr._replace(length=xp.where(in_range, qr.length, xp.nan))
+    checked = qr.with_location(length=xp.where(in_range, qr.length, xp.nan))
     needs_fallback = ~has_full_rank(be, x, checked, tolerance, ridge)
     return qr, (condition > bound.one_pass) & ~needs_fallback, needs_fallback
 
@@ -120,14 +122,16 @@ def constant_columns(
     return first, constant if ridge is None else ridge.unless_regular(be, constant, False)
 
 
-def without_masked(be: Backend, qr: QR, tolerance: Tolerance) -> Factorization:
+def without_masked(be: Backend, qr: Factorization, tolerance: Tolerance) -> Factorization:
     """The `Factorization` for a masked QR: it spans the columns that are not constant."""
     xp, full, varies = be.xp, of_full_rank(be, qr), qr.length > 0
     ones = xp.astype(varies, qr.length.dtype)
     return full._replace(
         rank=xp.astype((ones @ ones.mT)[:, 0, 0], qr.rank.dtype),  # a sum is slower to compile
-        span=xp.where(varies, full.span, 0.0),
-        noise=xp.where(varies, full.noise, column_rounding(be, qr, tolerance)),
+        span=RowSpan(
+            xp.where(varies, full.span.basis, 0.0),
+            xp.where(varies, full.span.noise, column_rounding(be, qr, tolerance)),
+        ),
     )
 
 
@@ -135,7 +139,7 @@ def cholesky_qr2(
     be: Backend,
     x: Array,
     weights: Array | None,
-    first: QR,
+    first: Factorization,
     ridge: Diagonal | None,
     *,
     tolerance: Tolerance,
@@ -151,7 +155,7 @@ def cholesky_qr2(
             first.length == 0, gram.dtype
         )
     upper, inverse = be.cholesky(gram)
-    qr = first._replace(transform=first.transform @ inverse, loadings=upper @ first.loadings)
+    qr = first.with_root(transform=first.transform @ inverse, loadings=upper @ first.loadings)
     # The second pass is accurate only if the first left Q nearly orthonormal.
     error = be.xp.sum((gram - be.eye(gram.shape[-1], gram.dtype)) ** 2, axis=(1, 2))
     accepted = (error < 0.25) & has_full_rank(be, x, qr, tolerance, ridge)
@@ -159,7 +163,7 @@ def cholesky_qr2(
 
 
 def has_full_rank(
-    be: Backend, x: Array, qr: AnyQR, tolerance: Tolerance, ridge: Any = None
+    be: Backend, x: Array, qr: Factorization, tolerance: Tolerance, ridge: Any = None
 ) -> Array:
     """True only where the rank-revealing QR would keep every direction too."""
     bound = limits(be, x, tolerance)
@@ -187,11 +191,12 @@ def fused_cholesky_qr(
     *,
     orient: bool,
 ) -> Tree:
-    """`Backend.fused_factor`, with its first results as a `QR`; None if no kernel serves."""
+    """`Backend.fused_factor`, with its first results as a fit; None if no kernel serves."""
     if not suits_kernels(x, weights, ridge):
         return None
     if (fused := be.fused_factor(x, limits(be, x, tolerance), orient=orient)) is None:
         return None
     shift, mean, length, transform, loadings, *rest = fused
     count, rank = total_weight(be, x, None), be.full(x.shape[:1], x.shape[2])
-    return QR(shift, None, mean, count, length, transform, loadings, rank), *rest
+    location = Location(shift, None, mean, count, length)
+    return Factorization(location, Triangular(transform, loadings), rank), *rest

@@ -6,7 +6,15 @@ from typing import NamedTuple
 from .._backend import Array, Backend, Tree, jit, tree_map
 from .cholesky import cholesky
 from .factor import factor
-from .factorization import QR, Factorization, of_full_rank, reciprocal, with_scale
+from .factorization import (
+    Factorization,
+    Location,
+    RowSpan,
+    Triangular,
+    of_full_rank,
+    reciprocal,
+    with_scale,
+)
 from .jvp import inverse_root_jvp
 from .relations import for_any_rows
 from .tolerances import ROUNDING, Tolerance, precision
@@ -57,7 +65,8 @@ def factorize_definite(
     upper, inverse = cholesky(be, xp.where(usable, parts.matrix, be.eye(p, trial.dtype)))
     scale = 1 / xp.where(usable, parts.deviations, 1.0)
     zero, count = xp.zeros_like(scale), be.full(usable.shape, math.inf, scale.dtype)
-    qr = QR(zero, scale, zero, count, zero + 1, inverse, upper, be.full(definite.shape, p))
+    location = Location(zero, scale, zero, count, zero + 1)
+    qr = Factorization(location, Triangular(inverse, upper), be.full(definite.shape, p))
     return of_full_rank(be, qr), definite
 
 
@@ -77,17 +86,20 @@ def factorize_semidefinite(
     length, scale = xp.astype(varies, root.dtype), 1 / xp.where(varies, parts.deviations, 1.0)
     zero, count = xp.zeros_like(scale), xp.full_like(noise, math.inf)
     rank = xp.count_nonzero(xp.any(span != 0, axis=-2), axis=-1)
-    qr = QR(zero, scale, zero, count, length, inverse, root, rank)
-    found = Factorization(*qr, inverse, None, root, span, noise * length)
+    found = Factorization(
+        Location(zero, scale, zero, count, length),
+        Triangular(inverse, root, response=inverse, scatter_root=root),
+        rank,
+        RowSpan(span, noise * length),
+    )
     return found, semidefinite & parts.signed
 
 
 def made_stepwise(be: Backend, found: Factorization, tolerance: Tolerance) -> Factorization:
     """A result of `factorize_semidefinite`, with a column of z for what each variable adds."""
-    stepwise = factorize_root(
-        be, found.root, Tolerance(_least_share(be, found.root, tolerance) ** 0.5)
-    )
-    return stepwise._replace(scale=stepwise.scale * found.scale)
+    root = found.root.scatter_root
+    stepwise = factorize_root(be, root, Tolerance(_least_share(be, root, tolerance) ** 0.5))
+    return stepwise.with_location(scale=stepwise.scale * found.scale)
 
 
 def factorize_root(be: Backend, root: Array, tolerance: Tolerance) -> Factorization:
@@ -96,7 +108,7 @@ def factorize_root(be: Backend, root: Array, tolerance: Tolerance) -> Factorizat
     root = xp.reshape(root, (math.prod(batch), m, p))
     found = factor(be, root, tolerance=tolerance, by_variable=True, centre=False)
     found = for_any_rows(be, with_scale(be, found), tolerance)
-    found = found._replace(count=be.full(found.count.shape, math.inf, root.dtype))
+    found = found.with_location(count=be.full(found.count.shape, math.inf, root.dtype))
     return tree_map(lambda array: xp.reshape(array, (*batch, *array.shape[1:])), found)
 
 

@@ -40,7 +40,7 @@ class Diagonal(NamedTuple):
         return be.xp.sqrt(length * length + least * least / (1 + self.ridge))
 
     def added_length(self, be: Backend, centring: Any) -> Array:
-        """The root of `added`, for a `Centring` that holds the result of `length`."""
+        """The root of `added`, for a `Location` that holds the result of `length`."""
         by_ridge = be.xp.sqrt(self.ridge) * centring.length
         if self.reg_covar is None:
             return by_ridge

@@ -12,7 +12,7 @@ from .cholesky_qr import (
     without_masked,
 )
 from .diagonal import Diagonal
-from .factorization import AnyQR, of_full_rank, scalings, with_scale
+from .factorization import Factorization, of_full_rank, scalings, with_scale
 from .jvp import factorization_jvp
 from .moments import over_rows
 from .rank_revealing import rank_revealing_qr
@@ -30,7 +30,7 @@ def factor(
     by_variable: bool = False,
     centre: bool = True,
 ) -> Any:
-    """The `QR` of each data set or, `by_variable`, its stepwise `Factorization`.
+    """The QR factorisation of each data set; `by_variable`, stepwise and with its span.
 
     Without `centre`, it is of the columns as they stand. Differentiable at constant rank.
     """
@@ -42,14 +42,14 @@ def factor(
 
 def _factor_each(
     be: Backend, x: Array, weights: Array | None, ridge: Diagonal | None, **options: Any
-) -> AnyQR:
+) -> Factorization:
     ridge = tree_map(lambda term: term + be.full((x.shape[0], 1, 1), 0.0, x.dtype), ridge)
     return be.map_entries(fast_path_or_fallback, (x, weights, ridge), **options)
 
 
 def fast_path_or_fallback(
     be: Backend, x: Array, weights: Array | None, ridge: Diagonal | None, **options: Any
-) -> AnyQR:
+) -> Factorization:
     """Cholesky QR; then CholeskyQR2 or the rank-revealing QR, for the data sets that need it."""
     (_, n, p), centre, data = x.shape, options["centre"], (x, weights, ridge)
     if ridge is None and n - centre < p:  # the Gram matrix is singular, and may be huge
@@ -82,7 +82,7 @@ def _fast_path(
     by_variable: bool,
     centre: bool,
     mask: bool,
-) -> tuple[AnyQR, Array]:
+) -> tuple[Factorization, Array]:
     """One or two passes of Cholesky QR, and flags for the fallback, or None for no flags."""
     data = x, weights, ridge
     if fused := centre and not mask and fused_cholesky_qr(be, *data, tolerance, orient=False):
@@ -101,7 +101,7 @@ def _fast_path(
             tolerance=tolerance,
             mask=mask,
         )
-        qr = qr._replace(transform=transform, loadings=loadings)
+        qr = qr.with_root(transform=transform, loadings=loadings)
     if mask:
         return without_masked(be, qr, tolerance), needs_fallback
     return of_full_rank(be, qr) if by_variable else qr, needs_fallback
@@ -112,9 +112,11 @@ def _masked(be: Backend, *data: Tree, **options: Any) -> Tree:
     return _to_overwrite(be, qr), needs_fallback
 
 
-def _to_overwrite(be: Backend, qr: Any) -> AnyQR:
-    """With memory of its own in each field: the later ones of a `Factorization` share theirs."""
-    return with_scale(be, type(qr)(*qr[:8], *copied(qr[8:])))
+def _to_overwrite(be: Backend, qr: Factorization) -> Factorization:
+    """With memory of its own in each field: those that `of_full_rank` adds share theirs."""
+    response, scatter_root, span = copied((qr.root.response, qr.root.scatter_root, qr.span))
+    qr = qr.with_root(response=response, scatter_root=scatter_root)
+    return with_scale(be, qr._replace(span=span))
 
 
 def _finite_sets(be: Backend, x: Array) -> Array:
@@ -123,7 +125,7 @@ def _finite_sets(be: Backend, x: Array) -> Array:
 
 
 @jit
-def _mark_not_finite(be: Backend, x: Array, qr: AnyQR, needs_fallback: Array) -> Tree:
+def _mark_not_finite(be: Backend, x: Array, qr: Factorization, needs_fallback: Array) -> Tree:
     """Give rank -1 to the data sets that the fallback cannot help, and clear their flags."""
     finite = _finite_sets(be, x)
     rank = be.xp.where(needs_fallback & ~finite, -1, qr.rank)
@@ -131,7 +133,9 @@ def _mark_not_finite(be: Backend, x: Array, qr: AnyQR, needs_fallback: Array) ->
 
 
 @jit
-def _fallback_where_finite(be: Backend, x: Array, *others: Array | None, **options: Any) -> AnyQR:
+def _fallback_where_finite(
+    be: Backend, x: Array, *others: Array | None, **options: Any
+) -> Factorization:
     finite = _finite_sets(be, x)
     qr = rank_revealing_qr(be, be.xp.where(finite[:, None, None], x, 0.0), *others, **options)
     return qr._replace(rank=be.xp.where(finite, qr.rank, -1))

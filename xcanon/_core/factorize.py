@@ -4,7 +4,7 @@ from .._backend import Array, Backend, jit
 from .diagonal import Diagonal
 from .distances import safe_root
 from .factor import factor
-from .factorization import Centring, Factorization, centred, reciprocal, with_scale
+from .factorization import Factorization, Location, RowSpan, centred, reciprocal, with_scale
 from .moments import weigh
 from .rank_revealing import locate, without_constants
 from .relations import for_any_rows
@@ -29,7 +29,7 @@ def factorize(
 
 
 def as_plain_ridge(
-    be: Backend, centring: Centring, squares: Array, diagonal: Diagonal
+    be: Backend, centring: Location, squares: Array, diagonal: Diagonal
 ) -> tuple[Array, Array]:
     """Lengths ``(b, 1, p)`` and a ridge, such that the diagonal is ``ridge * lengths**2``.
 
@@ -44,7 +44,7 @@ def as_plain_ridge(
 
 def standardised_wide(
     be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, tolerance: Tolerance
-) -> tuple[Centring, Array, Array, Array, Array]:
+) -> tuple[Location, Array, Array, Array, Array]:
     """Wide data as weighted rows Y to which a multiple of I is added.
 
     Returns the centring, whose lengths divide the columns; Y; the multiple; the rounding of the
@@ -75,8 +75,7 @@ def _factorize_wide(
     centring, y, ridge, rounding, rank = standardised_wide(be, x, weights, diagonal, tolerance)
     # Directions that the rows do not span get coordinates of their own, where the ridge is not
     # lost in the rounding of larger numbers.
-    wide = block_cholesky(be, be.eigh(be.stop_gradient(y @ y.mT))[1].mT @ y, ridge)
-    empty = be.full((x.shape[0], x.shape[2], 0), 0.0, x.dtype)
-    return Factorization(
-        *centring[:5], empty, empty.mT, rank, empty, None, empty.mT, empty, rounding, wide
-    )
+    rows = be.eigh(be.stop_gradient(y @ y.mT))[1].mT @ y
+    no_basis = be.full((x.shape[0], x.shape[2], 0), 0.0, x.dtype)
+    root = block_cholesky(be, rows, ridge, centring.length)
+    return Factorization(centring, root, rank, RowSpan(no_basis, rounding))

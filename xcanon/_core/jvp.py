@@ -6,7 +6,7 @@ Each rule is written in terms of its function's own results, and so holds to any
 from .._backend import Backend, Tree, jit
 from .cholesky import upper_half
 from .diagonal import divisor
-from .factorization import QR, AnyQR, Factorization, centred
+from .factorization import Factorization, Location, Triangular, centred
 from .moments import weigh
 from .tolerances import Tolerance
 
@@ -16,21 +16,21 @@ def factorization_jvp(
     be: Backend,
     arrays: Tree,
     tangents: Tree,
-    qr: AnyQR,
+    qr: Factorization,
     *,
     tolerance: Tolerance,
     by_variable: bool,
     centre: bool,
-) -> AnyQR:
+) -> Factorization:
     """Keep ``G.mT @ S @ G = I``: then ``dG = -G @ Ω``, with Ω the upper half of ``G.mT @ dS @ G``.
 
-    G is the transform of a `QR`, or the response of a `Factorization`, for which an upper
-    triangular Ω keeps each column with its variable.
+    G is the transform or, `by_variable`, the response, for which an upper triangular
+    Ω keeps each column with its variable.
     """
     xp = be.xp
     (x, weights, ridge), (dx, dweights, dridge) = arrays, tangents
     transform = qr.transform
-    response = qr.response if isinstance(qr, Factorization) else transform
+    response = qr.root.response if by_variable else transform
     y = centred(be, x, qr)
     z = be.product(y, transform)
     dy = dx if qr.scale is None else dx * qr.scale
@@ -64,13 +64,14 @@ def factorization_jvp(
 
     dloadings = cross + be.product(omega - within, qr.loadings)
     dresponse = -be.product(response, omega)
-    dqr = QR(None, None, dmean, dcount, None, dresponse, dloadings, None)
-    if not isinstance(qr, Factorization):
-        return dqr
-    droot = (qr.root @ transform) @ dloadings
+    dlocation = Location(None, None, dmean, dcount)
+    if not by_variable:
+        return Factorization(dlocation, Triangular(dresponse, dloadings), None)
+    dscatter_root = (qr.root.scatter_root @ transform) @ dloadings
     # The transform gives the same basis as the response while the span turns.
     dtransform = be.product(transform, be.product(cross, response - transform) - omega)
-    return Factorization(*dqr._replace(transform=dtransform), dresponse, None, droot, None, None)
+    droot = Triangular(dtransform, dloadings, response=dresponse, scatter_root=dscatter_root)
+    return Factorization(dlocation, droot, None)
 
 
 @jit

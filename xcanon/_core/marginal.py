@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .._backend import Array, Backend, Tree, tree_map
 from .cholesky import cholesky
 from .distances import safe_root
-from .factorization import Factorization, reciprocal
+from .factorization import Factorization, Triangular, reciprocal
 
 _TRACED_BLOCK = 2**20
 """Array elements that one block of rows touches in a compiled loop."""
@@ -73,7 +73,8 @@ def marginal(be: Backend, whole: Factorization, missing: Array) -> Factorization
     """
     xp, p = be.xp, missing.shape[-1]
     varies = (whole.length > 0) & ~missing
-    root, per_noise = xp.where(varies, whole.root, 0.0), reciprocal(be, whole.noise, varies)
+    root = xp.where(varies, whole.root.scatter_root, 0.0)
+    per_noise = reciprocal(be, whole.span.noise, varies)
     least = xp.astype(whole.rank < p, root.dtype)[:, None, None]  # at full rank no noise is known
     most = xp.count_nonzero(varies, axis=-1, keepdims=True)
     columns = (root * per_noise).mT
@@ -87,19 +88,18 @@ def marginal(be: Backend, whole: Factorization, missing: Array) -> Factorization
         turn = turn - be.stop_gradient(turn)
         lost = turn @ turn.mT / 2
         transform, loadings = transform - transform @ lost, loadings + lost @ loadings
-    return whole._replace(
+    location = whole.location._replace(
         scale=xp.where(
             missing, 0.0, xp.ones_like(whole.mean) if whole.scale is None else whole.scale
         ),
         mean=xp.where(missing, 0.0, whole.mean),
         length=xp.where(missing, 0.0, whole.length),
-        transform=transform,
-        loadings=loadings,
+    )
+    return whole._replace(
+        location=location,
+        root=Triangular(transform, loadings, response=transform, scatter_root=root),
         rank=xp.where(whole.rank < 0, whole.rank, xp.astype(span.rank(be), whole.rank.dtype)),
-        response=transform,
-        placement=None,
-        root=root,
-        span=span.basis,
+        span=whole.span._replace(basis=span.basis),
     )
 
 

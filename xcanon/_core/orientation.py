@@ -9,7 +9,6 @@ from .cholesky_qr import fused_cholesky_qr
 from .echelon import Echelon, qr_rotation, select_pivots
 from .factor import factor
 from .factorization import (
-    AnyQR,
     Factorization,
     amplification,
     apply,
@@ -24,7 +23,7 @@ from .tolerances import CLEAR, Tolerance, limits
 
 
 def orientation(
-    be: Backend, x: Array, weights: Array | None, qr: AnyQR, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, qr: Factorization, *, tolerance: Tolerance
 ) -> Array:
     """The ``(b, m, m)`` rotation of Q to W. Differentiable while the pivots stay the same."""
     echelon = be.map_entries(_echelon, be.stop_gradient((x, weights, qr)), tolerance=tolerance)
@@ -62,7 +61,9 @@ def _echelon(be: Backend, *data: Tree, tolerance: Tolerance) -> Echelon:
     return be.recompute_where(tied, echelon, _from_all_rows, data, tolerance=tolerance)
 
 
-def orientation_from_tail(be: Backend, tail: Array, qr: AnyQR, tolerance: Tolerance) -> Array:
+def orientation_from_tail(
+    be: Backend, tail: Array, qr: Factorization, tolerance: Tolerance
+) -> Array:
     """`orientation` for one data set of which only some rows were kept, the last m among them."""
     xp, m = be.xp, qr.transform.shape[-1]
     if tail.shape[1] >= m:
@@ -80,7 +81,7 @@ def _already_found(be: Backend, rows: Array, rotation: Array, inverse: Array) ->
     return rotation, inverse
 
 
-def _noise(be: Backend, z: Array, qr: AnyQR, bound: Limits) -> Array:
+def _noise(be: Backend, z: Array, qr: Factorization, bound: Limits) -> Array:
     """The rounding of each row of Q: that of a typical row, or more if far out."""
     xp = be.xp
     typical = amplification(be, uncentred_length(be, qr), qr.transform) / qr.count[:, 0, 0]
@@ -90,7 +91,7 @@ def _noise(be: Backend, z: Array, qr: AnyQR, bound: Limits) -> Array:
 
 @jit
 def _from_last_rows(
-    be: Backend, x: Array, weights: Array | None, qr: AnyQR, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, qr: Factorization, *, tolerance: Tolerance
 ) -> tuple[Echelon, Array]:
     """Take the last rows as the pivots, and flag the data sets where one might be a tie."""
     xp = be.xp
@@ -111,7 +112,7 @@ def _from_last_rows(
 
 
 def _from_all_rows(
-    be: Backend, x: Array, weights: Array | None, qr: AnyQR, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, qr: Factorization, *, tolerance: Tolerance
 ) -> Echelon:
     z = apply(be, x, qr, qr.transform)
     # A mean that is good enough for the basis can still move a row off a tie.
@@ -120,7 +121,7 @@ def _from_all_rows(
     return _select_last_first(be, z, qr, tolerance)
 
 
-def _select_last_first(be: Backend, z: Array, qr: AnyQR, tolerance: Tolerance) -> Echelon:
+def _select_last_first(be: Backend, z: Array, qr: Factorization, tolerance: Tolerance) -> Echelon:
     """The echelon rotation of rows of Q, last first, skipping ties."""
     xp, bound = be.xp, limits(be, z, tolerance)
     z = xp.flip(z, axis=1)

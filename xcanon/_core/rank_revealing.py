@@ -12,17 +12,16 @@ from .._backend import Array, Backend, RowMap
 from .diagonal import Diagonal, as_diagonal, reg_covar_of
 from .echelon import select_pivots
 from .factorization import (
-    QR,
-    AnyCentring,
-    AnyLocation,
-    Centring,
     Factorization,
     Location,
+    RowSpan,
+    Triangular,
     column_rounding,
     reciprocal,
     row_map,
     uncentred_length,
 )
+from .location import Located
 from .moments import gram_of, mean_of, over_rows, total_weight, tsqr
 from .tolerances import ROUNDING, Tolerance, precision
 
@@ -56,20 +55,18 @@ def locate(
 
 def without_constants(
     be: Backend,
-    location: AnyLocation,
+    location: Location,
     length: Array,
     tolerance: Tolerance,
     ridge: Diagonal | None = None,
-) -> tuple[Centring, Array]:
+) -> tuple[Location, Array]:
     """Add the column lengths, as 0 where only rounding varies. Also returns that rounding."""
-    rounding = column_rounding(be, Centring(*location[:4], length), tolerance)
+    rounding = column_rounding(be, location._replace(length=length), tolerance)
     rounding = rounding if ridge is None else ridge.unless_regular(be, rounding)
-    return Centring(*location[:4], be.xp.where(length > rounding, length, 0.0)), rounding
+    return location._replace(length=be.xp.where(length > rounding, length, 0.0)), rounding
 
 
-def noise_of(
-    be: Backend, centring: AnyCentring, rounding: Array, largest: Array, rtol: float
-) -> Array:
+def noise_of(be: Backend, centring: Located, rounding: Array, largest: Array, rtol: float) -> Array:
     """The length under which each column of y counts as zero, ``(b, 1, p)``.
 
     `rounding` is that of the stored numbers, and `largest` the largest singular value of the
@@ -84,7 +81,7 @@ def noise_of(
 
 def complete(
     be: Backend,
-    location: AnyLocation,
+    location: Location,
     rows: Callable[[Any, Array | None], RowMap],
     x: Array,
     weights: Array | None,
@@ -146,33 +143,35 @@ def complete(
     extra = with_ridge(xp.astype(~kept, x.dtype) * be.eye(width, x.dtype), transform)
     upper, inverse = be.cholesky(gram + extra.mT @ extra)
     rank = xp.count_nonzero(kept[:, 0, :], axis=-1)
-    qr = QR(*centring[:5], transform @ inverse, upper @ xp.where(kept.mT, root, 0.0), rank)
+    maps = Triangular(transform @ inverse, upper @ xp.where(kept.mT, root, 0.0))
     if not by_variable:
-        return qr
+        return Factorization(centring, maps, rank)
     least = xp.min(xp.where(kept, values, xp.inf), axis=(1, 2))
     # An SVD may neglect 100 eps of the largest direction, too much for a root that rows will join.
     if ridge is None:
         root = triangle @ xp.where(varies, axes.mT * noise, 0.0)
-    qr, response, placement = _stepwise(be, qr, per_noise, least)
-    return Factorization(*qr, response, placement, root, xp.where(kept, span, 0.0), noise)
+    maps = _stepwise(be, maps._replace(scatter_root=root), rank, per_noise, least)
+    return Factorization(centring, maps, rank, RowSpan(xp.where(kept, span, 0.0), noise))
 
 
-def _stepwise(be: Backend, qr: QR, per_noise: Array, least: Array) -> tuple[QR, Array, Array]:
+def _stepwise(
+    be: Backend, root: Triangular, rank: Array, per_noise: Array, least: Array
+) -> Triangular:
     """Rotate z so that each column is what one variable adds (Obenchain's Lemma 3.1).
 
-    `least` is the smallest singular value kept. Also returns the response and the placement.
+    `least` is the smallest singular value kept.
     """
     xp = be.xp
-    p, width = qr.transform.shape[1:]
-    variables = (qr.loadings * per_noise).mT
+    p, width = root.transform.shape[1:]
+    variables = (root.loadings * per_noise).mT
     # A variable is skipped only if its residual is under this cap. Even p such residuals together
     # are shorter than `least`, so a pivot is found for every direction that was kept.
     cap = least / (2 * p**0.5)
-    found = select_pivots(be, variables, xp.ones_like(per_noise[:, 0, :]), cap, qr.rank)
+    found = select_pivots(be, variables, xp.ones_like(per_noise[:, 0, :]), cap, rank)
     is_pivot = be.arange(p)[:, None] == found.pivots[:, None, :]
-    placement = xp.astype(is_pivot & (be.arange(width) < qr.rank[:, None, None]), variables.dtype)
+    placement = xp.astype(is_pivot & (be.arange(width) < rank[:, None, None]), variables.dtype)
     rotation, response = found.rotation, (per_noise.mT * placement) @ found.inverse.mT
     if width == p:
         rotation, response, placement = rotation @ placement.mT, response @ placement.mT, None
-    qr = qr._replace(transform=qr.transform @ rotation, loadings=rotation.mT @ qr.loadings)
-    return qr, response, placement
+    transform, loadings = root.transform @ rotation, rotation.mT @ root.loadings
+    return Triangular(transform, loadings, response, placement, root.scatter_root)

@@ -14,9 +14,9 @@ def share_in_relations(be: Backend, factorization: Factorization) -> Array:
     least of those values falls to about that distance over the length of row j of A's
     pseudo-inverse.
     """
-    xp, span, placement = be.xp, factorization.span, factorization.placement
+    xp, span, placement = be.xp, factorization.span.basis, factorization.root.placement
     p, width = span.shape[1:]
-    noise = be.squares(factorization.noise.mT * factorization.transform)
+    noise = be.squares(factorization.span.noise.mT * factorization.transform)
     if placement is None or p <= 2 * width:
         share = be.squares(residual(be, be.eye(p, span.dtype)[None, :, :], span, None), -2)
     else:

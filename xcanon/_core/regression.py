@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend
-from .factorization import Centring, centred
+from .factorization import Location, centred
 from .moments import sum_products, weigh
 from .rank_revealing import locate, without_constants
 from .tolerances import Tolerance
@@ -62,7 +62,7 @@ def _project_off(
 class Target(NamedTuple):
     """The responses of a regression."""
 
-    centring: Centring
+    centring: Location
     rows: Array  # (b, n, q): centred, with 0 for a column in which only rounding varies
     to_unit: Array  # (b, 1, q): restores the columns' proportions, at a total sum of squares of 1
 

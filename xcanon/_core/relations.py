@@ -10,7 +10,7 @@ from typing import Any
 from .._backend import Array, Backend, Tree
 from .cholesky import cholesky
 from .factor import factor
-from .factorization import Factorization, column_rounding, reciprocal
+from .factorization import Factorization, RowSpan, column_rounding, reciprocal
 from .rank_revealing import noise_of
 from .tolerances import Tolerance
 
@@ -20,7 +20,7 @@ def for_any_rows(be: Backend, fitted: Factorization, tolerance: Tolerance) -> Fa
     if not be.differentiable:
         return fitted
     transform, span, noise = be.with_derivative_of(_as_found, _moving, fitted, tolerance=tolerance)
-    return fitted._replace(transform=transform, span=span, noise=noise)
+    return fitted.with_root(transform=transform)._replace(span=RowSpan(span, noise))
 
 
 def factor_for_any_rows(
@@ -32,7 +32,7 @@ def factor_for_any_rows(
 
 
 def _as_found(be: Backend, fitted: Factorization, *, tolerance: Tolerance) -> Tree:
-    return fitted.transform, fitted.span, fitted.noise
+    return fitted.transform, *fitted.span
 
 
 def _moving(be: Backend, fitted: Factorization, *, tolerance: Tolerance) -> Tree:
@@ -61,7 +61,7 @@ def _from_loadings(
         xp.where(fitted.count > 0, fitted.count, 1.0),
         xp.where(singular, fitted.shift, 0.0),
     )
-    moving = fitted._replace(
+    moving = fitted.location._replace(
         shift=shift, mean=mean, count=count, length=xp.where(varies, length, 0.0)
     )
     level = noise_of(be, moving, column_rounding(be, moving, tolerance), largest, tolerance.rtol)

@@ -113,11 +113,6 @@ def _ledoit_wolf(be: Backend, x: Array, weights: Array | None, *, tolerance: Tol
 
 
 @jit
-def with_variances_kept(be: Backend, qr: Any, ridge: Array) -> Any:
-    """From the `QR` or `Factorization` of S with a ridge, that of the same over ``1 + ridge``."""
-    gain = be.xp.sqrt(1 + ridge)
-    if isinstance(qr, Factorization):
-        if qr.wide is not None:  # its factor is of the columns over these lengths
-            return qr._replace(length=qr.length / gain)
-        qr = qr._replace(response=qr.response * gain, root=qr.root / gain)
-    return qr._replace(transform=qr.transform * gain, loadings=qr.loadings / gain)
+def with_variances_kept(be: Backend, fitted: Factorization, ridge: Array) -> Factorization:
+    """From the factorisation of S with a ridge, that of the same over ``1 + ridge``."""
+    return fitted._replace(root=fitted.root.divided(be.xp.sqrt(1 + ridge)))

@@ -9,19 +9,13 @@ import math
 
 from .._backend import Array, Backend, Tree, jit
 from .distances import safe_root
-from .factorization import Factorization, reciprocal
-from .wide_ridge import multiply, solve
+from .factorization import Factorization, Triangular, reciprocal
 
 
 @jit
 def symmetric_maps(be: Backend, fitted: Factorization) -> tuple[Array, Array]:
     """The ``(..., p, p)`` transform and loadings that give the symmetric coordinates."""
-    xp, transform, loadings = be.xp, fitted.transform, fitted.loadings
-    if fitted.wide is not None:
-        identity = be.eye(fitted.length.shape[-1], fitted.length.dtype)
-        per_length = reciprocal(be, fitted.length, fitted.length > 0)
-        transform = solve(be, identity * per_length, fitted.wide)
-        loadings = multiply(be, identity * xp.sign(per_length), fitted.wide) * fitted.length
+    xp, (transform, loadings) = be.xp, fitted.root.matrices(be)
     *batch, m, p = loadings.shape
     loadings = xp.where((fitted.rank >= 0)[..., None, None], loadings, 0.0)
     length = safe_root(be, be.squares(loadings, -2))[..., None, :]
@@ -33,7 +27,7 @@ def symmetric_maps(be: Backend, fitted: Factorization) -> tuple[Array, Array]:
 
 def with_maps(fitted: Factorization, maps: tuple[Array, Array]) -> Factorization:
     """A factorisation whose `whiten` and `unwhiten` use these maps. It serves nothing else."""
-    return fitted._replace(transform=maps[0], loadings=maps[1], placement=None, wide=None)
+    return fitted._replace(root=Triangular(*maps))
 
 
 def _unused(be: Backend, rows: Array) -> Array:

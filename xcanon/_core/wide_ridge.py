@@ -12,33 +12,75 @@ from typing import Any, NamedTuple
 from .._backend import Array, Backend, jit
 from .cholesky import cholesky
 from .diagonal import reg_covar_of
+from .location import Location, centred, reciprocal
 from .tolerances import precision
 
 LOST = -2
 """The rank of wide data whose diagonal is under `least_ridge` of some variance."""
 
 
-class WideRidge(NamedTuple):
-    """Each matrix has an axis for the blocks, before its last two."""
+class LowRankPlusDiagonal(NamedTuple):
+    """The root R of a scatter, times the lengths. Its methods are those of `Triangular`.
+
+    Each of the four matrices has an axis for the blocks, before its last two.
+    """
 
     columns: Array  # the blocks of Y, in some orthonormal coordinates for the rows
     gain: Array  # the dual regression coefficients
     upper: Array  # the diagonal blocks of R
     inverse: Array  # and their inverses
-    ridge: Array  # (b, 1, 1)
+    ridge: Array  # (1, 1)
+    length: Array  # (1, p), which divides the centred rows y to give Y; 0 for a constant
 
-    def rows(self, be: Backend, p: int) -> Array:
+    @property
+    def is_dense(self) -> bool:
+        return False
+
+    def rows(self, be: Backend) -> Array:
         """n rows whose Gram matrix is ``Y.mT @ Y``."""
-        return _joined(be, self.columns, p)
+        return _joined(be, self.columns, self.length.shape[-1])
 
-    def diagonal(self, be: Backend, p: int) -> Array:
-        """The diagonal of R, ``(..., 1, p)``."""
-        return _joined(be, be.diagonal(self.upper)[..., None, :], p)
+    def whiten(self, be: Backend, x: Array, location: Location) -> Array:
+        return _solve(be, x, location, self)
 
-    def rounding_bound(self, be: Backend) -> Array:
-        """How far apart rounding in `solve` can set equal rows, over their length."""
+    def whiten_differences(self, be: Backend, gaps: Array, location: Location) -> Array:
+        scale = location.scale * be.xp.sqrt(location.df(be))
+        return _solve(be, gaps, Location(None, scale, None, None), self)
+
+    def place(self, z: Array) -> Array:
+        return z
+
+    def unwhiten(self, be: Backend, z: Array) -> Array:
+        return _multiply(be, z, self) * self.length
+
+    def diagonal(self, be: Backend) -> Array:
+        unit = _joined(be, be.diagonal(self.upper)[..., None, :], self.length.shape[-1])
+        return unit * self.length
+
+    def scatter(self, be: Backend) -> Array:
+        rows, length = self.rows(be), self.length
+        unit = rows.mT @ rows + self.ridge * be.eye(rows.shape[-1], rows.dtype)
+        return unit * length * length.mT
+
+    def matrices(self, be: Backend) -> tuple[Array, Array]:
+        identity = be.eye(self.length.shape[-1], self.length.dtype)
+        varying = identity * be.xp.astype(self.length > 0, identity.dtype)
+        transform = _solve(be, identity, Location(None, None, None, None), self)
+        return transform, self.unwhiten(be, varying)
+
+    def unit_lengths(self, be: Backend, location: Location) -> Array:
+        return be.xp.where(self.length > 0, location.scale * be.xp.sqrt(location.df(be)), 0.0)
+
+    def divided(self, gain: Array) -> "LowRankPlusDiagonal":
+        return self._replace(length=self.length / gain)
+
+    def rounding_bound(self, be: Backend, length: Array) -> Array:
         growth = be.xp.sqrt(self.upper.shape[-1] / self.ridge[..., 0, 0] + 1)
         return 8 * precision(be, growth).eps * growth
+
+    def singular_values(self, be: Backend, length: Array, finite: Array) -> Array:
+        values = be.singular_values(be.xp.where(finite, self.rows(be), 0.0))
+        return be.xp.sqrt(values * values + self.ridge[..., 0])
 
 
 def is_wide(n: int, p: int, ridge: Any = None) -> bool:
@@ -54,26 +96,28 @@ def least_ridge(be: Backend, dtype: Any) -> float:
     return float(be.xp.finfo(dtype).eps) ** 0.6
 
 
-def block_cholesky(be: Backend, y: Array, ridge: Array) -> WideRidge:
-    """Factor ``y.mT @ y + ridge * I``, for ``(..., n, p)`` rows."""
+def block_cholesky(be: Backend, y: Array, ridge: Array, length: Array) -> LowRankPlusDiagonal:
+    """Factor ``y.mT @ y + ridge * I``, for ``(..., n, p)`` rows that were divided by `length`."""
     *batch, n, _ = y.shape
     columns, identity = _in_blocks(be, y, n), be.eye(n, y.dtype)
     ridge = ridge + be.full((*batch, 1, 1), 0.0, y.dtype)
     _, dual = cholesky(be, ridge[..., None] * identity + _sum_before(be, columns @ columns.mT))
     explained = dual.mT @ columns
     upper, inverse = cholesky(be, ridge[..., None] * (identity + explained.mT @ explained))
-    return WideRidge(columns, dual @ explained, upper, inverse, ridge)
+    return LowRankPlusDiagonal(columns, dual @ explained, upper, inverse, ridge, length)
 
 
-def solve(be: Backend, y: Array, factor: WideRidge) -> Array:
-    """``y @ inv(R)``."""
+@jit
+def _solve(be: Backend, x: Array, location: Location, factor: LowRankPlusDiagonal) -> Array:
+    """``Y @ inv(R)``, for the rows of `x`."""
+    y = centred(be, x, location) * reciprocal(be, factor.length, factor.length > 0)
     blocks = _in_blocks(be, y, factor.upper.shape[-1])
     residual = blocks - _sum_before(be, blocks @ factor.columns.mT) @ factor.gain
     return _joined(be, residual @ factor.inverse, y.shape[-1])
 
 
 @jit
-def multiply(be: Backend, z: Array, factor: WideRidge) -> Array:
+def _multiply(be: Backend, z: Array, factor: LowRankPlusDiagonal) -> Array:
     """``z @ R``."""
     blocks = _in_blocks(be, z, factor.upper.shape[-1])
     along_rows = (blocks @ factor.inverse.mT) @ factor.gain.mT * factor.ridge[..., None]

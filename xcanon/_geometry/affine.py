@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.factor import factor
 from .._core.factorization import (
-    QR,
-    AnyLocation,
+    Factorization,
     apply,
     centred,
     column_rounding,
     reciprocal,
     with_scale,
 )
+from .._core.location import Located
 from .._core.parts import total
 from .._core.regression import as_target, at_most_one, present_rows, regress
 from .._core.spans import complement_map, independent_columns
@@ -183,12 +183,12 @@ def equivalent(
     return first.finish(same)
 
 
-def _factorize(data: DataSets) -> QR:
+def _factorize(data: DataSets) -> Factorization:
     qr = factor(data.be, data.x, data.weights, tolerance=data.tolerance)
     return with_scale(data.be, qr)
 
 
-def _mean(location: AnyLocation, origin: Tree) -> Array:
+def _mean(location: Located, origin: Tree) -> Array:
     return total((location.mean / location.scale, location.shift, *reversed(origin)))
 
 
@@ -198,7 +198,7 @@ def _least_squares(
     x: Array,
     y: Array,
     weights: Array | None,
-    qr: QR,
+    qr: Factorization,
     *,
     tolerance: Tolerance,
 ) -> Tree:
@@ -212,7 +212,9 @@ def _least_squares(
 
 
 @jit
-def _choose_solution(be: Backend, matrix: Array, source: QR, target: QR | None) -> Array:
+def _choose_solution(
+    be: Backend, matrix: Array, source: Factorization, target: Factorization | None
+) -> Array:
     """Of the matrices that fit alike, the shortest; completed to (2.16) where the ranks agree."""
     unit, span = _span_of_rows(be, source)
     chosen = span @ (span.mT @ (unit.mT * matrix))
@@ -225,7 +227,7 @@ def _choose_solution(be: Backend, matrix: Array, source: QR, target: QR | None) 
     return chosen / unit.mT
 
 
-def _span_of_rows(be: Backend, qr: QR) -> tuple[Array, Array]:
+def _span_of_rows(be: Backend, qr: Factorization) -> tuple[Array, Array]:
     """A unit ``(b, 1, p)`` for each variable, and in those units a basis of the centred rows.
 
     The unit is the standard deviation. A constant has none, and takes the geometric mean of the
@@ -260,7 +262,7 @@ class _Columns(NamedTuple):
 
 @jit
 def _columns_with_noise(
-    be: Backend, x: Array, qr: QR, *, tolerance: Tolerance, rtol: float
+    be: Backend, x: Array, qr: Factorization, *, tolerance: Tolerance, rtol: float
 ) -> _Columns:
     rounding = column_rounding(be, qr, tolerance)
     # The largest singular value of unit columns is at most sqrt(p).

@@ -203,7 +203,7 @@ def _with_covariance(
     be, xp, p, dtype = data.be, data.be.xp, data.x.shape[-1], data.x.dtype
     with (own := backend_of(exact.mean)).context():
         invalid = either(invalid, require_in_range(be, dtype, exact, "covariance"))
-        whitening = split(be, (exact.whitening(own),), dtype)
+        whitening = split(be, (exact.whitening(own),), dtype) if exact.root.is_dense else ()
     fitted, invalid = move(be, (exact, invalid), dtype)
 
     def flat(array: Array, core: int = 2) -> Array:
@@ -220,10 +220,9 @@ def _with_covariance(
     # The median itself may lie far out along a direction of little variance. A row does not.
     centre = _nearest_row(be, *be.stop_gradient((x, weights, median, per_deviation)))
     eps, bound = precision(be, x).eps, fitted.rounding_bound(be)
-    if fitted.wide is not None:
-        about_zero = fitted._replace(shift=None, mean=None)
+    if not whitening:
         gaps = [xp.reshape(side - centre, (*batch, *side.shape[1:])) for side in sides]
-        whitened = [flat(about_zero.whiten(be, gap)) for gap in gaps]
+        whitened = [flat(fitted.whiten_differences(be, gap)) for gap in gaps]
     elif len(whitening) == 1:
         whitened = [(side - centre) @ flat(whitening[0]) for side in sides]
     else:  # a wider covariance can hold directions that a plain product would lose
@@ -260,10 +259,10 @@ class _Span(NamedTuple):
 def _span_of(be: Backend, fitted: Factorization, rtol: float) -> _Span:
     xp, varies = be.xp, fitted.length > 0
     related = fitted.rank[..., None, None] < xp.count_nonzero(varies, axis=-1, keepdims=True)
-    per_noise = reciprocal(be, fitted.noise, varies & related)
+    per_noise = reciprocal(be, fitted.span.noise, varies & related)
     margin = xp.max(rtol * fitted.length * per_noise, axis=-1, keepdims=True)
-    margin, noise = xp.clip(margin, min=1.0) ** 2, fitted.noise / fitted.scale
-    return _Span(fitted.span, per_noise * fitted.scale, margin, ~varies, noise)
+    margin, noise = xp.clip(margin, min=1.0) ** 2, fitted.span.noise / fitted.scale
+    return _Span(fitted.span.basis, per_noise * fitted.scale, margin, ~varies, noise)
 
 
 def _leave_span(

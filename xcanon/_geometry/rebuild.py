@@ -195,7 +195,7 @@ def _recover(be: Backend, d2: Array, weights: Array | None, *, rank: int) -> Tre
     # Ties among the rows hold only as well as the distances do, so let the columns pass for
     # longer ones, whose rounding is as large as the error that was seen.
     inflation = 2 + xp.minimum(error, xp.ones_like(error)) / precision(be, x).eps
-    coarse = qr._replace(length=qr.length * inflation[:, None, None])
+    coarse = qr.with_location(length=qr.length * inflation[:, None, None])
     rotation = orientation(be, x, weights, coarse, tolerance=tolerance)
     w = apply(be, x, qr, qr.transform @ rotation)
     return w, xp.where(qr.rank == rank, error, math.inf)

@@ -286,12 +286,12 @@ def _result(data: DataSets, fields: Tree) -> Contributions:
 
 def _adds_something(be: Backend, fitted: Factorization) -> Array:
     """Flags ``(b, p)`` for the variables that those before them do not determine."""
-    return be.xp.any(fitted.response != 0, axis=-1)
+    return be.xp.any(fitted.root.response != 0, axis=-1)
 
 
 @jit
 def _after_earlier_ones(be: Backend, x: Array, fitted: Factorization) -> Tree:
-    kept, new = _adds_something(be, fitted), fitted.pivots(be)[:, 0, :]
+    kept, new = _adds_something(be, fitted), fitted.root.diagonal(be)[:, 0, :]
     share = new * new * reciprocal(be, be.squares(fitted.loadings, -2), kept)
     return stepwise_basis(be, x, fitted), kept, share
 

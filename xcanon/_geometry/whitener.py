@@ -155,7 +155,7 @@ class Whitener(Record):
     @property
     def mean(self) -> Array:
         """The mean of each variable, ``(..., p)``."""
-        mean = total((self._factorization.location(), *reversed(self._origin)))
+        mean = total((self._factorization.location.centre(), *reversed(self._origin)))
         return self._marked(mean[..., 0, :])
 
     @property
@@ -403,7 +403,7 @@ class Whitener(Record):
         zero = be.xp.zeros_like(fitted.mean)
         with be.context():
             axes = be.eye(zero.shape[-1], zero.dtype) + zero
-            return self._marked(fitted._replace(shift=zero, mean=zero).unwhiten(be, axes))
+            return self._marked(fitted.with_location(shift=zero, mean=zero).unwhiten(be, axes))
 
     def _whitening(self, call: Call, symmetric: bool) -> Factorization:
         """The call's factorisation, for stepwise or for symmetric coordinates."""
@@ -441,10 +441,12 @@ class Whitener(Record):
             # Digits of the shift that a narrower dtype cannot hold go to the mean.
             shift, *rest = new.moved_exactly((shift,))
             if rest:
-                fitted = fitted._replace(shift=shift, mean=fitted.mean + rest[0] * fitted.scale)
+                fitted = fitted.with_location(
+                    shift=shift, mean=fitted.mean + rest[0] * fitted.scale
+                )
         if width is None and len(new.parts) > 1 and not origin:
             # Integers keep their exact differences from the shift.
-            origin, fitted = (shift,), fitted._replace(shift=shift * 0)
+            origin, fitted = (shift,), fitted.with_location(shift=shift * 0)
         rows = difference(be, new.parts, origin) if width is None else total(new.parts)
         return Call(new.invalidate(fitted.rank < 0), rows, fitted, origin)
 

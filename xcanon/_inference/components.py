@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .._backend import Array, Backend, jit
 from .._backend.spectrum import spectrum
 from .._core.distances import safe_root
-from .._core.factorization import Centring, centred, reciprocal
+from .._core.factorization import Location, centred, reciprocal
 from .._core.rank_revealing import locate, without_constants
 from .._core.special.tails import f_log_tail
 from .._core.tolerances import ROUNDING, Tolerance, precision
@@ -38,7 +38,7 @@ class Axes(NamedTuple):
 class Components(NamedTuple):
     """All that the tests need of a fit, with one batch axis."""
 
-    centring: Centring
+    centring: Location
     rounding: Array  # (b, 1, p), the length under which a centred column is constant
     axes: Axes  # of the centred rows over their standard deviations
     rank: Array  # (b,), the number of components kept
@@ -130,7 +130,7 @@ def mean_and_squares(be: Backend, values: Array, weights: Array) -> tuple[Array,
     return mean, xp.sum(weights * (values - mean) ** 2, axis=1, keepdims=True)
 
 
-def _in_deviations(be: Backend, centring: Centring) -> Array:
+def _in_deviations(be: Backend, centring: Location) -> Array:
     """The factors ``(b, 1, p)`` that give the centred columns a mean square of 1."""
     count = be.stop_gradient(centring.count)
     return be.xp.sqrt(count) * reciprocal(be, centring.length, centring.length > 0)

@@ -8,8 +8,8 @@ from .._core.cholesky import cholesky
 from .._core.diagonal import Diagonal
 from .._core.factor import factor, orthonormal
 from .._core.factorization import (
-    QR,
-    AnyQR,
+    Factorization,
+    Triangular,
     amplification,
     apply,
     column_rounding,
@@ -199,7 +199,9 @@ def _diagonal_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> tuple[A
     return numeric(data.be, both, data.weights, data.ridge, tolerance)
 
 
-def _factor(data: DataSets, x: Array, diagonal: Diagonal | None, tolerance: Tolerance) -> AnyQR:
+def _factor(
+    data: DataSets, x: Array, diagonal: Diagonal | None, tolerance: Tolerance
+) -> Factorization:
     be = data.be
     if diagonal is None:
         return factor_for_any_rows(be, x, data.weights, tolerance)
@@ -211,14 +213,14 @@ def _factor(data: DataSets, x: Array, diagonal: Diagonal | None, tolerance: Tole
 @jit
 def _factor_wide(
     be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, *, tolerance: Tolerance
-) -> AnyQR:
+) -> Factorization:
     """With a ridge the best weights are combinations of the rows, so n directions hold them."""
     centring, y, ridge, _, rank = standardised_wide(be, x, weights, diagonal, tolerance)
     span = orthonormal(be, y.mT, Tolerance(tolerance.rtol))[0]
     reduced, length = y @ span, centring.length
     upper, inverse = cholesky(be, reduced.mT @ reduced + ridge * be.eye(span.shape[-1], y.dtype))
     transform = (span @ inverse) * reciprocal(be, length, length > 0).mT
-    return QR(*centring, transform, upper @ span.mT * length, rank)
+    return Factorization(centring, Triangular(transform, upper @ span.mT * length), rank)
 
 
 class _Variables(NamedTuple):
@@ -231,7 +233,7 @@ class _Variables(NamedTuple):
     noise: Array | None  # (b,), with a ridge: how long `z` can be in a direction that the data lack
 
 
-def _variables(data: DataSets, x: Array, qr: AnyQR, tolerance: Tolerance) -> _Variables:
+def _variables(data: DataSets, x: Array, qr: Factorization, tolerance: Tolerance) -> _Variables:
     be = data.be
     to_basis = cleared(data, scalings(qr))
     structure = (qr.loadings * reciprocal(be, qr.length, qr.length > 0)).mT
@@ -241,7 +243,7 @@ def _variables(data: DataSets, x: Array, qr: AnyQR, tolerance: Tolerance) -> _Va
 
 
 @jit
-def _noise(be: Backend, qr: AnyQR, *, tolerance: Tolerance) -> Array:
+def _noise(be: Backend, qr: Factorization, *, tolerance: Tolerance) -> Array:
     noise = tolerance.rtol * qr.length + column_rounding(be, qr, tolerance.coarsest())
     return be.xp.sqrt(amplification(be, noise, qr.transform))
 

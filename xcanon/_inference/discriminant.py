@@ -9,7 +9,7 @@ from .._backend import Array, Backend, Record, Tree, backend_of, copied, jit, st
 from .._core.diagonal import Diagonal, as_diagonal, reg_covar_of
 from .._core.distances import safe_root
 from .._core.factor import orthonormal
-from .._core.factorization import AnyQR, apply, centred, column_rounding, reciprocal
+from .._core.factorization import Factorization, apply, centred, column_rounding, reciprocal
 from .._core.factorization import scalings as scalings_of
 from .._core.grouping import centre_groups
 from .._core.parts import Parts, difference
@@ -217,7 +217,9 @@ class _Fit(NamedTuple):
     single: Array  # (b,), flags for one group
 
 
-def _fit(data: DataSets, qr: AnyQR, codes: Array, c: int, shrink: Array | None = None) -> _Fit:
+def _fit(
+    data: DataSets, qr: Factorization, codes: Array, c: int, shrink: Array | None = None
+) -> _Fit:
     """The axes with the ridge of `data`. Flags ``(b,)`` confine shrinkage to some data sets."""
     be, (_, n, p) = data.be, data.x.shape
     if data.ridge is None:
@@ -237,7 +239,7 @@ def _fit(data: DataSets, qr: AnyQR, codes: Array, c: int, shrink: Array | None =
     return _Fit(eigenvalues, scalings, scores, share, needed > rounded_up(be, df), single)
 
 
-def _fit_by_default(data: DataSets, qr: AnyQR, codes: Array, c: int) -> _Fit:
+def _fit_by_default(data: DataSets, qr: Factorization, codes: Array, c: int) -> _Fit:
     """The axes, with shrinkage in the data sets that have too few rows."""
     be, xp, (_, n, p) = data.be, data.be.xp, data.x.shape
     # Often the shape alone rules out too few rows, and a trace then compiles only one fit.
@@ -278,7 +280,7 @@ def _by_group(be: Backend, rows: Array, weights: Array | None, codes: Array, *, 
 
 
 def _with_ridge(
-    data: DataSets, y: Array, qr: AnyQR, codes: Array, c: int, shrink: Array | None
+    data: DataSets, y: Array, qr: Factorization, codes: Array, c: int, shrink: Array | None
 ) -> Tree:
     """The split in a basis that is orthonormal with the ridge, the map to it, and any share."""
     be, xp, (_, n, p) = data.be, data.be.xp, y.shape

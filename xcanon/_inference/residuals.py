@@ -75,13 +75,13 @@ def _with_dropped(
 ) -> Tests:
     xp, eps, p = be.xp, precision(be, rows).eps, rows.shape[-1]
     varies = fit.length > 0
-    per_noise = reciprocal(be, fit.noise, varies)
+    per_noise = reciprocal(be, fit.span.noise, varies)
 
     def off_span(y: Array) -> Array:
         y = y * per_noise
-        return y - (y @ fit.span) @ fit.span.mT
+        return y - (y @ fit.span.basis) @ fit.span.basis.mT
 
-    root, residual = off_span(fit.root), off_span(centred(be, rows, fit))
+    root, residual = off_span(fit.root.scatter_root), off_span(centred(be, rows, fit))
     count, rank = fit.count[:, :, 0], xp.astype(fit.rank, rows.dtype)[:, None]
     directions = xp.sum(xp.astype(varies, rows.dtype), axis=-1) - rank
     rounding = ROUNDING * eps * uncentred_length(be, fit) + eps**0.75 * fit.length
@@ -105,10 +105,10 @@ def _with_dropped(
     log_p = xp.where(judged, both, tests.log_pvalue)
 
     # The drops are of the distance in which the dropped directions share their mean variance.
-    transform, weight = fit.noise.mT * fit.transform, (df * directions / trace)[:, :, None]
+    transform, weight = fit.span.noise.mT * fit.transform, (df * directions / trace)[:, :, None]
     gradient = (fit.count - 1) * (fit.coordinates(be, rows) @ transform.mT) + weight * residual
     diagonal = (fit.count - 1) * be.squares(transform)[:, None, :]
-    diagonal = diagonal + weight * (1 - be.squares(fit.span)[:, None, :])
+    diagonal = diagonal + weight * (1 - be.squares(fit.span.basis)[:, None, :])
     drop = xp.where(judged[:, :, None], drops(be, gradient, diagonal, varies), tests.drop)
     return tests._replace(pvalue=xp.exp(log_p), log_pvalue=log_p, drop=drop)
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, jit
-from .._core.factorization import Centring, Factorization, apply, centred, reciprocal
+from .._core.factorization import Factorization, Location, apply, centred, reciprocal
 from .._core.marginal import free_axes, in_incomplete_rows, marginal, missing_units
 from .._core.redundancy import share_in_relations
 from .._core.regression import column_squares, present_rows
@@ -21,7 +21,7 @@ _WILD_DEVIATIONS = 10
 class Fit(NamedTuple):
     """What the tests need of a factorization, with one batch axis."""
 
-    centring: Centring
+    centring: Location
     transform: Array  # (b, p, m)
     rank: Array  # (b,)
     df: Array  # (b, 1, 1), the divisor of the covariance
@@ -33,7 +33,7 @@ class Fit(NamedTuple):
     def without_shift(self) -> "Fit":
         """The fit for rows from which the shift has been subtracted."""
         zero = self.centring.shift * 0
-        singular = self.singular and self.singular._replace(shift=zero)
+        singular = self.singular and self.singular.with_location(shift=zero)
         return self._replace(centring=self.centring._replace(shift=zero), singular=singular)
 
     def sizes(self, be: Backend) -> tuple[Array, Array]:
@@ -45,7 +45,7 @@ def fit_of(be: Backend, whole: Factorization, df: Array, invalid: Array | None =
     rank = whole.rank if invalid is None else be.xp.where(invalid, -1, whole.rank)
     full_rank = be.any(rank != whole.mean.shape[-1]) is False
     singular = None if full_rank else whole._replace(rank=rank)
-    return Fit(Centring(*whole[:5]), whole.transform, rank, df, singular)
+    return Fit(whole.location, whole.transform, rank, df, singular)
 
 
 @jit
@@ -147,7 +147,7 @@ def of_new_rows(
 
 
 def _overflowed_drops(
-    be: Backend, roots: Array, overflow: Array, rows: Array, centring: Centring
+    be: Backend, roots: Array, overflow: Array, rows: Array, centring: Location
 ) -> Array:
     """The drops, of which only one is inf in a row with `overflow`: that of its furthest entry.
 
@@ -193,7 +193,7 @@ def _on_observed(be: Backend, missing: Array, rows: Tree, fit: Fit, **options: b
         fit = fit._replace(inflation=xp.where(missing, 1.0, variance_inflation(be, fit)))
     else:
         own = marginal(be, fit.singular, missing)
-        fit = Fit(Centring(*own[:5]), own.transform, own.rank, fit.df, own)
+        fit = Fit(own.location, own.transform, own.rank, fit.df, own)
     x, stored = rows
     return of_any_new_rows(be, x, stored, fit, **options)
 
@@ -249,12 +249,12 @@ def _blamed(
     xp = be.xp
     y, varies, eps = centred(be, rows, fit), fit.length > 0, precision(be, rows).eps
     rounding = xp.maximum(ROUNDING * eps * xp.abs(rows), stored) * fit.scale
-    moved = ~varies & (xp.abs(y) > fit.noise + rounding)
+    moved = ~varies & (xp.abs(y) > fit.span.noise + rounding)
     broken = fit.off_span(be, xp.where(moved, fit.shift, rows), leverage, stored)[:, :, None]
     wild = xp.abs(y) * xp.sqrt(fit.count) > _WILD_DEVIATIONS * fit.length
-    y = y * reciprocal(be, fit.noise, varies)
+    y = y * reciprocal(be, fit.span.noise, varies)
     for _ in range(2):
-        y = y - (y @ fit.span) @ fit.span.mT
+        y = y - (y @ fit.span.basis) @ fit.span.basis.mT
     explained = xp.abs(y) * reciprocal(be, xp.sqrt(redundant), redundant > 0)
     best = explained > 0.99 * xp.max(explained, axis=-1, keepdims=True)
     alone = xp.count_nonzero(best & wild, axis=-1, keepdims=True) == 1

@@ -62,8 +62,8 @@ def _orthogonalized(table: Received, present: Array | None, rtol: Any) -> Tree:
     read = read_data(table, weights=present, rtol=rtol, nan_policy="omit")
     be, xp, values = read.be, read.be.xp, table.parts[0]
     fitted = factorize(be, read.x, read.weights, None, read.tolerance)
-    matrix = read.unflatten(fitted.place(scalings(fitted)))
-    z = read.without_absent(fitted.place(fitted.coordinates(be, read.x)))
+    matrix = read.unflatten(fitted.root.place(scalings(fitted)))
+    z = read.without_absent(fitted.root.place(fitted.coordinates(be, read.x)))
     # Rounding to the offset hides the noise in entries that should be 0, which could be taken for
     # a dimension in a data set that has only such rows.
     z = z + 1 / math.sqrt(values.shape[-2])

@@ -5,7 +5,7 @@ from typing import Any
 from .._backend import Array, Backend, Tree, jit
 from .._core.echelon import select_pivots
 from .._core.factor import factor
-from .._core.factorization import QR, centred
+from .._core.factorization import Factorization, centred
 from .._core.jvp import echelon_jvp
 from .._geometry.form import check_rows_fit
 from .._inputs.checks import NanPolicy, in_data_set
@@ -107,7 +107,7 @@ def rank_scores(
 
 @jit
 def _prepare(
-    be: Backend, x: Array, weights: Array | None, qr: QR
+    be: Backend, x: Array, weights: Array | None, qr: Factorization
 ) -> tuple[Array, Array, Coordinates]:
     """Finite rows, their shares of the weight, and the coordinates in which `qr` whitens them."""
     xp, varies = be.xp, (qr.rank > 0)[:, None, None]

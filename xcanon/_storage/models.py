@@ -20,9 +20,9 @@ from .._classify.populations.covariance import from_maps, to_maps
 from .._classify.populations.designs import Means
 from .._classify.populations.fit import prepare_fit
 from .._classify.populations.pooled import WithinNullSpace
-from .._core.factorization import Factorization
+from .._core.factorization import Factorization, Location, RowSpan, Triangular
 from .._core.parts import split, total
-from .._core.wide_ridge import WideRidge, block_cholesky
+from .._core.wide_ridge import LowRankPlusDiagonal, block_cholesky
 from .._geometry.whitener import Whitener
 from .._inference.discriminant import Discriminant
 from .._robust.fit import RobustFit
@@ -41,15 +41,20 @@ def _record(kind: Any, **fields: Any) -> Any:
     return record
 
 
-def _wide_values(wide: WideRidge, p: int) -> Values:
-    return {"correlation_root": wide.rows(HOST, p), "ridge": wide.ridge[..., 0, 0]}
+def _wide_values(root: LowRankPlusDiagonal) -> Values:
+    return {
+        "column_norms": root.length[..., 0, :],
+        "correlation_root": root.rows(HOST),
+        "ridge": root.ridge[..., 0, 0],
+    }
 
 
-def _wide_ridge(saved: Quantities) -> WideRidge:
+def _wide_root(saved: Quantities) -> LowRankPlusDiagonal:
     be, rows, reshape = saved.be, saved["correlation_root"], saved.be.xp.reshape
     *batch, n, p = rows.shape
     b = math.prod(batch)
-    wide = block_cholesky(be, reshape(rows, (b, n, p)), reshape(saved["ridge"], (b, 1, 1)))
+    ridge, length = reshape(saved["ridge"], (b, 1, 1)), reshape(saved["column_norms"], (b, 1, p))
+    wide = block_cholesky(be, reshape(rows, (b, n, p)), ridge, length)
     return tree_map(lambda array: reshape(array, (*batch, *array.shape[1:])), wide)
 
 
@@ -61,7 +66,7 @@ def _whitener_values(model: Whitener) -> Values:
         "scale": fit.scale[..., 0, :],
         "scaled_mean": fit.mean[..., 0, :],
         "column_norms": fit.length[..., 0, :],
-        "noise": fit.noise[..., 0, :],
+        "noise": fit.span.noise[..., 0, :],
         "count": fit.count[..., 0, 0],
         "rank": fit.rank,
         "shrinkage": fit.shrinkage,
@@ -69,16 +74,16 @@ def _whitener_values(model: Whitener) -> Values:
         "from_moments": model._from_moments,
         "columns": labels_of(model.columns),
     }
-    if fit.wide is not None:
-        return values | _wide_values(fit.wide, fit.mean.shape[-1])
+    if isinstance(fit.root, LowRankPlusDiagonal):
+        return values | _wide_values(fit.root)
     return values | {
         "whitening": fit.transform,
         "loadings": fit.loadings,
         "rotation": model._rotation,
-        "pivot_whitening": fit.response,
-        "pivots": fit.placement,
-        "scatter_root": fit.root,
-        "span": fit.span,
+        "pivot_whitening": fit.root.response,
+        "pivots": fit.root.placement,
+        "scatter_root": fit.root.scatter_root,
+        "span": fit.span.basis,
     }
 
 
@@ -86,30 +91,22 @@ def _whitener(saved: Quantities) -> Whitener:
     be, scale, mean = saved.be, saved.row("scale"), saved.row("scaled_mean")
     # Digits of the shift that a narrower precision cannot hold go to the mean.
     shift, *rest = split(be, (saved.stored("shift")[..., None, :],), saved.dtype)
+    mean = mean + rest[0] * scale if rest else mean
+    count, length = saved["count"][..., None, None], saved.row("column_norms")
+    root: Triangular | LowRankPlusDiagonal
     if "correlation_root" in saved:
-        wide, none = _wide_ridge(saved), mean[..., :0, :]
-        maps = none.mT, none, none.mT, none, none.mT
+        root, basis = _wide_root(saved), mean.mT[..., :0]
     else:
-        keys = "whitening", "loadings", "pivot_whitening", "scatter_root", "span"
-        wide, maps = None, tuple(saved[key] for key in keys)
-    transform, loadings, response, root, span = maps
-    fit = Factorization(
-        shift=shift,
-        scale=scale,
-        mean=mean + rest[0] * scale if rest else mean,
-        count=saved["count"][..., None, None],
-        length=saved.row("column_norms"),
-        transform=transform,
-        loadings=loadings,
-        rank=saved["rank"],
-        response=response,
-        placement=saved.get("pivots"),
-        root=root,
-        span=span,
-        noise=saved.row("noise"),
-        wide=wide,
-        shrinkage=saved.get("shrinkage"),
-    )
+        root = Triangular(
+            transform=saved["whitening"],
+            loadings=saved["loadings"],
+            response=saved["pivot_whitening"],
+            placement=saved.get("pivots"),
+            scatter_root=saved["scatter_root"],
+        )
+        basis = saved["span"]
+    location, span = Location(shift, scale, mean, count, length), RowSpan(basis, saved.row("noise"))
+    fit = Factorization(location, root, saved["rank"], span, saved.get("shrinkage"))
     return Whitener(
         _factorization=fit,
         _rotation=saved.get("rotation"),
@@ -189,17 +186,16 @@ def _population_values(model: PopulationClassifier) -> Values:
     }
     if wide is None:
         return values
-    scale, length, ridge = wide
-    scale = np.where(length > 0, scale, 1.0)  # a variable that has no part here needs none
-    values |= {"scale": scale[..., 0, :], "column_norms": length[..., 0, :]}
-    return values | _wide_values(ridge, scale.shape[-1])
+    scale, blocks = wide
+    scale = np.where(blocks.length > 0, scale, 1.0)  # a variable that has no part here needs none
+    return values | {"scale": scale[..., 0, :]} | _wide_values(blocks)
 
 
 def _population_classifier(saved: Quantities) -> PopulationClassifier:
     be, df, classes = saved.be, saved.get("df"), saved.stored("classes")
     wide, null_space = None, None
     if "correlation_root" in saved:
-        wide = saved.row("scale"), saved.row("column_norms"), _wide_ridge(saved)
+        wide = saved.row("scale"), _wide_root(saved)
         maps = saved.get("whitening"), saved.get("covariance_root")
     else:
         maps = saved["whitening"], saved["covariance_root"]

@@ -6,9 +6,9 @@ from .._backend import Array, Backend, DType, RowMap, Tree, copied, jit, tree_ma
 from .._core.cholesky_qr import has_full_rank
 from .._core.diagonal import Diagonal
 from .._core.factorization import (
-    QR,
-    Centring,
     Factorization,
+    Location,
+    Triangular,
     amplification,
     of_full_rank,
     uncentred_length,
@@ -22,7 +22,7 @@ from .sample import Sample, change_in, scale_of
 
 def centring_of(
     be: Backend, sample: Sample, dtype: DType, diagonal: Diagonal | None = None
-) -> tuple[Centring, Array]:
+) -> tuple[Location, Array]:
     """The centring in `dtype`, and p rows with the Gram matrix of the centred rows."""
     xp, (count, shift, mean, root, _) = be.xp, sample
     b, r, p = root.shape
@@ -38,7 +38,7 @@ def centring_of(
     length = xp.linalg.vector_norm(rows, axis=1, keepdims=True)
     if diagonal is not None:
         length = diagonal.length(be, length, count, scale)
-    found = Centring(rounded, scale, mean, count, length), rows
+    found = Location(rounded, scale, mean, count, length), rows
     return tree_map(lambda array: xp.astype(array, dtype), found)
 
 
@@ -57,7 +57,7 @@ def factorize_sample(
     change = change_in(be, _scatter, found.scale, sample, diagonal)
     found = be.custom_jvp(_as_found, _scatter_jvp, change, found)
     moved = (sample.mean - be.stop_gradient(sample.mean)) * be.stop_gradient(found.scale)
-    found = found._replace(mean=found.mean + moved, count=sample.weight)
+    found = found.with_location(mean=found.mean + moved, count=sample.weight)
     return for_any_rows(be, found, Tolerance(rtol)) if diagonal is None else found
 
 
@@ -67,7 +67,7 @@ def _factorize(
     full, rows, needs_fallback = _of_full_rank(be, sample, diagonal, stored, rtol=rtol)
     if be.any(needs_fallback) is False:
         return full
-    arrays = Centring(*full[:5]), rows, diagonal, stored
+    arrays = full.location, rows, diagonal, stored
     return be.recompute_where(needs_fallback, copied(full), _of_any_rank, arrays, rtol=rtol)
 
 
@@ -85,19 +85,19 @@ def _of_full_rank(
         rounding = diagonal.unless_regular(be, rounding) * xp.sqrt(1 + diagonal.ridge)
     upper = be.qr_r(stack)
     upper = upper * xp.sign(be.diagonal(upper))[:, :, None]
-    qr = QR(*centring, be.invert_upper(upper), upper, be.full((b,), p))
+    qr = Factorization(centring, Triangular(be.invert_upper(upper), upper), be.full((b,), p))
     full = has_full_rank(be, rows, qr, Tolerance(rtol), diagonal)
     return of_full_rank(be, qr), rows, ~(full & (amplification(be, rounding, qr.transform) < 1))
 
 
 def _of_any_rank(
-    be: Backend, centring: Centring, rows: Array, diagonal: Any, stored: Any, *, rtol: float
+    be: Backend, centring: Location, rows: Array, diagonal: Any, stored: Any, *, rtol: float
 ) -> Factorization:
     options: dict[str, Any] = {"tolerance": Tolerance(rtol, stored), "by_variable": True}
     return complete(be, centring, _as_they_are, rows, None, diagonal, centre=False, **options)
 
 
-def _as_they_are(centring: Centring, matrix: Array | None) -> RowMap:
+def _as_they_are(centring: Location, matrix: Array | None) -> RowMap:
     return RowMap(matrix=matrix)
 
 
@@ -115,9 +115,11 @@ def _as_found(be: Backend, change: Array, found: Factorization) -> Factorization
     """`found`. For second derivatives in a scan, JAX differentiates this in place of the rule."""
     if not be.is_traced(change):
         return found
-    zeros = _scatter_jvp(be, None, (change,), found)
-    moving = {name: zero for name, zero in zeros._asdict().items() if zero is not None}
-    return found._replace(**{name: getattr(found, name) + zero for name, zero in moving.items()})
+    zeros = _scatter_jvp(be, None, (change,), found).root._asdict()
+    moving = {name: zero for name, zero in zeros.items() if zero is not None}
+    return found.with_root(
+        **{name: getattr(found.root, name) + zero for name, zero in moving.items()}
+    )
 
 
 @jit
@@ -129,7 +131,7 @@ def _scatter_jvp(be: Backend, arrays: Tree, tangents: Tree, found: Factorization
         be,
         (found.loadings, None, None),
         (moved, None, None),
-        found._replace(shift=None, scale=None, mean=None),
+        found.with_location(shift=None, scale=None, mean=None),
         tolerance=Tolerance(0.0),
         by_variable=True,
         centre=False,

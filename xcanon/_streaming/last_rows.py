@@ -10,7 +10,7 @@ range of the floats, and not on n: about 2p for most data.
 """
 
 from .._backend import Array, Backend
-from .._core.factorization import Centring, apply, centred, reciprocal
+from .._core.factorization import Location, apply, centred, reciprocal
 from .._core.tolerances import precision
 
 _MOST_SQUARES = 16.0
@@ -20,7 +20,7 @@ _AT_ONCE = 64
 """The most rows kept in one step."""
 
 
-def tail_of(be: Backend, x: Array, centring: Centring) -> Array:
+def tail_of(be: Backend, x: Array, centring: Location) -> Array:
     """Those of the ``(1, n, p)`` rows, in order."""
     xp, (_, n, p) = be.xp, x.shape
     first = 2 * p + 8

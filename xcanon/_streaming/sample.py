@@ -44,7 +44,7 @@ class Sample(NamedTuple):
 @jit
 def sample_of(be: Backend, x: Array, weights: Array | None) -> Sample:
     """That of finite rows ``(b, n, p)``."""
-    shift, scale, scaled_mean, count = locate(be, x, weights)
+    shift, scale, scaled_mean, count, _ = locate(be, x, weights)
     mean, divisor = scaled_mean / scale, be.xp.where(count > 0, count, 1.0)
     if x.shape[1] > max(_ONE_QR, x.shape[2]):
         accurate, root = mean_and_root(be, *be.stop_gradient((x - shift, weights)))
@@ -69,7 +69,7 @@ def mean_and_root(be: Backend, x: Array, weights: Array | None) -> tuple[Array, 
 
 def sample_of_fit(be: Backend, fitted: Factorization) -> Sample:
     """That of rows which were fitted with no ridge."""
-    root = fitted.root / be.xp.sqrt(be.xp.where(fitted.count > 0, fitted.count, 1.0))
+    root = fitted.root.scatter_root / be.xp.sqrt(be.xp.where(fitted.count > 0, fitted.count, 1.0))
     return Sample(fitted.count, fitted.shift, fitted.mean / fitted.scale, root / fitted.scale)
 
 

@@ -13,7 +13,6 @@ from .._backend import HOST, Array, public, tree_map
 from .._classify.manifolds.classifier import ManifoldClassifier
 from .._classify.manifolds.prepared import centre_of
 from .._classify.populations.classifier import PopulationClassifier
-from .._classify.populations.covariance import whitened
 from .._classify.populations.pooled import gram_within, refactored
 from .._core.factorization import reciprocal
 from .._core.factorize import factorize
@@ -240,7 +239,7 @@ def _within_classes(x: Any, codes: Array, weights: Array, shrinkage: float, df: 
     total = factorize(HOST, data.x, data.weights, data.ridge, data.tolerance)
     data.validate_rank(total.rank)
     residuals = centre_groups(HOST, data.x, data.weights, groups.codes, c).rows
-    if total.wide is None:
+    if total.root.is_dense:
         gram = gram_within(HOST, total, residuals, data.weights, shrinkage * total.length.mT**2)
         # A direction that varies only between classes gets a variance just above rounding.
         least = np.finfo(gram.dtype).eps ** 0.75
@@ -250,8 +249,8 @@ def _within_classes(x: Any, codes: Array, weights: Array, shrinkage: float, df: 
     else:
         per_length = total.scale * reciprocal(HOST, total.length, total.length > 0)
         rows = residuals * np.sqrt(weights[:, None], dtype=residuals.dtype) * per_length
-        within = total._replace(wide=block_cholesky(HOST, rows, total.wide.ridge))
-    within = within._replace(count=np.full_like(within.count, df + 1))
+        within = total._replace(root=block_cholesky(HOST, rows, total.root.ridge, total.length))
+    within = within.with_location(count=np.full_like(within.count, df + 1))
     within, origin = tree_map(lambda array: array[0].copy(), (within, data.origin))
     return Whitener(within, None, origin, int(within.rank), data.columns)
 
@@ -266,7 +265,7 @@ class _Shrunk(NamedTuple):
         rows, problem, _ = self.classifier._read(x, 1, None, "raise")
         covariance, _, null_space, means, _ = problem.fit
         gaps = difference(HOST, rows.parts, centre_of(HOST, means.fitted))
-        z = whitened(HOST, gaps, covariance)
+        z = covariance.whiten_differences(HOST, gaps)
         # What is constant within classes gets the default share of its variance over all rows.
         return z if null_space is None else np.c_[z, gaps @ null_space.axes / _SHRINKAGE**0.5]
 

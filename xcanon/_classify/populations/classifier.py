@@ -38,7 +38,6 @@ from ..manifolds.classifier import ManifoldClassifier
 from . import arguments, scores
 from .arguments import batch_of
 from .class_labels import ClassLabels
-from .covariance import as_matrix
 from .fit import Fit, moved_fit
 from .joint import JointPrediction, NodeLimitWarning, search
 from .marginal import on_observed
@@ -242,7 +241,7 @@ class PopulationClassifier(Record):
         like, p = self._fit.means.counts, self._fit.means.fitted[0].shape[-1]
         be, shape = backend_of(like), (*like.shape[:-1], p, p)
         check_memory(be, like, shape, "The covariance", "The methods do without it.")
-        return self._marked(as_matrix(be, self._fit.covariance))
+        return self._marked(self._fit.covariance.covariance(be))
 
     def squared_distances(
         self,

@@ -1,12 +1,14 @@
 """The covariance that `PopulationClassifier.from_samples` estimates, and when it is shrunk."""
 
 import math
+from typing import NamedTuple
 
 from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.diagonal import Diagonal, reg_covar_of
-from ..._core.factorization import Factorization
+from ..._core.factorization import Factorization, Location, RowSpan, Triangular
 from ..._core.shrinkage import AUTO, Ridge, Shrinkage, estimated, has_too_few_rows, rounded_up
 from ..._core.tolerances import precision
+from ..._core.wide_ridge import LowRankPlusDiagonal
 from ..._inputs.checks import in_data_set, require
 from ..._inputs.datasets import DataSets, SaturatedWarning, warn
 from .pooled import Classes, Pooled, pool
@@ -71,13 +73,37 @@ def _degrees_of_freedom(data: DataSets, counts: Array) -> Array:
     return xp.where(few, 1.0, df)
 
 
+class _MixedRoot(NamedTuple):
+    """The root of a batch in which only some wide data sets are shrunk.
+
+    In each data set one of the two is 0. It has the methods that a classifier uses.
+    """
+
+    dense: Triangular
+    wide: LowRankPlusDiagonal
+
+    @property
+    def is_dense(self) -> bool:
+        return False
+
+    @property
+    def transform(self) -> Array:
+        return self.dense.transform
+
+    def whiten_differences(self, be: Backend, gaps: Array, location: Location) -> Array:
+        z = self.wide.whiten_differences(be, gaps, location)
+        return z + _padded(be, self.dense.whiten_differences(be, gaps, location), z.shape)
+
+    def scatter(self, be: Backend) -> Array:
+        return self.dense.scatter(be) + self.wide.scatter(be)
+
+    def unit_lengths(self, be: Backend, location: Location) -> Array:
+        return self.dense.unit_lengths(be, location) + self.wide.unit_lengths(be, location)
+
+
 @jit
 def _merged(be: Backend, chosen: Array, shrunk: Pooled, plain: Pooled) -> Pooled:
-    """`shrunk` for the chosen data sets, and `plain` for the others.
-
-    If `shrunk` is wide, the result has both a wide factor and a matrix, and in each data set one
-    of them is 0. `whitened` and `as_matrix` add the two.
-    """
+    """`shrunk` for the chosen data sets, and `plain` for the others."""
 
     def where(first: Array, second: Array) -> Array:
         shape = tuple(map(max, first.shape, second.shape))
@@ -90,10 +116,14 @@ def _merged(be: Backend, chosen: Array, shrunk: Pooled, plain: Pooled) -> Pooled
         second = tree_map(be.xp.zeros_like, first) if second is None else second
         return tree_map(where, first, second)
 
-    covariance = Factorization._make(map(pick, shrunk.covariance, plain.covariance))
-    if covariance.wide is not None:
-        length = pick(shrunk.covariance.length, None)
-        covariance = covariance._replace(length=length, wide=shrunk.covariance.wide)
+    ours, theirs = shrunk.covariance.root, plain.covariance.root
+    root: Triangular | _MixedRoot
+    if ours.is_dense:
+        root = Triangular._make(map(pick, ours, theirs))
+    else:
+        root = _MixedRoot(pick(None, theirs), ours._replace(length=pick(ours.length, None)))
+    rest = (pooled.covariance._replace(root=None) for pooled in (shrunk, plain))
+    covariance = Factorization._make(map(pick, *rest))._replace(root=root)
     return Pooled(covariance, *map(pick, shrunk[1:], plain[1:]))
 
 
@@ -108,47 +138,37 @@ def _padded(be: Backend, array: Array, shape: tuple[int, ...]) -> Array:
     return array
 
 
-def whitened(be: Backend, gaps: Array, covariance: Factorization) -> Array:
-    """Differences of rows, in the coordinates where the covariance is I."""
-    z = gaps @ covariance.whitening(be)
-    if covariance.wide is None:
-        return z
-    wide = covariance._replace(scale=wide_scale(be, covariance)).coordinates(be, gaps)
-    return wide + _padded(be, z, wide.shape) if z.shape[-1] else wide
-
-
-def wide_scale(be: Backend, covariance: Factorization) -> Array:
-    """The scale ``(..., 1, p)`` under which the wide factor gives unit variances."""
-    return covariance.scale * be.xp.sqrt(covariance.df(be))
-
-
-def as_matrix(be: Backend, covariance: Factorization) -> Array:
-    """The covariance ``(..., p, p)``."""
-    matrix = covariance._replace(wide=None).covariance(be)
-    return matrix if covariance.wide is None else matrix + covariance.covariance(be)
-
-
 def to_maps(be: Backend, covariance: Factorization) -> tuple[Array | None, Array | None, Tree]:
-    """All that a classifier uses of a covariance: its whitening matrix, its root, a wide factor."""
-    whiten, root, wide = covariance.whitening(be), covariance.coloring(be), covariance.wide
-    if wide is None:
-        return whiten, root, None
-    blocks = wide_scale(be, covariance), covariance.length, wide
-    return (whiten, root, blocks) if whiten.shape[-1] else (None, None, blocks)
+    """All that a classifier stores of a covariance.
+
+    That is a whitening matrix, a root, and a wide root with the scale that gives it unit variances.
+    """
+    root = covariance.root
+    if root.is_dense:
+        return covariance.whitening(be), covariance.coloring(be), None
+    scale = covariance.scale * be.xp.sqrt(covariance.df(be))
+    if isinstance(root, LowRankPlusDiagonal):
+        return None, None, (scale, root)
+    dense = covariance._replace(root=root.dense)
+    return dense.whitening(be), dense.coloring(be), (scale, root.wide)
 
 
 def from_maps(
-    be: Backend, whiten: Array | None, root: Array | None, wide: Tree, shrinkage: Array | None
+    be: Backend, whiten: Array | None, color: Array | None, wide: Tree, shrinkage: Array | None
 ) -> Factorization:
     """The covariance that has these `to_maps`. It knows nothing of the span of its rows."""
     xp = be.xp
-    if whiten is None or root is None:
+    root: Tree = None
+    if whiten is None:
         whiten = wide[0].mT[..., :0]
-        root = whiten.mT
-    zero = be.full((*whiten.shape[:-2], 1, whiten.shape[-2]), 0.0, whiten.dtype)
-    scale, length, blocks = wide or (zero, zero, None)
+    else:
+        root = Triangular(whiten, color, response=whiten, scatter_root=color)
+    zero = scale = length = be.full((*whiten.shape[:-2], 1, whiten.shape[-2]), 0.0, whiten.dtype)
+    if wide is not None:
+        scale, blocks = wide
+        root, length = blocks if root is None else _MixedRoot(root, blocks), blocks.length
     scale = xp.where(xp.any(length > 0, axis=-1, keepdims=True), scale, 1.0)
     rank = xp.count_nonzero(xp.any(whiten != 0, axis=-2), axis=-1)
     rank = rank + xp.count_nonzero(length[..., 0, :], axis=-1)
-    qr = zero, scale, zero, zero[..., :1] + math.inf, length, whiten, root, rank
-    return Factorization(*qr, whiten, None, root, xp.zeros_like(whiten), zero, blocks, shrinkage)
+    location = Location(zero, scale, zero, zero[..., :1] + math.inf, length)
+    return Factorization(location, root, rank, RowSpan(xp.zeros_like(whiten), zero), shrinkage)

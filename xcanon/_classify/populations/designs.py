@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._backend import Array, Backend, jit, public
 from ..._core.factor import factor, orthonormal
-from ..._core.factorization import QR, Factorization, amplification, reciprocal, scalings
+from ..._core.factorization import Factorization, amplification, reciprocal, scalings
 from ..._core.parts import Parts, difference, total
 from ..._core.tolerances import ROUNDING, Tolerance, precision
 from ..._inputs.sizes import read_count
@@ -77,7 +77,7 @@ def factor_design(be: Backend, design: Array, counts: Array, tolerance: Toleranc
 
 
 @jit
-def _design_of(be: Backend, design: Array, qr: QR, *, stored: float) -> Design:
+def _design_of(be: Backend, design: Array, qr: Factorization, *, stored: float) -> Design:
     xp = be.xp
     *batch, c, q = design.shape
     bases = design @ xp.reshape(scalings(qr), (2, *batch, q, min(c, q)))

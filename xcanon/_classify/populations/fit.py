@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, Tree, backend_of, jit
-from ..._core.factorization import Factorization
+from ..._backend import Array, Backend, backend_of, jit
+from ..._core.factorization import Factorization, RowSpan, Triangular
 from ..._core.parts import Parts, difference
 from ..._inputs.new_rows import NewRows
 from ..manifolds.prepared import Manifolds, assemble, centre_of
-from .covariance import whitened
 from .designs import Means
 from .pooled import WithinNullSpace
 
@@ -33,7 +32,7 @@ def prepare_fit(
 ) -> Fit:
     """Add the whitening matrix and the screen to a fit."""
     offsets = placed(be, means.fitted, covariance, means)
-    whiten = covariance.whitening(be)[..., None, :, :] if covariance.wide is None else None
+    whiten = covariance.whitening(be)[..., None, :, :] if covariance.root.is_dense else None
     *batch, c, p = offsets[0].shape
     axes = be.full((*batch, c, p if whiten is None else whiten.shape[-1], 0), 0.0, offsets[0].dtype)
     points = assemble(be, offsets, whiten, None, axes, axes[..., :1, :, :], own_covariances=False)
@@ -42,17 +41,20 @@ def prepare_fit(
 
 def placed(be: Backend, x: Parts, covariance: Factorization, means: Means) -> Parts:
     """The rows as they are; or whitened, if the covariance is too wide for a whitening matrix."""
-    if covariance.wide is None:
+    if covariance.root.is_dense:
         return x
-    return (whitened(be, difference(be, x, centre_of(be, means.fitted)), covariance),)
+    return (covariance.whiten_differences(be, difference(be, x, centre_of(be, means.fitted))),)
 
 
 def moved_fit(rows: NewRows, fit: Fit) -> Fit:
     """What scoring needs of a fit, in the library and dtype of the rows."""
     if rows.matches_model and not rows.batch:
         return fit
-    unused: dict[str, Tree] = dict.fromkeys(("loadings", "response", "placement", "root", "span"))
-    covariance = fit.covariance._replace(**unused) if rows.missing is None else fit.covariance
+    covariance = fit.covariance
+    if rows.missing is None and covariance.root.is_dense:
+        covariance = covariance._replace(
+            root=Triangular(covariance.transform, None), span=RowSpan()
+        )
     means = fit.means._replace(observed=(), fitted=(), covariances=None)
     covariance, df, null_space, means = rows.moved((covariance, fit.df, fit.null_space, means))
     means = means._replace(fitted=rows.moved_exactly(fit.means.fitted))

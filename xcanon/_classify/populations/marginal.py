@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..._backend import Array, Backend, Tree
-from ..._core.factorization import Factorization
+from ..._core.factorization import Factorization, Location, RowSpan, Triangular
 from ..._core.marginal import (
     column_lengths,
     free_axes,
@@ -19,7 +19,7 @@ from ..._core.parts import Parts, difference, total
 from ..._core.tolerances import ROUNDING, precision
 from ..._inputs.new_rows import NewRows
 from ..manifolds.prepared import assemble, centre_of, off_axes
-from .covariance import as_matrix, from_maps, whitened
+from .covariance import from_maps
 from .designs import Means
 from .fit import Fit, prepare_fit
 from .pooled import WithinNullSpace, null_space_of, uncorrelated
@@ -44,8 +44,10 @@ def on_observed(
     if rows.missing is None:
         return usual
     be, fit, covariance = rows.be, problem.fit, problem.fit.covariance
-    (c, p), m = fit.means.fitted[0].shape[-2:], covariance.transform.shape[-1]
-    no_relation = fit.df is None or m == 0 or be.any(covariance.rank < p) is False
+    c, p = fit.means.fitted[0].shape[-2:]
+    no_relation = (
+        fit.df is None or covariance.span.is_everything or be.any(covariance.rank < p) is False
+    )
     regular = problem.one_metric and fit.null_space is None and no_relation
     cost = p * (p + c) * (1 if problem.one_metric else c)
     share = problem.share if rows.missing.ndim == 3 else problem.share[None]
@@ -64,10 +66,10 @@ def _by_rule(
 def _projected(be: Backend, missing: Array, x: Parts, problem: _Whole) -> tuple[Parts, Problem]:
     """The row and the means, whitened, less their parts along the missing variables."""
     xp, (covariance, df, _, means, share, _) = be.xp, problem
-    free, _ = free_axes(be, whitened(be, missing_units(be, missing, x[0]), covariance))
+    free, _ = free_axes(be, covariance.whiten_differences(be, missing_units(be, missing, x[0])))
     centre = centre_of(be, means.fitted)
     gaps = xp.concat([difference(be, rows, centre) for rows in (x, means.fitted)], axis=1)
-    z = off_axes(whitened(be, xp.where(missing, 0.0, gaps), covariance), free.basis)
+    z = off_axes(covariance.whiten_differences(be, xp.where(missing, 0.0, gaps)), free.basis)
     offsets, none = (z[:, 1:, :],), z[:, 1:, :, None][..., :0]
     points = assemble(be, offsets, None, None, none, none[:, :1, ...], own_covariances=False)
     # Nothing is left to whiten, so the rules need only the rank and the shrinkage.
@@ -85,10 +87,10 @@ def _refitted(be: Backend, missing: Array, x: Parts, problem: _Whole) -> tuple[P
         return tuple(xp.where(missing, 0.0, part) for part in parts)
 
     whole = _with_noise(be, covariance, total(means.observed))
-    within = marginal(be, whole, missing)._replace(scale=whole.scale)
+    within = marginal(be, whole, missing).with_location(scale=whole.scale)
     error_root = means.error_root
     if error_root is not None:
-        error_root = (whole.root @ within.transform).mT[:, None, :, :] @ error_root
+        error_root = (whole.loadings @ within.transform).mT[:, None, :, :] @ error_root
     means = means._replace(
         observed=masked(means.observed), fitted=masked(means.fitted), error_root=error_root
     )
@@ -99,7 +101,7 @@ def _refitted(be: Backend, missing: Array, x: Parts, problem: _Whole) -> tuple[P
         transform = xp.where(
             _has_no_ridge(be, covariance, whole), moved.transform, within.transform
         )
-        within = within._replace(transform=transform)
+        within = within.with_root(transform=transform)
     error = problem.error and tuple(xp.where(missing.mT, 0.0, e) for e in masked(problem.error))
     fit = prepare_fit(be, within, df, null_space, means)
     return masked(x), Problem(fit, problem.share, error)
@@ -109,18 +111,23 @@ def _has_no_ridge(be: Backend, covariance: Factorization, whole: Factorization) 
     """Flags ``(b, 1, 1)``. A ridge leaves no relation, and whitens no constant."""
     xp, varies = be.xp, whole.length > 0
     related = (covariance.rank < xp.count_nonzero(varies, axis=(1, 2)))[:, None, None]
+    if covariance.span.is_everything:
+        return related
     return related | xp.any(~varies.mT & (covariance.transform != 0), axis=(1, 2), keepdims=True)
 
 
 def _with_noise(be: Backend, covariance: Factorization, means: Array) -> Factorization:
     """The covariance by its root, with the noise that the default `rtol` gives each variable."""
     xp, p, eps = be.xp, means.shape[-1], precision(be, means).eps
-    root = covariance.coloring(be)
-    if covariance.wide is not None:
-        root = whitened(be, as_matrix(be, covariance), covariance).mT
+    if covariance.root.is_dense:
+        root = covariance.coloring(be)
+    else:
+        root = covariance.whiten_differences(be, covariance.covariance(be)).mT
     length, one = column_lengths(be, root), xp.ones_like(root[:, :1, :])
     offset = xp.max(xp.abs(be.stop_gradient(means)), axis=1, keepdims=True)
     noise = xp.maximum(eps**0.75 * length, ROUNDING * eps * offset) * p**0.5
-    centring = 0 * one, one, 0 * one, one[:, :, :1], length
-    maps = root.mT, root, covariance.rank, root.mT, None, root, root.mT
-    return Factorization(*centring, *maps, noise, None, covariance.shrinkage)
+    return covariance._replace(
+        location=Location(0 * one, one, 0 * one, one[:, :, :1], length),
+        root=Triangular(root.mT, root, response=root.mT, scatter_root=root),
+        span=RowSpan(root.mT, noise),
+    )

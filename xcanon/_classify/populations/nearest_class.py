@@ -43,7 +43,7 @@ def nearest_class(be: Backend, x: Parts, problem: Problem) -> Array:
     """The position of the nearest class ``(..., n)``; -1 for a row that is not finite."""
     x, problem = be.stop_gradient((x, problem))
     fit, screen = problem.fit, problem.fit.points.screen
-    if not problem.one_metric or fit.covariance.wide is not None or fit.null_space is not None:
+    if not problem.one_metric or not fit.covariance.root.is_dense or fit.null_space is not None:
         return first_nearest(be, x, problem)
     assert screen is not None
     weight = 1 / problem.variances[..., None]

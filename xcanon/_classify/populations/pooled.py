@@ -92,7 +92,7 @@ def pool(
         # The ridge acts as further rows. Counting them in the divisor keeps the variances.
         df = df * (1 + diagonal.ridge[:, 0, 0])
     found = within = factorize(be, rows, weights, diagonal, tolerance)
-    if residuals is not None and found.wide is None:
+    if residuals is not None and found.root.is_dense:
         # This pass only removes the rounding that the offset brought, so it has no derivative.
         gram = _gram_with_ridge(be, *be.stop_gradient((found, residuals, weights, diagonal)))
         within = refactored(be, found, gram)
@@ -108,13 +108,11 @@ def pool(
         null_space = None if be.any(extra > 0) is False else null_space
     if null_space is not None and ridge is None:
         within, null_space = uncorrelated(be, within, null_space, means, counts, found)
-    within = within._replace(
-        shift=xp.zeros_like(within.shift),
-        mean=xp.zeros_like(within.mean),
-        count=df[:, None, None] + 1,
-        root=within.loadings,
-        shrinkage=None if share is None else share[:, 0, 0],
-    )
+    zero = xp.zeros_like(within.mean)
+    within = within.with_location(shift=zero, mean=zero, count=df[:, None, None] + 1)
+    if within.root.is_dense:  # the covariance leaves out the directions that were dropped
+        within = within.with_root(scatter_root=within.loadings)
+    within = within._replace(shrinkage=None if share is None else share[:, 0, 0])
     return Pooled(within, df, null_space), rank
 
 
@@ -133,7 +131,7 @@ def uncorrelated(
     among = _among(be, means, counts)
     axes = be.with_derivative_of(_first, _moving_axes, null_space.axes, among, found)
     slopes = (among @ axes).mT @ (among @ scalings(within))
-    within = within._replace(transform=within.transform - axes / within.scale.mT @ slopes)
+    within = within.with_root(transform=within.transform - axes / within.scale.mT @ slopes)
     return within, null_space._replace(axes=axes)
 
 
@@ -175,7 +173,8 @@ def refactored(be: Backend, found: Factorization, gram: Array) -> Factorization:
     """The factorisation of rows whose Gram matrix in the coordinates of `found` is `gram`."""
     upper, inverse = cholesky(be, gram)
     loadings = upper @ found.loadings
-    return found._replace(transform=found.transform @ inverse, loadings=loadings, root=loadings)
+    transform = found.transform @ inverse
+    return found.with_root(transform=transform, loadings=loadings, scatter_root=loadings)
 
 
 def _among(be: Backend, means: Parts, counts: Array) -> Array:
@@ -192,9 +191,9 @@ def null_space_of(
     """What the class means hold beyond the span of the residuals, and its rank."""
     xp, among = be.xp, _among(be, means, counts)
     per_noise, fitted = _per_noise(be, among, within), (within.rank >= 0)[:, None, None]
-    values, vectors = be.svd(xp.where(fitted, off_axes(among * per_noise, within.span), 0.0))
+    values, vectors = be.svd(xp.where(fitted, off_axes(among * per_noise, within.span.basis), 0.0))
     inverse = reciprocal(be, values, values > 1)
-    axes = (off_axes(vectors.mT, within.span) * per_noise).mT * inverse[:, None, :]
+    axes = (off_axes(vectors.mT, within.span.basis) * per_noise).mT * inverse[:, None, :]
     bound = xp.max(inverse, axis=-1)
     null_space = WithinNullSpace(xp.where(fitted, axes, 0.0), xp.where(bound < 0.25, bound, 0.25))
     return null_space, xp.count_nonzero(values > 1, axis=-1)
@@ -204,9 +203,9 @@ def _per_noise(be: Backend, among: Array, within: Factorization) -> Array:
     """One over the noise of each variable's means, or 0 if it has no part in the null space."""
     xp, varies = be.xp, within.length > 0
     scale = within.scale * xp.sqrt(within.count)  # from standard deviations to column lengths
-    per_noise = scale * reciprocal(be, within.noise, within.noise > 0)
+    per_noise = scale * reciprocal(be, within.span.noise, within.span.noise > 0)
     wanted = (be.squares(among * per_noise, axis=-2)[:, None, :] > 1) & ~varies
-    if within.wide is None:
+    if not within.span.is_everything:
         # A relation known to within the noise is less certain as far out as the means lie.
         reach = safe_root(be, xp.sum(((among * scale) @ within.transform) ** 2, axis=(1, 2)))
         per_noise = xp.where(varies, per_noise / (1 + reach[:, None, None]), per_noise)
@@ -223,7 +222,9 @@ def _moving_axes(be: Backend, axes: Array, among: Array, within: Factorization) 
     """The null space's axes as a smooth function of the means' parts off the residuals' span."""
     unused = be.xp.astype(be.xp.all(axes == 0, axis=1, keepdims=True), axes.dtype)
     per_noise = _per_noise(be, among, within)
-    outside = off_axes(be.stop_gradient(among @ axes).mT @ (among * per_noise), within.span).mT
+    outside = off_axes(
+        be.stop_gradient(among @ axes).mT @ (among * per_noise), within.span.basis
+    ).mT
     axes = per_noise.mT * (outside / be.stop_gradient(be.squares(outside, -2)[:, None, :] + unused))
     places = among @ axes
     return axes @ cholesky(be, places.mT @ places + unused * be.eye(axes.shape[2], axes.dtype))[1]

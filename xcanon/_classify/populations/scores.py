@@ -17,7 +17,6 @@ from ..._core.parts import Parts, difference, product, total
 from ..._core.tolerances import ROUNDING, precision
 from ..manifolds import nearest
 from ..manifolds.prepared import Manifolds, centre_of
-from .covariance import whitened, wide_scale
 from .fit import Fit, placed
 from .pooled import WithinNullSpace
 
@@ -58,7 +57,7 @@ def _space(be: Backend, problem: Problem) -> _Space:
     if fit.points.whiten is None:  # wide; but the caller has given a p x p matrix
         assert error is not None
         identity = xp.zeros_like(error) + be.eye(error.shape[-1], error.dtype)
-        whiten = whitened(be, identity, fit.covariance)
+        whiten = fit.covariance.whiten_differences(be, identity)
     else:
         whiten = fit.points.whiten[..., 0, :, :]
     within = used = xp.astype(xp.any(whiten != 0, axis=-2), whiten.dtype)
@@ -196,11 +195,7 @@ def _less_common_part(
 def _within_range(be: Backend, x: Parts, problem: Problem) -> Parts:
     """Draw in the rows whose squares would overflow. Only their direction matters by then."""
     xp, covariance, points = be.xp, problem.fit.covariance, problem.fit.means.fitted
-    whiten, per_unit = covariance.whitening(be), 0.0  # the whitened length of each variable's unit
-    if covariance.wide is not None:
-        per_unit = xp.where(covariance.length > 0, wide_scale(be, covariance), 0.0)
-    if whiten.shape[-1]:
-        per_unit = per_unit + xp.max(xp.abs(whiten), axis=-1)[..., None, :]
+    per_unit = covariance.root.unit_lengths(be, covariance.location)
     eps, _, largest = precision(be, x[0])
     centre = centre_of(be, points)
     reach = xp.max(xp.abs(difference(be, points, centre)) * per_unit, axis=(-2, -1), keepdims=True)

@@ -15,7 +15,7 @@ from ..._backend import Array, Backend, Tree, jit
 from ..._core.basis import basis, stepwise_basis
 from ..._core.blocks import over_data_sets
 from ..._core.factor import factor
-from ..._core.factorization import AnyQR, apply, reciprocal, uncentred_length
+from ..._core.factorization import Factorization, apply, reciprocal, uncentred_length
 from ..._core.grouping import centre_groups, group_sums
 from ..._core.regression import present_rows
 from ..._core.tolerances import ROUNDING, Tolerance, precision
@@ -188,7 +188,7 @@ def response_basis(data: DataSets, terms: Terms, model: Model, *, with_rounding:
     return be.map_blocks(after_covariates, arrays, cost=n * (p + terms.nuisance) // 32)
 
 
-def rounding_bound(be: Backend, qr: AnyQR, tolerance: Tolerance) -> Array:
+def rounding_bound(be: Backend, qr: Factorization, tolerance: Tolerance) -> Array:
     """How far rounding in the stored numbers can move a correlation with the basis, ``(b,)``.
 
     An entry errs by at most half its spacing, and the errors of different rows average out. The

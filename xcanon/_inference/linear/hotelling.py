@@ -256,7 +256,9 @@ def _fit_one(
     if origin:
         point = (difference(be, point, tuple(map(piece.pick, origin))),)
     # Digits of the point that its first float cannot hold go to the mean.
-    shifted = fitted._replace(mean=fitted.mean - sum(part * fitted.scale for part in point[1:]))
+    shifted = fitted.with_location(
+        mean=fitted.mean - sum(part * fitted.scale for part in point[1:])
+    )
     score, size, u, off = _distance(be, point[0], stored, shifted)
     bases = None
     if resampled:

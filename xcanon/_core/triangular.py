@@ -1,0 +1,103 @@
+"""The root of a scatter S as two matrices: R of the thin QR factorisation, and its inverse."""
+
+from typing import NamedTuple
+
+from .._backend import Array, Backend
+from .location import Location, apply
+from .tolerances import precision
+
+
+class Triangular(NamedTuple):
+    """``y = z @ loadings`` and ``z = y @ transform``, for the centred rows y that were fitted.
+
+    The m columns of z are orthonormal under the weights, or zero. The root is stepwise if each is
+    what one variable adds to those before it. Then `loadings` is the Cholesky factor of S, in
+    echelon form if S is singular. `place`, `unwhiten` and `diagonal` rely on that.
+
+    A function of a data set's own rows needs only the first two fields. For singular data z then
+    has no particular orientation.
+    """
+
+    transform: Array  # (p, m)
+    loadings: Array  # (m, p)
+    response: Array = None
+    """``(p, m)``: gives the fitted rows the same z, from only the variables that add something."""
+    placement: Array = None
+    """``(p, m)``: 1 where a column of z belongs to a variable. None stands for the identity."""
+    scatter_root: Array = None
+    """``(·, p)``: its Gram matrix is S, with the directions that were dropped."""
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether `transform` and `loadings` are the whole root."""
+        return True
+
+    def whiten(self, be: Backend, x: Array, location: Location) -> Array:
+        """The rows z of `x`."""
+        return apply(be, x, location, self.transform)
+
+    def whiten_differences(self, be: Backend, gaps: Array, location: Location) -> Array:
+        """Differences of rows x, in coordinates where the covariance is I."""
+        return gaps @ self.whitening(be, location)
+
+    def place(self, z: Array) -> Array:
+        """Put each column of z in the place of its variable, with zeros for the other variables."""
+        return z if self.placement is None else z @ self.placement.mT
+
+    def unwhiten(self, be: Backend, z: Array) -> Array:
+        """The rows y, from rows z whose columns are in place."""
+        return (z if self.placement is None else z @ self.placement) @ self.loadings
+
+    def diagonal(self, be: Backend) -> Array:
+        """The length ``(1, p)`` of what each variable adds."""
+        if self.placement is None:
+            return be.diagonal(self.loadings)[..., None, :]
+        return be.xp.sum(self.placement.mT * self.loadings, axis=-2, keepdims=True)
+
+    def scatter(self, be: Backend) -> Array:
+        """S, ``(p, p)``."""
+        return self.scatter_root.mT @ self.scatter_root
+
+    def matrices(self, be: Backend) -> tuple[Array, Array]:
+        """The transform and the loadings."""
+        return self.transform, self.loadings
+
+    def scalings(self, location: Location) -> Array:
+        """The matrix ``(p, m)`` that takes differences of rows x to differences of z."""
+        return self.transform if location.scale is None else location.scale.mT * self.transform
+
+    def whitening(self, be: Backend, location: Location) -> Array:
+        """The matrix ``(p, m)`` of `whiten_differences`."""
+        return self.scalings(location) * be.xp.sqrt(location.df(be))
+
+    def unit_lengths(self, be: Backend, location: Location) -> Array:
+        """About how long a unit of each variable is once whitened, ``(1, p)``."""
+        if self.transform.shape[-1] == 0:
+            return 0.0
+        return be.xp.max(be.xp.abs(self.whitening(be, location)), axis=-1)[..., None, :]
+
+    def divided(self, gain: Array) -> "Triangular":
+        """The root of ``S / gain**2``."""
+        transform, loadings = self.transform * gain, self.loadings / gain
+        if self.response is None:
+            return Triangular(transform, loadings)
+        response, scatter_root = self.response * gain, self.scatter_root / gain
+        return Triangular(transform, loadings, response, self.placement, scatter_root)
+
+    def rounding_bound(self, be: Backend, length: Array) -> Array:
+        """How far apart rounding in `whiten` can set equal rows, over their length, ``()``."""
+        growth = be.xp.sqrt(amplification(be, length, self.transform)) + 1
+        return 2 * precision(be, growth).eps * length.shape[-1] ** 0.5 * growth
+
+    def singular_values(self, be: Backend, length: Array, finite: Array) -> Array:
+        """Those of the root with columns of unit length; 0 for a data set that is not `finite`."""
+        xp, varies = be.xp, (length > 0) & finite
+        root = xp.where(varies, self.scatter_root, 0.0)
+        squares = xp.where(varies, xp.sum(root * root, axis=-2, keepdims=True), 1.0)
+        return be.singular_values(root / xp.sqrt(squares))
+
+
+def amplification(be: Backend, length: Array, transform: Array) -> Array:
+    """The squared Frobenius norm ``()`` of the map to z from columns divided by `length`."""
+    *batch, p, m = transform.shape
+    return be.squares(be.xp.reshape(length.mT * transform, (*batch, p * m)))
