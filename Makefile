@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 JAX_CACHE := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.05
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-all test-torch lint bench docs wheel gpu cupy-on-cpu
+.PHONY: demo test test-slow test-all test-torch lint bench bench-peers docs wheel gpu cupy-on-cpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python backends/numpy/digits.py
@@ -34,6 +34,9 @@ lint: $(VENV)/dev.installed
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-peers: $(VENV)/bench.installed
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 docs: $(VENV)/docs.installed
 	rm -rf build/docs docs/reference

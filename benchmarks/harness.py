@@ -33,13 +33,13 @@ class Workload:
     build: Callable[[], Race]
     """Makes the data; called only if the workload is run."""
     headline: bool = False
-    """Whether `make bench` runs it by default. The others are the neighbouring shapes."""
+    """Whether `make bench-peers` runs it by default. The others are the neighbouring shapes."""
 
 
-def seconds(call):
-    start = time.perf_counter()
+def seconds(call, clock=time.perf_counter):
+    start = clock()
     result = call()
-    elapsed = time.perf_counter() - start
+    elapsed = clock() - start
     del result
     return elapsed
 

@@ -1,0 +1,1 @@
+"""The table of `make bench`: every public job, beside the same job by hand."""
