@@ -18,11 +18,11 @@ def of_points(means, covariance, new):
 
 
 def of_populations(means, covariance, new):
-    """A mean of one row doubles the variance."""
-    return 2 * xc.PopulationClassifier(means, covariance=covariance).squared_distances(new)
+    return xc.PopulationClassifier(means, covariance=covariance).squared_distances(new)
 
 
 def of_samples(means, covariance, new):
+    """A mean of one row doubles the variance."""
     classifier = xc.PopulationClassifier.from_samples(means, [0, 1], covariance=covariance)
     return 2 * classifier.squared_distances(new)
 
@@ -88,7 +88,7 @@ def test_a_wide_one_counts_with_its_ridge(distances):
 def test_densities_take_its_covariance_as_it_is():
     """The posterior is the normal one, not Student's, and the scores have the true determinant."""
     whitener, covariance = xc.fit(ROWS[0]), np.cov(ROWS[0].T)
-    odds = np.exp(-by_matrix(2 * covariance) / 2)
+    odds = np.exp(-by_matrix(covariance) / 2)
     found = xc.PopulationClassifier(MEANS, covariance=whitener).predict_proba(NEW)
     np.testing.assert_allclose(found, odds / odds.sum(axis=1, keepdims=True), rtol=1e-10)
     points = xc.ManifoldClassifier(np.zeros((2, 3, 0)), offsets=MEANS, covariance=whitener)

@@ -96,7 +96,7 @@ def manifolds(x, **noise):
 CLASSIFIERS = {  # each with the variance of a row's difference from a class, over the covariance
     "manifolds": (lambda x, c: manifolds(x, covariance=c), 1),
     "class_covariances": (lambda x, c: manifolds(x, class_covariances=np.stack([c, c])), 1),
-    "means": (lambda x, c: xc.PopulationClassifier(x, covariance=c), 2),
+    "means": (lambda x, c: xc.PopulationClassifier(x, covariance=c), 1),
     "mean_covariances": (
         lambda x, c: xc.PopulationClassifier(x, covariance=c, mean_covariances=[3 * c, 3 * c]),
         4,
@@ -117,7 +117,7 @@ def test_an_error_covariance_keeps_its_digits(xp):
 
     def measure(x):
         classifier = xc.PopulationClassifier(x, covariance=covariance)
-        return classifier.squared_distances(x, error_covariance=6 * covariance)
+        return classifier.squared_distances(x, error_covariance=7 * covariance)
 
     assert_allclose(xp(measure, ROWS), squared / 8 * (1 - np.eye(2)), rtol=1e-3, atol=1e-3)
 

@@ -65,15 +65,17 @@ def receive_by_class(value: Any, name: str, classes: Sequence[Hashable]) -> Rece
 
 
 def read_not_negative(
-    be: Backend, given: Received, name: str, dtype: DType
+    be: Backend, given: Received, name: str, dtype: DType, *, infinite: bool = False
 ) -> tuple[Array, Array | None]:
     """Values ``(..., c)`` or ``(1,)``; under a trace, also flags ``(...)`` for the invalid."""
     xp, values = be.xp, as_float(be, given, dtype)
+    in_range = usable(be, values) | xp.isinf(values) if infinite else usable(be, values)
+    wanted = "a number" if infinite else "finite"
     bad = require(
         be,
-        ~((values >= 0) & usable(be, values)),
+        ~((values >= 0) & in_range),
         lambda at: (
-            f"{at_index(name, at)} must be finite and not negative; "
+            f"{at_index(name, at)} must be {wanted} and not negative; "
             f"got {float(be.to_numpy(values)[at]):g}."
         ),
     )

@@ -52,6 +52,7 @@ LAYOUTS: dict[str, dict[str, Entry]] = {
         **_WIDE_RIDGE,
         **_COLUMNS,
         **_CLASSES,
+        "undetermined": Entry("flag", "c"),
         "invalid": Entry("flag"),
     },
     "Discriminant": {

@@ -173,6 +173,7 @@ def _population_values(model: PopulationClassifier) -> Values:
         "leverage": means.leverage,
         "hat_root": means.hat_root,
         "error_root": means.error_root,
+        "undetermined": means.undetermined if np.any(means.undetermined) else None,
         "whitening": whiten,
         "covariance_root": root,
         "df": fit.df,
@@ -209,6 +210,7 @@ def _population_classifier(saved: Quantities) -> PopulationClassifier:
         leverage=saved["leverage"],
         hat_root=saved.get("hat_root"),
         error_root=saved.get("error_root"),
+        undetermined=saved.get("undetermined"),
     )
     covariance = from_maps(be, *maps, wide, saved.get("shrinkage"))
     return _record(

@@ -158,7 +158,7 @@ def test_an_offset_costs_no_digits(xp, design):
     means, x, covariance, *_ = problem(6)
     offset = 1e12 if xp.double else 1e5
     means, x, covariance = xp.stored(means + offset), xp.stored(x + offset), xp.stored(covariance)
-    squares = xp(results, x, means, covariance=covariance, design=design)[0]
+    squares = xp(results, x, means, covariance=covariance, design=design, counts=[1] * 6)[0]
     expected = general_rule(x - offset, covariance, means - offset, [covariance] * 6, design)[0]
     assert_close(xp, squares, expected)
 
@@ -169,7 +169,7 @@ def test_a_far_class_costs_the_near_ones_no_digits(xp):
     means = np.array([[0.0], [1.0], [2.0], [far], [far + 1]])
     x = far + np.array([[0.25], [0.5], [0.75]])
     squares, labels, *_ = xp(results, x, means, covariance=np.eye(1))
-    assert_close(xp, squares[:, 3:], (x - means[3:].T) ** 2 / 2)
+    assert_close(xp, squares[:, 3:], (x - means[3:].T) ** 2)
     np.testing.assert_array_equal(labels, [3, 3, 4])  # the first on a tie
 
 
@@ -277,8 +277,18 @@ def test_a_design_keeps_its_span_beside_float32_data(xp):
 def test_a_finer_design_still_leaves_a_mean_undetermined(seed):
     design = ADDITIVE @ np.random.default_rng(seed).normal(size=(5, 5)) if seed else ADDITIVE
     given = {"covariance": np.eye(1, dtype="f4"), "counts": [1, 1, 0, 1, 1, 0], "design": design}
-    with pytest.raises(ValueError, match=r"class [25] undetermined"):
-        xc.PopulationClassifier(np.ones((6, 1), "f4"), **given)
+    fitted = xc.PopulationClassifier(np.ones((6, 1), "f4"), **given).fitted_means
+    np.testing.assert_allclose(fitted[:, 0], [1, 1, np.nan] * 2, rtol=1e-5)
+
+
+def test_a_tiny_column_of_the_design_can_leave_a_mean_undetermined():
+    design, counts = np.c_[np.ones(4), [0, 0, 0, 1e-9]], [[1] * 4, [1, 0, 1, 0]]
+    classifier = xc.PopulationClassifier(
+        np.ones((4, 1)), covariance=[[1]], counts=counts, design=design
+    )
+    np.testing.assert_allclose(
+        classifier.squared_distances([1.0]), [[0] * 4, [0, 0, 0, np.inf]], atol=1e-20
+    )
 
 
 def test_many_variables_give_the_labels_of_the_formula():

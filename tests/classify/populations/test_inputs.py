@@ -31,21 +31,16 @@ CODES = np.array([0, 0, 0, 1, 1, 1])
         ({"covariance": [[1, 0.5], [0, 1]]}, "`covariance` is not symmetric"),
         ({"covariance": [EYE] * 2, "counts": np.ones((3, 4))}, "do not broadcast.*`counts` has"),
         ({"counts": [1, 2]}, r"`counts` must have shape \(\.\.\., 4\)"),
-        ({"counts": [1, -2, 1, 1]}, r"`counts\[1\]` must be finite and not negative; got -2"),
-        ({"counts": [1, 1, np.nan, 1]}, r"`counts\[2\]` must be finite.*nan"),
-        ({"counts": [1, 1, 0, 1]}, "Class 2 has a count of 0.*undetermined"),
+        ({"counts": [1, -2, 1, 1]}, r"`counts\[1\]` must be a number and not negative; got -2"),
+        ({"counts": [1, 1, np.nan, 1]}, r"`counts\[2\]` must be a number.*nan"),
+        ({"counts": [[1] * 4, [0] * 4]}, "`counts` is all 0 in data set 1"),
         ({"counts": [1] * 4, "mean_covariances": [EYE] * 4}, "not both"),
         ({"mean_covariances": EYE}, r"`mean_covariances` must have shape \(\.\.\., 4, 2, 2\)"),
         ({"mean_covariances": [EYE] * 3 + [0 * EYE]}, r"`mean_covariances\[3\]` is not positive"),
         ({"design": SQUARE.T}, r"`design` must have shape \(4, q\)"),
         ({"design": np.ones(4)}, r"`design` must have shape \(4, q\)"),
         ({"design": SQUARE * np.nan}, r"`design\[0, 0\]` is not finite"),
-        ({"design": SQUARE, "counts": [1, 1, 0, 0]}, "leaves the mean of class [23] undetermined"),
-        ({"design": SQUARE, "counts": [0] * 4}, "leaves the mean of class . undetermined"),
-        (
-            {"design": np.c_[np.ones(4), [0, 0, 0, 1e-9]], "counts": [[1] * 4, [1, 0, 1, 0]]},
-            "class 3 undetermined in data set 1",
-        ),
+        ({"design": SQUARE, "counts": [0] * 4}, "`counts` is all 0"),
         ({"rtol": 2}, "`rtol`"),
     ],
 )
@@ -64,10 +59,8 @@ def test_bad_parameters(change, message):
         ({"groups": ["a", "b", None, "a", "b", "a"]}, "missing label"),
         ({"groups": np.arange(6)}, "no more rows than classes.*give `covariance`"),
         ({"weights": np.full(6, 1 / 6)}, "no more rows than classes.*frequencies"),
-        ({"groups": list("aaabbb"), "weights": 1 - CODES}, "Class 'b' has a count of 0"),
-        ({"n_groups": 3}, "Class 2 has a count of 0"),
+        ({"weights": 0 * CODES, "covariance": EYE}, "`weights` is all 0"),
         ({"design": SQUARE}, "empty cells.*`n_groups`"),
-        ({"design": SQUARE, "n_groups": 4}, "undetermined"),
         ({"covariance": np.zeros((2, 2))}, "`covariance` is not positive definite"),
         ({"x": [X] * 2, "covariance": [EYE] * 3}, "do not broadcast"),
         ({"ridge": -1}, "`ridge`"),
@@ -174,7 +167,7 @@ def test_results_follow_the_rows(xp):
     classifier = Classifier(MEANS + 1e9, covariance=EYE)  # float64, on the host
     x = xp.stored([[1e9, 1e9], [np.nan, 0.0]])
     squares = xp(classifier.squared_distances, x, nan_policy="propagate")
-    np.testing.assert_allclose(squares, [[0, 8, 8, 16], [np.nan] * 4], atol=16 * xp.floor)
+    np.testing.assert_allclose(squares, [[0, 16, 16, 32], [np.nan] * 4], atol=16 * xp.floor)
 
 
 @pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame])
@@ -196,8 +189,8 @@ def test_a_row_of_a_table_and_tables_of_covariances_are_matched_by_name():
     gaps = X[:, None] - X[:2]
     expected = np.sum(gaps @ np.linalg.inv(2 * matrix) * gaps, axis=-1)
     for classifier in (
-        Classifier(frame[:2], covariance=matrix),
-        Classifier(X[:2], covariance=table),
+        Classifier(frame[:2], covariance=matrix, counts=[1, 1]),
+        Classifier(X[:2], covariance=table, counts=[1, 1]),
         Classifier.from_samples(X[:2], [0, 1], covariance=table),
         Classifier(frame[:2], covariance=matrix, mean_covariances=[mirrored, table]),
         Classifier(X[:2], covariance=matrix, mean_covariances=[table, mirrored]),
@@ -224,7 +217,7 @@ def test_a_series_of_priors_or_counts_is_matched_to_the_classes():
 
 
 def test_a_data_set_that_omission_empties_leaves_the_others_alone():
-    batch = np.stack([X, np.where(CODES[:, None] == 1, np.nan, X)])
+    batch = np.stack([X, X * np.nan])
     classifier = Classifier.from_samples(batch, CODES, nan_policy="omit")
     np.testing.assert_array_equal(classifier.predict(X), [CODES, [-1] * 6])
     assert np.isnan(classifier.fitted_means[1]).all()

@@ -85,7 +85,7 @@ def test_records_pass_through_vmap_and_bad_values_give_nan(xp):
     x = xp.stored(np.random.default_rng(3).normal(size=(12, 2)))
     groups, covariances = np.tile(GROUPS, (5, 1)), np.tile(np.cov(x.T), (5, 1, 1))
     counts, new = np.ones(5), np.tile(x, (5, 1, 1))
-    groups[1, 0], groups[2], covariances[3], counts[4], new[0, 5] = 3, GROUPS % 2, 1, -1, np.nan
+    groups[1, 0], groups[2], covariances[3], counts[4], new[0, 5] = 3, -1, 1, -1, np.nan
 
     @jax.jit
     @jax.vmap

@@ -22,7 +22,9 @@ def jointly(x, means, **given):
 @pytest.mark.only(*UNCOMPILED, "jax-float32")
 def test_two_rows_that_go_together(xp):
     x = np.array([[[4.0], [5.5]], [[1.0], [8.0]]])
-    labels, objective, optimal = xp(jointly, x, np.array([[0.0], [10.0]]), covariance=np.eye(1))
+    labels, objective, optimal = xp(
+        jointly, x, np.array([[0.0], [10.0]]), covariance=np.eye(1), counts=[1, 1]
+    )
     np.testing.assert_array_equal(labels, [[0, 0], [0, 1]])
     np.testing.assert_allclose(objective, [97 / 6, 2.5], rtol=xp.floor)
     assert optimal.tolist() == [True, True]

@@ -1,5 +1,6 @@
 """The arguments of `PopulationClassifier`, checked and turned into a fit."""
 
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,7 +37,7 @@ from ..._inputs.tables import Columns, index_of
 from ..by_class import parts_of, read_between, read_finite, read_not_negative, receive_by_class
 from .class_labels import ClassLabels
 from .covariance import estimate
-from .designs import Design, design_span, factor_design, fit_means, least_determined
+from .designs import Design, design_span, factor_design, fit_means
 from .fit import Fit, prepare_fit
 from .pooled import Pooled, by_class
 
@@ -128,41 +129,30 @@ def _design_matrix(
 
 
 def _read_design(
-    be: Backend,
-    given: Received | None,
-    counts: Array,
-    labels: ClassLabels,
-    rtol: Any,
-    excused: Array | None = None,
-) -> tuple[Design | None, Array]:
-    """Require that every mean is determined, and flag the data sets that could not be refused."""
-    xp, dtype = be.xp, counts.dtype
-    design = bad = None
+    be: Backend, given: Received | None, counts: Array, rtol: Any, exact: Array | None = None
+) -> tuple[Design | None, Array | None, Array | None]:
+    """The design; flags for any undetermined means; and under a trace, flags for bad designs."""
     if given is None:
-        undetermined = xp.any(counts == 0, axis=-1)
-    else:
-        matrix, tolerance, bad = _design_matrix(be, given, dtype, rtol)
-        matrix = xp.broadcast_to(matrix, (*counts.shape, matrix.shape[-1]))
-        design = factor_design(be, matrix, counts, tolerance)
-        undetermined = ~design.determined
+        return None, _if_any(be, counts == 0), None
+    matrix, tolerance, bad = _design_matrix(be, given, counts.dtype, rtol)
+    matrix = be.xp.broadcast_to(matrix, (*counts.shape, matrix.shape[-1]))
+    design = factor_design(be, matrix, counts, tolerance, exact)
+    return design, _if_any(be, design.undetermined), bad
 
-    def message(at: Index) -> str:
-        own = be.to_numpy(counts)[at]
-        if given is None:
-            return (
-                f"Class {labels.values[own.argmin()]!r} has a count of 0{in_data_set(at)}, which "
-                "leaves its mean undetermined. Drop the class, or give a `design` that ties its "
-                "mean to the others."
-            )
-        label = labels.values[least_determined(be.to_numpy(matrix)[at], own)]
-        return (
-            f"`design` leaves the mean of class {label!r} undetermined{in_data_set(at)}: its count "
-            "is 0, and its row is no combination of the rows of the classes that have a count. "
-            "Observe that class, drop it, or use a design with fewer columns."
-        )
 
-    require(be, undetermined if excused is None else undetermined & ~excused, message)
-    return design, either(bad, undetermined)
+def _if_any(be: Backend, flags: Array) -> Array | None:
+    return None if be.any(flags) is False else flags
+
+
+def _require_a_class(be: Backend, counts: Array, name: str, excused: Array | None = None) -> Array:
+    """Refuse data sets in which no class has a count, and flag those that cannot be refused."""
+    empty = be.xp.all(counts == 0, axis=-1)
+    require(
+        be,
+        empty if excused is None else empty & ~excused,
+        lambda at: f"`{name}` is all 0{in_data_set(at)}. Make at least one positive.",
+    )
+    return empty
 
 
 def from_means(
@@ -201,9 +191,10 @@ def from_means(
         counts=batch_of(counts, 1),
         design=batch_of(design, 2),
     )
-    labels, sizes, bad_counts = ClassLabels.of(np.arange(c)), be.full((c,), 1.0, dtype), None
+    labels, bad_counts = ClassLabels.of(np.arange(c)), None
+    sizes = be.full((c,), math.inf if separate is None else 1.0, dtype)
     if counts is not None:
-        sizes, bad_counts = read_not_negative(be, counts, "counts", dtype)
+        sizes, bad_counts = read_not_negative(be, counts, "counts", dtype, infinite=True)
     observed, bad_means = _read_means(be, means, sizes, batch)
     sizes = xp.broadcast_to(sizes, (*batch, c)) * 1  # not a view of the caller's array
     known, bad_known = _read_covariance(be, covariance, "covariance", dtype, batch)
@@ -211,9 +202,13 @@ def from_means(
     if separate is not None:
         own, bad_own = _read_covariance(be, separate, "mean_covariances", dtype, (*batch, c))
         bad_own = None if bad_own is None else xp.any(bad_own, axis=-1)
-    design, bad_design = _read_design(be, design, sizes, labels, rtol)
-    fit = prepare_fit(be, known, None, None, fit_means(be, observed, sizes, own, design, known))
-    invalid = either(bad_counts, bad_means, bad_known, bad_own, bad_design)
+    empty = _require_a_class(be, sizes, "counts")
+    exact = None if design is None or own is not None else _if_any(be, xp.isinf(sizes))
+    design, undetermined, bad_design = _read_design(be, design, sizes, rtol, exact)
+    undetermined = None if counts is None else undetermined
+    fitted = fit_means(be, observed, sizes, own, design, undetermined, known)
+    fit = prepare_fit(be, known, None, None, fitted)
+    invalid = either(empty, bad_counts, bad_means, bad_known, bad_own, bad_design)
     columns = columns or (separate and separate.columns)
     return fit, invalid, labels, columns, _given_df(be, dtype, passed, batch)
 
@@ -230,8 +225,7 @@ def _read_means(
         present & ~finite,
         lambda at: (
             f"`means` is not finite{in_data_set(at[:-2])} at row {at[-2]}, column "
-            f"{column_name(means, at[-1])}. Correct it, or give that class "
-            "a count of 0 and a `design`."
+            f"{column_name(means, at[-1])}. Correct it, or give that class a count of 0."
         ),
     )
     parts = tuple(xp.where(present & finite, part, 0.0) for part in parts)
@@ -275,17 +269,18 @@ def from_rows(
     means, counts = samples[:2]
     origin = tuple(part + be.xp.zeros_like(means[0]) for part in data.origin)
     observed, sizes, excused = unflattened(((*origin, *means), counts, data.excused()))
-    design, bad_design = _read_design(be, design, sizes, labels, rtol, excused)
-    if design is None:
-        data.invalidate(be.xp.any(counts == 0, axis=-1))
+    empty = _require_a_class(be, sizes, "weights", excused)
+    design, undetermined, bad_design = _read_design(be, design, sizes, rtol)
+    if n_groups is None and data.weights is None:  # so that a trace knows it too
+        undetermined = None
     if covariance is None:
         pooled, bad = unflattened(estimate(data, samples, default=ridge is None)), None
     else:
         diagonal = {name: options[name] for name in ("ridge", "reg_covar")}
         known, bad = _read_covariance(be, covariance, "covariance", dtype, batch, **diagonal)
         pooled = Pooled(known, None, None)
-    fitted = fit_means(be, observed, sizes, None, design, pooled.covariance)
+    fitted = fit_means(be, observed, sizes, None, design, undetermined, pooled.covariance)
     fit = prepare_fit(be, pooled.covariance, pooled.df, pooled.null_space, fitted)
-    invalid = either(unflattened(data.invalid), bad, bad_design)
+    invalid = either(empty, unflattened(data.invalid), bad, bad_design)
     columns = data.columns or (covariance and covariance.columns)
     return fit, invalid, labels, columns, _given_df(be, dtype, passed, batch)

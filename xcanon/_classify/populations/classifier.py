@@ -67,8 +67,9 @@ class PopulationClassifier(Record):
         Of one individual; symmetric positive definite. A `Whitener` stands for its covariance,
         and keeps the digits that the matrix would lose. Only `as_manifolds` uses its count.
     counts : array, shape (..., c), optional
-        Mean j has covariance ``covariance / counts[j]``; by default each count is 1. A count may
-        be 0 where the design determines that mean, whose row of `means` is then ignored.
+        Mean j has covariance ``covariance / counts[j]``; by default each count is inf, and the
+        means are exact. With a count of 0, that row of `means` is ignored. Unless the design
+        determines its mean, the class is then at distance inf and has probability 0.
     mean_covariances : array, shape (..., c, p, p), optional
         The covariance of each mean, in place of `counts`.
     design : array, shape (..., c, q), optional
@@ -143,7 +144,7 @@ class PopulationClassifier(Record):
             The labelled rows.
         groups : array, shape (n,)
             Labels of any sortable kind. With `n_groups`, integer codes ``(..., n)``, which may be
-            traced and may leave cells empty.
+            traced. A class with no rows is at distance inf, unless the design gives its mean.
         covariance : array, shape (..., p, p), or Whitener, optional
             By default the pooled one, with divisor n less the number of classes that have rows.
         design : array, shape (..., c, q), optional
@@ -155,6 +156,7 @@ class PopulationClassifier(Record):
         reg_covar : float or array, shape (p,)
             A variance in the units of the data, added to the diagonal of the covariance after any
             ridge or shrinkage. It tames features that are constant, or nearly, within classes.
+            With one row for each class, it is the whole covariance.
         weights : array, shape (..., n), optional
             Frequencies: a weight of 2 is the row twice.
         n_groups : int, optional
@@ -213,7 +215,7 @@ class PopulationClassifier(Record):
 
     @property
     def counts(self) -> Array:
-        """The size of each class's sample, ``(..., c)``."""
+        """The size of each class's sample, ``(..., c)``; inf for a mean that is exact."""
         return self._marked(self._fit.means.counts + 0)
 
     @property
@@ -226,14 +228,19 @@ class PopulationClassifier(Record):
 
     @property
     def fitted_means(self) -> Array:
-        """The generalised least squares fit of the means to the design, ``(..., c, p)``."""
-        return self._marked(total(self._fit.means.fitted) + 0)
+        """The generalised least squares fit of the means to the design, ``(..., c, p)``.
+
+        It is NaN for a class whose mean is undetermined.
+        """
+        fitted = total(self._fit.means.fitted) + 0
+        return self._marked(mark(backend_of(fitted), fitted, self._fit.means.undetermined))
 
     @property
     def shrinkage(self) -> Array:
         """The share by which the pooled correlations were shrunk (see `from_samples`), or 0."""
         share, counts = self._fit.covariance.shrinkage, self._fit.means.counts
-        return self._marked(counts[..., 0] * 0 if share is None else share + 0)
+        none = backend_of(counts).xp.zeros_like(counts[..., 0])
+        return self._marked(none if share is None else share + 0)
 
     @property
     def covariance(self) -> Array:
@@ -419,7 +426,7 @@ class PopulationClassifier(Record):
 
         Examples
         --------
-        >>> two = xc.PopulationClassifier([[0.0], [10.0]], covariance=[[1.0]])
+        >>> two = xc.PopulationClassifier([[0.0], [10.0]], covariance=[[1.0]], counts=[1, 1])
         >>> two.predict([[4.0], [5.5]]), two.predict_jointly([[4.0], [5.5]]).labels
         (array([0, 1]), array([0, 0]))
         """
@@ -455,7 +462,7 @@ class PopulationClassifier(Record):
         """The general rule, on the stacked vector ``(new, mean_1, ..., mean_c)``.
 
         On manifold j the means obey the design, and the new row has the true mean of class j. The
-        entries of a class with no count are free, so any finite values will do for them.
+        entries of a class whose count is 0 or inf are free, so any finite values will do for them.
 
         The result keeps the degrees of freedom of an estimated covariance, so its `decide` is
         exact. It is conservative with a ridge, an `error_covariance` or a design that constrains
@@ -475,7 +482,8 @@ class PopulationClassifier(Record):
         Raises
         ------
         ValueError
-            If an estimated covariance is singular, which the general rule does not allow.
+            If an estimated covariance is singular, or a mean is undetermined. The general rule
+            allows neither.
 
         Examples
         --------
@@ -497,6 +505,7 @@ class PopulationClassifier(Record):
                 "constant or redundant within classes."
             ),
         )
+        lacking = self._require_every_mean()
         dtype = be.float_type(own.xp.finfo(like.dtype).bits)
         share, bad = arguments.read_share(be, count, dtype)
         extra, bad_error = arguments.read_error(be, error, dtype) if error else (None, None)
@@ -504,10 +513,26 @@ class PopulationClassifier(Record):
         if self._fit.df is not None:
             df = df_for_tests(own, self._fit.df, self._fit.covariance.shrinkage)
         covariance, df, means = move(be, (self.covariance, df, self._fit.means), dtype)
-        invalid = either(be.asarray(self._invalid), singular, bad, bad_error)
+        invalid = either(be.asarray(self._invalid), singular, lacking, bad, bad_error)
         return stacked_manifolds(
             be, covariance, df, means, share, extra and total(extra), invalid, batch
         )
+
+    def _require_every_mean(self) -> Array | None:
+        """Refuse undetermined means; under a trace, flag their data sets."""
+        if (undetermined := self._fit.means.undetermined) is None:
+            return None
+        be = backend_of(undetermined)
+        flags = require(
+            be,
+            undetermined & ~self._invalid[..., None],
+            lambda at: (
+                f"Class {self._labels.values[at[-1]]!r} has no count{in_data_set(at[:-1])}, so its "
+                "manifold would hold every row. Drop the class, or give a `design` that ties its "
+                "mean to the others."
+            ),
+        )
+        return None if flags is None else be.xp.any(flags, axis=-1)
 
     def _read(
         self,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.diagonal import Diagonal, reg_covar_of
 from ..._core.factorization import Factorization, Location, RowSpan, Triangular
+from ..._core.moments import or_ones
 from ..._core.shrinkage import AUTO, Ridge, Shrinkage, estimated, has_too_few_rows, rounded_up
 from ..._core.tolerances import precision
 from ..._core.wide_ridge import LowRankPlusDiagonal
@@ -17,14 +18,15 @@ from .pooled import Classes, Pooled, pool
 def estimate(data: DataSets, classes: Classes, *, default: bool) -> Pooled:
     """The pooled covariance. By `default`, it is shrunk in the data sets that have too few rows."""
     be, (_, n, p), counts = data.be, data.x.shape, classes.counts
-    df = _degrees_of_freedom(data, counts)
+    df, known = _degrees_of_freedom(data, counts)
 
     def with_ridge(ridge: Ridge) -> tuple[Pooled, Array]:
-        return pool(be, classes, data.weights, df, ridge, data.tolerance)
+        pooled, rank = pool(be, classes, data.weights, df, ridge, data.tolerance)
+        return pooled._replace(df=be.xp.where(known, math.inf, pooled.df)), rank
 
     # Often the shape alone rules out too few rows, and a trace then compiles only one fit.
     ample = data.weights is None and not has_too_few_rows(min(p, n - 1), n - counts.shape[-1])
-    enough = rounded_up(be, df)
+    enough = be.xp.where(known, math.inf, rounded_up(be, df))
     ridge, reg_covar = data.ridge, reg_covar_of(data.ridge)
     if reg_covar is not None and default and not ample:  # it hides the rank, which still decides
         short = has_too_few_rows(be.xp.astype(with_ridge(None)[1], df.dtype), enough)
@@ -54,23 +56,32 @@ def estimate(data: DataSets, classes: Classes, *, default: bool) -> Pooled:
     return shrunk if be.any(~short) is False else _merged(be, short, shrunk, plain)
 
 
-def _degrees_of_freedom(data: DataSets, counts: Array) -> Array:
-    """The count of the rows less that of the classes that have any, which must be positive."""
+def _degrees_of_freedom(data: DataSets, counts: Array) -> tuple[Array, Array]:
+    """The count of the rows less that of the classes that have any, which must be positive.
+
+    With one row in each, `reg_covar` may be the whole covariance. Those data sets get 1 and a flag.
+    """
     be, xp = data.be, data.be.xp
     whole = xp.sum(counts, axis=-1)
-    df = whole - xp.sum(xp.astype(counts > 0, counts.dtype), axis=-1)
+    classes = xp.count_nonzero(counts, axis=-1)
+    df = whole - xp.astype(classes, counts.dtype)
     few, excused = df <= 16 * precision(be, whole).eps * whole, data.excused()
+    known = xp.zeros_like(few)
+    if (reg_covar := reg_covar_of(data.ridge)) is not None:
+        rows = xp.count_nonzero(or_ones(be, data.weights, data.x), axis=(1, 2))
+        known = few & (rows == classes) & xp.all(reg_covar > 0)
+    df, few = xp.where(few, 1.0, df), few & ~known
     require(
         be,
         data.unflatten(few if excused is None else few & ~excused),
         lambda at: (
             f"`x` has no more rows than classes{in_data_set(at)}, counting any `weights` as "
             "frequencies, and the pooled covariance divides by the difference. Add rows, or give "
-            "`covariance`."
+            "`covariance`. With one row for each class, a `reg_covar` will do."
         ),
     )
     data.invalidate(few)
-    return xp.where(few, 1.0, df)
+    return df, known
 
 
 class _MixedRoot(NamedTuple):

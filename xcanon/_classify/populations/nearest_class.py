@@ -47,6 +47,8 @@ def nearest_class(be: Backend, x: Parts, problem: Problem) -> Array:
         return first_nearest(be, x, problem)
     assert screen is not None
     weight = 1 / problem.variances[..., None]
+    if (absent := fit.means.undetermined) is not None:
+        screen = screen._replace(constant=be.xp.where(absent[..., None], math.inf, screen.constant))
     terms, offset_rounding = _Terms(screen.whiten, None), None
     if x[0].ndim == 2 and be.on_host(x[0]) and not be.is_traced(x, weight, screen):
         terms, offset_rounding = _shortcuts(be, x, screen, weight)

@@ -15,8 +15,10 @@ from ..._core.cholesky import cholesky
 from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference, product, total
 from ..._core.tolerances import ROUNDING, precision
+from ..._inputs.checks import either
 from ..manifolds import nearest
 from ..manifolds.prepared import Manifolds, centre_of
+from .designs import Means
 from .fit import Fit, placed
 from .pooled import WithinNullSpace
 
@@ -102,15 +104,17 @@ def _split_by_error(
 def ruled_out(
     be: Backend,
     x: Parts,
-    points: Parts,
+    means: Means,
     null_space: WithinNullSpace | None,
     priors: Array | None = None,
 ) -> Array | None:
-    """Flags ``(..., n, c)`` for the classes that are not the nearest in the null space."""
+    """Flags ``(..., n, c)`` for the classes with no mean, or not the nearest in the null space."""
+    xp, absent = be.xp, means.undetermined
     if null_space is None:
-        return None
-    xp = be.xp
-    x, points, (axes, rounding_bound) = be.stop_gradient((x, points, null_space))
+        shape = (*x[0].shape[:-1], means.leverage.shape[-1])
+        return None if absent is None else xp.broadcast_to(absent[..., None, :], shape)
+    absent = either(absent, None if priors is None else priors <= 0)
+    x, points, (axes, rounding_bound) = be.stop_gradient((x, means.fitted, null_space))
     centre = centre_of(be, points)
     places = difference(be, points, centre) @ axes
 
@@ -119,13 +123,11 @@ def ruled_out(
         gaps = be.map_range(
             lambda j: xp.sqrt(be.squares(place - places[..., j, :][..., None, :])), places.shape[-2]
         )
-        if priors is not None:
-            gaps = xp.where(priors[..., None, :] > 0, gaps, math.inf)
+        if absent is not None:
+            gaps = xp.where(absent[..., None, :], math.inf, gaps)
         least = xp.min(gaps, axis=-1, keepdims=True)
-        return (
-            gaps
-            > least * (1 + ROUNDING * precision(be, gaps).eps) + rounding_bound[..., None, None]
-        )
+        limit = least * (1 + ROUNDING * precision(be, gaps).eps) + rounding_bound[..., None, None]
+        return either(gaps > limit, None if absent is None else absent[..., None, :])
 
     return over_rows(be, rows, *x)
 
@@ -139,7 +141,7 @@ def _distances(
         variances, rows = problem.variances, placed(be, x, covariance, means)
         squares = nearest.squared_distances(be, rows, points) / variances[..., None, :]
         log_det = xp.astype(covariance.rank, squares.dtype)[..., None] * xp.log(variances)
-        return squares, log_det, ruled_out(be, x, means.fitted, null_space, priors)
+        return squares, log_det, ruled_out(be, x, means, null_space, priors)
 
     space = _space(be, problem)
     if means.error_root is None:
@@ -151,7 +153,7 @@ def _distances(
     whiten = space.whiten[..., None, :, :] @ inverse
     squares = nearest.squared_distances(be, x, Manifolds(means.fitted, whiten, axes, axes.mT))
     log_det = 2 * xp.sum(xp.log(xp.linalg.diagonal(upper)), axis=-1)
-    return squares, log_det, ruled_out(be, x, means.fitted, space.null_space, priors)
+    return squares, log_det, ruled_out(be, x, means, space.null_space, priors)
 
 
 @jit
@@ -233,14 +235,15 @@ def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None)
         x = _within_range(be, x, problem)
         found = _distances(be, x, problem, priors)
     squares, log_det, excluded = found
-    offset, possible = -log_det / 2, None
+    offset, impossible = -log_det / 2, None
     if priors is not None:
-        possible = priors[..., None, :] > 0
+        impossible = priors[..., None, :] <= 0
         offset = offset + xp.log(xp.where(priors > 0, priors, 1.0))
     if estimated_df is None:
         squares, _ = _less_common_part(be, x, problem, squares)
     else:
-        df = estimated_df[..., None, None]
+        known = xp.isinf(estimated_df)[..., None, None]
+        df = xp.where(known, 1.0, estimated_df[..., None, None])
         rank = xp.astype(covariance.rank, df.dtype)[..., None, None]
         # Only a ridge can give more dimensions than degrees of freedom; the law must stay proper.
         power = 1 + xp.maximum(df, rank)
@@ -250,14 +253,13 @@ def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None)
 
     def rows(squares: Array, excluded: Array | None) -> Array:
         if estimated_df is not None:
-            squares = power * xp.log1p(squares / df)
-        logs = offset[..., None, :] - squares / 2
-        if possible is not None:
-            logs = xp.where(possible, logs, -math.inf)
-        if excluded is not None:
-            logs = xp.where(excluded, -math.inf, logs)
+            squares = xp.where(known, squares, power * xp.log1p(squares / df))
+        logs, excluded = offset[..., None, :] - squares / 2, either(excluded, impossible)
+        logs = logs if excluded is None else xp.where(excluded, -math.inf, logs)
         odds = xp.exp(logs - be.stop_gradient(xp.max(logs, axis=-1, keepdims=True)))
-        return odds / xp.sum(odds, axis=-1, keepdims=True)
+        chances = odds / xp.sum(odds, axis=-1, keepdims=True)
+        # These are 0 already. Made constant, they keep the derivative of their log from the rest.
+        return chances if excluded is None else xp.where(excluded & (odds == 0), 0.0, chances)
 
     return over_rows(be, rows, squares, excluded)
 
@@ -307,5 +309,5 @@ def joint_problem(be: Backend, x: Parts, problem: Problem) -> Joint:
         ]
     g, d, _ = layout
     rows, points = (xp.reshape(rows, (*rows.shape[:-1], *layout)) for rows in white)
-    excluded = ruled_out(be, x, means.fitted, null_space)
+    excluded = ruled_out(be, x, means, null_space)
     return Joint(rows, points, xp.reshape(covariance, (*batch, g, c, d, c, d)), excluded)

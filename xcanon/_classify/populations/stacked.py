@@ -1,6 +1,7 @@
 """A population classifier as the general rule of Ellison's section 2, on all the observations."""
 
 from ..._backend import Array, Backend
+from ..._core.parts import total
 from ..._inputs.checks import Index, check_memory
 from ..manifolds.classifier import ManifoldClassifier, invalidate, set_estimate
 from ..manifolds.hotelling import estimate_of
@@ -33,21 +34,30 @@ def stacked_manifolds(
         return xp.reshape(blocks, (*matrix.shape[:-2], size, matrix.shape[-1] * p))
 
     of_new = covariance * share if error is None else covariance * share + error
-    of_means = means.covariances
+    of_means, exact = means.covariances, xp.isinf(counts)
+    ignored = exact | (counts == 0)
     if of_means is None:
-        of_means = covariance[..., None, :, :] / xp.where(counts > 0, counts, 1.0)[..., None, None]
+        of_means = covariance[..., None, :, :] / xp.where(ignored, 1.0, counts)[..., None, None]
     blocks = joined(of_new[..., None, :, :], of_means, (c, p, p), -3)
     stacked = blocks[..., :, :, None, :] * be.eye(c + 1, dtype)[:, None, :, None]
     stacked = xp.reshape(stacked, (*batch, size, size))
     stacked = xp.where(invalid[..., None, None], be.eye(size, dtype), stacked)
 
-    design = be.eye(c, dtype) if means.hat_root is None else means.hat_root
+    design = means.hat_root
+    if design is None:
+        design = xp.where(exact[..., None], 0.0, be.eye(c, dtype))
     bases = joined(design[..., :, None, :], design[..., None, :, :], (c, c, design.shape[-1]), -2)
-    nuisance = None
-    if be.any(counts == 0) is not False:
-        empty = xp.astype(counts == 0, dtype)[..., None, :]
+    nuisance = offsets = None
+    if be.any(exact) is not False:
+        fitted = xp.where(xp.any(exact, axis=-1)[..., None, None], total(means.fitted), 0.0)
+        offsets = joined(fitted[..., :, None, :], fitted[..., None, :, :], (c, c, p), -2)
+        offsets = xp.reshape(offsets, (*batch, c, size))
+    if be.any(ignored) is not False:
+        empty = xp.astype(ignored, dtype)[..., None, :]
         nuisance = by_variable(be.eye(c + 1, dtype)[:, 1:] * empty)
-    classifier = ManifoldClassifier(by_variable(bases), covariance=stacked, nuisance=nuisance)
+    classifier = ManifoldClassifier(
+        by_variable(bases), offsets=offsets, covariance=stacked, nuisance=nuisance
+    )
     invalidate(classifier, invalid)
     set_estimate(classifier, estimate_of(be, df, p, batch))
     return classifier
