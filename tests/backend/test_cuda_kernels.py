@@ -4,9 +4,7 @@ On the emulator every test runs with threads in several orders, with uninitialis
 and with accesses out of bounds caught.
 """
 
-import contextlib
 import dataclasses
-import sys
 from unittest import mock
 
 import numpy as np
@@ -14,7 +12,7 @@ import pytest
 
 import xcanon as xc
 from tests.support.budget import counted
-from xcanon._backend import backend_of, elimination
+from xcanon._backend import backend_of
 from xcanon._core.distances import summed_differences
 from xcanon._core.tolerances import Tolerance, limits
 
@@ -22,31 +20,6 @@ pytestmark = pytest.mark.only("cupy")
 
 SHAPES = [(19, 9, 1), (37, 20, 4), (11, 50, 7), (9, 41, 16), (10, 61, 17), (9, 70, 32)]
 LONG = [(9, 1100, 5), (1, 4099, 3), (2, 6200, 9)]
-
-
-@pytest.fixture(params=["forward", "reverse", "shuffled"])
-def order(request, xp):
-    emulator = sys.modules.get("cupy_on_cpu")
-    if emulator is None and request.param != "forward":
-        pytest.skip("a GPU chooses its own order")
-    with contextlib.ExitStack() as stack:
-        if emulator is not None:
-            stack.enter_context(emulator.schedule(request.param))
-            stack.enter_context(emulator.guarded())
-        yield
-
-
-@pytest.fixture
-def portable(xp, monkeypatch):
-    """Calls a function with the kernels turned off."""
-    from xcanon._backend.cupy.cuda.runtime import Program
-
-    def call(*arguments, **options):
-        with monkeypatch.context() as patch:
-            patch.setattr(Program, "load", lambda *_: None)
-            return xp(*arguments, **options)
-
-    return call
 
 
 def fused(xp, seam, x, **options):
@@ -161,31 +134,6 @@ def test_distances_match_their_twin(xp, order, shape, root):
     )
 
 
-@pytest.mark.parametrize("shape", [(35, 1, 1), (9, 7, 3), (5, 5, 40), (3, 300, 9), (2, 40, 32)])
-def test_small_factorisations_match_their_twins(xp, order, shape):
-    size = min(shape[1:])
-    matrix = xp.stored(np.random.default_rng(6).standard_normal(shape))
-    be = backend_of(xp.array(matrix))
-
-    units = np.geomspace(1e-6, 1e6, size)
-    gram = (matrix.mT @ matrix)[:, :size, :size] + np.eye(size)
-    gram = xp.stored(gram * units * units[:, None])
-    gram[0, -1, -1] = -1
-    upper, inverse = xp.host(be.cholesky(xp.array(gram)))
-    twin = xp.host(elimination.cholesky(be, xp.array(gram)))
-    assert not np.isfinite(inverse[0]).all()
-    np.testing.assert_allclose((upper / units)[1:], (twin[0] / units)[1:], atol=xp.floor)
-    np.testing.assert_allclose((inverse.mT * units)[1:], (twin[1].mT * units)[1:], atol=xp.floor)
-
-    matrix[0, :, 0], matrix[1, :, -1] = 0, matrix[1, :, -1] * 2.0 ** (-600 if xp.double else -100)
-    found = xp.host(be.qr_r(xp.array(matrix)))
-    twin = xp.host(elimination.qr_r(be, xp.array(matrix)))
-    scale = np.maximum(abs(twin).max(axis=1, keepdims=True), 1e-300).astype(float)
-    np.testing.assert_array_equal(found, np.triu(found))
-    np.testing.assert_allclose(abs(found[1:]) / scale[1:], abs(twin[1:]) / scale[1:], atol=xp.floor)
-    np.testing.assert_allclose(found[0].T @ found[0], matrix[0].T @ matrix[0], atol=1e4 * xp.eps)
-
-
 @pytest.mark.parametrize("covariance", ["none", "shared", "own"])
 @pytest.mark.parametrize("sizes", [((), 131, 5, 3, 0), ((), 40, 37, 7, 2), ((3,), 35, 4, 3, 1)])
 def test_the_nearest_manifold_matches_its_twin(xp, order, portable, sizes, covariance):
@@ -260,14 +208,17 @@ def test_the_callers_error_state_stays_outside(xp, p):
         assert cupyx.geterr()["linalg"] == "raise"
 
 
-def test_eigh_takes_a_huge_stack_in_parts(xp, monkeypatch):
-    monkeypatch.setattr("xcanon._backend.cupy.backend._EIGH_ENTRIES", 1)
+def test_eigh_takes_a_huge_stack_in_parts(xp, portable, monkeypatch):
+    monkeypatch.setattr("xcanon._backend.cusolver._EIGH_ENTRIES", 1)
     root = np.random.default_rng(12).standard_normal((3, 700, 2, 2))
     matrix = xp.stored(root @ root.mT)
-    be = backend_of(xp.array(matrix))
-    values, vectors = xp.host(be.eigh(xp.array(matrix)))
+
+    def eigh(stack):
+        return backend_of(stack).eigh(stack)
+
+    values, vectors = portable(eigh, matrix)
     np.testing.assert_allclose(vectors * values[..., None, :] @ vectors.mT, matrix, atol=xp.floor)
-    assert counted(lambda: be.eigh(xp.array(matrix))).launches >= 3
+    assert counted(lambda: portable(eigh, matrix)).launches >= 3
 
 
 def test_an_absent_array_is_passed_as_a_zero(xp):

@@ -8,16 +8,14 @@ import cupy
 import cupyx
 import numpy as np
 
-from .. import elimination
+from .. import cusolver, elimination
 from ..base import Backend, Limits
 from ..trees import Array, DType, Tree
-from .cuda import cholesky_qr, distances, nearest, small_matrices, tails
+from .cuda import cholesky, cholesky_qr, distances, householder, jacobi, nearest, tails
+from .cuda.teams import LARGEST
 
 # Unlike a product and a sum, this makes no temporary array.
 _sum_of_squares = cupy.ReductionKernel("T x", "T y", "x * x", "a + b", "y = a", "0", "sum_squares")
-
-_EIGH_ENTRIES = 2**20
-"""Matrix entries in one call of cuSOLVER's batched `eigh`, whose workspace has a 32-bit size."""
 
 
 class CupyBackend(Backend):
@@ -52,9 +50,8 @@ class CupyBackend(Backend):
         return _sum_of_squares(array, axis=axis)
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
-        if kernels := small_matrices.load(gram):
-            upper = small_matrices.of_square(kernels, "cholesky", gram)
-            return upper, self.invert_upper(upper)
+        if kernels := cholesky.PROGRAM.load_for(gram, gram.shape[-1]):
+            return cholesky.cholesky(kernels, gram)
         xp, size = self.xp, gram.shape[-1]
         upper = xp.linalg.cholesky(gram).mT
         # CuPy does not report a failure: it leaves the pivot that was not positive in place.
@@ -69,45 +66,39 @@ class CupyBackend(Backend):
 
     def invert_upper(self, upper: Array) -> Array:
         # CuPy's inverse of a stack pivots on the transpose, so that the units choose the pivots.
-        if upper.shape[-1] > small_matrices.LARGEST:
+        if upper.shape[-1] > LARGEST:
             return elimination.invert_by_halves(self, upper)
-        if kernels := small_matrices.load(upper):
-            return small_matrices.of_square(kernels, "invert_upper", upper)
+        if kernels := cholesky.PROGRAM.load_for(upper, upper.shape[-1]):
+            return cholesky.invert_upper(kernels, upper)
         return super().invert_upper(upper)
 
     def qr_r(self, matrix: Array) -> Array:
-        if kernels := small_matrices.load(matrix):
-            return small_matrices.qr_r(kernels, matrix)
-        # CuPy's QR takes one matrix at a time; elimination takes one column at a time.
         n, p = matrix.shape[-2:]
-        if min(n, p) <= small_matrices.LARGEST or matrix.size > n * p * min(n, p):
+        if kernels := householder.PROGRAM.load_for(matrix, min(n, p)):
+            return householder.qr_r(kernels, matrix)
+        # CuPy's QR takes one matrix at a time; elimination takes one column at a time.
+        if min(n, p) <= LARGEST or matrix.size > n * p * min(n, p):
             return elimination.qr_r(self, matrix)
         return super().qr_r(matrix)
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
         n, p = matrix.shape[-2:]
-        if not _needs_reduction(matrix):
-            return super().svd(matrix)
-        if n > p:
-            return super().svd(self.qr_r(matrix))
-        q, r = elimination.qr(self, matrix.mT)
-        values, vectors = super().svd(r.mT)
-        return values, q @ vectors
+        if kernels := jacobi.PROGRAM.load_for(matrix, p):
+            return jacobi.decompose(kernels, "svd", self.qr_r(matrix) if n > p else matrix)
+        if 0 < n <= LARGEST < p and matrix.size > n * p:
+            return cusolver.svd_of_small_square(self, matrix, self.svd)
+        return super().svd(matrix)
 
     def singular_values(self, matrix: Array) -> Array:
-        if _needs_reduction(matrix):
-            matrix = self.qr_r(matrix if matrix.shape[-2] > matrix.shape[-1] else matrix.mT)
+        if kernels := jacobi.PROGRAM.load_for(matrix, min(matrix.shape[-2:])):
+            square = cusolver.small_square(self, matrix)
+            return jacobi.decompose(kernels, "svd", square, with_vectors=False)[0]
         return super().singular_values(matrix)
 
     def eigh(self, symmetric: Array) -> tuple[Array, Array]:
-        size = symmetric.shape[-1]
-        step = max(_EIGH_ENTRIES // max(size * size, 1), 2**10)
-        if symmetric.size <= step * size * size:
-            return super().eigh(symmetric)
-        stack = symmetric.reshape(-1, size, size)
-        parts = [Backend.eigh(self, stack[at : at + step]) for at in range(0, len(stack), step)]
-        values, vectors = (cupy.concatenate(part) for part in zip(*parts, strict=True))
-        return values.reshape(symmetric.shape[:-1]), vectors.reshape(symmetric.shape)
+        if kernels := jacobi.PROGRAM.load_for(symmetric, symmetric.shape[-1]):
+            return jacobi.decompose(kernels, "eigh", symmetric)
+        return cusolver.eigh_in_parts(self, symmetric)
 
     def special(self, name: str, *arrays: Array) -> Array:
         import cupyx.scipy.special
@@ -137,8 +128,3 @@ class CupyBackend(Backend):
 
     def fused_nearest(self, x: Array, manifolds: Tree) -> Array | None:
         return nearest.nearest(x, manifolds)
-
-
-def _needs_reduction(matrix: Array) -> bool:
-    """cuSOLVER batches an SVD only if both sides are at most 32. A QR can shorten the other."""
-    return 0 < min(matrix.shape[-2:]) <= 32 < max(matrix.shape[-2:])

@@ -20,6 +20,7 @@ class Kernels:
     """The compiled kernels of one file."""
 
     module: Any
+    width: int = 0
 
     def launch(self, name: str, blocks: int, threads: int, *arguments: Any) -> None:
         """Arrays must be contiguous. An int arrives as ``long long``, and None as ``nullptr``."""
@@ -34,19 +35,20 @@ def _argument(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Program:
-    """A file in this folder. It is compiled after common.cuh, for one dtype and one `WIDTH`."""
+    """A file in this folder. It is compiled after its headers, for one dtype and one `WIDTH`."""
 
     file: str
     probe: Callable[[Kernels, DType, int], Iterable[tuple[Array, Array]]]
     """Given the kernels, dtype and width, yields results of a small job, each with NumPy's."""
     widths: tuple[int, ...] = (0,)
     """The values of the constant `WIDTH` that the file is written for."""
+    headers: tuple[str, ...] = ("common.cuh",)
 
     def source(self, dtype: DType, width: int = 0) -> str:
         real = "double" if dtype == np.float64 else "float"
         texts = [
             files(__package__).joinpath(name).read_text(encoding="utf-8")
-            for name in ("common.cuh", self.file)
+            for name in (*self.headers, self.file)
         ]
         return "\n".join([f"typedef {real} real;", f"constexpr int WIDTH = {width};", *texts])
 
@@ -59,7 +61,7 @@ class Program:
 def _load(program: Program, dtype: DType, width: int, device: int) -> Kernels | None:
     tolerance = float(np.finfo(dtype).eps) ** 0.5
     try:
-        kernels = Kernels(cupy.RawModule(code=program.source(dtype, width), options=OPTIONS))
+        kernels = Kernels(cupy.RawModule(code=program.source(dtype, width), options=OPTIONS), width)
         pairs = [(found.get(), right) for found, right in program.probe(kernels, dtype, width)]
     except MemoryError:  # no fault of the kernels, so the next call tries again
         raise
