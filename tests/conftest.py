@@ -14,6 +14,7 @@ from tests.support.libraries import LIBRARIES, REQUESTED
 from xcanon._backend import HOST
 
 # Compiling dominates the tests on JAX, and their arrays are too small to repay optimised code.
+# `make gpu` overrides this, so that it runs the programs that users get.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
@@ -74,9 +75,12 @@ def _mark_jax_as_slow(items):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(config, items):
-    """With libraries requested, run only what tests them."""
+    """With libraries requested, run only what tests them. `make gpu` asks for shares of those."""
     items[:] = filter(_is_wanted, items)
     _mark_jax_as_slow(items)
+    share, shares = map(int, os.environ.get("XCANON_TEST_SHARE", "0/1").split("/"))
+    # Neighbours differ in precision, so a plain stride would give a share only one of the two.
+    items[:] = [item for at, item in enumerate(items) if at // 2 % shares == share]
 
 
 @pytest.fixture

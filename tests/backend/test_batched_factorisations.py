@@ -1,4 +1,4 @@
-"""While the small side is at most 32, a GPU takes the matrices of a batch together."""
+"""A GPU takes the small matrices of a batch together, and spreads a long table over the card."""
 
 import re
 
@@ -46,7 +46,6 @@ CALLS = {
     "group_distances": ((60, 20), lambda x: xc.group_distances(x, GROUPS)),
     "singular_values": ((60, 20), singular_values),
 }
-NEED_FULL_RANK = {"correlations of 40 and 3", "discriminant"}  # else there is a 40 x 40 SVD
 
 
 @pytest.mark.only("cupy-float32")
@@ -55,8 +54,7 @@ NEED_FULL_RANK = {"correlations of 40 and 3", "discriminant"}  # else there is a
 def test_cupy_takes_no_matrix_alone(xp, name):
     shape, call = CALLS[name]
     x = normal(BATCH, *shape)
-    if name not in NEED_FULL_RANK:
-        x[::2, :, 0] = x[::2, :, 1]
+    x[::2, :, 0] = x[::2, :, 1]
     x = xp.array(x)
     assert counted(lambda: call(x)).loops == []
 
@@ -106,3 +104,58 @@ def test_an_svd_by_way_of_the_small_square(xp, shape):
     close(values, np.linalg.svdvals(stack), 1e-14)
     close(vectors.mT @ vectors, np.tile(np.eye(4), (3, 1, 1)), 1e-14)
     close(vectors * values[:, None] ** 2 @ vectors.mT, stack.mT @ stack, 1e-14)
+
+
+@pytest.fixture
+def as_on_cuda(xp, monkeypatch):
+    """PyTorch takes CUDA's routes. Lists the shapes that reach each of its factorisations."""
+    import torch
+
+    monkeypatch.setattr("xcanon._backend.torch.TorchBackend.on_cuda", True)
+    calls = []
+    for name in ("qr", "svd", "svdvals", "eigh"):
+        routine = getattr(torch.linalg, name)
+
+        def listed(matrix, name=name, routine=routine, **options):
+            calls.append((name, tuple(matrix.shape), options.get("mode")))
+            return routine(matrix, **options)
+
+        monkeypatch.setattr(torch.linalg, name, listed)
+        monkeypatch.setattr(backend_of(xp.array(0.0)).xp.linalg, name, listed)
+    return calls
+
+
+@pytest.mark.only("torch-float64")
+@pytest.mark.filterwarnings("ignore::xcanon.SaturatedWarning")
+@pytest.mark.parametrize("shape", [(700, 20), (20, 50)], ids=str)
+def test_pytorch_is_handed_only_sizes_that_cuda_batches(xp, as_on_cuda, shape):
+    x = normal(BATCH, *shape)
+    x[::2, :, 0] = x[::2, :, 1]
+    for call in xc.canonical_form, singular_values:
+        close(xp(call, x), call(x), 1e-10)
+    assert {name for name, _, _ in as_on_cuda} == {"qr", "svd", "svdvals"}
+    for name, sizes, mode in as_on_cuda:
+        assert (mode == "r" and sizes[-2] <= 256) if name == "qr" else max(sizes[-2:]) <= 32
+
+
+@pytest.mark.only("torch-float64")
+def test_pytorch_takes_a_huge_stack_of_eigenproblems_in_parts(xp, as_on_cuda):
+    root = normal(40_000, 2, 2)
+    values, _ = xp(lambda stack: backend_of(stack).eigh(stack), root @ root.mT)
+    close(values, np.linalg.eigvalsh(root @ root.mT), 1e-12)
+    assert [sizes[0] for _, sizes, _ in as_on_cuda] == [16384, 16384, 7232]
+
+
+@pytest.mark.only("cupy-float64")
+@pytest.mark.parametrize("name", ["max", "min", "sum", "any", "all"])
+@pytest.mark.parametrize("axis", [1, (-2, -1)], ids=str)
+def test_cupy_reduces_a_long_axis_in_two_stages(xp, name, axis):
+    x = normal(2, 20_011, 3)
+    x[1, 0, 0], x[0, -1, 1] = 9, -9
+    x = {"any": x > 8, "all": x > -8}.get(name, x)
+
+    def reduce(x):
+        return getattr(backend_of(x).xp, name)(x, axis=axis, keepdims=True)
+
+    np.testing.assert_allclose(xp(reduce, x), getattr(x, name)(axis, keepdims=True), 1e-12)
+    assert counted(lambda: xp(reduce, x)).kernels[f"cupy_{name}"] == 2

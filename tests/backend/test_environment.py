@@ -43,15 +43,19 @@ def arrays_of(result):
     return [member for member in members if hasattr(member, "shape")]
 
 
+def on_host(array):
+    return array.numpy(force=True) if hasattr(array, "numpy") else np.asarray(array)
+
+
 @contextmanager
-def mixed_precision():
+def mixed_precision(device):
     import torch
 
     torch.set_float32_matmul_precision("medium")
     try:
-        with torch.autocast("cpu"):
+        with torch.autocast(device):
             yield
-            assert torch.is_autocast_enabled("cpu")
+            assert torch.is_autocast_enabled(device)
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
@@ -61,17 +65,17 @@ def mixed_precision():
 @pytest.mark.parametrize("name", CALLS | RECORDS)
 def test_mixed_precision_in_pytorch_changes_no_bit(xp, name):
     call, given = (CALLS | RECORDS)[name], on_library(xp)
-    with mixed_precision():
+    with mixed_precision(xp.device):
         found = arrays_of(call(given))
     for ours, expected in zip(found, arrays_of(call(given)), strict=True):
-        assert_array_equal(np.asarray(ours), np.asarray(expected), strict=True)
+        assert_array_equal(on_host(ours), on_host(expected), strict=True)
 
 
 @pytest.mark.only("torch-float32")
 def test_large_products_keep_full_precision_in_pytorch(xp):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2000, 64)) @ (np.eye(64) + rng.normal(size=(64, 64)) / 16)
-    with mixed_precision():
+    with mixed_precision(xp.device):
         z = xp(xc.whiten, x)
     assert_allclose(np.cov(z.T), np.eye(64), atol=xp.floor)
 

@@ -138,7 +138,7 @@ def test_tensors_keep_their_graph_and_are_not_changed(xp):
     for function in FUNCTIONS:
         for result in (function(x, weights=weights), function(x)):
             assert result.requires_grad == result.is_floating_point()
-    assert_array_equal(x.detach().numpy(), mixed_batch())
+    assert_array_equal(xp.host(x.detach()), mixed_batch())
 
 
 @pytest.mark.parametrize("dtype", ["f8", "f4", "i8"])

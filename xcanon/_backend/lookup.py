@@ -40,9 +40,10 @@ def backend_of(value: Any) -> Backend:
         )
     xp, device = compat.array_namespace(value), compat.device(value)
     if compat.is_cupy_array(value):
+        from .cupy import namespace
         from .cupy.backend import CupyBackend
 
-        return CupyBackend(xp, device)
+        return CupyBackend(namespace, device)
     if compat.is_torch_array(value):
         from .torch import TorchBackend
 
@@ -68,4 +69,5 @@ def common_backend(**arguments: Tree) -> Backend:
 
 
 def _library(be: Backend) -> str:
-    return be.xp.__name__.removeprefix("array_api_compat.").partition(".")[0]
+    name = be.xp.__name__.removeprefix("array_api_compat.").removeprefix("xcanon._backend.")
+    return name.partition(".")[0]

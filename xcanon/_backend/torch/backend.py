@@ -10,11 +10,15 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from .. import cusolver
 from ..base import Backend
 from ..spectrum import smooth_singular_values
 from ..trees import Array, DType, Tree
 from . import derivatives
 from .precision import full_precision, precise_gradients
+
+_BATCHED_QR, _BATCHED_SVD = 256, 32
+"""On CUDA, PyTorch takes a stack at once only up to these many rows, and rows or columns."""
 
 
 class TorchBackend(Backend):
@@ -76,8 +80,38 @@ class TorchBackend(Backend):
     def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
         return derivatives.elementwise(partial(function, self), *arrays)
 
+    @property
+    def on_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def qr_r(self, matrix: Array) -> Array:
+        if self.is_differentiated(matrix):  # the derivative needs Q
+            return super().qr_r(matrix)
+        *batch, n, p = matrix.shape
+        if self.on_cuda and n > _BATCHED_QR >= 2 * p > 0:  # in panels, and then their triangles
+            panels = -(-n // _BATCHED_QR)
+            padded = torch.nn.functional.pad(matrix, (0, 0, 0, panels * _BATCHED_QR - n))
+            triangles = self.qr_r(padded.reshape(*batch, panels, _BATCHED_QR, p))
+            return self.qr_r(triangles.reshape(*batch, panels * p, p))
+        return torch.linalg.qr(matrix, mode="r").R  # on CUDA, Q is formed one matrix at a time
+
+    def _is_too_long_for_svd(self, matrix: Array) -> bool:
+        return self.on_cuda and 0 < min(matrix.shape[-2:]) <= _BATCHED_SVD < max(matrix.shape[-2:])
+
+    def svd(self, matrix: Array) -> tuple[Array, Array]:
+        if self._is_too_long_for_svd(matrix):
+            return cusolver.svd_of_small_square(self, matrix, super().svd)
+        return super().svd(matrix)
+
     def singular_values(self, matrix: Array) -> Array:
-        return self.with_derivative_of(Backend.singular_values, smooth_singular_values, matrix)
+        return self.with_derivative_of(TorchBackend._svdvals, smooth_singular_values, matrix)
+
+    def _svdvals(self, matrix: Array) -> Array:
+        too_long = self._is_too_long_for_svd(matrix)
+        return super().singular_values(cusolver.small_square(self, matrix) if too_long else matrix)
+
+    def eigh(self, symmetric: Array) -> tuple[Array, Array]:
+        return cusolver.eigh_in_parts(self, symmetric) if self.on_cuda else super().eigh(symmetric)
 
 
 def _holds_gradient(value: Any) -> bool:
