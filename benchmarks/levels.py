@@ -29,7 +29,7 @@ BANDS = {
     "robust": [(0.045, 0.06), (0.007, 0.015)],
     "approximate": [(0.025, 0.075), (0.002, 0.02)],
     "own covariances": [(0.035, 0.07), (0.003, 0.025)],
-    "small groups": [(0.0, 0.25), (0.0, 0.15)],  # no level is promised: the docs give figures
+    "small groups": [(0.0, 0.095), (0.0, 0.05)],  # the docs give the figures
     "held out": [(0.02, 0.08), (0.002, 0.03)],
     "large n": [(0.0, 0.09), (0.0, 0.02)],
 }
@@ -239,6 +239,7 @@ def unequal_cases():
     for rows, c in itertools.product((6, 8, 12), (2, 3, 6)):
         yield case((rows,) * c, (1,), 4, law="small groups")
         yield case((rows, *[40] * (c - 1)), (3, *[1] * (c - 1)), 4, law="small groups")
+    yield case((6, 40, 40), (3, 1, 1), 4, "float32", quick=True, law="small groups")
 
     shapes = [((20, 30), 3), ((2, 2), 1), ((5, 5, 5), 4), ((6, 60), 5), ((4,) * 20, 2)]
     grid = [(*shape, "plain") for shape in [*shapes, ((13, 13), 12), ((40, 40, 40), 10)]]

@@ -76,11 +76,10 @@ def no_label(name: str, at: Index) -> str:
 
 
 def require_several(groups: Groups) -> None:
-    """Refuse labels that leave nothing to compare."""
+    """Refuse shared labels that leave nothing to compare. A data set's own give it NaN."""
     codes = groups.codes
-    varied = codes != codes[..., :1]
     if len(groups.classes) == 1 or (
-        0 not in codes.shape and backend_of(codes).any(varied) is False
+        codes.ndim == 1 and backend_of(codes).any(codes != codes[:1]) is False
     ):
         raise ValueError(
             "`groups` holds a single group, so there is nothing to compare. "

@@ -331,6 +331,23 @@ def test_batches_broadcast_and_may_be_empty():
     assert empty.pvalue.shape == empty.fwer_pvalue.shape == (0,)
 
 
+@every_library
+def test_a_batch_in_which_no_design_tests_anything(xp):
+    x, codes = X[:30], np.ones((2, 30), int)
+    results = [
+        run(xp, xc.linear_test, x, codes[..., None] * 0.1),
+        run(xp, xc.manova, x, codes, n_groups=3),
+    ]
+    if not xp.traced:
+        results += [
+            run(xp, xc.linear_test, x, x[:, 0], covariates=x[None, :, :2]),
+            run(xp, xc.manova, x, TWO[:30], weights=codes * TWO[:30]),
+            run(xp, xc.manova, x, TWO[:30], weights=codes * TWO[:30], equal_covariance=False),
+            run(xp, xc.box_m, x, codes, n_groups=3),
+        ]
+    assert all(np.isnan(result.pvalue).all() for result in results)
+
+
 def test_weights_too_large_to_resample_are_refused():
     with pytest.raises(MemoryError, match="repeats each row"):
         xc.manova(X, TWO, weights=np.full(200, 1e12), n_resamples=9)

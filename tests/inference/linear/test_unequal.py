@@ -28,46 +28,76 @@ def samples(b, sizes, p, deviations=(2, 1, 0.5), seed=0):
     return normal(b, len(groups), p, seed=seed) * scale, groups
 
 
-def zhang(x, groups):
-    """T, df2 and the p-value from the contrasts of the means, as in Zhang (2012)."""
+def textbook(x, groups):
+    """T, df2 and the p-value from the contrasts of the means, and the rank of their covariance."""
     parts = [x[groups == label] for label in np.unique(groups)]
     c, p = len(parts), x.shape[1]
     contrasts = np.kron(np.c_[np.eye(c - 1), -np.ones(c - 1)], np.eye(p))
     variances = [np.atleast_2d(np.cov(part.T)) / len(part) for part in parts]
-    inverse = np.linalg.inv(contrasts @ linalg.block_diag(*variances) @ contrasts.T)
-    gaps, q = contrasts @ np.concatenate([part.mean(axis=0) for part in parts]), p * (c - 1)
-    noise = 0
+    inverse, q = linalg.pinvh(
+        contrasts @ linalg.block_diag(*variances) @ contrasts.T, rtol=1e-11, return_rank=True
+    )
+    gaps = contrasts @ np.concatenate([part.mean(axis=0) for part in parts])
+    traces, noise = [], []
     for part, variance, own in zip(parts, variances, np.split(contrasts, c, axis=1), strict=True):
-        share = inverse @ own @ variance @ own.T
-        noise += (np.trace(share @ share) + np.trace(share) ** 2) / (len(part) - 1)
-    t, d = gaps @ inverse @ gaps, q * (q + 1) / noise
-    return t, d - q + 1, stats.f.sf(t * (d - q + 1) / (q * d), q, d - q + 1)
+        if variance.any():
+            share = inverse @ own @ variance @ own.T
+            traces.append(np.trace(share))
+            noise.append((np.trace(share @ share) + traces[-1] ** 2) / (len(part) - 1))
+    t, d = gaps @ inverse @ gaps, q * (q + 1) / sum(noise)
+    if c == 2:  # Krishnamoorthy and Yu (2004)
+        return t, d - q + 1, stats.f.sf(t * (d - q + 1) / (q * d), q, d - q + 1), q
+    # The F law with the mean and variance of a sum of one T² for each group.
+    ratio = np.minimum(np.divide(noise, traces), 0.9)
+    means, tail = 1 / (1 - ratio), np.minimum(ratio * (p + 2) / (p + 1), 1)
+    mean = np.average(means, weights=traces)
+    squares = np.average(means**2 * (1 + tail / (1 - tail * c / (c + 10))), weights=traces)
+    df2 = 4 + (q + 2) / (squares / mean**2 - 1)
+    return t, df2, stats.f.sf(t / (q * mean) * df2 / (df2 - 2), q, df2), q
+
+
+def fields(result):
+    return result.statistic, result.df2, result.pvalue, result.df1
 
 
 @every_library
-def test_the_statistic_and_law_are_zhangs(xp):
+def test_the_statistic_and_its_law(xp):
     x, groups = samples(3, (9, 14, 20), 3)
     x = xp.stored(x @ normal(3, 3) + 5)
     found = run(xp, wald, x, groups, n_groups=3)
-    close(
-        xp,
-        (found.statistic, found.df2, found.pvalue),
-        np.transpose([zhang(o, groups) for o in x]),
-        single=1e-3,
-    )
+    close(xp, fields(found), np.transpose([textbook(one, groups) for one in x]), single=1e-3)
     close(xp, (found.df1, found.rank, found.count), [[6] * 3, [3] * 3, [43] * 3])
 
 
 @pytest.mark.parametrize("c", [2, 4, 5, 7, 40])
 def test_the_statistic_for_any_number_of_groups(c):
     (x,), groups = samples(1, np.arange(c) % 3 + 8, 2)
-    found, (t, df2, _) = wald(x, groups), zhang(x, groups)
+    found = wald(x, groups)
     assert found.test == "wald"
-    assert found.statistic == pytest.approx(t, rel=1e-10)
-    assert c > 4 or found.df2 == pytest.approx(df2, rel=1e-10)
+    assert fields(found) == pytest.approx(textbook(x, groups), rel=1e-10)
     assert found.pvalue == pytest.approx(stats.f.sf(found.f, found.df1, found.df2), rel=1e-10)
     order = np.random.default_rng(0).permutation(c)
     same_records(wald(x, order[groups]), found)
+
+
+@every_library
+def test_groups_that_are_constant_in_one_column(xp):
+    rows = np.arange(50)
+    rare = np.c_[np.sin(rows), rows == 49]
+    plain = [rare, np.c_[np.cos(rows), rows % 31 == 3], np.c_[rows == 5, rows % 12 == 11] * 1.0]
+    x = np.stack([*plain, *(one @ [[1, 0.3], [-0.7, 2]] + 3 for one in plain)])
+    found = run(xp, wald, x, rows // 10, n_groups=5)
+    expected = np.transpose([textbook(one, rows // 10) for one in plain] * 2)
+    close(xp, fields(found), expected, 1e-7, 1e-3)
+    close(xp, (found.statistic[0], found.df1[0]), (2.7200956, 5), 1e-7)
+
+
+def test_a_rare_column_gives_no_tiny_pvalues():
+    x, groups = samples(500, (10,) * 5, 2, (1,))
+    x[:, :, 1] = x[:, :, 1] > 1.8
+    assert np.nanmin(wald(x, groups).pvalue) > 1e-4
+    found = wald(x[:20], groups, n_resamples=99, rng=0)
+    assert np.abs(found.permutation_pvalue - found.pvalue).max() < 0.35
 
 
 @pytest.mark.filterwarnings("ignore:Precision loss")
@@ -85,7 +115,7 @@ def test_a_huge_effect_keeps_its_digits(xp):
     (x,), groups = samples(1, (12, 20), 3)
     x = xp.stored(x + (1e7 if xp.double else 300) * groups[:, None])
     found = run(xp, wald, x, groups, n_resamples=99, rng=0)
-    close(xp, (found.statistic, found.df2), zhang(x, groups)[:2], 1e-6, 1e-3)
+    close(xp, (found.statistic, found.df2), textbook(x, groups)[:2], 1e-6, 1e-3)
     close(xp, found.permutation_pvalue, 0.01)
 
 
@@ -101,18 +131,18 @@ def test_redundant_columns_weights_omitted_rows_and_empty_groups(xp):
     rows = np.repeat(np.arange(len(x)), weights.astype(int))
     wide = np.c_[np.ones(len(x)), x, x @ [1, 2]]
     found = run(xp, wald, wide, 2 * groups, n_groups=6, weights=weights)
-    close(xp, (found.statistic, found.df2, found.pvalue), zhang(x[rows], groups[rows]))
+    close(xp, fields(found), textbook(x[rows], groups[rows]))
     close(xp, (found.rank, found.df1), [2, 4])
     x[3, 1] = np.nan
     found = run(xp, wald, x, groups, nan_policy="omit", column_sets=[[0], [0, 1]])
-    expected = [zhang(x[:, :1], groups), zhang(np.delete(x, 3, 0), np.delete(groups, 3))]
+    expected = [textbook(x[:, :1], groups), textbook(np.delete(x, 3, 0), np.delete(groups, 3))]
     close(xp, found.pvalue, [one[2] for one in expected])
 
 
 def by_enumeration(x, groups):
     """The p-value of each distinct labelling, and the observed one."""
     labellings = np.array(sorted(set(itertools.permutations(groups))))
-    return np.array([zhang(x, labels)[2] for labels in labellings]), zhang(x, groups)[2]
+    return np.array([textbook(x, labels)[2] for labels in labellings]), textbook(x, groups)[2]
 
 
 @every_library

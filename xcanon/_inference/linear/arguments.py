@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..._backend import (
     common_backend,
 )
-from ..._inputs.arrays import Received, receive
+from ..._inputs.arrays import Received, receive, receive_optional
 from ..._inputs.checks import Index, NanPolicy, broadcast_batches, check_rows
 from ..._inputs.datasets import DataSets, read_data
 from ..._inputs.paired import spread_to
@@ -38,7 +38,9 @@ class Responses(NamedTuple):
     data: DataSets
     sets: ColumnSets | None
     family_axes: Index | None
-    clustering: Clustering | None = None
+    clustering: Clustering | None
+    one_design: bool
+    """Whether only `x` has batch axes. Only then is a design that tests nothing an error."""
 
     def pieces(self) -> Iterable[Piece]:
         """All the data sets or, with `column_sets`, those of each width in turn."""
@@ -75,9 +77,10 @@ def read_responses(
     options.n_resamples = check_resampling(options.n_resamples, options.progress, **needing)
     be = common_backend(x=x.parts, **others, weights=options.weights)
     sets = None if options.column_sets is None else ColumnSets(be, options.column_sets, x)
+    weights = receive_optional(options.weights, "weights")
     data = read_data(
         x if sets is None else sets.filled(),
-        weights=options.weights,
+        weights=weights,
         rtol=options.rtol,
         nan_policy=options.nan_policy,
         beside=others,
@@ -87,4 +90,5 @@ def read_responses(
     axes = axes if sets is None else (*(axes or ()), len(data.batch))
     panels = None if sets is None else sets.groups
     clustering = read_clustering(options.adjacency, options.cluster_alpha, data.batch, axes, panels)
-    return Responses(data, sets, axes, clustering)
+    one_design = not any(batches.values()) and (weights is None or len(weights.shape) == 1)
+    return Responses(data, sets, axes, clustering, one_design)

@@ -307,7 +307,7 @@ def side_by_side(*tables: tuple[Array, Tolerance]) -> Tolerance:
 
 
 def require_effect(data: DataSets, terms: Terms, model: Model | None, name: str) -> None:
-    """Refuse terms that test nothing. Those that do so only in some data sets give NaN.
+    """Refuse terms that the batch shares, if they test nothing under the weights that it shares.
 
     `model` is that of all rows, or None if the data have weights.
     """
@@ -323,7 +323,7 @@ def require_effect(data: DataSets, terms: Terms, model: Model | None, name: str)
         for term in terms.given:
             if isinstance(term, Regressors) and term.missing is not None:
                 rows = rows & ~term.missing
-        rows = xp.any(rows, axis=0, keepdims=True) if terms.shared else rows
+        rows = xp.any(rows, axis=0, keepdims=True)
         model = model_of(
             data, terms, xp.astype(rows, data.x.dtype)[:, :, None], with_rounding=False
         )

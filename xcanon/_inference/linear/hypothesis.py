@@ -82,7 +82,8 @@ def linear_hypothesis(
     common = None
     if data.weights is None:
         common = one_way_model(data, tested, terms) or model_for(data, terms, None)
-    require_effect(data, terms, common, name)
+    if responses.one_design:
+        require_effect(data, terms, common, name)
     plan = None
     if resampled:
         arrange = partial(permutations, be, columns, blocks, options.n_resamples)

@@ -97,7 +97,7 @@ def manova(
     ------
     ValueError
         For a single group, groups that the covariates or strata determine, or the wrong number
-        of labels.
+        of labels. Where the design or the weights have batch axes, such a data set gets NaN.
 
     Warns
     -----
@@ -121,14 +121,16 @@ def manova(
 
     $$T = \sum_j (m_j - m)^\top W_j (m_j - m)$$
 
-    is referred to Zhang's F law or, with five groups or more, to an F law that is closer.
+    is referred to an F law: Krishnamoorthy and Yu's for two groups, and for more, one with the
+    mean and variance of a sum of one T² for each group.
     Permutations are ranked by their own p-values.
 
     References
     ----------
     Mardia, Kent and Bibby (1979). *Multivariate Analysis*. Academic Press.
 
-    Zhang (2012), for the F law of the Wald statistic.
+    Krishnamoorthy and Yu (2004). Modified Nel and Van der Merwe test for the multivariate
+    Behrens-Fisher problem. *Statistics & Probability Letters* 66, 161-169.
 
     Examples
     --------
@@ -232,7 +234,8 @@ def linear_test(
     Returns
     -------
     LinearTest
-        With NaN for a data set that is constant or leaves no degrees of freedom.
+        With NaN for a data set that is constant or leaves no degrees of freedom, or whose own
+        predictors are constant. Constant predictors with no batch axes are an error.
 
     Notes
     -----

@@ -29,7 +29,7 @@ def unequal_covariance_test(
     responses = read_responses(x, {"groups": labels}, batch, options)
     data, be, c = responses.data, responses.data.be, len(groups.classes)
     terms, plan = Terms(Factor(group_codes(data, groups), c), None, None), None
-    if data.weights is not None:
+    if data.weights is not None and responses.one_design:
         require_effect(data, terms, None, "groups")
     if options.n_resamples:
         arrange = partial(permutations, be, [groups.codes[..., None]], None, options.n_resamples)

@@ -19,8 +19,8 @@ from .group_moments import about_group_means, group_covariances, too_small
 RIDGE = 4.0
 """Units of rounding added to each covariance, so that a group may be constant in a direction."""
 
-_FEW = 4
-"""The most groups for which Zhang's law holds its level with five rows for each variable."""
+_CONSTANT = 32.0
+"""A group is constant in a direction whose variance is under this many units of rounding."""
 
 
 class Wald(NamedTuple):
@@ -61,47 +61,71 @@ def wald_test(
 
     variances = group_covariances(be, residuals, weights, codes, counts)
     variances = variances * reciprocal(be, counts, counts > 0)[..., None]
-    rounding = ridge * eps * _trace(be, be.stop_gradient(variances))[..., None, None] * identity
-    variances = variances + rounding + ((ridge * eps) ** 2 / n * unit + padding)[:, None, ...]
     rank, present = xp.sum(live, axis=-1), xp.broadcast_to(counts > 0, (b, groups, 1))[..., None]
     enough = ~too_small(be, counts, rank)
+    # A group that is constant throughout has only the rounding of its mean to go by.
+    least = (eps**1.5 / n * unit)[:, None, ...]
+    size, floor = (_trace(be, be.stop_gradient(v))[..., None, None] for v in (variances, least))
+    size, least = size + xp.where(size <= floor, floor, 0.0), xp.where(size <= floor, least, 0.0)
+    variances = variances + size * padding[:, None, ...]
     variances = xp.where(enough[:, None, None, None], variances, identity)
-    statistic, shares = _pool(be, means[..., None], variances, present)
+    values, vectors = be.eigh(
+        be.stop_gradient(variances) - least - _CONSTANT * eps * size * identity
+    )
+    constant = xp.where(values[..., None, :] < 0, vectors * size, 0.0) @ vectors.mT
+    rounding = least + eps * (ridge * size * identity + _CONSTANT * constant)
+    statistic, shares = _pool(be, means[..., None], variances + rounding, present)
+
+    left = xp.where(present, (identity - shares) * live[:, None, None, :], 0.0)
+    left = _where_groups_vary(be, left, variances, constant)
+    c = xp.sum(xp.astype(present, z.dtype), axis=(1, 2, 3))
 
     # Each group carries some of the hypothesis's dimensions, and adds some noise to their variance.
-    left = xp.where(present, (identity - shares) * live[:, None, None, :], 0.0)
     dimensions = _trace(be, left)
     noise = xp.sum(left * left.mT, axis=(-2, -1)) + dimensions**2
     noise = noise * reciprocal(be, counts - 1, counts > 1)[..., 0]
-    c = xp.sum(xp.astype(present, z.dtype), axis=(1, 2, 3))
     posed = enough & (rank > 0) & (c > 1) & (xp.sum(noise, axis=1) > 0)
-    df1 = xp.where(posed, rank * (c - 1), 1.0)
+    df1 = xp.where(posed, xp.round(xp.sum(be.stop_gradient(dimensions), axis=1)), 1.0)
     noise, dimensions = (xp.where(posed[:, None], one, 0.1) for one in (noise, dimensions))
-    scale, df2 = _zhang_law(be, df1, noise)
-    if groups > _FEW:
-        closer = _law_of_many_groups(be, df1, noise, dimensions, rank, c)
-        scale, df2 = xp.where(c > _FEW, closer[0], scale), xp.where(c > _FEW, closer[1], df2)
+    scale, df2 = _law_of_two_groups(be, df1, noise)
+    if groups > 2:
+        closer = _law_of_more_groups(be, df1, noise, dimensions, rank, c)
+        scale, df2 = xp.where(c > 2, closer[0], scale), xp.where(c > 2, closer[1], df2)
     testable = posed & (df2 > 0)
     f, df2 = xp.where(testable, statistic * scale, 1.0), xp.where(testable, df2, 1.0)
     return Wald(statistic, f, df1, df2, f_log_tail(be, f, df1, df2), testable)
 
 
-def _zhang_law(be: Backend, q: Array, noise: Array) -> tuple[Array, Array]:
+def _where_groups_vary(be: Backend, left: Array, variances: Array, constant: Array) -> Array:
+    """Restrict each group's ``I - A`` to the directions in which that group varies.
+
+    Groups that are constant in a direction test nothing among themselves there, so the traces then
+    add up to the rank of the contrasts' covariance. If no group varies at all, nothing is changed.
+    """
+    xp = be.xp
+    # This projects on a covariance's span even as that turns, and so has the right derivative.
+    root = cholesky(be, variances + constant)[1]
+    restricted = left - (left @ constant @ root) @ root.mT
+    some_vary = xp.sum(_trace(be, restricted), axis=1) > 0.5
+    return xp.where(some_vary[:, None, None, None], restricted, left)
+
+
+def _law_of_two_groups(be: Backend, q: Array, noise: Array) -> tuple[Array, Array]:
     """The factor that turns T into F, and that F's second degrees of freedom. The first are q.
 
-    The estimated covariance of the contrasts is taken for a Wishart matrix with the same total
-    variance, on d degrees of freedom. Then T has the law of Hotelling's T².
+    Krishnamoorthy and Yu (2004) take the estimated covariance of the gap for a Wishart matrix
+    with the same total variance, on d degrees of freedom. Then T has the law of Hotelling's T².
     """
     d = q * (q + 1) / be.xp.sum(noise, axis=1)
     return (d - q + 1) / (q * d), d - q + 1
 
 
-def _law_of_many_groups(
+def _law_of_more_groups(
     be: Backend, q: Array, noise: Array, dimensions: Array, p: Array, c: Array
 ) -> tuple[Array, Array]:
-    """The same, where Zhang's law, which averages the groups' noise, rejects too often.
+    """The same for three groups or more, where averaging their noise would reject too often.
 
-    With many groups, T is nearly a sum of independent terms, each with the law of a T² in its own
+    T is nearly a sum of independent terms, one for each group, with the law of a T² in its own
     dimensions. This F law has the mean and variance of that sum. The variance of a small group's
     term comes from a far tail that reaches the level of the sum only as the groups multiply, and so
     it is damped by ``c / (c + 10)``, a factor chosen by simulation.
@@ -145,6 +169,8 @@ def _pool(be: Backend, means: Array, variances: Array, present: Array) -> tuple[
     statistic, shares = be.squares(gaps), xp.concat([first, second], axis=1)
     if half > 1:
         variance = first @ v1 @ first.mT + second @ v2 @ second.mT
-        rest, later = _pool(be, first @ m1 + second @ m2, variance, has1 | has2)
+        # Where both are constant the weights are rounding error, and must meet only the gap.
+        mean = xp.where(has1, m1 + second @ (m2 - m1), m2)
+        rest, later = _pool(be, mean, variance, has1 | has2)
         statistic, shares = statistic + rest, xp.concat([later, later], axis=1) @ shares
     return statistic, shares[:, :c, ...]
