@@ -151,7 +151,7 @@ ONLY_PICKLED = {
 
 _PARIS = pd.date_range("2024-03-30", periods=3, tz="Europe/Paris", unit="ns")
 LABELS = {
-    "text": np.array(["", "naïve", "日本"])[GROUPS],
+    "text": np.array([" a", "naïve", "日本"])[GROUPS],
     "strings": np.array(["a", "b", "c"], "T")[GROUPS],
     "bytes": np.array([b"a", b"b", b"\xff"])[GROUPS],
     "booleans": GROUPS > 0,

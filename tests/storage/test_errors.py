@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -76,6 +77,23 @@ def test_a_truncated_or_damaged_file(tmp_path):
         path.write_bytes(broken)
         with pytest.raises(ValueError, match="is truncated or damaged"):
             xc.load(path)
+
+
+@pytest.mark.parametrize("key", ["scalings", "header", "columns", "xcanon_format_version", "more"])
+def test_a_huge_array_in_a_small_file_is_never_unpacked(key, tmp_path):
+    arrays = xc.to_dict(CASES["discriminant_named"][0]())
+    huge = np.zeros(2**24, "u1").view(arrays.get(key, X).dtype)
+    np.savez_compressed(path := tmp_path / "model.npz", **arrays | {key: huge})
+    tracemalloc.start()
+    try:
+        if key in arrays:
+            with pytest.raises(ValueError, match=key):
+                xc.load(path)
+        else:
+            assert isinstance(xc.load(path), xc.Discriminant)
+        assert tracemalloc.get_traced_memory()[1] < huge.nbytes / 8
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

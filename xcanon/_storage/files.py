@@ -8,9 +8,10 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.lib import format as npy
 
 from .._backend import Array
 from .format import VERSION_KEY
@@ -46,7 +47,35 @@ def write_arrays(path: FilePath, arrays: dict[str, Array]) -> None:
         np.savez(file, **arrays)
 
 
-def read_arrays(path: FilePath) -> dict[str, Array]:
+class StoredArray:
+    """An array in an archive, whose shape and dtype are known before it is unpacked."""
+
+    def __init__(self, archive: zipfile.ZipFile, name: str, path: FilePath) -> None:
+        self.archive, self.name, self.path = archive, name, path
+        with _reading(path), archive.open(name) as member:
+            short = npy.read_magic(member) == (1, 0)
+            read_header = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
+            self.shape, _, self.dtype = read_header(member)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        with _reading(self.path), self.archive.open(self.name) as member:
+            return npy.read_array(member, allow_pickle=False)
+
+
+@contextmanager
+def _reading(path: FilePath) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise ValueError(
+            f"{path} is truncated or damaged, and cannot be read as a saved xcanon model. "
+            "Copy or save it again."
+        ) from error
+
+
+@contextmanager
+def stored_arrays(path: FilePath) -> Iterator[dict[str, StoredArray]]:
+    """The arrays of a saved model, while its file is open."""
     with Path(path).open("rb") as file:
         start = file.read(len(_ZIP))
         if start.startswith(_PICKLE):
@@ -56,19 +85,12 @@ def read_arrays(path: FilePath) -> dict[str, Array]:
             )
         if not _ZIP.startswith(start):
             raise ValueError(f"{path} is not a saved xcanon model: it is no .npz file.")
-        file.seek(0)
-        try:
-            with np.load(file, allow_pickle=False) as archive:
-                keys = list(archive)
-                arrays = dict(archive) if VERSION_KEY in keys else None
-        except _DAMAGE as error:
+        with _reading(path):
+            archive = zipfile.ZipFile(file)
+        names = {name[:-4]: name for name in archive.namelist() if name.endswith(".npy")}
+        if VERSION_KEY not in names:
             raise ValueError(
-                f"{path} is truncated or damaged, and cannot be read as a saved xcanon model. "
-                "Copy or save it again."
-            ) from error
-    if arrays is None:
-        raise ValueError(
-            f"{path} is not a saved xcanon model: the key {VERSION_KEY!r} is missing. "
-            f"Its first keys are {keys[:5]}."
-        )
-    return arrays
+                f"{path} is not a saved xcanon model: the key {VERSION_KEY!r} is missing. "
+                f"Its first keys are {list(names)[:5]}."
+            )
+        yield {key: StoredArray(archive, name, path) for key, name in names.items()}

@@ -18,6 +18,8 @@ VERSION = 1
 VERSION_KEY = "xcanon_format_version"
 
 _STORED_TYPES = {"integer": np.int32, "flag": np.uint8}
+_LONGEST_TEXT = 2**20
+"""The bytes that the header may take, and a label on average."""
 
 
 class Contents(NamedTuple):
@@ -64,46 +66,61 @@ def _as_bytes(text: str) -> Array:
 
 
 def unpack(arrays: Mapping[str, Any]) -> Contents:
-    """The checked contents of a flat dictionary. A key that it lacks is absent from them."""
+    """The checked contents of a flat dictionary. A key that it lacks is absent from them.
+
+    No array is read until all shapes agree, since a small compressed file can hold a huge one.
+    """
     _check_version(arrays)
     model, dtype, shapes, settings = _read_header(arrays)
     layout = LAYOUTS[model]
+    _check_shapes(model, shapes)
+    for key, shape in shapes.items():
+        if layout[key].kind != "labels" and math.prod(shape):
+            _require_shape(model, key, _shape(arrays, key), shape)
     values: dict[str, Any] = dict(settings)
     for key, shape in shapes.items():
         kind = layout[key].kind
         if kind == "labels":
-            values[key] = _read_labels(arrays, key)
-            found = (len(values[key]["values"]),)
+            values[key] = _read_labels(arrays, key, shape[-1])
+            _require_shape(model, key, (len(values[key]["values"]),), shape)
         else:
             empty = np.zeros(0, _STORED_TYPES.get(kind, dtype))
             values[key] = _read(arrays, key, kind) if math.prod(shape) else empty.reshape(shape)
-            found = values[key].shape
-        if found != shape:
-            raise ValueError(
-                f"The shapes of the saved {model} disagree: {key!r} has shape {found}, and was "
-                f"saved with shape {shape}."
-            )
-    _check_shapes(model, shapes)
     return Contents(model, values)
+
+
+def _require_shape(model: str, key: str, found: tuple[int, ...], saved: tuple[int, ...]) -> None:
+    if found != saved:
+        raise ValueError(
+            f"The shapes of the saved {model} disagree: {key!r} has shape {found}, and was "
+            f"saved with shape {saved}."
+        )
 
 
 def missing_key(key: str) -> ValueError:
     return ValueError(f"The saved model is incomplete: the key {key!r} is missing.")
 
 
-def _read(arrays: Mapping[str, Any], key: str, kind: str) -> Array:
+def _shape(arrays: Mapping[str, Any], key: str) -> tuple[int, ...]:
     if key not in arrays:
         raise missing_key(key)
+    return tuple(np.shape(arrays[key]))
+
+
+def _read(arrays: Mapping[str, Any], key: str, kind: str) -> Array:
     value = arrays[key]
-    array = np.asarray(backend_of(value).to_numpy(value))
-    dtype = array.dtype.newbyteorder("=")
+    if not isinstance(getattr(value, "dtype", None), np.dtype):
+        value = np.asarray(backend_of(value).to_numpy(value))
+    dtype = value.dtype.newbyteorder("=")
     if not (dtype in (np.float32, np.float64) if kind == "real" else dtype.kind in "biu"):
         wanted = "float32 or float64" if kind == "real" else "integers"
         raise ValueError(f"The saved model is damaged: {key!r} holds {dtype}, not {wanted}.")
-    return array.astype(dtype)
+    return np.asarray(backend_of(value).to_numpy(value)).astype(dtype)
 
 
-def _read_text(arrays: Mapping[str, Any], key: str) -> bytes:
+def _read_text(arrays: Mapping[str, Any], key: str, items: int = 1) -> bytes:
+    if math.prod(_shape(arrays, key)) > _LONGEST_TEXT * max(items, 1):
+        raise _unreadable(key)
     return _read(arrays, key, "integer").astype(np.uint8).tobytes()
 
 
@@ -120,15 +137,16 @@ def _check_version(arrays: Mapping[str, Any]) -> None:
             f"This is not a saved xcanon model: the key {VERSION_KEY!r} is missing. "
             f"Its first keys are {list(arrays)[:5]}."
         )
-    stored = _read(arrays, VERSION_KEY, "integer")
-    if stored.size != 1 or stored.item() < 1:
+    shape = _shape(arrays, VERSION_KEY)
+    version = _read(arrays, VERSION_KEY, "integer").item() if math.prod(shape) == 1 else None
+    if version is None or version < 1:
         raise ValueError(
             f"The saved model is damaged: {VERSION_KEY!r} must be one positive integer; "
-            f"got {stored}, of shape {stored.shape}."
+            f"got {'an array' if version is None else version}, of shape {shape}."
         )
-    if stored.item() > VERSION:
+    if version > VERSION:
         raise ValueError(
-            f"The model was saved in format version {stored.item()}, which is newer than this "
+            f"The model was saved in format version {version}, which is newer than this "
             f"xcanon can read (version {VERSION}). Upgrade xcanon."
         )
 
@@ -154,10 +172,10 @@ def _read_header(
     return model, dtype, shapes, settings
 
 
-def _read_labels(arrays: Mapping[str, Any], key: str) -> Any:
+def _read_labels(arrays: Mapping[str, Any], key: str, count: int) -> Any:
     if isinstance(arrays.get(key), dict):  # from a pickle
         return arrays[key]
-    text = _read_text(arrays, key)
+    text = _read_text(arrays, key, count)
     try:
         return labels_from_json(text)
     except (ValueError, TypeError, KeyError, ArithmeticError) as error:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from .._backend import Array, backend_of, leaves, public
-from .files import FilePath, read_arrays, write_arrays
+from .files import FilePath, stored_arrays, write_arrays
 from .format import pack, unpack
 from .models import MODELS, contents_of, model_of
 
@@ -155,7 +155,8 @@ def load(path: FilePath, *, like: Any = None) -> Any:
     ...     xc.load(f"{folder}/model.npz").predict([[3], [6]]).tolist()
     ['a', 'b']
     """
-    return from_dict(read_arrays(path), like=like)
+    with stored_arrays(path) as arrays:
+        return from_dict(arrays, like=like)
 
 
 @public
