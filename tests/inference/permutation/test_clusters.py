@@ -15,17 +15,27 @@ GRID = {"n_resamples": 999, "family_axis": (0, 1), "adjacency": "grid"}
 
 
 def enumerated(pvalues, observed, alpha=0.05):
-    """The clusters of the observed p-values on a grid, and theirs among all the `pvalues`."""
+    """The clusters of the observed p-values on a grid, and theirs among all the `pvalues`.
+
+    A p-value may carry the sign of its effect.
+    """
 
     def masses(p):
-        labels, count = ndimage.label(p <= alpha)
-        return labels, np.bincount(labels.ravel(), -np.log(p).ravel(), count + 1)[1:]
+        rising, falling = (ndimage.label((own > 0) & (own <= alpha))[0] for own in (p, -p))
+        keys = (rising - falling).ravel().tolist()
+        order = list(dict.fromkeys([0, *keys]))
+        labels = np.array([order.index(key) for key in keys])
+        return labels.reshape(p.shape), np.bincount(labels, -np.log(np.abs(p)).ravel())[1:]
 
     largest = np.array([masses(p)[1].max(initial=0) for p in pvalues])
     labels, own = masses(observed)
     assert len(own)
     shares = np.mean(largest[:, None] >= own * (1 - 1e-9), axis=0)
     return labels - 1, np.r_[1, shares][labels]
+
+
+def signed(test):
+    return np.copysign(test.pvalue, test.statistic)
 
 
 def relabelled(groups):
@@ -35,6 +45,7 @@ def relabelled(groups):
 def grid_data(n, p=1):
     x = normal(4, 5, n, p)
     x[1:3, 1:4] += 1.2
+    x[3, 1:3] -= 1.5
     return x
 
 
@@ -42,7 +53,7 @@ def grid_data(n, p=1):
 @pytest.mark.parametrize("alpha", [0.05, 0.2])
 def test_sign_flips_equal_enumeration(xp, alpha):
     x, signs = xp.stored(grid_data(8)), np.array(list(itertools.product([1, -1], repeat=8)))
-    pvalues = stats.ttest_1samp(x[..., 0] * signs[:, None, None, :], 0, axis=-1).pvalue
+    pvalues = signed(stats.ttest_1samp(x[..., 0] * signs[:, None, None, :], 0, axis=-1))
     found = run(xp, xc.hotelling, x, cluster_alpha=alpha, **GRID)
     clusters, expected = enumerated(pvalues, pvalues[0], alpha)
     np.testing.assert_array_equal(found.cluster, clusters)
@@ -52,12 +63,11 @@ def test_sign_flips_equal_enumeration(xp, alpha):
 @pytest.mark.parametrize("equal", [True, False])
 def test_two_samples_equal_enumeration(equal):
     groups = np.arange(8) // 4
-    x = normal(4, 5, 8) + 2 * groups * (np.arange(5) > 1)[:, None]
+    x = normal(4, 5, 8) + 2 * groups * np.c_[[0, -1, -1, 1, 1]]
 
     def pvalues(labels):
-        return stats.ttest_ind(x[..., labels == 0], x[..., labels == 1], axis=-1, equal_var=equal)[
-            1
-        ]
+        samples = x[..., labels == 0], x[..., labels == 1]
+        return signed(stats.ttest_ind(*samples, axis=-1, equal_var=equal))
 
     clusters, expected = enumerated(map(pvalues, relabelled(groups)), pvalues(groups))
     found = xc.hotelling(x[..., :4, None], x[..., 4:, None], equal_covariance=equal, **GRID)
@@ -76,6 +86,24 @@ def test_column_sets_of_several_sizes_equal_enumeration(test):
     clusters, expected = enumerated(pvalues, found.pvalue, 0.15)
     np.testing.assert_array_equal(found.cluster, clusters)
     np.testing.assert_allclose(found.cluster_pvalue, expected)
+
+
+@uncompiled_and()
+@pytest.mark.parametrize("test", ["one sample", "covariate", "wald", "omitted"])
+def test_effects_of_opposite_sign_stay_apart_in_any_units(xp, test):
+    groups, effect = np.arange(30) % 2, np.repeat([0, 1, -1, 0], 3)
+    x = normal(12, 30, 1) + 3 * effect[:, None, None] * groups[:, None]
+    x *= np.tile([1, 1e30, 1e-25] if not xp.double else [1, 1e200, 1e-200], 4)[:, None, None]
+    options = GRID | {"family_axis": 0, "rng": 0, "cluster_alpha": 0.002, "n_resamples": 99}
+    if test == "omitted":
+        x[4, 0] = x[7, 1] = np.nan
+    calls = {
+        "one sample": lambda x: xc.hotelling(x, **options),
+        "covariate": lambda x: xc.linear_test(x, groups, covariates=np.arange(30), **options),
+        "wald": lambda x: xc.manova(x, groups, equal_covariance=False, **options),
+        "omitted": lambda x: xc.manova(x, groups, nan_policy="omit", **options),
+    }
+    np.testing.assert_array_equal(run(xp, calls[test], x).cluster, np.repeat([-1, 0, 1, -1], 3))
 
 
 def test_a_sparse_matrix_in_c_order_is_the_grid():

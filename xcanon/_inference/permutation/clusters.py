@@ -2,6 +2,7 @@
 
 Members with ``pvalue <= alpha`` that are joined through neighbours form a cluster, whose mass is
 the sum of ``-log_pvalue``. Its p-value is the share of arrangements whose largest mass is as great.
+With one variable and one degree of freedom, effects of opposite sign are not joined.
 """
 
 import math
@@ -15,7 +16,7 @@ from ..._backend import HOST, Array, Backend, tree_map
 from ..linear.criteria import Dimensions
 from .adjacency import Clustering
 from .families import log_pvalue_of, uneven_sizes
-from .panels import Panel, Scoring, Threshold
+from .panels import Panel, Scoring, Threshold, observed_directions
 
 
 class ClusterTally:
@@ -51,7 +52,15 @@ class ClusterTally:
             for test, threshold, size in zip(self.tests, thresholds, self.sizes, strict=True)
         ]
         self.shape, self.places = inside.shape, np.flatnonzero(inside)
-        self.labels = _components(clustering.neighbours, self.places, inside.size)
+        self.signed = all(
+            scoring.one_variable and (size.hypothesis[be.to_numpy(panel.testable)] == 1).all()
+            for (panel, scoring, _), size in zip(prepared, self.sizes, strict=True)
+        )
+        positive = None
+        if self.signed:
+            observed = [observed_directions(be, one[0], one[1].nuisance) > 0 for one in prepared]
+            positive = self._by_family(list(map(be.to_numpy, observed))).ravel()[self.places]
+        self.labels = _components(clustering.neighbours, self.places, positive, inside.size)
         self.masses = np.bincount(self.labels, -self._by_family(lowered).ravel()[self.places])
         self.family_of = np.zeros(len(self.masses), int)
         self.family_of[self.labels] = self.places // max(self.shape[1], 1)
@@ -60,25 +69,29 @@ class ClusterTally:
         # For each data set of each panel, its place in the (families, members) of the call.
         self.place_of = self._by_panel(np.arange(inside.size).reshape(self.shape))
 
-    def add(self, scores: Sequence[Array]) -> None:
-        """Count a block of arrangements, from the scores ``(b, r)`` of each panel."""
+    def add(self, scores: Sequence[Array], positive: Sequence[Array]) -> None:
+        """Count a block of arrangements, from each panel's scores ``(b, r)``.
+
+        If the tally is `signed`, `positive` flags the effects that are so.
+        """
         if not len(self.masses):
             return
         (families, members), r = self.shape, scores[0].shape[1]
-        found = []
-        for own, test, size, least, place in zip(
-            map(self.be.to_numpy, scores),
-            *(self.tests, self.sizes, self.least_scores, self.place_of),
-            strict=True,
-        ):
+        found, signs = [], []
+        for at, own in enumerate(map(self.be.to_numpy, scores)):
+            test, size, least = self.tests[at], self.sizes[at], self.least_scores[at]
             # Only the few scores that can be significant need their tails.
             sets, orders = np.divmod(np.flatnonzero(own >= least[:, None]), r)
             arrays = (own[sets, orders].astype(float), Dimensions(*(one[sets] for one in size)))
             log_p = HOST.map_blocks(partial(log_pvalue_of, HOST, test), arrays, cost=4)
             inside = log_p <= self.limit
-            found.append(((orders * families * members + place[sets])[inside], -log_p[inside]))
+            sets, orders = sets[inside], orders[inside]
+            found.append((orders * families * members + self.place_of[at][sets], -log_p[inside]))
+            if self.signed:
+                signs.append(self.be.to_numpy(positive[at])[sets, orders])
         places, weights = map(np.concatenate, zip(*found, strict=True))
-        labels = _components(self.clustering.neighbours, places, r * families * members)
+        side = np.concatenate(signs) if self.signed else None
+        labels = _components(self.clustering.neighbours, places, side, r * families * members)
         largest = np.zeros(r * families)
         np.maximum.at(largest, places // members, np.bincount(labels, weights)[labels])
         reached = largest.reshape(r, families)[:, self.family_of] >= self.masses
@@ -144,10 +157,11 @@ def _least_scores(test: str, size: Dimensions, testable: Array, limit: float) ->
     return least
 
 
-def _components(neighbours: Any, places: Array, size: int) -> Array:
+def _components(neighbours: Any, places: Array, positive: Array | None, size: int) -> Array:
     """Number the connected sets among `places`, in the order of their first entries.
 
-    The places lie in a flat array of `size` entries, which holds many families end to end.
+    The places lie in a flat array of `size` entries, which holds many families end to end. Two
+    that differ in `positive` are not joined.
     """
     from scipy.sparse import csgraph, csr_array
 
@@ -161,5 +175,7 @@ def _components(neighbours: Any, places: Array, size: int) -> Array:
     one = np.repeat(np.arange(count), np.diff(rows.indptr))
     other = node[(places - members)[one] + rows.indices]
     joined = other >= 0
+    if positive is not None:
+        joined &= positive[one] == positive[other]
     graph = csr_array((rows.data[joined], (one[joined], other[joined])), shape=(count, count))
     return csgraph.connected_components(graph, directed=False)[1]

@@ -12,7 +12,7 @@ from ..linear.statistic import has_one_root
 from .arrangements import Plan
 from .families import Family, with_laws_counted
 from .refitting import refitted, score_of
-from .rescoring import DesignRows, project, score
+from .rescoring import DIRECTION, DesignRows, project, score
 
 
 class Bases(NamedTuple):
@@ -44,6 +44,7 @@ class Scoring(NamedTuple):
     refits: bool
     may_enumerate: bool
     family: Family | None
+    one_variable: bool  # and a table of the tested columns, so that an effect may have a sign
 
 
 class Threshold(NamedTuple):
@@ -82,7 +83,8 @@ def prepare(
     if plan.family_axes is not None:
         family = with_laws_counted(be, Family(data.batch, plan.family_axes), panel.testable, size)
     refits = groups > 0 or huge is not None
-    scoring = Scoring(test, nuisance, groups, refits, layout.listed is not None, family)
+    listed, one_variable = layout.listed is not None, data.x.shape[-1] == 1 and not groups
+    scoring = Scoring(test, nuisance, groups, refits, listed, family, one_variable)
     return panel, scoring, _threshold(be, panel, rounding, huge, layout.identity, scoring=scoring)
 
 
@@ -150,6 +152,12 @@ def _panel(
 
 def _observed_products(be: Backend, panel: Panel, identity: Array) -> Array:
     return project(be, panel.z, be.xp.take(panel.table.columns, identity, axis=2), 1)
+
+
+def observed_directions(be: Backend, panel: Panel, nuisance: int) -> Array:
+    """Numbers ``(b,)`` with the sign of each observed effect."""
+    cross = _observed_products(be, panel, be.arange(panel.z.shape[-1]))
+    return score(be, cross, DIRECTION, nuisance)[:, 0]
 
 
 def slack_of(be: Backend, array: Array) -> float:

@@ -1,7 +1,7 @@
 """Permutation p-values: score each block of arrangements, and count the hits."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._inputs.progress import progress_bar
@@ -10,7 +10,7 @@ from .clusters import ClusterTally
 from .families import least_log_pvalue, uneven_sizes
 from .panels import Panel, Scoring, Threshold
 from .refitting import cost_per_refit, refit_where
-from .rescoring import DesignRows, cost_per_score, rescore
+from .rescoring import DIRECTION, DesignRows, cost_per_score, rescore
 from .wald import cost_per_wald_score, wald_scores
 
 _STEP = 256
@@ -54,7 +54,7 @@ def resample(
     incomplete = [_set_apart(be, panel) for panel in panels]
 
     def step(orders: Array, tallies: Tree) -> Tree:
-        counts, scores, least = [], [], None
+        counts, scores, directions, least = [], [], [], None
         kept = clusters is not None
         for (panel, scoring, threshold), apart in zip(prepared, incomplete, strict=True):
             hits, skipped, own, found = _count(
@@ -62,9 +62,11 @@ def resample(
             )
             counts.append((hits, skipped))
             scores.append(found)
+            if clusters is not None and clusters.signed:
+                directions.append(_directions(be, panel, apart, orders, layout, scoring=scoring))
             least = own if least is None else xp.minimum(least, own)
         if clusters is not None:
-            clusters.add(scores)
+            clusters.add(scores, directions)
         return tuple(
             _add(be, tally, *count, least, threshold.log_pvalue)
             for tally, count, threshold in zip(tallies, counts, thresholds, strict=True)
@@ -174,24 +176,52 @@ def _scores(
 ) -> Array:
     if scoring.test == "wald":
         return wald_scores(be, panel, orders, layout, scoring.groups)
-    z, table, design, _, _, fullest = panel
+    z, table, design, *_ = panel
     options: Tree = {"test": scoring.test, "nuisance": scoring.nuisance}
     if scoring.groups:
         scores = be.full((z.shape[0], orders.shape[0]), 0.0, z.dtype)
     else:
-        scores = rescore(be, z, fullest or table, orders, layout, **options)
-        if apart is not None and apart.z.shape[0]:
-            own = rescore(be, apart.z, apart.table, orders, layout, **options)
-            scores = be.xp.take(be.xp.concat([scores, own]), apart.places, axis=0)
-        elif apart is None and fullest is not None:
-            scores = be.recompute_where(
-                _is_incomplete(be, panel), scores, rescore, (z, table), (orders, layout), **options
-            )
+        scores = _by_products(be, panel, apart, orders, layout, **options)
     if threshold.refit_from is None or design is None:
         return scores
     arrays = (z, design, table.absent, orders, layout)
     flags = scores >= threshold.refit_from[:, None]
     return refit_where(be, flags, scores, *arrays, groups=scoring.groups, **options)
+
+
+def _by_products(
+    be: Backend,
+    panel: Panel,
+    apart: _Incomplete | None,
+    orders: Array,
+    layout: Layout,
+    **options: Any,
+) -> Array:
+    z, table, *_, fullest = panel
+    scores = rescore(be, z, fullest or table, orders, layout, **options)
+    if apart is not None and apart.z.shape[0]:
+        own = rescore(be, apart.z, apart.table, orders, layout, **options)
+        return be.xp.take(be.xp.concat([scores, own]), apart.places, axis=0)
+    if apart is None and fullest is not None:
+        return be.recompute_where(
+            _is_incomplete(be, panel), scores, rescore, (z, table), (orders, layout), **options
+        )
+    return scores
+
+
+@jit
+def _directions(
+    be: Backend,
+    panel: Panel,
+    apart: _Incomplete | None,
+    orders: Array,
+    layout: Layout,
+    *,
+    scoring: Scoring,
+) -> Array:
+    """Flags ``(b, r)`` for the effects that are positive."""
+    options = {"test": DIRECTION, "nuisance": scoring.nuisance}
+    return _by_products(be, panel, apart, orders, layout, **options) > 0
 
 
 @jit

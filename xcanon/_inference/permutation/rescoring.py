@@ -12,6 +12,9 @@ from ..._core.tolerances import precision
 from ..linear.criteria import pillai_trace
 from .arrangements import Layout, among_present_rows
 
+DIRECTION = "direction"
+"""A score with the sign of the effect, for one variable and one degree of freedom."""
+
 
 class DesignRows(NamedTuple):
     """The rows that arrangements choose among: one table, or one for each data set."""
@@ -82,6 +85,8 @@ def score(be: Backend, cross: Array, test: str, nuisance: int) -> Array:
     ``1 - θ`` is found by subtraction, so a huge effect needs the fallback in `refitting`.
     """
     xp = be.xp
+    if test == DIRECTION:
+        return xp.sum(cross[:, :, nuisance:, :], axis=(1, 2))
     # Permuted residuals are not orthogonal to the covariates, so each takes its share again.
     for _ in range(nuisance):
         cross = _regress_out(be, cross[:, :, :1, :], cross[:, :, 1:, :])[0]

@@ -15,14 +15,18 @@ def prepare_wald(
     """The counterpart of `panels.prepare`. The design of `bases` holds the codes of the groups."""
     be, layout = data.be, plan.arrangements.layout
     assert bases.design is not None and bases.design.groups is not None
-    panel = lay_out(data, bases, testable, size, plan, shared=bases.design.groups.shape[0] == 1)
+    codes, one_variable = bases.design.groups, data.x.shape[-1] == 1
+    if one_variable:  # a response's product with the codes of two groups has the effect's sign
+        column = be.xp.astype(codes, bases.z.dtype)[:, :, None]
+        bases = bases._replace(design=bases.design._replace(basis=column))
+    panel = lay_out(data, bases, testable, size, plan, shared=codes.shape[0] == 1)
     score = _threshold(be, panel, be.stop_gradient(bases.rounding), layout, groups=groups)
     family = log_pvalue = None
     if plan.family_axes is not None:
         family = Family(data.batch, plan.family_axes)
         family = with_laws_counted(be, family, panel.testable, panel.size)
         log_pvalue = family.gather(be, -score)
-    scoring = Scoring("wald", 0, groups, False, layout.listed is not None, family)
+    scoring = Scoring("wald", 0, groups, False, layout.listed is not None, family, one_variable)
     return panel, scoring, Threshold(score, log_pvalue, None)
 
 
