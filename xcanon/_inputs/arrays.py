@@ -107,8 +107,9 @@ def _sparse(name: str) -> TypeError:
 def _not_real(name: str, dtype: DType) -> TypeError:
     if "complex" in str(dtype):
         return TypeError(
-            f"`{name}` is complex ({dtype}), and must be real. "
-            "Pass the real and imaginary parts as separate columns."
+            f"`{name}` is complex ({dtype}), and complex data are not supported. The real and "
+            "imaginary parts can go in separate columns, but their covariance then needs twice "
+            "the rows to be estimated as well."
         )
     kind = "text" if getattr(dtype, "kind", "") in ("U", "S", "T") else f"values of dtype {dtype}"
     return TypeError(f"`{name}` holds {kind}, and must hold real numbers. Convert or encode it.")

@@ -158,8 +158,8 @@ class DataSets:
             self.unflatten(few if excused is None else few & ~excused),
             lambda index: (
                 f"The rows' `weights` sum to at most 1{in_data_set(index)}, and a variance "
-                "divides by their sum less 1. Weights are frequencies: scale them to sum to the "
-                "sample size."
+                "divides by their sum less 1. Weights are frequencies: scale them to sum "
+                "to Kish's effective count, as `w * w.sum() / (w**2).sum()`."
             ),
         )
         self.invalidate(few)
