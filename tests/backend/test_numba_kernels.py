@@ -7,9 +7,12 @@ import xcanon as xc
 from tests.support.exact import Exact
 from xcanon._backend import HOST, RowMap, backend_of
 from xcanon._backend.numpy import batch_last
+from xcanon._core.basis import basis
 from xcanon._core.distances import summed_differences
+from xcanon._core.moments import sums_and_products
 from xcanon._core.tolerances import Tolerance, limits
 
+pytest.importorskip("numba")
 pytestmark = pytest.mark.only("numpy")
 
 SHAPES = [(900, 20, 4), (4001, 17, 1), (203, 50, 7), (130, 100, 16), (37, 61, 32), (19, 1100, 5)]
@@ -22,8 +25,12 @@ def kernel(xp, x, orient):
     be = backend_of(x)
     with be.context():
         bound = limits(be, x, Tolerance(xp.eps**0.75))
-        fused = be.fused_basis(x, bound, orient=orient, gain=1.0)
-    assert fused is not None, "no kernel took this shape"
+        wanted = {"orient": orient, "gain": 1.0, "lengths": False, "same_bits": False}
+        fused = be.kernel("basis", x, None, None, limits=bound, **wanted)
+        if fused is None:  # the steps take this shape in turn
+            follow = "rows" if orient else "any"
+            z, rank, _ = basis(be, x, None, tolerance=Tolerance(xp.eps**0.75), follow=follow)
+            fused = z, rank < x.shape[-1]
     return xp.host(fused)
 
 
@@ -40,9 +47,7 @@ def portable(xp, monkeypatch):
 
     def call(*arguments, **options):
         with monkeypatch.context() as patch:
-            kind = type(backend_of(xp.array(0.0)))
-            for name in ("basis", "moments", "tsqr", "apply", "distances"):
-                patch.setattr(kind, f"fused_{name}", lambda *_, **__: None)
+            patch.setattr(type(HOST), "kernels", {})
             return xp(*arguments, **options)
 
     return call
@@ -157,8 +162,8 @@ def test_moments_and_triangle_of_mapped_rows(xp, shape, steps):
     )
     y = ((x - shift) * scale - mean) @ matrix
     row_map = RowMap(*(xp.array(drawn[at]) if at in steps else None for at in range(4)))
-    rows = HOST.fused_tsqr(xp.array(x), row_map).astype(float)
-    found = *HOST.fused_moments(xp.array(x), row_map), rows.mT @ rows
+    rows = HOST.kernel("block_triangles", xp.array(x), row_map).astype(float)
+    found = *sums_and_products(HOST, xp.array(x), None, row_map), rows.mT @ rows
     for ours, expected in zip(found, (y.sum(1, keepdims=True), *[y.mT @ y] * 2), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=0, atol=xp.floor * abs(expected).max())
 
@@ -208,7 +213,7 @@ def test_distances_match_their_twin(xp, shape, root):
     arrays = [xp.array(array) for array in (a, b, np.full((sets, n), 1e-4), np.zeros((sets, m)))]
     be = backend_of(arrays[0])
     with be.context():
-        fused = xp.host(be.fused_distances(*arrays, root=root))
+        fused = xp.host(be.kernel("distances", *arrays, root=root))
         twin = xp.host(summed_differences(be, *arrays, root=root))
     assert np.all(fused[:, 1, 0] == 0)
     np.testing.assert_allclose(fused, twin, rtol=8 * xp.eps, atol=0)

@@ -97,7 +97,7 @@ def test_the_kernel_agrees_with_its_portable_twin(xp, law):
     twin = tails.portable_log_tail(be, law, *be.xp.broadcast_arrays(*given))
     for order in emulator().SCHEDULES:
         with emulator().schedule(order), emulator().guarded():
-            found = be.fused_log_tail(law, *given)
+            found = be.kernel("log_tail", law, *given)
         np.testing.assert_allclose(xp.host(found), xp.host(twin), rtol=20 * xp.floor, atol=1e-37)
 
 

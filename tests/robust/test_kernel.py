@@ -27,7 +27,7 @@ def test_the_steps_agree(monkeypatch, n, k, steps):
     problem = Problem(z, weights, weights.sum(1) * 0.6, np.full((b, k), 1e-3))
     starts = rng.random((b, 16, n)).argsort()[:, :, : k + 1]
     starts[1, :, -1] = -1
-    assert HOST.fused_concentration(*problem, starts, steps, 1e-4, 1e-8) is not None
+    assert HOST.kernel("concentration", *problem, starts, steps, 1e-4, 1e-8) is not None
     fused, portable = with_and_without(
         monkeypatch, lambda: from_starts(HOST, problem, starts, steps)
     )

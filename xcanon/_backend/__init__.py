@@ -1,7 +1,7 @@
 """The only layer that names array libraries."""
 
 from .base import Backend, Limits, RowMap
-from .calls import jit, public
+from .calls import has_kernels, jit, public
 from .draws import Draws
 from .lookup import HOST, backend_of, common_backend, is_dask
 from .records import Record, map_record, static
@@ -20,6 +20,7 @@ __all__ = [
     "backend_of",
     "common_backend",
     "copied",
+    "has_kernels",
     "is_dask",
     "jit",
     "leaves",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ ON_HOST = "a law or p-value that is computed on the host"
 
 
 class Limits(NamedTuple):
-    """What a fused kernel needs to know of the core's rules to apply the same ones."""
+    """The thresholds of the fast path, which its kernels share."""
 
     one_pass: float  # largest estimate of κ² at which one Cholesky pass is accurate enough
     drift: float  # largest ratio of the sum of squares about the shift to that about the mean
@@ -25,6 +25,8 @@ class Limits(NamedTuple):
     tie: float  # rounding of a row's coordinates, over their size
     tie_cap: float  # no row is a tie whose residual exceeds tie_cap / sqrt(n)
     clear: float  # a pivot is surely no tie if its squared residual is this many times the noise
+    computed: float  # takes the place of `rounding` for a column that has a `reg_covar`
+    many: int  # from this p on, κ² is bounded by a Frobenius norm and not by a trace
 
 
 class RowMap(NamedTuple):
@@ -49,10 +51,17 @@ class Backend:
     """Whether each new shape costs a compilation, and arrays cannot be written to."""
     block_size = 2**22
     """Array elements that one block of `map_blocks` should touch."""
+    kernels: ClassVar[dict[str, Callable[..., Tree]]] = {}
+    """Each has the name and the arguments of its twin, the portable step with the same result."""
 
     def __init__(self, xp: Any, device: Any = None) -> None:
         self.xp = xp
         self.device = device
+
+    def kernel(self, name: str, *arrays: Tree, **options: Any) -> Tree:
+        """The result of the kernel of this name; None if there is none, or it leaves the work."""
+        kernel = self.kernels.get(name)
+        return None if kernel is None else kernel(self, *arrays, **options)
 
     # Arrays
 
@@ -72,6 +81,10 @@ class Backend:
     def on_device_of(self, like: Array, array: Array) -> Array:
         """An array that this back end made, on the device of `like`."""
         return array
+
+    def overwrite(self, array: Array, flags: Array, value: float) -> Array:
+        """`array`, which the caller gives up, with `value` where the flags broadcast to it."""
+        return self.xp.where(flags, value, array)
 
     def to_numpy(self, array: Array) -> Array:
         """Copy to the host, for error messages and printing."""
@@ -297,7 +310,7 @@ class Backend:
         y = x if shift is None else x - shift
         y = y if scale is None else y * scale
         y = y if mean is None else y - self.optimization_barrier(mean)
-        return y if matrix is None else y @ matrix
+        return y if matrix is None else self.product(y, matrix)
 
     def column_sums(self, rows: Array) -> Array:
         """The sum of the rows of each matrix, ``(..., 1, p)``. A product is NumPy's fastest way."""
@@ -361,62 +374,3 @@ class Backend:
     def draws(self, rng: Any) -> Draws:
         """The source of random numbers that a seed or a NumPy generator stands for."""
         return Draws(self, np.random.default_rng(rng))
-
-    # Fused kernels. Each returns None for work that it leaves to its twin, the portable function
-    # that gives the same result.
-
-    def fused_basis(
-        self, x: Array, limits: Limits, *, orient: bool, gain: float, same_bits: bool = False
-    ) -> tuple[Array, ...] | None:
-        """An orthonormal basis of each centred ``(n, p)`` data set, and flags for the fallback.
-
-        The basis is W if `orient`, and otherwise triangular in the variables; it comes multiplied
-        by `gain`. With `same_bits`, equal rows must get equal bits. The basis of a flagged data set
-        is meaningless.
-        """
-        return None
-
-    def fused_leverage(self, x: Array, limits: Limits) -> tuple[Array, ...] | None:
-        """The same, with only the sum of squares ``(b, n, 1)`` of each row of the basis."""
-        return None
-
-    def fused_factor(self, x: Array, limits: Limits, *, orient: bool) -> tuple[Array, ...] | None:
-        """The same, with the shift, mean, length, transform and loadings in place of the basis.
-
-        If `orient`, the rotation of that basis to W comes between those and the flags.
-        """
-        return None
-
-    def fused_mean(self, x: Array) -> Array | None:
-        """A point ``(b, 1, p)`` near the mean of each data set."""
-        return None
-
-    def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
-        """The column sums ``(b, 1, p)`` and the Gram matrix of the mapped rows."""
-        return None
-
-    def fused_tsqr(self, x: Array, row_map: RowMap) -> Array | None:
-        """A few rows with the Gram matrix of the mapped rows, by QR."""
-        return None
-
-    def fused_apply(self, x: Array, row_map: RowMap) -> Array | None:
-        """The mapped rows."""
-        return None
-
-    def fused_log_tail(self, law: str, *arrays: Array | float) -> Array | None:
-        """The twin of the function that `xcanon._core.special.tails` lists under the name `law`."""
-        return None
-
-    def fused_distances(
-        self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
-    ) -> Array | None:
-        """The twin of `xcanon._core.distances.summed_differences`."""
-        return None
-
-    def fused_nearest(self, x: Array, manifolds: Tree) -> Array | None:
-        """The twin of `xcanon._classify.manifolds.nearest.nearest`."""
-        return None
-
-    def fused_concentration(self, z: Array, *arguments: Tree) -> tuple[Array, ...] | None:
-        """The twin of `xcanon._robust.concentration.from_starts`."""
-        return None

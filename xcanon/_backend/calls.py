@@ -77,3 +77,14 @@ def jit(function: Function) -> Function:
         return be.jit(function, *arrays, **options)
 
     return cast(Function, call)
+
+
+def has_kernels(twin: Function) -> Function:
+    """Let a back end's kernel of the same name stand in for ``twin(backend, *arrays)``."""
+
+    @wraps(twin)
+    def call(be: Backend, *arrays: Tree, **options: Any) -> Tree:
+        found = be.kernel(twin.__name__, *arrays, **options)
+        return twin(be, *arrays, **options) if found is None else found
+
+    return cast(Function, call)

@@ -2,12 +2,13 @@
 
 from typing import Literal, NamedTuple
 
-from .._backend import Array, Backend, Limits, Tree
+from .._backend import Array, Backend, Tree
 from .blocks import over_data_sets
-from .cholesky_qr import suits_kernels
 from .factor import factor
-from .factorization import Factorization, apply
+from .factorization import Factorization
+from .location import apply, squared_lengths
 from .orientation import orientation
+from .shrinkage import Ridge
 from .tolerances import Tolerance, limits
 
 Orientation = Literal["any", "rows", "variables", "leverage"]
@@ -26,7 +27,7 @@ def basis(
     be: Backend,
     x: Array,
     weights: Array | None,
-    ridge: Array | None = None,
+    ridge: Ridge = None,
     *,
     tolerance: Tolerance,
     follow: Orientation,
@@ -35,7 +36,7 @@ def basis(
 ) -> Basis:
     """Orthonormalise the centred columns: to W if `follow` is "rows", stepwise if "variables".
 
-    The result is multiplied by `gain`, at no cost. With "leverage", only the sum of squares of
+    A basis other than W is multiplied by `gain`. With "leverage", only the sum of squares of
     each row is returned, and the basis itself need not be stored.
     """
 
@@ -43,19 +44,16 @@ def basis(
         qr = factor(be, x, weights, ridge, tolerance=tolerance, by_variable=follow == "variables")
         if follow == "rows":  # W is Q, rotated so that its last rows are triangular
             rotation = orientation(be, x, weights, qr, tolerance=tolerance)
-            z = apply(be, x, qr, qr.transform @ rotation * gain)
+            z = apply(be, x, qr, be.product(qr.transform, rotation))
         elif follow == "variables":
             z = stepwise_basis(be, x, qr, gain)
+        elif follow == "leverage":
+            z = squared_lengths(be, x, qr, qr.transform)[:, :, None]
         else:
-            z = apply(be, x, qr, qr.transform * gain)
-        z = be.squares(z)[:, :, None] if follow == "leverage" else z
-        bound = qr.rounding_bound(be) if with_rounding_bound else None
-        return Basis(z, qr.rank, bound)
+            z = apply(be, x, qr, qr.transform if gain == 1 else qr.transform * gain)
+        return Basis(z, qr.rank, qr.rounding_bound(be) if with_rounding_bound else None)
 
-    # A kernel does all of that at once, and flags the data sets that it leaves to the formula.
-    fused = None
-    if suits_kernels(x, weights, ridge):
-        fused = _fused(be, x, limits(be, x, tolerance), follow, gain, with_rounding_bound)
+    fused = _in_one_kernel(be, x, weights, ridge, tolerance, follow, gain, with_rounding_bound)
     if fused is None:
         return over_data_sets(be, formula, x, weights)
     z, needs_fallback = fused
@@ -65,27 +63,43 @@ def basis(
     start = Basis(z, be.full((b,), p), be.full((b,), 0.0, x.dtype) if with_rounding_bound else None)
     with be.blockwise(x):
         return be.recompute_where(
-            needs_fallback, start, lambda be, x: over_data_sets(be, formula, x, None), (x,)
+            needs_fallback,
+            start,
+            lambda be, *data: over_data_sets(be, formula, *data),
+            (x, weights),
         )
 
 
-def _fused(
-    be: Backend, x: Array, bound: Limits, follow: Orientation, gain: float, same_bits: bool
+def _in_one_kernel(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Ridge,
+    tolerance: Tolerance,
+    follow: Orientation,
+    gain: float = 1.0,
+    same_bits: bool = False,
 ) -> Tree:
-    if follow != "leverage":
-        return be.fused_basis(x, bound, orient=follow == "rows", gain=gain, same_bits=same_bits)
-    if fused := be.fused_leverage(x, bound):
-        return fused
-    fused = be.fused_basis(x, bound, orient=False, gain=gain)
-    return fused and (be.squares(fused[0])[:, :, None], fused[1])
+    """`Basis.z` by a kernel that fuses the steps, and flags for the data sets that it leaves.
 
-
-def ranks(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) -> Array | None:
-    """`Basis.rank` alone."""
-    fused = suits_kernels(x, weights) and be.fused_leverage(x, limits(be, x, tolerance))
-    if fused and not be.any(fused[1]):
+    With `same_bits`, equal rows must get equal bits. None if no kernel serves.
+    """
+    b, n, p = x.shape
+    if n <= p or b == 0:
         return None
-    return factor(be, *be.stop_gradient((x, weights)), tolerance=tolerance).rank
+    wanted = {"orient": follow == "rows", "lengths": follow == "leverage", "same_bits": same_bits}
+    return be.kernel(
+        "basis", x, weights, ridge, limits=limits(be, x, tolerance), gain=gain, **wanted
+    )
+
+
+def ranks(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) -> Array:
+    """`Basis.rank` alone."""
+
+    def of_block(x: Array, weights: Array | None) -> Array:
+        return factor(be, x, weights, tolerance=tolerance).rank
+
+    return over_data_sets(be, of_block, *be.stop_gradient((x, weights)))
 
 
 def stepwise_basis(be: Backend, x: Array, factorization: Factorization, gain: float = 1.0) -> Array:

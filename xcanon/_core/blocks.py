@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from .._backend import Array, Backend, Tree
-from .moments import SHORT
+from .sums import SHORT
 
 
 def over_data_sets(

@@ -6,9 +6,9 @@ about ``eps * κ²``. CholeskyQR2 does the same again to Q, which brings that do
 A column that is exactly constant can be masked: it gets a row and a column of zeros in R.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, RowMap, Tree, jit
+from .._backend import Array, Backend, Limits, RowMap, Tree, has_kernels, jit
 from .diagonal import Diagonal, as_diagonal
 from .factorization import (
     Factorization,
@@ -18,76 +18,109 @@ from .factorization import (
     amplification,
     column_rounding,
     of_full_rank,
-    row_map,
     uncentred_length,
 )
-from .moments import guess_mean, over_rows, sums_and_products, total_weight, tree_sum
+from .moments import GroupMoments, gram_of, moments, sums_and_products
+from .sums import over_rows, total_weight, tree_sum
 from .tolerances import Tolerance, limits
 
-MANY_VARIABLES = 32
-"""From this p on, it pays to look for constant columns, and to bound the condition more closely."""
+
+class Sample(NamedTuple):
+    """What is factored. Each array runs along the batch."""
+
+    x: Array
+    weights: Array | None
+    ridge: Diagonal | None
+    known: GroupMoments | None = None
+    """The moments of x, if the caller has them."""
+    codes: Array | None = None
+    """``(b, n)``: with these, each row is taken about the `known` mean of its group."""
 
 
 @jit
 def cholesky_qr(
-    be: Backend,
-    x: Array,
-    weights: Array | None,
-    ridge: Diagonal | None,
-    *,
-    tolerance: Tolerance,
-    centre: bool,
-    mask: bool = False,
+    be: Backend, sample: Sample, *, tolerance: Tolerance, centre: bool, mask: bool = False
 ) -> tuple[Factorization, Array, Array]:
     """The QR, and flags for the data sets that need a second pass and that need the fallback.
 
     With `mask`, constant columns need no fallback. They get a `length` of 0.
     """
-    xp = be.xp
+    xp, (x, weights, ridge, known, codes) = be.xp, sample
     b, _, p = x.shape
-    count = total_weight(be, x, weights)
     if not centre:
-        shift = be.full((b, 1, p), 0.0, x.dtype)
-    elif weights is not None or (shift := be.fused_mean(x)) is None:
-        shift = guess_mean(be, x, weights, count)
-    if mask:
-        first, constant = constant_columns(be, x, weights, ridge)
-        shift = xp.where(constant, first, shift)
-    total, about_shift = sums_and_products(be, x, weights, RowMap(shift))
-    mean = total / count if centre else xp.zeros_like(total)
-    gram = about_shift - total.mT * mean
-    squares_about_shift = be.diagonal(about_shift)[:, None, :]
-    squares = be.diagonal(gram)[:, None, :]
-    if ridge is not None:
-        gram = gram + be.eye(p, x.dtype) * ridge.added(be, squares, count)
-        if ridge.reg_covar is not None:
-            squares = be.diagonal(gram)[:, None, :] / (1 + ridge.ridge)
-    # Cholesky needs no equilibration: scaling the columns does not change its rounding.
-    if mask:
-        ones = be.eye(p, x.dtype) * xp.astype(constant, x.dtype)
-        loadings, transform = (factor - ones for factor in be.cholesky(gram + ones))
+        count, gram = total_weight(be, x, weights), gram_of(be, x, weights)
+        shift = mean = be.full((b, 1, p), 0.0, x.dtype)
     else:
-        loadings, transform = be.cholesky(gram)
-    location = Location(shift, None, mean, count, xp.sqrt(squares))
-    qr = Factorization(location, Triangular(transform, loadings), be.full((b,), p))
-
+        count, shift, mean, gram = known or moments(be, x, weights)
+    if codes is not None:
+        count, shift = typical_mean(be, count, shift)
+        mean = xp.zeros_like(shift)
     bound = limits(be, x, tolerance)
-    length = xp.sqrt(squares_about_shift)
-    if p < MANY_VARIABLES:
+    if mask:  # a constant column stands in as one of unit length, at right angles to the others
+        first, constant = constant_columns(be, x, weights, ridge)
+        shift, mean = (xp.where(constant, 0.0, part) for part in (shift, mean))
+        gram = xp.where(constant | constant.mT, be.eye(p, x.dtype), gram)
+    loadings, transform, length, *flags = first_pass(
+        be, gram, count, shift, mean, ridge, limits=bound
+    )
+    if mask:
+        shift = xp.where(constant, first, shift)
+        loadings, transform, length = (
+            xp.where(constant, 0.0, part) for part in (loadings, transform, length)
+        )
+    location = Location(shift, None, mean, count, length)
+    return Factorization(location, Triangular(transform, loadings), be.full((b,), p)), *flags
+
+
+def typical_mean(be: Backend, count: Array, means: Array) -> tuple[Array, Array]:
+    """The total count ``(b, 1, 1)``, and the root mean square ``(b, 1, p)`` of the groups' means.
+
+    Residuals from those means carry the rounding of the stored numbers, as if offset by this.
+    """
+    total = be.column_sums(count)
+    return total, be.xp.sqrt(
+        be.product(count.mT, means * means) / be.xp.where(total > 0, total, 1.0)
+    )
+
+
+@has_kernels
+def first_pass(
+    be: Backend,
+    gram: Array,
+    count: Array,
+    shift: Array,
+    mean: Array,
+    ridge: Diagonal | None,
+    *,
+    limits: Limits,
+) -> Tree:
+    """The engine's second step: from moments to R, its inverse and the columns' lengths.
+
+    Then come the flags for a second pass, and for the fallback.
+    """
+    xp, p = be.xp, gram.shape[-1]
+    squares = be.diagonal(gram)[:, None, :]
+    about_shift = squares + count * mean * mean
+    if ridge is not None:
+        gram = gram + be.eye(p, gram.dtype) * ridge.added(be, squares, count)
+        whole = be.diagonal(gram)[:, None, :]
+        squares = squares if ridge.reg_covar is None else whole / (1 + ridge.ridge)
+    # Cholesky needs no equilibration: scaling the columns does not change its rounding.
+    loadings, transform = be.cholesky(gram)
+    length, sizes = xp.sqrt(squares), be.squares(transform)[:, :, None]
+    if p < limits.many:
         # The eigenvalues of a correlation matrix sum to p, so this bounds 1 / (the least of them).
-        condition = amplification(be, length, transform) - (p - 2)
+        condition = be.product(about_shift, sizes)[:, 0, 0] - (p - 2)
     else:
         typical = 1.0 if ridge is None else 1 / (1 + ridge.ridge)
-        typical = typical * xp.astype(~constant, x.dtype) if mask else typical
-        condition = _condition(be, length.mT * transform, typical)
+        condition = _condition(be, xp.sqrt(about_shift).mT * transform, typical)
     # A sum of squares must not have cancelled, underflowed or overflowed.
-    in_range = (squares * bound.drift > squares_about_shift) & (squares > bound.floor)
-    if ridge is not None:
-        in_range = in_range & xp.isfinite(be.diagonal(gram))[:, None, :]
-    in_range = in_range | constant if mask else in_range
-    checked = qr.with_location(length=xp.where(in_range, qr.length, xp.nan))
-    needs_fallback = ~has_full_rank(be, x, checked, tolerance, ridge)
-    return qr, (condition > bound.one_pass) & ~needs_fallback, needs_fallback
+    in_range = (squares * limits.drift > about_shift) & (squares > limits.floor)
+    in_range = in_range if ridge is None else in_range & xp.isfinite(whole)
+    checked = Location(shift, None, mean, count, xp.where(in_range, length, xp.nan))
+    noise = _noise(be, checked, limits, ridge)
+    accepted = be.product(noise * noise, sizes)[:, 0, 0] < 1
+    return loadings, transform, length, (condition > limits.one_pass) & accepted, ~accepted
 
 
 def _condition(be: Backend, root: Array, typical: Array | float) -> Array:
@@ -97,7 +130,7 @@ def _condition(be: Backend, root: Array, typical: Array | float) -> Array:
     adds in squares. Where that is small, so is their mean, which sets the rounding of a row.
     """
     b, p, _ = root.shape
-    gap = root @ root.mT - be.eye(p, root.dtype) * typical
+    gap = be.product(root, root.mT) - be.eye(p, root.dtype) * typical
     return 1 + be.xp.sqrt(be.squares(be.xp.reshape(gap, (b, p * p))))
 
 
@@ -136,67 +169,41 @@ def without_masked(be: Backend, qr: Factorization, tolerance: Tolerance) -> Fact
 
 
 def cholesky_qr2(
-    be: Backend,
-    x: Array,
-    weights: Array | None,
-    first: Factorization,
-    ridge: Diagonal | None,
-    *,
-    tolerance: Tolerance,
-    mask: bool,
+    be: Backend, sample: Sample, first: Factorization, *, tolerance: Tolerance, mask: bool
 ) -> tuple[Array, Array, Array]:
     """The second pass: a better transform and loadings, and flags for the fallback."""
-    gram = sums_and_products(be, x, weights, row_map(first, first.transform))[1]
+    xp, (x, weights, ridge, known, codes), (b, p, _) = be.xp, sample, first.transform.shape
+    centre, identity = first if codes is None else known, be.eye(p, x.dtype)
+    assert centre is not None
+    to_basis = RowMap(centre.shift, None, centre.mean, first.transform)
+    groups = centre.shift.shape[1]
+    gram = sums_and_products(be, x, weights, to_basis, codes, groups, only="gram")[1]
     if ridge is not None:
         scaled = ridge.added_length(be, first).mT * first.transform
-        gram = gram + scaled.mT @ scaled
+        gram = gram + be.product(scaled.mT, scaled)
     if mask:
-        gram = gram + be.eye(gram.shape[-1], gram.dtype) * be.xp.astype(
-            first.length == 0, gram.dtype
-        )
+        gram = gram + identity * xp.astype(first.length == 0, gram.dtype)
     upper, inverse = be.cholesky(gram)
-    qr = first.with_root(transform=first.transform @ inverse, loadings=upper @ first.loadings)
+    transform, loadings = be.product(first.transform, inverse), be.product(upper, first.loadings)
     # The second pass is accurate only if the first left Q nearly orthonormal.
-    error = be.xp.sum((gram - be.eye(gram.shape[-1], gram.dtype)) ** 2, axis=(1, 2))
-    accepted = (error < 0.25) & has_full_rank(be, x, qr, tolerance, ridge)
-    return qr.transform, qr.loadings, ~accepted
+    error = be.squares(xp.reshape(gram - identity, (b, p * p)))
+    full = has_full_rank(be, x, first.with_root(transform=transform), tolerance, ridge)
+    return transform, loadings, ~((error < 0.25) & full)
 
 
 def has_full_rank(
     be: Backend, x: Array, qr: Factorization, tolerance: Tolerance, ridge: Any = None
 ) -> Array:
     """True only where the rank-revealing QR would keep every direction too."""
-    bound = limits(be, x, tolerance)
-    rounding, gain = bound.rounding * uncentred_length(be, qr), 1.0
-    if (diagonal := as_diagonal(ridge)) is not None:
-        computed = limits(be, x, Tolerance(0.0)).rounding * qr.length
-        rounding = diagonal.unless_regular(be, rounding, computed)
-        # A large ridge must not lift a constant column above its rounding.
-        gain = be.xp.sqrt(1 + diagonal.ridge)
-    return amplification(be, (bound.rtol * qr.length + rounding) * gain, qr.transform) < 1
+    noise = _noise(be, qr.location, limits(be, x, tolerance), as_diagonal(ridge))
+    return amplification(be, noise, qr.transform) < 1
 
 
-def suits_kernels(x: Array, weights: Array | None, ridge: Any = None) -> bool:
-    """Whether these data sets may go to a kernel for the whole of Cholesky QR."""
-    b, n, p = x.shape
-    return weights is None and ridge is None and n > p and b > 0
-
-
-def fused_cholesky_qr(
-    be: Backend,
-    x: Array,
-    weights: Array | None,
-    ridge: Any,
-    tolerance: Tolerance,
-    *,
-    orient: bool,
-) -> Tree:
-    """`Backend.fused_factor`, with its first results as a fit; None if no kernel serves."""
-    if not suits_kernels(x, weights, ridge):
-        return None
-    if (fused := be.fused_factor(x, limits(be, x, tolerance), orient=orient)) is None:
-        return None
-    shift, mean, length, transform, loadings, *rest = fused
-    count, rank = total_weight(be, x, None), be.full(x.shape[:1], x.shape[2])
-    location = Location(shift, None, mean, count, length)
-    return Factorization(location, Triangular(transform, loadings), rank), *rest
+def _noise(be: Backend, location: Location, bound: Limits, ridge: Diagonal | None) -> Array:
+    """A bound on the length ``(b, 1, p)`` under which the fallback takes a column for zero."""
+    length, rounding = location.length, bound.rounding * uncentred_length(be, location)
+    if ridge is None:
+        return bound.rtol * length + rounding
+    rounding = ridge.unless_regular(be, rounding, bound.computed * length)
+    # A large ridge must not lift a constant column above its rounding.
+    return (bound.rtol * length + rounding) * be.xp.sqrt(1 + ridge.ridge)

@@ -20,7 +20,7 @@ def distances(
         else rounding_bound[:, None] ** 2 * be.squares(z)
         for z in be.stop_gradient((a, b))
     ]
-    fused = be.fused_distances(a, b, *slack, root=root)
+    fused = be.kernel("distances", a, b, *slack, root=root)
     if fused is not None:
         return fused
     if be.differentiable:

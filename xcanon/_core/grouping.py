@@ -6,9 +6,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree
-from .factorization import reciprocal
-from .moments import or_ones, sum_products, weigh
-from .regression import present_rows
+from .sums import or_ones, present_rows, reciprocal, sum_products, weigh
 
 _FEW, _MOST = 32, 256
 """Groups are summed by a product with their indicators if they are few, or if they are no more

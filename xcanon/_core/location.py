@@ -7,8 +7,8 @@ where an offset is large, and `mean` is what is left.
 import math
 from typing import Any, NamedTuple, TypeAlias
 
-from .._backend import Array, Backend, RowMap, jit
-from .moments import over_rows
+from .._backend import Array, Backend, RowMap, has_kernels, jit
+from .sums import over_rows, reciprocal  # noqa: F401
 from .tolerances import ROUNDING, Tolerance, precision
 
 
@@ -34,11 +34,6 @@ Located: TypeAlias = Any
 """A `Location`, or a `Factorization`, which has the fields of its location."""
 
 
-def reciprocal(be: Backend, values: Array, wanted: Array) -> Array:
-    """``1 / values`` where `wanted`, else 0, with no NaN in the derivative."""
-    return be.xp.where(wanted, 1 / be.xp.where(wanted, values, 1.0), 0.0)
-
-
 def row_map(location: Located, matrix: Array | None = None) -> RowMap:
     """The map from rows to y, or to ``y @ matrix``."""
     return RowMap(location.shift, location.scale, location.mean, matrix)
@@ -62,9 +57,24 @@ def unscaled(y: Array, location: Located) -> Array:
 @jit
 def apply(be: Backend, x: Array, location: Located, matrix: Array) -> Array:
     """``y @ matrix`` for the rows of `x`."""
-    to_result = row_map(location, matrix)
-    fused = be.fused_apply(x, to_result)
-    return over_rows(be, lambda x: be.mapped(x, to_result), x) if fused is None else fused
+    return mapped_rows(be, x, row_map(location, matrix), lengths=False)
+
+
+@jit
+def squared_lengths(be: Backend, x: Array, location: Located, matrix: Array) -> Array:
+    """The sum of squares ``(..., n)`` of each row of `apply`, which is not stored."""
+    return mapped_rows(be, x, row_map(location, matrix), lengths=True)
+
+
+@has_kernels
+def mapped_rows(be: Backend, x: Array, row_map: RowMap, *, lengths: bool) -> Array:
+    """The engine's last step: the rows under a map with a matrix, or their squared `lengths`."""
+
+    def of_block(x: Array) -> Array:
+        z = be.mapped(x, row_map)
+        return be.squares(z) if lengths else z
+
+    return over_rows(be, of_block, x)
 
 
 def uncentred_length(be: Backend, location: Located) -> Array:

@@ -1,12 +1,24 @@
-"""Passes over the rows of data sets, in blocks, with sums that stay accurate for any n."""
+"""The engine's first step: the count, mean and Gram matrix of each group, in one pass.
 
-import math
-from collections.abc import Callable
+`weights` are ``(b, n, 1)``, and a row of weight 0 may hold anything. `codes` ``(1 or b, n)`` put
+each row in one of `groups` groups. `beside` ``(1 or b, n, q)`` has more columns, after those of x.
+"""
 
-from .._backend import Array, Backend, RowMap, Tree, tree_map
+from typing import Any, Literal, NamedTuple
 
-SHORT = 1024
-"""Data sets of up to this many rows are never split."""
+from .._backend import Array, Backend, RowMap, Tree, has_kernels
+from .grouping import centre_groups, group_sums, of_own_group
+from .sums import (  # noqa: F401
+    SHORT,
+    or_ones,
+    over_rows,
+    present_rows,
+    reciprocal,
+    sum_products,
+    total_weight,
+    tree_sum,
+    weigh,
+)
 
 AS_THEY_ARE = RowMap()
 
@@ -14,128 +26,212 @@ _SAMPLE = 32
 """The fewest rows averaged for a first guess at the mean. Its error counts once per variable."""
 
 
-def _run_length(p: int) -> int:
-    """Rows summed in one product: few enough to round little, enough to dwarf a p x p result.
+class GroupMoments(NamedTuple):
+    """The moments of c groups. Each has the mean ``shift + mean``, or 0 if it is empty."""
 
-    Equal rows all round the same way, so on sorted data the error grows with the run itself.
+    count: Array  # (b, c, 1), the sum of the weights
+    shift: Array  # (b, c, p), a point near the mean, with no derivative
+    mean: Array  # (b, c, p)
+    gram: Array
+    """Sums of squares and products about the groups' means: ``(b, p, p)``, or ``(b, c, p, p)``.
+
+    They overflow, and lose ``eps * κ²``. `factor` knows where that matters.
     """
-    return max(128, 8 * p)
+
+    def of_columns(self, columns: slice) -> "GroupMoments":
+        """The moments of some of the variables."""
+        shift, mean = self.shift[..., columns], self.mean[..., columns]
+        return GroupMoments(self.count, shift, mean, self.gram[..., columns, columns])
 
 
-def over_rows(
-    be: Backend, function: Callable[..., Tree], x: Array, *others: Tree, reduces: bool = False
+def moments(
+    be: Backend,
+    x: Array,
+    weights: Array | None = None,
+    codes: Array | None = None,
+    groups: int = 1,
+    *,
+    beside: Array | None = None,
+    pooled: bool = True,
+) -> GroupMoments:
+    """The moments of each group of each data set. If `pooled`, their Gram matrices are summed."""
+    parts = part_moments(be, x, beside, weights, codes, groups=groups, pooled=pooled)
+    if parts[0].shape[1] > 1:
+        count, shift, mean, gram = merged(be, *parts)
+        return GroupMoments(count, shift, mean, gram[:, 0, ...] if pooled else gram)
+    count, shift, mean, gram = parts
+    gram = gram[:, 0, 0, ...] if pooled else gram[:, 0, ...]
+    return GroupMoments(count[:, 0, ...], shift[:, 0, ...], mean[:, 0, ...], gram)
+
+
+@has_kernels
+def part_moments(
+    be: Backend,
+    x: Array,
+    beside: Array | None,
+    weights: Array | None,
+    codes: Array | None,
+    *,
+    groups: int,
+    pooled: bool,
 ) -> Tree:
-    """Apply `function` to blocks of the rows of `x` and `others`, and join the results.
+    """The `GroupMoments` of each part of the rows, along a new axis 1. A kernel may take several.
 
-    If it `reduces` each block to about p x p numbers, the blocks are long enough to dwarf those.
+    The Gram matrices are ``(b, parts, 1 or c, p, p)``.
     """
-    *batch, n, p = x.shape
-    if isinstance(n, int) and n <= SHORT:  # it is symbolic in an exported program
-        return function(x, *others)
-    cost, least = math.prod(batch) * p, max(SHORT, 16 * p if reduces else 0)
-    return be.map_blocks(function, (x, *others), axis=len(batch), cost=cost, at_least=least)
+    x = present_rows(be, _joined(be, x, beside), weights)
+    if codes is None:
+        count = total_weight(be, x, weights)
+        shift = be.stop_gradient(guess_mean(be, x, weights, count))
+        total, gram = finite_moments(be, x, weights, RowMap(shift))
+        mean = total / (count if weights is None else be.xp.where(count > 0, count, 1.0))
+        gram = (gram - total.mT * mean)[:, None, :, :]
+    else:
+        y, shift, mean, count = centre_groups(be, x, weights, codes, groups)
+        count = be.xp.broadcast_to(count, (x.shape[0], groups, 1))
+        if pooled:
+            gram = finite_moments(be, y, weights, AS_THEY_ARE, "gram")[1][:, None, :, :]
+        else:
+            gram = _gram_by_group(be, y, weights, codes, groups)
+    return count[:, None, ...], shift[:, None, ...], mean[:, None, ...], gram[:, None, ...]
 
 
-def tree_sum(be: Backend, terms: Array) -> Array:
-    """Sum over axis 1 by halves. Libraries add along such an axis one term at a time."""
-    while (count := terms.shape[1]) > 8:
-        half = count // 2
-        folded = terms[:, :half, ...] + terms[:, half : 2 * half, ...]
-        terms = be.xp.concat([folded, terms[:, 2 * half :, ...]], axis=1) if count % 2 else folded
-    return terms[:, 0, ...] if count == 1 else be.xp.sum(terms, axis=1)
+def merged(be: Backend, count: Array, shift: Array, mean: Array, gram: Array) -> Tree:
+    """The moments of all the parts along axis 1 together, about the shift of the heaviest."""
+    xp, total = be.xp, tree_sum(be, count)
+    heaviest = xp.broadcast_to(xp.argmax(count, axis=1, keepdims=True), shift[:, :1, ...].shape)
+    origin = xp.take_along_axis(shift, heaviest, axis=1)
+    gaps = xp.where(count != 0, (shift - origin) + mean, 0.0)
+    centre = tree_sum(be, gaps * (count * reciprocal(be, total, total > 0)[:, None, ...]))
+    gaps = gaps - centre[:, None, ...]
+    rows = xp.permute_dims(gaps * xp.sqrt(count), (0, 2, 1, 3))
+    rows = xp.reshape(rows, (rows.shape[0] * gram.shape[2], -1, rows.shape[-1]))
+    between = xp.reshape(gram_of(be, rows, None), gram[:, 0, ...].shape)
+    # The shift moves to the mean, and what it cannot hold stays behind.
+    origin = origin[:, 0, ...]
+    shift = be.stop_gradient(origin + centre)
+    return total, shift, (origin - shift) + centre, tree_sum(be, gram) + between
 
 
-def _products_by_run(be: Backend, left: Array | None, right: Array) -> Array:
-    """``left.mT @ right`` as the sum of short runs of rows, ``(b, 1, ·, p)``."""
-    _, n, p = right.shape
-    run = _run_length(p)
-    whole = n - n % run
+def sums_and_products(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    row_map: RowMap,
+    codes: Array | None = None,
+    groups: int = 1,
+    *,
+    beside: Array | None = None,
+    pooled: bool = True,
+    only: Literal["sums", "gram"] | None = None,
+) -> tuple[Array, Array]:
+    """Each group's column sums ``(b, c, m)`` and the Gram matrix, of the mapped rows as they stand.
 
-    def product(part: Callable[[Array], Array]) -> Array:
-        return be.column_sums(part(right)) if left is None else part(left).mT @ part(right)
-
-    def runs(rows: Array) -> Array:
-        return be.xp.reshape(rows[:, :whole, :], (rows.shape[0], n // run, run, rows.shape[-1]))
-
-    if n <= run:
-        return product(lambda rows: rows)[:, None, :, :]
-    total = tree_sum(be, product(runs))
-    if whole < n:
-        total = total + product(lambda rows: rows[:, whole:, :])
-    return total[:, None, :, :]
-
-
-def sum_products(be: Backend, factors: Callable[..., Tree], x: Array, *others: Tree) -> Tree:
-    """Sum ``left.mT @ right`` over all rows, for each pair in ``factors(x, *others)``.
-
-    A `left` of None stands for a column of ones.
+    The map's shift and mean may have a row for each group. With `only`, the other may be None.
     """
+    options: Any = {"groups": groups, "pooled": pooled, "only": only}
+    sums, gram = mapped_moments(be, x, beside, weights, codes, row_map, **options)
+    if gram is not None:
+        gram = tree_sum(be, gram[:, :, 0, ...] if pooled else gram)
+    return sums if sums is None else tree_sum(be, sums), gram
 
-    def products(*block: Tree) -> Tree:
-        return tuple(_products_by_run(be, left, right) for left, right in factors(*block))
 
-    terms = over_rows(be, products, x, *others, reduces=True)
-    return tree_map(lambda own: tree_sum(be, own), terms)
+@has_kernels
+def mapped_moments(
+    be: Backend,
+    x: Array,
+    beside: Array | None,
+    weights: Array | None,
+    codes: Array | None,
+    row_map: RowMap,
+    *,
+    groups: int,
+    pooled: bool,
+    only: str | None,
+) -> Tree:
+    """`sums_and_products` of each part of the rows, laid out as in `part_moments`."""
+    x = present_rows(be, _joined(be, x, beside), weights)
+    if codes is None:
+        sums, gram = finite_moments(be, x, weights, row_map, only)
+    else:
+        own = (step if step is None else of_own_group(be, step, codes) for step in row_map[:3])
+        y = be.mapped(x, RowMap(*own, row_map.matrix))  # type: ignore[call-arg]
+        sums = None if only == "gram" else group_sums(be, weigh(y, weights), codes, groups)
+        if not pooled:
+            gram = _gram_by_group(be, y, weights, codes, groups)
+            return sums if sums is None else sums[:, None, ...], gram[:, None, ...]
+        gram = None if only == "sums" else finite_moments(be, y, weights, AS_THEY_ARE, "gram")[1]
+    return (
+        None if sums is None else sums[:, None, ...],
+        None if gram is None else gram[:, None, None, ...],
+    )
 
 
-def sums_and_products(be: Backend, x: Array, weights: Array | None, row_map: RowMap) -> Tree:
-    """`Backend.fused_moments`, with weights, on any library."""
+def _joined(be: Backend, x: Array, beside: Array | None) -> Array:
+    if beside is None:
+        return x
+    return be.xp.concat([x, be.xp.broadcast_to(beside, (*x.shape[:2], beside.shape[2]))], axis=-1)
+
+
+@has_kernels
+def finite_moments(
+    be: Backend, x: Array, weights: Array | None, row_map: RowMap, only: str | None = None
+) -> Tree:
+    """The column sums ``(b, 1, m)`` and the Gram matrix ``(b, m, m)`` of finite mapped rows."""
 
     def factors(x: Array, weights: Array | None) -> Tree:
         y = be.mapped(x, row_map)
-        return [(weights, y), (weigh(y, weights), y)]
+        sums = [] if only == "gram" else [(weights, y)]
+        return sums if only == "sums" else [*sums, (weigh(y, weights), y)]
 
-    fused = be.fused_moments(x, row_map) if weights is None else None
-    return fused or sum_products(be, factors, x, weights)
-
-
-def or_ones(be: Backend, weights: Array | None, rows: Array) -> Array:
-    """The weights of `rows` as a column, all 1 if there are none."""
-    return be.full((*rows.shape[:-1], 1), 1.0, rows.dtype) if weights is None else weights
+    found = sum_products(be, factors, x, weights)
+    return None if only == "gram" else found[0], None if only == "sums" else found[-1]
 
 
-def weigh(rows: Array, weights: Array | None) -> Array:
-    return rows if weights is None else rows * weights
+def _gram_by_group(be: Backend, y: Array, weights: Array | None, codes: Array, c: int) -> Array:
+    """By whichever takes fewer passes over the rows, and never an array of n outer products."""
+    xp, p = be.xp, y.shape[2]
+    if c > p:
+        weighed = weigh(y, weights)
+        return be.map_range(lambda j: group_sums(be, weighed * y[..., j, None], codes, c), p)
+    present = or_ones(be, weights, y)
 
+    def of_group(at: Any) -> Array:
+        members = xp.where(codes[:, :, None] == at, present, 0.0)
+        return finite_moments(be, y, members, AS_THEY_ARE, "gram")[1]
 
-def total_weight(be: Backend, x: Array, weights: Array | None) -> Array:
-    """The number that stands for n, ``(b, 1, 1)``."""
-    if weights is None:
-        return be.full((x.shape[0], 1, 1), x.shape[1], x.dtype)
-    return tree_sum(be, weights)[:, None, :]
-
-
-def _fused_if_long(be: Backend, x: Array, weights: Array | None, row_map: RowMap) -> Tree:
-    """A kernel's sums and products, where that is quicker even if only one of them is wanted."""
-    return be.fused_moments(x, row_map) if weights is None and x.shape[1] > SHORT else None
+    return xp.moveaxis(be.map_range(of_group, c), -1, 1)
 
 
 def mean_of(
     be: Backend, x: Array, weights: Array | None, count: Array, row_map: RowMap = AS_THEY_ARE
 ) -> Array:
     """The weighted mean of the mapped rows, ``(b, 1, p)``; 0 where no row has weight."""
-    sums = _fused_if_long(be, x, weights, row_map)
-    sums = sums or sum_products(be, lambda x, w: [(w, be.mapped(x, row_map))], x, weights)
-    return sums[0] / be.xp.where(count > 0, count, 1.0)
+    sums = sums_and_products(be, x, weights, row_map, only="sums")[0]
+    return sums / be.xp.where(count > 0, count, 1.0)
 
 
+def gram_of(be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_THEY_ARE) -> Array:
+    """The weighted sums of squares and products of the mapped rows."""
+    return sums_and_products(be, x, weights, row_map, only="gram")[1]
+
+
+@has_kernels
 def guess_mean(be: Backend, x: Array, weights: Array | None, count: Array) -> Array:
-    """A point near the mean. Differences from it are exact where an offset is large."""
+    """A point near the mean of finite rows. Differences from it are exact under a large offset."""
     if weights is not None:
-        return mean_of(be, x, weights, count)
+        return finite_moments(be, x, weights, AS_THEY_ARE, "sums")[0] / be.xp.where(
+            count > 0, count, 1.0
+        )
     # An odd stride does not keep meeting the same phase of data that alternate.
     sample = x[:, :: (x.shape[1] // max(_SAMPLE, x.shape[2])) | 1, :]
     return be.column_sums(sample / sample.shape[1])  # the sum itself could overflow
 
 
-def gram_of(be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_THEY_ARE) -> Array:
-    """The weighted sums of squares and products of the mapped rows."""
-
-    def factors(x: Array, weights: Array | None) -> Tree:
-        y = be.mapped(x, row_map)
-        return [(weigh(y, weights), y)]
-
-    return (_fused_if_long(be, x, weights, row_map) or sum_products(be, factors, x, weights))[-1]
+@has_kernels
+def rows_within(be: Backend, x: Array, *, limit: float) -> Array:
+    """Flags ``(..., n)`` for the rows in which no entry is NaN, or larger in size than `limit`."""
+    return over_rows(be, lambda x: be.xp.all(be.xp.abs(x) <= limit, axis=-1), x)
 
 
 def tsqr(be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_THEY_ARE) -> Array:
@@ -149,5 +245,5 @@ def tsqr(be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_THEY
             weigh(be.mapped(x, row_map), None if weights is None else be.xp.sqrt(weights))
         )
 
-    rows = be.fused_tsqr(x, row_map) if weights is None else None
+    rows = be.kernel("block_triangles", x, row_map) if weights is None else None
     return reduce(over_rows(be, reduce_block, x, weights, reduces=True) if rows is None else rows)

@@ -4,21 +4,22 @@ Without ties, that is one QR of the last m rows, last first. A tie is a row that
 to those after it. It is skipped, and then the pivots are selected from all the rows.
 """
 
-from .._backend import Array, Backend, Limits, Tree, copied, jit
-from .cholesky_qr import fused_cholesky_qr
+from .._backend import Array, Backend, Limits, RowMap, Tree, has_kernels, jit
 from .echelon import Echelon, qr_rotation, select_pivots
 from .factor import factor
 from .factorization import (
     Factorization,
+    Location,
+    Triangular,
     amplification,
     apply,
     centred,
-    of_full_rank,
+    row_map,
     uncentred_length,
     with_scale,
 )
 from .jvp import echelon_jvp
-from .moments import tree_sum, weigh
+from .sums import present_rows, tree_sum, weigh
 from .tolerances import CLEAR, Tolerance, limits
 
 
@@ -26,9 +27,9 @@ def orientation(
     be: Backend, x: Array, weights: Array | None, qr: Factorization, *, tolerance: Tolerance
 ) -> Array:
     """The ``(b, m, m)`` rotation of Q to W. Differentiable while the pivots stay the same."""
+    if not be.is_differentiated(x, weights, qr):
+        return be.map_entries(_rotation, (x, weights, qr), tolerance=tolerance)
     echelon = be.map_entries(_echelon, be.stop_gradient((x, weights, qr)), tolerance=tolerance)
-    if not be.is_differentiated(x, qr):
-        return echelon.rotation
     rows = apply(be, be.take_rows(x, echelon.pivots), qr, qr.transform)
     return be.custom_jvp(_already_found, echelon_jvp, rows, echelon.rotation, echelon.inverse)[0]
 
@@ -37,27 +38,46 @@ def oriented_factorization(
     be: Backend, x: Array, weights: Array | None, tolerance: Tolerance
 ) -> tuple[Factorization, Array]:
     """The `Factorization` of the rows, and its `orientation`."""
-    fused = fused_cholesky_qr(be, x, weights, None, tolerance, orient=True)
-    if fused is None:
-        return _factor_and_orient(be, x, weights, tolerance=tolerance)
-    qr, rotation, needs_fallback = fused
-    found = with_scale(be, of_full_rank(be, qr)), rotation
-    if not be.any(needs_fallback):
-        return found
-    return be.recompute_where(
-        needs_fallback, copied(found), _factor_and_orient, (x, weights), tolerance=tolerance
-    )
-
-
-def _factor_and_orient(
-    be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance
-) -> tuple[Factorization, Array]:
     qr = with_scale(be, factor(be, x, weights, tolerance=tolerance, by_variable=True))
     return qr, orientation(be, x, weights, qr, tolerance=tolerance)
 
 
+def _rotation(
+    be: Backend, x: Array, weights: Array | None, qr: Factorization, *, tolerance: Tolerance
+) -> Array:
+    """The rotation of `_echelon` alone."""
+    parts = row_map(qr, qr.transform), qr.count, qr.length, qr.rank
+    rotation, tied = rotation_by_last_rows(be, x, weights, *parts, limits=limits(be, x, tolerance))
+    return be.recompute_where(tied, rotation, _despite_ties, (x, weights, qr), tolerance=tolerance)
+
+
+@has_kernels
+def rotation_by_last_rows(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    to_basis: RowMap,
+    count: Array,
+    length: Array,
+    rank: Array,
+    *,
+    limits: Limits,
+) -> tuple[Array, Array]:
+    """The rotation whose pivots are the last rows with weight, and flags for a possible tie."""
+    shift, scale, mean, transform = to_basis
+    qr = Factorization(
+        Location(shift, scale, mean, count, length), Triangular(transform, None), rank
+    )
+    echelon, tied = _from_last_rows(be, x, weights, qr, bound=limits)
+    return echelon.rotation, tied
+
+
+def _despite_ties(be: Backend, *data: Tree, tolerance: Tolerance) -> Array:
+    return _from_all_rows(be, *data, tolerance=tolerance).rotation
+
+
 def _echelon(be: Backend, *data: Tree, tolerance: Tolerance) -> Echelon:
-    echelon, tied = _from_last_rows(be, *data, tolerance=tolerance)
+    echelon, tied = _from_last_rows(be, *data, bound=limits(be, data[0], tolerance))
     return be.recompute_where(tied, echelon, _from_all_rows, data, tolerance=tolerance)
 
 
@@ -67,7 +87,7 @@ def orientation_from_tail(
     """`orientation` for one data set of which only some rows were kept, the last m among them."""
     xp, m = be.xp, qr.transform.shape[-1]
     if tail.shape[1] >= m:
-        echelon, tied = _from_last_rows(be, tail, None, qr, tolerance=tolerance)
+        echelon, tied = _from_last_rows(be, tail, None, qr, bound=limits(be, tail, tolerance))
         if not be.any(tied):
             return echelon.rotation
     # Where a direction is barely above the rounding, every kept row may count as a tie in it.
@@ -91,7 +111,7 @@ def _noise(be: Backend, z: Array, qr: Factorization, bound: Limits) -> Array:
 
 @jit
 def _from_last_rows(
-    be: Backend, x: Array, weights: Array | None, qr: Factorization, *, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, qr: Factorization, *, bound: Limits
 ) -> tuple[Echelon, Array]:
     """Take the last rows as the pivots, and flag the data sets where one might be a tie."""
     xp = be.xp
@@ -103,9 +123,9 @@ def _from_last_rows(
     else:
         absent = xp.astype(xp.flip(weights[:, :, 0], axis=1) == 0, xp.int8)
         pivots = n - 1 - xp.argsort(absent, axis=1, stable=True)[:, :m]
-        rows = be.take_rows(x, pivots)
+        rows = present_rows(be, be.take_rows(x, pivots), be.take_rows(weights, pivots))
     z = centred(be, rows, qr) @ qr.transform
-    noise = _noise(be, z, qr, limits(be, x, tolerance))
+    noise = _noise(be, z, qr, bound)
     rotation, inverse, ratios = qr_rotation(be, z, noise, qr.rank)
     clear = be.squares(xp.reshape(ratios, (b, m * m))) < CLEAR**-2
     return Echelon(rotation, inverse, pivots), ~clear & (qr.rank >= 0)
@@ -114,11 +134,10 @@ def _from_last_rows(
 def _from_all_rows(
     be: Backend, x: Array, weights: Array | None, qr: Factorization, *, tolerance: Tolerance
 ) -> Echelon:
-    z = apply(be, x, qr, qr.transform)
+    z = present_rows(be, apply(be, x, qr, qr.transform), weights)
     # A mean that is good enough for the basis can still move a row off a tie.
     z -= tree_sum(be, weigh(z, weights))[:, None, :] / qr.count
-    z = z if weights is None else be.xp.where(weights > 0, z, 0.0)
-    return _select_last_first(be, z, qr, tolerance)
+    return _select_last_first(be, present_rows(be, z, weights), qr, tolerance)
 
 
 def _select_last_first(be: Backend, z: Array, qr: Factorization, tolerance: Tolerance) -> Echelon:

@@ -11,6 +11,9 @@ ROUNDING = 8
 CLEAR = 32.0
 """A residual this many times its noise is surely no tie, even about a mean that is a little off."""
 
+MANY_VARIABLES = 32
+"""From this p on, it pays to look for constant columns, and to bound the condition more closely."""
+
 
 class Tolerance(NamedTuple):
     """What a call says about rank."""
@@ -69,4 +72,6 @@ def _limits(constants: Precision, p: int, tolerance: Tolerance) -> Limits:
         tie=(16 if double else 3) * eps,
         tie_cap=0.25,
         clear=CLEAR**2,
+        computed=ROUNDING * eps * reach,
+        many=MANY_VARIABLES,
     )

@@ -34,7 +34,7 @@ class Ellipsoids(NamedTuple):
 def from_starts(be: Backend, problem: Problem, starts: Array, steps: int) -> Ellipsoids:
     """Up to `steps` steps from the subsets of rows ``(b, starts, k + 1)``, padded with -1."""
     xp = be.xp
-    fused = be.fused_concentration(*problem, starts, steps, LEAST_GAIN, _tie(be, problem.z))
+    fused = be.kernel("concentration", *problem, starts, steps, LEAST_GAIN, _tie(be, problem.z))
     if fused is not None:
         return Ellipsoids(*fused)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,31 @@ _SMALL = 8
 """Up to this size, a stack is factorised faster in elementwise steps than by LAPACK."""
 
 
+def _guess_mean(be: Backend, x: Array, weights: Array | None, count: Array) -> Array | None:
+    return _column_sums(x) / x.shape[1] if weights is None and x.shape[1] <= FEW_TERMS else None
+
+
+def _finite_moments(
+    be: Backend, x: Array, weights: Array | None, row_map: RowMap, *only: Any
+) -> Tree:
+    if weights is not None or x.shape[1] > FEW_TERMS:
+        return None
+    y = be.mapped(x, row_map)
+    return _column_sums(y), product(y.mT, y)
+
+
+def _mapped_rows(be: Backend, x: Array, row_map: RowMap, *, lengths: bool) -> Array:
+    return be.squares(be.mapped(x, row_map)) if lengths else be.mapped(x, row_map)
+
+
 class JaxBackend(Backend):
     differentiable = compiles = True
+    # Forms that XLA fuses, and compiles quickly.
+    kernels: ClassVar = {
+        "guess_mean": _guess_mean,
+        "finite_moments": _finite_moments,
+        "mapped_rows": _mapped_rows,
+    }
 
     def __init__(self) -> None:
         # No device: constants follow the data, whose "device" may be a sharding.
@@ -255,19 +278,6 @@ class JaxBackend(Backend):
 
     def draws(self, rng: Any) -> Draws:
         return KeyDraws(self, rng) if isinstance(rng, jax.Array) else super().draws(rng)
-
-    def fused_mean(self, x: Array) -> Array | None:
-        return _column_sums(x) / x.shape[1] if x.shape[1] <= FEW_TERMS else None
-
-    def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
-        if x.shape[1] > FEW_TERMS:
-            return None
-        y = self.fused_apply(x, row_map)
-        return _column_sums(y), product(y.mT, y)
-
-    def fused_apply(self, x: Array, row_map: RowMap) -> Array:
-        y = self.mapped(x, row_map._replace(matrix=None))
-        return y if row_map.matrix is None else product(y, row_map.matrix)
 
 
 class KeyDraws(Draws):

@@ -1,7 +1,6 @@
 """NumPy: blocks that stay in cache, threads, and Numba kernels for large inputs."""
 
 import importlib.util
-import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -10,17 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.linalg import _umath_linalg as lapack
 
-from ..base import Backend, Limits, RowMap
+from ..base import Backend, RowMap
+from ..elimination import invert_by_halves
 from ..trees import Array, DType, Tree
-from . import batch_last, namespace, small
-from .threads import borrowed_threads, map_and_join, run_tasks
-
-_WORTH_A_KERNEL = 2**16
-"""Smaller jobs take about a millisecond without Numba, and so never wait for it to load."""
+from . import batch_last, namespace
+from .kernels import KERNELS
+from .threads import borrowed_threads, map_and_join
 
 
 class NumpyBackend(Backend):
     block_size = 2**16
+    kernels = KERNELS
 
     def __init__(self) -> None:
         super().__init__(namespace, "cpu")
@@ -40,6 +39,12 @@ class NumpyBackend(Backend):
 
     def to_numpy(self, array: Array) -> Array:
         return np.asarray(array)
+
+    def overwrite(self, array: Array, flags: Array, value: float) -> Array:
+        while flags.ndim and flags.shape[-1] == 1:  # whole rows are far quicker to index
+            flags = flags[..., 0]
+        array[np.nonzero(np.broadcast_to(flags, array.shape[: flags.ndim]))] = value
+        return array
 
     def any(self, flags: Array) -> bool:
         return bool(np.count_nonzero(flags))
@@ -74,102 +79,44 @@ class NumpyBackend(Backend):
         after = "ijk"[: -1 - axis]
         return np.einsum(f"...a{after},...a{after}->...{after}", array, array)
 
+    def product(self, left: Array, right: Array) -> Array:
+        if left.ndim < 3 or right.ndim < 2 or left.dtype != right.dtype or left.dtype.kind != "f":
+            return left @ right
+        found = self.kernel("mapped_rows", left, RowMap(matrix=right), lengths=False)
+        return left @ right if found is None else found
+
     # The generalised ufuncs under numpy.linalg give NaN for a bad matrix; the wrappers raise.
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
+        if found := self.kernel("cholesky", gram):
+            return found
+        if batch_last.suits_stack(gram):
+            return batch_last.cholesky(gram)
         upper = lapack.cholesky_up(gram)
         return upper, self.invert_upper(upper)
 
     def invert_upper(self, upper: Array) -> Array:
-        # NumPy has no triangular inverse, and LU would do eight times the work. By halves, nearly
-        # all of it is products.
-        half = upper.shape[-1] // 2
-        if half < 12:
-            return lapack.inv(upper)
-        inverse = np.zeros_like(upper)
-        first = inverse[..., :half, :half] = self.invert_upper(upper[..., :half, :half])
-        second = inverse[..., half:, half:] = self.invert_upper(upper[..., half:, half:])
-        inverse[..., :half, half:] = -(first @ upper[..., :half, half:]) @ second
-        return inverse
+        if (found := self.kernel("invert_upper", upper)) is not None:
+            return found
+        # NumPy has no triangular inverse, and LU would do eight times the work.
+        return lapack.inv(upper) if upper.shape[-1] < 24 else invert_by_halves(self, upper)
 
     def qr_r(self, matrix: Array) -> Array:
-        n, p = matrix.shape[-2:]
-        if matrix.ndim == 3 and 64 <= n <= p and (kernels := self._kernels(matrix.size * n // 256)):
-            return kernels.qr_r(matrix)
-        reduce = partial(np.linalg.qr, mode="r")
-        return (
-            self.map_blocks(reduce, (matrix,), cost=matrix[:1].size)
-            if matrix.ndim > 2
-            else reduce(matrix)
-        )
+        found = self.kernel("qr_r", matrix)
+        return self._each(partial(np.linalg.qr, mode="r"), matrix) if found is None else found
 
-    def _kernels(self, work: int, p: int = 0) -> Any:
-        """The Numba kernels, if they are installed and this job is one for them."""
-        # With more variables than this, BLAS's products are the faster.
-        if not self.has_numba or work < _WORTH_A_KERNEL or p > 768:
-            return None
-        from . import numba
+    def svd(self, matrix: Array) -> tuple[Array, Array]:
+        return self.kernel("svd", matrix) or self._each(super().svd, matrix)
 
-        return numba
+    def singular_values(self, matrix: Array) -> Array:
+        found = self.kernel("singular_values", matrix)
+        return self._each(super().singular_values, matrix) if found is None else found
 
-    def _row_kernels(self, x: Array, row_map: RowMap) -> Any:
-        *batch, n, p = x.shape
-        square = row_map.matrix is None or row_map.matrix.shape[-1] == p
-        # A single pass must be long to repay the threads and the copying of its matrix.
-        return self._kernels(x.size // 8, p) if len(batch) == 1 and n >= 512 and square else None
+    def eigh(self, symmetric: Array) -> tuple[Array, Array]:
+        return self.kernel("eigh", symmetric) or self._each(super().eigh, symmetric)
 
-    def fused_basis(
-        self, x: Array, limits: Limits, *, orient: bool, gain: float, same_bits: bool = False
-    ) -> tuple[Array, Array] | None:
-        if x.size <= small.MOST_NUMBERS:
-            return small.basis(x, limits, orient=orient, gain=gain)
-        kernels = self._kernels(x.size, x.shape[-1])
-        if kernels is None and not same_bits and batch_last.suits(x):
-            kernels = batch_last
-        return kernels and kernels.basis(x, limits, orient=orient, gain=gain)
-
-    def fused_moments(self, x: Array, row_map: RowMap) -> tuple[Array, Array] | None:
-        kernels = self._row_kernels(x, row_map)
-        return kernels and kernels.moments(x, row_map)
-
-    def fused_tsqr(self, x: Array, row_map: RowMap) -> Array | None:
-        _, n, p = x.shape
-        kernels = self._row_kernels(x, row_map) if 8 <= p < n / 16 else None
-        return kernels and kernels.tsqr(x, row_map)
-
-    def fused_apply(self, x: Array, row_map: RowMap) -> Array | None:
-        kernels = self._row_kernels(x, row_map)
-        return kernels and kernels.apply(x, row_map)
-
-    def fused_concentration(self, z: Array, *arguments: Tree) -> tuple[Array, ...] | None:
-        if z.shape[2] > 32 or not self._kernels(16 * z.size):  # each number is read 1,000 times
-            return None
-        from .numba.concentration import from_starts
-
-        return from_starts(z, *arguments)
-
-    def fused_distances(
-        self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
-    ) -> Array | None:
-        work = a.size * b.shape[1]
-        if kernels := self._kernels(work // 16):
-            return kernels.distances(a, b, slack_a, slack_b, root=root)
-        if work < 16 * _WORTH_A_KERNEL or work < len(a) * 2**12:
-            return None
-        from scipy.spatial.distance import cdist
-
-        out = np.empty((len(a), a.shape[1], b.shape[1]), a.dtype)
-        step = max(1, 2**18 // b.shape[1])
-        shares = list(itertools.product(range(len(a)), range(0, a.shape[1], step)))
-
-        def task(index: int) -> None:
-            at, top = shares[index]
-            rows = slice(top, top + step)
-            total = cdist(a[at, rows], b[at], "sqeuclidean")
-            bound = np.fmax.reduce(slack_a[at, rows]) + np.fmax.reduce(slack_b[at])
-            i, j = np.divmod(np.flatnonzero(total < bound), total.shape[1])
-            total[i, j] *= total[i, j] >= slack_a[at, top + i] + slack_b[at, j]
-            out[at, rows] = np.sqrt(total) if root else total
-
-        run_tasks(task, len(shares))
-        return out
+    def _each(self, function: Callable[[Array], Tree], stack: Array) -> Tree:
+        """LAPACK's factorisation of each matrix, with a large stack shared among threads."""
+        if stack.ndim == 2 or stack.size <= self.block_size:
+            return function(stack)
+        return self.map_blocks(function, (stack,), cost=stack[:1].size)

@@ -26,8 +26,29 @@ def suits(x: Array) -> bool:
     return sets >= 8 * p and n <= 1024 and p <= 32 and n * p <= 2**13
 
 
+def suits_stack(stack: Array) -> bool:
+    """The same for square matrices."""
+    return stack.ndim == 3 and len(stack) >= 16 * stack.shape[2] and stack.shape[2] <= 32
+
+
+def cholesky(gram: Array) -> tuple[Array, Array]:
+    """`Backend.cholesky`."""
+    upper, inverse, p = np.empty_like(gram), np.empty_like(gram), gram.shape[2]
+    tasks = -(-len(gram) // max(_BLOCK // (8 * p * p), _LEAST_SETS))
+
+    def task(index: int) -> None:
+        span = slice(len(gram) * index // tasks, len(gram) * (index + 1) // tasks)
+        own = _batch_last(gram[span])
+        inverse[span] = _inverse_factor(own).transpose(2, 0, 1)
+        own[np.tri(p, k=-1, dtype=bool)] = 0
+        upper[span] = own.transpose(2, 0, 1)
+
+    run_tasks(task, tasks)
+    return upper, inverse
+
+
 def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array, Array]:
-    """`Backend.fused_basis`, without `same_bits`."""
+    """The kernel of `_core.basis`, without `same_bits`."""
     sets, n, p = x.shape
     out, needs_fallback = np.empty(x.shape, x.dtype), np.empty(sets, bool)
     tasks = -(-sets // max(_BLOCK // (n * p), _LEAST_SETS))

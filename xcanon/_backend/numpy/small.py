@@ -21,7 +21,7 @@ def _reduce(matrix: Array) -> Array:
 
 
 def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> tuple[Array, Array]:
-    """`Backend.fused_basis`."""
+    """The kernel of `_core.basis`."""
     sets, n, p = x.shape
     y = x.astype(np.float64, order="C")
     whole = np.vecdot(y.mT, y.mT)

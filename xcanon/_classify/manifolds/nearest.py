@@ -27,7 +27,7 @@ def nearest(be: Backend, x: Parts, manifolds: Manifolds, *, likelihood: bool) ->
     """The index of the best manifold ``(..., n)``: the first of those that tie up to rounding."""
     x, manifolds = be.stop_gradient((x, manifolds))
     manifolds = manifolds if likelihood else manifolds._replace(log_det=None)
-    if len(x) == 1 and (fused := be.fused_nearest(x[0], manifolds)) is not None:
+    if len(x) == 1 and (fused := be.kernel("nearest", x[0], manifolds)) is not None:
         return fused
     if manifolds.screen is None:
         return least_distance(be, x, manifolds)

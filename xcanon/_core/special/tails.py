@@ -61,7 +61,7 @@ def normal_log_tail(be: Backend, z: Array) -> Array:
 
 
 def _log_tail(be: Backend, law: str, x: Array, *others: Array) -> Array:
-    if (fused := be.fused_log_tail(law, x, *others)) is not None:
+    if (fused := be.kernel("log_tail", law, x, *others)) is not None:
         return fused
     arrays = (x, *(be.asarray(value, x.dtype) for value in others))
     if be is HOST:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from numba import njit
+import numpy as np
+from numba import njit, typeof, types
 from numba.core.caching import FunctionCache
 
 
@@ -26,7 +27,32 @@ class _OptionalCache(FunctionCache):
 
 def kernel(function: Callable[..., Any]) -> Any:
     """`numba.njit`, with no lock on the interpreter and with NumPy's division by zero."""
-    compiled = njit(nogil=True, error_model="numpy")(function)
+    # Kernels allocate nothing, so they need not count references to each view that they take.
+    compiled = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
     with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
         compiled._cache = _OptionalCache(function)
     return compiled
+
+
+def strided_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `kernel` to call from Python, whose first argument is a tuple of arrays to read.
+
+    Those may have any strides, so it is compiled once for each dtype of the first of them.
+    """
+    compiled, by_dtype = kernel(function), {}
+
+    def call(inputs: tuple[np.ndarray, ...], *others: Any) -> Any:
+        if (dtype := inputs[0].dtype) not in by_dtype:
+            kinds = [typeof(array).copy(layout="A", readonly=True) for array in inputs]
+            signature = types.BaseTuple.from_types(kinds), *map(typeof, others)
+            by_dtype[dtype] = compiled.compile(signature)
+        return by_dtype[dtype](inputs, *others)
+
+    return call
+
+
+YES, NO = np.True_, np.False_
+"""Numba would compile a function anew for each of Python's own."""
+
+ZERO = np.intp(0)
+"""And for a literal integer."""

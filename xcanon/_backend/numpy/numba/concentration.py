@@ -10,9 +10,11 @@ import numpy as np
 
 from ...trees import Array
 from ..threads import run_tasks
-from . import _read_only, _spans, _vectors
 from .compiling import kernel
 from .lanes import add_product, count, entry, if_less, load, splat, sqrt, store
+from .work import read_only as _read_only
+from .work import spans as _spans
+from .work import vectors as _vectors
 
 DISTANCE, WEIGHT = 0, 1
 

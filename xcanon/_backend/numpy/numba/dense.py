@@ -7,9 +7,54 @@ here is padded with zeros to whole vectors.
 import math
 from typing import Any
 
+from llvmlite.binding import get_host_cpu_features
+
 from ...trees import Array
-from .compiling import kernel
-from .lanes import add_product, count, entry, load, splat, store
+from .compiling import NO, YES, ZERO, kernel
+from .lanes import add_product, count, entry, load, load_first, splat, store, store_first, total
+
+_PAIRS = bool(get_host_cpu_features().get("avx512f"))
+"""Whether the processor's registers hold eight vectors of sums."""
+
+
+@kernel
+def clear(matrix: Array, rows: int) -> None:
+    for i in range(rows):
+        for j in range(0, matrix.shape[1], count(matrix)):
+            store(matrix, i, j, splat(matrix, 0))
+
+
+@kernel
+def fetch(source: Array, matrix: Array, top: int, left: int) -> None:
+    """Copy a matrix of any strides into `matrix`, from row `top` and column `left` on."""
+    n, p = source.shape
+    if source.strides[1] == source.itemsize:
+        for j in range(0, p, count(matrix)):
+            for i in range(n):
+                store(matrix, top + i, left + j, load_first(source, i, j, p - j))
+    else:
+        for j in range(p):
+            for i in range(n):
+                matrix[top + i, left + j] = source[i, j]
+
+
+@kernel
+def put(matrix: Array, top: int, out: Array) -> None:
+    """Fill `out` from `matrix`, from row `top` on."""
+    n, p = out.shape
+    for i in range(n):
+        for j in range(0, p, count(matrix)):
+            store_first(out, i, j, load(matrix, top + i, j), p - j)
+
+
+@kernel
+def row_squares(matrix: Array, i: int, p: int) -> float:
+    """The sum of squares of the first p entries of row i."""
+    squares = splat(matrix, 0)
+    for j in range(0, p, count(matrix)):
+        own = load_first(matrix, i, j, p - j)
+        squares = add_product(own, own, squares)
+    return total(squares)
 
 
 @kernel
@@ -26,6 +71,64 @@ def block(a: Array, b: Array, i: int, j: int, first: int, stop: int) -> tuple[An
 
 
 @kernel
+def _two_blocks(a: Array, b: Array, i: int, j: int, stop: int) -> tuple[Any, ...]:
+    """`block` at j and at the next vector, for half the loads."""
+    s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = splat(b, 0)
+    for k in range(stop):
+        left, right = load(b, k, j), load(b, k, j + count(b))
+        a0, a1, a2, a3 = entry(a, i, k), entry(a, i + 1, k), entry(a, i + 2, k), entry(a, i + 3, k)
+        s0, t0 = add_product(a0, left, s0), add_product(a0, right, t0)
+        s1, t1 = add_product(a1, left, s1), add_product(a1, right, t1)
+        s2, t2 = add_product(a2, left, s2), add_product(a2, right, t2)
+        s3, t3 = add_product(a3, left, s3), add_product(a3, right, t3)
+    return (s0, s1, s2, s3), (t0, t1, t2, t3)
+
+
+@kernel
+def _store_block(out: Array, i: int, j: int, sums: tuple[Any, ...], add: bool) -> None:
+    for k in range(4):
+        store(out, i + k, j, load(out, i + k, j) + sums[k] if add else sums[k])
+
+
+@kernel
+def multiply(y: Array, t: Array, z: Array, n: int, p: int, m: int, triangular: bool) -> None:
+    """``z = y @ t``, for n rows of y and an upper `triangular` or full t of shape ``(p, m)``."""
+    j, lanes = 0, count(t)
+    while j < m:
+        width = 2 * lanes if _PAIRS and j + lanes < m else lanes
+        stop = min(j + width, p) if triangular else p
+        for i in range(0, n, 4):
+            if width > lanes:
+                left, right = _two_blocks(y, t, i, j, stop)
+                _store_block(z, i, j, left, NO)
+                _store_block(z, i, j + lanes, right, NO)
+            else:
+                _store_block(z, i, j, block(y, t, i, j, ZERO, stop), NO)
+        j += width
+
+
+@kernel
+def add_gram(z: Array, y: Array, square: Array, n: int, p: int) -> None:
+    """Add ``z.T @ y``, for n rows and p columns, to the upper triangle of `square`."""
+    across, lanes = z.T, count(y)
+    j = 0
+    while j < p:
+        paired = _PAIRS and j + lanes < p
+        for i in range(0, min(j + lanes, p), 4):
+            if paired:
+                left, right = _two_blocks(across, y, i, j, n)
+                _store_block(square, i, j, left, YES)
+                _store_block(square, i, j + lanes, right, YES)
+            else:
+                _store_block(square, i, j, block(across, y, i, j, ZERO, n), YES)
+        j += lanes
+        if paired:
+            for i in range(j, min(j + lanes, p), 4):
+                _store_block(square, i, j, block(across, y, i, j, ZERO, n), YES)
+            j += lanes
+
+
+@kernel
 def substitute(table: Array, p: int, factorise: bool) -> None:
     """Take ``[R, L]`` to ``[R, inv(R).T @ L]``, for R upper and L lower triangular.
 
@@ -35,8 +138,8 @@ def substitute(table: Array, p: int, factorise: bool) -> None:
     for top in range(0, p, 4):
         columns = range(top - top % lanes if factorise else half, half + top + 4, lanes)
         for j in columns:
-            for k, total in enumerate(block(across, table, top, j, max(j - half, 0), top)):
-                store(table, top + k, j, load(table, top + k, j) - total)
+            for k, sums in enumerate(block(across, table, top, j, max(j - half, 0), top)):
+                store(table, top + k, j, load(table, top + k, j) - sums)
         for i in range(top, min(top + 4, p)):
             pivot = table[i, i]
             if factorise:

@@ -62,21 +62,33 @@ def store(typing: Any, array: Any, i: Any, j: Any, vector: Any) -> Any:
     return types.void(array, types.intp, types.intp, vector), emit
 
 
+def _masked(builder: Any, name: str, kind: Lanes, result: Any, values: list[Any]) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    name = f"llvm.masked.{name}.v{kind.count}f{kind.dtype.bitwidth}.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def _first_lanes(builder: Any, kind: Lanes, wanted: Any) -> Any:
+    """A mask that is set in the first `wanted` lanes."""
+    indices = ir.VectorType(_INT, kind.count)
+    first = builder.insert_element(indices(None), builder.trunc(wanted, _INT), _INT(0))
+    limit = builder.shuffle_vector(first, first, indices(None))
+    return builder.icmp_signed("<", indices(list(range(kind.count))), limit)
+
+
 @intrinsic
 def store_first(typing: Any, array: Any, i: Any, j: Any, vector: Any, count: Any) -> Any:
     """Store no more than the first `count` lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         *place, lanes, wanted = values
+        address = _vector_address(context, builder, array, *place)
         with builder.if_else(builder.icmp_signed(">=", wanted, wanted.type(vector.count))) as cases:
-            with cases[0]:
-                builder.store(lanes, _vector_address(context, builder, array, *place), align=1)
+            with cases[0]:  # some processors are slow to store under a mask
+                builder.store(lanes, address, align=1)
             with cases[1]:
-                start = _address(context, builder, array, *place)
-                for lane in range(vector.count - 1):
-                    with builder.if_then(builder.icmp_signed(">", wanted, wanted.type(lane))):
-                        value = builder.extract_element(lanes, _INT(lane))
-                        builder.store(value, builder.gep(start, [_INT(lane)]))
+                mask = _first_lanes(builder, vector, wanted)
+                _masked(builder, "store", vector, ir.VoidType(), [lanes, address, _INT(1), mask])
 
     return types.void(array, types.intp, types.intp, vector, types.intp), emit
 
@@ -88,17 +100,9 @@ def load_first(typing: Any, array: Any, i: Any, j: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         *place, wanted = values
-        result = cgutils.alloca_once(builder, context.get_value_type(kind))
-        with builder.if_else(builder.icmp_signed(">=", wanted, wanted.type(kind.count))) as cases:
-            with cases[0]:
-                builder.store(
-                    builder.load(_vector_address(context, builder, array, *place), align=1), result
-                )
-            with cases[1]:
-                builder.store(result.type.pointee(None), result)
-                start = _address(context, builder, array, *place)
-                cgutils.memcpy(builder, builder.bitcast(result, start.type), start, wanted)
-        return builder.load(result)
+        address = _vector_address(context, builder, array, *place)
+        zeros, mask = context.get_value_type(kind)(None), _first_lanes(builder, kind, wanted)
+        return _masked(builder, "load", kind, zeros.type, [address, _INT(1), mask, zeros])
 
     return kind(array, types.intp, types.intp, types.intp), emit
 
@@ -177,6 +181,20 @@ def _call(builder: Any, name: str, kind: Lanes, values: Any) -> Any:
 @intrinsic
 def sqrt(typing: Any, a: Any) -> Any:
     return a(a), lambda context, builder, signature, values: _call(builder, "sqrt", a, values)
+
+
+@intrinsic
+def total(typing: Any, a: Any) -> Any:
+    """The sum of the lanes, taken by halves."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = values[0]
+        while (half := vector.type.count // 2) > 0:
+            halves = (ir.VectorType(_INT, half)(list(range(at, at + half))) for at in (0, half))
+            vector = builder.fadd(*(builder.shuffle_vector(vector, vector, own) for own in halves))
+        return builder.extract_element(vector, _INT(0))
+
+    return a.dtype(a), emit
 
 
 @intrinsic

@@ -1,111 +1,278 @@
-"""Passes over long data sets.
+"""The engine's passes over the rows: moments and apply. Lanes run along a row.
 
-`maps` is ``(sets, 3 + p, p)``: each data set's shift, scale and mean, then its matrix.
+Rows are copied a tile at a time into y, which stays in cache, and are centred on the way. A kernel
+takes a range of parts, and a part is up to `span` rows of one data set.
 """
 
+import math
+
 from ...trees import Array
-from .basis import SCALE, SHIFT, SUM, moments, multiply, scale
-from .compiling import kernel
-from .lanes import add_product, gather, load, prefetch, splat, store, store_first
+from .compiling import NO, ZERO, kernel, strided_kernel
+from .dense import add_gram, clear, fetch, multiply, put, row_squares
+from .lanes import (
+    add_product,
+    copysign,
+    count,
+    entry,
+    if_less,
+    load,
+    load_first,
+    prefetch,
+    splat,
+    store,
+    total,
+)
 
-FLUSH = 32
-"""Tiles summed in the data's own precision."""
+# Rows of the table `columns`. The first three map rows to y, and the others are of a group so far.
+SHIFT, SCALE, MEAN, CENTRE, REST = (ZERO + row for row in range(5))
 
 
 @kernel
-def _broadcast(own: Array, t: Array, columns: Array) -> None:
-    """Copy one data set's map to every lane."""
-    p = own.shape[1]
-    for b in range(p):
-        store(columns, SHIFT, b, splat(t, own[0, b]))
-        store(columns, SCALE, b, splat(t, own[1, b]))
-        store(columns, SUM, b, splat(t, own[2, b]))  # MEAN stays 0, for `multiply`
+def _sort(codes: Array, weights: Array, top: int, bottom: int, order: Array, ends: Array) -> None:
+    """List the rows that have weight, so that group g is ``order[ends[g] : ends[g + 1]]``."""
+    c = len(ends) - 2
+    for g in range(c + 2):
+        ends[g] = 0
+    if c == 1 and codes.strides[0] == 0 and codes[0] == 0:
+        present = 0
+        for i in range(top, bottom):
+            order[present] = i
+            present += weights[i] != 0
+        ends[1] = present
+        return
+    for i in range(top, bottom):
+        if weights[i] != 0 and 0 <= codes[i] < c:
+            ends[codes[i] + 2] += 1
+    for g in range(c):
+        ends[g + 2] += ends[g + 1]
+    for i in range(top, bottom):
+        if weights[i] != 0 and 0 <= codes[i] < c:
+            order[ends[codes[i] + 1]] = i
+            ends[codes[i] + 1] += 1
+
+
+@kernel
+def _read(x: Array, rows: Array, ahead: int, columns: Array, y: Array, left: int) -> None:
+    """Map the `rows` of x into y, from column `left` on, and ask for those `ahead` of them."""
+    p = x.shape[1]
+    if x.strides[1] == x.itemsize:
+        for j in range(0, p, count(y)):
+            shift, scale = load(columns, SHIFT, left + j), load(columns, SCALE, left + j)
+            mean = load(columns, MEAN, left + j)
+            for i in range(len(rows)):
+                prefetch(x, rows[i] + ahead, j)
+                store(y, i, left + j, (load_first(x, rows[i], j, p - j) - shift) * scale - mean)
+    else:
         for a in range(p):
-            store(t, a, b, splat(t, own[3 + a, b]))
+            own = columns[SHIFT, left + a], columns[SCALE, left + a], columns[MEAN, left + a]
+            for i in range(len(rows)):
+                y[i, left + a] = (x[rows[i], a] - own[0]) * own[1] - own[2]
 
 
 @kernel
-def _read(x: Array, first: int, columns: Array, y: Array) -> None:
-    """Fill y with rows from `first` on. Its last vector overlaps the one before if x ends there."""
-    (count, _, lanes), (n, p) = y.shape, x.shape
-    for i in range(count):
-        row = min(first + i * lanes, n - lanes)
-        for a in range(p):
-            prefetch(x, row + count * lanes, a * lanes)
-            shifted = gather(x, row, a) - load(columns, SHIFT, a)
-            store(y, i, a, shifted * load(columns, SCALE, a) - load(columns, SUM, a))
+def _read_weights(weights: Array, rows: Array, w: Array) -> tuple[float, int]:
+    """Copy the weights of `rows` to w. Returns their sum, and the heaviest row."""
+    weight, heaviest, most = 0.0, rows[0], weights[rows[0]]
+    for i in range(len(rows)):
+        own = w[0, i] = weights[rows[i]]
+        weight += own
+        if own > most:
+            heaviest, most = rows[i], own
+    return weight, heaviest
 
 
 @kernel
-def sum_moments(
-    x: Array,
-    maps: Array,
-    mapped: bool,
-    triangular: bool,
-    sums: Array,
-    y: Array,
-    z: Array,
-    gram: Array,
-    t: Array,
-    columns: Array,
+def _column_sums(y: Array, n: int, j: int, w: Array, gain: float) -> Array:
+    """The sum of the vector at column j over n rows, with weights ``w * gain``."""
+    s0 = s1 = s2 = s3 = splat(y, 0)
+    factor = splat(y, gain)
+    for i in range(0, n - 3, 4):
+        s0 = add_product(entry(w, 0, i) * factor, load(y, i, j), s0)
+        s1 = add_product(entry(w, 0, i + 1) * factor, load(y, i + 1, j), s1)
+        s2 = add_product(entry(w, 0, i + 2) * factor, load(y, i + 2, j), s2)
+        s3 = add_product(entry(w, 0, i + 3) * factor, load(y, i + 3, j), s3)
+    for i in range(n - n % 4, n):
+        s0 = add_product(entry(w, 0, i) * factor, load(y, i, j), s0)
+    return (s0 + s1) + (s2 + s3)
+
+
+@kernel
+def _weigh(y: Array, n: int, p: int, w: Array, z: Array) -> None:
+    for j in range(0, p, count(y)):
+        for i in range(n):
+            store(z, i, j, load(y, i, j) * entry(w, 0, i))
+
+
+@kernel
+def _centre(y: Array, n: int, p: int, w: Array, own: float, before: float, columns: Array) -> None:
+    """Centre a tile of weight `own`, and merge its mean with that of the weight `before` it.
+
+    Row n of y gets the gap between the two means, scaled to add what the merge adds to the Gram
+    matrix (Chan, Golub and LeVeque). The mean so far is CENTRE + REST.
+    """
+    share = 1 / (own + before)
+    root = splat(y, math.sqrt(own * share * before))
+    for j in range(0, p, count(y)):
+        origin, mean = load(columns, SHIFT, j), _column_sums(y, n, j, w, 1 / own)
+        for i in range(n):
+            store(y, i, j, load(y, i, j) - mean)
+        centre, rest = load(columns, CENTRE, j), load(columns, REST, j)
+        gap = (origin - centre) + (mean - rest)
+        store(y, n, j, gap * root)
+        if own > before:  # the shorter step rounds less
+            centre, rest = origin, mean - gap * splat(y, before * share)
+        else:
+            rest += gap * splat(y, own * share)
+        store(columns, CENTRE, j, centre + rest)
+        store(columns, REST, j, (centre - (centre + rest)) + rest)
+
+
+@kernel
+def _mirror(square: Array, out: Array) -> None:
+    """The symmetric matrix with this upper triangle."""
+    put(square, ZERO, out)
+    for a in range(1, len(out)):
+        for b in range(a):
+            out[a, b] = square[b, a]
+
+
+@kernel
+def _load_matrix(matrix: Array, t: Array) -> bool:
+    """Copy the matrix to t, and say whether it is large and upper triangular."""
+    fetch(matrix, t, ZERO, ZERO)
+    (p, m), lanes = matrix.shape, count(t)
+    if p <= lanes:
+        return False
+    zero = under = splat(t, 0)
+    for j in range(0, m, lanes):
+        for a in range(j + lanes, p):
+            under = if_less(zero, load(t, a, j), splat(t, 1), under)
+            under = if_less(load(t, a, j), zero, splat(t, 1), under)
+            under = add_product(load(t, a, j), zero, under)  # NaN
+        if total(under) != 0:
+            return False
+    return True
+
+
+@kernel
+def _load_map(shift: Array, scale: Array, mean: Array, at: int, g: int, columns: Array) -> None:
+    fetch(shift[at, g : g + 1], columns, SHIFT, ZERO)
+    fetch(scale[at, g : g + 1], columns, SCALE, ZERO)
+    fetch(mean[at, g : g + 1], columns, MEAN, ZERO)
+
+
+@strided_kernel
+def moments(
+    inputs: tuple[Array, ...],
+    results: tuple[Array, ...],
+    parts: tuple[int, int, int],
+    weighted: bool,
+    centre: bool,
+    work: tuple[Array, ...],
 ) -> None:
-    """Add to float64 `sums` the moments of the rows, times the matrix if `mapped`.
+    """The moments of each part: about each group's mean if `centre`, else of the mapped rows.
 
-    Its upper triangle takes their products, and its row p their sums.
-    Lanes hold consecutive rows, a tile of them at a time. From y on: work space.
+    Results have a row for each part. A matrix with no columns stands for none.
     """
-    (tile, _, lanes), (_, n, p) = y.shape, x.shape
-    for at in range(len(x)):
-        _broadcast(maps[at], t, columns)
-        for flush in range(0, n, FLUSH * tile * lanes):
-            scale(gram, 0.0)
-            for first in range(flush, min(n, flush + FLUSH * tile * lanes), tile * lanes):
-                count = min(tile, (n - first + lanes - 1) // lanes)
-                rows = y[:count]
-                _read(x[at], first, columns, rows)
+    x, beside, weights, codes, shift, scale, mean, matrix = inputs
+    counts, shifts, means, grams = results
+    order, ends, columns, w, y, z, t, square = work
+    (_, n, left), (first, stop, span) = x.shape, parts
+    p, c, m = left + beside.shape[2], counts.shape[1], means.shape[2]
+    pieces, tile, pooled = (n + span - 1) // span, w.shape[1] - 1, grams.shape[1] < c
+    one_order = pieces == 1 and not weighted and codes.strides[0] == 0
+    ahead, mapped, triangular = tile if c == 1 else min(n, span), matrix.shape[2] > 0, NO
+    for part in range(first, stop):
+        at, top = part // pieces, part % pieces * span
+        if part == first or not one_order:
+            _sort(codes[at], weights[at], top, min(top + span, n), order, ends)
+        if mapped and (part == first or top == 0):
+            triangular = _load_matrix(matrix[at], t)
+        for g in range(c):
+            if g == 0 or not pooled:
+                clear(square, m)
+            clear(columns[CENTRE:], ZERO + 2)
+            if not centre:
+                _load_map(shift, scale, mean, at, g, columns)
+            weight = 0.0
+            for start in range(ends[g], ends[g + 1], tile):
+                rows = order[start : min(start + tile, ends[g + 1])]
+                size = len(rows)
+                own, origin = _read_weights(weights[at], rows, w) if weighted else (size, rows[0])
+                if centre:  # differences from a row of the tile are exact under a large offset
+                    fetch(x[at, origin : origin + 1], columns, SHIFT, ZERO)
+                    fetch(beside[at, origin : origin + 1], columns, SHIFT, left)
+                _read(x[at], rows, ahead, columns, y, ZERO)
+                _read(beside[at], rows, ahead, columns, y, left)
+                tiled, spare = (z, y) if mapped else (y, z)
                 if mapped:
-                    multiply(rows, t, columns, z, p, triangular)
-                    rows = z[:count]
-                for lane in range(first + count * lanes - n):  # rows that were read twice
-                    for a in range(p):
-                        rows[count - 1, a, lane] = 0
-                moments(rows, gram, p)
-            for b in range(p):
-                for lane in range(lanes):
-                    sums[at, p, b] += gram[p, b, lane]
-                    for a in range(b, p):
-                        sums[at, b, a] += gram[a, b, lane]
+                    multiply(y, t, z, size, p, m, triangular)
+                if centre:
+                    _centre(y, size, p, w, own, weight, columns)
+                    w[0, size] = 1
+                    size += weight != 0
+                else:
+                    for j in range(0, m, count(y)):
+                        sums = load(columns, REST, j) + _column_sums(tiled, size, j, w, 1.0)
+                        store(columns, REST, j, sums)
+                if weighted:
+                    _weigh(tiled, size, m, w, spare)
+                add_gram(spare if weighted else tiled, tiled, square, size, m)
+                weight += own
+            counts[part, g] = weight
+            put(columns, CENTRE, shifts[part, g : g + 1])
+            put(columns, REST, means[part, g : g + 1])
+            if g == c - 1 or not pooled:
+                _mirror(square, grams[part, 0 if pooled else g])
 
 
-@kernel
-def apply(x: Array, maps: Array, start: int, out: Array, t: Array, y: Array) -> None:
-    """Map the rows, four at a time, to those of `out` from `start` on. Lanes run along a row.
+@strided_kernel
+def apply(
+    inputs: tuple[Array, ...],
+    out: Array,
+    parts: tuple[int, int, int],
+    lengths: bool,
+    work: tuple[Array, ...],
+) -> None:
+    """Map the rows. With `lengths`, `out` has one column, for their sums of squares."""
+    (x, shift, scale, mean, matrix), (first, stop, span) = inputs, parts
+    order, columns, y, z, t = work
+    (_, n, p), m, tile = x.shape, matrix.shape[2], len(order)
+    pieces, triangular = (n + span - 1) // span, NO
+    for part in range(first, stop):
+        at, top = part // pieces, part % pieces * span
+        if part == first or top == 0:
+            _load_map(shift, scale, mean, at, ZERO, columns)
+        if part == first or (top == 0 and matrix.strides[0] != 0):
+            triangular = _load_matrix(matrix[at], t)
+        for start in range(top, min(top + span, n), tile):
+            size = min(tile, min(top + span, n) - start)
+            _read(x[at, start:], order[:size], tile, columns, y, ZERO)
+            multiply(y, t, z, size, p, m, triangular)
+            if not lengths:
+                put(z, ZERO, out[at, start : start + size])
+                continue
+            for i in range(size):
+                out[at, start + i, 0] = row_squares(z, i, m)
 
-    Work space: t is ``(vectors, p, lanes)``, and y is ``(4, p)``.
-    """
-    (vectors, _, lanes), (_, n, p) = t.shape, x.shape
-    zero = splat(t, 0)
-    for at in range(len(x)):
-        rows, own, result = x[at], maps[at], out[at]
-        for a in range(p):
-            for b in range(p):
-                t[b // lanes, a, b % lanes] = own[3 + a, b]
-        for first in range(0, n, 4):
-            first = min(first, n - 4)
-            for i in range(4):
-                for a in range(0, p - lanes + 1, lanes):
-                    shifted = (load(rows, first + i, a) - load(own, 0, a)) * load(own, 1, a)
-                    store(y, i, a, shifted - load(own, 2, a))
-                    prefetch(rows, first + i + 16, a)
-                for a in range(p - p % lanes, p):
-                    y[i, a] = (rows[first + i, a] - own[0, a]) * own[1, a] - own[2, a]
-            for v in range(vectors):
-                s0 = s1 = s2 = s3 = zero
-                for a in range(p):
-                    row = load(t, v, a)
-                    s0 = add_product(splat(t, y[0, a]), row, s0)
-                    s1 = add_product(splat(t, y[1, a]), row, s1)
-                    s2 = add_product(splat(t, y[2, a]), row, s2)
-                    s3 = add_product(splat(t, y[3, a]), row, s3)
-                for i, total in enumerate((s0, s1, s2, s3)):
-                    store_first(result, start + first + i, v * lanes, total, p - v * lanes)
+
+@strided_kernel
+def rows_within(inputs: tuple[Array], out: Array, limit: float) -> None:
+    """Flag the rows of a stack in which no entry is NaN, or larger in size than `limit`."""
+    x = inputs[0]
+    sets, n, p = x.shape
+    zero, one, bound = splat(x, 0), splat(x, 1), splat(x, limit)
+    for at in range(sets):
+        rows = x[at]
+        for i in range(n):
+            beyond = 0.0
+            if x.strides[2] == x.itemsize:
+                found = zero
+                for j in range(0, p, count(x)):
+                    own = load_first(rows, i, j, p - j)
+                    found = if_less(bound, copysign(own, one), one, add_product(own, zero, found))
+                beyond = total(found)
+            else:
+                for j in range(p):
+                    beyond += not abs(rows[i, j]) <= limit
+            out[at, i] = beyond == 0

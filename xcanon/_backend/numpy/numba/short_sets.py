@@ -27,7 +27,7 @@ SAMPLE = 8
 """Rows averaged for a first guess at the mean."""
 
 # Rows of the table `columns`, which holds a value for each variable ...
-SHIFT, SUM, MEAN, RAW, SQUARES, WHOLE, SIZE, BIAS, SCALE = range(9)
+SHIFT, MEAN, RAW, SQUARES, WHOLE, SIZE, BIAS = range(7)
 # ... and of `flags`, which holds 0 or 1 for each data set.
 SECOND_PASS, FALLBACK = range(2)
 

@@ -1,0 +1,170 @@
+"""Runs the kernels that pass over the rows of data sets."""
+
+import math
+from itertools import pairwise, product
+
+import numpy as np
+
+from ...base import Limits, RowMap
+from ...trees import Array, DType, Tree
+from ..threads import run_tasks
+from . import passes, short_sets
+from .dense import triangulate
+from .distances import between
+from .lanes import LINE
+from .work import padded, read_only, share, spans, spread, vectors, whole
+
+_PART = 4096
+"""Rows that are summed in the data's own precision, before the core merges the sums."""
+
+
+def _tile(p: int, dtype: DType) -> int:
+    """Rows that stay in the first cache together."""
+    return 128 if p * dtype.itemsize <= 2 * LINE else 64
+
+
+def _columns(p: int, dtype: DType) -> Array:
+    columns = padded(passes.REST + 1, p, dtype, spare=1)
+    columns[passes.SCALE] = 1
+    return columns
+
+
+def _spread_map(row_map: RowMap, shape: tuple[int, ...], dtype: DType) -> list[Array]:
+    """The shift, scale and mean, each in this shape."""
+    steps = zip(row_map, (0, 1, 0), strict=False)
+    return [spread(step, shape, dtype, neutral) for step, neutral in steps]
+
+
+def _moments(rows: Tree, row_map: RowMap | None, c: int, pooled: bool) -> Tree:
+    """Counts, shifts, means and Gram matrices by parts. With a map the means are sums."""
+    x, beside, weights, codes = rows
+    (b, n, p), dtype, weighted, centre = x.shape, x.dtype, weights is not None, row_map is None
+    q, matrix = 0 if beside is None else beside.shape[2], row_map and row_map.matrix
+    m, squares = p + q if matrix is None else matrix.shape[-1], 1 if pooled else c
+    inputs = (
+        x,
+        spread(beside, (b, n, q), dtype),
+        spread(weights, (b, n, 1), dtype, 1)[:, :, 0],
+        spread(codes, (b, n), np.intp),
+        *_spread_map(row_map or RowMap(), (b, c, p + q), dtype),
+        spread(matrix, (b, p + q, 0 if matrix is None else m), dtype),
+    )
+    pieces = math.ceil(n / max(_PART, 16 * (c + squares * m)))
+    span, tile, size = math.ceil(n / pieces), _tile(p + q, dtype), max(p + q, m)
+    shapes = (c,), (c, m), (c, m), (squares, m, m)
+    results = tuple(np.empty((b * pieces, *shape), dtype) for shape in shapes)
+
+    def task(own: slice) -> None:
+        lists = np.empty(span, np.intp), np.empty(c + 2, np.intp)
+        tiles = [padded(tile + 4, size, dtype, spare=q > 0) for _ in range(2)]
+        t = padded(1 if matrix is None else p + q, m, dtype)
+        square, w = padded(whole(m, dtype), m, dtype), np.ones((1, tile + 1), dtype)
+        work = *lists, _columns(size, dtype), w, *tiles, t, square
+        passes.moments(inputs, results, (own.start, own.stop, span), weighted, centre, work)
+
+    share(task, b * pieces, span * (size + 4))
+    count, shift, mean, gram = (own.reshape(b, pieces, *own.shape[1:]) for own in results)
+    return count[..., None], shift, mean, gram
+
+
+def part_moments(*rows: Array | None, groups: int, pooled: bool) -> Tree:
+    return _moments(rows, None, groups, pooled)
+
+
+def mapped_moments(*arrays: Tree, groups: int, pooled: bool, only: str | None) -> Tree:
+    return _moments(arrays[:-1], arrays[-1], groups, pooled)[2:]
+
+
+def mapped_rows(x: Array, row_map: RowMap, *, lengths: bool) -> Array:
+    (n, p), m, dtype = x.shape[-2:], row_map.matrix.shape[-1], x.dtype
+    batch = np.broadcast_shapes(*(own.shape[:-2] for own in (x, *row_map) if own is not None))
+    steps = _spread_map(row_map, (*batch, 1, p), dtype)
+    arrays = spread(x, (*batch, n, p), dtype), *steps, spread(row_map.matrix, (*batch, p, m), dtype)
+    out = np.empty((*batch, n, 1 if lengths else m), dtype)
+    tile, span = min(_tile(max(p, m), dtype), n), min(n, max(1024, 4 * p))
+
+    def run(inputs: tuple[Array, ...], out: Array) -> None:
+        def task(own: slice) -> None:
+            y, z, t = (padded(*shape, dtype) for shape in [(tile + 3, p), (tile + 3, m), (p, m)])
+            work = np.arange(tile), _columns(p, dtype), y, z, t
+            passes.apply(inputs, out, (own.start, own.stop, span), lengths, work)
+
+        share(task, len(out) * math.ceil(n / span), span * (max(p, m) + 4))
+
+    run(tuple(own.reshape(-1, *own.shape[-2:]) for own in arrays), out.reshape(-1, *out.shape[-2:]))
+    return out[..., 0] if lengths else out
+
+
+def rows_within(x: Array, *, limit: float) -> Array:
+    stack = x.reshape(-1, *x.shape[-2:])
+    (b, n, p), out = stack.shape, np.empty(stack.shape[:2], bool)
+    if b >= 16:
+        share(lambda own: passes.rows_within((stack[own],), out[own], limit), b, n * p)
+    for at in range(b if b < 16 else 0):
+        rows, flags = stack[at : at + 1], out[at : at + 1]
+        share(lambda own: passes.rows_within((rows[:, own],), flags[:, own], limit), n, p)  # noqa: B023
+    return out.reshape(x.shape[:-1])
+
+
+def block_triangles(x: Array, row_map: RowMap) -> Array:
+    """A block of rows is reduced under the triangle of those before."""
+    (sets, n, p), block = x.shape, max(256, 4 * x.shape[2])
+    matrix = np.eye(p, dtype=x.dtype) if row_map.matrix is None else row_map.matrix
+    steps = *_spread_map(row_map, (sets, 1, p), x.dtype), spread(matrix, (sets, p, p), x.dtype)
+    parts = spans(n, p, 2 * block)
+    out = np.empty((sets, len(parts), p, p), x.dtype)
+
+    def task(index: int) -> None:
+        at, part = divmod(index, len(parts))
+        rows, own = x[at : at + 1, parts[part]], [step[at : at + 1] for step in steps]
+        tiles = [padded(size, p, x.dtype) for size in (67, 67, p)]
+        work, y = (
+            (np.arange(64), _columns(p, x.dtype), *tiles),
+            np.empty((1, 2 * block, p), x.dtype),
+        )
+        table = padded(p + 2 * block, p, np.float64, spare=1)
+        reflectors = np.zeros((p + 1, p + 2 * block))
+        starts = range(0, rows.shape[1] - block + 1, block)  # the last block takes what is left
+        for start, stop in pairwise([*starts, rows.shape[1]]):
+            passes.apply((rows[:, start:stop], *own), y, (0, 1, stop - start), False, work)
+            table[p : p + stop - start, :p] = y[0, : stop - start]
+            triangulate(table, p + stop - start, p, reflectors)
+        out[at, part] = np.triu(table[:p, :p])
+
+    run_tasks(task, sets * len(parts))
+    return out.reshape(sets, -1, p)
+
+
+def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> Tree:
+    """All three steps in one kernel, for data sets that stay in cache side by side."""
+    (sets, n, p), lanes = x.shape, LINE // x.itemsize
+    if sets < lanes or n * p > 2**13 or n > 2**11 or p > 28:
+        return None
+    # Whole fours of columns, and one more so that rows spread over the cache.
+    flat, width = x.reshape(sets, n * p), 4 * math.ceil(p / 4) + 1
+    out, needs_fallback = np.empty(flat.shape, x.dtype), np.empty(sets, bool)
+
+    def task(own: slice) -> None:
+        sizes = n, n, p + 1, p, short_sets.BIAS + 1, 2
+        work = *(vectors(rows, width, x.dtype) for rows in sizes), vectors(lanes, 1, x.dtype)[:, 0]
+        arrays = read_only(flat[own]), out[own], needs_fallback[own]
+        short_sets.short_sets(*arrays, p, limits, orient, float(gain), *work)
+
+    share(task, sets, n * p, lanes)
+    return out.reshape(x.shape), needs_fallback
+
+
+def distances(a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool) -> Array:
+    (sets, n, k), m = a.shape, b.shape[1]
+    arrays = [read_only(array) for array in (a, b, slack_a, slack_b)]
+    out = np.empty((sets, n, m), a.dtype)
+    shares = list(product(spans(sets, n * m), spans(n, m, 64)))
+    height = min(math.ceil(m * a.itemsize / LINE), max(1, 2**12 // (k + 1)))
+
+    def task(index: int) -> None:
+        span, rows = shares[index]
+        panel = vectors(height, k + 1, a.dtype)
+        between(*(array[span] for array in arrays), root, out[span], rows.start, rows.stop, panel)
+
+    run_tasks(task, len(shares))
+    return out
