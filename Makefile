@@ -3,13 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EMULATOR_VENV ?= build/venv-emulator
 TORCH_VENV ?= build/venv-torch
+JAX_VENV ?= build/venv-jax
 TORCH ?= torch==2.13.0
 
 # The two workers share the programs that JAX compiles, and later runs reuse them.
 JAX_CACHE := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.05
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-all test-torch lint bench bench-peers docs wheel gpu cupy-on-cpu
+.PHONY: demo test test-slow test-all test-torch trace-jax lint bench bench-peers docs wheel gpu cupy-on-cpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python backends/numpy/digits.py
@@ -26,6 +27,12 @@ test-torch:
 	$(MAKE) VENV=$(TORCH_VENV) $(TORCH_VENV)/test.installed
 	$(TORCH_VENV)/bin/python -m pip install -q "$(TORCH)" jax
 	XCANON_TEST_LIBRARIES=torch $(TORCH_VENV)/bin/python $(PYTEST) $(ARGS)
+
+# In an environment of its own, whose JAX it changes. A newer PYTHON reaches newer versions.
+trace-jax:
+	$(MAKE) VENV=$(JAX_VENV) $(JAX_VENV)/formula.installed
+	$(JAX_VENV)/bin/python -m pip install -q pytest pytest-xdist
+	.ci/trace-jax $(JAX_VENV)/bin/python -n 2 $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -102,7 +102,8 @@ class JaxBackend(Backend):
         return jnp.min(flags.astype(jnp.int8), axis=(-2, -1)) > 0
 
     def optimization_barrier(self, tree: Tree) -> Tree:
-        return lax.optimization_barrier(tree)
+        # JAX 0.11 cannot transpose one barrier around several arrays.
+        return jax.tree.map(lax.optimization_barrier, tree)
 
     def jit(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
         return _compiled(self, function, **options)(*arrays)
