@@ -17,8 +17,10 @@ tested <- function(named) named[names(named) != "(Intercept)"]
 
 study <- function(x, formula, data, within = NULL, types = 2:3, pairs = NULL) {
   x <- as.matrix(x)
-  model <- lm(as.formula(paste("x ~", formula)), data)
   found <- list(x = unname(x), formula = formula, data = data, within = within)
+  # car tests type 3 with the covariates at 0, so their means are moved there.
+  data[] <- lapply(data, function(one) if (is.factor(one)) one else one - mean(one))
+  model <- lm(as.formula(paste("x ~", formula)), data)
   for (type in types) {
     table <- if (is.null(within)) Anova(model, type = type) else Anova(
       model, type = type, idata = within,
@@ -77,6 +79,7 @@ studies <- list(
   slopes = study(x, "age * a * b", made, pairs = "a"),
   nested = study(x, "a / b + age", made, pairs = "b"),
   repeated = study(x, "a * b + age", made, days, pairs = c("a", "day")),
+  two_slopes = study(x, "b * age * mass", cbind(made, mass = 60 + (1:n * 7) %% 23), days, types = 3),
   small = study(x[, 1:3], "a", made["a"], data.frame(day = factor(1:3)), types = 3, pairs = "day"),
   one_group = study(x, "1", made, days, types = 3),
   empty_cell = study(x[gap, ], "a * b + age", made[gap, ], types = NULL))

@@ -1,4 +1,4 @@
-"""Tables against R 4.2.2 and car 3.1.1 (Fox, Weisberg and Price). from_r.R makes the figures."""
+"""Tables against R 4.5.3 and car 3.1.5 (Fox, Weisberg and Price). from_r.R makes the figures."""
 
 import json
 from pathlib import Path

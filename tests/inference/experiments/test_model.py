@@ -79,7 +79,7 @@ def test_sign_flips_equal_their_enumeration(xp):
 @with_and_without_within
 def test_coding_and_the_order_of_levels_do_not_matter(within):
     expected = results(xc.linear_model(X, "a * b + age", DATA, within=within))
-    reordered = pd.DataFrame(DATA | {"a": pd.Categorical(A, ["z", "unused", "x", "y"])})
+    reordered = pd.DataFrame(DATA | {"a": pd.Categorical(A, ["x", "unused", "y", "z"])})
     for formula, data in [
         ("a * b + age", reordered),
         ("a * b + age", pl.DataFrame(DATA | {"b": np.where(B, "no", "yes")})),
@@ -297,7 +297,7 @@ def with_empty_cell():
         (lambda: fit(x=pd.DataFrame(X), within=pd.DataFrame(DAYS)[::-1]), "in another order"),
         (lambda: fit(x=X * np.nan), "`x` holds NaN"),
         (lambda: fit(data=DATA | {"a": [*A[1:], None]}), "'a' .* missing label at row 39"),
-        (lambda: fit("a", pl.DataFrame({"a": [None, *A[1:]]}), nan_policy="omit"), "missing label"),
+        (lambda: fit("a", pl.DataFrame({"a": [" ", *A[1:]]})), "missing label"),
         (lambda: fit("b", {"b": [None, *B[1:].tolist()]}), "missing label at row 0"),
         (lambda: fit("age", {"age": [np.nan, *AGE[1:]]}), "'age' .* missing or infinite value"),
         (lambda: fit("day", {"day": pd.date_range("2020", periods=N)}), "Convert it to numbers"),

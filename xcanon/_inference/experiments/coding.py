@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -54,23 +54,37 @@ class CodedDesign:
         }
         for name, levels in self.levels.items():
             require_levels(name, levels)
+        self.covariates = [name for name in self.variables if name not in self.levels]
         self.effects: dict[frozenset[str], Term] = {}
         for term in self.terms:
             covariates = {name for name in term if name not in self.levels}
             for factors in subsets(self.factors(term)):
                 self.effects.setdefault(frozenset({*covariates, *factors}), term)
-        blocks = self._blocks({})
-        self.matrix = np.hstack(blocks)
+        self.tables = {name: self._table_of(name) for name in self.variables}
+        owners, picks = [], []
+        for effect, term in self.effects.items():
+            names = [name for name in term if name in effect]
+            for pick in itertools.product(*(range(self.tables[name].shape[1]) for name in names)):
+                owners.append(self.terms.index(term))
+                picks.append(dict(zip(names, pick, strict=True)))
+        # A column is a product. For each variable, the column of its table that it takes, or -1.
+        self.picks = {
+            name: np.array([pick.get(name, -1) for pick in picks]) for name in self.variables
+        }
+        self.owner = np.array(owners)  # for each column, its term
+        # Centring keeps the digits of products. A lone covariate's origin sets its rounding.
+        self.origin = np.zeros(len(picks))
+        for name in filter(self._origin_is_free, self.covariates):
+            mean = self.tables[name].mean(axis=0)
+            self.tables[name] = self.tables[name] - mean
+            self.origin[[list(pick) == [name] for pick in picks]] = mean
+        self.matrix = self._products(self.tables, len(formula.matrix))
         if self.matrix.shape != formula.matrix.shape:
             raise ValueError(
                 "`formula` codes a factor with other contrasts or levels than its labels need. "
                 "Give it a full set of contrasts, and only the levels that occur."
             )
-        # For each column, its term and the width of the floats that it was made from.
-        self.owner = np.repeat(
-            [self.terms.index(term) for term in self.effects.values()],
-            [block.shape[1] for block in blocks],
-        )
+        # For each column, the width of the floats that it was made from.
         bits = [min((self.variables[name].bits for name in t), default=64) for t in self.terms]
         self.bits = np.array(bits)[self.owner]
         self.kept = self.independent(np.arange(len(self.owner)))
@@ -79,24 +93,57 @@ class CodedDesign:
     def factors(self, term: Term) -> Term:
         return tuple(name for name in term if name in self.levels)
 
-    def _blocks(self, fixed: dict[str, Array]) -> list[Array]:
-        """The columns of each effect, with the codes of some factors `fixed` for all rows."""
-        n, tables = len(self.formula.matrix), {}
-        for name, (values, levels, *_) in self.variables.items():
-            if name in fixed:
-                tables[name] = np.tile(fixed[name], (n, 1))
-            else:
-                tables[name] = values if levels is None else sum_codes(len(levels))[values]
-        return [
-            row_products(n, (tables[name] for name in term if name in effect))
-            for effect, term in self.effects.items()
-        ]
+    def _table_of(self, name: str) -> Array:
+        values, levels, *_ = self.variables[name]
+        return values if levels is None else sum_codes(len(levels))[values]
 
-    def marginal(self, level: dict[str, int]) -> Array:
-        """The matrix with any given factor at that level, and averaged over the others' levels."""
-        fixed = {name: np.zeros(len(levels) - 1) for name, levels in self.levels.items()}
-        fixed |= {name: sum_codes(len(self.levels[name]))[at] for name, at in level.items()}
-        return np.hstack(self._blocks(fixed))
+    def _origin_is_free(self, name: str) -> bool:
+        """Whether each effect of this covariate comes after the same effect without it."""
+        return all(
+            set(self.effects.get(effect - {name}, term)) < set(term)
+            for effect, term in self.effects.items()
+            if name in effect
+        )
+
+    def _products(self, tables: Mapping[str, Array], rows: int) -> Array:
+        """The design's columns from these tables, with 1 for any variable that has none."""
+        product = np.ones((rows, len(self.owner)))
+        for name, table in tables.items():
+            has = self.picks[name] >= 0
+            product[:, has] *= table[:, self.picks[name][has]]
+        return product
+
+    def covariate_products(self) -> Array:
+        """``(n, q)``: the matrix without the codes of the factors."""
+        return self._products(
+            {name: self.tables[name] for name in self.covariates}, len(self.matrix)
+        )
+
+    def marginal_codes(self, factor: str | None) -> Array:
+        """The codes ``(levels, q)`` at each level of any factor, averaged over other factors."""
+        rows = 1 if factor is None else len(self.levels[factor])
+        tables = {name: np.zeros((rows, len(own) - 1)) for name, own in self.levels.items()}
+        return self._products(
+            tables if factor is None else tables | {factor: sum_codes(rows)}, rows
+        )
+
+    def slopes_of(self, term: Term) -> Array:
+        """Flags ``(own, q)`` for the columns that are one of the term's times more covariates."""
+        own = self.columns_of([term])
+        found = np.ones((len(own), len(self.owner)), bool)
+        for name, picks in self.picks.items():
+            if name in term or name in self.levels:
+                found &= picks[own, None] == picks
+        found[:, own] = False
+        return found
+
+    def cells(self, factors: Iterable[str]) -> Array:
+        """For each row, the number of its combination of their levels, among those that occur."""
+        cells = np.zeros(len(self.matrix), int)
+        for name in factors:
+            cells = cells * len(self.levels[name]) + self.variables[name].values
+            cells = np.unique(cells, return_inverse=True)[1]
+        return cells
 
     def columns_of(self, terms: Iterable[Term]) -> Array:
         return np.flatnonzero(np.isin(self.owner, [self.terms.index(term) for term in terms]))
@@ -110,22 +157,29 @@ class CodedDesign:
         """The constant, and then those columns that add something to the ones before them."""
         columns = columns[columns > 0]
         if len(columns):
-            table = self.table(columns, matrix)
+            table = self.table(columns, self.matrix + self.origin if matrix is None else matrix)
             tolerance = tolerance_for(HOST, np.float64, self.rtol, table)
             z = basis(HOST, table.parts[0][None], None, tolerance=tolerance, follow="variables").z
             columns = columns[live_columns(HOST, z, None)[0]]
         return np.r_[0, columns]
 
-    def is_estimable(self, combination: Array) -> bool:
-        """Whether the data determine this combination of the coefficients."""
+    def is_estimable(self, combinations: Array) -> Array:
+        """Flags for those ``(m, q)`` combinations of the coefficients that the data determine."""
         if self.rank == len(self.owner):
-            return True
+            return np.ones(len(combinations), bool)
         length = np.linalg.norm(self.matrix, axis=0)
         length[length == 0] = 1
-        matrix, combination = self.matrix / length, combination / length
+        matrix, combinations = self.matrix / length, combinations / length
         relations = np.linalg.lstsq(matrix[:, self.kept], matrix)[0]
-        gap = np.abs(combination[self.kept] @ relations - combination).max()
-        return bool(gap <= 1e-5 * np.abs(combination).max())
+        gaps = np.abs(combinations[:, self.kept] @ relations - combinations).max(axis=1)
+        return gaps <= 1e-5 * np.abs(combinations).max(axis=1)
+
+    def not_estimable(self, what: str) -> ValueError:
+        empty = self.empty_cell()
+        cause = (
+            f"{name_of(empty[0])!r} has no row with {empty[1]}" if empty else "terms are aliased"
+        )
+        return ValueError(f"{what} is not estimable, since {cause}. Use a smaller model.")
 
     def shared_effect(self) -> tuple[Term, Term, Term] | None:
         """A left-out effect that only the written order gives to one of two terms, and those."""

@@ -1,7 +1,6 @@
 """A formula and a table, evaluated by formulaic on the host."""
 
 import numbers
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 from ..._backend import Array
 from ..._inputs.extras import require_extra
 from ..._inputs.labels import read_host_groups
+from .grammar import is_named_in, parse, refuse_lost_powers, without_colour
 
 Term = tuple[str, ...]
 """The names of the variables that a term multiplies. The intercept has none."""
@@ -32,13 +32,33 @@ class Evaluated(NamedTuple):
     variables: dict[str, Variable]
     matrix: Array  # (n, q): formulaic's model matrix
     names: tuple[str, ...]  # of its columns
-    lacking: Array  # (n,): flags for the rows that lack a number
+    lacking: Array  # (n,): flags for the rows that lack a value
 
 
-def read_factor(labels: Any, name: str) -> Variable:
-    """Labels as codes, with their levels in sorted order."""
-    groups = read_host_groups(labels, len(labels), None, name)
-    return Variable(groups.codes, tuple(groups.classes.tolist()))
+def read_factor(labels: Any, name: str, *, allow_missing: bool = False) -> Variable:
+    """Labels as codes, or -1 if missing. Levels are sorted, or in a categorical's own order."""
+    groups = read_host_groups(labels, len(labels), None, name, allow_missing=allow_missing)
+    codes, levels = groups.codes, tuple(groups.classes.tolist())
+    if (declared := _categories(labels)) is not None:
+        place = {level: at for at, level in enumerate(declared)}
+        order = np.argsort([place[level] for level in groups.classes])
+        codes, levels = np.argsort(order)[codes], tuple(levels[at] for at in order)
+    return Variable(
+        codes if groups.missing is None else np.where(groups.missing, -1, codes), levels
+    )
+
+
+def _categories(labels: Any) -> list[Any] | None:
+    """Those of a pandas categorical or a polars enum. A polars categorical has no order."""
+    dtype: Any = getattr(labels, "dtype", None)
+    if type(dtype).__name__ not in ("CategoricalDtype", "Enum"):
+        return None
+    return list(np.asarray(dtype.categories))
+
+
+def labels_of(column: Any) -> Any:
+    """A narwhals series as one of pandas or polars."""
+    return column.to_pandas() if column.implementation.is_pyarrow() else column.to_native()
 
 
 def evaluate(
@@ -54,22 +74,25 @@ def evaluate(
     `weights_of` gives the weights that all data sets share for some rows, or None.
     """
     require_extra("`linear_model`", "formulaic", "formula")
-    parsed = _parse(formula)
+    parsed = parse(formula)
     factors = {factor.expr: factor for term in list(parsed)[1:] for factor in term.factors}
     columns = _columns(data, factors, len(counted))
-    lacking = _lacking_rows(columns, counted, allow_nan)
+    values, lacking = {}, np.zeros_like(counted)
+    for name, column in columns.items():
+        values[name], missing = _values(column, counted, allow_nan)
+        lacking |= missing
     rows = np.flatnonzero(counted & ~lacking)
     if len(rows) == 0:
         raise ValueError("No row has a weight and all its values, so there is nothing to fit.")
     bits = {name: 32 if "Float32" in str(column.dtype) else 64 for name, column in columns.items()}
-    matrix, found_by_name = _materialize(parsed, columns, rows)
+    matrix, found_by_name = _materialize(parsed, columns, values, rows)
     # `center`, `scale`, `poly` and splines learn from the rows, so each must be there as often as
     # its weight says.
     if learnt := [name for name, state in matrix.model_spec.transform_state.items() if state]:
         repeated = _repeated(rows, weights_of(rows), learnt[0])
         if not np.array_equal(repeated, rows):
             rows = repeated
-            matrix, found_by_name = _materialize(parsed, columns, rows)
+            matrix, found_by_name = _materialize(parsed, columns, values, rows)
 
     place = np.zeros(len(counted), int)
     place[rows] = np.arange(len(rows))
@@ -80,28 +103,32 @@ def evaluate(
         variables[name] = _variable(found, name, place, len(rows))._replace(
             sources=sources, bits=min((bits[source] for source in sources), default=64)
         )
+    refuse_lost_powers(formula, {name for name, one in variables.items() if one.levels is None})
     terms = [(), *(tuple(factor.expr for factor in term.factors) for term in list(parsed)[1:])]
     names = tuple(matrix.model_spec.column_names)
     return Evaluated(terms, variables, np.asarray(matrix, float)[place], names, lacking)
 
 
-def _materialize(parsed: Any, columns: dict[str, Any], rows: Array) -> tuple[Any, dict[str, Any]]:
+def _materialize(
+    parsed: Any, columns: dict[str, Any], values: dict[str, Any], rows: Array
+) -> tuple[Any, dict[str, Any]]:
     """formulaic's model matrix on those rows, and its evaluated factors by name."""
     import pandas as pd
     from formulaic.errors import FormulaicError
     from formulaic.materializers import PandasMaterializer
     from formulaic.transforms import C
 
-    columns = {name: column[rows.tolist()] for name, column in columns.items()}
-    values = {name: _values(column) for name, column in columns.items()}
-    table = pd.DataFrame(values, index=range(len(rows)))
+    def of_rows(own: Any) -> Any:
+        return own[rows] if isinstance(own, np.ndarray) else own[rows].remove_unused_categories()
+
+    table = pd.DataFrame({name: of_rows(own) for name, own in values.items()}, range(len(rows)))
 
     def with_exact_labels(data: Any, *args: Any, **kwargs: Any) -> Any:
         """`C`, which alone sees a column of integers as integers."""
         name: Any = getattr(data, "name", None)
         if name in columns and columns[name].dtype.is_integer():
             if data.equals(table[name]):
-                data = pd.Series(columns[name].to_numpy(), name=name)
+                data = pd.Series(columns[name][rows.tolist()].to_numpy(), name=name)
             elif table[name].abs().max() > 2**53:
                 raise ValueError(
                     f"Column {name!r} holds integers that floats would round. Compute the labels "
@@ -113,7 +140,9 @@ def _materialize(parsed: Any, columns: dict[str, Any], rows: Array) -> tuple[Any
     try:
         matrix = materializer.get_model_matrix(parsed, output="numpy", na_action="ignore")
     except FormulaicError as error:
-        raise ValueError(f"`formula` cannot be evaluated on `data`. {error}") from error
+        raise ValueError(
+            f"`formula` cannot be evaluated on `data`. {without_colour(error)}"
+        ) from error
     return matrix, materializer.factor_cache
 
 
@@ -134,45 +163,17 @@ def _repeated(rows: Array, weights: Array | None, transform: str) -> Array:
     )
 
 
-def _parse(formula: Any) -> Any:
-    from formulaic import Formula, SimpleFormula
-    from formulaic.errors import FormulaicError
-
-    if not isinstance(formula, str):
-        raise TypeError(f'`formula` must be text, such as "dose * sex + age"; got {formula!r}.')
-    try:
-        parsed = Formula(formula)
-    except (FormulaicError, SyntaxError) as error:
-        raise ValueError(
-            f"`formula` cannot be read. A name that holds spaces goes in backticks. {error}"
-        ) from error
-    if not isinstance(parsed, SimpleFormula):
-        raise ValueError(
-            f"`formula` must be one right-hand side, with no left-hand side and no `|`; got "
-            f"{formula!r}. The responses are `x`, and repeated measures go in `within`."
-        )
-    constant = [any(f.eval_method.value == "literal" for f in term.factors) for term in parsed]
-    if constant[:1] != [True] or any(constant[1:]):
-        raise ValueError(
-            f"`formula` must keep its intercept, and hold no other constant; got {formula!r}. "
-            'Leave out any "0" or "- 1".'
-        )
-    for factor in (factor for term in parsed for factor in term.factors):
-        if factor.eval_method.value == "python" and "^" in _unquoted(factor.expr):
-            raise ValueError(
-                f"{factor.expr} in `formula` is Python, where ^ is exclusive or. "
-                "Write a power as **."
-            )
-    return parsed
-
-
 def _columns(data: Any, factors: dict[str, Any], n: int) -> dict[str, Any]:
     """The columns of `data` that the formula names, as narwhals series."""
     import narwhals as nw
     import pandas as pd
 
     if data is None or isinstance(data, Mapping):
-        data = pd.DataFrame(data) if data else pd.DataFrame(index=range(n))
+        columns = dict(data or {})
+        for name, column in columns.items():
+            if not hasattr(column, "iloc") and (categories := _categories(column)) is not None:
+                columns[name] = pd.Categorical(list(column), categories)
+        data = pd.DataFrame(columns) if columns else pd.DataFrame(index=range(n))
     table: Any = nw.from_native(data, pass_through=True)
     if not isinstance(table, nw.DataFrame):
         raise TypeError(
@@ -184,7 +185,7 @@ def _columns(data: Any, factors: dict[str, Any], n: int) -> dict[str, Any]:
     wanted = set()
     for name, factor in factors.items():
         if factor.eval_method.value != "lookup":
-            wanted |= {column for column in table.columns if _is_named_in(name, str(column))}
+            wanted |= {column for column in table.columns if is_named_in(name, str(column))}
         elif name in table.columns:
             wanted.add(name)
         else:
@@ -193,19 +194,6 @@ def _columns(data: Any, factors: dict[str, Any], n: int) -> dict[str, Any]:
                 f"{table.columns}."
             )
     return {name: table.get_column(name) for name in table.columns if name in wanted}
-
-
-def _is_named_in(code: str, name: str) -> bool:
-    """Whether an expression uses the name as a value: not as text, a function or a keyword."""
-    if f"`{name}`" in code or f"Q({name!r})" in code:
-        return True
-    word = rf"(?<![\w.]){re.escape(name)}(?![\w(]|=[^=])"
-    return name.isidentifier() and re.search(word, _unquoted(code)) is not None
-
-
-def _unquoted(code: str) -> str:
-    """An expression without its text and its names in backticks."""
-    return re.sub(r"""([`'"]).*?\1""", "", code)
 
 
 def _is_numeric(column: Any) -> bool:
@@ -223,43 +211,35 @@ def _is_numeric(column: Any) -> bool:
     return all(isinstance(item, numbers.Number) and not isinstance(item, bool) for item in items)
 
 
-def _lacking_rows(columns: dict[str, Any], counted: Array, allow_nan: bool) -> Array:
-    """Flags for the rows that count and lack a number. A missing label is always an error."""
-    lacking = np.zeros_like(counted)
-    for name, column in columns.items():
-        missing, numeric = column.is_null().to_numpy().astype(bool), _is_numeric(column)
-        if numeric:
-            values = column.filter(~column.is_null()).to_numpy().astype(float)
-            missing[~missing] = ~np.isfinite(values)
-        missing &= counted
-        if missing.any() and not (numeric and allow_nan):
-            what, remedy = "a missing label", "give it a label"
-            if numeric:
-                what, remedy = "a missing or infinite value", 'pass nan_policy="omit"'
-            raise ValueError(
-                f"Column {name!r} of `data` has {what} at row {missing.argmax()}. "
-                f"Drop that row, or {remedy}."
-            )
-        lacking |= missing
-    return lacking
-
-
-def _values(column: Any) -> Any:
-    """Categories in order, or float64: integers would overflow in silence."""
+def _values(column: Any, counted: Array, allow_nan: bool) -> tuple[Any, Array]:
+    """Categories, or float64 since integers would overflow; and flags for rows that lack one."""
     import pandas as pd
 
     if _is_numeric(column):
-        return column.to_numpy().astype(float)
-    factor = read_factor(column.to_list(), column.name)
-    return pd.Categorical.from_codes(factor.values, factor.levels)
+        values, null = np.full(len(counted), np.nan), column.is_null()
+        values[~null.to_numpy().astype(bool)] = column.filter(~null).to_numpy().astype(float)
+        missing, what = ~np.isfinite(values), "a missing or infinite value"
+    else:
+        factor = read_factor(labels_of(column), column.name, allow_missing=True)
+        values = pd.Categorical.from_codes(factor.values, factor.levels)
+        missing, what = factor.values < 0, "a missing label"
+    missing &= counted
+    if missing.any() and not allow_nan:
+        raise ValueError(
+            f"Column {column.name!r} of `data` has {what} at row {missing.argmax()}. "
+            'Drop that row, or pass nan_policy="omit".'
+        )
+    return values, missing
 
 
 def _variable(found: Any, name: str, place: Array, n: int) -> Variable:
     """One of formulaic's factors, evaluated on n rows, with the rows at `place`."""
+    import pandas as pd
+
     values = found.values.__wrapped__
     if isinstance(values, dict):  # the columns of a spline
         values = np.column_stack([one for key, one in values.items() if str(key)[:2] != "__"])
-    values = np.asarray(values)
+    values = np.asarray(values) if _categories(values) is None else pd.Categorical(values)
     if values.shape[:1] != (n,):
         raise ValueError(f"{name} in `formula` must give a value for each row of `data`.")
     values = values[place]

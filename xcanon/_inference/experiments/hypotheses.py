@@ -1,7 +1,6 @@
 """The hypotheses of a table, each as a comparison of two models that share the full one's error."""
 
-import itertools
-from collections.abc import Iterator
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from ..._inputs.arrays import Received, receive
 from ..._inputs.datasets import DataSets
 from .coding import CodedDesign, name_of, well_conditioned
 from .formula import Term
+from .least_squares import mean_row
 from .within import Within
 
 
@@ -30,7 +30,9 @@ class Hypothesis(NamedTuple):
     contrasts: Array | None  # (p, k): of the repeated measures
 
 
-def of_terms(design: CodedDesign, within: Within | None, type: int) -> list[Hypothesis]:
+def of_terms(
+    design: CodedDesign, within: Within | None, type: int, data: DataSets
+) -> list[Hypothesis]:
     """One for each between-subject term, alone and crossed with each within-subject one."""
     if isinstance(type, bool) or type not in (1, 2, 3):
         raise ValueError(f"`type` must be 1, 2 or 3; got {type!r}.")
@@ -46,7 +48,7 @@ def of_terms(design: CodedDesign, within: Within | None, type: int) -> list[Hypo
             f"Type 3 tests are not defined with empty cells, and {name_of(empty[0])!r} has no row "
             f"with {empty[1]}. Use type 2, or drop that term."
         )
-    between = {term: _of_term(design, term, type) for term in design.terms if term or within}
+    between = {term: _of_term(design, term, type, data) for term in design.terms if term or within}
     if within is not None:
         return [
             Hypothesis(name_of(term + repeated), comparison, within.contrasts(repeated))
@@ -62,28 +64,31 @@ def of_terms(design: CodedDesign, within: Within | None, type: int) -> list[Hypo
     return [Hypothesis(name_of(term), comparison, None) for term, comparison in between.items()]
 
 
-def _of_term(design: CodedDesign, term: Term, type: int) -> Comparison:
-    every = np.arange(len(design.owner))
-    if not term and type == 3:
-        return _of_combination(design, (every == 0)[None, :] * 1.0, None, "The type 3 intercept")
+def _of_term(design: CodedDesign, term: Term, type: int, data: DataSets) -> Comparison:
+    if type == 3:
+        return _at_means(design, term, data)
     if not term:  # every other term contains the intercept
         return _without_intercept(design.matrix[:, design.kept], 0)
-    adjusted = {
-        1: design.terms[: design.terms.index(term)],
-        2: [other for other in design.terms if not set(term) <= set(other)],
-        3: [other for other in design.terms if other != term],
-    }[type]
+    adjusted = design.terms[: design.terms.index(term)]
+    if type == 2:
+        adjusted = [other for other in design.terms if not set(term) <= set(other)]
+    return Comparison(*map(design.table, _independent(design, term, type, adjusted)))
+
+
+def _independent(
+    design: CodedDesign, term: Term, type: int, adjusted: list[Term], matrix: Array | None = None
+) -> list[Array]:
+    """The columns that count: of the term, of those that it is `adjusted` for, and of the rest."""
     before, own = design.columns_of(adjusted), design.columns_of([term])
-    rest = np.setdiff1d(every, np.r_[before, own])
-    kept = design.independent(np.r_[before, own, rest])[1:]
-    own, before, rest = (kept[np.isin(kept, part)] for part in (own, before, rest))
-    if len(own) == 0:
+    rest = np.setdiff1d(np.arange(len(design.owner)), np.r_[before, own])
+    kept = design.independent(np.r_[before, own, rest], matrix)[1:]
+    if not np.isin(own, kept).any():
         others = ", ".join(repr(name_of(other)) for other in adjusted if other) or "the intercept"
         raise ValueError(
             f"The term {name_of(term)!r} is not estimable: it is aliased with {others}, for which "
             f"a test of type {type} adjusts it. Drop it from the formula, or a term that fixes it."
         )
-    return Comparison(design.table(own), design.table(before), design.table(rest))
+    return [kept[np.isin(kept, part)] for part in (own, before, rest)]
 
 
 def _without_intercept(columns: Array, at: int) -> Comparison:
@@ -94,66 +99,45 @@ def _without_intercept(columns: Array, at: int) -> Comparison:
     return Comparison(tested, before, rest, intercept=False)
 
 
-def of_pairs(
-    design: CodedDesign, within: Within | None, factor: str, data: DataSets
-) -> Iterator[Hypothesis]:
-    """That two marginal means are equal, for each pair of the factor's levels."""
-    if within is not None and factor in within.levels:
-        mean = _of_combination(design, design.marginal({}), data, f"A marginal mean of {factor!r}")
-        for (i, a), (j, b) in itertools.combinations(enumerate(within.levels[factor]), 2):
-            yield Hypothesis((a, b), mean, within.difference(factor, i, j))
-        return
-    # A factor that is written C(dose) also goes by the name of its column.
-    known = list(design.levels)
-    matches = [name for name in known if design.variables[name].sources == {factor}]
-    if factor not in known and len(matches) != 1:
-        raise ValueError(
-            f"{factor!r} is not a factor of the model, which has "
-            f"{[*known, *(within.levels if within else ())]}. A numeric column is a factor if the "
-            "formula has it as C(name)."
-        )
-    name = factor if factor in known else matches[0]
-    for (i, a), (j, b) in itertools.combinations(enumerate(design.levels[name]), 2):
-        rows = design.marginal({name: i}) - design.marginal({name: j})
-        what = f"The difference between {a!r} and {b!r} of {factor!r}"
-        comparison = _of_combination(design, rows, data, what)
-        yield Hypothesis((a, b), comparison, within and within.contrasts(()))
+def _at_means(design: CodedDesign, term: Term, data: DataSets) -> Comparison:
+    """Type 3: that the term has no effect where all further covariates are at their means.
 
-
-def _of_combination(
-    design: CodedDesign, rows: Array, data: DataSets | None, what: str
-) -> Comparison:
-    """The hypothesis ``c @ coefficients == 0``, for c the mean of `rows` over each data set.
-
-    Solving it for a coefficient k leaves the model whose columns are ``X[j] - X[k] * c[j] / c[k]``.
+    Under that hypothesis a slope, which is one of the term's columns times such covariates, enters
+    as that column times the distance of their product from its value at the means.
     """
-    mean = rows.mean(axis=0)
-    if not design.is_estimable(mean):
-        empty = design.empty_cell()
-        cause = (
-            f"{name_of(empty[0])!r} has no row with {empty[1]}" if empty else "terms are aliased"
-        )
-        raise ValueError(f"{what} is not estimable, since {cause}. Use a smaller model.")
-    clear = (np.abs(mean) > 1e-6 * np.abs(rows).max(axis=0))[design.kept]
-    if not clear.any():
-        raise ValueError(f"{what} is 0 by the model's own form. Add the factor as a term.")
-    k = design.kept[clear.argmax()]
-    others, pivot = design.kept[(design.kept != k) & (design.kept > 0)], design.matrix[:, k : k + 1]
-    ratios = mean[others] / mean[k]
-    reduced = design.matrix[:, others] - pivot * ratios
-    if data is not None and data.weights is not None and np.ptp(rows, axis=0).any():
-        # Weights move the covariates' means. Only that change is computed on the device, for
-        # columns that its dtype can hold. The constant is among the model's unless it is tested.
-        start = int(k > 0)
-        reduced, recombine = well_conditioned(np.c_[design.matrix[:, :start], reduced])
-        gaps = rows - mean
-        of_reduced = (gaps[:, others] - gaps[:, k : k + 1] * ratios) @ recombine[start:, start:]
-        send, total = partial(data.be.asarray, dtype=data.x.dtype), data.count
-        moved = data.weights.mT @ send(np.c_[gaps[:, k], of_reduced])
-        moved = moved / data.be.xp.where(total > 0, total, 1.0)
-        change = moved[:, :, 1:] / (float(mean[k]) + moved[:, :, :1])
-        reduced = data.unflatten(send(reduced[:, start:]) - send(pivot) * change)
-    elif k == 0:
-        return _without_intercept(np.c_[reduced, pivot], len(others))
-    tested, none = design.table(np.r_[k]), design.table(others[:0])
-    return Comparison(tested, receive(reduced, "covariates"), none, intercept=bool(k > 0))
+    own, slopes = design.columns_of([term]), design.slopes_of(term)
+    further = {
+        name: np.c_[design.tables[name], np.ones(len(design.matrix))]  # a pick of -1 takes the 1
+        for name in design.covariates
+        if name not in term and slopes[:, design.picks[name] >= 0].any()
+    }
+    means = [table.mean(axis=0)[design.picks[name]] for name, table in further.items()]
+    at_means = np.prod(means, axis=0) * np.ones(len(design.owner))
+    carriers = design.matrix[:, own] @ slopes
+    matrix = design.matrix - carriers * at_means
+    others = np.setdiff1d(np.arange(len(design.owner)), own)
+    if term:
+        adjusted = [other for other in design.terms if other != term]
+        own, before = _independent(design, term, 3, adjusted, matrix + design.origin)[:2]
+    elif design.is_estimable(np.r_[1, (slopes * at_means)[0, 1:]][None, :])[0]:
+        before = np.intersect1d(others, design.kept)
+    else:
+        raise design.not_estimable("The type 3 intercept")
+    none = design.table(own[:0])
+    if data.weights is None or not further:
+        if not term:
+            return _without_intercept(matrix[:, np.r_[before, 0]], len(before))
+        return Comparison(design.table(own), design.table(before, matrix), none)
+
+    # Weights move the means. Only that change is computed on the device, for columns that its
+    # dtype can hold. The constant is among the model's unless it is tested.
+    be, start = data.be, int(bool(term))
+    send = partial(be.asarray, dtype=data.x.dtype)
+    reduced, recombine = well_conditioned(matrix[:, np.r_[others[:start], before]])
+    means = [
+        mean_row(data, table[:, design.picks[name][before]]) for name, table in further.items()
+    ]
+    moved = math.prod(means) - send(at_means[before])
+    change = (send(carriers[:, before]) * moved) @ send(recombine[start:, start:])
+    covariates = receive(data.unflatten(send(reduced[:, start:]) - change), "covariates")
+    return Comparison(design.table(own), covariates, none, intercept=bool(term))

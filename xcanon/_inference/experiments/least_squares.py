@@ -31,6 +31,29 @@ class LeastSquares(NamedTuple):
         constant = be.asarray(np.eye(self.to_coefficients.shape[1], 1), y.dtype)
         return self.to_coefficients @ coordinates + constant * mean, left
 
+    def errors(self, data: DataSets, contrasts: Array | None) -> tuple[Array, Array, Array]:
+        """The same for the data or their contrasts, and a constant to add to the residuals.
+
+        It is as large as the numbers that they come from, so that a factorization does not take
+        rounding for a dimension.
+        """
+        be, xp = data.be, data.be.xp
+        y = data.x if contrasts is None else data.x @ be.asarray(contrasts, data.x.dtype)
+        coefficients, residuals = self.solve(data, y)
+        x, y = be.stop_gradient((data.x, y))
+        stored = xp.max(xp.abs(x), axis=1 if contrasts is None else (1, 2), keepdims=True)
+        spread = xp.max(xp.abs(be.stop_gradient(centre(data, y)[1])), axis=1, keepdims=True)
+        return coefficients, residuals, stored + 8 * spread
+
+
+def mean_row(data: DataSets, table: Array) -> Array:
+    """The means ``(b, 1, q)`` of a table on the host, or ``(1, 1, q)`` without weights."""
+    be, dtype, mean = data.be, data.x.dtype, table.mean(axis=0)[None, None, :]
+    if data.weights is None:
+        return be.asarray(mean, dtype)
+    moved = data.weights.mT @ be.asarray(table - mean[0], dtype)
+    return be.asarray(mean, dtype) + moved * reciprocal(be, data.count, data.count > 0)
+
 
 def centre(data: DataSets, y: Array) -> tuple[Array, Array]:
     """The mean ``(b, 1, p)``, and the rows less it."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, Backend, Record, jit, map_record, static
+from ..._backend import Array, Record, map_record, static
 from ..._core.parts import Parts, split, total
 from ..._inputs.arrays import Received, as_float, receive_optional, working_type
 from ..._inputs.checks import NanPolicy, check_choice
@@ -22,9 +22,11 @@ from ..linear.hypothesis import linear_hypothesis
 from ..linear.result import LinearTest
 from ..permutation.adjacency import CLUSTER_ALPHA
 from .coding import CodedDesign
-from .formula import evaluate
-from .hypotheses import Hypothesis, of_pairs, of_terms
+from .covariances import check_covariances, uneven_cells
+from .formula import Term, evaluate
+from .hypotheses import Hypothesis, of_terms
 from .least_squares import LeastSquares, least_squares
+from .pairs import pair_tests, pairs_of
 from .univariate import UnivariateTest, f_tests
 from .within import Within
 
@@ -103,7 +105,7 @@ class LinearModel(Record):
         ----------
         type : {1, 2, 3}
             What a term is adjusted for: the terms before it, by degree and then as written; all
-            that do not contain it; or all others, in sum coding and with covariates not centred.
+            that do not contain it; or all others, in sum coding and at the covariates' means.
         test : {"pillai", "wilks", "hotelling_lawley", "roy"}
         n_resamples : int
             For each term, permutations of the residuals on the rest of the model. For a purely
@@ -135,8 +137,9 @@ class LinearModel(Record):
         H is what a term takes out of the residual sums of squares and products of the terms that
         it is adjusted for, and E is what the whole model leaves. The criteria are those of
         `manova`. With `within`, the responses are the contrasts of a within-subject term, or for a
-        between-subject term their sum. Nothing depends on coding or on the order of levels.
-        Without `within`, nothing changes under an affine map of `x`.
+        between-subject term their sum. Nothing depends on coding, on the order of levels, or on
+        the units and origin of a covariate whose interactions come with their lower terms. Without
+        `within`, nothing changes under an affine map of `x`.
 
         Examples
         --------
@@ -147,7 +150,8 @@ class LinearModel(Record):
         (('dose', 'sex', 'dose:sex'), [0.007, 0.778, 0.441])
         """
         check_choice(test, "test", TESTS)
-        hypotheses, data = of_terms(self._design, self._within, type), self._data()
+        data = self._data()
+        hypotheses = of_terms(self._design, self._within, type, data)
         options = replace(
             self._options(),
             n_resamples=n_resamples,
@@ -158,7 +162,9 @@ class LinearModel(Record):
             progress=progress,
         )
         invalid = self._lost_cells(data) if self._needs_every_cell(type) else None
-        return self._test(data, hypotheses, test, options, invalid)
+        result = self._test(data, hypotheses, test, options, invalid)
+        self._check_covariances(self._design.terms)
+        return result
 
     def pairwise(self, factor: str, *, test: Test = "pillai") -> LinearTest:
         """Compare the marginal means of each pair of a factor's levels.
@@ -173,7 +179,8 @@ class LinearModel(Record):
         Returns
         -------
         LinearTest
-            Its `terms` are the pairs, in sorted order, and `adjusted_pvalue` is Holm's.
+            Its `terms` are the pairs, in sorted order or in that of a categorical, and
+            `adjusted_pvalue` is Holm's.
 
         Raises
         ------
@@ -194,13 +201,17 @@ class LinearModel(Record):
         ((('a', 'b'), ('a', 'c'), ('b', 'c')), [0.884, 0.004, 0.004])
         """
         check_choice(test, "test", TESTS)
-        data = self._data()
-        hypotheses = list(of_pairs(self._design, self._within, factor, data))
-        result = self._test(data, hypotheses, test, self._options(), self._lost_cells(data))
-        be, m = data.be, len(hypotheses)
-        pvalues = be.xp.reshape(result.pvalue, (-1, m))
-        adjusted = be.map_blocks(lambda block: _holm(be, block), (pvalues,), cost=m * m)
-        return replace(result, adjusted_pvalue=data.unflatten(adjusted))
+        pairs, data = pairs_of(self._design, self._within, factor), self._data()
+        fit = self._fit(data)
+        data.invalidate(self._lost_cells(data))
+        tolerance = data.tolerance
+        if self._within is not None:
+            data.x = self._measurements(data)
+            tolerance = tolerance._replace(stored=(max(tolerance.stored),))
+        result = pair_tests(data, fit, pairs, tolerance, test)
+        if pairs.factor is not None:
+            self._check_covariances([(pairs.factor,)], [()])
+        return result
 
     def univariate(self, *, type: int = 2) -> UnivariateTest:
         """F tests of each response alone or, with `within`, the repeated-measures table.
@@ -229,12 +240,15 @@ class LinearModel(Record):
         term      F  df1  df2  epsilon        p  partial eta^2
         day   14.33    2    6    0.850  0.00890          0.827
         """
-        hypotheses, data = of_terms(self._design, self._within, type), self._data()
+        data = self._data()
+        hypotheses = of_terms(self._design, self._within, type, data)
         if self._needs_every_cell(type):
             data.invalidate(self._lost_cells(data))
         if self._within is not None:
             data.x = self._measurements(data)
-        return f_tests(data, self._fit(data), hypotheses, self._design.rtol)
+        result = f_tests(data, self._fit(data), hypotheses, self._design.rtol)
+        self._check_covariances(self._design.terms)
+        return result
 
     def _shown(self) -> dict[str, Any]:
         return {"formula": self.formula, "within": self.within or None, "x": self._x[0]}
@@ -280,8 +294,22 @@ class LinearModel(Record):
             y = y + xp.max(xp.abs(be.stop_gradient(x)), axis=(1, 2), keepdims=True)
         if (unknown := data.unknown_rows()) is not None:
             y = xp.where(unknown[:, :, None], math.nan, y)
-        bits = min(*filter(None, self._bits), 64, xp.finfo(x.dtype).bits)
-        return Received((data.unflatten(y),), (bits,))
+        return self._computed(data, data.unflatten(y))
+
+    def _computed(self, data: DataSets, y: Array) -> Received:
+        """Responses that were computed from the data, and so are as coarse as any of them."""
+        return Received((y,), (min(*filter(None, self._bits), 64, data.be.xp.finfo(y.dtype).bits),))
+
+    def _check_covariances(self, terms: list[Term], repeated: list[Term] | None = None) -> None:
+        """Give the warning of `manova`, for the residuals in the cells of each term."""
+        within, weighted = self._within, self._weights is not None or self._nan_policy == "omit"
+        partitions = list(uneven_cells(self._design, terms, weighted=weighted))
+        if not partitions or (data := self._data()).be.is_traced(data.x, data.weights):
+            return
+        data.x, data.weights = data.be.stop_gradient((data.x, data.weights))
+        fit, as_responses = self._fit(data), partial(self._computed, data)
+        for own in [None] if within is None else map(within.contrasts, repeated or within.terms):
+            check_covariances(data, fit, partitions, own, as_responses, self._options())
 
     def _test(
         self,
@@ -308,16 +336,6 @@ class LinearModel(Record):
             )
         table = map_record(lambda *own: data.be.xp.stack(own, axis=-1), *results.values())
         return replace(table, terms=tuple(results))
-
-
-@jit
-def _holm(be: Backend, pvalues: Array) -> Array:
-    """Multiply each of ``(b, m)`` by the number that are no smaller, and keep their order."""
-    xp = be.xp
-    no_smaller = pvalues[:, :, None] >= pvalues[:, None, :]  # never true of NaN
-    scaled = pvalues * xp.sum(xp.astype(no_smaller, pvalues.dtype), axis=1)
-    adjusted = xp.max(xp.where(no_smaller, scaled[:, None, :], 0.0), axis=-1)
-    return xp.where(xp.isnan(pvalues), math.nan, xp.where(adjusted < 1, adjusted, 1.0))
 
 
 def _shared_weights(data: DataSets, rows: Array) -> Array | None:
@@ -368,8 +386,8 @@ def linear_model(
     rtol : float, optional
         The ratio of singular values under which a direction counts as zero.
     nan_policy : {"raise", "propagate", "omit"}
-        Whether a number in `x` or `data` that is not finite is an error, gives its data set NaN,
-        or drops its row. A missing label is always an error.
+        Whether a missing label, or a number in `x` or `data` that is not finite, is an error,
+        gives its data set NaN, or drops its row.
 
     Returns
     -------
@@ -412,7 +430,7 @@ def linear_model(
     design = CodedDesign(evaluated, rtol)
     repeated = None if within is None else Within(within, given, set(design.variables))
 
-    # A row that lacks a covariate counts as lacking its responses. The arrays are new either way.
+    # A row that `data` lacks counts as lacking its responses. The arrays are new either way.
     dtype, lacking = working_type(be, given), be.asarray(evaluated.lacking[:, None])
     parts = tuple(xp.where(lacking, math.nan, part) for part in split(be, given.parts, dtype))
     return LinearModel(

@@ -11,7 +11,7 @@ from ..._backend import Array
 from ..._inputs.arrays import Received
 from ..._inputs.tables import index_of, is_table
 from .coding import require_levels, row_products, subsets, sum_codes
-from .formula import Term, read_factor
+from .formula import Term, labels_of, read_factor
 
 
 class Within:
@@ -28,7 +28,8 @@ class Within:
         if is_table(within):
             import narwhals as nw
 
-            within = nw.from_native(within, eager_only=True).to_dict(as_series=False)
+            table = nw.from_native(within, eager_only=True)
+            within = {column.name: labels_of(column) for column in table.iter_columns()}
         if not isinstance(within, Mapping) or not all(isinstance(name, str) for name in within):
             raise TypeError(
                 "`within` must map the name of each factor to its label for each column of `x`, "
@@ -67,8 +68,3 @@ class Within:
         """``(p, k)``: differences between the levels of the term's factors, summed over others."""
         codes = (sum_codes(len(self.levels[name]))[self.codes[name]] for name in term)
         return row_products(self.p, codes)
-
-    def difference(self, factor: str, first: int, second: int) -> Array:
-        """``(p, 1)``: one level less another."""
-        codes = self.codes[factor][:, None]
-        return (codes == first).astype(float) - (codes == second)

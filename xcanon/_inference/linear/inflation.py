@@ -87,7 +87,7 @@ class InflationCheck:
                 f"The smaller groups vary {more} than the larger ones, so this test, which assumes "
                 f"one covariance for all, rejects too {often}, with or without permutations: its "
                 f"statistic is about {inflation:.2g} times what its law expects. "
-                "Pass equal_covariance=False.",
+                "Use `manova` or `hotelling` with equal_covariance=False.",
                 UnequalCovarianceWarning,
             )
 
