@@ -81,6 +81,12 @@ def _of_rotation(x: Array, weights: Array | None, row_map: RowMap, *others: Tree
     return _of_stack(_MOST_VARIABLES)(row_map.matrix)
 
 
+def _of_screen(x: tuple[Array, ...], screen: Any, *others: Tree, **options: Any) -> int:
+    """With more variables, BLAS's products are the faster. A vector holds up to 16 rows."""
+    n, p = x[0].shape[-2:]
+    return x[0].size if len(x) == 1 and len(screen.centre) <= 2 and n >= 16 and p <= 96 else 0
+
+
 _in_numba("part_moments", _of_moments)
 _in_numba("mapped_moments", _of_moments)
 _in_numba("mapped_rows", _of_product)
@@ -93,6 +99,8 @@ _in_numba("invert_upper", _of_stack(_MOST_VARIABLES))
 _in_numba("qr_r", _of_qr)
 for _name in ("eigh", "svd", "singular_values"):
     _in_numba(_name, _of_stack(64))
+for _name in ("screen_distances", "screen_nearest", "screen_nearest_class"):
+    _in_numba(_name, _of_screen)
 _numba_basis = _in_numba("basis", _of_rows)
 _numba_distances = _in_numba("distances", lambda a, b, *_, **__: a.size * b.shape[1] // 16)
 

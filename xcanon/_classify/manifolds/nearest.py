@@ -9,11 +9,20 @@ Rows are ``(n, p)`` with one set of manifolds, or ``(b, n, p)`` with a set for e
 
 from collections.abc import Callable
 
-from ..._backend import Array, Backend, Tree, jit
+from ..._backend import Array, Backend, Tree, has_kernels, jit
 from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference, total
 from ..._core.tolerances import precision
-from .prepared import Manifolds, Screen, first_flag, of_manifold, off_axes, offset_of, unit_lengths
+from .prepared import (
+    Manifolds,
+    Screen,
+    first_flag,
+    of_manifold,
+    off_axes,
+    offset_of,
+    screen_of,
+    unit_lengths,
+)
 
 
 def squared_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
@@ -31,8 +40,17 @@ def nearest(be: Backend, x: Parts, manifolds: Manifolds, *, likelihood: bool) ->
         return fused
     if manifolds.screen is None:
         return least_distance(be, x, manifolds)
-    labels, needs_fallback = _screen_nearest(be, x, manifolds)
-    return recompute_rows(be, least_distance, x, manifolds, labels, needs_fallback)
+    eps, tiny, _ = precision(be, x[0])
+    found = screen_nearest(be, x, manifolds.screen, rounding=16 * eps, floor=tiny / eps)
+    return recompute_rows(be, least_distance, x, manifolds, *found)
+
+
+def squares_with_prior(be: Backend, x: Parts, manifolds: Manifolds, share: Array) -> Array:
+    """`squared_distances`, plus a `share` ``(..., c)`` of `squares_along`. Differentiable."""
+    model = manifolds._replace(screen=None), share
+    if manifolds.screen is None:
+        return _with_prior_by_residuals(be, x, model)
+    return be.with_derivative_of(_screened_with_prior, _with_prior_by_residuals, x, model)
 
 
 # The formulas
@@ -94,6 +112,27 @@ def _distances_by_residuals(be: Backend, x: Parts, manifolds: Manifolds) -> Arra
     return over_rows(be, lambda *x: residual_squares(be, x, manifolds)[0], *x)
 
 
+@jit
+def squares_along(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
+    """Squared distances ``(..., n, c)`` from each offset to the rows' nearest points."""
+    dual = manifolds.whiten @ manifolds.axes
+
+    def rows(*x: Array) -> Array:
+        def along(j: int) -> Array:
+            y = difference(be, x, offset_of(be, manifolds.offsets, j))
+            return be.squares(y @ of_manifold(be, dual, j, -3))
+
+        return be.map_range(along, dual.shape[-3])
+
+    return over_rows(be, rows, *x)
+
+
+def _with_prior_by_residuals(be: Backend, x: Parts, model: tuple[Manifolds, Array]) -> Array:
+    manifolds, share = model
+    along = share[..., None, :] * squares_along(be, x, manifolds)
+    return _distances_by_residuals(be, x, manifolds) + along
+
+
 def _magnitude(be: Backend, y: Array, whitened_units: Array | None) -> Array:
     """The size of the terms that whitening adds up for each row, which sets its rounding."""
     return be.xp.sqrt(be.squares(y if whitened_units is None else y * whitened_units))
@@ -113,16 +152,26 @@ def _gains(be: Backend, y: Array, screen: Screen) -> tuple[Array, Array]:
 
 
 def _screened_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
-    assert manifolds.screen is not None
-    squares, needs_fallback = _screen_distances(be, x, manifolds.screen)
-    return recompute_rows(be, _distances_by_residuals, x, manifolds, squares, needs_fallback)
+    found = screen_distances(be, x, manifolds.screen, loss=_allowed_loss(be, x))
+    return recompute_rows(be, _distances_by_residuals, x, manifolds, *found)
+
+
+def _screened_with_prior(be: Backend, x: Parts, model: tuple[Manifolds, Array]) -> Array:
+    (offsets, whiten, axes, *_), share = model
+    screen = screen_of(be, offsets, whiten, axes, axes[..., :0], share)
+    found = screen_distances(be, x, screen, loss=_allowed_loss(be, x))
+    return recompute_rows(be, _with_prior_by_residuals, x, model, *found)
+
+
+def _allowed_loss(be: Backend, x: Parts) -> float:
+    """Four of float64's digits, or two of float32's."""
+    return 1e4 if precision(be, x[0]).eps < 1e-10 else 64.0
 
 
 @jit
-def _screen_distances(be: Backend, x: Parts, screen: Screen) -> Tree:
-    """Squared distances, and flags for the rows where they have lost too many digits."""
-    # Lose at most four digits of float64's, or two of float32's.
-    loss = 1e4 if precision(be, x[0]).eps < 1e-10 else 64.0
+@has_kernels
+def screen_distances(be: Backend, x: Parts, screen: Screen, *, loss: float) -> Tree:
+    """Squared distances, and flags for the rows where they are `loss` times under their terms."""
 
     def rows(*x: Array) -> Tree:
         y = difference(be, x, screen.centre)
@@ -134,19 +183,17 @@ def _screen_distances(be: Backend, x: Parts, screen: Screen) -> Tree:
 
 
 @jit
-def _screen_nearest(be: Backend, x: Parts, manifolds: Manifolds) -> Tree:
+@has_kernels
+def screen_nearest(be: Backend, x: Parts, screen: Screen, *, rounding: float, floor: float) -> Tree:
     """The manifold of largest gain, and flags for the rows where another is within rounding."""
-    xp, screen = be.xp, manifolds.screen
-    assert screen is not None
-    eps, tiny, _ = precision(be, x[0])
-    index = be.arange(screen.constant.shape[-2])
+    xp, index = be.xp, be.arange(screen.constant.shape[-2])
     tally = xp.astype(xp.stack([xp.ones_like(index), index]), x[0].dtype)
 
     def rows(*x: Array) -> Tree:
         y = difference(be, x, screen.centre)
         gains, captured = _gains(be, y, screen)
         size = xp.sqrt(xp.max(captured, axis=-2)) + screen.reach
-        error = 16 * eps * (_magnitude(be, y, screen.units) + screen.reach) * size + tiny / eps
+        error = rounding * (_magnitude(be, y, screen.units) + screen.reach) * size + floor
         close = gains >= (xp.max(gains, axis=-2) - error)[..., None, :]
         found = tally @ xp.astype(close, y.dtype)  # how many are close, and which if only one
         return xp.astype(found[..., 1, :], index.dtype), found[..., 0, :] != 1
@@ -187,17 +234,19 @@ def nearest_points(be: Backend, x: Parts, labels: Array, manifolds: Manifolds) -
     xp = be.xp
     *batch, c, p, r = manifolds.axes.shape
     dual = manifolds.axes if manifolds.whiten is None else manifolds.whiten @ manifolds.axes
+    # One product with the axes of all the manifolds is quicker than a matrix for each row.
+    dual, directions = (
+        xp.reshape(rows, (*batch, c * r, p)) for rows in (dual.mT, manifolds.directions)
+    )
+    owner = be.arange(c * r)[:, None] // max(r, 1)
 
     def rows(x: Parts, labels: Array) -> Array:
-        def chosen(array: Array, *shape: int) -> Array:
-            flat = xp.reshape(array, (*batch, c, shape[0] * shape[1]))
-            return xp.reshape(
-                xp.take_along_axis(flat, labels[..., None], axis=-2), (*labels.shape, *shape)
-            )
+        if batch:
+            offset = tuple(be.take_rows(part, labels) for part in manifolds.offsets)
+        else:
+            offset = tuple(xp.take(part, labels, axis=0) for part in manifolds.offsets)
+        along = xp.where(owner == labels[..., None, :], dual @ difference(be, x, offset).mT, 0.0)
+        return total(offset) + along.mT @ directions
 
-        offset = tuple(chosen(part, 1, p)[..., 0, :] for part in manifolds.offsets)
-        along = difference(be, x, offset)[..., None, :] @ chosen(dual, p, r)
-        return total(offset) + (along @ chosen(manifolds.directions, r, p))[..., 0, :]
-
-    cost = p * (r + 1) * (batch[0] if batch else 1)
+    cost = (p + c * r) * (batch[0] if batch else 1)
     return be.map_blocks(rows, (x, labels), axis=len(batch), cost=cost, at_least=64)

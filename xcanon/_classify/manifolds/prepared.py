@@ -110,18 +110,30 @@ def off_axes(rows: Array, axes: Array) -> Array:
 
 @jit
 def screen_of(
-    be: Backend, offsets: Parts, whiten: Array | None, axes: Array, nuisance: Array
+    be: Backend,
+    offsets: Parts,
+    whiten: Array | None,
+    axes: Array,
+    nuisance: Array,
+    share: Array | None = None,
 ) -> Screen:
+    """With a `share` ``(..., c)``, that much of the square along a manifold adds to its d²."""
     xp = be.xp
     *batch, c, p, r = axes.shape
     centre = centre_of(be, offsets)
     points = difference(be, offsets, centre)
     if whiten is not None:
         whiten = whiten[..., 0, :, :]
-        points = points @ whiten
+        points = be.product(points, whiten)
     units = unit_lengths(be, whiten)
-    reach = xp.max(xp.linalg.vector_norm(points, axis=-1), axis=-1, keepdims=True)
-    points = off_axes(points[..., None, :], axes)[..., 0, :]
+    reach = xp.sqrt(xp.max(be.squares(points), axis=-1, keepdims=True))
+    whole = points[..., None, :]
+    points = off_axes(whole, axes)[..., 0, :] if r else points
+    constant = be.squares(points)[..., None]
+    if share is not None:
+        along, share = whole @ axes, share[..., None]
+        points = points + share * (along @ axes.mT)[..., 0, :]
+        constant, axes = constant + share * be.squares(along), axes * xp.sqrt(1 - share)[..., None]
     by_axis = xp.reshape(xp.moveaxis(axes, -1, -3), (*batch, r * c, p))
     stacked = xp.concat([by_axis, 2 * points], axis=-2)
     # The axes hold the nuisance too, so removing it first only spares rows the fallback. That is
@@ -131,8 +143,8 @@ def screen_of(
             be.eye(p, axes.dtype) if whiten is None else whiten, nuisance[..., 0, :, :]
         )
     if whiten is not None:
-        stacked = stacked @ whiten.mT
-    return Screen(centre, whiten, stacked, be.squares(points)[..., None], reach, units)
+        stacked = be.product(stacked, whiten.mT)
+    return Screen(centre, whiten, stacked, constant, reach, units)
 
 
 def of_manifold(be: Backend, array: Array, index: int, axis: int) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._backend import Array, Backend, Record, Tree, backend_of, jit, tree_map
 from ..._core.moments import over_rows
-from ..._core.parts import Parts, difference
+from ..._core.parts import Parts
 from ..._core.special.tails import chi2_tail
 from ..._core.tolerances import precision
 from ..._inputs.arrays import Received
@@ -17,7 +17,7 @@ from ..._inputs.new_rows import NewRows, mark
 from ..by_class import read_between, read_not_negative, read_priors
 from . import marginal, nearest
 from .hotelling import Estimate, log_pvalues, require_law
-from .prepared import Manifolds, first_flag, of_manifold, offset_of
+from .prepared import Manifolds, first_flag, of_manifold
 
 _SIMULATED = 2**23
 """Array elements that a block of simulated rows may fill."""
@@ -121,43 +121,32 @@ def log_scores(
     if priors is not None:
         chances, bad_priors = read_priors(be, priors, rows.dtype)
 
-    off = nearest.squared_distances(be, rows.parts, manifolds)
     centres = (xp.zeros_like(manifolds.offsets[0]),) if about_origin else manifolds.offsets
-    along = _squares_along(be, rows.parts, manifolds._replace(offsets=centres))
     own_dims, log_det = (array[..., None, :] for array in rows.moved((dims, noise.log_det)))
-    by_row = (*rows.batch, rows.given.shape[-2], c)
-    if rows.missing is not None:
-        usual = marginal.Terms(off, along, beside(rows, dims)[..., None, :], xp.zeros_like(off))
-        seen = marginal.terms(rows, manifolds, usual, about_origin=about_origin)
-        lost = xp.sum(xp.astype(rows.missing, rows.dtype), axis=-1, keepdims=True)
-        off, along, own_dims = seen.off, seen.along, xp.reshape(seen.dims, by_row)
-        log_det = log_det + xp.reshape(seen.log_det - lost * math.log(2 * math.pi), by_row)
-    terms = xp.reshape(off, by_row), xp.reshape(along, by_row), own_dims, log_det
-    scores = _log_density(be, *terms, spreads[..., None, :], chances[..., None, :], p=p)
+    by_row, share = (*rows.batch, rows.given.shape[-2], c), 1 / (1 + spreads)
+    if rows.missing is None and share.ndim == 1 and not about_origin:
+        share = xp.broadcast_to(share, manifolds.axes.shape[:-2])
+        squares = xp.reshape(nearest.squares_with_prior(be, rows.parts, manifolds, share), by_row)
+    else:
+        off = nearest.squared_distances(be, rows.parts, manifolds)
+        along = nearest.squares_along(be, rows.parts, manifolds._replace(offsets=centres))
+        if rows.missing is not None:
+            usual = marginal.Terms(off, along, beside(rows, dims)[..., None, :], xp.zeros_like(off))
+            seen = marginal.terms(rows, manifolds, usual, about_origin=about_origin)
+            lost = xp.sum(xp.astype(rows.missing, rows.dtype), axis=-1, keepdims=True)
+            off, along, own_dims = seen.off, seen.along, xp.reshape(seen.dims, by_row)
+            log_det = log_det + xp.reshape(seen.log_det - lost * math.log(2 * math.pi), by_row)
+        squares = xp.reshape(off, by_row) + xp.reshape(along, by_row) * share[..., None, :]
+    terms = squares, own_dims, log_det, spreads[..., None, :], chances[..., None, :]
+    scores = _log_density(be, *terms, p=p)
     bad = rows.invalidate(bad_spread, bad_priors).bad
     return xp.reshape(scores if bad is None else xp.where(bad[..., None], math.nan, scores), shape)
 
 
 @jit
-def _squares_along(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
-    """Squared distances ``(..., n, c)`` from each offset to the rows' nearest points."""
-    dual = manifolds.whiten @ manifolds.axes
-
-    def rows(*x: Array) -> Array:
-        def along(j: int) -> Array:
-            y = difference(be, x, offset_of(be, manifolds.offsets, j))
-            return be.squares(y @ of_manifold(be, dual, j, -3))
-
-        return be.map_range(along, dual.shape[-3])
-
-    return over_rows(be, rows, *x)
-
-
-@jit
 def _log_density(
     be: Backend,
-    off: Array,
-    along: Array,
+    squares: Array,
     dims: Array,
     log_det: Array,
     spread: Array,
@@ -165,15 +154,14 @@ def _log_density(
     *,
     p: int,
 ) -> Array:
-    """The log of Ellison's (4), from the squared distances off and along each manifold.
+    """The log of Ellison's (4). The `squares` off and along a manifold count 1 and 1 / (1 + λ).
 
     His exponent is ``(λ off + whole) / (1 + λ)``, where ``whole = off + along``.
     """
     xp, possible = be.xp, priors > 0
     share = xp.where(possible, priors / xp.sum(priors, axis=-1, keepdims=True), 1.0)
-    volume = p * math.log(2 * math.pi) + log_det + xp.astype(dims, off.dtype) * xp.log1p(spread)
-    constant = xp.where(possible, xp.log(share) - volume / 2, -math.inf)
-    return constant - (off + along / (1 + spread)) / 2
+    volume = p * math.log(2 * math.pi) + log_det + xp.astype(dims, squares.dtype) * xp.log1p(spread)
+    return squares * -0.5 + xp.where(possible, xp.log(share) - volume / 2, -math.inf)
 
 
 # Tests of fit

@@ -11,7 +11,7 @@ agree, only its leading terms are computed, and a bound stands for the others.
 import math
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, Tree, jit
+from ..._backend import Array, Backend, Tree, has_kernels, jit
 from ..._core.factorization import reciprocal
 from ..._core.parts import Parts, difference
 from ..._core.tolerances import precision
@@ -49,11 +49,19 @@ def nearest_class(be: Backend, x: Parts, problem: Problem) -> Array:
     weight = 1 / problem.variances[..., None]
     if (absent := fit.means.undetermined) is not None:
         screen = screen._replace(constant=be.xp.where(absent[..., None], math.inf, screen.constant))
+    found = screen_nearest_class(be, x, screen, weight, rounding=16 * precision(be, weight).eps)
+    return recompute_rows(be, first_nearest, x, problem, *found)
+
+
+@has_kernels
+def screen_nearest_class(
+    be: Backend, x: Parts, screen: Screen, weight: Array, *, rounding: float
+) -> Tree:
+    """The class of least weighted d², and flags for the rows where another is within rounding."""
     terms, offset_rounding = _Terms(screen.whiten, None), None
     if x[0].ndim == 2 and be.on_host(x[0]) and not be.is_traced(x, weight, screen):
         terms, offset_rounding = _shortcuts(be, x, screen, weight)
-    positions, needs_fallback = _screen(be, x, screen, weight, terms, offset_rounding)
-    return recompute_rows(be, first_nearest, x, problem, positions, needs_fallback)
+    return _screen(be, x, screen, weight, terms, offset_rounding, rounding=rounding)
 
 
 def _shortcuts(be: Backend, x: Parts, screen: Screen, weight: Array) -> tuple[_Terms, Array | None]:
@@ -90,10 +98,12 @@ def _screen(
     weight: Array,
     terms: _Terms,
     offset_rounding: Array | None,
+    *,
+    rounding: float,
 ) -> Tree:
     """Positions from the expanded squares, and flags for the rows that need the fallback."""
     xp, c, k = be.xp, weight.shape[-2], terms.leading.shape[-1]
-    heaviest, rounding = xp.max(weight, axis=-2), 16 * precision(be, weight).eps
+    heaviest = xp.max(weight, axis=-2)
     floor = rounding * heaviest * screen.reach**2
     # One product with the weights in its matrix saves passes over the rows, but copies that matrix.
     if one_product := k <= _WORTH_A_COPY or terms.rest is not None:

@@ -22,6 +22,7 @@ from .by_stacks import (
     singular_values,
     svd,
 )
+from .screen import screen_distances, screen_nearest, screen_nearest_class
 
 __all__ = [
     "basis",
@@ -37,6 +38,9 @@ __all__ = [
     "qr_r",
     "rotation_by_last_rows",
     "rows_within",
+    "screen_distances",
+    "screen_nearest",
+    "screen_nearest_class",
     "singular_values",
     "svd",
 ]
