@@ -339,6 +339,14 @@ def against_whitener(known, rng, b):
     return xc.outliers(fitted, x[:, :1])
 
 
+def against_decayed_moments(n, decay, rng, b):
+    """After 30 updates of n rows each."""
+    x, moments = null_data(rng, b, 30 * n + 1, 4)[0], xc.Moments.empty(4, batch=b)
+    for rows in np.split(x[:, 1:], 30, axis=1):
+        moments = moments.update(rows, decay=decay)
+    return xc.outliers(moments.fit(), x[:, :1])
+
+
 def of_factors(n, p, new, rng, b, /, **options):
     """Two factors, and a little noise in every variable."""
     x = rng.standard_normal((b, n + 1, 2)) @ np.cos(np.arange(p) * [[2.1], [0.9]])
@@ -379,6 +387,10 @@ def outlier_cases():
     for known, setting in [(False, "a fitted whitener"), (True, "known moments")]:
         simulate = partial(against_whitener, known)
         yield Case("outliers", setting, simulate, {"pvalue": "exact"}, True, first)
+    for n, decay in [(1, 0.9), (1, 0.97), (8, 0.5)]:
+        setting, quick = f"moments of {n} x 4 with decay {decay}", decay == 0.9
+        simulate = partial(against_decayed_moments, n, decay)
+        yield Case("outliers", setting, simulate, {"pvalue": "approximate"}, quick, first)
     for variant in ("plain", "singular"):
         setting, simulate = f"20 x 4, {variant}, marginalized", partial(with_gaps, variant)
         yield Case("outliers", setting, simulate, {"pvalue": "exact"}, True, first)

@@ -204,7 +204,10 @@ def _answer(model, question):
 def answers(model, new):
     """What each member gives for these rows. A member that refuses gives the word "refused"."""
     if hasattr(model, "update"):
-        return answers(model.update(new, decay=0.5).fit(), new)
+        # The kept answers are for frequencies that were halved, which is how 0.3.0 took a decay.
+        arrays = xc.to_dict(model)
+        halved = xc.from_dict({**arrays, "counts": arrays["counts"] / 2})
+        return answers(halved.update(new).fit(), new)
     if hasattr(model, "inliers"):
         return {**answers(model.whitener, new), "support": model.support, "inliers": model.inliers}
     found = {"columns": np.array(model.columns or (), str)}

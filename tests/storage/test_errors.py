@@ -62,8 +62,8 @@ def test_a_header_that_does_not_fit_the_format(edit, message):
 
 def test_a_newer_version_and_a_wrong_dtype(tmp_path):
     arrays = xc.to_dict(xc.fit(X))
-    np.savez(tmp_path / "new.npz", xcanon_format_version=2)
-    with pytest.raises(ValueError, match=r"version 2, which is newer .* Upgrade"):
+    np.savez(tmp_path / "new.npz", xcanon_format_version=3)
+    with pytest.raises(ValueError, match=r"version 3, which is newer .* Upgrade"):
         xc.load(tmp_path / "new.npz")
     with pytest.raises(ValueError, match="'shift' holds float16, not float32 or float64"):
         xc.from_dict({**arrays, "shift": arrays["shift"].astype(np.float16)})

@@ -100,8 +100,8 @@ def test_other_labels_are_refused_by_files_and_kept_by_pickles(labels):
 
 def test_a_pickle_holds_the_version():
     restore, (arrays,) = pickle.dispatch_table[xc.Whitener](xc.fit(X))
-    with pytest.raises(ValueError, match="format version 2"):
-        restore({**arrays, "xcanon_format_version": np.array(2)})
+    with pytest.raises(ValueError, match="format version 3"):
+        restore({**arrays, "xcanon_format_version": np.array(3)})
 
 
 OFFSET = {

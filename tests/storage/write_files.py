@@ -1,9 +1,10 @@
 """Write the models that the tests keep, each with its rows and the answers that it gave.
 
-    python tests/storage/write_files.py format1
+    PYTHONPATH=<xcanon 0.3.0> python tests/storage/write_files.py format1
+    python tests/storage/write_files.py format2
     PYTHONPATH=<a checkout of commit 8946f05> python tests/storage/write_files.py pickles
 
-The second runs xcanon 0.2.0. Files that exist are never rewritten: they stand for users' files.
+The last runs xcanon 0.2.0. Files that exist are never rewritten: they stand for users' files.
 """
 
 import pickle
@@ -21,6 +22,7 @@ from cases import (
     X,
     answers,
     dask,
+    running,
     samples,
 )
 
@@ -30,7 +32,7 @@ FOLDER = Path(__file__).parent / sys.argv[1]
 
 
 def write(name, model):
-    if FOLDER.name == "format1":
+    if FOLDER.name != "pickles":
         if not (path := FOLDER / f"{name}.npz").exists():
             xc.save(path, model)
     elif not (path := FOLDER / f"{name}.pkl").exists():
@@ -38,6 +40,12 @@ def write(name, model):
         path.write_bytes(pickle.dumps(model, protocol=2 + len(name) % 4))  # 2 to 5
 
 
+if FOLDER.name == "format2":
+    FOLDER.mkdir(exist_ok=True)
+    write("moments", running(X[:3], 40))
+    sys.exit()
+if FOLDER.name == "format1" and not (path := FOLDER / "moments_named.pkl").exists():
+    path.write_bytes(pickle.dumps(SINCE_0_2_0["moments_named"][0]()))
 (FOLDER / "answers").mkdir(parents=True, exist_ok=True)
 for name, (make, new) in (
     CASES | (SINCE_0_2_0 if FOLDER.name == "format1" else ONLY_PICKLED)

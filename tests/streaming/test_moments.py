@@ -32,6 +32,12 @@ def described(fitted):
     return fitted.count, fitted.mean, fitted.covariance
 
 
+def effective(decays, frequencies=1.0):
+    """The weights, scaled to sum to Kish's count."""
+    weights = frequencies * decays
+    return weights * weights.sum() / (weights * decays).sum()
+
+
 def assert_describes(found, x, weights, tolerance):
     mean = np.average(x, axis=0, weights=weights)
     covariance = (x - mean).T * weights @ (x - mean) / (weights.sum() - 1)
@@ -72,8 +78,28 @@ def test_decay_and_weights_weigh_the_rows(xp):
 
     weights, x = np.arange(8) / 2, X.copy()
     x[8] = np.nan  # absent
-    every = np.r_[np.full(8, 0.75), weights, np.full(8, 4)] / 4
+    every = effective(np.repeat([0.75 / 4, 1 / 4, 1], 8), np.r_[np.ones(8), weights, np.ones(8)])
     assert_describes(xp(run, x, weights, np.array(0.75)), X, every, xp.floor)
+
+
+def test_decayed_single_rows_have_the_covariance_of_pandas(xp):
+    def run(x):
+        merged = xc.Moments.empty(4, like=x).merge(accumulated(x, 1, decay=0.75))
+        return merged.count, merged.fit().covariance
+
+    count, covariance = xp(run, X[:3])
+    expected = pd.DataFrame(X[:3]).ewm(alpha=0.25).cov().to_numpy()[-4:]
+    assert_close(covariance, expected, of_largest=xp.floor)
+    assert count == 1 + 0.75 + 0.75**2
+
+
+def test_frequencies_stay_frequencies_under_decay():
+    counts, start = np.arange(8) % 3, accumulated(X[8:], decay=0.7)
+    weighted = start.update(X[:8], weights=counts, decay=0.7).update(X[:2], decay=0.5)
+    repeated = start.update(X[:8].repeat(counts, axis=0), decay=0.7).update(X[:2], decay=0.5)
+    for found, expected in zip(described(weighted.fit()), described(repeated.fit()), strict=True):
+        assert_close(found, expected, of_largest=1e-13)
+    assert accumulated(normal(70, 4), 1).fit().count == 70
 
 
 def test_merging_pools_the_rows_of_each_data_set(xp):
@@ -105,7 +131,7 @@ def test_ridge_and_reg_covar_add_to_the_diagonal(xp):
 def test_single_rows_pass_through_the_levels(xp, decay):
     x = normal(70, 4)
     found = xp(lambda x: described(accumulated(x, 1, decay=decay).fit()), x)
-    assert_describes(found, x, decay ** np.arange(69.0, -1, -1), xp.floor)
+    assert_describes(found, x, effective(decay ** np.arange(69.0, -1, -1)), xp.floor)
 
 
 @pytest.mark.only(*UNCOMPILED)
@@ -141,7 +167,7 @@ def test_a_long_scan_does_not_drift(xp, decay):
     fitted, weights = moments.fit(), np.repeat(decay ** np.arange(steps - 1.0, -1, -1), 2)
     assert fitted.rank == 3
     assert fitted.singular_values[-1] < 16 * xp.eps
-    assert_describes(described(fitted), x.reshape(-1, 4), weights, 32 * xp.eps)
+    assert_describes(described(fitted), x.reshape(-1, 4), effective(weights), 32 * xp.eps)
 
 
 @pytest.mark.only("jit-float64")
@@ -165,7 +191,7 @@ def test_second_derivatives_pass_through_a_scan_and_its_levels(xp):
         return jax.lax.scan(step, xc.Moments.empty(2), x)[0].fit(reg_covar=0.1).log_det
 
     def by_hand(x):
-        weights = 0.99 ** np.arange(34.0, -1, -1)
+        weights = effective(0.99 ** np.arange(34.0, -1, -1))
         y = x - weights @ x / weights.sum()
         covariance = y.T * weights @ y / (weights.sum() - 1)
         return jax.numpy.linalg.slogdet(covariance + 0.1 * np.eye(2))[1]

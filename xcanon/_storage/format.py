@@ -14,7 +14,7 @@ from .._backend import Array, backend_of
 from .labels import labels_from_json, labels_to_json
 from .layouts import LAYOUTS, Entry
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY = "xcanon_format_version"
 
 _STORED_TYPES = {"integer": np.int32, "flag": np.uint8}
@@ -53,7 +53,8 @@ def pack(contents: Contents, *, any_labels: bool = False) -> dict[str, Any]:
         "shapes": shapes,
         "settings": settings,
     }
-    version = np.array(VERSION, np.int32)
+    # The oldest version that has all these keys, so that older readers open what they can.
+    version = np.array(max(layout[key].since for key in shapes), np.int32)
     return {VERSION_KEY: version, "header": _as_bytes(json.dumps(header)), **arrays}
 
 

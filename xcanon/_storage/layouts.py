@@ -10,6 +10,8 @@ class Entry(NamedTuple):
     kind: Literal["real", "integer", "flag", "labels", "setting"]
     axes: str = ""
     """A letter for each axis after the batch's. Within a model, a letter stands for one length."""
+    since: int = 1
+    """The first version of the format that has the key."""
 
 
 def _real(**axes: str) -> dict[str, Entry]:
@@ -64,6 +66,7 @@ LAYOUTS: dict[str, dict[str, Entry]] = {
     "Moments": {
         **_real(counts="l", shifts="l p", mean_remainders="l p", covariance_roots="l p p"),
         **_real(rounding="p"),
+        "mean_decays": Entry("real", "l", since=2),
         **_COLUMNS,
         "updates": Entry("integer"),
         "omitted": Entry("flag"),

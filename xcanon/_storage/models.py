@@ -261,6 +261,7 @@ def _moments_values(model: Moments) -> Values:
     levels, marks = model._levels, model._marks
     return {
         "counts": levels.weight[..., 0, 0],
+        "mean_decays": levels.mean_decay[..., 0, 0],
         "shifts": levels.shift[..., 0, :],
         "mean_remainders": levels.mean[..., 0, :],
         "covariance_roots": levels.root,
@@ -276,8 +277,12 @@ def _moments(saved: Quantities) -> Moments:
     be, root, weight = saved.be, saved["covariance_roots"], saved["counts"][..., None, None]
     shift, *rest = split(be, (saved.stored("shifts")[..., None, :],), saved.dtype)
     mean = total((saved.row("mean_remainders"), *rest))
+    # Format 1 did not tell decay from frequencies.
+    decay = be.xp.ones_like(weight)
+    if "mean_decays" in saved:
+        decay = saved["mean_decays"][..., None, None]
     return Moments(
-        Sample(weight, shift, mean, root, be.xp.zeros_like(root)),
+        Sample(weight, shift, mean, root, be.xp.zeros_like(root), decay),
         be.xp.astype(saved["updates"], be.xp.int32),
         Marks(saved.row("rounding"), saved["omitted"], saved["invalid"]),
         saved.columns,

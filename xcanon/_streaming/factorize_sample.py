@@ -24,7 +24,7 @@ def centring_of(
     be: Backend, sample: Sample, dtype: DType, diagonal: Diagonal | None = None
 ) -> tuple[Location, Array]:
     """The centring in `dtype`, and p rows with the Gram matrix of the centred rows."""
-    xp, (count, shift, mean, root, _) = be.xp, sample
+    xp, (count, shift, mean, root, *_) = be.xp, sample
     b, r, p = root.shape
     sizes = [shift, mean, root]
     if diagonal is not None and diagonal.reg_covar is not None:

@@ -12,7 +12,7 @@ LEVELS = 4
 
 
 def empty_levels(be: Backend, batch: tuple[int, ...], p: int, dtype: DType) -> Sample:
-    shapes = (1, 1), (1, p), (1, p), (p, p), (p, p)
+    shapes = (1, 1), (1, p), (1, p), (p, p), (p, p), (1, 1)
     return Sample(*(be.full((*batch, LEVELS, *shape), 0.0, dtype) for shape in shapes))
 
 

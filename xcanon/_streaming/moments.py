@@ -155,8 +155,8 @@ class Moments(Record):
 
         Notes
         -----
-        The rows are merged in as by `merge`. With batches of n rows, the count tends to
-        ``n / (1 - decay)``.
+        The rows are merged in as by `merge`. With batches of n rows, `count` tends to
+        ``n / (1 - decay)``, and the effective count of `fit` to ``1 + decay`` times that.
 
         Examples
         --------
@@ -235,11 +235,12 @@ class Moments(Record):
         new, marks = whole(be, other._levels), other._marks
         if self.columns and other.columns not in (None, self.columns):
             order = be.asarray(match_columns(other.columns, self.columns, "other"))
-            arrays = new[1:], marks.rounding
+            arrays = new[1:5], marks.rounding
             (shift, mean, root, change), rounding = tree_map(
                 lambda a: be.xp.take(a, order, axis=-1), arrays
             )
-            new = Sample(new.weight, shift, mean, root, be.xp.take(change, order, axis=-2))
+            change = be.xp.take(change, order, axis=-2)
+            new = new._replace(shift=shift, mean=mean, root=root, change=change)
             marks = marks._replace(rounding=rounding)
         return own._with(be, new, marks, other.columns)
 
@@ -263,8 +264,12 @@ class Moments(Record):
 
         Notes
         -----
-        This equals `xcanon.fit` of the rows, each weighted by its own weight times every later
-        `decay`, and has the same invariance. The covariance has divisor ``count - 1``.
+        Let a row have the frequency f, and let d be the product of every later `decay`. The
+        whitener's `count` is Kish's effective count, ``sum(f * d)**2 / sum(f * d**2)``, which is
+        the sum of the frequencies if there was no decay. The result equals `xcanon.fit` of the
+        rows, with weights ``f * d`` scaled to sum to that count, and has the same invariance. So
+        the covariance is unbiased, and for single rows is that of pandas'
+        ``ewm(alpha=1 - decay).cov()``.
 
         Examples
         --------
@@ -277,7 +282,8 @@ class Moments(Record):
         own, xp, batch = self._on(be), be.xp, self._batch
         diagonal, bad = read_diagonal(be, ridge, reg_covar, own._dtype, self._p, self.columns)
         rtol = tolerance_for(be, own._dtype, rtol).rtol
-        sample, (rounding, omitted, invalid) = whole(be, own._levels), own._marks
+        sample = whole(be, own._levels).with_effective_count(be)
+        rounding, omitted, invalid = own._marks
         eps = precision(be, rounding).eps
         few = sample.weight[..., 0, 0] <= 1 + 16 * eps
         require(
@@ -355,9 +361,13 @@ class Moments(Record):
         kept, lost = (be.asarray(share, self._dtype) for share in (kept, 1 - kept))
         rounding, omitted, invalid = self._marks
         marks = Marks(rounding, omitted & (kept > 0), either(invalid & (kept > 0), bad))
-        weight, kept, lost = self._levels.weight, *(a[..., None, None, None] for a in (kept, lost))
-        weight = be.xp.where(kept > 0.5, weight - weight * lost, weight * kept)
-        return replace(self, _levels=self._levels._replace(weight=weight), _marks=marks)
+        kept, lost = (share[..., None, None, None] for share in (kept, lost))
+        weight, mean_decay = (
+            be.xp.where(kept > 0.5, old - old * lost, old * kept)
+            for old in (self._levels.weight, self._levels.mean_decay)
+        )
+        levels = self._levels._replace(weight=weight, mean_decay=mean_decay)
+        return replace(self, _levels=levels, _marks=marks)
 
     def _with(self, be: Backend, new: Sample, marks: Marks, columns: Columns | None) -> "Moments":
         new = broadcast_tree(be, new, tuple(marks.invalid.shape), self._batch)

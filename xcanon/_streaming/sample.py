@@ -35,6 +35,16 @@ class Sample(NamedTuple):
 
     That is smooth in the rows, and a root is not wherever later rows will raise the rank.
     """
+    mean_decay: Array | None = None
+    """``(1, 1)``: the mean, under the weights, of the factor by which decay has multiplied them."""
+
+    def with_effective_count(self, be: Backend) -> "Sample":
+        """The same mean and root, with Kish's count as the weight. Frequencies count in full.
+
+        For frequencies f that have decayed by factors d, it is ``sum(f * d)**2 / sum(f * d**2)``.
+        """
+        divisor = be.xp.where(self.mean_decay > 0, self.mean_decay, 1.0)
+        return self._replace(weight=self.weight / divisor, mean_decay=None)
 
     def covariance(self) -> Array:
         """S over the weight, formed only to be differentiated."""
@@ -53,7 +63,8 @@ def sample_of(be: Backend, x: Array, weights: Array | None) -> Sample:
         upper = tsqr(be, *be.stop_gradient((x, weights, RowMap(shift, scale, scaled_mean))))
         root = upper / be.xp.sqrt(be.stop_gradient(divisor)) / scale
     shares = or_ones(be, weights, x) / divisor
-    return Sample(count, shift, mean, root, change_in(be, _covariance, x - shift - mean, shares))
+    change = change_in(be, _covariance, x - shift - mean, shares)
+    return Sample(count, shift, mean, root, change, be.xp.ones_like(count))
 
 
 def mean_and_root(be: Backend, x: Array, weights: Array | None) -> tuple[Array, Array]:
@@ -83,10 +94,11 @@ def translated(be: Backend, sample: Sample, step: Parts) -> Sample:
 def merge_samples(be: Backend, samples: Sequence[Sample]) -> Sample:
     """The sample of all their rows: its covariance is that within them plus that of their means."""
     xp = be.xp
-    *stacked, roots, changes = zip(*samples, strict=True)
+    *stacked, roots, changes, decays = zip(*samples, strict=True)
     weights, shifts, means = (xp.concat(field, axis=-2) for field in stacked)
     weight = xp.sum(weights, axis=-2, keepdims=True)
-    shares = weights / xp.where(weight > 0, weight, 1.0)
+    divisor = xp.where(weight > 0, weight, 1.0)
+    shares = weights / divisor
     shift = be.stop_gradient(shares.mT @ (shifts + means))
     gaps = (shifts - shift) + means
     mean = shares.mT @ gaps
@@ -97,7 +109,9 @@ def merge_samples(be: Backend, samples: Sequence[Sample]) -> Sample:
     if changes[0] is None:
         return Sample(weight, shift, mean, root)
     change = change_in(be, _merged_covariance, among, shares, tuple(samples))
-    return Sample(weight, shift, mean, root, change)
+    # Summed as the weights are, so that it stays exactly 1 where there has been no decay.
+    mean_decay = xp.sum(weights * xp.concat(decays, axis=-2), axis=-2, keepdims=True) / divisor
+    return Sample(weight, shift, mean, root, change, mean_decay)
 
 
 def scale_of(be: Backend, rows: Array, tiny: float) -> Array:
