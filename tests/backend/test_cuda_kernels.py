@@ -14,18 +14,29 @@ import xcanon as xc
 from tests.support.budget import counted
 from xcanon._backend import backend_of
 from xcanon._core.distances import summed_differences
-from xcanon._core.tolerances import Tolerance, limits
+from xcanon._core.factor import factor
+from xcanon._core.orientation import orientation
+from xcanon._core.tolerances import Tolerance
 
 pytestmark = pytest.mark.only("cupy")
 
-SHAPES = [(19, 9, 1), (37, 20, 4), (11, 50, 7), (9, 41, 16), (10, 61, 17), (9, 70, 32)]
-LONG = [(9, 1100, 5), (1, 4099, 3), (2, 6200, 9)]
+SHAPES = [
+    (19, 9, 1),
+    (37, 20, 4),
+    (11, 50, 7),
+    (9, 41, 16),
+    (10, 61, 17),
+    (3, 70, 32),
+    (2, 190, 61),
+]
+LONG = [(3, 1100, 5), (1, 4099, 3), (2, 2100, 9)]
 
 
-def fused(xp, seam, x, **options):
-    x = xp.array(x)
-    be = backend_of(x)
-    return xp.host(getattr(be, seam)(x, limits(be, x, Tolerance(xp.eps**0.75)), **options))
+def in_steps(x):
+    be, tolerance = backend_of(x), Tolerance(float(np.finfo(x.dtype).eps) ** 0.75)
+    qr = factor(be, x, tolerance=tolerance)
+    rotation = orientation(be, x, None, qr, tolerance=tolerance)
+    return qr.shift, qr.mean, qr.length, qr.transform, qr.loadings, rotation
 
 
 def by_qr(x):
@@ -46,15 +57,13 @@ def test_cholesky_qr_matches_numpy(xp, order, shape, least):
     q, r = by_qr(x)
     promise = max(xp.floor, 20 * xp.eps / least)
 
-    z, needs_fallback = fused(xp, "fused_basis", x, orient=False, gain=2.0)
-    assert not needs_fallback.any()
-    np.testing.assert_allclose(z / 2, q, rtol=0, atol=promise * abs(q).max())
-    leverage = fused(xp, "fused_leverage", x)[0][..., 0]
+    np.testing.assert_allclose(
+        xp(xc.whiten, x) / (n - 1) ** 0.5, q, rtol=0, atol=promise * abs(q).max()
+    )
+    leverage = xp(xc.centered_leverage, x)
     np.testing.assert_allclose(leverage, np.vecdot(q, q), rtol=0, atol=promise * leverage.max())
 
-    shift, mean, length, transform, loadings, rotation, _ = fused(
-        xp, "fused_factor", x, orient=True
-    )
+    shift, mean, length, transform, loadings, rotation = xp(in_steps, x)
     np.testing.assert_allclose(
         shift + mean, x.mean(1, np.longdouble, keepdims=True), rtol=16 * xp.eps
     )
@@ -62,11 +71,31 @@ def test_cholesky_qr_matches_numpy(xp, order, shape, least):
     np.testing.assert_allclose(loadings / length, r / length, rtol=0, atol=promise)
     np.testing.assert_allclose((x - shift - mean) @ transform, q, atol=promise * abs(q).max())
     np.testing.assert_allclose(rotation.mT @ rotation - np.eye(p), 0, atol=xp.floor)
-    for w in q @ rotation, fused(xp, "fused_basis", x, orient=True, gain=1.0)[0]:
+    for w in q @ rotation, xp(xc.canonical_form, x):
         np.testing.assert_allclose(w.mT @ w - np.eye(p), 0, atol=promise)
         last = w[:, : -p - 1 : -1] / abs(w).max()
         assert abs(np.triu(last, 1)).max() <= promise
         assert np.all(last.diagonal(0, 1, 2) > 0)
+
+
+@pytest.mark.parametrize("least", [1, 0.02], ids=["one pass", "two passes"])
+@pytest.mark.parametrize("shape", [(17, 30, 3), (3, 150, 37), (2, 1100, 7)], ids=str)
+def test_weights_and_a_ridge_match_numpy(xp, order, shape, least):
+    rng, (b, n, p) = np.random.default_rng(1), shape
+    mixing = np.geomspace(1, least, p)[:, None] * np.linalg.qr(rng.standard_normal((b, p, p)))[0]
+    x = xp.stored(rng.standard_normal(shape) @ mixing + 3)
+    weights, reg_covar = rng.integers(0, 5, (b, n)) / 2, xp.stored(np.arange(p) % 2 * 1e-3)
+    w, present = weights[..., None], weights[..., None] > 0
+    y = x - (w * x).sum(1, keepdims=True) / w.sum(1, keepdims=True)
+    covariance = (w * y).mT @ y / (w.sum(1, keepdims=True) - 1)
+    upper = np.linalg.cholesky(covariance * (1 + np.eye(p) / 4096) + np.diag(reg_covar)).mT
+    expected = y @ np.linalg.inv(upper) * present
+
+    options = {"weights": weights, "ridge": 1 / 4096, "reg_covar": reg_covar}
+    holes, promise = np.where(present, x, np.nan), max(xp.floor, 20 * xp.eps / least)
+    fitted = xp(lambda holes, x, **given: xc.fit(holes, **given).whiten(x), holes, x, **options)
+    for found in xp(xc.whiten, holes, **options), fitted * present:
+        np.testing.assert_allclose(found, expected, rtol=0, atol=promise * abs(expected).max())
 
 
 def hard_batch(xp, shape):
@@ -101,20 +130,24 @@ def test_hard_data_sets_match_the_twin_and_touch_no_other(xp, order, portable, s
     np.testing.assert_array_equal(found[10:], xp(function, clean)[10:])
 
 
-@pytest.mark.parametrize("shape", [(40, 20, 4), (3, 60, 12), (1, 4100, 3)], ids=str)
-def test_the_kernel_skips_ties_as_the_twin_does(xp, order, portable, shape):
+@pytest.mark.parametrize("shape", [(20, 30, 4), (3, 60, 12), (1, 4100, 3)], ids=str)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_kernels_skip_ties_as_the_twin_does(xp, order, portable, shape, weighted):
     x = np.random.default_rng(3).integers(0, 2, shape).astype(float)
     x[:, -4:] = x[:, -1:]
-    w, needs_fallback = fused(xp, "fused_basis", x, orient=True, gain=1.0)
-    assert not needs_fallback.any()
-    np.testing.assert_allclose(w, portable(xc.canonical_form, x), rtol=0, atol=xp.floor)
+    weights = np.arange(shape[1], 0, -1) % 7 / 2 if weighted else None
+    with mock.patch("xcanon._core.orientation._from_all_rows", None):
+        found = xp(xc.canonical_form, x, weights=weights)
+    np.testing.assert_allclose(found, portable(xc.canonical_form, x, weights=weights), 0, xp.floor)
 
 
-@pytest.mark.parametrize("n", [4000, 33_000])
+@pytest.mark.parametrize("n", [1000, 70_000])
 def test_sorted_discrete_data_keep_the_promise(xp, n):
     rng = np.random.default_rng(9)
     x = xp.stored((rng.standard_normal((9, 3)) + 0.3)[np.sort(rng.integers(0, 9, n))])
-    q, w = by_qr(x)[0], xp(xc.canonical_form, x).astype(float)
+    y = x - x.mean(axis=0, dtype=np.longdouble)  # sums in float64 would not be exact enough
+    q = y @ np.linalg.inv(np.linalg.cholesky((y.T @ y).astype(float)).T)
+    w = xp(xc.canonical_form, x).astype(np.longdouble)
     assert abs(w.T @ w - np.eye(3)).max() <= xp.floor
     assert abs(np.vecdot(w, w) - np.vecdot(q, q)).max() <= xp.floor * np.vecdot(q, q).max()
 
@@ -127,7 +160,7 @@ def test_distances_match_their_twin(xp, order, shape, root):
     b[:, 0], a[0, 2, 0] = a[:, 1] + 1e-3, np.nan
     arrays = [xp.array(array) for array in (a, b, np.full((sets, n), 1e-4), np.zeros((sets, m)))]
     be = backend_of(arrays[0])
-    found = xp.host(be.fused_distances(*arrays, root=root))
+    found = xp.host(be.kernel("distances", *arrays, root=root))
     assert np.all(found[:, 1, 0] == 0)
     np.testing.assert_allclose(
         found, xp.host(summed_differences(be, *arrays, root=root)), rtol=8 * xp.eps, atol=0

@@ -94,7 +94,7 @@ def test_sampling_noise_alone_needs_no_second_pass(monkeypatch, kind):
         kind, x
     )
     x = (x + 0.3).astype(np.float32)
-    monkeypatch.setattr(factor, "cholesky_qr2", None)
+    monkeypatch.setattr("xcanon._core.cholesky_qr.cholesky_qr2", None)
     z, expected = xc.whiten(x).astype(np.float64), by_hand(x.astype(np.float64))
     assert_close(np.cov(z.T), np.eye(256), atol=5e-5)
     assert_close(np.sum(z * z, axis=1), np.sum(expected**2, axis=1), of_largest=5e-5)

@@ -168,8 +168,31 @@ def without_masked(be: Backend, qr: Factorization, tolerance: Tolerance) -> Fact
     )
 
 
+@has_kernels
+def second_pass(
+    be: Backend,
+    sample: Sample,
+    first: Factorization,
+    needs_second: Array,
+    needs_fallback: Array,
+    *,
+    limits: Limits,
+    mask: bool,
+) -> tuple[Array, Array, Array | None]:
+    """The transform and loadings, improved where flagged; and flags for the fallback, or None.
+
+    It may overwrite those of `first`.
+    """
+    if be.any(needs_second | needs_fallback) is False and not mask:
+        return first.transform, first.loadings, None
+    found = first.transform, first.loadings, needs_fallback
+    return be.recompute_where(
+        needs_second, found, cholesky_qr2, (sample, first), bound=limits, mask=mask
+    )
+
+
 def cholesky_qr2(
-    be: Backend, sample: Sample, first: Factorization, *, tolerance: Tolerance, mask: bool
+    be: Backend, sample: Sample, first: Factorization, *, bound: Limits, mask: bool
 ) -> tuple[Array, Array, Array]:
     """The second pass: a better transform and loadings, and flags for the fallback."""
     xp, (x, weights, ridge, known, codes), (b, p, _) = be.xp, sample, first.transform.shape
@@ -187,7 +210,7 @@ def cholesky_qr2(
     transform, loadings = be.product(first.transform, inverse), be.product(upper, first.loadings)
     # The second pass is accurate only if the first left Q nearly orthonormal.
     error = be.squares(xp.reshape(gram - identity, (b, p * p)))
-    full = has_full_rank(be, x, first.with_root(transform=transform), tolerance, ridge)
+    full = amplification(be, _noise(be, first.location, bound, ridge), transform) < 1
     return transform, loadings, ~((error < 0.25) & full)
 
 

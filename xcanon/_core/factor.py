@@ -6,8 +6,8 @@ from .._backend import Array, Backend, RowMap, Tree, copied, jit, tree_map
 from .cholesky_qr import (
     Sample,
     cholesky_qr,
-    cholesky_qr2,
     constant_columns,
+    second_pass,
     typical_mean,
     without_masked,
 )
@@ -19,7 +19,7 @@ from .moments import GroupMoments, moments
 from .rank_revealing import complete, locate, rank_revealing_qr
 from .shrinkage import Ridge, numeric, with_variances_kept
 from .sums import over_rows, present_rows
-from .tolerances import MANY_VARIABLES, Tolerance, usable
+from .tolerances import MANY_VARIABLES, Tolerance, limits, usable
 
 
 def factor(
@@ -128,18 +128,9 @@ def _fast_path(
     mask: bool,
 ) -> tuple[Factorization, Array]:
     """One or two passes of Cholesky QR, and flags for the fallback, or None for no flags."""
-    qr, needs_second, needs_fallback = cholesky_qr(
-        be, sample, tolerance=tolerance, centre=centre, mask=mask
-    )
-    if be.any(needs_second | needs_fallback) is False and not mask:
-        return of_full_rank(be, qr) if by_variable else qr, None
-    transform, loadings, needs_fallback = be.recompute_where(
-        needs_second,
-        (qr.transform, qr.loadings, needs_fallback),
-        cholesky_qr2,
-        (sample, qr),
-        tolerance=tolerance,
-        mask=mask,
+    qr, *flags = cholesky_qr(be, sample, tolerance=tolerance, centre=centre, mask=mask)
+    transform, loadings, needs_fallback = second_pass(
+        be, sample, qr, *flags, limits=limits(be, sample.x, tolerance), mask=mask
     )
     qr = qr.with_root(transform=transform, loadings=loadings)
     if mask:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from .._backend import Array, Backend, Tree, tree_map
+from .._backend import Array, Backend, Tree, has_kernels, tree_map
 
 SHORT = 1024
 """Data sets of up to this many rows are never split."""
@@ -31,6 +31,7 @@ def over_rows(
     return be.map_blocks(function, (x, *others), axis=len(batch), cost=cost, at_least=least)
 
 
+@has_kernels
 def tree_sum(be: Backend, terms: Array) -> Array:
     """Sum over axis 1 by halves. Libraries add along such an axis one term at a time."""
     while (count := terms.shape[1]) > 8:

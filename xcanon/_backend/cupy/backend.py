@@ -1,4 +1,4 @@
-"""CuPy: fused kernels, and factorisations that take a whole stack at once."""
+"""CuPy: CUDA kernels, and factorisations that take a whole stack at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +9,12 @@ import cupyx
 import numpy as np
 
 from .. import cusolver, elimination
-from ..base import Backend, Limits
-from ..trees import Array, DType, Tree
-from .cuda import cholesky, cholesky_qr, distances, householder, jacobi, nearest, tails
+from ..base import Backend, RowMap
+from ..trees import Array, DType
+from .cuda import cholesky, householder, jacobi, mapping
 from .cuda.teams import LARGEST
+from .kernels import KERNELS
+from .namespace import accurate_sum
 
 # Unlike a product and a sum, this makes no temporary array.
 _sum_of_squares = cupy.ReductionKernel("T x", "T y", "x * x", "a + b", "y = a", "0", "sum_squares")
@@ -20,6 +22,7 @@ _sum_of_squares = cupy.ReductionKernel("T x", "T y", "x * x", "a + b", "y = a", 
 
 class CupyBackend(Backend):
     block_size = 2**28
+    kernels = KERNELS
 
     @contextmanager
     def context(self) -> Iterator[None]:
@@ -29,6 +32,10 @@ class CupyBackend(Backend):
     def asarray(self, value: Any, dtype: DType = None) -> Array:
         with self.device:
             return self.xp.asarray(value, dtype=dtype)
+
+    def overwrite(self, array: Array, flags: Array, value: float) -> Array:
+        cupy.copyto(array, array.dtype.type(value), where=flags)
+        return array
 
     def to_numpy(self, array: Array) -> Array:
         return array.get()
@@ -48,6 +55,14 @@ class CupyBackend(Backend):
 
     def squares(self, array: Array, axis: int = -1) -> Array:
         return _sum_of_squares(array, axis=axis)
+
+    def column_sums(self, rows: Array) -> Array:
+        return accurate_sum(rows, axis=-2, keepdims=True)
+
+    def product(self, left: Array, right: Array) -> Array:
+        # CuPy's own copies each operand that is a view, and cuBLAS pads small ones to large tiles.
+        found = mapping.mapped_rows(left, RowMap(matrix=right), lengths=False)
+        return left @ right if found is None else found
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
         if kernels := cholesky.PROGRAM.load_for(gram, gram.shape[-1]):
@@ -105,26 +120,3 @@ class CupyBackend(Backend):
 
         function = getattr(cupyx.scipy.special, name)
         return function(*(array.astype(np.float64) for array in arrays)).astype(arrays[0].dtype)
-
-    def fused_basis(
-        self, x: Array, limits: Limits, *, orient: bool, gain: float, same_bits: bool = False
-    ) -> tuple[Array, ...] | None:
-        return cholesky_qr.cholesky_qr(x, limits, ("basis",), orient=orient, gain=gain)
-
-    def fused_leverage(self, x: Array, limits: Limits) -> tuple[Array, ...] | None:
-        return cholesky_qr.cholesky_qr(x, limits, ("leverage",), orient=False)
-
-    def fused_factor(self, x: Array, limits: Limits, *, orient: bool) -> tuple[Array, ...] | None:
-        wanted = (*cholesky_qr.FACTORS, "rotation") if orient else cholesky_qr.FACTORS
-        return cholesky_qr.cholesky_qr(x, limits, wanted, orient=orient)
-
-    def fused_log_tail(self, law: str, *arrays: Array | float) -> Array | None:
-        return tails.log_tail(law, *arrays)
-
-    def fused_distances(
-        self, a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool
-    ) -> Array | None:
-        return distances.distances(a, b, slack_a, slack_b, root=root)
-
-    def fused_nearest(self, x: Array, manifolds: Tree) -> Array | None:
-        return nearest.nearest(x, manifolds)

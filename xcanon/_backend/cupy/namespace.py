@@ -37,6 +37,11 @@ def _as_tuple(axis: int | tuple[int, ...]) -> tuple[int, ...]:
 
 max, min, sum, any, all = map(_in_two_stages, (cupy.max, cupy.min, cupy.sum, cupy.any, cupy.all))
 
+accurate_sum = _in_two_stages(
+    cupy.ReductionKernel("T x", "T y", "x", "a + b", "y = a", "0", "accurate_sum", "double")
+)
+"""A sum of floating-point numbers that is taken in float64. It is no part of the standard."""
+
 
 def __getattr__(name: str) -> Any:
     if name.startswith("__") and not name.startswith("__array"):

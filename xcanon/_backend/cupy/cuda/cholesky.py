@@ -1,5 +1,6 @@
 """Launches cholesky.cu. CuPy's own Cholesky hides a failure, and its inverse pivots by units."""
 
+import math
 from collections.abc import Iterator
 
 import cupy
@@ -7,20 +8,23 @@ import numpy as np
 
 from ...trees import Array, DType
 from .runtime import Kernels
-from .teams import Stack, TeamProgram, launch
+from .teams import TeamProgram, launch, stack
 
 
 def cholesky(kernels: Kernels, gram: Array) -> tuple[Array, Array]:
     """`Backend.cholesky`, in one launch."""
-    stack, results = Stack(gram), [cupy.empty(gram.shape, gram.dtype) for _ in range(2)]
-    launch(kernels, "cholesky", stack.count, stack, stack.count, gram.shape[-1], *results)
+    count, results = (
+        math.prod(gram.shape[:-2]),
+        [cupy.empty(gram.shape, gram.dtype) for _ in range(2)],
+    )
+    launch(kernels, "cholesky", count, stack(gram), count, gram.shape[-1], *results)
     return results[0], results[1]
 
 
 def invert_upper(kernels: Kernels, upper: Array) -> Array:
     """`Backend.invert_upper`, in one launch."""
-    stack, inverse = Stack(upper), cupy.empty(upper.shape, upper.dtype)
-    launch(kernels, "invert_upper", stack.count, stack, stack.count, upper.shape[-1], inverse)
+    count, inverse = math.prod(upper.shape[:-2]), cupy.empty(upper.shape, upper.dtype)
+    launch(kernels, "invert_upper", count, stack(upper), count, upper.shape[-1], inverse)
     return inverse
 
 
@@ -33,4 +37,4 @@ def _probe(kernels: Kernels, dtype: DType, width: int) -> Iterator[tuple[Array, 
     yield invert_upper(kernels, cupy.asarray(upper)), inverse
 
 
-PROGRAM = TeamProgram("cholesky.cu", _probe)
+PROGRAM = TeamProgram("cholesky.cu", _probe, uses=("triangles.cuh",))

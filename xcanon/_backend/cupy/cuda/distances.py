@@ -12,7 +12,7 @@ _THREADS, _HEIGHT, _BREADTH = 256, 64, 128
 
 
 def distances(a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool) -> Array | None:
-    """`Backend.fused_distances`, in one launch."""
+    """The twin of `summed_differences`, in one launch."""
     kernels = PROGRAM.load(a.dtype)
     return kernels and _run(kernels, a, b, slack_a, slack_b, root)
 

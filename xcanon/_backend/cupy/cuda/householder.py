@@ -1,5 +1,6 @@
 """Launches householder.cu. CuPy's own QR takes the matrices of a stack one at a time."""
 
+import math
 from collections.abc import Iterator
 
 import cupy
@@ -7,22 +8,22 @@ import numpy as np
 
 from ...trees import Array, DType
 from .runtime import Kernels, blocks_for
-from .teams import Stack, TeamProgram, launch
+from .teams import TeamProgram, launch, stack
 
 
 def qr_r(kernels: Kernels, matrix: Array) -> Array:
     """`Backend.qr_r`. Tall matrices are reduced in panels, and then their triangles (TSQR)."""
     *batch, n, p = matrix.shape
-    stack = Stack(matrix)
+    count = math.prod(batch)
     if n <= kernels.width:
         upper = cupy.empty((*batch, min(n, p), p), matrix.dtype)
-        launch(kernels, "short_qr", stack.count, stack, stack.count, n, p, upper)
+        launch(kernels, "short_qr", count, stack(matrix), count, n, p, upper)
         return upper
     # Rounding grows with the length of a panel, and the number of launches with their count.
     panels = blocks_for(n, max(256, 16 * kernels.width))
     upper = cupy.empty((*batch, panels * p, p), matrix.dtype)
-    sizes = stack.count, n, p, panels, blocks_for(n, panels)
-    launch(kernels, "tall_qr", stack.count * panels, stack, *sizes, upper)
+    sizes = count, n, p, panels, blocks_for(n, panels)
+    launch(kernels, "tall_qr", count * panels, stack(matrix), *sizes, upper)
     return upper if panels == 1 else qr_r(kernels, upper)
 
 
@@ -33,4 +34,4 @@ def _probe(kernels: Kernels, dtype: DType, width: int) -> Iterator[tuple[Array, 
         yield abs(qr_r(kernels, cupy.asarray(matrix))), abs(np.linalg.qr(matrix, mode="r"))
 
 
-PROGRAM = TeamProgram("householder.cu", _probe)
+PROGRAM = TeamProgram("householder.cu", _probe, uses=("reflections.cuh",))

@@ -1,5 +1,6 @@
 """Launches jacobi.cu. cuSOLVER batches only up to 32 x 32, and makes the host wait."""
 
+import math
 from collections.abc import Iterator
 
 import cupy
@@ -7,7 +8,7 @@ import numpy as np
 
 from ...trees import Array, DType
 from .runtime import Kernels
-from .teams import Stack, TeamProgram, launch
+from .teams import TeamProgram, launch, stack
 
 
 def decompose(
@@ -15,9 +16,9 @@ def decompose(
 ) -> tuple[Array, Array]:
     """`Backend.eigh` or `Backend.svd`, by `name`, in one launch. Both sides must fit a team."""
     *batch, n, p = matrix.shape
-    stack, values = Stack(matrix), cupy.empty((*batch, min(n, p)), matrix.dtype)
+    count, values = math.prod(batch), cupy.empty((*batch, min(n, p)), matrix.dtype)
     vectors = cupy.empty((*batch, p, min(n, p)), matrix.dtype) if with_vectors else None
-    launch(kernels, name, stack.count, stack, stack.count, n, p, values, vectors)
+    launch(kernels, name, count, stack(matrix), count, n, p, values, vectors)
     return values, vectors
 
 

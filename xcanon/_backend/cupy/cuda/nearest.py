@@ -16,7 +16,7 @@ _WARPS = 4096
 
 
 def nearest(x: Array, manifolds: Any) -> Array | None:
-    """`Backend.fused_nearest`, in at most three launches and with no synchronisation."""
+    """The twin of `nearest`, in at most three launches and with no synchronisation."""
     points = [manifolds.offsets] + ([manifolds.screen.centre] if manifolds.screen else [])
     if not x.size or max(map(len, points)) > 2:
         return None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, ClassVar
 
 import cupy
 import numpy as np
@@ -42,13 +42,15 @@ class Program:
     """Given the kernels, dtype and width, yields results of a small job, each with NumPy's."""
     widths: tuple[int, ...] = (0,)
     """The values of the constant `WIDTH` that the file is written for."""
-    headers: tuple[str, ...] = ("common.cuh",)
+    uses: tuple[str, ...] = ()
+    """The headers that it needs, beyond those of every program of its class."""
+    headers: ClassVar[tuple[str, ...]] = ("common.cuh",)
 
     def source(self, dtype: DType, width: int = 0) -> str:
         real = "double" if dtype == np.float64 else "float"
         texts = [
             files(__package__).joinpath(name).read_text(encoding="utf-8")
-            for name in (*self.headers, self.file)
+            for name in (*self.headers, *self.uses, self.file)
         ]
         return "\n".join([f"typedef {real} real;", f"constexpr int WIDTH = {width};", *texts])
 

@@ -15,7 +15,7 @@ _THREADS = 128
 
 
 def log_tail(law: str, x: Array, *others: Array | float) -> Array | None:
-    """`Backend.fused_log_tail`, in one launch."""
+    """The twin of the tail of this `law`, in one launch."""
     kernels = PROGRAM.load(x.dtype)
     return kernels and _run(kernels, law, x, *others)
 

@@ -11,24 +11,30 @@ constexpr real EPS = sizeof(real) == 4 ? 0x1p-23 : 0x1p-52;
 constexpr int PACK = 16 / sizeof(real), LINE = WIDTH + PACK;
 struct alignas(16) Pack { real at[PACK]; };
 
-// One matrix in global memory.
-struct Matrix {
-    const real* data;
+// One matrix in global memory. Along an axis of length 1 the step is 0, so that it broadcasts.
+template <class Entry>
+struct MatrixOf {
+    const Entry* data;  // null for an array that is left out
     Index row_step, column_step;
 
-    DEVICE real operator()(Index i, Index j) const { return data[i * row_step + j * column_step]; }
+    DEVICE Entry operator()(Index i, Index j) const { return data[i * row_step + j * column_step]; }
+    DEVICE Entry at_or(Index i, Index j, Entry otherwise) const { return data ? (*this)(i, j) : otherwise; }
 };
 
-// Matrices with any strides along two batch axes, as `Stack` in teams.py passes them.
-struct Stack {
-    const real* data;  // null for an array that is left out
+// Matrices with any strides along two batch axes, as `stack` in teams.py passes them.
+template <class Entry>
+struct StackOf {
+    const Entry* data;
     Index inner, outer_step, inner_step, row_step, column_step;
 
-    DEVICE Matrix operator[](Index at) const {
+    DEVICE MatrixOf<Entry> operator[](Index at) const {
         const Index outer = inner == 1 ? at : at / inner;
         return {data + outer * outer_step + (at - outer * inner) * inner_step, row_step, column_step};
     }
 };
+
+typedef MatrixOf<real> Matrix;
+typedef StackOf<real> Stack;
 
 // The teams of a warp share their barriers. So the spare teams of the last block repeat the last
 // task, and store nothing.
@@ -41,6 +47,11 @@ struct Team {
         task = (Index)blockIdx.x * TEAMS + place;
         wanted = task < tasks;
         if (!wanted) task = tasks - 1;
+    }
+
+    // This lane's column in its task's `size` entries of a result, or null if it is to store none.
+    DEVICE real* own(real* result, Index size, int columns) const {
+        return result && wanted && j < columns ? result + task * size + j : nullptr;
     }
 };
 
@@ -72,6 +83,11 @@ DEVICE real team_reduce(real value, Combine combine) {
 
 DEVICE real team_sum(real value) { return team_reduce(value, [](real a, real b) { return a + b; }); }
 DEVICE real team_max(real value) { return team_reduce(value, [](real a, real b) { return max(a, b); }); }
+
+// Column j of a matrix of p x p, with zeros beyond it.
+DEVICE void load_column(real (&column)[WIDTH], Matrix matrix, int p, int j) {
+    UNROLLED for (int i = 0; i < WIDTH; i++) column[i] = i < p && j < p ? matrix(i, j) : 0;
+}
 
 // Call `use(i, line[i])` for i up to `length`, rounded up to whole packs.
 template <int SIZE, class Use>

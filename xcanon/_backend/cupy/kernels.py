@@ -1,0 +1,48 @@
+"""CuPy's kernels, by the names of their twins."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+
+from ..trees import Array, Tree
+from .cuda import basis, cholesky_qr, distances, mapping, moments, nearest, rotation, tails
+from .namespace import accurate_sum
+
+_all_within = cupy.ReductionKernel(
+    "T x, T limit", "bool y", "abs(x) <= limit", "a && b", "y = a", "true", "all_within"
+)
+
+
+def _rows_within(x: Array, *, limit: float) -> Array:
+    return _all_within(x, x.dtype.type(limit), axis=-1)
+
+
+def _tree_sum(terms: Array) -> Array | None:
+    return accurate_sum(terms, axis=1) if terms.shape[1] > 1 and terms.dtype.kind == "f" else None
+
+
+def _without_backend(kernel: Callable[..., Tree]) -> Callable[..., Tree]:
+    def call(be: Any, *arrays: Tree, **options: Any) -> Tree:
+        return kernel(*arrays, **options)
+
+    return call
+
+
+KERNELS = {
+    kernel.__name__.lstrip("_"): _without_backend(kernel)
+    for kernel in (
+        moments.part_moments,
+        moments.mapped_moments,
+        cholesky_qr.first_pass,
+        cholesky_qr.second_pass,
+        rotation.rotation_by_last_rows,
+        mapping.mapped_rows,
+        basis.basis,
+        _rows_within,
+        _tree_sum,
+        tails.log_tail,
+        distances.distances,
+        nearest.nearest,
+    )
+}
