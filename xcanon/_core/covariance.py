@@ -15,9 +15,10 @@ from .factorization import (
     reciprocal,
     with_scale,
 )
-from .jvp import inverse_root_jvp
+from .jvp import factorization_jvp, inverse_root_jvp
+from .rank_revealing import rank_revealing_qr
 from .relations import for_any_rows
-from .tolerances import ROUNDING, Tolerance, precision
+from .tolerances import HALF_PRECISION, ROUNDING, Tolerance, precision
 
 
 class Correlation(NamedTuple):
@@ -50,6 +51,15 @@ def _rounding(be: Backend, matrix: Array, tolerance: Tolerance) -> float:
     return max(ROUNDING * precision(be, matrix).eps, *tolerance.stored)
 
 
+def _is_half(tolerance: Tolerance) -> bool:
+    return max(tolerance.stored) > HALF_PRECISION
+
+
+def _as_it_stands(tolerance: Tolerance) -> Tolerance:
+    """Half precision is so coarse that its rounding would cover most real eigenvalues."""
+    return Tolerance(tolerance.rtol) if _is_half(tolerance) else tolerance
+
+
 @jit
 def factorize_definite(
     be: Backend, parts: Correlation, *, tolerance: Tolerance
@@ -60,7 +70,8 @@ def factorize_definite(
     """
     xp, p = be.xp, parts.matrix.shape[-1]
     _, trial = be.cholesky(be.stop_gradient(parts.matrix))
-    definite = xp.sum(trial * trial, axis=(-2, -1)) * _rounding(be, trial, tolerance) < 1
+    rounding = _rounding(be, trial, _as_it_stands(tolerance))
+    definite = xp.sum(trial * trial, axis=(-2, -1)) * rounding < 1
     usable = definite[..., None, None]
     upper, inverse = cholesky(be, xp.where(usable, parts.matrix, be.eye(p, trial.dtype)))
     scale = 1 / xp.where(usable, parts.deviations, 1.0)
@@ -98,23 +109,48 @@ def factorize_semidefinite(
 def made_stepwise(be: Backend, found: Factorization, tolerance: Tolerance) -> Factorization:
     """A result of `factorize_semidefinite`, with a column of z for what each variable adds."""
     root = found.root.scatter_root
-    stepwise = factorize_root(be, root, Tolerance(_least_share(be, root, tolerance) ** 0.5))
+    noise = found.span.noise if _is_half(tolerance) else None
+    stepwise = factorize_root(be, root, Tolerance(_least_share(be, root, tolerance) ** 0.5), noise)
     return stepwise.with_location(scale=stepwise.scale * found.scale)
 
 
-def factorize_root(be: Backend, root: Array, tolerance: Tolerance) -> Factorization:
-    """The factorisation of the covariance ``root.mT @ root``, which is never formed."""
+def factorize_root(
+    be: Backend, root: Array, tolerance: Tolerance, noise: Array | None = None
+) -> Factorization:
+    """The factorisation of the covariance ``root.mT @ root``, which is never formed.
+
+    `noise` ``(..., 1, p)`` stands for `Tolerance.stored`, where each data set has its own.
+    """
     xp, (*batch, m, p) = be.xp, root.shape
     root = xp.reshape(root, (math.prod(batch), m, p))
-    found = factor(be, root, tolerance=tolerance, by_variable=True, centre=False)
+    if noise is None:
+        found = factor(be, root, tolerance=tolerance, by_variable=True, centre=False)
+    else:
+        noise = be.stop_gradient(xp.reshape(noise, (math.prod(batch), 1, p)))
+        found = be.custom_jvp(_with_noise, _with_noise_jvp, root, noise, rtol=tolerance.rtol)
     found = for_any_rows(be, with_scale(be, found), tolerance)
     found = found.with_location(count=be.full(found.count.shape, math.inf, root.dtype))
     return tree_map(lambda array: xp.reshape(array, (*batch, *array.shape[1:])), found)
 
 
+@jit
+def _with_noise(be: Backend, root: Array, noise: Array, *, rtol: float) -> Factorization:
+    options = {"tolerance": Tolerance(rtol, noise), "by_variable": True, "centre": False}
+    return rank_revealing_qr(be, root, None, None, **options)
+
+
+def _with_noise_jvp(
+    be: Backend, arrays: Tree, tangents: Tree, found: Factorization, *, rtol: float
+) -> Factorization:
+    rows, moves = (arrays[0], None, None), (tangents[0], None, None)
+    return factorization_jvp(
+        be, rows, moves, found, tolerance=Tolerance(rtol), by_variable=True, centre=False
+    )
+
+
 def _least_share(be: Backend, matrix: Array, tolerance: Tolerance) -> float:
     """An eigenvalue under this share of the largest counts as zero."""
-    return max(2 * _rounding(be, matrix, tolerance), tolerance.rtol**2)
+    return max(2 * _rounding(be, matrix, _as_it_stands(tolerance)), tolerance.rtol**2)
 
 
 @jit
@@ -122,6 +158,13 @@ def _by_eigenvalues(be: Backend, matrix: Array, *, tolerance: Tolerance) -> Tree
     xp = be.xp
     values, vectors = be.eigh(matrix)
     least = _least_share(be, matrix, tolerance) * values[..., None, -1:]
+    if _is_half(tolerance):
+        # Only a negative eigenvalue shows that rounding has moved those that were 0. Independent
+        # errors move them by less than eps times the length of the longest row.
+        lowest = values[..., None, :1]
+        longest = xp.sqrt(xp.max(be.squares(matrix), axis=-1))[..., None, None]
+        moved = xp.maximum(max(tolerance.stored) * longest, -2 * lowest)
+        least = xp.where(lowest < -least, xp.maximum(least, moved), least)
     kept = values[..., None, :] > least
     inverse = vectors * reciprocal(be, xp.sqrt(xp.abs(values[..., None, :])), kept)
     semidefinite = values[..., 0] >= -(_rounding(be, matrix, tolerance) ** 0.5) * values[..., -1]

@@ -8,6 +8,9 @@ from .._backend import Array, Backend, DType, Limits
 ROUNDING = 8
 """A direction within this many eps of the uncentred column lengths is rounding."""
 
+HALF_PRECISION = 1e-4
+"""A level of rounding above this is that of half precision."""
+
 CLEAR = 32.0
 """A residual this many times its noise is surely no tie, even about a mean that is a little off."""
 

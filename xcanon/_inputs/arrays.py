@@ -9,7 +9,7 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, DType, backend_of, common_backend
 from .._core.parts import Parts, split, total
-from .._core.tolerances import ROUNDING
+from .._core.tolerances import HALF_PRECISION, ROUNDING
 from .tables import (
     Columns,
     columns_of,
@@ -211,4 +211,4 @@ def as_float(be: Backend, received: Received, dtype: DType) -> Array:
 def stored_rounding(received: Received) -> tuple[float, ...]:
     """The level under which a direction is lost in the stored numbers, for `Tolerance`."""
     # Half precision is only stored, never computed in, so it needs no margin.
-    return tuple(eps if eps > 1e-4 else ROUNDING * eps for eps in received.eps)
+    return tuple(eps if eps > HALF_PRECISION else ROUNDING * eps for eps in received.eps)
