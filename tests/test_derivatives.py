@@ -185,11 +185,11 @@ def test_rows_that_take_no_part_spoil_no_gradient(xp):
     x[0, 0], weights[0, 0] = np.inf, 0
     x[1, 0, 1] = np.nan
     x[2] = np.nan
-    weights[3, 0] = -1
+    weights[3, 0] = np.nan
     dx, dweights, dridge = xp(jax.grad(loss, (0, 1, 2)), x, weights, np.array(0.1))
     assert np.isfinite(dweights).all() and np.isfinite(dridge)
-    assert not dx[:, 0].any() and not dx[2:].any()
-    for at in (0, 1):
+    assert not dx[:, 0].any() and not dx[2].any()
+    for at in (0, 1, 3):
         expected = numeric_gradient(
             lambda x: np.sum(xc.whiten(x, ridge=0.1) * normal(12, 3)[1:], axis=(1, 2)), x[at, 1:]
         )

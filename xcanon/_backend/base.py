@@ -123,6 +123,12 @@ class Backend:
         """Whether any flag is set, or None if that cannot be known yet."""
         return bool(self.xp.any(flags))
 
+    def note_failure(self, flags: Array) -> None:
+        """Under a trace, make the gradient NaN where these flags would be an error outside one.
+
+        Their leading axes are the batch axes, as the caller gave them.
+        """
+
     def all_in_each(self, flags: Array) -> Array:
         """Whether all flags are set, for each matrix of a stack."""
         return self.xp.all(flags, axis=(-2, -1))

@@ -254,6 +254,7 @@ def _read_order(data: DataSets, order: Any, x: Received) -> tuple[Array, Toleran
         if order.shape != (p,) or not xp.isdtype(order.dtype, "integral"):
             raise ValueError(f"{wanted}; got {order.dtype} of shape {order.shape}.")
         bad = xp.any(xp.sort(order) != be.arange(p))
+        be.note_failure(bad)
         data.invalidate(xp.broadcast_to(bad, data.x.shape[:1]))
         return xp.where(bad, be.arange(p), order), data.tolerance.coarsest()
     positions = read_columns(order, "order", x)

@@ -85,7 +85,10 @@ def require(be: Backend, bad: Array, message: Callable[[Index], str]) -> Array |
     if found:
         flags = be.to_numpy(bad)
         raise ValueError(message(tuple(map(int, np.unravel_index(flags.argmax(), flags.shape)))))
-    return bad if found is None else None
+    if found is False:
+        return None
+    be.note_failure(bad)
+    return bad
 
 
 def either(*flags: Array | None) -> Array | None:

@@ -106,7 +106,7 @@ class DataSets:
             if self.nan_policy == "raise" and not be.is_traced(rank):
                 _require_finite(self, self.x, None)
             self._require_diagonal(rank)
-            self.invalidate(rank < 0)
+            self.propagate(rank < 0)
         if saturation and self.ridge is None:
             self._warn_if_saturated(rank)
 
@@ -181,6 +181,12 @@ class DataSets:
     def invalidate(self, *flags: Array | None) -> None:
         """Give no results to the data sets that any of the flags ``(b,)`` mark."""
         self.invalid = either(self.invalid, *flags)
+
+    def propagate(self, flags: Array) -> None:
+        """The same for missing values, which under a trace may be an error that cannot raise."""
+        if self.nan_policy == "raise":
+            self.be.note_failure(self.unflatten(flags))
+        self.invalidate(flags)
 
     def finish(self, results: Tree, per: Unit = "data set", invalid: Array | None = None) -> Tree:
         """The way out for results ``(b, ...)``: blank what is unknown, and restore the batch axes.
@@ -315,7 +321,7 @@ def _apply_nan_policy(sets: DataSets, parts: Parts, given: Array) -> Parts:
         return parts
     if weights is None and sets.nan_policy != "omit" and be.is_traced(finite):
         whole = be.all_in_each(finite)
-        sets.invalidate(~whole)
+        sets.propagate(~whole)
         return tuple(xp.where(whole[:, None, None], part, 0.0) for part in parts)
     unused = bad = ~xp.all(finite, axis=-1, keepdims=True)
     if weights is not None:
@@ -346,7 +352,7 @@ def _apply_nan_policy(sets: DataSets, parts: Parts, given: Array) -> Parts:
         if weights is None:
             sets.weights = xp.astype(~bad, parts[0].dtype)
     elif found is not False:
-        sets.invalidate(xp.any(bad, axis=(1, 2)))
+        sets.propagate(xp.any(bad, axis=(1, 2)))
     if be.any(unused) is False:
         return parts
     return tuple(xp.where(unused, 0.0, part) for part in parts)

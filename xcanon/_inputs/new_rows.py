@@ -215,6 +215,8 @@ def _without_bad_rows(
     if found and nan_policy == "raise":
         given = rows.parts[0]
         require(be, ~xp.isfinite(x), lambda at: not_finite(be, x, at, name, rows.columns, given))
+    elif nan_policy == "raise":
+        be.note_failure(bad)
     return tuple(xp.where(bad[..., None], 0.0, part) for part in parts), bad
 
 

@@ -65,6 +65,7 @@ def group_codes(data: DataSets, groups: Groups) -> Array:
     be, codes = data.be, data.be.asarray(groups.codes)
     if backend_of(groups.codes).is_traced(groups.missing):  # only then was the range not checked
         bad = be.xp.any((codes < 0) | (codes >= len(groups.classes)), axis=-1)
+        be.note_failure(bad)
         data.invalidate(flatten_batch(be, bad, data.batch, 0))
         codes = be.xp.where(bad[..., None], 0, codes)
     return codes[None, :] if codes.ndim == 1 else flatten_batch(be, codes, data.batch, 1)

@@ -15,7 +15,7 @@ from ..base import ON_HOST, Backend, RowMap
 from ..draws import Draws
 from ..spectrum import smooth_singular_values
 from ..trees import Array, DType, Tree
-from . import batches, derivatives, linalg, meshes
+from . import batches, derivatives, failures, linalg, meshes
 from .products import FEW_TERMS, product
 
 _SMALL = 8
@@ -67,6 +67,7 @@ class JaxBackend(Backend):
 
     def call(self, function: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
         with self.context():
+            function = partial(failures.with_nan_gradients, function)
             return meshes.with_automatic_sharding(function, arguments, options)
 
     def on_device_of(self, like: Array, array: Array) -> Array:
@@ -94,6 +95,10 @@ class JaxBackend(Backend):
     def any(self, flags: Array) -> bool | None:
         # On the host, so that the answer is a value even while something else is being traced.
         return None if self.is_traced(flags) else bool(np.asarray(flags).any())
+
+    def note_failure(self, flags: Array) -> None:
+        if self.is_traced(flags):
+            failures.note(flags)
 
     def all_in_each(self, flags: Array) -> Array:
         if _at_most(flags.shape[-2] * flags.shape[-1], 2**10):

@@ -19,13 +19,13 @@ row_axes = jax.make_user_context(())
 """The mesh axes over which the present call's rows are split, if its arguments' types said so."""
 
 
-def _is_unfilled(node: Any) -> bool:
+def is_unfilled(node: Any) -> bool:
     """Whether this is a record on the way into its own ``__init__``."""
     return isinstance(node, Record) and not vars(node)
 
 
 def _arrays(tree: Tree) -> list[Array]:
-    return [leaf for leaf in jax.tree.leaves(tree, _is_unfilled) if isinstance(leaf, jax.Array)]
+    return [leaf for leaf in jax.tree.leaves(tree, is_unfilled) if isinstance(leaf, jax.Array)]
 
 
 def _is_manual() -> bool:
@@ -82,7 +82,7 @@ def with_automatic_sharding(function: Callable[..., Tree], arguments: Any, optio
         spec = max((_leading_spec(array, own) for own in split), key=len)
         return jax.reshard(array, NamedSharding(explicit, jax.P(*spec)))
 
-    unfilled = list(filter(_is_unfilled, arguments))
+    unfilled = list(filter(is_unfilled, arguments))
     with jax.sharding.use_abstract_mesh(automatic), row_axes(tuple(rows)):
         arguments, options = _map_arrays(enter, (arguments, options))
         result = function(*arguments, **options)
@@ -120,4 +120,4 @@ def _map_arrays(function: Callable[[Array], Array], tree: Tree) -> Tree:
     def mapped(leaf: Any) -> Any:
         return function(leaf) if isinstance(leaf, jax.Array) else leaf
 
-    return jax.tree.map(mapped, tree, is_leaf=_is_unfilled)
+    return jax.tree.map(mapped, tree, is_leaf=is_unfilled)
