@@ -93,6 +93,8 @@ def test_mapped_rows(xp, shape, triangular, layout):
     row_map = RowMap(*map(xp.array, (shift, scale, mean)), matrix)
     assert_near(xp, mapped_rows(HOST, x, row_map, lengths=False), expected)
     assert_near(xp, mapped_rows(HOST, x, row_map, lengths=True), (expected**2).sum(-1))
+    moved = row_map._replace(matrix=None, offset=row_map.shift)
+    assert_near(xp, mapped_rows(HOST, x, moved, lengths=False), (x - shift) * scale - mean + shift)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -104,7 +106,7 @@ def test_rows_within(xp, shape, layout):
     np.testing.assert_array_equal(found, (x == 1).all(-1))
 
 
-@pytest.mark.parametrize("p", [1, 3, 8, 13, 17, 41])
+@pytest.mark.parametrize("p", [1, 3, 8, 13, 17, 31])
 def test_small_algebra(xp, p):
     rng = np.random.default_rng(4)
     a = xp.stored(rng.normal(size=(19, 3 * p + 4, p)))

@@ -30,12 +30,13 @@ class Limits(NamedTuple):
 
 
 class RowMap(NamedTuple):
-    """Takes rows x to ``((x - shift) * scale - mean) @ matrix``. None leaves a step out."""
+    """The map ``((x - shift) * scale - mean) @ matrix + offset``. None leaves a step out."""
 
     shift: Array | None = None
     scale: Array | None = None
     mean: Array | None = None
     matrix: Array | None = None
+    offset: Array | None = None  # only where the rows themselves are the result
 
 
 class Backend:
@@ -243,6 +244,10 @@ class Backend:
         results = [function(*block) for block in blocks]
         return tree_map(lambda *parts: self.xp.concat(parts, axis=axis), *results)
 
+    def has_kernels_for(self, x: Array) -> bool:
+        """Whether the engine's kernels take all of `x` at once, and share it out themselves."""
+        return False
+
     def blockwise(self, x: Array) -> AbstractContextManager[Any]:
         """A context for several passes over `x` in blocks, with only small steps between them."""
         return nullcontext()
@@ -312,11 +317,12 @@ class Backend:
 
     def mapped(self, x: Array, row_map: RowMap) -> Array:
         """The rows of `x` under the map."""
-        shift, scale, mean, matrix = row_map
+        shift, scale, mean, matrix, offset = row_map
         y = x if shift is None else x - shift
         y = y if scale is None else y * scale
         y = y if mean is None else y - self.optimization_barrier(mean)
-        return y if matrix is None else self.product(y, matrix)
+        y = y if matrix is None else self.product(y, matrix)
+        return y if offset is None else y + offset
 
     def column_sums(self, rows: Array) -> Array:
         """The sum of the rows of each matrix, ``(..., 1, p)``. A product is NumPy's fastest way."""

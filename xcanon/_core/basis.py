@@ -32,11 +32,12 @@ def basis(
     tolerance: Tolerance,
     follow: Orientation,
     with_rounding_bound: bool = False,
-    gain: float = 1.0,
+    gain: float | None = 1.0,
 ) -> Basis:
     """Orthonormalise the centred columns: to W if `follow` is "rows", stepwise if "variables".
 
-    A basis other than W is multiplied by `gain`. With "leverage", only the sum of squares of
+    A basis other than W is multiplied by `gain`, or with None given unit variance.
+    With "leverage", only the sum of squares of
     each row is returned, and the basis itself need not be stored.
     """
 
@@ -50,7 +51,7 @@ def basis(
         elif follow == "leverage":
             z = squared_lengths(be, x, qr, qr.transform)[:, :, None]
         else:
-            z = apply(be, x, qr, qr.transform if gain == 1 else qr.transform * gain)
+            z = apply(be, x, qr, _times(be, qr.transform, qr, gain))
         return Basis(z, qr.rank, qr.rounding_bound(be) if with_rounding_bound else None)
 
     fused = _in_one_kernel(be, x, weights, ridge, tolerance, follow, gain, with_rounding_bound)
@@ -77,7 +78,7 @@ def _in_one_kernel(
     ridge: Ridge,
     tolerance: Tolerance,
     follow: Orientation,
-    gain: float = 1.0,
+    gain: float | None = 1.0,
     same_bits: bool = False,
 ) -> Tree:
     """`Basis.z` by a kernel that fuses the steps, and flags for the data sets that it leaves.
@@ -102,20 +103,28 @@ def ranks(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) ->
     return over_data_sets(be, of_block, *be.stop_gradient((x, weights)))
 
 
-def stepwise_basis(be: Backend, x: Array, factorization: Factorization, gain: float = 1.0) -> Array:
+def _times(be: Backend, matrix: Array, qr: Factorization, gain: float | None) -> Array:
+    return matrix if gain == 1 else matrix * (be.xp.sqrt(qr.df(be)) if gain is None else gain)
+
+
+def stepwise_basis(
+    be: Backend, x: Array, factorization: Factorization, gain: float | None = 1.0
+) -> Array:
     """What each variable of the fitted rows adds to those before it, ``(b, n, p)``."""
     return be.with_derivative_of(_stepwise, _stepwise_from_pivots, x, factorization, gain=gain)
 
 
-def _stepwise(be: Backend, x: Array, factorization: Factorization, *, gain: float) -> Tree:
-    return factorization.root.place(apply(be, x, factorization, factorization.transform * gain))
+def _stepwise(be: Backend, x: Array, factorization: Factorization, *, gain: float | None) -> Tree:
+    return factorization.root.place(
+        apply(be, x, factorization, _times(be, factorization.transform, factorization, gain))
+    )
 
 
 def _stepwise_from_pivots(
-    be: Backend, x: Array, factorization: Factorization, *, gain: float
+    be: Backend, x: Array, factorization: Factorization, *, gain: float | None
 ) -> Tree:
     """The same from the variables that add something, so that no other gets a gradient."""
     # The mean is small. Mapped on its own, it spares a gradient one array the size of x.
-    matrix, mean = factorization.root.response * gain, factorization.mean
+    matrix, mean = _times(be, factorization.root.response, factorization, gain), factorization.mean
     shifted = apply(be, x, factorization.location._replace(mean=be.xp.zeros_like(mean)), matrix)
     return factorization.root.place(shifted - be.product(mean, matrix))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._backend import Array, Backend, RowMap, Tree, copied, jit, tree_map
+from .blocks import in_blocks
 from .cholesky_qr import (
     Sample,
     cholesky_qr,
@@ -115,7 +116,11 @@ def fast_path_or_fallback(be: Backend, sample: Sample, **options: Any) -> Factor
         again = needs_fallback & be.xp.any(constant_columns(be, *sample[:3])[1], axis=(1, 2))
         found = qr, needs_fallback
         qr, needs_fallback = be.recompute_where(again, found, _masked, (sample,), **options)
-    return be.recompute_where(needs_fallback, qr, _fallback, (sample,), **options)
+    return be.recompute_where(needs_fallback, qr, _fallback_in_blocks, (sample,), **options)
+
+
+def _fallback_in_blocks(be: Backend, sample: Sample, **options: Any) -> Factorization:
+    return in_blocks(be, lambda *block: _fallback(be, Sample(*block), **options), *sample)
 
 
 def _fast_path(
@@ -151,8 +156,13 @@ def _to_overwrite(be: Backend, qr: Factorization) -> Factorization:
 
 
 def _finite_sets(be: Backend, sample: Sample) -> Array:
+    n = sample.x.shape[1]
+
     def of_block(x: Array, weights: Array | None) -> Array:
-        return be.all_in_each(usable(be, present_rows(be, x, weights)))[:, None]
+        finite = usable(be, present_rows(be, x, weights))
+        if weights is not None:
+            finite = finite & (weights >= 0) & usable(be, weights * n)
+        return be.all_in_each(finite)[:, None]
 
     return be.xp.all(over_rows(be, of_block, sample.x, sample.weights, reduces=True), axis=1)
 
@@ -168,8 +178,8 @@ def _mark_not_finite(be: Backend, sample: Sample, qr: Factorization, needs_fallb
 @jit
 def _fallback_where_finite(be: Backend, sample: Sample, **options: Any) -> Factorization:
     finite = _finite_sets(be, sample)
-    x = be.xp.where(finite[:, None, None], sample.x, 0.0)
-    qr = _fallback(be, sample._replace(x=x), **options)
+    x, weights = tree_map(lambda own: be.xp.where(finite[:, None, None], own, 0.0), sample[:2])
+    qr = _fallback(be, sample._replace(x=x, weights=weights), **options)
     return qr._replace(rank=be.xp.where(finite, qr.rank, -1))
 
 

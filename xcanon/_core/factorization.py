@@ -91,9 +91,13 @@ class Factorization(_Parts):
         """The rows z of `x`. Their squared lengths are the centred leverages."""
         return self.root.whiten(be, x, self.location)
 
+    def leverage(self, be: Backend, x: Array) -> Array:
+        """The squared lengths ``(n,)`` of the `coordinates`."""
+        return self.root.leverage(be, x, self.location)
+
     def whiten(self, be: Backend, x: Array) -> Array:
         """The rows of `x` in p coordinates where the mean is 0 and the covariance is I."""
-        return self.root.place(self.coordinates(be, x)) * be.xp.sqrt(self.df(be))
+        return self.root.place(self.root.whiten(be, x, self.location, be.xp.sqrt(self.df(be))))
 
     def whiten_differences(self, be: Backend, gaps: Array) -> Array:
         """Differences of rows, in coordinates where the covariance is I."""
@@ -101,7 +105,7 @@ class Factorization(_Parts):
 
     def unwhiten(self, be: Backend, whitened: Array) -> Array:
         """The rows in the span that `whiten` takes to these."""
-        return uncentred(self.root.unwhiten(be, whitened / be.xp.sqrt(self.df(be))), self)
+        return self.root.unwhiten(be, whitened, self.location, be.xp.sqrt(self.df(be)))
 
     def log_det(self, be: Backend) -> Array:
         """The log determinant ``()`` of the covariance; -inf if that is singular."""

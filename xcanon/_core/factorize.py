@@ -5,10 +5,10 @@ from .diagonal import Diagonal
 from .distances import safe_root
 from .factor import factor
 from .factorization import Factorization, Location, RowSpan, centred, reciprocal, with_scale
-from .moments import weigh
 from .rank_revealing import locate, without_constants
 from .relations import for_any_rows
 from .shrinkage import Ridge, numeric, with_variances_kept
+from .sums import present_rows, weigh
 from .tolerances import Tolerance, usable
 from .wide_ridge import LOST, block_cholesky, is_wide, least_ridge
 
@@ -51,6 +51,7 @@ def standardised_wide(
     columns; and the rank.
     """
     xp = be.xp
+    x = present_rows(be, x, weights)
     finite = xp.all(usable(be, x), axis=(1, 2))
     x = xp.where(finite[:, None, None], x, 0.0)
     location = locate(be, x, weights, diagonal)

@@ -66,9 +66,18 @@ def squared_lengths(be: Backend, x: Array, location: Located, matrix: Array) -> 
     return mapped_rows(be, x, row_map(location, matrix), lengths=True)
 
 
+@jit
+def unapply(be: Backend, z: Array, location: Located, matrix: Array) -> Array:
+    """The rows x of ``y = z @ matrix``."""
+    centre = unscaled(location.mean, location) + location.shift
+    return mapped_rows(
+        be, z, RowMap(matrix=unscaled(matrix, location), offset=centre), lengths=False
+    )
+
+
 @has_kernels
 def mapped_rows(be: Backend, x: Array, row_map: RowMap, *, lengths: bool) -> Array:
-    """The engine's last step: the rows under a map with a matrix, or their squared `lengths`."""
+    """The engine's last step: the rows under a map, or their squared `lengths`."""
 
     def of_block(x: Array) -> Array:
         z = be.mapped(x, row_map)

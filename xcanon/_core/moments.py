@@ -4,6 +4,7 @@
 each row in one of `groups` groups. `beside` ``(1 or b, n, q)`` has more columns, after those of x.
 """
 
+import math
 from typing import Any, Literal, NamedTuple
 
 from .._backend import Array, Backend, RowMap, Tree, has_kernels
@@ -54,7 +55,10 @@ def moments(
     beside: Array | None = None,
     pooled: bool = True,
 ) -> GroupMoments:
-    """The moments of each group of each data set. If `pooled`, their Gram matrices are summed."""
+    """The moments of each group of each data set. If `pooled`, their Gram matrices are summed.
+
+    A negative weight gives NaN.
+    """
     parts = part_moments(be, x, beside, weights, codes, groups=groups, pooled=pooled)
     if parts[0].shape[1] > 1:
         count, shift, mean, gram = merged(be, *parts)
@@ -80,6 +84,7 @@ def part_moments(
     The Gram matrices are ``(b, parts, 1 or c, p, p)``.
     """
     x = present_rows(be, _joined(be, x, beside), weights)
+    weights = weights if weights is None else be.xp.where(weights < 0, math.nan, weights)
     if codes is None:
         count = total_weight(be, x, weights)
         shift = be.stop_gradient(guess_mean(be, x, weights, count))
@@ -231,7 +236,23 @@ def guess_mean(be: Backend, x: Array, weights: Array | None, count: Array) -> Ar
 @has_kernels
 def rows_within(be: Backend, x: Array, *, limit: float) -> Array:
     """Flags ``(..., n)`` for the rows in which no entry is NaN, or larger in size than `limit`."""
-    return over_rows(be, lambda x: be.xp.all(be.xp.abs(x) <= limit, axis=-1), x)
+
+    def of_block(x: Array) -> Array:
+        within = be.xp.abs(x) <= limit
+        if be.on_host(x) and be.any(~within) is False:  # far faster than a look at each short row
+            return be.full(x.shape[:-1], True)
+        return be.xp.all(within, axis=-1)
+
+    return over_rows(be, of_block, x)
+
+
+def finite_rows(be: Backend, x: Array) -> Array:
+    """Flags ``(..., n)`` for the rows with no NaN or infinity."""
+    if (found := be.kernel("rows_within", x, limit=float(be.xp.finfo(x.dtype).max))) is not None:
+        return found
+    # A row's mean cannot overflow, and takes one pass with no array of flags.
+    share = be.full((x.shape[-1],), 0.5 / max(x.shape[-1], 1), x.dtype)
+    return be.xp.isfinite(x @ share if be.is_traced(x) else over_rows(be, lambda x: x @ share, x))
 
 
 def tsqr(be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_THEY_ARE) -> Array:

@@ -48,6 +48,8 @@ def _rotation(
     """The rotation of `_echelon` alone."""
     parts = row_map(qr, qr.transform), qr.count, qr.length, qr.rank
     rotation, tied = rotation_by_last_rows(be, x, weights, *parts, limits=limits(be, x, tolerance))
+    if tied is None:  # the kernel has skipped the ties itself
+        return rotation
     return be.recompute_where(tied, rotation, _despite_ties, (x, weights, qr), tolerance=tolerance)
 
 
@@ -64,7 +66,7 @@ def rotation_by_last_rows(
     limits: Limits,
 ) -> tuple[Array, Array]:
     """The rotation whose pivots are the last rows with weight, and flags for a possible tie."""
-    shift, scale, mean, transform = to_basis
+    shift, scale, mean, transform, _ = to_basis
     qr = Factorization(
         Location(shift, scale, mean, count, length), Triangular(transform, None), rank
     )

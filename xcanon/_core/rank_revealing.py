@@ -22,8 +22,9 @@ from .factorization import (
     uncentred_length,
 )
 from .location import Located
-from .moments import gram_of, mean_of, over_rows, total_weight, tsqr
-from .tolerances import ROUNDING, Tolerance, precision
+from .moments import gram_of, mean_of, moments, tsqr
+from .sums import over_rows, present_rows, total_weight
+from .tolerances import ROUNDING, Tolerance, limits, precision
 
 
 def rank_revealing_qr(
@@ -51,6 +52,18 @@ def locate(
         shift = be.stop_gradient(mean_of(be, x, weights, count, RowMap(scale=scale)) / scale)
         mean = mean_of(be, x, weights, count, RowMap(shift, scale))
     return Location(shift, scale, mean, count)
+
+
+def located_gram(be: Backend, x: Array, weights: Array | None) -> tuple[Location, Array]:
+    """`locate`, and the Gram matrix of its rows y: in one pass, if all squares are in range."""
+    if not be.is_traced(x, weights):
+        count, shift, mean, gram = moments(be, x, weights)
+        squares, bound = be.diagonal(gram)[:, None, :], limits(be, x, Tolerance(0.0))
+        in_range = (squares > bound.floor) & (squares < 1 / bound.floor)
+        if not be.any(~in_range | (count * mean * mean > squares)):
+            return Location(shift, None, mean, count), gram
+    location = locate(be, present_rows(be, x, weights), weights)
+    return location, gram_of(be, x, weights, row_map(location))
 
 
 def without_constants(

@@ -6,12 +6,13 @@ divided by ``1 + ridge``, so any code that takes a ridge serves.
 
 from typing import Any, NamedTuple, TypeAlias
 
-from .._backend import Array, Backend, Tree, jit
+from .._backend import Array, Backend, RowMap, jit
 from .diagonal import Diagonal, as_diagonal
 from .distances import safe_root
-from .factorization import Factorization, centred, reciprocal, row_map
-from .moments import gram_of, or_ones, sum_products, weigh
-from .rank_revealing import locate, without_constants
+from .factorization import Factorization, centred, reciprocal
+from .location import mapped_rows
+from .rank_revealing import locate, located_gram, without_constants
+from .sums import or_ones, present_rows, sum_products, weigh
 from .tolerances import Tolerance, precision
 
 LEAST_SHARE = 1e-4
@@ -80,11 +81,12 @@ def _ledoit_wolf(be: Backend, x: Array, weights: Array | None, *, tolerance: Tol
     Constant columns take no part. Wide data need only the products of their rows.
     """
     xp, (_, n, p) = be.xp, x.shape
-    location = locate(be, x, weights)
     if p <= n:
-        gram = gram_of(be, x, weights, row_map(location))
+        location, gram = located_gram(be, x, weights)
         squares = be.diagonal(gram)[:, None, :]
     else:
+        x = present_rows(be, x, weights)
+        location = locate(be, x, weights)
         y = centred(be, x, location)
         squares = be.column_sums(weigh(y * y, weights))
     varies = without_constants(be, location, safe_root(be, squares), tolerance)[0].length > 0
@@ -93,17 +95,19 @@ def _ledoit_wolf(be: Backend, x: Array, weights: Array | None, *, tolerance: Tol
 
     if p <= n:
         terms = (gram * per_square) * (gram * per_square.mT) * (1 - be.eye(p, x.dtype))
-        distance = xp.sum(terms, axis=(1, 2), keepdims=True)
+        distance = xp.sum(xp.reshape(terms, (x.shape[0], 1, p * p)), axis=-1, keepdims=True)
     else:
         products, column = (y * per_square) @ y.mT, or_ones(be, weights, x)
         distance = xp.sum((products * column) * (products * column.mT), axis=(1, 2), keepdims=True)
         distance = distance - variables
 
-    def fourth_powers(x: Array, weights: Array | None) -> Tree:
-        squared_lengths = centred(be, x, location) ** 2 @ per_square.mT
-        return [(weigh(squared_lengths, weights), squared_lengths)]
-
-    variance = sum_products(be, fourth_powers, x, weights)[0]
+    unit = safe_root(be, per_square)
+    scale = unit if location.scale is None else location.scale * unit
+    lengths = mapped_rows(be, x, RowMap(location.shift, scale, location.mean * unit), lengths=True)
+    lengths = present_rows(be, lengths[:, :, None], weights)
+    variance = sum_products(
+        be, lambda own, weights: [(weigh(own, weights), own)], lengths, weights
+    )[0]
     variance = variance - (distance + variables) * reciprocal(
         be, location.count, location.count > 0
     )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend
-from .location import Location, apply
+from .location import Location, apply, squared_lengths, unapply, uncentred
 from .tolerances import precision
 
 
@@ -32,9 +32,16 @@ class Triangular(NamedTuple):
         """Whether `transform` and `loadings` are the whole root."""
         return True
 
-    def whiten(self, be: Backend, x: Array, location: Location) -> Array:
-        """The rows z of `x`."""
-        return apply(be, x, location, self.transform)
+    def whiten(self, be: Backend, x: Array, location: Location, gain: Array = None) -> Array:
+        """The rows z of `x`, times any `gain`."""
+        if gain is not None and not are_few(x, self.transform):
+            return apply(be, x, location, self.transform * gain)
+        z = apply(be, x, location, self.transform)
+        return z if gain is None else z * gain
+
+    def leverage(self, be: Backend, x: Array, location: Location) -> Array:
+        """The squared length of each row of z."""
+        return squared_lengths(be, x, location, self.transform)
 
     def whiten_differences(self, be: Backend, gaps: Array, location: Location) -> Array:
         """Differences of rows x, in coordinates where the covariance is I."""
@@ -44,9 +51,12 @@ class Triangular(NamedTuple):
         """Put each column of z in the place of its variable, with zeros for the other variables."""
         return z if self.placement is None else z @ self.placement.mT
 
-    def unwhiten(self, be: Backend, z: Array) -> Array:
-        """The rows y, from rows z whose columns are in place."""
-        return (z if self.placement is None else z @ self.placement) @ self.loadings
+    def unwhiten(self, be: Backend, z: Array, location: Location, gain: Array) -> Array:
+        """The rows x, from rows z whose columns are in place, and were multiplied by `gain`."""
+        z = z if self.placement is None else z @ self.placement
+        if are_few(z, self.loadings):
+            return uncentred(z / gain @ self.loadings, location)
+        return unapply(be, z, location, self.loadings / gain)
 
     def diagonal(self, be: Backend) -> Array:
         """The length ``(1, p)`` of what each variable adds."""
@@ -95,6 +105,11 @@ class Triangular(NamedTuple):
         root = xp.where(varies, self.scatter_root, 0.0)
         squares = xp.where(varies, xp.sum(root * root, axis=-2, keepdims=True), 1.0)
         return be.singular_values(root / xp.sqrt(squares))
+
+
+def are_few(rows: Array, matrix: Array) -> bool:
+    """Whether a step is cheaper on the rows than on the matrix that they are multiplied by."""
+    return not isinstance(rows.shape[-2], int) or rows.shape[-2] < min(matrix.shape[-2:])
 
 
 def amplification(be: Backend, length: Array, transform: Array) -> Array:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .._backend import Array, Backend, jit
 from .cholesky import cholesky
 from .diagonal import reg_covar_of
-from .location import Location, centred, reciprocal
+from .location import Location, centred, reciprocal, uncentred
 from .tolerances import precision
 
 LOST = -2
@@ -40,8 +40,12 @@ class LowRankPlusDiagonal(NamedTuple):
         """n rows whose Gram matrix is ``Y.mT @ Y``."""
         return _joined(be, self.columns, self.length.shape[-1])
 
-    def whiten(self, be: Backend, x: Array, location: Location) -> Array:
-        return _solve(be, x, location, self)
+    def whiten(self, be: Backend, x: Array, location: Location, gain: Array = None) -> Array:
+        z = _solve(be, x, location, self)
+        return z if gain is None else z * gain
+
+    def leverage(self, be: Backend, x: Array, location: Location) -> Array:
+        return be.squares(self.whiten(be, x, location))
 
     def whiten_differences(self, be: Backend, gaps: Array, location: Location) -> Array:
         scale = location.scale * be.xp.sqrt(location.df(be))
@@ -50,8 +54,8 @@ class LowRankPlusDiagonal(NamedTuple):
     def place(self, z: Array) -> Array:
         return z
 
-    def unwhiten(self, be: Backend, z: Array) -> Array:
-        return _multiply(be, z, self) * self.length
+    def unwhiten(self, be: Backend, z: Array, location: Location, gain: Array) -> Array:
+        return uncentred(_multiply(be, z / gain, self) * self.length, location)
 
     def diagonal(self, be: Backend) -> Array:
         unit = _joined(be, be.diagonal(self.upper)[..., None, :], self.length.shape[-1])

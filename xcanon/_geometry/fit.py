@@ -59,7 +59,13 @@ def fit(
     if not is_auto(ridge) and is_mapped_data_set(x, weights, (ridge, reg_covar)):
         return fit_mapped(x, ridge, reg_covar, weights, rtol, nan_policy)
     data = read_data(
-        x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge, reg_covar=reg_covar
+        x,
+        weights=weights,
+        rtol=rtol,
+        nan_policy=nan_policy,
+        ridge=ridge,
+        reg_covar=reg_covar,
+        in_place=True,
     )
-    data.require_spread()
+    data.expect_variance()
     return whitener_of(data)

@@ -24,14 +24,14 @@ def own_basis(
     """The basis of checked data, with zeros in the rows that have no weight."""
     be, arrays = data.be, (data.x, data.weights, data.ridge)
     n, p = data.x.shape[1:]
-    wide, divisor, gain = data.ridge is not None and is_wide(n, p, data.ridge), None, 1.0
-    if unit_variance and data.weights is None and n > 1 and not wide:
-        gain = math.sqrt(n - 1)  # one known factor, which costs no pass
-    elif unit_variance:
-        divisor = data.require_spread()
-    if wide:
+    gain: float | None = 1.0
+    if unit_variance:
+        data.expect_variance()
+        gain = math.sqrt(n - 1) if data.weights is None else None
+    if data.ridge is not None and is_wide(n, p, data.ridge):
         fitted = factorize(be, *arrays, data.tolerance)
-        found = Basis(fitted.coordinates(be, data.x), fitted.rank, fitted.rounding_bound(be))
+        z = fitted.whiten(be, data.x) if unit_variance else fitted.coordinates(be, data.x)
+        found = Basis(z, fitted.rank, fitted.rounding_bound(be))
     else:
         found = basis(
             be,
@@ -42,8 +42,7 @@ def own_basis(
             gain=gain,
         )
     data.validate_rank(found.rank)
-    z = found.z if divisor is None else found.z * be.xp.sqrt(divisor)
-    return found._replace(z=data.without_absent(z))
+    return found._replace(z=data.clear_absent(found.z))
 
 
 def check_rows_fit(data: DataSets) -> None:
@@ -125,10 +124,10 @@ def canonical_form(
     >>> np.allclose(xc.canonical_form(x), q @ rotation * np.sign(np.diag(r)))
     True
     """
-    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, in_place=True)
     check_rows_fit(data)
     w = own_basis(data, "rows").z
-    return data.finish(w[:, :, :0] if w.shape[1] == 1 else w, per="row")
+    return data.finish_rows(w[:, :, :0] if w.shape[1] == 1 else w)
 
 
 @entry_point("x weights", dask="form.by_pair")
@@ -171,7 +170,7 @@ def projection(
     >>> np.allclose(xc.projection(x), y @ np.linalg.inv(y.T @ y) @ y.T)
     True
     """
-    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, in_place=True)
     check_pairs(data, "The projection")
     z = own_basis(data, "any").z
     return data.finish(z @ z.mT, per="pair")
@@ -224,7 +223,7 @@ def squared_distances(
     >>> np.allclose(xc.squared_distances(x), np.sum(gaps @ np.linalg.inv(y.T @ y) * gaps, axis=-1))
     True
     """
-    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, in_place=True)
     check_pairs(data, "The distances")
     z, _, rounding_bound = own_basis(data, "any", with_rounding_bound=True)
     return data.finish(apart_if_absent(data, distances(data.be, z, z, rounding_bound)), per="pair")
@@ -267,8 +266,8 @@ def centered_leverage(
     >>> xc.centered_leverage([[0], [1], [5]]).round(2)
     array([0.29, 0.07, 0.64])
     """
-    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
-    return data.finish(own_basis(data, "leverage").z[:, :, 0], per="row")
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, in_place=True)
+    return data.finish_rows(own_basis(data, "leverage").z[:, :, 0])
 
 
 @entry_point("x weights", dask="form.rank")
@@ -302,11 +301,10 @@ def rank(
     >>> int(xc.rank([[1.0, 0.1, 2.0], [2.0, 0.1, 4.0], [4.0, 0.1, 8.0], [0.0, 0.1, 0.0]]))
     1
     """
-    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, in_place=True)
     be = data.be
     found = ranks(be, data.x, data.weights, data.tolerance)
     data.validate_rank(found, saturation=False)
-    found = be.full(data.x.shape[:1], data.x.shape[2]) if found is None else found
     return data.unflatten(data.marked_rank(found))
 
 
@@ -373,17 +371,23 @@ def whiten(
     True
     """
     data = read_data(
-        x, weights=weights, rtol=rtol, nan_policy=nan_policy, ridge=ridge, reg_covar=reg_covar
+        x,
+        weights=weights,
+        rtol=rtol,
+        nan_policy=nan_policy,
+        ridge=ridge,
+        reg_covar=reg_covar,
+        in_place=True,
     )
     check_rows_fit(data)
     z = _symmetric(data) if symmetric else own_basis(data, "variables", unit_variance=True).z
-    return data.finish(z, per="row")
+    return data.finish_rows(z)
 
 
 def _symmetric(data: DataSets) -> Array:
     be, p = data.be, data.x.shape[2]
     check_memory(be, data.x, (*data.batch, p, p), "The symmetric root", "Use `symmetric=False`.")
-    data.require_spread()
+    data.expect_variance()
     fitted = factorize(be, data.x, data.weights, data.ridge, data.tolerance)
     data.validate_rank(fitted.rank)
-    return data.without_absent(with_maps(fitted, symmetric_maps(be, fitted)).whiten(be, data.x))
+    return data.clear_absent(with_maps(fitted, symmetric_maps(be, fitted)).whiten(be, data.x))

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, backend_of, copied, static, tree_map
-from .._core.factorization import Factorization, apply, uncentred
+from .._core.factorization import Factorization
 from .._core.factorize import factorize
+from .._core.location import apply, unapply, uncentred
 from .._core.orientation import oriented_factorization
 from .._core.parts import Parts, difference, total
 from .._core.relations import for_any_rows
 from .._core.symmetric import symmetric_maps, with_maps
+from .._core.triangular import are_few
 from .._inputs.checks import (
     NanPolicy,
     check_memory,
@@ -56,7 +58,9 @@ class Call(NamedTuple):
     def leverage(self) -> tuple[Array, Array]:
         """The squared length of each row's coordinates, and flags for the rows off the span."""
         be, fitted = self.be, self.factorization
-        leverage = be.squares(fitted.coordinates(be, self.rows))
+        leverage = fitted.leverage(be, self.rows)
+        if be.any(fitted.rank < self.rows.shape[-1]) is False:
+            return leverage, be.full(leverage.shape, False)
         return leverage, fitted.off_span(be, self.rows, leverage, self.new.rounding())
 
     def finish_rows(self, rows: Array) -> Array:
@@ -203,9 +207,9 @@ class Whitener(Record):
         self._require_no_ridge("canonical_form")
         call = self._call(new, "new", nan_policy)
         be, fitted, rotation = call.be, call.factorization, call.new.moved(self._rotation)
-        if _are_few(call.rows, rotation):
+        if are_few(call.rows, rotation):
             return call.new.finish(fitted.coordinates(be, call.rows) @ rotation)
-        return call.new.finish(apply(be, call.rows, fitted, fitted.transform @ rotation))
+        return call.new.finish(apply(be, call.rows, fitted, be.product(fitted.transform, rotation)))
 
     def from_canonical(self, w: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         """The rows in the fitted span that have these canonical coordinates.
@@ -228,13 +232,10 @@ class Whitener(Record):
         """
         self._require_no_ridge("from_canonical")
         call = self._call(w, "w", nan_policy, width=self._k)
-        w, back, loadings = (
-            call.rows,
-            call.new.moved(self._rotation).mT,
-            call.factorization.loadings,
-        )
-        y = (w @ back) @ loadings if _are_few(w, back) else w @ (back @ loadings)
-        return call.finish_rows(uncentred(y, call.factorization))
+        be, fitted, back = call.be, call.factorization, call.new.moved(self._rotation).mT
+        if are_few(call.rows, back):
+            return call.finish_rows(uncentred((call.rows @ back) @ fitted.loadings, fitted))
+        return call.finish_rows(unapply(be, call.rows, fitted, be.product(back, fitted.loadings)))
 
     def whiten(
         self, new: Any, *, symmetric: bool = False, nan_policy: NanPolicy = "raise"
@@ -449,8 +450,3 @@ class Whitener(Record):
             origin, fitted = (shift,), fitted.with_location(shift=shift * 0)
         rows = difference(be, new.parts, origin) if width is None else total(new.parts)
         return Call(new.invalidate(fitted.rank < 0), rows, fitted, origin)
-
-
-def _are_few(rows: Array, matrix: Array) -> bool:
-    """Whether to take the rows through two matrices in turn, and not through their product."""
-    return not isinstance(rows.shape[-2], int) or rows.shape[-2] < min(matrix.shape[-2:])

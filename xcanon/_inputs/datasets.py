@@ -8,9 +8,10 @@ from typing import Any, Literal, TypeAlias
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._backend.compilers import is_internal
-from .._core.moments import or_ones, total_weight
+from .._core.moments import rows_within
 from .._core.parts import Parts, difference, split, total
 from .._core.shrinkage import Ridge
+from .._core.sums import or_ones, total_weight
 from .._core.tolerances import Tolerance, precision, usable
 from .._core.wide_ridge import LOST, is_wide, least_ridge
 from . import block_position as place
@@ -80,6 +81,8 @@ class DataSets:
     invalid: Array | None = None  # (b,): data sets whose results are NaN
     name: str = "x"  # of the argument, for messages
     takes_ridge: bool = False  # whether the call has that option, for messages
+    unchecked: bool = False  # whether the weights, and the rows that have none, may hold anything
+    needs_variance: bool = False
 
     @property
     def count(self) -> Array:
@@ -101,7 +104,16 @@ class DataSets:
 
         None means that every data set is finite and of rank p.
         """
-        be = self.be
+        be, p = self.be, self.x.shape[2]
+        if self.weights is not None and not be.is_traced(rank, self.weights):
+            # One look at the device clears data sets of full rank that have rows to spare.
+            few = be.column_sums(self.weights)[:, 0, 0] < p + 2
+            if not be.any(few if rank is None else few | (rank < p)):
+                return
+        if self.unchecked and rank is not None and be.any(rank < 0):
+            self.x, self.unchecked = _apply_nan_policy(self, (self.x,), self.x)[0], False
+        if self.needs_variance:
+            self.require_spread()
         if rank is not None and be.any(rank < 0) is not False:
             if self.nan_policy == "raise" and not be.is_traced(rank):
                 _require_finite(self, self.x, None)
@@ -139,6 +151,12 @@ class DataSets:
                 f"says nothing about the data. Use more rows or fewer variables{advice}.",
                 SaturatedWarning,
             )
+
+    def expect_variance(self) -> None:
+        """`require_spread`, left to `validate_rank` if that is to check the weights."""
+        self.needs_variance = self.unchecked
+        if not self.unchecked:
+            self.require_spread()
 
     def require_spread(self) -> Array:
         """The divisor ``count - 1``, ``(b, 1, 1)``. Too few rows are an error, unless omitted."""
@@ -178,6 +196,10 @@ class DataSets:
         """Set to 0 the coordinates of rows that have no weight."""
         return z if self.weights is None else self.be.xp.where(self.weights > 0, z, 0.0)
 
+    def clear_absent(self, z: Array) -> Array:
+        """The same for a new array, which may be overwritten."""
+        return z if self.weights is None else self.be.overwrite(z, self.weights == 0, 0.0)
+
     def invalidate(self, *flags: Array | None) -> None:
         """Give no results to the data sets that any of the flags ``(b,)`` mark."""
         self.invalid = either(self.invalid, *flags)
@@ -208,6 +230,12 @@ class DataSets:
 
         return tree_map(self.unflatten, tree_map(blanked, results))
 
+    def finish_rows(self, rows: Array) -> Array:
+        """`finish` for one new floating array ``(b, n, ...)``, which may be overwritten."""
+        if (unknown := self.unknown_rows()) is not None:
+            rows = self.be.overwrite(rows, unknown[(..., *[None] * (rows.ndim - 2))], math.nan)
+        return self.unflatten(rows)
+
     def marked_rank(self, rank: Array) -> Array:
         """The ranks, with -1 for data sets that have none."""
         return rank if self.invalid is None else self.be.xp.where(self.invalid, -1, rank)
@@ -224,6 +252,7 @@ def read_data(
     beside: dict[str, Tree] | None = None,
     fitted: bool = True,
     robust: bool = False,
+    in_place: bool = False,
     name: str = "x",
     on: tuple[Backend, DType] | None = None,
 ) -> DataSets:
@@ -231,6 +260,7 @@ def read_data(
 
     Unless they will be `fitted` and their rank validated, the data are searched for NaN here.
     So they are for a `robust` fit, which also needs an origin that is no outlier.
+    Rows `in_place` are read only by the engine's steps, so those with no weight are not cleared.
     `on` is the library and the dtype to work in, if another argument has set them.
     """
     check_nan_policy(nan_policy)
@@ -271,7 +301,15 @@ def read_data(
             sets.weights = flatten_batch(be, as_float(be, given, dtype), batch, 1)[:, :, None]
         exact = len(parts) > 1 or 0 in data.bits
         weighted = given is not None or nan_policy == "omit"
-        if weighted or exact or robust or not fitted or be.is_differentiated(parts):
+        if (
+            weighted
+            and in_place
+            and not (exact or be.is_differentiated(parts, sets.weights, ridge))
+        ):
+            if nan_policy == "omit":
+                _omit(sets)
+            sets.unchecked = sets.weights is not None
+        elif weighted or exact or robust or not fitted or be.is_differentiated(parts):
             parts = _apply_nan_policy(sets, parts, data.parts[0])
         if len(parts) > len(data.parts):
             require_range(sets, data, name)
@@ -313,17 +351,30 @@ def require_range(sets: DataSets, given: Received, name: str) -> None:
         sets.invalidate(flatten_batch(sets.be, lost, sets.batch, 0))
 
 
+def _omit(sets: DataSets) -> None:
+    """Give no weight to the rows that cannot be used. A negative weight stays, to be refused."""
+    be, x, weights, largest = sets.be, sets.x, sets.weights, precision(sets.be, sets.x).largest
+    kept = rows_within(be, x, limit=largest)
+    if weights is None:
+        if not be.on_host(x) or be.any(~kept):  # on a device, a look costs more than weights do
+            sets.omitted, sets.weights = ~kept, be.xp.astype(kept, x.dtype)[:, :, None]
+        return
+    known, own = rows_within(be, weights, limit=largest / x.shape[1]), weights[:, :, 0]
+    kept = known & (kept | (own <= 0))
+    sets.omitted, sets.weights = ~kept, be.xp.where(kept, own, 0.0)[:, :, None]
+
+
 def _apply_nan_policy(sets: DataSets, parts: Parts, given: Array) -> Parts:
     """Apply the policy, and put zeros in the rows that take no part."""
     be, xp, weights = sets.be, sets.be.xp, sets.weights
-    finite = usable(be, parts[0])
-    if weights is None and be.any(~finite) is False:  # far faster than a look at each short row
-        return parts
-    if weights is None and sets.nan_policy != "omit" and be.is_traced(finite):
-        whole = be.all_in_each(finite)
+    if weights is None and sets.nan_policy != "omit" and be.is_traced(parts[0]):
+        whole = be.all_in_each(usable(be, parts[0]))
         sets.propagate(~whole)
         return tuple(xp.where(whole[:, None, None], part, 0.0) for part in parts)
-    unused = bad = ~xp.all(finite, axis=-1, keepdims=True)
+    finite = rows_within(be, be.stop_gradient(parts[0]), limit=precision(be, parts[0]).largest)
+    unused = bad = ~finite[:, :, None]
+    if weights is None and be.any(bad) is False:
+        return parts
     if weights is not None:
         shaped = sets.unflatten(weights[:, :, 0])
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
-from .._core.moments import over_rows
+from .._core.moments import finite_rows
 from .._core.parts import Parts, split
 from .._core.tolerances import ROUNDING, precision
 from .arrays import Received, receive, stored_rounding, working_type
@@ -205,10 +205,7 @@ def _without_bad_rows(
 ) -> tuple[Parts, Array | None]:
     """Apply the policy: raise, or put zeros in the rows that are not finite and flag them."""
     xp, x = be.xp, be.stop_gradient(parts[0])
-    p, dtype = x.shape[-1], x.dtype
-    # A row's mean cannot overflow, and takes one pass with no array of flags.
-    share = be.full((p,), 0.5 / max(p, 1), dtype)
-    bad = ~xp.isfinite(x @ share if be.is_traced(x) else over_rows(be, lambda x: x @ share, x))
+    bad = ~finite_rows(be, x)
     found = be.any(bad)
     if found is False:
         return parts, None

@@ -27,9 +27,9 @@ def _guess_mean(be: Backend, x: Array, weights: Array | None, count: Array) -> A
 
 
 def _finite_moments(
-    be: Backend, x: Array, weights: Array | None, row_map: RowMap, *only: Any
+    be: Backend, x: Array, weights: Array | None, row_map: RowMap, only: str | None = None
 ) -> Tree:
-    if weights is not None or x.shape[1] > FEW_TERMS:
+    if weights is not None or x.shape[1] > FEW_TERMS or only is not None:
         return None
     y = be.mapped(x, row_map)
     return _column_sums(y), product(y.mT, y)

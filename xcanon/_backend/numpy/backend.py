@@ -13,8 +13,11 @@ from ..base import Backend, RowMap
 from ..elimination import invert_by_halves
 from ..trees import Array, DType, Tree
 from . import batch_last, namespace
-from .kernels import KERNELS
+from .kernels import KERNELS, MOST_VARIABLES
 from .threads import borrowed_threads, map_and_join
+
+_FEW = 2**8
+"""A product of so few numbers takes less time than the choice of a kernel."""
 
 
 class NumpyBackend(Backend):
@@ -41,7 +44,7 @@ class NumpyBackend(Backend):
         return np.asarray(array)
 
     def overwrite(self, array: Array, flags: Array, value: float) -> Array:
-        while flags.ndim and flags.shape[-1] == 1:  # whole rows are far quicker to index
+        while flags.ndim > 1 and flags.shape[-1] == 1:  # whole rows are far quicker to index
             flags = flags[..., 0]
         array[np.nonzero(np.broadcast_to(flags, array.shape[: flags.ndim]))] = value
         return array
@@ -64,6 +67,9 @@ class NumpyBackend(Backend):
         with borrowed_threads():
             return map_and_join(function, blocks, axis)
 
+    def has_kernels_for(self, x: Array) -> bool:
+        return self.has_numba and x.shape[-1] <= MOST_VARIABLES
+
     def blockwise(self, x: Array) -> AbstractContextManager[Any]:
         in_blocks = x.size > max(8 * x.shape[-1] ** 2, 4 * self.block_size)
         return borrowed_threads() if in_blocks else nullcontext()
@@ -80,7 +86,13 @@ class NumpyBackend(Backend):
         return np.einsum(f"...a{after},...a{after}->...{after}", array, array)
 
     def product(self, left: Array, right: Array) -> Array:
-        if left.ndim < 3 or right.ndim < 2 or left.dtype != right.dtype or left.dtype.kind != "f":
+        if (
+            left.size <= _FEW
+            or left.ndim < 3
+            or right.ndim < 2
+            or left.dtype != right.dtype
+            or left.dtype.kind != "f"
+        ):
             return left @ right
         found = self.kernel("mapped_rows", left, RowMap(matrix=right), lengths=False)
         return left @ right if found is None else found

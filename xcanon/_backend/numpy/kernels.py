@@ -15,7 +15,7 @@ from .threads import run_tasks
 _WORTH_A_KERNEL = 2**16
 """Smaller jobs take about a millisecond without Numba, and so never wait for it to load."""
 
-_MOST_VARIABLES = 768
+MOST_VARIABLES = 768
 """With more, BLAS's products are the faster."""
 
 KERNELS: dict[str, Callable[..., Tree]] = {}
@@ -36,17 +36,19 @@ def _in_numba(name: str, work: Callable[..., int]) -> Callable[..., Tree]:
 
 
 def _of_rows(x: Array, *others: Tree, **options: Any) -> int:
-    return x.size if x.shape[-1] <= _MOST_VARIABLES else 0
+    return x.size if x.shape[-1] <= MOST_VARIABLES else 0
 
 
 def _of_moments(x: Array, beside: Array | None, *others: Tree, only: Any = None, **_: Any) -> int:
     p = x.shape[-1] + (0 if beside is None else beside.shape[-1])
-    return 0 if p > (64 if only == "sums" else _MOST_VARIABLES) else math.prod(x.shape[:2]) * p
+    return 0 if p > (64 if only == "sums" else MOST_VARIABLES) else math.prod(x.shape[:2]) * p
 
 
 def _of_product(x: Array, row_map: RowMap, **options: Any) -> int:
     (n, p), matrix = x.shape[-2:], row_map.matrix
-    if x.size == 0 or not 0 < max(p, matrix.shape[-1]) <= _MOST_VARIABLES or matrix.size == 0:
+    if matrix is None:
+        return _of_rows(x)
+    if x.size == 0 or not 0 < max(p, matrix.shape[-1]) <= MOST_VARIABLES or matrix.size == 0:
         return 0
     if matrix.size == p * matrix.shape[-1] and x.size < 32 * p * p:
         return 0  # too few rows to repay the copy of one large matrix
@@ -72,13 +74,18 @@ def _of_stack(largest: int) -> Callable[..., int]:
     return work
 
 
+def _of_spectra(stack: Array) -> int:
+    """Jacobi's method takes more steps than LAPACK's, but on several matrices at once."""
+    return 4 * _of_stack(256)(stack) if min(stack.shape[-2:]) <= 32 and stack.ndim > 2 else 0
+
+
 def _of_qr(stack: Array) -> int:
     n, p = stack.shape[-2:]
     return stack.size * n // 256 if 64 <= n <= p else _of_stack(256)(stack)
 
 
 def _of_rotation(x: Array, weights: Array | None, row_map: RowMap, *others: Tree, **_: Any) -> int:
-    return _of_stack(_MOST_VARIABLES)(row_map.matrix)
+    return _of_stack(MOST_VARIABLES)(row_map.matrix)
 
 
 def _of_screen(x: tuple[Array, ...], screen: Any, *others: Tree, **options: Any) -> int:
@@ -92,13 +99,13 @@ _in_numba("mapped_moments", _of_moments)
 _in_numba("mapped_rows", _of_product)
 _in_numba("rows_within", _of_rows)
 _in_numba("block_triangles", _of_triangle)
-_in_numba("first_pass", _of_stack(_MOST_VARIABLES))
+_in_numba("first_pass", _of_stack(MOST_VARIABLES))
 _in_numba("rotation_by_last_rows", _of_rotation)
-_in_numba("cholesky", _of_stack(_MOST_VARIABLES))
-_in_numba("invert_upper", _of_stack(_MOST_VARIABLES))
+_in_numba("cholesky", _of_stack(MOST_VARIABLES))
+_in_numba("invert_upper", _of_stack(MOST_VARIABLES))
 _in_numba("qr_r", _of_qr)
 for _name in ("eigh", "svd", "singular_values"):
-    _in_numba(_name, _of_stack(64))
+    _in_numba(_name, _of_spectra)
 for _name in ("screen_distances", "screen_nearest", "screen_nearest_class"):
     _in_numba(_name, _of_screen)
 _numba_basis = _in_numba("basis", _of_rows)

@@ -2,7 +2,7 @@
 // every read of the rows but the first, and no p x p matrix leaves the chip.
 
 KERNEL basis(Stack x, Stack weights, Diagonal diagonal, Index sets, Index n, Index size, Limits limits,
-             Index orients, Index lengths, Stack gains, real shared_gain, real* out, bool* needs_fallback) {
+             Index orients, Index lengths, real given_gain, real* out, bool* needs_fallback) {
     __shared__ Tile tiles[TEAMS];
     __shared__ Square squares[TEAMS];
     const Team team(sets);
@@ -41,7 +41,7 @@ KERNEL basis(Stack x, Stack weights, Diagonal diagonal, Index sets, Index n, Ind
     if (orients) answered = orient<true>(square, x[set], weights[set], n, variable, answered, limits);
     if (team.wanted && j == 0) needs_fallback[set] = !answered;
 
-    const real gain = gains[set].at_or(0, 0, shared_gain);
+    const real gain = given_gain > 0 ? given_gain : sqrt(variable.count > 1 ? variable.count - 1 : 1);
     real matrix[WIDTH];
     UNROLLED for (int a = 0; a < WIDTH; a++) matrix[a] = gain * square.transform[a][j];
     tile.map_rows(column, centring, matrix, 0, n, team.wanted ? n : 0, p, p, j, lengths,

@@ -34,17 +34,14 @@ def _run(
     ridge: Any,
     *,
     limits: Limits,
-    gain: Array | float = 1.0,
+    gain: float | None = 1.0,
     orient: bool = False,
     lengths: bool = False,
 ) -> Tree:
     sets, n, p = x.shape
     results = cupy.empty((sets, n, 1 if lengths else p), x.dtype), cupy.empty(sets, bool)
     given = stack(x), stack(weights), cholesky_qr.diagonal_of(ridge, x.dtype)
-    gains = (
-        (stack(None), x.dtype.type(gain)) if np.isscalar(gain) else (stack(gain), x.dtype.type(1))
-    )
-    options = by_value(limits, x.dtype), orient, lengths, *gains
+    options = by_value(limits, x.dtype), orient, lengths, x.dtype.type(gain or 0)
     launch(kernels, "basis", sets, *given, sets, n, p, *options, *results)
     return results
 

@@ -17,8 +17,8 @@ _HEIGHT = 128
 
 def mapped_rows(x: Array, row_map: RowMap, *, lengths: bool) -> Array | None:
     """The twin of `mapped_rows`, in one launch. Nothing is copied or expanded."""
-    *centring, matrix = row_map
-    steps = [step for step in centring if step is not None]
+    *centring, matrix, offset = row_map
+    steps = [step for step in (*centring, offset) if step is not None]
     if matrix is None or any(
         part.dtype != x.dtype or part.ndim < 2 for part in (x, *steps, matrix)
     ):
@@ -46,7 +46,7 @@ def _probe(kernels: Kernels, dtype: DType, width: int) -> Iterator[tuple[Array, 
     x, shift, scale, mean, matrix = arrays = [rng.random(shape).astype(dtype) for shape in shapes]
     expected = ((x - shift) * scale - mean) @ matrix
     rows, *steps = map(cupy.asarray, arrays)
-    yield _run(kernels, rows, RowMap(*steps), False), expected
+    yield _run(kernels, rows, RowMap(*steps[:4], steps[3][:1]), False), expected + matrix[0]
     yield _run(kernels, rows, RowMap(*steps), True), np.vecdot(expected, expected)
 
 

@@ -36,7 +36,7 @@ struct Centring {
 };
 
 struct RowMap {
-    Stack shift, scale, mean, matrix;
+    Stack shift, scale, mean, matrix, offset;
 
     DEVICE Centring centring(Index set, Index group, int p, int j) const {
         if (j >= p) return {};
@@ -55,7 +55,7 @@ struct RunningMean {
     template <class Rest>
     DEVICE void centre(real (&x)[TILE + 1], real (&w)[TILE + 1], Rest rest) {
         real weight = 0;
-        UNROLLED for (int i = 0; i < TILE; i++) weight += w[i];
+        UNROLLED for (int i = 0; i < TILE; i++) weight += w[i] < 0 ? sqrt(w[i]) : w[i];  // NaN if negative
         x[TILE] = 0, w[TILE] = count;
         if (weight == 0) return;
         count += weight;
@@ -129,14 +129,14 @@ struct alignas(16) Tile {
     // Map `height` rows from `first` on by a matrix of p x k, whose column j this lane holds. Write
     // those before `stop` to `out`, or only their squared `lengths`. A row of no weight gives 0.
     DEVICE void map_rows(const Column& column, Centring centring, const real (&matrix)[WIDTH], Index first,
-                         int height, Index stop, int p, int k, int j, bool lengths, real* out) {
+                         int height, Index stop, int p, int k, int j, bool lengths, real* out, real offset = 0) {
         ROLLED for (Index top = first; top < first + height; top += TILE) {
             real x[TILE], w[TILE];
             column.load_from(x, w, top, stop);
             UNROLLED for (int i = 0; i < TILE; i++) x[i] = w[i] == 0 ? 0 : centring(x[i]);
             multiply(x, p, j, [&](int a) { return matrix[a]; });
             if (!lengths) {
-                UNROLLED for (int i = 0; i < TILE; i++) if (top + i < stop && j < k) out[(top + i) * k + j] = x[i];
+                UNROLLED for (int i = 0; i < TILE; i++) if (top + i < stop && j < k) out[(top + i) * k + j] = x[i] + offset;
                 continue;
             }
             UNROLLED for (int i = 0; i < TILE; i++) if (j >= k) x[i] = 0;

@@ -75,53 +75,64 @@ def mapped_moments(*arrays: Tree, groups: int, pooled: bool, only: str | None) -
     return _moments(arrays[:-1], arrays[-1], groups, pooled)[2:]
 
 
-def mapped_rows(x: Array, row_map: RowMap, *, lengths: bool) -> Array:
-    (n, p), m, dtype = x.shape[-2:], row_map.matrix.shape[-1], x.dtype
+def _map_inputs(x: Array, row_map: RowMap) -> tuple[Array, ...]:
+    """What `passes.apply` reads, with the batch axes broadcast."""
+    (n, p), dtype, (matrix, offset) = x.shape[-2:], x.dtype, row_map[3:]
     batch = np.broadcast_shapes(*(own.shape[:-2] for own in (x, *row_map) if own is not None))
-    steps = _spread_map(row_map, (*batch, 1, p), dtype)
-    arrays = spread(x, (*batch, n, p), dtype), *steps, spread(row_map.matrix, (*batch, p, m), dtype)
-    out = np.empty((*batch, n, 1 if lengths else m), dtype)
-    tile, span = min(_tile(max(p, m), dtype), n), min(n, max(1024, 4 * p))
+    m = p if matrix is None else matrix.shape[-1]
+    return (
+        spread(x, (*batch, n, p), dtype),
+        *_spread_map(row_map, (*batch, 1, p), dtype),
+        spread(matrix, (*batch, p, 0 if matrix is None else m), dtype),
+        spread(offset, (*batch, 1, 0 if offset is None else m), dtype),
+    )
 
-    def run(inputs: tuple[Array, ...], out: Array) -> None:
-        def task(own: slice) -> None:
-            y, z, t = (padded(*shape, dtype) for shape in [(tile + 3, p), (tile + 3, m), (p, m)])
-            work = np.arange(tile), _columns(p, dtype), y, z, t
-            passes.apply(inputs, out, (own.start, own.stop, span), lengths, work)
 
-        share(task, len(out) * math.ceil(n / span), span * (max(p, m) + 4))
+def _work_to_apply(p: int, m: int, dtype: DType) -> tuple[Array, ...]:
+    tile = _tile(max(p, m), dtype)
+    y, z, t = (padded(*shape, dtype) for shape in [(tile + 3, p), (tile + 3, m), (p, m)])
+    return np.arange(tile), _columns(max(p, m), dtype), y, z, t
 
-    run(tuple(own.reshape(-1, *own.shape[-2:]) for own in arrays), out.reshape(-1, *out.shape[-2:]))
-    return out[..., 0] if lengths else out
+
+def mapped_rows(x: Array, row_map: RowMap, *, lengths: bool) -> Array:
+    arrays = _map_inputs(x, row_map)
+    *batch, n, p = arrays[0].shape
+    b, m, span = math.prod(batch), arrays[4].shape[-1] or p, min(n, max(1024, 4 * p))
+    inputs = tuple(own.reshape(b, *own.shape[-2:]) for own in arrays)
+    out = np.empty((b, n, 1 if lengths else m), x.dtype)
+
+    def task(own: slice) -> None:
+        passes.apply(
+            inputs, out, (own.start, own.stop, span), lengths, _work_to_apply(p, m, x.dtype)
+        )
+
+    share(task, b * math.ceil(n / span), span * (max(p, m) + 4))
+    return out.reshape((*batch, n) if lengths else (*batch, n, m))
 
 
 def rows_within(x: Array, *, limit: float) -> Array:
     stack = x.reshape(-1, *x.shape[-2:])
     (b, n, p), out = stack.shape, np.empty(stack.shape[:2], bool)
-    if b >= 16:
-        share(lambda own: passes.rows_within((stack[own],), out[own], limit), b, n * p)
-    for at in range(b if b < 16 else 0):
-        rows, flags = stack[at : at + 1], out[at : at + 1]
-        share(lambda own: passes.rows_within((rows[:, own],), flags[:, own], limit), n, p)  # noqa: B023
+    shares = list(product(spans(b, n * p // 4), spans(n, p // 4 + 1)))
+
+    def task(index: int) -> None:
+        passes.rows_within((stack[shares[index]],), out[shares[index]], limit)
+
+    run_tasks(task, len(shares))
     return out.reshape(x.shape[:-1])
 
 
 def block_triangles(x: Array, row_map: RowMap) -> Array:
     """A block of rows is reduced under the triangle of those before."""
     (sets, n, p), block = x.shape, max(256, 4 * x.shape[2])
-    matrix = np.eye(p, dtype=x.dtype) if row_map.matrix is None else row_map.matrix
-    steps = *_spread_map(row_map, (sets, 1, p), x.dtype), spread(matrix, (sets, p, p), x.dtype)
+    steps = _map_inputs(x, row_map)[1:]
     parts = spans(n, p, 2 * block)
     out = np.empty((sets, len(parts), p, p), x.dtype)
 
     def task(index: int) -> None:
         at, part = divmod(index, len(parts))
         rows, own = x[at : at + 1, parts[part]], [step[at : at + 1] for step in steps]
-        tiles = [padded(size, p, x.dtype) for size in (67, 67, p)]
-        work, y = (
-            (np.arange(64), _columns(p, x.dtype), *tiles),
-            np.empty((1, 2 * block, p), x.dtype),
-        )
+        work, y = _work_to_apply(p, p, x.dtype), np.empty((1, 2 * block, p), x.dtype)
         table = padded(p + 2 * block, p, np.float64, spare=1)
         reflectors = np.zeros((p + 1, p + 2 * block))
         starts = range(0, rows.shape[1] - block + 1, block)  # the last block takes what is left

@@ -28,7 +28,9 @@ class _OptionalCache(FunctionCache):
 def kernel(function: Callable[..., Any]) -> Any:
     """`numba.njit`, with no lock on the interpreter and with NumPy's division by zero."""
     # Kernels allocate nothing, so they need not count references to each view that they take.
-    compiled = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
+    compiled = njit(
+        nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False, forceinline=True
+    )(function)
     with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
         compiled._cache = _OptionalCache(function)
     return compiled

@@ -11,7 +11,18 @@ from llvmlite.binding import get_host_cpu_features
 
 from ...trees import Array
 from .compiling import NO, YES, ZERO, kernel
-from .lanes import add_product, count, entry, load, load_first, splat, store, store_first, total
+from .lanes import (
+    add_product,
+    count,
+    entry,
+    load,
+    load_first,
+    prefetch,
+    splat,
+    store,
+    store_first,
+    total,
+)
 
 _PAIRS = bool(get_host_cpu_features().get("avx512f"))
 """Whether the processor's registers hold eight vectors of sums."""
@@ -44,6 +55,7 @@ def put(matrix: Array, top: int, out: Array) -> None:
     n, p = out.shape
     for i in range(n):
         for j in range(0, p, count(matrix)):
+            prefetch(out, i + n, j)  # the next rows to be written
             store_first(out, i, j, load(matrix, top + i, j), p - j)
 
 

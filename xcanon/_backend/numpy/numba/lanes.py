@@ -210,14 +210,16 @@ def add_product(typing: Any, a: Any, b: Any, c: Any) -> Any:
     return a(a, a, a), lambda context, builder, _, values: _call(builder, "fmuladd", a, values)
 
 
-@intrinsic
-def if_less(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
-    """`then` in the lanes where ``a < b``, which is false for NaN."""
+def _selection(comparison: str) -> Any:
+    """``select(a, b, then, otherwise)``: `then` where the comparison holds, never for NaN."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", *values[:2]), *values[2:])
+        return builder.select(builder.fcmp_ordered(comparison, *values[:2]), *values[2:])
 
-    return a(a, a, a, a), emit
+    return intrinsic(lambda typing, a, b, then, otherwise: (a(a, a, a, a), emit))
+
+
+if_less, if_at_most = _selection("<"), _selection("<=")
 
 
 def _define(operations: tuple[Callable[..., Any], ...], instruction: str) -> None:

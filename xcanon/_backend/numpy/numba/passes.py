@@ -14,6 +14,7 @@ from .lanes import (
     copysign,
     count,
     entry,
+    if_at_most,
     if_less,
     load,
     load_first,
@@ -71,14 +72,16 @@ def _read(x: Array, rows: Array, ahead: int, columns: Array, y: Array, left: int
 
 @kernel
 def _read_weights(weights: Array, rows: Array, w: Array) -> tuple[float, int]:
-    """Copy the weights of `rows` to w. Returns their sum, and the heaviest row."""
+    """Copy the weights to w. Returns their sum, NaN if one is negative, and the heaviest row."""
     weight, heaviest, most = 0.0, rows[0], weights[rows[0]]
+    least = most
     for i in range(len(rows)):
         own = w[0, i] = weights[rows[i]]
         weight += own
+        least = min(least, own)
         if own > most:
             heaviest, most = rows[i], own
-    return weight, heaviest
+    return weight if least >= 0 else math.nan, heaviest
 
 
 @kernel
@@ -234,26 +237,45 @@ def apply(
     lengths: bool,
     work: tuple[Array, ...],
 ) -> None:
-    """Map the rows. With `lengths`, `out` has one column, for their sums of squares."""
-    (x, shift, scale, mean, matrix), (first, stop, span) = inputs, parts
+    """Map the rows. With `lengths`, `out` has one column, for their sums of squares.
+
+    A matrix or an offset with no columns stands for none.
+    """
+    (x, shift, scale, mean, matrix, offset), (first, stop, span) = inputs, parts
     order, columns, y, z, t = work
-    (_, n, p), m, tile = x.shape, matrix.shape[2], len(order)
-    pieces, triangular = (n + span - 1) // span, NO
+    (_, n, p), mapped, tile = x.shape, matrix.shape[2] > 0, len(order)
+    (tiled, m), pieces = (z, matrix.shape[2]) if mapped else (y, p), (n + span - 1) // span
+    triangular = NO
     for part in range(first, stop):
         at, top = part // pieces, part % pieces * span
         if part == first or top == 0:
             _load_map(shift, scale, mean, at, ZERO, columns)
+            fetch(offset[at], columns, CENTRE, ZERO)
         if part == first or (top == 0 and matrix.strides[0] != 0):
             triangular = _load_matrix(matrix[at], t)
         for start in range(top, min(top + span, n), tile):
             size = min(tile, min(top + span, n) - start)
             _read(x[at, start:], order[:size], tile, columns, y, ZERO)
-            multiply(y, t, z, size, p, m, triangular)
-            if not lengths:
-                put(z, ZERO, out[at, start : start + size])
-                continue
-            for i in range(size):
-                out[at, start + i, 0] = row_squares(z, i, m)
+            if mapped:
+                multiply(y, t, z, size, p, m, triangular)
+            for j in range(0, offset.shape[2], count(z)):
+                for i in range(size):
+                    store(tiled, i, j, load(tiled, i, j) + load(columns, CENTRE, j))
+            if lengths:
+                for i in range(size):
+                    out[at, start + i, 0] = row_squares(tiled, i, m)
+            else:
+                put(tiled, ZERO, out[at, start : start + size])
+
+
+@kernel
+def _is_within(x: Array, i: int, size: int, limit: float) -> bool:
+    """Whether `size` numbers that lie side by side, from row i on, are all within the limit."""
+    one, bound, beyond = splat(x, 1), splat(x, limit), splat(x, 0)
+    for j in range(0, size, count(x)):
+        own = copysign(load_first(x, i, j, size - j), one)
+        beyond += if_at_most(own, bound, splat(x, 0), one)
+    return total(beyond) == 0
 
 
 @strided_kernel
@@ -261,18 +283,15 @@ def rows_within(inputs: tuple[Array], out: Array, limit: float) -> None:
     """Flag the rows of a stack in which no entry is NaN, or larger in size than `limit`."""
     x = inputs[0]
     sets, n, p = x.shape
-    zero, one, bound = splat(x, 0), splat(x, 1), splat(x, limit)
+    by_row = x.strides[2] == x.itemsize
+    dense = by_row and x.strides[1] == p * x.itemsize
     for at in range(sets):
         rows = x[at]
-        for i in range(n):
-            beyond = 0.0
-            if x.strides[2] == x.itemsize:
-                found = zero
-                for j in range(0, p, count(x)):
-                    own = load_first(rows, i, j, p - j)
-                    found = if_less(bound, copysign(own, one), one, add_product(own, zero, found))
-                beyond = total(found)
-            else:
-                for j in range(p):
-                    beyond += not abs(rows[i, j]) <= limit
-            out[at, i] = beyond == 0
+        for top in range(0, n, 64):
+            bottom = min(top + 64, n)
+            clean = dense and _is_within(rows, top, (bottom - top) * p, limit)
+            for i in range(top, bottom):
+                out[at, i] = clean or not by_row or _is_within(rows, i, p, limit)
+            for j in range(0 if by_row else p):
+                for i in range(top, bottom):
+                    out[at, i] &= abs(rows[i, j]) <= limit
