@@ -167,6 +167,8 @@ LABELS = {
     "timedeltas": labelled(pd.Timedelta(count) for count in (1, 2, 3)),
     "periods": labelled(pd.period_range("2024-01", periods=3, freq="M")),
 }
+KEPT_LABELS = LABELS | {"text": np.array(["", "naïve", "日本"])}
+"""Those in the files of 0.2.0 and 0.3.0, where blank text could be a class."""
 """Labels of every kind that a file can hold."""
 
 PAIRS = labelled([("a", 1), ("a", 2), ("b", 1)])

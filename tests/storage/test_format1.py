@@ -9,7 +9,7 @@ import pytest
 import xcanon as xc
 from xcanon._storage.layouts import LAYOUTS
 
-from .cases import CASES, LABELS, SINCE_0_2_0
+from .cases import CASES, KEPT_LABELS, SINCE_0_2_0
 from .compare import HERE, assert_kept_answers, assert_same_labels
 
 
@@ -36,10 +36,10 @@ def test_only_moments_need_format_2():
     assert versions == [2, 1]
 
 
-@pytest.mark.parametrize("kind", LABELS)
+@pytest.mark.parametrize("kind", KEPT_LABELS)
 def test_a_kept_file_gives_its_labels(kind):
     model = xc.load(HERE / "format1" / f"labels_{kind}.npz")
-    assert_same_labels(model.classes, np.unique(LABELS[kind]))
+    assert_same_labels(model.classes, np.unique(KEPT_LABELS[kind]))
 
 
 @pytest.mark.parametrize("model", LAYOUTS)

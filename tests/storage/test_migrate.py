@@ -11,7 +11,7 @@ import pytest
 import xcanon as xc
 from xcanon.migrate import main
 
-from .cases import CASES, INTERVALS, LABELS, ONLY_PICKLED, PAIRS, X
+from .cases import CASES, INTERVALS, KEPT_LABELS, ONLY_PICKLED, PAIRS, X
 from .compare import HERE, assert_kept_answers, assert_same_labels
 
 OLD = HERE / "pickles"
@@ -27,10 +27,10 @@ def test_a_converted_model_gives_the_old_answers(name, tmp_path):
     assert_kept_answers(convert(f"{name}.pkl", tmp_path / "new.npz"), "pickles", name)
 
 
-@pytest.mark.parametrize("kind", LABELS)
+@pytest.mark.parametrize("kind", KEPT_LABELS)
 def test_labels_are_converted(kind, tmp_path):
     model = convert(f"labels_{kind}.pkl", tmp_path / "new.npz")
-    assert_same_labels(model.classes, np.unique(LABELS[kind]))
+    assert_same_labels(model.classes, np.unique(KEPT_LABELS[kind]))
 
 
 def test_labels_that_a_file_cannot_hold_go_to_a_new_pickle(tmp_path):
