@@ -46,7 +46,9 @@ class NumpyBackend(Backend):
     def overwrite(self, array: Array, flags: Array, value: float) -> Array:
         while flags.ndim > 1 and flags.shape[-1] == 1:  # whole rows are far quicker to index
             flags = flags[..., 0]
-        array[np.nonzero(np.broadcast_to(flags, array.shape[: flags.ndim]))] = value
+        if flags.any():
+            shape = array.shape[: flags.ndim]
+            array[np.unravel_index(np.flatnonzero(np.broadcast_to(flags, shape)), shape)] = value
         return array
 
     def any(self, flags: Array) -> bool:

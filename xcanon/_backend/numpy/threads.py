@@ -40,7 +40,7 @@ It gives the user's limit for each BLAS library.
 
 def thread_count(limits: list[int]) -> int:
     """How many threads a call may use, given what `borrowed_threads` found."""
-    return min(limits, default=os.cpu_count() or 1)
+    return min(limits) if limits else os.cpu_count() or 1
 
 
 def run_tasks(task: Callable[[int], None], count: int) -> None:

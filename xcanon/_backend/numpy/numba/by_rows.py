@@ -112,13 +112,13 @@ def mapped_rows(x: Array, row_map: RowMap, *, lengths: bool) -> Array:
 
 def rows_within(x: Array, *, limit: float) -> Array:
     stack = x.reshape(-1, *x.shape[-2:])
-    (b, n, p), out = stack.shape, np.empty(stack.shape[:2], bool)
-    shares = list(product(spans(b, n * p // 4), spans(n, p // 4 + 1)))
+    (b, n, p), out = stack.shape, np.ones(stack.shape[:2], bool)
+    span = min(n, 128)
 
-    def task(index: int) -> None:
-        passes.rows_within((stack[shares[index]],), out[shares[index]], limit)
+    def task(own: slice) -> None:
+        passes.rows_within((stack,), out, (own.start, own.stop, span), limit)
 
-    run_tasks(task, len(shares))
+    share(task, b * math.ceil(n / span), span * p // 4 + 1)
     return out.reshape(x.shape[:-1])
 
 

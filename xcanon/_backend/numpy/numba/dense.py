@@ -42,6 +42,7 @@ def fetch(source: Array, matrix: Array, top: int, left: int) -> None:
     if source.strides[1] == source.itemsize:
         for j in range(0, p, count(matrix)):
             for i in range(n):
+                prefetch(source, i + n, j)  # the next matrix of a stack
                 store(matrix, top + i, left + j, load_first(source, i, j, p - j))
     else:
         for j in range(p):

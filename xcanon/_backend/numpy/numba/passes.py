@@ -273,25 +273,28 @@ def _is_within(x: Array, i: int, size: int, limit: float) -> bool:
     """Whether `size` numbers that lie side by side, from row i on, are all within the limit."""
     one, bound, beyond = splat(x, 1), splat(x, limit), splat(x, 0)
     for j in range(0, size, count(x)):
+        prefetch(x, i, j + 512)  # a processor may not foresee loads under a mask
         own = copysign(load_first(x, i, j, size - j), one)
         beyond += if_at_most(own, bound, splat(x, 0), one)
     return total(beyond) == 0
 
 
 @strided_kernel
-def rows_within(inputs: tuple[Array], out: Array, limit: float) -> None:
-    """Flag the rows of a stack in which no entry is NaN, or larger in size than `limit`."""
-    x = inputs[0]
-    sets, n, p = x.shape
-    by_row = x.strides[2] == x.itemsize
+def rows_within(inputs: tuple[Array], out: Array, parts: tuple[int, ...], limit: float) -> None:
+    """Clear the flags of the rows in which an entry is NaN, or larger in size than `limit`."""
+    x, (first, stop, span) = inputs[0], parts
+    _, n, p = x.shape
+    pieces, by_row = (n + span - 1) // span, x.strides[2] == x.itemsize
     dense = by_row and x.strides[1] == p * x.itemsize
-    for at in range(sets):
-        rows = x[at]
-        for top in range(0, n, 64):
-            bottom = min(top + 64, n)
-            clean = dense and _is_within(rows, top, (bottom - top) * p, limit)
+    for part in range(first, stop):
+        at, top = part // pieces, part % pieces * span
+        rows, bottom = x[at], min(top + span, n)
+        if dense and _is_within(rows, top, (bottom - top) * p, limit):
+            continue
+        if by_row:
             for i in range(top, bottom):
-                out[at, i] = clean or not by_row or _is_within(rows, i, p, limit)
-            for j in range(0 if by_row else p):
+                out[at, i] = _is_within(rows, i, p, limit)
+        else:
+            for j in range(p):
                 for i in range(top, bottom):
                     out[at, i] &= abs(rows[i, j]) <= limit
