@@ -225,3 +225,18 @@ def test_the_derivative_of_a_very_wide_fit(xp):
         return (xc.whiten(x + t * step, reg_covar=0.3 + t) * target).sum()
 
     assert_close(jax.jit(jax.grad(loss))(0.0), (loss(1e-6) - loss(-1e-6)) / 2e-6, rtol=1e-6)
+
+
+@pytest.mark.only("float32")
+def test_one_that_rounding_would_lose_still_sets_new_rows_apart(xp):
+    x, new = xp.stored(1e4 * normal(6, 20)), xp.stored(1e4 * normal(2, 20, seed=1))
+
+    def results(x, new):
+        fitted = xc.fit(x, reg_covar=1e-6)
+        return fitted.rank, fitted.covariance, fitted.whiten(x), fitted.whiten(new)
+
+    rank, covariance, own, others = xp(results, x, new)
+    assert rank == 20
+    assert_close(covariance, np.cov(x.T), of_largest=20 * xp.eps)
+    assert_close(own @ own.T, 5 * (np.eye(6) - 1 / 6), atol=0.01)
+    assert (np.sum(others**2, axis=1) > 1e8).all()

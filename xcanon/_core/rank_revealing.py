@@ -117,12 +117,13 @@ def complete(
         length = ridge.length(be, length, location.count, location.scale)
     centring, rounding = without_constants(be, location, length, tolerance, ridge)
     varies = centring.length > 0
+    added = None if ridge is None else ridge.added_length(be, centring)
 
     def with_ridge(rows: Array, matrix: Array) -> Array:
         """The diagonal acts as p more rows, here mapped by `matrix` like the others."""
         if ridge is None:
             return rows
-        return xp.concat([rows, ridge.added_length(be, centring).mT * matrix], axis=1)
+        return xp.concat([rows, added.mT * matrix], axis=1)
 
     if ridge is not None:
         triangle = be.qr_r(with_ridge(triangle, be.eye(p, x.dtype)))
@@ -137,7 +138,13 @@ def complete(
 
     # One QR leaves tens of eps in a null direction. Factoring again, with the directions already
     # separated, leaves only the data's own rounding.
-    _, axes = be.svd(triangle * per_noise)
+    values, axes = be.svd(triangle * per_noise)
+    if reg_covar_of(ridge) is not None and tolerance.rtol <= precision(be, x).eps ** 0.75:
+        # A `reg_covar` that would be lost is raised above the noise, which moves the covariance by
+        # less than its own rounding, and leaves no direction for new rows to hide in.
+        rank = xp.count_nonzero(values > 1.5, axis=-1, keepdims=True)[:, :, None]
+        lost = (rank < xp.count_nonzero(varies, axis=-1, keepdims=True)) & (ridge.reg_covar > 0)
+        added = xp.where(lost, xp.maximum(added, 2 * noise), added)
     to_axes = per_noise.mT * axes
     if centre:  # so too for the mean, whose error on sorted rows would pass for a direction
         error = mean_of(be, x, weights, centring.count, rows(centring, to_axes))
