@@ -10,6 +10,7 @@ import math
 from .._backend import Array, Backend, Tree, jit
 from .distances import safe_root
 from .factorization import Factorization, Triangular, reciprocal
+from .second_order import to_second_order
 
 
 @jit
@@ -21,7 +22,7 @@ def symmetric_maps(be: Backend, fitted: Factorization) -> tuple[Array, Array]:
     length = safe_root(be, be.squares(loadings, -2))[..., None, :]
     unit = loadings * reciprocal(be, length, (length > 0) & (fitted.length > 0))
     rotation = be.custom_jvp(_polar, _polar_jvp, xp.reshape(unit, (math.prod(batch), m, p)))[0]
-    rotation = xp.reshape(rotation, (*batch, m, p))
+    rotation = xp.reshape(to_second_order(be, rotation, "symmetric whitening"), (*batch, m, p))
     return transform @ rotation, rotation.mT @ loadings
 
 

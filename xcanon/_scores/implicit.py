@@ -9,6 +9,7 @@ the k of m. The equations are the k * k of `shape_error`, and then the k of the 
 """
 
 from .._backend import Array, Backend, jit
+from .._core.second_order import to_second_order
 from .._core.tolerances import precision
 from .spatial import Coordinates, Kind, over_pairs, polar, spatial_scores
 from .standardisation import shape_error, used_axes
@@ -20,7 +21,10 @@ def standardised_scores(
     be: Backend, x: Array, shares: Array, solution: Coordinates, *, kind: Kind
 ) -> Array:
     """`spatial_scores` at a solution, with the derivatives that its moving with the data gives."""
-    return be.with_derivative_of(_at_solution, _after_newton_steps, x, shares, solution, kind=kind)
+    scores = be.with_derivative_of(
+        _at_solution, _after_newton_steps, x, shares, solution, kind=kind
+    )
+    return to_second_order(be, scores, "`rank_scores`")
 
 
 @jit
