@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from xcanon._backend import Backend
+
 
 @pytest.fixture(params=["forward", "reverse", "shuffled"])
 def order(request, xp):
@@ -27,6 +29,7 @@ def portable(xp, monkeypatch):
     def call(*arguments, **options):
         with monkeypatch.context() as patch:
             patch.setattr(Program, "load", lambda *_: None)
+            patch.setattr("xcanon._backend.cupy.backend.CupyBackend.jit", Backend.jit)
             return xp(*arguments, **options)
 
     return call

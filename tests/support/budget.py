@@ -24,8 +24,9 @@ def emulator():
 
 
 def counted(function):
-    """The cost of `function()`, after a first call that compiles and probes its kernels."""
+    """The cost of `function()`, after two calls that record it and compile its kernels."""
     count, usage = emulator().count, emulator().usage
+    function()
     function()
     gc.collect(1)
     count.clear()

@@ -2,14 +2,17 @@
 
 
 def compile_kernels(program, dtype, width, architecture):
+    return compile_source(program.source(dtype, width), architecture)
+
+
+def compile_source(source, architecture):
     """The size of the machine code. Fails with the compiler's log."""
     from cuda.bindings import nvrtc
 
     from xcanon._backend.cupy.cuda.runtime import OPTIONS
 
     options = [option.encode() for option in (*OPTIONS, "-ftz=true", f"-arch={architecture}")]
-    source = program.source(dtype, width).encode()
-    _, unit = nvrtc.nvrtcCreateProgram(source, program.file.encode(), 0, [], [])
+    _, unit = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(unit, len(options), options)
     log = b" " * nvrtc.nvrtcGetProgramLogSize(unit)[1]
     nvrtc.nvrtcGetProgramLog(unit, log)

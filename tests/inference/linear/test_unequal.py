@@ -250,7 +250,7 @@ def test_no_warning_for_a_balanced_design_or_a_call_that_cannot_take_the_option(
 @pytest.mark.parametrize(("sizes", "p"), [((10, 20, 30), 5), ((10, 50), 1), ((40, 160), 32)])
 def test_the_warning_stays_within_the_budget(xp, sizes, p, test):
     costs = []
-    for b in (64, 128):
+    for b in (96, 192):
         x, groups = map(xp.array, samples(b, sizes, p, (1,)))
         costs.append(counted(partial(xc.manova, x, groups, test=test)))
     assert costs[0].launches == costs[1].launches <= 60

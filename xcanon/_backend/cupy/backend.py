@@ -1,6 +1,6 @@
 """CuPy: CUDA kernels, and factorisations that take a whole stack at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from .. import cusolver, elimination
 from ..base import Backend, RowMap
-from ..trees import Array, DType
+from ..trees import Array, DType, Tree
+from . import recording
 from .cuda import cholesky, householder, jacobi, mapping
 from .cuda.teams import LARGEST
 from .kernels import KERNELS
@@ -45,6 +46,12 @@ class CupyBackend(Backend):
 
     def on_host(self, array: Array) -> bool:
         return False
+
+    def has_kernels_for(self, x: Array) -> bool:
+        return x.shape[-1] <= LARGEST
+
+    def jit(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
+        return recording.jit(self, function, arrays, options)
 
     def _gather(self, array: Array, chosen: Array) -> Array:
         return array[chosen]

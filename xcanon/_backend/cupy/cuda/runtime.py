@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, ClassVar
 
@@ -61,25 +61,33 @@ class Program:
 
 @cache
 def _load(program: Program, dtype: DType, width: int, device: int) -> Kernels | None:
+    kernels = Kernels(cupy.RawModule(code=program.source(dtype, width), options=OPTIONS), width)
+    probe = partial(program.probe, kernels, dtype, width)
+    return kernels if passes_probe(f"CUDA kernels in {program.file}", probe, dtype) else None
+
+
+def passes_probe(
+    what: str, probe: Callable[[], Iterable[tuple[Array, Array]]], dtype: DType
+) -> bool:
+    """Whether each result of `probe` matches the NumPy array beside it. If not, it warns."""
     tolerance = float(np.finfo(dtype).eps) ** 0.5
     try:
-        kernels = Kernels(cupy.RawModule(code=program.source(dtype, width), options=OPTIONS), width)
-        pairs = [(found.get(), right) for found, right in program.probe(kernels, dtype, width)]
+        pairs = [(found.get(), right) for found, right in probe()]
     except MemoryError:  # no fault of the kernels, so the next call tries again
         raise
     except Exception as error:  # NVRTC, the driver and CuPy's loader share no narrower class
         problem = f"could not be compiled or launched ({error})"
     else:
         if all(np.allclose(found, right, tolerance, tolerance) for found, right in pairs):
-            return kernels
+            return True
         problem = "disagree with NumPy on a small probe"
     warnings.warn(
-        f"xcanon's {dtype} CUDA kernels in {program.file} {problem} on device {device}. "
+        f"xcanon's {dtype} {what} {problem} on device {cupy.cuda.Device().id}. "
         "It uses the portable route instead, which gives the same results more slowly.",
         RuntimeWarning,
         stacklevel=2,
     )
-    return None
+    return False
 
 
 def blocks_for(total: int, per_block: int) -> int:

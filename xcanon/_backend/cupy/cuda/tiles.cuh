@@ -54,8 +54,9 @@ struct RunningMean {
     // earlier ones, and moves their sums of products to the new mean (Chan, Golub and LeVeque).
     template <class Rest>
     DEVICE void centre(real (&x)[TILE + 1], real (&w)[TILE + 1], Rest rest) {
-        real weight = 0;
-        UNROLLED for (int i = 0; i < TILE; i++) weight += w[i] < 0 ? sqrt(w[i]) : w[i];  // NaN if negative
+        real weight = 0, least = 0;
+        UNROLLED for (int i = 0; i < TILE; i++) weight += w[i], least = min(least, w[i]);
+        if (least < 0) weight = sqrt(least);  // NaN, by which the caller finds a negative weight
         x[TILE] = 0, w[TILE] = count;
         if (weight == 0) return;
         count += weight;
