@@ -15,8 +15,11 @@ def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
         return None
     if not isinstance(tree, tuple):
         return function(tree, *others)
-    mapped = [tree_map(function, *nodes) for nodes in zip(tree, *others, strict=True)]
-    return type(tree)(*mapped) if hasattr(tree, "_fields") else tuple(mapped)
+    mapped = [
+        None if nodes[0] is None else tree_map(function, *nodes)
+        for nodes in zip(tree, *others, strict=True)
+    ]
+    return tuple.__new__(type(tree), mapped)  # a named tuple's own constructor is Python
 
 
 def leaves(tree: Tree) -> list[Array]:

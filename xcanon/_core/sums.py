@@ -41,23 +41,24 @@ def tree_sum(be: Backend, terms: Array) -> Array:
     return terms[:, 0, ...] if count == 1 else be.xp.sum(terms, axis=1)
 
 
+def _product(be: Backend, left: Array | None, right: Array) -> Array:
+    return be.column_sums(right) if left is None else left.mT @ right
+
+
 def _products_by_run(be: Backend, left: Array | None, right: Array) -> Array:
     """``left.mT @ right`` as the sum of short runs of rows, ``(b, 1, ·, p)``."""
     _, n, p = right.shape
-    run = _run_length(p)
+    run, factors = _run_length(p), (left, right)
     whole = n - n % run
-
-    def product(part: Callable[[Array], Array]) -> Array:
-        return be.column_sums(part(right)) if left is None else part(left).mT @ part(right)
 
     def runs(rows: Array) -> Array:
         return be.xp.reshape(rows[:, :whole, :], (rows.shape[0], n // run, run, rows.shape[-1]))
 
     if n <= run:
-        return product(lambda rows: rows)[:, None, :, :]
-    total = tree_sum(be, product(runs))
+        return _product(be, *factors)[:, None, :, :]
+    total = tree_sum(be, _product(be, *tree_map(runs, factors)))
     if whole < n:
-        total = total + product(lambda rows: rows[:, whole:, :])
+        total = total + _product(be, *tree_map(lambda rows: rows[:, whole:, :], factors))
     return total[:, None, :, :]
 
 
@@ -70,6 +71,8 @@ def sum_products(be: Backend, factors: Callable[..., Tree], x: Array, *others: T
     def products(*block: Tree) -> Tree:
         return tuple(_products_by_run(be, left, right) for left, right in factors(*block))
 
+    if x.shape[1] <= _run_length(0):
+        return tuple([_product(be, left, right) for left, right in factors(x, *others)])
     terms = over_rows(be, products, x, *others, reduces=True)
     return tree_map(lambda own: tree_sum(be, own), terms)
 

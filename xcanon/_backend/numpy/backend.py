@@ -51,6 +51,11 @@ class NumpyBackend(Backend):
             array[np.unravel_index(np.flatnonzero(np.broadcast_to(flags, shape)), shape)] = value
         return array
 
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
+        array = np.empty(shape, type(value) if dtype is None else dtype)
+        array.fill(value)  # in half the time of `np.full`, which a small call feels
+        return array
+
     def any(self, flags: Array) -> bool:
         return bool(np.count_nonzero(flags))
 
