@@ -70,7 +70,7 @@ class LowRankPlusDiagonal(NamedTuple):
         identity = be.eye(self.length.shape[-1], self.length.dtype)
         varying = identity * be.xp.astype(self.length > 0, identity.dtype)
         transform = _solve(be, identity, Location(None, None, None, None), self)
-        return transform, self.unwhiten(be, varying)
+        return transform, _multiply(be, varying, self) * self.length
 
     def unit_lengths(self, be: Backend, location: Location) -> Array:
         return be.xp.where(self.length > 0, location.scale * be.xp.sqrt(location.df(be)), 0.0)
