@@ -8,10 +8,10 @@ import numpy as np
 
 from xcanon._backend import HOST
 
-from . import clusters, core, inference, populations, robust, shapes, training
+from . import clusters, core, divergences, inference, populations, robust, shapes, training
 from .harness import median_seconds, ms, peak_bytes, run, table_row
 
-SUBJECTS = [core, populations, shapes, inference, clusters, robust, training]
+SUBJECTS = [core, divergences, populations, shapes, inference, clusters, robust, training]
 HEADINGS = ["Workload", "ms", "Fastest peer", "ms", "Ratio", "Without `fast`"]
 HEADINGS += ["Copies", "Peak MB", "Result MB", "First call, ms"]
 

@@ -7,6 +7,7 @@ from ._classify.populations.classifier import PopulationClassifier
 from ._classify.populations.designs import two_way_design
 from ._classify.populations.joint import JointPrediction, NodeLimitWarning
 from ._geometry.affine import AffineMap, affine_map, equivalent
+from ._geometry.divergence import divergence
 from ._geometry.fit import fit
 from ._geometry.form import (
     canonical_form,
@@ -79,6 +80,7 @@ __all__ = [
     "centered_leverage",
     "contributions",
     "discriminant",
+    "divergence",
     "equivalent",
     "fit",
     "fit_chunks",

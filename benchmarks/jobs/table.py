@@ -1,8 +1,12 @@
 """All the jobs."""
 
-from . import classify, geometry, inference, outliers, whitening
+from . import classify, divergences, geometry, inference, outliers, whitening
 
-JOBS = [job for part in (whitening, geometry, inference, outliers, classify) for job in part.JOBS]
+JOBS = [
+    job
+    for part in (whitening, divergences, geometry, inference, outliers, classify)
+    for job in part.JOBS
+]
 
 WITHOUT_A_ROW = {
     "save": "stores a model",

@@ -305,6 +305,6 @@ def test_rows_of_the_wrong_shape():
     with pytest.raises(ValueError, match=r"`new` must have 3 columns.*got shape \(3, 4\)"):
         fitted.whiten(normal(3, 4))
     with pytest.raises(ValueError, match=r"`new\[None, :\]` for one individual"):
-        fitted.whiten(normal(3))
+        xc.outliers(fitted, normal(3))
     with pytest.raises(ValueError, match=r"`w` has \(5,\), `whitener` has \(2,\)"):
         fitted.from_canonical(normal(5, 4, 3))

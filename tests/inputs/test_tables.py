@@ -119,7 +119,7 @@ def test_one_row_of_a_table_is_matched_by_name():
 def test_a_polars_series_is_refused_with_remedies_that_work_on_it():
     new, one, three = pl.Series(X[0, :3]), xc.fit(X[:, :1]), xc.fit(X[:, :3])
     with pytest.raises(ValueError, match=r"`new.to_frame\(\)` or `\[new\]`"):
-        three.whiten(new)
+        xc.outliers(three, new)
     assert_allclose(one.whiten(new.to_frame()), one.whiten(X[0, :3, None]))
     assert_allclose(three.whiten([new]), three.whiten(X[:1, :3]))
 

@@ -281,7 +281,7 @@ LINES = xc.ManifoldClassifier(normal(2, 3, 1), covariance=np.eye(3))
         (lambda: xc.fit(X, ridge=1).canonical_form(X), ValueError, "not defined with a `ridge`"),
         (lambda: xc.fit(X).whiten(X[:, :2]), ValueError, r"3 columns.* \(12, 2\)"),
         (lambda: FITTED.whiten(X[:, :2]), ValueError, r"3 columns.* \(12, 2\)"),
-        (lambda: FITTED.whiten(X[0]), ValueError, r"got \(3,\)"),
+        (lambda: FITTED.whiten(X[0, :2]), ValueError, r"got shape \(2,\)"),
         (lambda: FITTED.whiten(da.stack([X] * 3)), ValueError, r"`Whitener` has \(2,\)"),
         (lambda: xc.pairwise_mahalanobis(X, X[:, :2]), ValueError, "`y` must have 3 columns"),
         (lambda: xc.pairwise_mahalanobis(X, covariance=np.eye(2)), ValueError, r"\(3, 3\)"),

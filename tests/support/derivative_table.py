@@ -171,6 +171,8 @@ def whitening(case):
         "Whitener.whiten": fitted.whiten(new),
         "Whitener.unwhiten": fitted.unwhiten(case["new"]),
         "Whitener.centered_leverage": fitted.centered_leverage(new),
+        "Whitener.squared_mahalanobis": fitted.squared_mahalanobis(new),
+        "Whitener.log_prob": fitted.log_prob(new),
         "pairwise_mahalanobis": xc.pairwise_mahalanobis(x, **options),
         "pairwise_mahalanobis to new rows": xc.pairwise_mahalanobis(
             x, new, squared=True, **options
@@ -237,10 +239,24 @@ def known_moments(case):
         "Whitener.whiten": known.whiten(new),
         "Whitener.unwhiten": known.unwhiten(case["new"]),
         "Whitener.centered_leverage": known.centered_leverage(new),
+        "Whitener.log_prob": known.log_prob(new),
         "pairwise_mahalanobis": xc.pairwise_mahalanobis(
             x, new, covariance=xc.fit(x, weights=case.weights), squared=True
         ),
     }
+
+
+@entry([*TALL, *WIDE, ("tall", "number")])
+def divergences(case):
+    """The second fit is of combinations of the same rows, so the two share their span."""
+    mixing = np.eye(case.n) + normal(case.n, case.n) / (2 * case.n**0.5)
+    mixing = case.constant(mixing + (1 - mixing.sum(1, keepdims=True)) / case.n)
+    a, b = (
+        xc.fit(case.x, **case.options),
+        xc.fit(mixing @ case.x, ridge=case.options.get("ridge", 0)),
+    )
+    kinds = "kl", "bhattacharyya", "riemann", "frechet"
+    return {f"divergence {kind}": xc.divergence(a, b, kind=kind) for kind in kinds}
 
 
 @entry(PLAIN)

@@ -10,6 +10,7 @@ from .._core.factorize import factorize
 from .._core.location import apply, unapply, uncentred
 from .._core.orientation import oriented_factorization
 from .._core.parts import Parts, difference, total
+from .._core.pseudo_determinant import log_pseudo_det
 from .._core.relations import for_any_rows
 from .._core.symmetric import symmetric_maps, with_maps
 from .._core.triangular import are_few
@@ -23,7 +24,7 @@ from .._inputs.diagonal import is_zero
 from .._inputs.dispatch import takes_dask_rows
 from .._inputs.moments import read_moments
 from .._inputs.new_rows import Model, NewRows, mark, read_new_rows
-from .._inputs.tables import Columns, is_labelled_by
+from .._inputs.tables import Columns, as_rows, is_labelled_by
 
 
 def whitener_of(data: DataSets) -> "Whitener":
@@ -41,6 +42,12 @@ def whitener_of(data: DataSets) -> "Whitener":
         origin = tuple(part * 1 for part in data.origin)
         fitted, rotation, origin = tree_map(data.unflatten, (fitted, rotation, origin))
     return Whitener(fitted, rotation, origin, k, data.columns)
+
+
+def _log_density_at_mean(be: Backend, fitted: Factorization) -> Array:
+    """``(..., 1)``, within the span."""
+    dimensions = be.xp.astype(fitted.rank, fitted.mean.dtype)
+    return (log_pseudo_det(be, fitted) + dimensions * math.log(2 * math.pi))[..., None] / -2
 
 
 class Call(NamedTuple):
@@ -69,18 +76,20 @@ class Call(NamedTuple):
 
 
 @takes_dask_rows(
-    "canonical_form from_canonical whiten unwhiten centered_leverage off_span",
+    "canonical_form from_canonical whiten unwhiten squared_mahalanobis log_prob "
+    "centered_leverage off_span",
     batch=lambda self: self.rank.shape,
 )
 class Whitener(Record):
     """A mean and a factored covariance, and the affine maps to and from invariant coordinates.
 
     Made by `fit`, `fit_chunks` or `Whitener.from_moments`. Its methods take rows ``(..., m, p)``,
-    whose leading axes broadcast with the fitted batch. A row that breaks a linear relation of the
-    fitted data (see `off_span`) gets the coordinates of its part inside their span.
+    whose leading axes broadcast with the fitted batch, or one row ``(p,)``, whose result has no
+    axis for rows. A row that breaks a linear relation of the fitted data (see `off_span`) gets the
+    coordinates of its part inside their span.
 
     A whitener also serves as the `covariance` of `pairwise_mahalanobis` and of the classifiers,
-    and as the reference of `outliers`.
+    as the reference of `outliers`, and as a normal law in `divergence`.
 
     Attributes
     ----------
@@ -205,7 +214,7 @@ class Whitener(Record):
                [1.414]])
         """
         self._require_no_ridge("canonical_form")
-        call = self._call(new, "new", nan_policy)
+        call = self._read(new, "new", nan_policy)
         be, fitted, rotation = call.be, call.factorization, call.new.moved(self._rotation)
         if are_few(call.rows, rotation):
             return call.new.finish(fitted.coordinates(be, call.rows) @ rotation)
@@ -231,7 +240,7 @@ class Whitener(Record):
                [6.]])
         """
         self._require_no_ridge("from_canonical")
-        call = self._call(w, "w", nan_policy, width=self._k)
+        call = self._read(w, "w", nan_policy, width=self._k)
         be, fitted, back = call.be, call.factorization, call.new.moved(self._rotation).mT
         if are_few(call.rows, back):
             return call.finish_rows(uncentred((call.rows @ back) @ fitted.loadings, fitted))
@@ -262,7 +271,7 @@ class Whitener(Record):
         >>> xc.fit([[0.0], [2.0], [4.0]]).whiten([[6.0]])
         array([[2.]])
         """
-        call = self._call(new, "new", nan_policy)
+        call = self._read(new, "new", nan_policy)
         return call.new.finish(self._whitening(call, symmetric).whiten(call.be, call.rows))
 
     def unwhiten(
@@ -288,8 +297,58 @@ class Whitener(Record):
         >>> xc.fit([[0.0], [2.0], [4.0]]).unwhiten([[2.0]])
         array([[6.]])
         """
-        call = self._call(z, "z", nan_policy, width=self._factorization.mean.shape[-1])
+        call = self._read(z, "z", nan_policy, width=self._factorization.mean.shape[-1])
         return call.finish_rows(self._whitening(call, symmetric).unwhiten(call.be, call.rows))
+
+    def squared_mahalanobis(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        """Squared distances from the mean, in the metric of the covariance.
+
+        Parameters
+        ----------
+        new : array, shape (..., m, p)
+        nan_policy : {"raise", "propagate", "omit"}
+            For a row with NaN or infinity: raise, or give it NaN.
+
+        Returns
+        -------
+        array, shape (..., m)
+            ``(row - mean) @ inv(covariance) @ (row - mean)``. This is the squared length of
+            `whiten`'s row, so what is off the span of a singular fit is ignored.
+
+        Examples
+        --------
+        >>> xc.fit([[0.0], [2.0], [4.0]]).squared_mahalanobis([[6.0]]).round(3)
+        array([4.])
+        """
+        call = self._read(new, "new", nan_policy)
+        be, fitted = call.be, call.factorization
+        return call.new.finish(fitted.leverage(be, call.rows) * fitted.df(be)[..., 0])
+
+    def log_prob(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        """The log density of each row, under the normal law with this mean and covariance.
+
+        Parameters
+        ----------
+        new : array, shape (..., m, p)
+        nan_policy : {"raise", "propagate", "omit"}
+            For a row with NaN or infinity: raise, or give it NaN.
+
+        Returns
+        -------
+        array, shape (..., m)
+            For a singular fit, the density within its span, as from SciPy's `multivariate_normal`
+            with `allow_singular`; -inf for a row off the span.
+
+        Examples
+        --------
+        >>> xc.Whitener.from_moments([0.0], [[1.0]]).log_prob([[0.0], [2.0]]).round(3)
+        array([-0.919, -2.919])
+        """
+        call = self._read(new, "new", nan_policy)
+        be, (leverage, off) = call.be, call.leverage()
+        at_mean = self._once(_log_density_at_mean, call)
+        density = at_mean - leverage * (call.factorization.df(be)[..., 0] / 2)
+        return call.new.finish(mark(be, density, off, -math.inf))
 
     def centered_leverage(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         """Squared distances from the mean, in the metric of the sums of squares and products S.
@@ -311,7 +370,7 @@ class Whitener(Record):
         >>> xc.fit([[0.0], [2.0], [4.0]]).centered_leverage([[6.0]]).round(3)
         array([2.])
         """
-        call = self._call(new, "new", nan_policy)
+        call = self._read(new, "new", nan_policy)
         exact = None
         if self._from_moments:
             exact = require(
@@ -320,7 +379,7 @@ class Whitener(Record):
                 lambda _: (
                     "`centered_leverage` is on the scale of S, which is `count - 1` times the "
                     "covariance, and `count` is inf. Give `from_moments` a `count`, or use "
-                    "`outliers(whitener, new).squared_mahalanobis`."
+                    "`squared_mahalanobis`."
                 ),
             )
         leverage, off = call.leverage()
@@ -345,7 +404,7 @@ class Whitener(Record):
         >>> xc.fit([[0.0, 0.0], [1.0, 2.0], [2.0, 4.0]]).off_span([[5.0, 10.0], [5.0, 9.0]])
         array([False,  True])
         """
-        call = self._call(new, "new", nan_policy)
+        call = self._read(new, "new", nan_policy)
         return call.new.finish(call.leverage()[1], False)
 
     @property
@@ -427,7 +486,19 @@ class Whitener(Record):
             found = copied(found)  # autograd refuses tensors that were made in inference mode
         return call.new.moved(found)
 
-    def _call(self, value: Any, name: str, nan_policy: NanPolicy, width: int | None = None) -> Call:
+    def _call(self, value: Any, name: str, nan_policy: NanPolicy) -> Call:
+        """Read rows of the variables, for a function that does not take a single row."""
+        return self._read(value, name, nan_policy, allow_vector=False)
+
+    def _read(
+        self,
+        value: Any,
+        name: str,
+        nan_policy: NanPolicy,
+        *,
+        width: int | None = None,
+        allow_vector: bool = True,
+    ) -> Call:
         """Read rows of the variables or, given their `width`, of coordinates."""
         own, p = self._factorization, self._factorization.mean.shape[-1]
         named = width is None or (name == "z" and is_labelled_by(value, self.columns))
@@ -435,7 +506,14 @@ class Whitener(Record):
         model = Model(
             "whitener", own.mean, tuple(own.rank.shape), p if width is None else width, columns
         )
-        new = read_new_rows(value, name, model, nan_policy, result=("The result", p))
+        new = read_new_rows(
+            as_rows(value),
+            name,
+            model,
+            nan_policy,
+            allow_vector=allow_vector,
+            result=("The result", p),
+        )
         be, fitted, origin, shift = new.be, own, self._origin, own.shift
         if not new.matches_model:
             fitted, origin = new.moved(own), new.moved_exactly(origin)

@@ -11,7 +11,7 @@ from ..._backend import HOST, Array, backend_of, is_dask, map_record
 from ..._backend import dask as graphs
 from ..._geometry.whitener import Whitener
 from ..._inputs.arrays import working_type
-from ..._inputs.checks import Index, NanPolicy, check_nan_policy, check_rows
+from ..._inputs.checks import Index, NanPolicy, check_nan_policy
 from ..._inputs.new_rows import check_width
 from ..._inputs.tables import as_rows
 from .blocks import Blocks, Layout, array_of, blocks_of, receive_lazily, run, shape_stub
@@ -82,6 +82,12 @@ class LazyWhitener(graphs.Collection, Whitener):
     ) -> Array:
         return self._map("unwhiten", "z", z, nan_policy, (self._meta.p,), symmetric=symmetric)
 
+    def squared_mahalanobis(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        return self._map("squared_mahalanobis", "new", new, nan_policy, ())
+
+    def log_prob(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
+        return self._map("log_prob", "new", new, nan_policy, ())
+
     def centered_leverage(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         return self._map("centered_leverage", "new", new, nan_policy, ())
 
@@ -101,9 +107,8 @@ class LazyWhitener(graphs.Collection, Whitener):
         check_nan_policy(nan_policy)
         rows = receive_lazily(as_rows(value), name, self.columns if name == "new" else None)
         outline, width = shape_stub(rows, name), self._k if name == "w" else self._meta.p
-        check_rows(outline, name)
         check_width(outline, name, width)
-        given = blocks_of(rows, 1, rows=True)
+        given = blocks_of(rows, 1, rows=len(rows.shape) > 1)
         if is_dask(rows) and rows.name in self._sources:
             given = second_pass(self._sources[rows.name])
         blocks = {name: given, "Whitener": self._fits}

@@ -1,0 +1,52 @@
+"""The product of the eigenvalues of a covariance that are not 0, which scales a normal density.
+
+Let the pivots be the variables that add something to those before them, and B the slopes of the
+others on them. The product is the determinant of the pivots' covariance times
+``det(I + B @ B.mT)``. The first factor is accurate whatever the units, and the second is 1 unless
+some variables are in a linear relation.
+"""
+
+import math
+
+from .._backend import Array, Backend, jit
+from .factorization import Factorization, with_scale
+from .spans import independent_columns
+
+
+def log_pseudo_det(be: Backend, fitted: Factorization) -> Array:
+    """Its logarithm ``()``, for a stepwise fit. At full rank that is `log_det`."""
+    of_pivots, related = _of_pivots(be, fitted)
+    if fitted.span.is_everything:
+        return of_pivots
+    zero = be.xp.zeros_like(of_pivots)
+    return of_pivots + be.if_any(related, zero, _of_relations, fitted, related)
+
+
+@jit
+def _of_pivots(be: Backend, fitted: Factorization) -> tuple[Array, Array]:
+    """The log determinant of the pivots' covariance, and flags for the fits with a relation."""
+    xp, diagonal = be.xp, fitted.root.diagonal(be)
+    is_pivot = diagonal > 0
+    logs = 2 * xp.log(xp.where(is_pivot, diagonal, 1.0)) - xp.log(fitted.df(be))
+    logs = logs if fitted.scale is None else logs - 2 * xp.log(fitted.scale)
+    related = (fitted.rank >= 0) & xp.any((fitted.length > 0) & ~is_pivot, axis=(-2, -1))
+    return xp.sum(xp.where(is_pivot, logs, 0.0), axis=(-2, -1)), related
+
+
+def _of_relations(be: Backend, fitted: Factorization, related: Array) -> Array:
+    xp, root = be.xp, fitted.root
+    *batch, m, p = root.loadings.shape
+    scale = with_scale(be, fitted).scale
+    response, pivot_scale = root.response, scale.mT
+    if root.placement is not None:
+        response, pivot_scale = root.placement.mT @ response, root.placement.mT @ pivot_scale
+    dependent = related[..., None, None] & (fitted.length > 0) & ~(root.diagonal(be) > 0)
+    slopes = xp.where(dependent, response @ root.loadings, 0.0)
+    # A slope that is only noise would count for much, on a pivot in far smaller units.
+    noise = slopes * slopes <= be.squares(response)[..., None] * fitted.span.noise**2
+    slopes = (slopes - be.stop_gradient(xp.where(noise, slopes, 0.0))) * pivot_scale / scale
+    b = math.prod(batch)
+    identity = xp.broadcast_to(be.eye(m, slopes.dtype), (b, m, m))
+    columns = xp.concat([xp.reshape(slopes, (b, m, p)).mT, identity], axis=1)
+    log_det = independent_columns(be, columns, be.full((b, 1, m), True)).log_det
+    return xp.reshape(log_det, tuple(batch))

@@ -1,0 +1,226 @@
+"""Divergences between two fits, taken as normal laws.
+
+Each works from roots C of the covariances, with ``C.mT @ C`` the covariance. The invariant ones
+need only the first law in the whitened coordinates of the second.
+"""
+
+import math
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+from .._backend import Array, Backend, DType, common_backend, jit, public, tree_map
+from .._core.distances import safe_root
+from .._core.factor import factor
+from .._core.factorization import Factorization, Triangular
+from .._core.location import unscaled
+from .._core.parts import Parts, difference, split, total
+from .._core.pseudo_determinant import log_pseudo_det
+from .._core.tolerances import ROUNDING, Tolerance, precision
+from .._inputs.checks import Index, broadcast_batches, check_choice, check_memory, flatten_batch
+from .._inputs.new_rows import mark, move
+from .whitener import Whitener
+
+Kind: TypeAlias = Literal["kl", "bhattacharyya", "riemann", "frechet"]
+
+
+@public
+def divergence(a: Whitener, b: Whitener, *, kind: Kind = "kl") -> Array:
+    r"""How far apart two fits are, as normal laws.
+
+    Parameters
+    ----------
+    a, b : Whitener
+        Fits of the same variables, whose batches broadcast. Named variables are matched by name.
+    kind : {"kl", "bhattacharyya", "riemann", "frechet"}
+        The Kullback-Leibler divergence KL(a ‖ b); the Bhattacharyya distance; the affine-invariant
+        distance between the covariances alone; or the squared Fréchet distance, as in FID.
+
+    Returns
+    -------
+    array, shape (...)
+        In the dtype of `a`. NaN where either could not be fitted.
+
+    Notes
+    -----
+    Let A and B be the covariances, $\lambda_j$ the eigenvalues of $B^{-1} A$, and d the difference
+    of the means. Then
+
+    - "kl" is $(d^T B^{-1} d + \sum_j (\lambda_j - 1 - \log \lambda_j)) / 2$;
+    - "bhattacharyya" is $d^T (A + B)^{-1} d / 4 +
+      \sum_j \log((1 + \lambda_j) / (2 \sqrt{\lambda_j})) / 2$;
+    - "riemann" is $(\sum_j \log^2 \lambda_j)^{1/2}$;
+    - "frechet" is $d^T d + \mathrm{tr}(A + B - 2 (A B)^{1/2})$.
+
+    The first three are unchanged by an affine map of both laws. For singular fits they are taken
+    within the span, and are inf if the spans differ. The first two are also inf if the means differ
+    outside it. "frechet" depends on the units, and is finite at any rank.
+
+    Examples
+    --------
+    >>> a = xc.Whitener.from_moments([0.0], [[1.0]])
+    >>> b = xc.Whitener.from_moments([3.0], [[4.0]])
+    >>> xc.divergence(a, b).round(3), xc.divergence(a, b, kind="frechet")
+    (np.float64(1.443), np.float64(10.0))
+    """
+    check_choice(kind, "kind", get_args(Kind))
+    first, second = _fit_of(a, "a"), _fit_of(b, "b")
+    order, p = _order_of_variables(a, b), first.mean.shape[-1]
+    batch = broadcast_batches(a=tuple(first.rank.shape), b=tuple(second.rank.shape))
+    be = common_backend(a=first.mean, b=second.mean)
+    dtype = be.float_type(a._be.xp.finfo(first.mean.dtype).bits)
+    sizes = (fit.transform.shape[-1] if fit.root.is_dense else p for fit in (first, second))
+    remedy = "Pass fewer fits at a time, or fit fewer variables."
+    check_memory(a._be, first.mean, (*batch, max(sizes), p), "The roots", remedy)
+
+    with be.context():
+        with_log_det = kind in ("kl", "bhattacharyya")
+        law, other = (_law_of(be, dtype, one, with_log_det=with_log_det) for one in (a, b))
+        if order is not None:
+            law = law.reordered(be, order)
+        if kind == "frechet":
+            result = _frechet(be, law, other)
+        else:
+            result = _invariant(be, law, other, kind=kind, batch=batch)
+        return mark(be, result, (law.rank < 0) | (other.rank < 0))
+
+
+def _fit_of(whitener: Any, name: str) -> Factorization:
+    if not isinstance(whitener, Whitener):
+        raise TypeError(
+            f"`{name}` must be a Whitener; got {type(whitener).__name__}. Make one with `fit` "
+            "from rows, or with `Whitener.from_moments` from a mean and a covariance."
+        )
+    if whitener._factorization is None:
+        raise TypeError(f"`{name}` is the whitener of a Dask array. Pass its `.compute()`.")
+    return whitener._factorization
+
+
+def _order_of_variables(a: Whitener, b: Whitener) -> list[int] | None:
+    """The position in `a` of each variable of `b`; None if that is its own."""
+    p, q = (whitener._factorization.mean.shape[-1] for whitener in (a, b))
+    if p != q:
+        raise ValueError(f"`a` has {p} variables and `b` has {q}. Fit both to the same variables.")
+    if a.columns is None or b.columns is None or a.columns == b.columns:
+        return None
+    position = {column: at for at, column in enumerate(a.columns)}
+    if missing := [column for column in b.columns if column not in position]:
+        raise ValueError(
+            f"`a` lacks the columns {missing} of `b`; it has {list(a.columns)}. Variables are "
+            "matched by name: fit both to the same ones."
+        )
+    return [position[column] for column in b.columns]
+
+
+class _Law(NamedTuple):
+    """A fit with its root as matrices. ``loadings * unit`` is a root of the covariance."""
+
+    mean: Parts  # (1, p)
+    unit: Array  # (1, p)
+    loadings: Array  # (m, p); 0 in the rows beyond the rank
+    noise: Array  # (1, p), like the loadings: what is under it counts as 0
+    varies: Array  # (1, p), flags
+    rank: Array  # ()
+    log_det: Array  # (), within the span; None where the divergence has no need of it
+    fitted: Factorization
+
+    def reordered(self, be: Backend, order: list[int]) -> "_Law":
+        """With the variables in another order, in all but `fitted`."""
+        fields = self.mean, self.unit, self.loadings, self.noise, self.varies
+        fields = tree_map(lambda array: be.xp.take(array, be.asarray(order), axis=-1), fields)
+        return _Law._make((*fields, self.rank, self.log_det, None))
+
+
+def _law_of(be: Backend, dtype: DType, whitener: Whitener, *, with_log_det: bool) -> _Law:
+    """The law on the library of the call."""
+    own, fitted = whitener._be, whitener._factorization
+    with own.context():
+        log_det = log_pseudo_det(own, fitted) if with_log_det else None
+        fitted = fitted._replace(root=Triangular(*fitted.root.matrices(own)))
+        unit = unscaled(own.xp.ones_like(fitted.mean) / own.xp.sqrt(fitted.df(own)), fitted)
+        rest = unit, fitted.loadings, fitted.span.noise, fitted.length > 0, fitted.rank, log_det
+        mean = (*whitener._origin, fitted.shift, unscaled(fitted.mean, fitted))
+    rest = (*rest, fitted)
+    moves = own is not be or fitted.mean.dtype != dtype
+    return _Law(split(be, mean, dtype), *(move(be, rest, dtype) if moves else rest))
+
+
+@jit
+def _frechet(be: Backend, a: _Law, b: _Law) -> Array:
+    """The trace of the root of AB is the sum of the singular values of the roots' product."""
+    xp, first, second = be.xp, a.loadings * a.unit, b.loadings * b.unit
+    cross = be.product(first, second.mT)
+    values = be.singular_values(xp.where(xp.isfinite(cross), cross, 0.0))
+    traces = _sum_of_squares(be, first) + _sum_of_squares(be, second)
+    gap = difference(be, a.mean, b.mean)
+    return _sum_of_squares(be, gap) + _not_negative(be, traces - 2 * xp.sum(values, axis=-1))
+
+
+def _invariant(be: Backend, a: _Law, b: _Law, *, kind: Kind, batch: Index) -> Array:
+    xp, fitted = be.xp, b.fitted
+    singular = be.any(b.rank < b.unit.shape[-1]) is not False
+    apart = a.rank != b.rank
+    if singular:
+        apart = apart | xp.any(a.varies != b.varies, axis=(-2, -1))
+
+    def leave_span(y: Array, z: Array, noise: Array) -> Array:
+        """Whether any of these differences, scaled as the loadings of `b`, is off its span."""
+        as_they_are = fitted.with_location(shift=None, scale=None, mean=None)
+        return xp.any(as_they_are.off_span(be, y, be.squares(z), noise), axis=-1)
+
+    ratio = a.unit / b.unit
+    loadings = a.loadings * ratio
+    root = be.product(loadings, fitted.transform)
+    if singular:
+        apart = apart | leave_span(loadings, root, a.noise * ratio)
+    if kind == "riemann":
+        return mark(be, _riemann(be, root, b.rank), apart, math.inf)
+
+    gap = difference(be, a.mean, b.mean) / b.unit
+    shift = be.product(gap, fitted.transform)
+    if singular:
+        rounding = ROUNDING * precision(be, gap).eps * xp.abs(total(a.mean)) / b.unit
+        apart = apart | leave_span(gap, shift, a.noise * ratio + rounding)
+    terms = root, shift, xp.astype(b.rank, root.dtype), a.log_det - b.log_det
+    result = _kl(be, *terms) if kind == "kl" else _bhattacharyya(be, *terms, batch=batch)
+    return mark(be, result, apart, math.inf)
+
+
+@jit
+def _kl(be: Backend, root: Array, shift: Array, rank: Array, log_ratio: Array) -> Array:
+    of_covariances = _not_negative(be, _sum_of_squares(be, root) - rank - log_ratio)
+    return (_sum_of_squares(be, shift) + of_covariances) / 2
+
+
+def _bhattacharyya(
+    be: Backend, root: Array, shift: Array, rank: Array, log_ratio: Array, *, batch: Index
+) -> Array:
+    """The two roots, one above the other, are a root of the sum of the covariances."""
+    xp, m = be.xp, root.shape[-1]
+    root, shift = (flatten_batch(be, array, batch, 2) for array in (root, shift))
+    identity = xp.broadcast_to(be.eye(m, root.dtype), (root.shape[0], m, m))
+    stacked = xp.concat([root, identity], axis=1)
+    both = factor(be, stacked, tolerance=Tolerance(0.0), by_variable=True, centre=False)
+    both = both.with_location(count=be.full(both.count.shape, math.inf, root.dtype))
+    log_det = xp.where(both.rank == m, both.log_det(be), math.inf)
+    of_means = xp.reshape(both.leverage(be, shift), batch)
+    of_covariances = 2 * (xp.reshape(log_det, batch) - rank * math.log(2)) - log_ratio
+    return (of_means + _not_negative(be, of_covariances)) / 4
+
+
+@jit
+def _riemann(be: Backend, root: Array, rank: Array) -> Array:
+    xp, finite = be.xp, be.xp.isfinite(root)
+    values = be.singular_values(xp.where(finite, root, 0.0))
+    counted = be.arange(values.shape[-1]) < rank[..., None]
+    distance = 2 * safe_root(be, be.squares(xp.log(xp.where(counted & (values > 0), values, 1.0))))
+    in_range = xp.all(finite, axis=(-2, -1)) & xp.all((values > 0) | ~counted, axis=-1)
+    return xp.where(in_range, distance, math.inf)
+
+
+def _sum_of_squares(be: Backend, matrix: Array) -> Array:
+    *batch, m, p = matrix.shape
+    return be.squares(be.xp.reshape(matrix, (*batch, m * p)))
+
+
+def _not_negative(be: Backend, value: Array) -> Array:
+    """Lift rounding under 0, and keep the derivatives: for equal fits, the second is not 0."""
+    return value - be.stop_gradient(be.xp.where(value < 0, value, 0.0))
