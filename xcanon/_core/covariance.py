@@ -74,11 +74,34 @@ def factorize_definite(
     definite = xp.sum(trial * trial, axis=(-2, -1)) * rounding < 1
     usable = definite[..., None, None]
     upper, inverse = cholesky(be, xp.where(usable, parts.matrix, be.eye(p, trial.dtype)))
-    scale = 1 / xp.where(usable, parts.deviations, 1.0)
-    zero, count = xp.zeros_like(scale), be.full(usable.shape, math.inf, scale.dtype)
-    location = Location(zero, scale, zero, count, zero + 1)
-    qr = Factorization(location, Triangular(inverse, upper), be.full(definite.shape, p))
-    return of_full_rank(be, qr), definite
+    return _from_cholesky(be, upper, inverse, xp.where(usable, parts.deviations, 1.0)), definite
+
+
+def factorize_if_full_rank(
+    be: Backend, parts: Correlation, tolerance: Tolerance
+) -> Factorization | None:
+    """The Cholesky factor, if `factorize_semidefinite` would surely keep every direction of all.
+
+    A trace gets None, and so compiles only that route.
+    """
+    xp, matrix = be.xp, parts.matrix
+    if be.is_traced(matrix):
+        return None
+    upper, inverse = cholesky(be, matrix)
+    # These bound the largest eigenvalue, and one over the least.
+    largest = xp.sqrt(xp.sum(be.squares(matrix), axis=-1))
+    reach = xp.sum(be.squares(inverse), axis=-1)
+    if be.any(~(largest * reach * _least_share(be, matrix, tolerance) < 1)):
+        return None
+    return _from_cholesky(be, upper, inverse, parts.deviations)
+
+
+def _from_cholesky(be: Backend, upper: Array, inverse: Array, deviations: Array) -> Factorization:
+    *batch, _, p = upper.shape
+    zero, count = be.xp.zeros_like(deviations), be.full((*batch, 1, 1), math.inf, upper.dtype)
+    location = Location(zero, 1 / deviations, zero, count, zero + 1)
+    root = Triangular(inverse, upper)
+    return of_full_rank(be, Factorization(location, root, be.full(tuple(batch), p)))
 
 
 def factorize_semidefinite(

@@ -7,8 +7,10 @@ from .._core.covariance import (
     Correlation,
     correlation,
     factorize_definite,
+    factorize_if_full_rank,
     factorize_root,
     factorize_semidefinite,
+    made_stepwise,
 )
 from .._core.diagonal import as_diagonal
 from .._core.distances import safe_root
@@ -195,11 +197,15 @@ def read_definite(
     return move(be, found, dtype), move(be, bad, dtype)
 
 
-def read_any_rank(given: Given, name: str) -> tuple[Factorization, Array | None]:
+def read_any_rank(
+    given: Given, name: str, *, stepwise: bool = False
+) -> tuple[Factorization, Array | None]:
     """Require positive semidefinite matrices, and factor them in their own library and dtype."""
     be, matrices, tolerance = given
     with be.context():
         parts, bad = _read_correlation(be, matrices, name, tolerance)
+        if (found := factorize_if_full_rank(be, parts, tolerance)) is not None:
+            return found, bad
         found, semidefinite = factorize_semidefinite(be, parts, tolerance)
         indefinite = require(
             be,
@@ -209,6 +215,7 @@ def read_any_rank(given: Given, name: str) -> tuple[Factorization, Array | None]
                 "variables has a negative variance. Check how it was computed."
             ),
         )
+        found = made_stepwise(be, found, tolerance) if stepwise else found
     return found, either(bad, indefinite)
 
 

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from .._backend import common_backend
-from .._core.covariance import made_stepwise
 from .._core.factorization import Factorization
 from .._core.parts import difference, split, total
 from .arrays import as_float, receive, working_type
@@ -42,9 +41,9 @@ def read_moments(
     xp, dtype = be.xp, working_type(be, mean, covariance)
 
     given = at_own_precision(be, covariance, dtype, rtol=rtol)
-    fitted, invalid = read_any_rank(given, "covariance")
+    fitted, invalid = read_any_rank(given, "covariance", stepwise=True)
     invalid = either(invalid, require_in_range(be, dtype, fitted, "covariance"))
-    fitted, invalid = move(be, (made_stepwise(given.be, fitted, given.tolerance), invalid), dtype)
+    fitted, invalid = move(be, (fitted, invalid), dtype)
     fitted = broadcast_tree(be, fitted, own_batch, batch)
 
     parts, count = split(be, mean.parts, dtype), as_float(be, count, dtype)
