@@ -8,6 +8,7 @@ from scipy import linalg
 import xcanon as xc
 from tests.support.compare import assert_close
 from tests.support.geometry import normal, uncompiled_and
+from tests.support.libraries import UNCOMPILED
 
 pytestmark = pytest.mark.usefixtures("no_kernels")
 
@@ -63,3 +64,12 @@ def test_a_small_cluster_that_no_variable_shows_is_on_the_first_axis():
     scores, kurtosis = fields(x)
     assert scores[:10, 0].min() > scores[10:, 0].max() + 1
     assert kurtosis[0] > 2 and np.all(np.abs(kurtosis[1:] - 1) < 0.2)
+
+
+@pytest.mark.only(*UNCOMPILED, "jit", "float32")
+def test_a_gross_outlier_costs_the_other_axes_few_digits(xp):
+    """The definition loses six digits here, so it can judge only float32."""
+    x = np.random.default_rng(0).exponential(size=(20_000, 3))
+    x[0] = [900, -700, 800]
+    x = xp.stored(x)
+    assert_close(xp(fields, x)[1], by_definition(x)[1], rtol=2 * xp.floor)

@@ -118,7 +118,7 @@ def first_pass(
     in_range = (squares * limits.drift > about_shift) & (squares > limits.floor)
     in_range = in_range if ridge is None else in_range & xp.isfinite(whole)
     checked = Location(shift, None, mean, count, xp.where(in_range, length, xp.nan))
-    noise = _noise(be, checked, limits, ridge)
+    noise = noise_bound(be, checked, limits, ridge)
     accepted = be.product(noise * noise, sizes)[:, 0, 0] < 1
     return loadings, transform, length, (condition > limits.one_pass) & accepted, ~accepted
 
@@ -210,7 +210,7 @@ def cholesky_qr2(
     transform, loadings = be.product(first.transform, inverse), be.product(upper, first.loadings)
     # The second pass is accurate only if the first left Q nearly orthonormal.
     error = be.squares(xp.reshape(gram - identity, (b, p * p)))
-    full = amplification(be, _noise(be, first.location, bound, ridge), transform) < 1
+    full = amplification(be, noise_bound(be, first.location, bound, ridge), transform) < 1
     return transform, loadings, ~((error < 0.25) & full)
 
 
@@ -218,11 +218,11 @@ def has_full_rank(
     be: Backend, x: Array, qr: Factorization, tolerance: Tolerance, ridge: Any = None
 ) -> Array:
     """True only where the rank-revealing QR would keep every direction too."""
-    noise = _noise(be, qr.location, limits(be, x, tolerance), as_diagonal(ridge))
+    noise = noise_bound(be, qr.location, limits(be, x, tolerance), as_diagonal(ridge))
     return amplification(be, noise, qr.transform) < 1
 
 
-def _noise(be: Backend, location: Location, bound: Limits, ridge: Diagonal | None) -> Array:
+def noise_bound(be: Backend, location: Location, bound: Limits, ridge: Diagonal | None) -> Array:
     """A bound on the length ``(b, 1, p)`` under which the fallback takes a column for zero."""
     length, rounding = location.length, bound.rounding * uncentred_length(be, location)
     if ridge is None:

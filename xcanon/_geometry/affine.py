@@ -1,7 +1,9 @@
 """Whether one data set is an affine image of another, and the map between them (Theorem 2.1)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, jit, static
@@ -14,11 +16,14 @@ from .._core.factorization import (
     reciprocal,
     with_scale,
 )
-from .._core.location import Located
+from .._core.location import Located, unscaled
+from .._core.moments import GroupMoments
 from .._core.parts import total
 from .._core.regression import as_target, at_most_one, present_rows, regress
+from .._core.regression_by_moments import Regression, joint_moments, regress_by_moments, swapped
 from .._core.spans import complement_map, independent_columns
 from .._core.tolerances import ROUNDING, Tolerance, precision
+from .._inputs.arrays import receive
 from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
@@ -102,11 +107,17 @@ def affine_map(
     (array([[2., 1.],
            [0., 3.]]), array([5., 1.]))
     """
-    data, goal = read_pair(
-        {"source": source, "target": target}, weights=weights, rtol=rtol, nan_policy=nan_policy
-    )
+    read = _reader(source=source, target=target, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    data, goal = read(searched=False)
     be, xp, p, q = data.be, data.be.xp, data.x.shape[2], goal.x.shape[2]
     check_memory(be, data.x, (*data.batch, q, p), "The matrix", "Fit a few columns at a time.")
+    known = joint_moments(be, data.x, goal.x, data.weights)
+    if found := known and _regress(data, goal, known):
+        qr, centre = found.predictors, found.responses
+        matrix, residual = _matrix_and_residual(be, found)
+        return _affine_map(data, goal, matrix, residual, qr, centre)
+
+    data, goal = read() if data.unchecked else (data, goal)
     qr = _factorize(data)
     matrix, residual, centre = _least_squares(
         be, data.x, goal.x, data.weights, qr, tolerance=goal.tolerance
@@ -115,9 +126,20 @@ def affine_map(
     if be.any(~unique) is not False:
         chosen = _choose_solution(be, matrix, qr, _factorize(goal) if p == q else None)
         matrix = xp.where(unique[:, None, None], matrix, chosen)
-    offset = _mean(centre, goal.origin) - _mean(qr, data.origin) @ matrix
-    empty = data.count[:, 0, 0] == 0
-    fields = data.finish((matrix.mT, offset[:, 0, :], residual, unique), invalid=empty)
+    data.invalidate(data.count[:, 0, 0] == 0)
+    return _affine_map(data, goal, matrix, residual, qr, centre)
+
+
+def _affine_map(
+    data: DataSets,
+    goal: DataSets,
+    matrix: Array,
+    residual: Array,
+    qr: Factorization,
+    centre: Located,
+) -> AffineMap:
+    offset = _mean(centre, goal.origin) - data.be.product(_mean(qr, data.origin), matrix)
+    fields = data.finish((matrix.mT, offset[:, 0, :], residual, qr.rank == data.x.shape[2]))
     return replace(AffineMap(*fields), source_columns=data.columns, target_columns=goal.columns)
 
 
@@ -168,19 +190,41 @@ def equivalent(
     >>> xc.equivalent(square, [[[5, 1], [7, 1], [6, 4], [8, 4]], [[5, 1], [7, 1], [6, 4], [9, 4]]])
     array([ True, False])
     """
-    first, second = read_pair(
-        {"x": x, "y": y}, widest=True, weights=weights, rtol=rtol, nan_policy=nan_policy
-    )
-    be = first.be
+    read = _reader(x=x, y=y, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    first, second = read(widest=True, searched=False)
+    be, p, q = first.be, first.x.shape[2], second.x.shape[2]
+    known = joint_moments(be, first.x, second.x, first.weights) if p == q else None
+    forward = known and _regress(first, second, known)
+    if known and forward and (back := _regress(second, first, swapped(be, known, p))):
+        first.validate_rank(None)
+        one, other = _noise(first, forward.predictors, rtol), _noise(second, back.predictors, rtol)
+        same = _explains(be, one, other, *forward[2:]) & _explains(be, other, one, *back[2:])
+        return first.finish(same)
+
+    first, second = read(widest=True) if first.unchecked else (first, second)
     sides = []
     for data in (first, second):
         rows, qr = be.stop_gradient((data.x, _factorize(data)))
         data.validate_rank(qr.rank, saturation=data is first)
-        sides.append(
-            _columns_with_noise(be, rows, qr, tolerance=data.tolerance, rtol=_rtol(data, rtol))
-        )
-    same = _same_span(be, sides[0], sides[1], be.stop_gradient(first.weights))
-    return first.finish(same)
+        sides.append((rows, qr, _noise(data, qr, rtol)))
+    return first.finish(_same_span(be, *sides, be.stop_gradient(first.weights)))
+
+
+def _reader(*, weights: Any, rtol: Any, nan_policy: NanPolicy, **tables: Any) -> Callable[..., Any]:
+    """`read_pair`, which may be called twice and converts the tables once."""
+    given = {name: receive(table, name) for name, table in tables.items()}
+    return partial(read_pair, given, weights=weights, rtol=rtol, nan_policy=nan_policy)
+
+
+def _regress(source: DataSets, target: DataSets, known: GroupMoments) -> Regression | None:
+    tolerances = source.tolerance, target.tolerance
+    return regress_by_moments(source.be, source.x, target.x, source.weights, known, tolerances)
+
+
+@jit
+def _matrix_and_residual(be: Backend, found: Regression) -> tuple[Array, Array]:
+    left = be.column_sums(found.squares.mT)[:, 0, 0] / be.squares(found.responses.length)[:, 0]
+    return be.product(found.predictors.transform, found.coefficients), at_most_one(be, left)
 
 
 def _factorize(data: DataSets) -> Factorization:
@@ -189,7 +233,7 @@ def _factorize(data: DataSets) -> Factorization:
 
 
 def _mean(location: Located, origin: Tree) -> Array:
-    return total((location.mean / location.scale, location.shift, *reversed(origin)))
+    return total((unscaled(location.mean, location), location.shift, *reversed(origin)))
 
 
 @jit
@@ -253,41 +297,44 @@ def _rtol(data: DataSets, given: float | None) -> float:
 
 
 class _Columns(NamedTuple):
-    rows: Array  # (b, n, p), centred
     transform: Array  # (b, p, m)
     length: Array  # (b, 1, p)
     noise: Array  # (b, 1, p): how long a change to each column could be rounding
-    rank: Array  # (b,)
 
 
-@jit
-def _columns_with_noise(
-    be: Backend, x: Array, qr: Factorization, *, tolerance: Tolerance, rtol: float
-) -> _Columns:
-    rounding = column_rounding(be, qr, tolerance)
+def _noise(data: DataSets, qr: Factorization, rtol: float | None) -> _Columns:
     # The largest singular value of unit columns is at most sqrt(p).
-    noise = rounding + rtol * math.sqrt(min(x.shape[1:])) * qr.length
-    return _Columns(centred(be, x, qr), qr.transform, qr.length, noise, qr.rank)
+    relative = _rtol(data, rtol) * math.sqrt(min(data.x.shape[1:]))
+    noise = column_rounding(data.be, qr, data.tolerance) + relative * qr.length
+    return _Columns(qr.transform, qr.length, noise)
 
 
 @jit
-def _same_span(be: Backend, first: _Columns, second: _Columns, weights: Array | None) -> Array:
-    """Judge variable by variable, so that one ill-determined direction excuses no other."""
-    xp = be.xp
+def _same_span(be: Backend, first: Tree, second: Tree, weights: Array | None) -> Array:
+    """Each side is the rows, their factorization and their `_Columns`."""
 
-    def explains(source: _Columns, target: _Columns) -> Array:
-        z = present_rows(be, source.rows @ source.transform, weights)
-        y = present_rows(be, target.rows, weights)
+    def explains(source: Tree, target: Tree) -> Array:
+        z = present_rows(be, apply(be, *source[:2], source[1].transform), weights)
+        y = present_rows(be, centred(be, *target[:2]), weights)
         # At the default `rtol`, z may be as far as eps ** 0.25 from orthonormal.
-        coefficients, squares = regress(be, y, z, weights, passes=4)
-        # The source's noise reaches the target through the coefficients. R of its QR has the
-        # same lengths without a p x q array.
-        carried = be.qr_r(source.noise.mT * source.transform) @ coefficients
-        # Each column of z has its own rounding too, which does not cancel between columns.
-        rounding = ROUNDING * precision(be, z).eps * source.length.mT * source.transform
-        computed = be.squares(rounding, -2)[:, None, :] @ coefficients**2
-        allowed = target.noise**2 + be.squares(carried, -2)[:, None, :] + computed
-        close = squares <= xp.minimum(allowed, target.length**2 / 4)
-        return xp.all(close | (target.length == 0), axis=(1, 2))
+        return _explains(be, source[2], target[2], *regress(be, y, z, weights, passes=4))
 
-    return (first.rank == second.rank) & explains(first, second) & explains(second, first)
+    return (first[1].rank == second[1].rank) & explains(first, second) & explains(second, first)
+
+
+@jit
+def _explains(
+    be: Backend, source: _Columns, target: _Columns, coefficients: Array, squares: Array
+) -> Array:
+    """Judge variable by variable, so that one ill-determined direction excuses no other."""
+    xp, (_, p, m) = be.xp, source.transform.shape
+    # The source's noise reaches the target through the coefficients. For wide data, R of its QR has
+    # the same lengths without a p x q array.
+    carried = source.noise.mT * source.transform
+    carried = be.product(be.qr_r(carried) if p > m else carried, coefficients)
+    # Each column of z has its own rounding too, which does not cancel between columns.
+    rounding = ROUNDING * precision(be, squares).eps * source.length.mT * source.transform
+    computed = be.product(be.squares(rounding, -2)[:, None, :], coefficients**2)
+    allowed = target.noise**2 + be.squares(carried, -2)[:, None, :] + computed
+    close = squares <= xp.minimum(allowed, target.length**2 / 4)
+    return xp.all(close | (target.length == 0), axis=(1, 2))

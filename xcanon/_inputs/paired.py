@@ -101,20 +101,32 @@ def receive_two(weights: Any, **arguments: Any) -> tuple[Backend, DType, Receive
 
 
 def read_pair(
-    arguments: dict[str, Any], *, widest: bool = False, **options: Any
+    arguments: dict[str, Any], *, widest: bool = False, searched: bool = True, **options: Any
 ) -> tuple[DataSets, DataSets]:
     """Two named arguments over one batch. A row or data set that is bad in one is so in both.
 
     Both get the dtype of the first. With `widest` they get the wider dtype of the two, and each
-    has its rank judged at the precision in which it arrived.
+    has its rank judged at the precision in which it arrived. Unless they must be `searched` for
+    NaN, plain tables are left `unchecked`, for a caller that reads them again if it meets any.
     """
     be, dtype, *given = receive_two(options["weights"], **arguments)
     if widest:
         dtype = be.xp.result_type(dtype, working_type(be, *given))
     name, other = arguments
-    first = read_data(given[0], name=name, fitted=False, on=(be, dtype), **options)
+    unchecked = not (
+        searched
+        or options["weights"] is not None
+        or options["nan_policy"] == "omit"
+        or any(set(one.bits) != {be.xp.finfo(dtype).bits} for one in given)
+        or any(backend_of(one.parts[0]).is_differentiated(one.parts) for one in given)
+    )
+    first = read_data(given[0], name=name, fitted=unchecked, on=(be, dtype), **options)
     first = spread_to(first, broadcast_batches(**{name: first.batch, other: given[1].shape[:-2]}))
-    second = aligned(first, read_second(first, given[1], other, options["rtol"]))
+    if unchecked:
+        second = spread_to(read_data(given[1], name=other, on=(be, dtype), **options), first.batch)
+        first.unchecked = True
+    else:
+        second = aligned(first, read_second(first, given[1], other, options["rtol"]))
     for data, x in zip((first, second), given, strict=True) if widest else ():
         data.tolerance = tolerance_for(be, working_type(be, x), options["rtol"], x)
     return first, second

@@ -1,10 +1,15 @@
 """Invariant coordinates: the axes of the whitened data, in order of kurtosis."""
 
+from functools import partial
 from typing import Any
 
-from .._backend import Array, Backend, Record, jit
+from .._backend import Array, Backend, Record, Tree, jit
 from .._backend.spectrum import spectrum
+from .._core.blocks import in_blocks
 from .._core.distances import safe_root
+from .._core.moments import gram_of
+from .._core.sums import sum_products, weigh
+from .._core.tolerances import Tolerance, limits
 from .._geometry.form import check_rows_fit, own_basis
 from .._inputs.checks import NanPolicy
 from .._inputs.datasets import read_data
@@ -75,23 +80,52 @@ def invariant_coordinates(
     >>> np.flatnonzero(found.scores[:, 0] > 3)
     array([0, 1, 2, 3, 4])
     """
-    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
+    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, in_place=True)
     check_rows_fit(data)
-    z = own_basis(data, "any", unit_variance=True).z
-    scores, kurtosis = _by_kurtosis(data.be, z, data.weights, data.count)
-    return InvariantCoordinates(data.finish(scores, per="row"), data.finish(kurtosis))
+    be, (z, rank, _) = data.be, own_basis(data, "any", unit_variance=True)
+    if data.invalid is not None:
+        z = be.xp.where(data.invalid[:, None, None], 0.0, z)
+    rank = be.full(z.shape[:1], z.shape[2]) if rank is None else rank
+    scores, kurtosis = _by_kurtosis(be, z, data.weights, data.count, rank)
+    return InvariantCoordinates(data.finish_rows(scores), data.finish(kurtosis))
 
 
 @jit
-def _by_kurtosis(be: Backend, z: Array, weights: Array | None, count: Array) -> tuple[Array, Array]:
+def _by_kurtosis(
+    be: Backend, z: Array, weights: Array | None, count: Array, rank: Array
+) -> tuple[Array, Array]:
     xp = be.xp
-    z = xp.where(be.all_in_each(xp.isfinite(z))[:, None, None], z, 0.0)
-    used = xp.any(z != 0, axis=1)
-    rank = xp.sum(xp.astype(used, z.dtype), axis=1, keepdims=True)
-    shares = (1.0 if weights is None else weights) / xp.where(count > 0, count, 1.0)
-    # The Gram matrix of these rows is the mean of r² z z'.
-    values, axes = spectrum(be, z * safe_root(be, shares * be.squares(z)[:, :, None]))
-    within_rank = xp.astype(be.arange(z.shape[2]), z.dtype) < rank
-    scores = xp.where(within_rank[:, None, :], z @ axes, 0.0)
-    skewness = xp.sum(shares * scores * scores * scores, axis=1, keepdims=True)
-    return xp.where(skewness < 0, -scores, scores), xp.where(within_rank, values / (rank + 2), 0.0)
+    within_rank = be.arange(z.shape[2]) < rank[:, None]
+    values, axes = _principal_axes(be, z, weigh(be.squares(z)[:, :, None], weights), within_rank)
+    axes = xp.where(within_rank[:, None, :], axes, 0.0)
+    skewness = in_blocks(be, partial(_sums_of_cubes, be), *be.stop_gradient((z, weights, axes)))
+    divisor = xp.where(count > 0, count, 1.0)[:, 0, :] * (xp.astype(rank, z.dtype)[:, None] + 2)
+    kurtosis = xp.where(within_rank, values / divisor, 0.0)
+    return be.product(z, xp.where(skewness < 0, -axes, axes)), kurtosis
+
+
+def _principal_axes(be: Backend, z: Array, weights: Array, within_rank: Array) -> Tree:
+    """The eigenvalues, descending, and the eigenvectors of the weighted Gram matrix of z."""
+    if be.is_differentiated(z, weights):
+        return _from_rows(be, z, weights)
+    xp = be.xp
+    values, axes = (xp.flip(part, axis=-1) for part in be.eigh(gram_of(be, z, weights)))
+    # Beside a gross outlier's kurtosis, the others need the rows themselves.
+    lost = within_rank & (values * limits(be, z, Tolerance(0.0)).one_pass < values[:, :1])
+    if be.any(lost) is False:
+        return values, axes
+    return be.recompute_where(xp.any(lost, axis=1), (values, axes), _from_rows, (z, weights))
+
+
+def _from_rows(be: Backend, z: Array, weights: Array) -> Tree:
+    return spectrum(be, z * safe_root(be, weights))
+
+
+def _sums_of_cubes(be: Backend, z: Array, weights: Array | None, axes: Array) -> Array:
+    """``(b, 1, k)``, of the scores, which are never stored whole."""
+
+    def factors(z: Array, weights: Array | None) -> Tree:
+        scores = be.product(z, axes)
+        return [(weights, scores * scores * scores)]
+
+    return sum_products(be, factors, z, weights)[0]
