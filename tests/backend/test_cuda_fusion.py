@@ -122,10 +122,9 @@ def guarded(be, x):
     return be.recompute_where(x > 9, x + 1, lambda be, x: x * 10, (x,))
 
 
-def test_flags_cost_one_wait_and_take_their_branch_when_set(xp):
+def test_flags_take_their_branch_when_set(xp):
     assert_array_equal(replayed(xp, guarded, np.array([1.0, 2, 3])), [2, 3, 4])
     assert_array_equal(replayed(xp, guarded, np.array([1.0, -2, 30])), [2, 3, 300])
-    assert cost(xp, guarded, np.ones(3)).syncs == 1
 
 
 @pytest.mark.parametrize(

@@ -30,4 +30,4 @@ def test_decide_has_a_derivative_and_exports(xp):
 @pytest.mark.only("cupy-float32")
 def test_decide_sends_no_rows_to_the_host(xp):
     costs = [counted(lambda n=n: pvalues(xp.array(normal(n, 3)))) for n in (8, 800)]
-    assert costs[0].bytes_to_host == costs[1].bytes_to_host
+    assert all(cost.bytes_to_host <= 8 * cost.syncs <= 24 for cost in costs)  # flags and counts

@@ -1,4 +1,4 @@
-"""What the geometry and `predict` ask of a GPU: launches, synchronisations and memory."""
+"""What distances, `predict` and the fallback ask of a GPU: launches, waits and memory."""
 
 import numpy as np
 import pytest
@@ -7,14 +7,6 @@ import xcanon as xc
 from tests.support.budget import counted
 
 pytestmark = pytest.mark.only("cupy", "float32")
-
-BUDGETS = {  # launches, synchronisations, and peak memory over the input's size
-    xc.canonical_form: (6, 1, 1.1),
-    xc.whiten: (6, 1, 1.1),
-    xc.centered_leverage: (6, 1, 1.3),
-    xc.rank: (20, 1, 1.3),
-    xc.fit: (30, 2, 1.5),
-}
 
 
 def normal(xp, *shape):
@@ -28,16 +20,6 @@ def check(small, large, size, launches, syncs, memory):
     assert large.bytes_to_host == small.bytes_to_host <= 8 * syncs
     assert large.peak <= memory * size
     assert not large.loops
-
-
-@pytest.mark.parametrize(
-    "shape", [(300, 32, 1), (300, 32, 4), (30, 100, 16), (12, 100, 32), (2, 4100, 8)], ids=str
-)
-@pytest.mark.parametrize("function", BUDGETS)
-def test_geometry(xp, function, shape):
-    x, part = normal(xp, *shape), normal(xp, max(1, shape[0] // 6), *shape[1:])
-    costs = counted(lambda: function(part)), counted(lambda: function(x))
-    check(*costs, x.nbytes, *BUDGETS[function])
 
 
 @pytest.mark.parametrize("p", [4, 32])

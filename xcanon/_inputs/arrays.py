@@ -203,6 +203,9 @@ def working_type(be: Backend, *arguments: Received) -> DType:
 
 def as_float(be: Backend, received: Received, dtype: DType) -> Array:
     """One array of `dtype` on `be`."""
+    if len(received.parts) == 1 and 0 not in received.bits:
+        with np.errstate(over="ignore"):
+            return be.asarray(received.parts[0], dtype)
     first, *rest = split(be, received.parts, dtype)
     # What is left of an infinite number after its first part is NaN.
     return be.xp.where(be.xp.isinf(first), first, total((first, *rest))) if rest else first

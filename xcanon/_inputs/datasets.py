@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
+from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, jit, tree_map
 from .._backend.compilers import is_internal
 from .._core.moments import rows_within
 from .._core.parts import Parts, difference, split, total
@@ -105,11 +105,10 @@ class DataSets:
         None means that every data set is finite and of rank p.
         """
         be, p = self.be, self.x.shape[2]
-        if self.weights is not None and not be.is_traced(rank, self.weights):
-            # One look at the device clears data sets of full rank that have rows to spare.
-            few = be.column_sums(self.weights)[:, 0, 0] < p + 2
-            if not be.any(few if rank is None else few | (rank < p)):
-                return
+        weighted = self.weights is not None and not be.is_traced(rank, self.weights)
+        # One look at the device clears data sets of full rank that have rows to spare.
+        if weighted and not be.any(_needs_a_look(be, self.weights, rank, p=p)):
+            return
         if self.unchecked and rank is not None and be.any(rank < 0):
             self.x, self.unchecked = _apply_nan_policy(self, (self.x,), self.x)[0], False
         if self.needs_variance:
@@ -359,9 +358,21 @@ def _omit(sets: DataSets) -> None:
         if not be.on_host(x) or be.any(~kept):  # on a device, a look costs more than weights do
             sets.omitted, sets.weights = ~kept, be.xp.astype(kept, x.dtype)[:, :, None]
         return
-    known, own = rows_within(be, weights, limit=largest / x.shape[1]), weights[:, :, 0]
-    kept = known & (kept | (own <= 0))
-    sets.omitted, sets.weights = ~kept, be.xp.where(kept, own, 0.0)[:, :, None]
+    sets.omitted, sets.weights = _weights_of_kept(be, weights, kept, limit=largest / x.shape[1])
+
+
+@jit
+def _weights_of_kept(be: Backend, weights: Array, kept: Array, *, limit: float) -> Tree:
+    """Flags for the rows that are omitted, and the weights with 0 in those."""
+    own = weights[:, :, 0]
+    kept = (be.xp.abs(own) <= limit) & (kept | (own <= 0))
+    return ~kept, be.xp.where(kept, own, 0.0)[:, :, None]
+
+
+@jit
+def _needs_a_look(be: Backend, weights: Array, rank: Array | None, *, p: int) -> Array:
+    few = be.column_sums(weights)[:, 0, 0] < p + 2
+    return few if rank is None else few | (rank < p)
 
 
 def _apply_nan_policy(sets: DataSets, parts: Parts, given: Array) -> Parts:

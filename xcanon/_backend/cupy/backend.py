@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import cupy
@@ -11,7 +12,7 @@ import numpy as np
 from .. import cusolver, elimination
 from ..base import Backend, RowMap
 from ..trees import Array, DType, Tree
-from . import recording
+from . import recording, speculation
 from .cuda import cholesky, householder, jacobi, mapping
 from .cuda.teams import LARGEST
 from .kernels import KERNELS
@@ -30,6 +31,10 @@ class CupyBackend(Backend):
         with self.device, cupyx.errstate(linalg="ignore"):
             yield
 
+    def call(self, function: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
+        run = partial(super().call, function, arguments, options)
+        return speculation.call(function, run, [*arguments, *options.values()])
+
     def asarray(self, value: Any, dtype: DType = None) -> Array:
         with self.device:
             return self.xp.asarray(value, dtype=dtype)
@@ -39,6 +44,7 @@ class CupyBackend(Backend):
         return array
 
     def to_numpy(self, array: Array) -> Array:
+        speculation.confirm()
         return array.get()
 
     def float_type(self, bits: int | None = None) -> DType:
@@ -52,6 +58,21 @@ class CupyBackend(Backend):
 
     def jit(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
         return recording.jit(self, function, arrays, options)
+
+    def any(self, flags: Array) -> bool:
+        return speculation.any_flag(flags)
+
+    def loop_while(
+        self, unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree
+    ) -> Tree:
+        while self.to_numpy(cupy.any(unfinished(state))):  # here a flag is no surprise
+            state = step(state)
+        return state
+
+    def recompute_where(self, flags: Array, results: Tree, *arguments: Any, **options: Any) -> Tree:
+        if not self.any(flags):
+            return results
+        return super().recompute_where(flags, results, *arguments, **options)
 
     def _gather(self, array: Array, chosen: Array) -> Array:
         return array[chosen]

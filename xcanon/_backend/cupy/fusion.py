@@ -144,6 +144,9 @@ class Plan:
         """The caller may write to a result, so it gets a copy of a constant."""
         if value.base not in self.constants:
             return value
+        if value.view:
+            operands = (self._own(value.operands[0], after),)
+            return Value(value.shape, value.dtype, operands, view=value.view)
         return Value(value.shape, value.dtype, (value,), "{0}", after=after)
 
     def _add(self, step: Step, now: int) -> None:

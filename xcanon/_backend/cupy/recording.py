@@ -4,8 +4,8 @@ Most launches of a statistic are elementwise operations on small arrays. The fir
 shapes and options runs as usual, on arrays that note what is done to them. From the second on,
 fusion.py runs each chain of those operations as one kernel.
 
-A record assumes that `Backend.any` finds no flag. A replay looks at all the flags once, at its end,
-and if one is set the function runs as usual. So it does if it needs any other value on the host.
+A record assumes that `Backend.any` finds no flag. A replay checks the flags at its end, and if one
+is set the function runs as usual. So it does if it needs any other value on the host.
 """
 
 import operator
@@ -168,7 +168,7 @@ class Recorder(Backend):
         super().__init__(_Namespace(self, real.xp), real.device)
         self.real, self.block_size = real, real.block_size
         self.steps: list[Step] = []
-        self.any_flag: Array | None = None
+        self.flags: list[Array] = []
         self.spoilt = False
         """Whether another call might take another course."""
         for name in ("context", "float_type", "on_host", "has_kernels_for"):
@@ -226,12 +226,18 @@ class Recorder(Backend):
         return function(self, *arrays, **options)
 
     def any(self, flags: Array) -> bool:
-        found = self.xp.any(flags)
-        self.any_flag = found if self.any_flag is None else self.any_flag | found
-        return bool(found) if found.array else False
+        found = bool(self.real.any(_arrays(flags)))
+        self.flags.append(_values(flags))
+        self.spoilt |= found or not isinstance(flags, Recorded)
+        return found
 
     def to_numpy(self, array: Array) -> Array:
-        return array.get()
+        self.spoilt = True
+        return self.real.to_numpy(_arrays(array))
+
+    def loop_while(self, unfinished: Callable[[Tree], Array], *arguments: Any) -> Tree:  # type: ignore[override]
+        self.spoilt = True
+        return self.real.loop_while(lambda state: _arrays(unfinished(state)), *arguments)
 
     def recompute_where(self, flags: Array, results: Tree, *arguments: Any, **options: Any) -> Tree:
         if not self.any(flags):
@@ -300,7 +306,7 @@ def jit(be: Backend, function: Callable[..., Tree], arrays: Tree, options: dict[
     if not memory.unsuitable and _fusion_works(type(be), be.xp, be.device.id):
         memory.plan = memory.plan or Plan(*memory.record)
         found = memory.plan(instances(cupy.ndarray, arrays))
-        if found is not None and not found[1]:
+        if found is not None and not any(map(be.any, found[1])):
             return found[0]
         del found
     return function(be, *arrays, **options)
@@ -318,10 +324,13 @@ def _record(be: Backend, function: Callable[..., Tree], arrays: Tree, options: A
     result = function(recorder, *given, **options)
     if not all(isinstance(leaf, (Recorded, cupy.ndarray, *_PLAIN)) for leaf in leaves(result)):
         return None, function(be, *arrays, **options)  # recorded arrays might hide in it
-    outputs, recorder.any_flag = (result, recorder.any_flag), None
     if recorder.spoilt or instances(cupy.ndarray, result):
         return None, _arrays(result)
-    return (instances(Value, _values(given)), recorder.steps, _values(outputs)), _arrays(result)
+    return (
+        instances(Value, _values(given)),
+        recorder.steps,
+        (_values(result), recorder.flags),
+    ), _arrays(result)
 
 
 def every_formula(be: Backend, x: Array, y: Array) -> Tree:
