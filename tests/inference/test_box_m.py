@@ -55,12 +55,26 @@ def test_redundant_columns_weights_and_empty_groups(xp):
     close(xp, (found.statistic, found.pvalue, found.rank), (*expected, 2), 1e-4)
 
 
+@every_library
+@pytest.mark.filterwarnings("ignore::xcanon.SaturatedWarning")
+def test_a_rare_column_that_leaves_a_group_constant_gives_nan(xp):
+    groups, x = np.repeat([0, 1, 2], [5, 9, 16]), normal(4, 30, 3)
+    x[:2, :, 2] = np.arange(30) == 7
+    x[1] = x[1] @ normal(3, 3)
+    found = run(xp, xc.box_m, x, groups, n_groups=3)
+    expected = [np.nan, np.nan, *(textbook(one, groups)[0] for one in x[2:])]
+    close(xp, found.statistic, expected, single=1e-3)
+    assert np.isnan(found.pvalue[:2]).all()
+
+
 def test_singular_groups_and_missing_values():
     x, groups = normal(4, 20, 2), np.arange(20) // 10
     x[0, :10, 1], x[1], x[2, 0, 0] = 0.1, 3, np.nan
-    found = xc.box_m(x, groups, nan_policy="propagate")
-    np.testing.assert_equal(found.statistic[:3], [np.inf, np.nan, np.nan])
-    assert (found.pvalue[0], found.rank.tolist()) == (0, [2, 0, -1, 2])
+    with pytest.warns(xc.SaturatedWarning, match="constant in a direction"):
+        found = xc.box_m(x, groups, nan_policy="propagate")
+    assert np.isnan([found.statistic[:3], found.pvalue[:3]]).all()
+    assert found.statistic[3] == pytest.approx(textbook(x[3], groups)[0])
+    assert found.rank.tolist() == [2, 0, -1, 2]
     omitted = xc.box_m(x[2], groups, nan_policy="omit")
     assert omitted.statistic == pytest.approx(textbook(x[2, 1:], groups[1:])[0])
     with pytest.warns(xc.SaturatedWarning, match="no more rows than the rank"):

@@ -13,16 +13,18 @@ _FEW, _MOST = 32, 256
 than the variables and at most `_MOST`."""
 
 
-def group_sums(be: Backend, rows: Array, codes: Array, c: int) -> Array:
-    """The sum of the finite ``(b, n, p)`` rows in each of c groups, ``(b, c, p)``."""
+def group_sums(
+    be: Backend, rows: Array, codes: Array, c: int, weights: Array | None = None
+) -> Array:
+    """The weighted sum of the finite ``(b, n, p)`` rows in each of c groups, ``(b, c, p)``."""
     if c > max(_FEW, min(rows.shape[-1], _MOST)):
-        return _sums_by_sorting(be, rows, codes, c)
+        return _sums_by_sorting(be, weigh(rows, weights), codes, c)
 
-    def factors(rows: Array, codes: Array) -> Tree:
-        members = be.xp.astype(codes == be.arange(c), rows.dtype)
+    def factors(rows: Array, codes: Array, weights: Array | None) -> Tree:
+        members = weigh(be.xp.astype(codes == be.arange(c), rows.dtype), weights)
         return [(be.xp.broadcast_to(members, (*rows.shape[:2], c)), rows)]
 
-    return sum_products(be, factors, rows, codes[:, :, None])[0]
+    return sum_products(be, factors, rows, codes[:, :, None], weights)[0]
 
 
 def _sums_by_sorting(be: Backend, rows: Array, codes: Array, c: int) -> Array:

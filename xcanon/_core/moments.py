@@ -8,7 +8,7 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from .._backend import Array, Backend, RowMap, Tree, has_kernels
-from .grouping import centre_groups, group_sums, of_own_group
+from .grouping import group_sums, of_own_group
 from .sums import (  # noqa: F401
     SHORT,
     or_ones,
@@ -92,13 +92,30 @@ def part_moments(
         mean = total / (count if weights is None else be.xp.where(count > 0, count, 1.0))
         gram = (gram - total.mT * mean)[:, None, :, :]
     else:
-        y, shift, mean, count = centre_groups(be, x, weights, codes, groups)
-        count = be.xp.broadcast_to(count, (x.shape[0], groups, 1))
-        if pooled:
-            gram = finite_moments(be, y, weights, AS_THEY_ARE, "gram")[1][:, None, :, :]
-        else:
-            gram = _gram_by_group(be, y, weights, codes, groups)
+        count, shift, mean, gram = _moments_of_groups(be, x, weights, codes, groups, pooled)
     return count[:, None, ...], shift[:, None, ...], mean[:, None, ...], gram[:, None, ...]
+
+
+def _moments_of_groups(
+    be: Backend, x: Array, weights: Array | None, codes: Array, c: int, pooled: bool
+) -> Tree:
+    """Products are taken about a first guess at each mean, and then moved to the mean itself."""
+    ones = be.full((*codes.shape, 1), 1.0, x.dtype) if weights is None else weights
+    count = group_sums(be, ones, codes, c)
+    share = reciprocal(be, count, count > 0)
+    # Shares of the rows are summed, since the rows' own sum could overflow.
+    shares = weigh(of_own_group(be, share, codes), weights)
+    shift = be.stop_gradient(group_sums(be, x, codes, c, shares))
+    y = x - of_own_group(be, shift, codes)
+    total = group_sums(be, y, codes, c, weights)
+    mean = total * share
+    if pooled:
+        gram = finite_moments(be, y, weights, AS_THEY_ARE, "gram")[1] - total.mT @ mean
+        gram = gram[:, None, :, :]
+    else:
+        moved = mean[..., None] * mean[..., None, :] * count[..., None]
+        gram = _gram_by_group(be, y, weights, codes, c) - moved
+    return be.xp.broadcast_to(count, (x.shape[0], c, 1)), shift, mean, gram
 
 
 def merged(be: Backend, count: Array, shift: Array, mean: Array, gram: Array) -> Tree:

@@ -6,10 +6,10 @@ from typing import Any
 
 from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.distances import distances
-from .._core.factorization import reciprocal
 from .._core.grouping import centre_groups, group_sums
-from .._core.moments import gram_of, or_ones, weigh
+from .._core.moments import moments
 from .._core.parts import total
+from .._core.sums import reciprocal, weigh
 from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, check_memory
 from .._inputs.datasets import read_data
@@ -260,26 +260,15 @@ def _centred_rows(be: Backend, x: Array, weights: Array | None, codes: Array, *,
 def _scatter(
     be: Backend, x: Array, weights: Array | None, codes: Array, origin: Tree, *, c: int
 ) -> Tree:
-    xp, p = be.xp, x.shape[2]
-    y, shift, mean, counts = centre_groups(be, x, weights, codes, c)
-    # Whichever takes fewer passes over the rows, and never an array of n outer products.
-    if c <= p:
-        present = or_ones(be, weights, y)
-
-        def of_group(at: Any) -> Array:
-            return gram_of(be, y, xp.where(codes[:, :, None] == at, present, 0.0))
-
-        by_group = xp.moveaxis(be.map_range(of_group, c), -1, 1)
-    else:
-        weighed = weigh(y, weights)
-        by_group = be.map_range(lambda j: group_sums(be, weighed * y[..., j, None], codes, c), p)
-    by_group = by_group / 2 + by_group.mT / 2
-
-    everyone = be.full((1, c), 0)
-    apart = sum(centre_groups(be, part, counts, everyone, 1).rows for part in (shift, mean))
-    among = gram_of(be, apart, counts)
-    among = among / 2 + among.mT / 2
+    xp = be.xp
+    counts, shift, mean, by_group = moments(be, x, weights, codes, c, pooled=False)
+    if weights is not None:  # only one factor of each product was weighed, and so rounded
+        by_group = by_group / 2 + by_group.mT / 2
     within = xp.sum(by_group, axis=1)
+    # The shifts are compared with a point among them first, so that an offset costs no digits.
+    point = moments(be, shift, counts).shift
+    among = moments(be, (shift - point) + mean, counts).gram
+    among = among / 2 + among.mT / 2
     means = xp.where(counts > 0, total((mean, shift, *reversed(origin))), math.nan)
     return within + among, within, among, by_group, means, counts[:, :, 0]
 

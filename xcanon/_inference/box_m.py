@@ -3,20 +3,23 @@
 import math
 from typing import Any
 
-from .._backend import Array, Backend, Record, Tree, jit
+import numpy as np
+
+from .._backend import HOST, Array, Backend, Record, Tree, jit
 from .._core.cholesky import cholesky
+from .._core.fast_path import group_roots, in_blocks, with_fallback
+from .._core.moments import moments
 from .._core.special.tails import chi2_log_tail
-from .._core.tolerances import precision
-from .._inputs.checks import NanPolicy
+from .._core.tolerances import Tolerance, precision
+from .._inputs.checks import NanPolicy, broadcast_batches
+from .._inputs.datasets import SaturatedWarning, read_data, warn
 from .._inputs.dispatch import entry_point
 from .._inputs.labels import read_host_groups, require_several
-from .._inputs.paired import read_grouped
+from .._inputs.paired import group_codes, spread_to
 from .._inputs.to_table import Library, fields_of, to_table
 from .angles import live_columns
-from .arguments import cleared, warn_saturated
-from .linear.arguments import receive_data
-from .linear.design import Factor, Regressors, Terms, model_of
-from .linear.group_moments import group_counts, group_covariances, too_small
+from .linear.design import Factor, as_data_sets, plain_basis
+from .linear.group_moments import shared_counts, too_small
 
 _STEPS = 4
 """Steps of the digamma function's recurrence before its asymptotic series takes over."""
@@ -94,12 +97,12 @@ def box_m(
     -------
     BoxM
         With NaN for a data set that is constant within its groups, or has lost all groups but one.
-        M is infinite if a group is constant in a direction in which another varies.
 
     Warns
     -----
     SaturatedWarning
-        If a group has no more rows than the rank. That data set gets NaN.
+        If a group has no more rows than the rank, or is constant in a direction in which another
+        varies, as a rare 0/1 column makes it by chance. That data set gets NaN.
 
     Notes
     -----
@@ -124,57 +127,119 @@ def box_m(
     >>> bool(xc.box_m(x, groups).pvalue < 0.001)
     True
     """
-    n = receive_data(x, "x").shape[-2]
-    require_several(read_host_groups(groups, n, n_groups, allow_missing=True))
-    data, labels = read_grouped(
-        x, groups, n_groups, weights=weights, rtol=rtol, nan_policy=nan_policy
-    )
-    # The basis of what `x` adds to the groups, where the pooled sums of squares are the identity.
-    be, within = data.be, Factor(labels.codes, len(labels.classes))
-    terms = Terms(Regressors(data.x, data.tolerance), None, within)
-    z = cleared(data, model_of(data, terms, data.weights, with_rounding=False).design.basis)
-    *fields, saturated = _box_m(be, z, data.weights, within.codes, groups=within.levels)
-    warn_saturated(be, saturated, "a group with no more rows than the rank gives NaN")
-    return BoxM(*data.finish(tuple(fields)))
+    options: dict[str, Any] = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
+    data = read_data(x, beside={"groups": groups}, **options)
+    be, (_, n, p) = data.be, data.x.shape
+    labels = read_host_groups(groups, n, n_groups, allow_missing=True)
+    require_several(labels)
+    data = spread_to(data, broadcast_batches(x=data.batch, groups=tuple(labels.codes.shape[:-1])))
+    codes = group_codes(data, labels)
+    arrays = (data.x, data.weights, codes)
+    options = {"groups": len(labels.classes), "tolerance": data.tolerance}
+    if p < n:
+        found, regular = with_fallback(be, _by_moments, _by_basis, arrays, **options)
+    else:
+        found, regular = in_blocks(be, _by_basis, arrays, **options), False
+    statistic, rank, counts = found
+    data.validate_rank(None if regular else rank, saturation=False)
+
+    if regular and (sizes := shared_counts(data, labels)) is not None:
+        scale, df = _law(HOST, sizes - 1, np.full(1, p, sizes.dtype), p)  # once for the batch
+        log_p = chi2_log_tail(be, statistic * float(scale[0]), float(df[0]))
+        return BoxM(*data.finish((statistic, be.xp.exp(log_p), log_p, rank)))
+    *fields, saturated = _with_pvalues(be, statistic, rank, counts, k=min(p, n))
+    saturated = saturated if data.invalid is None else saturated & ~data.invalid
+    if be.any(saturated):
+        warn(
+            "A group's covariance is singular, and the test gives NaN: the group has no more rows "
+            "than the rank of `x`, or is constant in a direction in which another varies. Use more "
+            "rows, or leave out such columns as rare 0/1 ones.",
+            SaturatedWarning,
+        )
+    return BoxM(*data.finish((*fields, rank)))
 
 
 @jit
-def _box_m(be: Backend, z: Array, weights: Array | None, codes: Array, *, groups: int) -> Tree:
-    """The fields of `BoxM`, and flags for the data sets that have too small a group."""
-    xp, k = be.xp, z.shape[-1]
-    live = xp.astype(live_columns(be, z, weights), z.dtype)
-    counts, rank = group_counts(be, z, weights, codes, groups), xp.sum(live, axis=-1)
-    present, saturated = counts[:, :, 0] > 0, too_small(be, counts, rank)
-    testable = (xp.count_nonzero(present, axis=1) > 1) & (rank > 0) & ~saturated
-    present = present & testable[:, None]
-    df = xp.where(present, counts[:, :, 0] - 1, 0.0)
-    pooled_df = xp.sum(df, axis=1, keepdims=True)
+def _by_moments(
+    be: Backend, x: Array, weights: Array | None, codes: Array, *, groups: int, tolerance: Tolerance
+) -> Tree:
+    """The fast path: M, the rank and the counts, and flags where a group is ill-conditioned."""
+    xp, known = be.xp, moments(be, x, weights, codes, groups, pooled=False)
+    roots, _, flags = group_roots(be, known, tolerance)
+    whitening = be.cholesky(xp.sum(known.gram, axis=1))[1]
+    counts, whitened = known.count[:, :, 0], be.product(roots, whitening[:, None, ...])
+    df = counts - 1
+    statistic = _statistic(be, whitened, xp.sum(df, axis=1, keepdims=True) / df, df)
+    return (statistic, be.full(x.shape[:1], x.shape[2]), counts), flags | ~xp.isfinite(statistic)
 
-    # Where S is the identity, Σ v_j (trace(S_j) - rank) is 0. Adding it leaves no term to cancel.
-    identity = be.eye(k, z.dtype)
-    covariances = group_covariances(be, z, weights, codes, counts) * pooled_df[..., None, None]
-    covariances = covariances + (1 - live)[:, None, None, :] * identity
+
+def _by_basis(
+    be: Backend, x: Array, weights: Array | None, codes: Array, *, groups: int, tolerance: Tolerance
+) -> Tree:
+    """The fallback, in a basis of the rows about their groups' means."""
+    data = as_data_sets(be, x, weights, tolerance)
+    z, rank, *_ = plain_basis(data, Factor(codes, groups), with_rounding=False)
+    rank = be.full(x.shape[:1], x.shape[2]) if rank is None else rank
+    return _of_basis(be, z, weights, codes, rank, groups=groups)
+
+
+@jit
+def _of_basis(
+    be: Backend, z: Array, weights: Array | None, codes: Array, rank: Array, *, groups: int
+) -> Tree:
+    xp, identity, eps = be.xp, be.eye(z.shape[-1], z.dtype), precision(be, z).eps
+    z = xp.where(rank[:, None, None] < 0, 0.0, z)
+    known = moments(be, z, weights, codes, groups, pooled=False)
+    counts, live = known.count[:, :, 0], live_columns(be, z, weights)
+    several = counts > 1
+    df = xp.where(several, counts - 1, 0.0)
+    gain = xp.sum(df, axis=1, keepdims=True) / xp.where(several, df, 1.0)
+    covariances = known.gram * gain[..., None, None]
+    covariances = covariances + xp.astype(~live, z.dtype)[:, None, None, :] * identity
     constant = be.stop_gradient(covariances)
-    noise = 4 * precision(be, z).eps * xp.sum(be.diagonal(constant), axis=-1, keepdims=True)
-    noise = noise + precision(be, z).eps ** 1.5
-    definite = present & xp.all(be.diagonal(be.cholesky(constant)[0]) ** 2 > noise, axis=-1)
-    upper = cholesky(be, xp.where(definite[..., None, None], covariances, identity))[0]
-    pivots = be.diagonal(upper) ** 2
-    terms = be.squares(xp.triu(upper, k=1)) + ((pivots - 1) - xp.log(pivots))
-    statistic = xp.sum(df * xp.sum(terms, axis=-1), axis=1)
+    noise = 4 * eps * xp.sum(be.diagonal(constant), axis=-1, keepdims=True) + eps**1.5
+    definite = several & xp.all(be.diagonal(be.cholesky(constant)[0]) ** 2 > noise, axis=-1)
+    roots = cholesky(be, xp.where(definite[..., None, None], covariances, identity))[0]
+    infinite = xp.any(several & ~definite, axis=1)
+    return xp.where(infinite, math.inf, _statistic(be, roots, xp.ones_like(df), df)), rank, counts
 
-    mean, variance = (
-        xp.where(testable, xp.sum(of_groups, axis=1) - of_pooled[:, 0], 1.0)
-        for of_groups, of_pooled in zip(
-            _cumulant_terms(be, df, rank, k), _cumulant_terms(be, pooled_df, rank, k), strict=True
-        )
-    )
-    scaled = xp.where(testable, statistic * 2 * mean / variance, 1.0)
-    log_p = chi2_log_tail(be, scaled, 2 * mean * mean / variance)
-    infinite = xp.any(present & ~definite, axis=1)
-    statistic, log_p = xp.where(infinite, math.inf, statistic), xp.where(infinite, -math.inf, log_p)
+
+def _statistic(be: Backend, roots: Array, gain: Array, df: Array) -> Array:
+    """M, where S is the identity and S_j is `gain` times the square of its triangular root.
+
+    There ``Σ v_j (trace(S_j) - k)`` is 0. Adding it leaves no term to cancel.
+    """
+    xp, (b, c, k, _) = be.xp, roots.shape
+    pivots = be.diagonal(roots) ** 2 * gain[:, :, None]
+    # In rows of k + 1 entries, those of the diagonal come last.
+    others = xp.reshape(xp.reshape(roots, (b, c, k * k))[:, :, 1:], (b, c, k - 1, k + 1))[..., :k]
+    terms = xp.sum((pivots - 1) - xp.log(pivots), axis=-1)
+    return xp.vecdot(df, gain * xp.sum(be.squares(others), axis=-1) + terms)
+
+
+@jit
+def _with_pvalues(be: Backend, statistic: Array, rank: Array, counts: Array, *, k: int) -> Tree:
+    """M and its p-values, or NaN; and flags for the data sets that have a singular group."""
+    xp, rank = be.xp, be.xp.astype(rank, counts.dtype)
+    present, saturated = counts > 0, too_small(be, counts, rank) | xp.isinf(statistic)
+    testable = (xp.count_nonzero(present, axis=1) > 1) & (rank > 0) & ~saturated
+    df = xp.where(testable[:, None], xp.where(present, counts - 1, 0.0), float(k))
+    scale, df = _law(be, df, xp.where(testable, rank, 1.0), k)
+    log_p = chi2_log_tail(be, xp.where(testable, statistic, 1.0) * scale, df)
     fields = (xp.where(testable, one, math.nan) for one in (statistic, xp.exp(log_p), log_p))
-    return (*fields, xp.astype(rank, be.arange(0).dtype), saturated)
+    return (*fields, saturated)
+
+
+def _law(be: Backend, df: Array, rank: Array, k: int) -> tuple[Array, Array]:
+    """The factor that gives M the mean and variance of a χ² law, and its degrees of freedom."""
+    xp = be.xp
+    each_and_pooled = xp.concat([df, xp.sum(df, axis=1, keepdims=True)], axis=1)
+    mean, variance = (
+        xp.sum(terms[:, :-1], axis=1) - terms[:, -1]
+        for terms in _cumulant_terms(be, each_and_pooled, rank, k)
+    )
+    scale = 2 * mean / variance
+    return scale, scale * mean
 
 
 def _cumulant_terms(be: Backend, df: Array, rank: Array, k: int) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ m is ``v - p``.
 
 from typing import NamedTuple
 
-from ..._backend import Array, Backend
+from ..._backend import HOST, Array, Backend
 
 _TERMS = 8
 """Terms of the cumulants' series that are summed before an integral takes over."""
@@ -71,6 +71,8 @@ def wilks(be: Backend, p: Array, q: Array, v: Array, df2: Array) -> Law:
     xp, s, m = be.xp, be.xp.minimum(p, q), v - p
     # That shortfall is under s**2.5 / (m + s / 2)**1.5 / 20, which rules out most sizes.
     near = (s > 2) & (m >= 0) & (s**5 > 4 * (m + s / 2) ** 3)
+    if be is HOST and not near.any():
+        return Law(near, p * q, df2)
     p, q, m, df2 = _or_placeholder(be, near, p, q, m, df2)
     sums = _cumulant_sums(be, m, xp.stack([xp.zeros_like(p), p + q, p, q], axis=-1))
     mean, variance, third = (c[..., 0] + c[..., 1] - c[..., 2] - c[..., 3] for c in sums)

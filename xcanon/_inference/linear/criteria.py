@@ -4,16 +4,22 @@ A *score* grows with the effect: it is the statistic, except that Wilks's is ``-
 is an eigenvalue of ``inv(E) @ H``, which is ``θ / (1 - θ)`` for a squared canonical correlation θ.
 """
 
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args
+
+import numpy as np
 
 from ..._backend import HOST, Array, Backend, backend_of
 from ..._core.special.tails import f_log_tail
 from ..angles import odds
-from .closer_laws import CLOSER_LAWS
+from .closer_laws import CLOSER_LAWS, Law
 from .largest_root import largest_root_log_tail
 
 Test: TypeAlias = Literal["pillai", "wilks", "hotelling_lawley", "roy"]
 TESTS = get_args(Test)
+
+Result = TypeVar("Result")
 
 
 class Dimensions(NamedTuple):
@@ -22,6 +28,31 @@ class Dimensions(NamedTuple):
     rank: Array  # of the responses, after the covariates
     hypothesis: Array  # degrees of freedom
     error: Array
+
+
+def shared_dimensions(be: Backend, x: Array, rank: int, hypothesis: int, error: int) -> Dimensions:
+    """Those of a whole batch like `x`."""
+    return Dimensions(
+        *np.array([[rank], [hypothesis], [error]], f"f{be.xp.finfo(x.dtype).bits // 8}")
+    )
+
+
+def remembered(
+    function: Callable[[str, Dimensions], Result],
+) -> Callable[[str, Dimensions], Result]:
+    """Keep the results for dimensions that a batch shares. They outweigh one small test."""
+
+    @lru_cache(maxsize=256)
+    def of_numbers(test: str, dtype: Any, *size: float) -> Result:
+        return function(test, Dimensions(*np.array(size, dtype)[:, None]))
+
+    @wraps(function)
+    def call(test: str, size: Dimensions) -> Result:
+        if all(type(one) is np.ndarray and one.shape == (1,) for one in size):
+            return of_numbers(test, size.rank.dtype, *(one.item() for one in size))
+        return function(test, size)
+
+    return call
 
 
 class Score(NamedTuple):
@@ -48,6 +79,7 @@ def from_roots(be: Backend, test: str, roots: Array) -> Array:
     return roots[:, 0]  # Roy's largest root
 
 
+@remembered
 def degrees_of_freedom(test: str, size: Dimensions) -> tuple[Array, Array]:
     """Those of the F statistic, as R has them, on the library of `size`."""
     xp = backend_of(size.rank).xp
@@ -68,33 +100,44 @@ def _rao_power(p: Array, q: Array) -> Array:
     return xp.sqrt(xp.where(several, squared, 1.0))
 
 
+@remembered
+def _to_f(test: str, size: Dimensions) -> tuple[Array, Array]:
+    """The number of roots, or Rao's power for Wilks's Λ; and the factor from odds to F."""
+    xp, (df1, df2) = backend_of(size.rank).xp, degrees_of_freedom(test, size)
+    s = xp.minimum(size.rank, size.hypothesis)
+    df1 = df1 * s if test == "hotelling_lawley" else df1
+    return _rao_power(*size[:2]) if test == "wilks" else s, df2 / xp.where(df1 > 0, df1, 1.0)
+
+
 def f_ratio(be: Backend, test: str, score: Score, size: Dimensions) -> Array:
     """The F statistic of a score."""
-    own, value = backend_of(size.rank).xp, score.value
-    df1, df2 = degrees_of_freedom(test, size)
-    s = own.minimum(size.rank, size.hypothesis)
+    value, (s, factor) = score.value, _to_f(test, size)
     if test == "pillai":
         value = odds(be, value, be.asarray(s) - value) if score.ratio is None else score.ratio
     elif test == "wilks":
-        value = be.xp.expm1(value / be.asarray(_rao_power(size.rank, size.hypothesis)))
-    elif test == "hotelling_lawley":
-        df1 = df1 * s
-    return value * be.asarray(df2 / own.where(df1 > 0, df1, 1.0))
+        value = be.xp.expm1(value / be.asarray(s))
+    return value * be.asarray(factor)
 
 
-def log_pvalue(be: Backend, test: str, score: Score, size: Dimensions) -> Array:
-    """From R's F law where it holds its level, and otherwise from a closer one.
+@remembered
+def _law(test: str, size: Dimensions) -> Law:
+    """R's F law where it holds its level, and otherwise a closer one."""
+    own, (df1, df2) = backend_of(size.rank), degrees_of_freedom(test, size)
+    law = CLOSER_LAWS[test](own, *size, df2)
+    if own is HOST and not law.needed.any():
+        return Law(law.needed, df1, df2)
+    df1, df2 = own.xp.where(law.needed, law.df1, df1), own.xp.where(law.needed, law.df2, df2)
+    return law._replace(df1=df1, df2=df2)
 
-    The dimensions alone choose the law, never the values.
-    """
+
+def log_pvalue(
+    be: Backend, test: str, score: Score, size: Dimensions, f: Array | None = None
+) -> Array:
+    """The dimensions alone choose the law, never the values. Give `f` if it is at hand."""
     if test == "roy":
         return largest_root_log_tail(be, score.value, *map(be.asarray, size))
-    f, (df1, df2) = f_ratio(be, test, score, size), degrees_of_freedom(test, size)
-    own = backend_of(size.rank)
-    law = CLOSER_LAWS[test](own, *size, df2)
-    if own is not HOST or law.needed.any():
-        df1, df2 = own.xp.where(law.needed, law.df1, df1), own.xp.where(law.needed, law.df2, df2)
-        if law.scale is not None:
-            needed, shift, scale = map(be.asarray, (law.needed, law.shift, law.scale))
-            f = be.xp.where(needed, (score.value - shift) / scale, f)
-    return f_log_tail(be, f, df1, df2)
+    f, law = f_ratio(be, test, score, size) if f is None else f, _law(test, size)
+    if law.scale is not None:
+        needed, shift, scale = map(be.asarray, (law.needed, law.shift, law.scale))
+        f = be.xp.where(needed, (score.value - shift) / scale, f)
+    return f_log_tail(be, f, law.df1, law.df2)

@@ -1,8 +1,8 @@
 """The terms of a linear model, and orthonormal bases for them and for the responses.
 
-A factor is either written out as indicator columns or *absorbed*, by centring every other variable
-within its levels. Strata are always absorbed. Groups are if they are many, since their indicators
-would take memory that grows with rows times groups.
+For the bases, a factor is either written out as indicator columns or *absorbed*, by centring every
+other variable within its levels. Strata are always absorbed. Groups are if they are many, since
+their indicators would take memory that grows with rows times groups.
 """
 
 from collections.abc import Callable
@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import Array, Backend, Tree, jit
+from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.basis import basis, stepwise_basis
 from ..._core.blocks import over_data_sets
 from ..._core.factor import factor
 from ..._core.factorization import Factorization, apply, reciprocal, uncentred_length
-from ..._core.grouping import centre_groups, group_sums
+from ..._core.grouping import centre_groups, group_sums, of_own_group
 from ..._core.regression import present_rows
 from ..._core.tolerances import ROUNDING, Tolerance, precision
 from ..._inputs.checks import check_memory, either, tolerance_for
@@ -55,6 +55,8 @@ class Terms(NamedTuple):
     others: Regressors | None = None
     intercept: bool = True
     """If not, nothing is centred or absorbed, and a constant may be the tested column."""
+    absorbed: bool = False
+    """Whether the tested factor is absorbed."""
 
     @property
     def given(self) -> list[Regressors | Factor]:
@@ -63,22 +65,48 @@ class Terms(NamedTuple):
     @property
     def nuisance(self) -> int:
         """The number of columns of the design's basis that are not tested."""
-        return _width(self.covariates) + _width(self.others)
+        return width(self.covariates) + width(self.others)
 
     @property
     def absorbed_groups(self) -> int:
-        return self.tested.levels if isinstance(self.tested, Factor) else 0
+        return self.tested.levels if isinstance(self.tested, Factor) and self.absorbed else 0
 
     @property
     def shared(self) -> bool:
         """Whether they are the same for all data sets."""
         return all(term[0].shape[0] == 1 for term in self.given)
 
+    @property
+    def groups_alone(self) -> bool:
+        return isinstance(self.tested, Factor) and len(self.given) == 1
+
+    @property
+    def full_rank_df(self) -> tuple[int, int]:
+        """The most degrees of freedom that the hypothesis can have, and the whole model."""
+        tested = self.tested.levels - 1 if isinstance(self.tested, Factor) else width(self.tested)
+        means = self.strata.levels if self.strata else int(self.intercept)
+        return tested, means + self.nuisance + tested
+
+    @property
+    def arrays(self) -> Tree:
+        """Each term's values or codes."""
+        return tuple(term and term[0] for term in self[:4])
+
+    @property
+    def layout(self) -> "Terms":
+        """The terms without their arrays, which can be an option of a compiled function."""
+        terms: list[Any] = [term and type(term)(None, term[1]) for term in self[:4]]
+        return Terms._make([*terms, *self[4:]])
+
+    def holding(self, arrays: Tree) -> "Terms":
+        """The same terms, with other `arrays`."""
+        pairs: Any = zip(self[:4], arrays, strict=True)
+        terms = [term and type(term)(array, *term[1:]) for term, array in pairs]
+        return Terms._make([*terms, *self[4:]])
+
     def with_arrays(self, change: Callable[[Array], Array]) -> "Terms":
         """The same terms, with each one's values or codes changed."""
-        terms: list[Any] = list(self[:4])
-        terms = [term and type(term)(change(term[0]), *term[1:]) for term in terms]
-        return Terms._make([*terms, self.intercept])
+        return self.holding(tree_map(change, self.arrays))
 
 
 class Design(NamedTuple):
@@ -111,18 +139,28 @@ class Span(NamedTuple):
     rounding: Array | None
 
 
-def indicators(data: DataSets, groups: Factor) -> Regressors:
+def as_data_sets(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) -> DataSets:
+    """Rows that have been read already, such as those that a fast path has flagged."""
+    return DataSets(be, x, weights, None, tolerance, tuple(x.shape[:1]), (), None, "propagate")
+
+
+def indicators(be: Backend, x: Array, term: Regressors | Factor) -> Regressors:
     """A column for each level but the first. They are exact, whatever `rtol` says of the data."""
-    be, codes, dtype = data.be, groups.codes, data.x.dtype
+    if isinstance(term, Regressors):
+        return term
     remedy = "Only the larger of `groups` and `strata` may have this many levels."
-    check_memory(be, data.x, (*codes.shape, groups.levels), "The indicators", remedy)
-    columns = be.xp.astype(codes[:, :, None] == be.arange(groups.levels)[1:], dtype)
-    return Regressors(columns, tolerance_for(be, dtype, None))
+    check_memory(be, x, (*term.codes.shape, term.levels), "The indicators", remedy)
+    columns = be.xp.astype(term.codes[:, :, None] == be.arange(term.levels)[1:], x.dtype)
+    return Regressors(columns, tolerance_for(be, x.dtype, None))
 
 
 def model_of(data: DataSets, terms: Terms, weights: Array | None, *, with_rounding: bool) -> Model:
     """The bases and degrees of freedom of the terms, over the rows that have weight."""
-    be, (tested, covariates, strata, others, intercept) = data.be, terms
+    be, (tested, covariates, strata, others, intercept, _) = data.be, terms
+    if isinstance(tested, Factor) and not terms.absorbed:
+        if terms.groups_alone:
+            return _one_way(be, data.x[:1, :, :1], weights, tested.codes, groups=tested.levels)
+        tested = indicators(be, data.x, tested)
 
     def span(term: Regressors, absorbed: Factor | None) -> Span:
         b = term.values.shape[0] if absorbed is None else absorbed.codes.shape[0]
@@ -137,9 +175,9 @@ def model_of(data: DataSets, terms: Terms, weights: Array | None, *, with_roundi
         return _live_count(be, columns, weights)
 
     if isinstance(tested, Regressors):
-        found = span(_join(be, covariates, tested, others), strata)
+        found = span(join(be, covariates, tested, others), strata)
         if others is not None:  # move the tested columns to the end
-            z, start, stop = found.z, _width(covariates), _width(covariates) + _width(tested)
+            z, start, stop = found.z, width(covariates), width(covariates) + width(tested)
             blocks = [z[:, :, :start], z[:, :, stop:], z[:, :, start:stop]]
             found = found._replace(z=be.xp.concat(blocks, axis=-1))
         means = int(intercept) if found.levels is None else found.levels
@@ -153,11 +191,28 @@ def model_of(data: DataSets, terms: Terms, weights: Array | None, *, with_roundi
         known = span(covariates, strata)
         design, reduced = design._replace(basis=known.z), reduced + rank(known)
     if strata is not None and strata.levels > 1:
-        nuisance = _join(be, covariates, indicators(data, strata))
+        nuisance = join(be, covariates, indicators(be, data.x, strata))
     if nuisance is not None:
         added = span(nuisance, tested)
         design, full = design._replace(within_groups=added.z), full + rank(added)
     return Model(design, reduced, full - reduced, None)
+
+
+@jit
+def _one_way(
+    be: Backend, like: Array, weights: Array | None, codes: Array, *, groups: int
+) -> Model:
+    """The model of groups alone. Helmert's contrasts compare each with all those before it."""
+    xp, dtype = be.xp, like.dtype
+    ones = be.full((*codes.shape, 1), 1.0, dtype)
+    counts = group_sums(be, ones if weights is None else weights, codes, groups).mT
+    own, before = counts[:, :, 1:], xp.cumulative_sum(counts, axis=-1)[:, :, :-1]
+    live = (own > 0) & (before > 0)
+    length = xp.sqrt(xp.where(live, own * before * (own + before), 1.0))
+    level, column = be.arange(groups)[:, None], be.arange(groups)[1:]
+    contrasts = xp.where(level == column, before, xp.where(level < column, -own, 0.0))
+    basis = of_own_group(be, xp.where(live, contrasts / length, 0.0), codes)
+    return Model(Design(basis), 1.0, as_count(be, live[:, 0, :], dtype), None)
 
 
 def response_basis(data: DataSets, terms: Terms, model: Model, *, with_rounding: bool) -> Span:
@@ -168,17 +223,15 @@ def response_basis(data: DataSets, terms: Terms, model: Model, *, with_rounding:
     """
     be, (b, n, p), covariates = data.be, data.x.shape, terms.covariates
     if terms.others is not None:
-        added = model.design.basis[:, :, _width(covariates) : terms.nuisance]
-        covariates = _join(
-            be, covariates, Regressors(added, data.tolerance._replace(stored=(0.0,)))
-        )
+        added = model.design.basis[:, :, width(covariates) : terms.nuisance]
+        covariates = join(be, covariates, Regressors(added, data.tolerance._replace(stored=(0.0,))))
     span = partial(_span, be, with_rounding=with_rounding, centre=terms.intercept)
     if covariates is None:
         return span(data.x, data.weights, terms.strata, data.tolerance, False)
 
     def after_covariates(x: Array, known: Array, weights: Array | None) -> Span:
         known = present_rows(be, known, weights)
-        both = _join(be, covariates._replace(values=known), Regressors(x, data.tolerance))
+        both = join(be, covariates._replace(values=known), Regressors(x, data.tolerance))
         found = span(both.values, weights, terms.strata, both.tolerance, True)
         rank = be.full((x.shape[0],), p) if found.rank is None else found.rank
         z, rank = _live_part(be, found.z[:, :, terms.nuisance :], rank, weights)
@@ -186,6 +239,11 @@ def response_basis(data: DataSets, terms: Terms, model: Model, *, with_rounding:
 
     arrays = (data.x, _for_batch(be, covariates.values, b), data.weights)
     return be.map_blocks(after_covariates, arrays, cost=n * (p + terms.nuisance) // 32)
+
+
+def plain_basis(data: DataSets, within: Factor | None = None, *, with_rounding: bool) -> Span:
+    """The basis of the data about their mean, or about their means `within` some groups."""
+    return _span(data.be, data.x, data.weights, within, data.tolerance, False, with_rounding, True)
 
 
 def rounding_bound(be: Backend, qr: Factorization, tolerance: Tolerance) -> Array:
@@ -286,11 +344,11 @@ def _for_batch(be: Backend, values: Array, b: int) -> Array:
     return be.xp.broadcast_to(values, (b, *values.shape[1:]))
 
 
-def _width(term: Regressors | None) -> int:
+def width(term: Regressors | None) -> int:
     return 0 if term is None else term.values.shape[-1]
 
 
-def _join(be: Backend, *terms: Regressors | None) -> Regressors:
+def join(be: Backend, *terms: Regressors | None) -> Regressors:
     """The columns of the terms that are given, term by term."""
     given = [term for term in terms if term is not None]
     if len(given) == 1:
@@ -306,28 +364,21 @@ def side_by_side(*tables: tuple[Array, Tolerance]) -> Tolerance:
     return tables[0][1]._replace(stored=sum(stored, ()))
 
 
-def require_effect(data: DataSets, terms: Terms, model: Model | None, name: str) -> None:
-    """Refuse terms that the batch shares, if they test nothing under the weights that it shares.
-
-    `model` is that of all rows, or None if the data have weights.
-    """
-    be, xp = data.be, data.be.xp
+def require_effect(data: DataSets, terms: Terms, name: str) -> None:
+    """Refuse terms that the batch shares, if they test nothing under the weights that it shares."""
+    be, xp, rows = data.be, data.be.xp, None
     if data.x.shape[0] == 0 or (data.invalid is not None and be.any(~data.invalid) is not True):
         return
-    if model is None:
-        assert data.weights is not None
-        if be.is_traced(data.weights, [term[0] for term in terms.given]):
-            return
+    if be.is_traced(data.weights, terms.arrays):
+        return
+    if data.weights is not None:
         # Rows that were omitted still count, unless the terms themselves lack their values.
         rows = either(data.weights[:, :, 0] > 0, data.omitted)
         for term in terms.given:
             if isinstance(term, Regressors) and term.missing is not None:
                 rows = rows & ~term.missing
-        rows = xp.any(rows, axis=0, keepdims=True)
-        model = model_of(
-            data, terms, xp.astype(rows, data.x.dtype)[:, :, None], with_rounding=False
-        )
-    df = model.hypothesis_df
+        rows = xp.astype(xp.any(rows, axis=0, keepdims=True), data.x.dtype)[:, :, None]
+    df = model_of(data, terms, rows, with_rounding=False).hypothesis_df
     if isinstance(df, int) or be.any(df > 0) is not False:
         return
     if terms.covariates is not None:

@@ -39,8 +39,9 @@ def compare_groups(
                 "plain means of groups by the Wald statistic. Leave one of the two out."
             )
         return unequal_covariance_test(x, groups, options, labels)
-    test, check = test or "pillai", InflationCheck(groups)
-    inspect = None if given else check.add  # only a call that could take the option is advised to
-    result = linear_hypothesis(x, groups, test, options, labels=labels, inspect=inspect, **adjusted)
-    check.warn_if_far_off()
+    # Only a call that could take the option is advised to.
+    test, check = test or "pillai", None if given else InflationCheck(groups)
+    result = linear_hypothesis(x, groups, test, options, labels=labels, check=check, **adjusted)
+    if check is not None:
+        check.warn_if_far_off()
     return result

@@ -8,9 +8,11 @@ import numpy as np
 from ..._backend import Array, Backend, Tree, common_backend, jit
 from ..._core.factorization import Factorization, apply
 from ..._core.factorize import factorize
+from ..._core.fast_path import pooled_root, with_fallback
+from ..._core.moments import moments
 from ..._core.parts import Parts, difference, split, total
 from ..._core.tolerances import ROUNDING, Tolerance
-from ..._inputs.arrays import Received, receive, working_type
+from ..._inputs.arrays import Received, receive, receive_optional, working_type
 from ..._inputs.checks import (
     NanPolicy,
     broadcast_batches,
@@ -27,7 +29,7 @@ from ..permutation.arrangements import plan_for, sign_flips
 from ..permutation.panels import Bases
 from .arguments import Options, read_responses, receive_data
 from .column_sets import Piece, in_any_set, read_unordered_sets
-from .criteria import Dimensions, Score
+from .criteria import Dimensions, Score, shared_dimensions
 from .design import rounding_bound
 from .groups import compare_groups, is_pooled
 from .result import Fit, LinearTest, with_pvalues
@@ -159,22 +161,37 @@ def hotelling(
             "`mean` is for one sample, and `y` was given too. To test a difference of means "
             "other than 0, add it to `y`."
         )
-    both = _stacked(first, y, options)
-    n = first.shape[-2]
-    groups = Groups((np.arange(both.shape[-2]) >= n).astype(int), np.arange(2), None)
-    return compare_groups(both, groups, "t2", options, equal_covariance, covariates, strata)
-
-
-def _stacked(first: Received, y: Any, options: Options) -> Received:
-    """The rows of both samples, as one table."""
     second = receive_data(receive(y, "y", first.columns), "y")
+    both, n = _stacked(first, second, options), first.shape[-2]
+    groups = Groups((np.arange(both.shape[-2]) >= n).astype(int), np.arange(2), None)
+    try:
+        return compare_groups(both, groups, "t2", options, equal_covariance, covariates, strata)
+    except ValueError as error:
+        refused = error
+    # The test finds a missing value at no cost, but knows the rows of `y` by another name.
+    if options.nan_policy == "raise":
+        _refuse_missing_in_second(first, second, options)
+    raise refused
+
+
+def _refuse_missing_in_second(first: Received, second: Received, options: Options) -> None:
+    weights, (n, p) = receive_optional(options.weights, "weights"), first.shape[-2:]
+    be = common_backend(x=first.parts, y=second.parts, weights=weights and weights.parts)
+    counted = be.asarray(in_any_set(options.column_sets or [list(range(p))], p))
+    if weights is not None:
+        counted = counted & (be.asarray(weights.parts[0])[..., n:, None] != 0)
+    refuse_missing(be, split(be, second.parts, working_type(be, first))[0], counted, "y", second)
+
+
+def _stacked(first: Received, second: Received, options: Options) -> Received:
+    """The rows of both samples, as one table."""
     (n, p), m = first.shape[-2:], second.shape[-2]
     if second.shape[-1] != p:
         raise ValueError(
             f"`y` must have the {p} columns of `x`; got shape {second.shape}. "
             "Put individuals in rows and variables in columns."
         )
-    weights = None if options.weights is None else receive(options.weights, "weights")
+    weights = receive_optional(options.weights, "weights")
     if weights is not None and weights.shape[-1:] != (n + m,):
         raise ValueError(
             f"`weights` must have shape (..., {n + m}), for the rows of `x` and then those of "
@@ -192,11 +209,6 @@ def _stacked(first: Received, y: Any, options: Options) -> Received:
     samples = [tuple(map(be.asarray, parts)) for parts in samples] if halves else floats
     if options.column_sets is not None:
         options.column_sets = read_unordered_sets(options.column_sets, first)
-    if options.nan_policy == "raise":  # here, while the rows of `y` still have their name
-        counted = be.asarray(in_any_set(options.column_sets or [list(range(p))], p))
-        if weights is not None:
-            counted = counted & (be.asarray(weights.parts[0])[..., n:, None] != 0)
-        refuse_missing(be, floats[1][0], counted, "y", second)
     samples = [broadcast_tree(be, parts, parts[0].shape[:-2], batch) for parts in samples]
     depth = max(map(len, samples))
     padded = [(*own, *(xp.zeros_like(own[0]) for _ in range(depth - len(own)))) for own in samples]
@@ -226,61 +238,101 @@ def _one_sample(x: Received, mean: Any, options: Options) -> LinearTest:
     data, be, xp = call.data, call.data.be, call.data.be.xp
 
     def flat(array: Array) -> Array:
+        """``(b, 1, p)``, or ``(1, 1, p)`` if the batch shares it."""
+        if array.ndim <= 1 and call.sets is None:
+            return xp.broadcast_to(array, (1, 1, p))
         array = xp.broadcast_to(array, (*data.batch, p))
         return flatten_batch(be, array, data.batch, 1)[:, None, :]
 
     parts = split(be, given.parts, data.x.dtype)
     bad = ~xp.isfinite(parts[0])
-    message = "`mean` holds a value that is not finite. Give a number for each column of `x`."
-    if data.nan_policy == "raise":
-        require(be, bad, lambda _: message)
-    point = tuple(flat(xp.where(bad, 0.0, part)) for part in parts)
-    plan = None
+    if be.any(bad) is False:
+        bad = None
+    else:
+        message = "`mean` holds a value that is not finite. Give a number for each column of `x`."
+        if data.nan_policy == "raise":
+            require(be, bad, lambda _: message)
+        parts, bad = tuple(xp.where(bad, 0.0, part) for part in parts), flat(bad)
+    point, plan = tuple(map(flat, parts)), None
     if options.n_resamples:
         arrange = partial(sign_flips, be, options.n_resamples)
         plan = plan_for(data, arrange, options.rng, call.family_axes)
     stored = entry_rounding(be, given, point)
-    fit = partial(_fit_one, point, stored, data.origin, flat(bad), plan is not None)
+    fit = partial(_fit_one, point, stored, data.origin, bad, plan is not None)
     return with_pvalues(call, map(fit, call.pieces()), plan, options.progress, t2=True)
 
 
 def _fit_one(
-    point: Parts, stored: Array, origin: Parts, bad: Array, resampled: bool, piece: Piece
+    point: Parts, stored: Array, origin: Parts, bad: Array | None, resampled: bool, piece: Piece
 ) -> Fit:
     data = piece.data
-    be = data.be
-    fitted = factorize(be, data.x, data.weights, None, data.tolerance)
-    data.validate_rank(fitted.rank, saturation=False)
-    data.invalidate(be.xp.any(piece.pick(bad), axis=(1, 2)))
+    be, (b, n, p), regular, bases = data.be, data.x.shape, False, None
     point, stored = tuple(map(piece.pick, point)), piece.pick(stored)
     if origin:
         point = (difference(be, point, tuple(map(piece.pick, origin))),)
-    # Digits of the point that its first float cannot hold go to the mean.
-    shifted = fitted.with_location(
-        mean=fitted.mean - sum(part * fitted.scale for part in point[1:])
-    )
-    score, size, u, off = _distance(be, point[0], stored, shifted)
-    bases = None
+    arrays, tolerance = (data.x, data.weights, point, stored), data.tolerance
+    if resampled or p >= n:
+        (root, rank), fitted, u, off = _by_factorization(be, *arrays, tolerance=tolerance)
+    else:
+        (root, rank), regular = with_fallback(be, _by_moments, _by_fit, arrays, tolerance=tolerance)
+    data.validate_rank(None if regular else rank, saturation=False)
+    if bad is not None:
+        data.invalidate(be.xp.broadcast_to(be.xp.any(piece.pick(bad), axis=(1, 2)), (b,)))
+    if regular and data.weights is None:
+        size = shared_dimensions(be, data.x, p, 1, n - 1)
+    else:
+        rank = be.xp.astype(rank, root.dtype)
+        size = Dimensions(rank, be.xp.ones_like(rank), data.count[:, 0, 0] - 1)
     if resampled:
-        arrays = be.stop_gradient((data.x, fitted, u, off, stored))
-        z, rounding = _about_point(be, *arrays, tolerance=data.tolerance)
+        held = be.stop_gradient((data.x, fitted, u, off, stored))
+        z, rounding = _about_point(be, *held, tolerance=tolerance)
         bases = Bases(cleared(data, z), rounding)
-    return Fit(data, "hotelling_lawley", score, size, bases)
+    return Fit(data, "hotelling_lawley", Score(root), size, bases)
+
+
+@jit
+def _by_moments(
+    be: Backend, x: Array, weights: Array | None, point: Parts, _: Array, *, tolerance: Tolerance
+) -> Tree:
+    """The fast path: the root and the rank of the test, and flags for the fallback."""
+    known = moments(be, x, weights)
+    _upper, whitening, flags = pooled_root(be, known, tolerance)
+    gap = difference(be, point, (known.shift,)) - known.mean
+    root = (known.count[:, 0, :] * be.squares(be.product(gap, whitening)))[:, 0]
+    return (root, be.full(x.shape[:1], x.shape[2])), flags
+
+
+def _by_fit(be: Backend, *arrays: Tree, tolerance: Tolerance) -> Tree:
+    return _by_factorization(be, *arrays, tolerance=tolerance)[0]
+
+
+def _by_factorization(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    point: Parts,
+    stored: Array,
+    *,
+    tolerance: Tolerance,
+) -> Tree:
+    """The root and the rank; the fit, the point's coordinates, and whether it is off the span."""
+    fitted = factorize(be, x, weights, None, tolerance)
+    # Digits of the point that its first float cannot hold go to the mean.
+    rest = sum(part * fitted.scale for part in point[1:])
+    first, stored = (be.xp.broadcast_to(one, fitted.mean.shape) for one in (point[0], stored))
+    root, rank, u, off = _distance(be, first, stored, fitted.with_location(mean=fitted.mean - rest))
+    return (root, rank), fitted, u, off
 
 
 @jit
 def _distance(be: Backend, point: Array, stored: Array, fitted: Factorization) -> Tree:
-    """The root and dimensions of the test; the point's coordinates, and whether it is off the span.
-
-    Working about the sample's own mean keeps the rank right however far the point is.
-    """
+    """Working about the sample's own mean keeps the rank right however far the point is."""
     xp, count = be.xp, fitted.count[:, 0, 0]
     u = apply(be, point, fitted, fitted.transform)
     leverage = be.squares(u)
     off = fitted.off_span(be, point, leverage, stored)[:, 0] & (count > 0)
-    rank = xp.astype(fitted.rank, count.dtype) + xp.astype(off, count.dtype)
-    root = xp.where(off, xp.inf, count * leverage[:, 0])
-    return Score(root), Dimensions(rank, xp.ones_like(rank), count - 1), u, off
+    rank = fitted.rank + xp.astype(off & (fitted.rank >= 0), fitted.rank.dtype)
+    return xp.where(off, xp.inf, count * leverage[:, 0]), rank, u, off
 
 
 @jit

@@ -5,32 +5,60 @@ degree of freedom they agree if the covariances or the sizes of the groups are e
 *inflation* estimates their ratio, from the squared lengths of the residuals in a whitened basis.
 """
 
-from functools import partial
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._backend import HOST, Array, Backend, backend_of, jit
-from ..._core.factorization import reciprocal
 from ..._core.grouping import group_sums
-from ..._core.moments import weigh
+from ..._core.moments import GroupMoments
+from ..._core.sums import or_ones, reciprocal, weigh
 from ..._core.tolerances import precision
-from ..._inputs.datasets import warn
+from ..._inputs.datasets import DataSets, warn
 from ..._inputs.labels import Groups
 from ..._inputs.paired import group_codes
-from .column_sets import Piece
-from .criteria import Dimensions
-from .group_moments import group_counts, too_small
+from .design import Factor
+from .group_moments import shared_counts, too_small
 
 _FAR = 1.25
 """An inflation beyond this, either way, moves a level of 5% by about half of itself or more."""
 
 _STANDARD_ERRORS = 3.0
 
-_MOST_INDICATORS = 32
-
 
 class UnequalCovarianceWarning(UserWarning):
     """Groups differ so in size and spread that a test with one pooled covariance is far off."""
+
+
+class Residuals(NamedTuple):
+    """Each group's rows about its mean, in coordinates where no eigenvalue of E is over 1."""
+
+    counts: Array  # (b, c)
+    squares: Array  # (b, c): the sum of their squared lengths
+
+
+def residuals_of_moments(be: Backend, known: GroupMoments, whitening: Array) -> Residuals:
+    """From each group's own Gram matrix, and the inverse root of their sum."""
+    xp, (b, c, p) = be.xp, known.shift.shape
+    inverse = xp.reshape(be.product(whitening, whitening.mT), (b, p * p, 1))
+    squares = be.product(xp.reshape(known.gram, (b, c, p * p)), inverse)
+    return Residuals(known.count[:, :, 0], squares[:, :, 0])
+
+
+@jit
+def residuals_of_basis(
+    be: Backend, z: Array, weights: Array | None, codes: Array, *, groups: int
+) -> Residuals:
+    """From an orthonormal basis of the responses."""
+    z, weights = be.stop_gradient((z, weights))
+    lengths = be.squares(z)[:, :, None]
+    counts, totals = (
+        group_sums(be, column, codes, groups)[:, :, 0]
+        for column in (or_ones(be, weights, z), weigh(lengths, weights))
+    )
+    of_means = be.squares(group_sums(be, weigh(z, weights), codes, groups))
+    return Residuals(counts, totals - of_means * reciprocal(be, counts, counts > 0))
 
 
 class InflationCheck:
@@ -41,29 +69,26 @@ class InflationCheck:
         self.sums = np.zeros((3, 4))  # see `_sums`
         self.least_trace = 0.0
 
-    def add(self, piece: Piece, z: Array, size: Dimensions) -> None:
-        """Look at the basis of some responses, unless the sizes of the groups settle it."""
-        data, be, groups, c = piece.data, piece.data.be, self.groups, len(self.groups.classes)
-        z, weights, rank = be.stop_gradient((z, data.weights, size.rank))
-        if (
-            z.shape[0] == 0
-            or be.is_traced(z, weights, rank)
-            or backend_of(groups.codes) is not HOST
-        ):
-            return
-        counts = None
-        if weights is None and groups.codes.ndim == 1:  # on the host, which spares a device
-            sizes = np.bincount(groups.codes, minlength=c)
-            counts = sizes[None, :].astype(f"float{be.xp.finfo(z.dtype).bits}")
-            factors = _factors(HOST, counts)[0][0, sizes > 0]
-            if factors.min() > 1 / _FAR and factors.max() < _FAR:
-                return
-        if piece.columns is not None and groups.codes.ndim > 1:
-            groups = Groups(groups.codes[..., None, :], groups.classes, None)
-        found = _sums(be, z, weights, group_codes(data, groups), counts, rank, groups=c)
+    def wanted_groups(self, data: DataSets) -> Factor | None:
+        """The groups whose residuals to look at; None if their sizes settle it, or in a trace."""
+        groups, traced = self.groups, data.be.is_traced(data.x, data.weights)
+        if data.x.shape[0] == 0 or traced or backend_of(groups.codes) is not HOST:
+            return None
+        counts = shared_counts(data, groups)
+        if counts is not None and _nearly_balanced(tuple(counts[0].tolist())):
+            return None
+        return Factor(group_codes(data, groups), len(groups.classes))
+
+    def add(self, data: DataSets, residuals: Residuals, rank: Array) -> None:
+        """Count the evidence of some data sets."""
+        be, counts = data.be, shared_counts(data, self.groups)
+        residuals, rank = be.stop_gradient((residuals, rank))
+        if counts is None or backend_of(rank) is not HOST:
+            counts, rank = residuals.counts, be.asarray(rank)
+        found = _sums(be, residuals.squares, counts, rank)
         if not be.is_traced(found):
             self.sums += be.to_numpy(found)
-            self.least_trace = precision(be, z).eps ** 0.5
+            self.least_trace = precision(be, found).eps ** 0.5
 
     def warn_if_far_off(self) -> None:
         """Warn if the mean inflation is far from 1, and more so than chance allows."""
@@ -92,6 +117,14 @@ class InflationCheck:
             )
 
 
+@lru_cache(maxsize=64)
+def _nearly_balanced(sizes: tuple[float, ...]) -> bool:
+    """Whether no covariances could give groups of these sizes an inflation that is far from 1."""
+    counts = np.array([sizes])
+    factors = _factors(HOST, counts)[0][counts > 0]
+    return bool(factors.min() > 1 / _FAR and factors.max() < _FAR)
+
+
 def _factors(be: Backend, counts: Array) -> tuple[Array, Array, Array]:
     """How much more each group's residuals count in H than in E; with 1 as the mean over E's rows.
 
@@ -108,41 +141,19 @@ def _factors(be: Backend, counts: Array) -> tuple[Array, Array, Array]:
 
 
 @jit
-def _sums(
-    be: Backend,
-    z: Array,
-    weights: Array | None,
-    codes: Array,
-    counts: Array | None,
-    rank: Array,
-    *,
-    groups: int,
-) -> Array:
+def _sums(be: Backend, squares: Array, counts: Array, rank: Array) -> Array:
     """Sums over the data sets that equal_covariance=False could test, ``(3, 4)``.
 
     A data set has four terms: the trace t of E, whose eigenvalues in this basis are at most 1, and
     t times each of the inflation, the `spread` of `_factors`, and that over v. The rows of the
     result are the sums of the terms, and of their products with the first and with the second. So
-    the means that follow from them are weighted by t². `counts` may be on the host.
+    the means that follow from them are weighted by t². `counts` and `rank` may be on the host.
     """
-    xp = be.xp
-    if counts is None:
-        counts = group_counts(be, z, weights, codes, groups)[:, :, 0]
-    own = backend_of(counts)
-    if backend_of(rank) is not own:
-        own, counts, rank = be, be.asarray(counts), be.asarray(rank)
+    xp, own = be.xp, backend_of(counts)
     factors, v, spread = _factors(own, counts)
     columns = (own.xp.ones_like(factors), factors, spread, spread * reciprocal(own, v, v > 0))
     columns = own.xp.stack(own.xp.broadcast_arrays(*columns), axis=-1)
-    untestable = too_small(own, counts[:, :, None], rank) | own.xp.all(factors == 0, axis=1)
+    untestable = too_small(own, counts, rank) | own.xp.all(factors == 0, axis=1)
     columns = own.xp.where(untestable[:, None, None], 0.0, columns)
-
-    by_group = partial(group_sums, be, codes=codes, c=groups)
-    if groups <= _MOST_INDICATORS and codes.shape[0] == 1:  # the same in fewer steps
-        members = xp.take(be.asarray(np.eye(groups), z.dtype), codes[0, :], axis=1)
-        by_group = partial(xp.matmul, members)
-    totals = by_group(weigh(be.squares(z)[:, :, None], weights))[:, :, 0]
-    of_means = be.squares(by_group(weigh(z, weights)))
-    within = totals - of_means * be.asarray(reciprocal(own, counts, counts > 0))
-    terms = (within[:, None, :] @ be.asarray(columns))[:, 0, :]
+    terms = be.product(squares[:, None, :], be.asarray(columns))[:, 0, :]
     return xp.concat([xp.sum(terms, axis=0, keepdims=True), terms[:, :2].mT @ terms])

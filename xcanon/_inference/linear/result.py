@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..._backend import (
     HOST,
     Array,
@@ -23,7 +25,7 @@ from ..permutation.clusters import ClusterTally
 from ..permutation.panels import Bases, prepare
 from ..permutation.pvalues import resample
 from .arguments import Responses
-from .criteria import Dimensions, Score, degrees_of_freedom, f_ratio, log_pvalue
+from .criteria import Dimensions, Score, degrees_of_freedom, f_ratio, log_pvalue, remembered
 from .design import Terms
 from .summary import explained_share, format_table, term_labels
 
@@ -158,15 +160,22 @@ def with_pvalues(
     batches, fields, prepared, saturated = [], [], [], False
     for data, test, score, size, bases, terms in fits:
         own = backend_of(size.rank)
-        testable, too_few = own.jit(_testable, size, data.invalid, test=test)
-        saturated = saturated or bool(own.any(too_few))
-        untested = None if own is HOST and testable.all() else be.asarray(~testable)
+        testable, too_few = _testable(test, size)
+        if data.invalid is not None:
+            own, testable, too_few = (
+                be,
+                *(be.asarray(a) & ~data.invalid for a in (testable, too_few)),
+            )
+        untested = None
+        if own.any(~testable) is not False:
+            untested, saturated = be.asarray(~testable), saturated or bool(own.any(too_few))
         arrays = (score, size, data.count[:, 0, 0], data.invalid, untested)
         batches.append(data.batch)
         fields.append(be.jit(_parametric_fields, *arrays, test=test, t2=t2))
         if plan is not None and bases is not None:
             prepared.append(prepare(data, bases, terms, testable, size, test, plan))
-    warn_saturated(HOST, HOST.asarray(saturated))
+    if saturated:
+        warn_saturated(HOST, HOST.asarray(True))
     return as_record(responses, batches, fields, prepared, plan, progress)
 
 
@@ -199,10 +208,10 @@ def as_record(
     return result if sets is None else replace(result, _sets=sets.labels())
 
 
-def _testable(be: Backend, size: Dimensions, invalid: Array | None, *, test: str) -> Tree:
+@remembered
+def _testable(test: str, size: Dimensions) -> Tree:
     """Flags for the data sets that can be tested, and for those that have too few rows for it."""
-    df1, df2 = degrees_of_freedom(test, size)
-    posed = size.hypothesis > 0 if invalid is None else (size.hypothesis > 0) & ~invalid
+    (df1, df2), posed = degrees_of_freedom(test, size), size.hypothesis > 0
     saturated = posed & ((size.error < size.rank) | (size.error <= 0) | ((df1 > 0) & (df2 <= 0)))
     return posed & (size.rank > 0) & ~saturated, saturated
 
@@ -221,6 +230,8 @@ def _parametric_fields(
     xp = be.xp
 
     def for_each(value: Array, dtype: Any = count.dtype) -> Array:
+        if isinstance(value, np.ndarray) and value.size == 1:
+            return be.full(count.shape, value.item(), dtype)
         return xp.astype(xp.broadcast_to(be.asarray(value), count.shape), dtype)
 
     df1, df2 = map(for_each, degrees_of_freedom(test, size))
@@ -238,8 +249,9 @@ def _parametric_fields(
         score, size = tree_map(without_gradient, (score, size))
     statistic = xp.exp(-score.value) if test == "wilks" else score.value
     statistic = be.asarray(size.error) * statistic if t2 else statistic
-    log_p = log_pvalue(be, test, score, size)
-    fields = [statistic, f_ratio(be, test, score, size), df1, df2, xp.exp(log_p), log_p]
+    f = f_ratio(be, test, score, size)
+    log_p = log_pvalue(be, test, score, size, f)
+    fields = [statistic, f, df1, df2, xp.exp(log_p), log_p]
     if untested is not None:
         fields = [xp.where(untested, math.nan, field) for field in fields]
     rank = for_each(size.rank, be.arange(0).dtype)

@@ -1,70 +1,72 @@
-"""A criterion from the bases of the responses and of the design.
+"""A criterion from the effect of a hypothesis, or from the bases of the responses and the design.
 
-In the basis of the responses, H + E is the identity. So the squared cosines θ of the angles
-between the two spans are the eigenvalues of H, and the squared sines those of E. The sines come
-from residuals, since ``1 - θ`` would leave no digit of a strong effect.
+The *effect* G is a root of H in coordinates where E is the identity: ``G.mT @ G`` has the
+eigenvalues of ``inv(E) @ H``. In the basis of the responses, H + E is the identity instead. There
+the eigenvalues of H are the squared cosines θ of the angles between the two spans, and those of E
+the squared sines. ``1 - θ`` leaves no digit of a strong effect, whose sines come from residuals.
 """
 
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from ..._backend import Array, Backend, Tree, jit, tree_map
+from ..._backend import Array, Backend, jit
 from ..._backend.spectrum import spectrum
 from ..._core.cholesky import cholesky
+from ..._core.fast_path import without_derivative
 from ..._core.grouping import group_means
 from ..._core.regression import products, residual
+from ..._core.tolerances import Tolerance, limits
 from ..angles import (
     Projection,
     cosines_and_sines,
     cross_products,
-    first_residual,
     odds,
     padding_rows,
     project_narrower,
-    roots,
     weighted,
 )
-from .criteria import Dimensions, Score, from_roots, pillai_trace
+from .criteria import Score, from_roots
 from .design import Design
 
 
+class Criterion(NamedTuple):
+    value: Array  # (b,): that of its `Score`
+    rest: Array | None = None
+    """What Pillai's trace lacks of its greatest value: the sum of the squared sines."""
+
+    def score(self, be: Backend) -> Score:
+        return Score(self.value, None if self.rest is None else odds(be, self.value, self.rest))
+
+
+def of_effect(be: Backend, effect: Array, test: str) -> tuple[Criterion, Array]:
+    """The criterion of a ``(b, q, p)`` effect, and flags for those too strong to be squared."""
+    xp = be.xp
+    effect = effect if effect.shape[1] <= effect.shape[2] else effect.mT
+    s, trace = effect.shape[1], _total_squares(be, effect)
+    strong = ~(trace <= s * limits(be, effect, Tolerance(0.0)).one_pass)
+    if s == 1 and test == "pillai":
+        rest = 1 / (1 + trace)
+        return Criterion(trace * rest, rest), strong
+    if s == 1 or test == "hotelling_lawley":
+        return Criterion(xp.log1p(trace) if test == "wilks" else trace), strong
+    square = be.product(effect, effect.mT)
+    if test == "roy":
+        square = xp.where(strong[:, None, None], 0.0, square)
+        return Criterion(be.singular_values(square)[:, 0]), strong
+    upper, inverse = be.cholesky(square + be.eye(s, effect.dtype))
+    if test == "pillai":
+        cosines = be.product(inverse.mT, effect)
+        return Criterion(_total_squares(be, cosines), _total_squares(be, inverse)), strong
+    # Each pivot less 1, so that a weak effect keeps its digits.
+    pivots = be.diagonal(square) - be.squares(xp.triu(upper, k=1), axis=-2)
+    return Criterion(xp.sum(xp.log1p(pivots), axis=-1)), strong
+
+
 @jit
-def criterion(
-    be: Backend,
-    z: Array,
-    design: Design,
-    weights: Array | None,
-    size: Dimensions | None,
-    *,
-    test: str,
-    nuisance: int,
-    groups: int,
-) -> Score:
-    """The score of each data set. `size` is None if no basis has a zero column."""
-    if test == "pillai" or has_one_root(z.shape[-1], design, nuisance):
-        cross, squared_sines = _by_traces(be, z, design, weights, size, nuisance, groups)
-        trace = pillai_trace(be, cross)
-        ratio = odds(be, trace, squared_sines)  # the root itself, if there is only one
-        return (
-            Score(trace, ratio) if test == "pillai" else Score(from_roots(be, test, ratio[:, None]))
-        )
-
-    def by_roots(be: Backend, parts: Projection, *, test: str) -> Array:
-        return from_roots(be, test, roots(be, parts))
-
-    parts = split(be, z, design, weights, nuisance, groups, full_rank=size is None)
-    return Score(be.with_derivative_of(by_roots, _by_cholesky, parts, test=test))
-
-
-def in_blocks(be: Backend, function: Callable[..., Score], arrays: Tree) -> Score:
-    """Apply `criterion` to a block of data sets at a time, with no copy of what they share."""
-    (b, n, k), design = arrays[0].shape, arrays[1]
-
-    def of_block(*block: Tree) -> Score:
-        own = tree_map(lambda part, whole: whole if whole.shape[0] == 1 else part, block, arrays)
-        return function(be, *own)
-
-    for_each = tree_map(lambda array: be.xp.broadcast_to(array, (b, *array.shape[1:])), arrays)
-    return be.map_blocks(of_block, for_each, cost=n * (k + design.basis.shape[-1]) // 4)
+def of_bases(
+    be: Backend, z: Array, design: Design, weights: Array | None, s: Array, **options: Any
+) -> Criterion:
+    """The criterion `test` of s roots ``(b,)``. The other options are those of `split`."""
+    return be.with_derivative_of(_of_bases, _smooth, z, design, weights, s, **options)
 
 
 def has_one_root(k: int, design: Design, nuisance: int) -> bool:
@@ -73,19 +75,11 @@ def has_one_root(k: int, design: Design, nuisance: int) -> bool:
 
 
 def split(
-    be: Backend,
-    z: Array,
-    design: Design,
-    weights: Array | None,
-    nuisance: int,
-    groups: int,
-    *,
-    full_rank: bool = False,
+    be: Backend, z: Array, design: Design, weights: Array | None, nuisance: int, groups: int
 ) -> Projection:
     """Project the narrower of the responses' and the tested basis on the other."""
     if not groups:
-        bases = weighted(be, weights, z, design.basis[:, :, nuisance:])
-        return project_narrower(be, *bases, full_rank=full_rank)
+        return project_narrower(be, *weighted(be, weights, z, design.basis[:, :, nuisance:]))
     # Absorbed groups have no basis: take the fitted values and residuals of the full model.
     fitted = group_means(be, z, weights, design.groups, groups)
     left = z - fitted
@@ -93,70 +87,88 @@ def split(
         others = be.xp.broadcast_to(others, (*z.shape[:2], others.shape[2]))
         left = residual(be, left, others, weights)
         fitted = z - left
-    inside, outside = weighted(be, weights, fitted, left)
-    return Projection(inside, outside, None if full_rank else padding_rows(be, z, weights))
+    return Projection(*weighted(be, weights, fitted, left), padding_rows(be, z, weights))
 
 
-def _by_traces(
+def _cosines(
+    be: Backend, z: Array, design: Design, weights: Array | None, nuisance: int, groups: int
+) -> Array:
+    """A matrix whose singular values are the cosines."""
+    if groups:
+        return split(be, z, design, weights, nuisance, groups).inside
+    tested = design.basis[:, :, nuisance:]
+    return cross_products(be, tested if weights is None else tested * weights, z)
+
+
+def _of_bases(be: Backend, *arrays: Any, **options: Any) -> Criterion:
+    return without_derivative(be, _by_cosines, _by_residuals, arrays, **options)
+
+
+def _by_cosines(
     be: Backend,
     z: Array,
     design: Design,
     weights: Array | None,
-    size: Dimensions | None,
-    nuisance: int,
-    groups: int,
-) -> tuple[Array, Array]:
-    """The fast path: a matrix with the cosines as singular values, and the sum of squared sines.
+    s: Array,
+    *,
+    test: str,
+    **model: int,
+) -> tuple[Criterion, Array]:
+    cosines = _cosines(be, z, design, weights, **model)
+    cosines = cosines if cosines.shape[1] <= cosines.shape[2] else cosines.mT
+    rows = cosines.shape[1]
+    inverse = be.cholesky(be.eye(rows, z.dtype) - be.product(cosines, cosines.mT))[1]
+    found, strong = of_effect(be, be.product(inverse.mT, cosines), test)
+    # Each row beyond the number of roots has a sine of 1.
+    return found if found.rest is None else found._replace(rest=found.rest - (rows - s)), strong
 
-    That sum is what Pillai's trace lacks of its greatest value. No eigenvalue is computed.
-    """
+
+def _by_residuals(
+    be: Backend,
+    z: Array,
+    design: Design,
+    weights: Array | None,
+    s: Array,
+    *,
+    test: str,
+    **model: int,
+) -> Criterion:
     xp = be.xp
-    if groups:
-        assert size is not None
-        parts = split(be, z, design, weights, nuisance, groups)
-        s = xp.minimum(size.rank, size.hypothesis)
-        sines = _total_squares(be, parts.outside) - (size.rank - s)
-        # That cancels if so few groups have rows that some angles must be right ones.
-        rough, *arrays = be.stop_gradient((sines, parts, s))
-        exact = be.recompute_where(size.rank > s, rough * 1, _least_squared_sines, tuple(arrays))
-        return parts.inside, exact + (sines - rough)
-
-    z, tested = weighted(be, weights, z, design.basis[:, :, nuisance:])
-    cross = cross_products(be, tested, z)
-
-    def squared_sines(*, of_design: bool) -> Array:
-        bases = (tested, z, cross.mT) if of_design else (z, tested, cross)
-        left, excess = first_residual(*bases)
-        return _total_squares(be, left) - _total_squares(be, excess)
-
-    if size is None:
-        return cross, squared_sines(of_design=z.shape[-1] > tested.shape[-1])
-    tall = size.rank > size.hypothesis
-    return cross, xp.where(tall, squared_sines(of_design=True), squared_sines(of_design=False))
+    cosines, sines = cosines_and_sines(be, split(be, z, design, weights, **model))
+    if test != "pillai":
+        return Criterion(from_roots(be, test, odds(be, cosines * cosines, sines * sines)))
+    counted = xp.astype(be.arange(sines.shape[1]), s.dtype) < s[:, None]
+    return Criterion(be.squares(cosines), be.squares(xp.where(counted, sines, 0.0)))
 
 
-def _total_squares(be: Backend, stack: Array) -> Array:
-    b, rows, columns = stack.shape
-    return be.squares(be.xp.reshape(stack, (b, rows * columns)))
-
-
-def _least_squared_sines(be: Backend, parts: Projection, count: Array) -> Array:
-    sines = cosines_and_sines(be, parts)[1]
-    counted = be.xp.astype(be.arange(sines.shape[1]), count.dtype) < count[:, None]
-    return be.squares(be.xp.where(counted, sines, 0.0))
-
-
-def _by_cholesky(be: Backend, parts: Projection, *, test: str) -> Array:
-    """The score for derivatives: less accurate than `roots` gives, but smooth if roots repeat."""
+def _smooth(
+    be: Backend,
+    z: Array,
+    design: Design,
+    weights: Array | None,
+    s: Array,
+    *,
+    test: str,
+    **model: int,
+) -> Criterion:
+    """The criterion for derivatives: less accurate than its value, but smooth if roots repeat."""
     xp = be.xp
-    error = products(be, parts.outside, parts.outside, None)
-    error = error if parts.padding is None else error + parts.padding
+    if test == "pillai":
+        trace = _total_squares(be, _cosines(be, z, design, weights, **model))
+        return Criterion(trace, s - trace)
+    parts = split(be, z, design, weights, **model)
+    error = products(be, parts.outside, parts.outside, None) + parts.padding
     # An infinite root has no derivative, and must not spoil that of a covariate which is shared.
     definite = xp.all(
         xp.isfinite(be.cholesky(be.stop_gradient(error))[1]), axis=(1, 2), keepdims=True
     )
     upper, inverse = cholesky(be, xp.where(definite, error, be.eye(error.shape[-1], error.dtype)))
     if test == "wilks":
-        return -2 * xp.sum(xp.log(xp.linalg.diagonal(upper)), axis=-1)
-    scaled = parts.inside @ inverse
-    return spectrum(be, scaled)[0][:, 0] if test == "roy" else _total_squares(be, scaled)
+        return Criterion(-2 * xp.sum(xp.log(xp.linalg.diagonal(upper)), axis=-1))
+    effect = parts.inside @ inverse
+    return Criterion(spectrum(be, effect)[0][:, 0] if test == "roy" else _total_squares(be, effect))
+
+
+def _total_squares(be: Backend, stack: Array) -> Array:
+    b, rows, columns = stack.shape
+    return be.squares(be.xp.reshape(stack, (b, rows * columns)))

@@ -6,19 +6,22 @@ from functools import partial
 from typing import Any
 
 from ..._backend import Array, Backend, Tree, jit
+from ..._core.fast_path import in_blocks, with_fallback
+from ..._core.tolerances import Tolerance
 from ..._inputs.arrays import Received
-from ..._inputs.datasets import DataSets, SaturatedWarning, warn
+from ..._inputs.datasets import SaturatedWarning, warn
 from ..._inputs.labels import Groups
 from ..._inputs.paired import group_codes
-from ..arguments import cleared
+from ..arguments import as_count, cleared
 from ..permutation.arrangements import permutations, plan_for
 from ..permutation.panels import Bases
-from ..permutation.wald import cost_per_wald_score, prepare_wald
+from ..permutation.wald import prepare_wald
 from .arguments import Options, read_responses
 from .criteria import Dimensions
-from .design import Factor, Terms, model_of, require_effect, response_basis
+from .design import Design, Factor, Terms, as_data_sets, plain_basis, require_effect
 from .result import LinearTest, as_record
-from .wald import Wald, wald_test
+from .wald import WaldStatistic, by_pooling, by_precisions
+from .wald_law import WaldTest, wald_test
 
 
 def unequal_covariance_test(
@@ -28,28 +31,38 @@ def unequal_covariance_test(
     batch = {"groups": tuple(groups.codes.shape[:-1])}
     responses = read_responses(x, {"groups": labels}, batch, options)
     data, be, c = responses.data, responses.data.be, len(groups.classes)
-    terms, plan = Terms(Factor(group_codes(data, groups), c), None, None), None
-    if data.weights is not None and responses.one_design:
-        require_effect(data, terms, None, "groups")
+    codes, plan = group_codes(data, groups), None
     if options.n_resamples:
         arrange = partial(permutations, be, [groups.codes[..., None]], None, options.n_resamples)
         plan = plan_for(data, arrange, options.rng, responses.family_axes)
 
     batches, fields, prepared, saturated = [], [], [], False
     for piece in responses.pieces():
-        sets, own = piece.data, terms.with_arrays(piece.repeat_unless_shared)
-        model = model_of(sets, own, sets.weights, with_rounding=False)
-        z, rank, _, rounding = response_basis(sets, own, model, with_rounding=plan is not None)
-        sets.validate_rank(rank, saturation=False)
-        z, size = cleared(sets, z), _dimensions(sets, rank, model.hypothesis_df)
-        wald = _in_blocks(be, z, sets.weights, own.tested[0], c)
-        found, too_few = _fields(be, wald, size, sets.count[:, 0, 0], sets.invalid)
-        saturated = saturated or bool(be.any(too_few))
+        sets, own = piece.data, piece.repeat_unless_shared(codes)
+        arrays, (_, n, p) = (sets.x, sets.weights, own), sets.x.shape
+        settings: dict[str, Any] = {"groups": c, "tolerance": sets.tolerance}
+        if p < n:
+            found, regular = with_fallback(be, by_precisions, _by_basis, arrays, **settings)
+        else:
+            found, regular = in_blocks(be, _by_basis, arrays, **settings), False
+        rank, count = be.xp.astype(found.rank, be.arange(0).dtype), sets.count[:, 0, 0]
+        sets.validate_rank(None if regular else rank, saturation=False)
+        test = wald_test(be, found, regular=regular)
+        own_fields = (found.value, *test[:3], be.xp.exp(test.log_pvalue), test.log_pvalue)
+        own_fields = (*own_fields, rank, count)
+        if sets.invalid is not None or be.any(~test.testable) is not False:
+            if responses.one_design and data.weights is not None:
+                require_effect(data, Terms(Factor(codes, c), None, None), "groups")
+            own_fields, too_few = _blanked(be, own_fields, found, test, sets.invalid)
+            saturated = saturated or bool(be.any(too_few))
         batches.append(sets.batch)
-        fields.append(found)
+        fields.append(own_fields)
         if plan is not None:
-            bases, testable = Bases(z, rounding, model.design), ~be.xp.isnan(found[0])
-            prepared.append(prepare_wald(sets, bases, c, testable, size, plan))
+            z, _, _, rounding = plain_basis(sets, with_rounding=True)
+            bases = Bases(cleared(sets, z), rounding, Design(z[:1, :, :0], own))
+            tested = _hypothesis_df(be, found)
+            size = Dimensions(found.rank, tested, count - tested - 1)
+            prepared.append(prepare_wald(sets, bases, c, ~be.xp.isnan(own_fields[0]), size, plan))
     if saturated:
         warn(
             "A group has too few rows for a covariance of its own, and the test gives NaN. Each "
@@ -60,30 +73,31 @@ def unequal_covariance_test(
     return replace(result, test="wald")
 
 
-def _dimensions(data: DataSets, rank: Array | None, hypothesis: Array) -> Dimensions:
-    be, (b, _, p) = data.be, data.x.shape
-    sizes = (p if rank is None else rank, hypothesis, data.count[:, 0, 0] - hypothesis - 1)
-    return Dimensions(
-        *(be.xp.broadcast_to(be.xp.astype(be.asarray(s), data.x.dtype), (b,)) for s in sizes)
-    )
+def _by_basis(
+    be: Backend, x: Array, weights: Array | None, codes: Array, *, groups: int, tolerance: Tolerance
+) -> WaldStatistic:
+    """The fallback, in an orthonormal basis of the responses."""
+    z, rank, *_ = plain_basis(as_data_sets(be, x, weights, tolerance), with_rounding=False)
+    if rank is None:
+        return by_pooling(be, z, weights, codes, groups=groups, rewhiten=True)
+    z = be.xp.where(rank[:, None, None] < 0, 0.0, z)
+    found = by_pooling(be, z, weights, codes, groups=groups, rewhiten=True)
+    return found._replace(rank=be.xp.astype(rank, x.dtype))
 
 
-def _in_blocks(be: Backend, z: Array, weights: Array | None, codes: Array, groups: int) -> Wald:
-    def of_block(z: Array, weights: Array | None, own: Array | None) -> Wald:
-        return wald_test(be, z, weights, codes if own is None else own, groups=groups)
-
-    arrays = (z, weights, None if codes.shape[0] == 1 else codes)
-    return be.map_blocks(of_block, arrays, cost=cost_per_wald_score(z.mT, groups) // 8)
+def _hypothesis_df(be: Backend, found: WaldStatistic) -> Array:
+    return as_count(be, found.counts > 0, found.rank.dtype) - 1
 
 
 @jit
-def _fields(be: Backend, wald: Wald, size: Dimensions, count: Array, invalid: Array | None) -> Tree:
-    """Those of `LinearTest` up to `count`, and flags for the data sets with too few rows."""
-    xp, posed = be.xp, (size.rank > 0) & (size.hypothesis > 0)
-    rank = xp.astype(size.rank, be.arange(0).dtype)
+def _blanked(
+    be: Backend, fields: Tree, found: WaldStatistic, test: WaldTest, invalid: Array | None
+) -> Tree:
+    """The fields with NaN where there is no test, and flags for the data sets with too few rows."""
+    xp, (*fields, rank, count) = be.xp, fields
+    posed = (rank > 0) & (_hypothesis_df(be, found) > 0)
     if invalid is not None:
         posed = posed & ~invalid
         rank, count = xp.where(invalid, -1, rank), xp.where(invalid, math.nan, count)
-    fields = (*wald[:4], xp.exp(wald.log_pvalue), wald.log_pvalue)
-    blanked = (xp.where(posed & wald.testable, field, math.nan) for field in fields)
-    return (*blanked, rank, count), posed & ~wald.testable
+    blanked = (xp.where(posed & test.testable, field, math.nan) for field in fields)
+    return (*blanked, rank, count), posed & ~test.testable

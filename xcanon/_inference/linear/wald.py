@@ -1,20 +1,21 @@
-"""The Wald statistic for equal means, with each group's own covariance, and its F law.
+"""The Wald statistic for equal means, with each group's own covariance.
 
 Group j has the mean m_j, whose estimated covariance is ``V_j = S_j / n_j``. The best common mean is
 ``m = Σ A_j m_j``, with the weights ``A_j = inv(Σ inv(V_i)) @ inv(V_j)``, and the statistic is
 ``T = Σ (m_j - m) @ inv(V_j) @ (m_j - m)``.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._backend import Array, Backend, jit
 from ..._core.cholesky import cholesky
-from ..._core.factorization import reciprocal
-from ..._core.moments import tsqr
-from ..._core.special.tails import f_log_tail
-from ..._core.tolerances import precision
+from ..._core.fast_path import group_roots, pooled_root
+from ..._core.grouping import centre_groups
+from ..._core.moments import moments, tsqr
+from ..._core.sums import reciprocal
+from ..._core.tolerances import Tolerance, precision
 from ..angles import live_columns
-from .group_moments import about_group_means, group_covariances, too_small
+from .group_moments import mean_gaps, too_small
 
 RIDGE = 4.0
 """Units of rounding added to each covariance, so that a group may be constant in a direction."""
@@ -23,80 +24,100 @@ _CONSTANT = 32.0
 """A group is constant in a direction whose variance is under this many units of rounding."""
 
 
-class Wald(NamedTuple):
-    """Each is ``(b,)``. Only those of `testable` data sets mean anything."""
+class WaldStatistic(NamedTuple):
+    """T, and what its law needs. ``I - A_j`` is group j's part in the contrasts' covariance."""
 
-    statistic: Array
-    f: Array
-    df1: Array
-    df2: Array
-    log_pvalue: Array
-    testable: Array
+    value: Array  # (b,)
+    rank: Array  # (b,), as floats; -1 for data that are not finite
+    counts: Array  # (b, c)
+    dimensions: Array  # (b, c): the trace of each part
+    squares: Array  # (b, c): the trace of its square
 
 
 @jit
-def wald_test(
+def by_precisions(
+    be: Backend, x: Array, weights: Array | None, codes: Array, *, groups: int, tolerance: Tolerance
+) -> tuple[WaldStatistic, Array]:
+    """The fast path, and flags where a covariance that it inverts is not well-conditioned."""
+    xp, (b, _, p) = be.xp, x.shape
+    known = moments(be, x, weights, codes, groups, pooled=False)
+    gaps, identity = mean_gaps(known)[:, :, None, :], be.eye(p, x.dtype)
+    divisors = (known.count * (known.count - 1))[..., None]
+    if groups == 2:  # T needs only the inverse of V_1 + V_2
+        first, second = (known.gram[:, j, ...] / divisors[:, j, ...] for j in (0, 1))
+        both = known._replace(count=1 / (known.count - 1), gram=first + second)
+        _, root, flags = pooled_root(be, both, tolerance)
+        value = be.squares(be.product(gaps[:, 1, ...], root))[:, 0]
+        part = be.product(first, be.product(root, root.mT))
+        parts = xp.stack([part, identity - part], axis=1)
+        flags = flags | xp.any(known.count[:, :, 0] <= 1, axis=1)
+    else:
+        _, roots, flags = group_roots(be, known, tolerance)
+        precisions = be.product(roots, roots.mT) * divisors
+        root = be.cholesky(xp.sum(precisions, axis=1))[1]
+        shares = be.product(precisions, be.product(root, root.mT)[:, None, ...])
+        gaps = gaps - xp.sum(be.product(gaps, shares), axis=1, keepdims=True)
+        value = xp.sum(be.product(gaps, precisions) * gaps, axis=(1, 2, 3))
+        parts, flags = identity - shares, flags | ~xp.isfinite(value)
+    rank = be.full((b,), float(p), x.dtype)
+    return WaldStatistic(value, rank, known.count[:, :, 0], *_traces(be, parts)), flags
+
+
+@jit
+def by_pooling(
     be: Backend,
     z: Array,
     weights: Array | None,
     codes: Array,
     *,
     groups: int,
-    rewhiten: bool = True,
+    rewhiten: bool = False,
     ridge: float = RIDGE,
-) -> Wald:
-    """Test a ``(b, n, k)`` basis of the responses.
+    **_: Any,
+) -> WaldStatistic:
+    """The fallback, for a ``(b, n, k)`` basis of the responses. Any covariance may be singular.
 
     With `rewhiten`, the work is in coordinates that whiten the residuals. Without, a huge effect
     leaves the covariances nearly singular, and the statistic too small.
     """
-    xp, (b, n, k), eps = be.xp, z.shape, precision(be, z).eps
-    counts, means, residuals = about_group_means(be, z, weights, codes, groups)
+    xp, (_b, n, k), eps = be.xp, z.shape, precision(be, z).eps
     live, identity = xp.astype(live_columns(be, z, weights), z.dtype), be.eye(k, z.dtype)
     padding, unit = (1 - live)[:, None, :] * identity, identity[None, ...]
     if rewhiten:  # the test is invariant, so this map needs no derivative
+        residuals, shift, mean, _count = centre_groups(be, z, weights, codes, groups)
         rows = [tsqr(be, *be.stop_gradient((residuals, weights))), padding + eps * identity]
         transform = be.invert_upper(be.qr_r(xp.concat(rows, axis=1)))
-        means, residuals, unit = means @ transform, residuals @ transform, transform.mT @ transform
+        known = moments(be, be.product(residuals, transform), weights, codes, groups, pooled=False)
+        means, unit = be.product(shift + mean, transform), be.product(transform.mT, transform)
+    else:
+        known = moments(be, z, weights, codes, groups, pooled=False)
+        means = known.shift + known.mean
+    counts, rank, present = known.count, xp.sum(live, axis=-1), known.count[..., None] > 0
+    variances = known.gram * reciprocal(be, counts * (counts - 1), counts > 1)[..., None]
 
-    variances = group_covariances(be, residuals, weights, codes, counts)
-    variances = variances * reciprocal(be, counts, counts > 0)[..., None]
-    rank, present = xp.sum(live, axis=-1), xp.broadcast_to(counts > 0, (b, groups, 1))[..., None]
-    enough = ~too_small(be, counts, rank)
     # A group that is constant throughout has only the rounding of its mean to go by.
     least = (eps**1.5 / n * unit)[:, None, ...]
     size, floor = (_trace(be, be.stop_gradient(v))[..., None, None] for v in (variances, least))
     size, least = size + xp.where(size <= floor, floor, 0.0), xp.where(size <= floor, least, 0.0)
     variances = variances + size * padding[:, None, ...]
-    variances = xp.where(enough[:, None, None, None], variances, identity)
-    values, vectors = be.eigh(
-        be.stop_gradient(variances) - least - _CONSTANT * eps * size * identity
-    )
-    constant = xp.where(values[..., None, :] < 0, vectors * size, 0.0) @ vectors.mT
+    untestable = too_small(be, counts[:, :, 0], rank)
+    variances = xp.where(untestable[:, None, None, None], identity, variances)
+    noise = least + _CONSTANT * eps * size * identity
+    values, vectors = be.eigh(be.stop_gradient(variances) - noise)
+    constant = be.product(xp.where(values[..., None, :] < 0, vectors * size, 0.0), vectors.mT)
     rounding = least + eps * (ridge * size * identity + _CONSTANT * constant)
-    statistic, shares = _pool(be, means[..., None], variances + rounding, present)
+    value, shares = _pool(be, means[..., None], variances + rounding, present)
 
-    left = xp.where(present, (identity - shares) * live[:, None, None, :], 0.0)
-    left = _where_groups_vary(be, left, variances, constant)
-    c = xp.sum(xp.astype(present, z.dtype), axis=(1, 2, 3))
-
-    # Each group carries some of the hypothesis's dimensions, and adds some noise to their variance.
-    dimensions = _trace(be, left)
-    noise = xp.sum(left * left.mT, axis=(-2, -1)) + dimensions**2
-    noise = noise * reciprocal(be, counts - 1, counts > 1)[..., 0]
-    posed = enough & (rank > 0) & (c > 1) & (xp.sum(noise, axis=1) > 0)
-    df1 = xp.where(posed, xp.round(xp.sum(be.stop_gradient(dimensions), axis=1)), 1.0)
-    noise, dimensions = (xp.where(posed[:, None], one, 0.1) for one in (noise, dimensions))
-    scale, df2 = _law_of_two_groups(be, df1, noise)
-    if groups > 2:
-        closer = _law_of_more_groups(be, df1, noise, dimensions, rank, c)
-        scale, df2 = xp.where(c > 2, closer[0], scale), xp.where(c > 2, closer[1], df2)
-    testable = posed & (df2 > 0)
-    f, df2 = xp.where(testable, statistic * scale, 1.0), xp.where(testable, df2, 1.0)
-    return Wald(statistic, f, df1, df2, f_log_tail(be, f, df1, df2), testable)
+    parts = xp.where(present, (identity - shares) * live[:, None, None, :], 0.0)
+    parts = _where_groups_vary(be, parts, variances, constant)
+    return WaldStatistic(value, rank, counts[:, :, 0], *_traces(be, parts))
 
 
-def _where_groups_vary(be: Backend, left: Array, variances: Array, constant: Array) -> Array:
+def _traces(be: Backend, parts: Array) -> tuple[Array, Array]:
+    return _trace(be, parts), be.xp.sum(parts * parts.mT, axis=(-2, -1))
+
+
+def _where_groups_vary(be: Backend, parts: Array, variances: Array, constant: Array) -> Array:
     """Restrict each group's ``I - A`` to the directions in which that group varies.
 
     Groups that are constant in a direction test nothing among themselves there, so the traces then
@@ -105,40 +126,9 @@ def _where_groups_vary(be: Backend, left: Array, variances: Array, constant: Arr
     xp = be.xp
     # This projects on a covariance's span even as that turns, and so has the right derivative.
     root = cholesky(be, variances + constant)[1]
-    restricted = left - (left @ constant @ root) @ root.mT
+    restricted = parts - (parts @ constant @ root) @ root.mT
     some_vary = xp.sum(_trace(be, restricted), axis=1) > 0.5
-    return xp.where(some_vary[:, None, None, None], restricted, left)
-
-
-def _law_of_two_groups(be: Backend, q: Array, noise: Array) -> tuple[Array, Array]:
-    """The factor that turns T into F, and that F's second degrees of freedom. The first are q.
-
-    Krishnamoorthy and Yu (2004) take the estimated covariance of the gap for a Wishart matrix
-    with the same total variance, on d degrees of freedom. Then T has the law of Hotelling's T².
-    """
-    d = q * (q + 1) / be.xp.sum(noise, axis=1)
-    return (d - q + 1) / (q * d), d - q + 1
-
-
-def _law_of_more_groups(
-    be: Backend, q: Array, noise: Array, dimensions: Array, p: Array, c: Array
-) -> tuple[Array, Array]:
-    """The same for three groups or more, where averaging their noise would reject too often.
-
-    T is nearly a sum of independent terms, one for each group, with the law of a T² in its own
-    dimensions. This F law has the mean and variance of that sum. The variance of a small group's
-    term comes from a far tail that reaches the level of the sum only as the groups multiply, and so
-    it is damped by ``c / (c + 10)``, a factor chosen by simulation.
-    """
-    xp, p, c = be.xp, p[:, None], c[:, None]
-    x = noise * reciprocal(be, dimensions, dimensions > 0)  # (p + 1) / (n_j - 1) in the limit
-    x = xp.where(x < 0.9, x, 0.9)  # the term of a tiny group has no mean, and no variance
-    y, growth = x * (p + 2) / (p + 1), x / (1 - x)
-    y = xp.where(y < 1, y, 1.0)
-    mean_growth = xp.sum(dimensions * growth, axis=1) / q
-    excess = (growth - mean_growth[:, None]) ** 2 + (1 + growth) ** 2 * y / (1 - y * c / (c + 10))
-    df2 = 4 + (q + 2) * q * (1 + mean_growth) ** 2 / xp.sum(dimensions * excess, axis=1)
-    return df2 / ((df2 - 2) * q * (1 + mean_growth)), df2
+    return xp.where(some_vary[:, None, None, None], restricted, parts)
 
 
 def _trace(be: Backend, matrices: Array) -> Array:

@@ -1,9 +1,12 @@
 """Permutations of the Wald test. Its law depends on the labels, so a score is ``-log p``."""
 
 from ..._backend import Array, Backend, jit
+from ..._core.fast_path import with_fallback
+from ..._core.tolerances import Tolerance
 from ..._inputs.datasets import DataSets
 from ..linear.criteria import Dimensions
-from ..linear.wald import RIDGE, wald_test
+from ..linear.wald import RIDGE, by_pooling, by_precisions
+from ..linear.wald_law import wald_test
 from .arrangements import Layout, Plan, among_present_rows
 from .families import Family, with_laws_counted
 from .panels import Bases, Panel, Scoring, Threshold, lay_out, slack_of
@@ -31,13 +34,17 @@ def prepare_wald(
 
 
 def wald_scores(
-    be: Backend, panel: Panel, orders: Array, layout: Layout, groups: int, ridge: float = RIDGE
+    be: Backend, panel: Panel, orders: Array, layout: Layout, groups: int, *, lowered: bool = False
 ) -> Array:
-    """The scores ``(b, r)`` under ``(r, n)`` arrangements; 0 where the law fails."""
+    """The scores ``(b, r)`` under ``(r, n)`` arrangements; 0 where the law fails.
+
+    `lowered` scores have a larger ridge, which outweighs the rounding of the covariances however
+    nearly singular they are.
+    """
     xp, z, absent = be.xp, panel.z, panel.table.absent
     (b, _, n), r = z.shape, orders.shape[0]
     assert panel.design is not None and panel.design.groups is not None
-    labels = panel.design.groups
+    labels, options = panel.design.groups, {"groups": groups, "tolerance": Tolerance(0.0)}
 
     def scores(places: Array) -> Array:
         sets, order, weights = places // r, xp.take(orders, places % r, axis=0), None
@@ -47,8 +54,12 @@ def wald_scores(
             weights = xp.astype(~lacking, z.dtype)[:, :, None]
         entries = order if labels.shape[0] == 1 else order + n * sets[:, None]
         codes = xp.reshape(xp.take(xp.reshape(labels, (-1,)), xp.reshape(entries, (-1,))), (-1, n))
-        rows = xp.take(z, sets, axis=0).mT
-        found = wald_test(be, rows, weights, codes, groups=groups, rewhiten=False, ridge=ridge)
+        arrays = (xp.take(z, sets, axis=0).mT, weights, codes)
+        if lowered:
+            statistic, regular = by_pooling(be, *arrays, groups=groups, ridge=4 * RIDGE), False
+        else:
+            statistic, regular = with_fallback(be, by_precisions, by_pooling, arrays, **options)
+        found = wald_test(be, statistic, regular=regular)
         return xp.where(found.testable & (found.log_pvalue < 0), -found.log_pvalue, 0.0)
 
     if b == 0:
@@ -67,8 +78,7 @@ def cost_per_wald_score(z: Array, groups: int) -> int:
 def _threshold(be: Backend, panel: Panel, rounding: Array, layout: Layout, *, groups: int) -> Array:
     """The observed score, lowered by its rounding and that of the data, so that a tie is a hit."""
     xp, n = be.xp, panel.z.shape[-1]
-    # A larger ridge outweighs the rounding of the covariances, however nearly singular they are.
-    score = wald_scores(be, panel, layout.identity[None, :], layout, groups, 4 * RIDGE)[:, 0]
+    score = wald_scores(be, panel, layout.identity[None, :], layout, groups, lowered=True)[:, 0]
     # A score is about n θ / 2, and the errors are those of a correlation √θ.
     score = score - (slack_of(be, score) + rounding) * (2 * score + xp.sqrt(2 * n * (1 + score)))
     return xp.where(panel.testable & (score > 0), score, 0.0)
