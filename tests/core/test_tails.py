@@ -182,3 +182,12 @@ def test_a_result_from_the_host_refuses_a_derivative_only_when_it_is_used(xp):
     used, unknown = jax.jacfwd(both)(x)
     assert used == 0.5
     assert np.isnan(unknown)
+
+
+@pytest.mark.parametrize("df", [1, 2, 3, 8, 45, 64])
+def test_many_chi2_tails_on_one_whole_df_come_from_a_finite_sum(df):
+    x = np.array([0, 1e-9, 0.3, df, 5 * df, 700, 1400])
+    expected = [float(mpmath.gammainc(df / 2, own / 2, mpmath.inf, regularized=True)) for own in x]
+    x, expected = [*x, -1, 1e9, np.inf, np.nan], [*expected, 1, 0, 0, np.nan]
+    found = tails.chi2_tail(HOST, np.tile(x, (400, 1)), np.full((1, 11), float(df)))
+    np.testing.assert_allclose(found[-1], expected, rtol=1e-12)

@@ -221,3 +221,35 @@ def test_a_second_data_set_beyond_the_range_of_the_first_is_refused(unit):
     x = np.random.default_rng(0).standard_normal((20, 2))
     with pytest.raises(ValueError, match="float32"):
         xc.canonical_correlations(x.astype(np.float32), x * unit)
+
+
+@pytest.mark.only("numpy", "strict", "torch", "cupy")
+def test_each_pair_of_tables_takes_the_route_that_keeps_its_digits(xp):
+    """Weak correlations, nearly perfect ones, and a table that is ill conditioned."""
+    tiny, narrow = (2.0**-20, 2.0**-18) if xp.double else (2.0**-8, 2.0**-6)
+    u, v = np.round(16 * normal(2, 40, 2))
+    x = np.stack([u, u, u @ [[1, 1], [0, narrow]]])  # all exact
+    y = np.stack([v, u + tiny * v, v])
+    result = run(xp, xc.canonical_correlations, x, y)
+    off = residuals(v, np.c_[np.ones(40), u])
+    for at, gain in enumerate([1, tiny, 1]):
+        total = y[at] - y[at].mean(axis=0)
+        sines = np.sort(np.linalg.eigvals(np.linalg.solve(total.T @ total, off.T @ off))) * gain**2
+        close(xp, result.correlations[at], np.sqrt(1 - sines), 1e-9, 1e-4)
+        root = sines.prod() ** 0.5  # of Wilks's Λ, which has the law Beta(36, 2)
+        close(xp, result.log_pvalues[at, 0], 36 * np.log(root) + np.log(37 - 36 * root), 1e-8, 1e-3)
+
+
+@uncompiled
+def test_a_single_group_gives_nan_whatever_its_neighbours(xp):
+    weights = np.stack([THREE == 0] * 2) * 1.0
+    assert np.isnan(run(xp, xc.discriminant, X, THREE, weights=weights).eigenvalues).all()
+
+
+@every_library
+def test_with_one_row_in_each_group_the_axes_are_those_of_reg_covar(xp):
+    x = xp.stored(X[:3])
+    result = run(xp, xc.discriminant, x, [0, 1, 2], reg_covar=0.25)
+    left, values, _ = np.linalg.svd(2 * (x - x.mean(axis=0)))
+    close(xp, result.eigenvalues, values[:2] ** 2)
+    close(xp, result.scores, (left * values * -np.sign(left[0]))[:, :2], atol=20 * xp.floor)

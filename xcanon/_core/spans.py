@@ -83,3 +83,8 @@ def spanning_columns(be: Backend, gram: Array, rank: int) -> Array:
         return xp.where((slots == j) & (pivot > 0), column / xp.sqrt(pivot), lower)
 
     return be.loop(rank, step, be.full((b, n, rank), 0.0, gram.dtype))
+
+
+def off_axes(rows: Array, axes: Array) -> Array:
+    """The part of each row that is perpendicular to orthonormal `axes`."""
+    return rows - (rows @ axes) @ axes.mT

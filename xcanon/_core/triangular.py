@@ -47,6 +47,14 @@ class Triangular(NamedTuple):
         """Differences of rows x, in coordinates where the covariance is I."""
         return gaps @ self.whitening(be, location)
 
+    def to_variables(self, be: Backend, axes: Array, location: Location) -> Array:
+        """Columns of coefficients for the results of `whiten_differences`, as ones for x."""
+        return be.product(self.whitening(be, location), axes)
+
+    def used_columns(self, be: Backend) -> Array:
+        """Flags ``(m,)`` for the columns of z that are not zero."""
+        return be.xp.any(self.transform != 0, axis=-2)
+
     def place(self, z: Array) -> Array:
         """Put each column of z in the place of its variable, with zeros for the other variables."""
         return z if self.placement is None else z @ self.placement.mT

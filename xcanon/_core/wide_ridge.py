@@ -51,6 +51,13 @@ class LowRankPlusDiagonal(NamedTuple):
         scale = location.scale * be.xp.sqrt(location.df(be))
         return _solve(be, gaps, Location(None, scale, None, None), self)
 
+    def to_variables(self, be: Backend, axes: Array, location: Location) -> Array:
+        scale = location.scale * be.xp.sqrt(location.df(be))
+        return (_solve_transposed(be, axes.mT, self) * scale).mT
+
+    def used_columns(self, be: Backend) -> Array:
+        return self.length[..., 0, :] > 0
+
     def place(self, z: Array) -> Array:
         return z
 
@@ -118,6 +125,16 @@ def _solve(be: Backend, x: Array, location: Location, factor: LowRankPlusDiagona
     blocks = _in_blocks(be, y, factor.upper.shape[-1])
     residual = blocks - _sum_before(be, blocks @ factor.columns.mT) @ factor.gain
     return _joined(be, residual @ factor.inverse, y.shape[-1])
+
+
+@jit
+def _solve_transposed(be: Backend, z: Array, factor: LowRankPlusDiagonal) -> Array:
+    """``z @ inv(R).mT``, over the lengths."""
+    xp, length = be.xp, factor.length
+    blocks = _in_blocks(be, z, factor.upper.shape[-1]) @ factor.inverse.mT
+    after = xp.flip(_sum_before(be, xp.flip(blocks @ factor.gain.mT, axis=-3)), axis=-3)
+    y = _joined(be, blocks - after @ factor.columns, z.shape[-1])
+    return y * reciprocal(be, length, length > 0)
 
 
 @jit

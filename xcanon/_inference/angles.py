@@ -5,15 +5,15 @@ cosines are called θ. ``1 - θ`` is never found by subtraction, which would lea
 strong effect, but from residuals.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Backend
+from .._backend import Array, Backend, Tree
 from .._backend.spectrum import spectrum
 from .._core.cholesky import cholesky
 from .._core.distances import safe_root
-from .._core.factorization import reciprocal
 from .._core.moments import sum_products, tsqr
 from .._core.regression import column_squares
 from .._core.tolerances import ROUNDING, precision
@@ -108,41 +108,55 @@ class Axes(NamedTuple):
 
 
 def principal_axes(
-    be: Backend, cross: Array, live_rows: Array, live_columns: Array, wanted: Array
+    be: Backend, cross: Array, m: int, live: Tree = None, *, with_right: bool = True
 ) -> Axes:
-    """Decompose the ``(b, a, c)`` products of two bases, with axes only in their live columns.
+    """The m leading terms of the singular value decomposition of ``(b, a, c)`` matrices.
 
-    `wanted` ``(b, m)`` flags the leading axes, of which there are no more than live columns.
+    `live` holds flags for the rows and for the columns in which axes may lie, and flags ``(b, m)``
+    for the axes that are wanted, of which there are no more than either. None stands for all.
     """
-    xp, m = be.xp, wanted.shape[-1]
-    if cross.shape[1] < cross.shape[2]:
-        return Axes(*reversed(principal_axes(be, cross.mT, live_columns, live_rows, wanted)))
-    squares, right = spectrum(be, cross)
-    squares, right = squares[:, :m], right[:, :, :m]
+    xp, (rows, columns, wanted) = be.xp, live or (None, None, None)
+    tall = cross.shape[1] >= cross.shape[2]
+    squares, short = spectrum(be, cross if tall else cross.mT)
+    squares, short = squares[:, :m], short[:, :, :m]
     # The root of a square that is only rounding would have an arbitrary derivative.
-    found = wanted & (squares > (2 * ROUNDING * precision(be, cross).eps) ** 2)
-    cosines, found = safe_root(be, xp.where(found, squares, 0.0)), found[:, None, :]
-    left = (cross @ right) * reciprocal(be, cosines[:, None, :], found)
-    return Axes(
-        _completed(be, left, found, wanted, live_rows),
-        cosines,
-        _completed(be, right, found, wanted, live_columns),
-    )
+    least = (2 * ROUNDING * precision(be, cross).eps) ** 2
+    found = squares > least * (1 + be.stop_gradient(squares[:, :1]))
+    found = found if wanted is None else found & wanted
+    divisors = xp.sqrt(xp.where(found, squares, 1.0))
+    cosines, found, long = xp.where(found, divisors, 0.0), found[:, None, :], None
+    if tall or with_right:
+        long = be.product(cross if tall else cross.mT, short) / divisors[:, None, :]
+        long = _completed(be, long, found, wanted, rows if tall else columns)
+    if live is not None and (with_right or not tall):
+        short = _completed(be, short, found, wanted, columns if tall else rows)
+    return Axes(long, cosines, short) if tall else Axes(short, cosines, long)
 
 
-def _completed(be: Backend, axes: Array, found: Array, wanted: Array, live: Array) -> Array:
+def _completed(
+    be: Backend, axes: Array, found: Array, wanted: Array | None, live: Array | None
+) -> Array:
     """Orthonormal axes, where a cosine of 0 leaves a free choice among the live directions."""
     xp, m = be.xp, axes.shape[-1]
-    generic = be.asarray(np.random.default_rng(0).standard_normal(axes.shape[1:]), axes.dtype)
-    axes = xp.where(found, axes, xp.where(live[:, :, None] & wanted[:, None, :], generic, 0.0))
-    unwanted = xp.astype(~wanted, axes.dtype)[:, None, :] * be.eye(m, axes.dtype)
-    return axes @ cholesky(be, axes.mT @ axes + unwanted)[1]
+    generic = be.asarray(_generic(*axes.shape[1:]), axes.dtype)
+    if wanted is not None and live is not None:
+        generic = xp.where(live[:, :, None] & wanted[:, None, :], generic, 0.0)
+    axes = xp.where(found, axes, generic)
+    gram = be.product(axes.mT, axes)
+    if wanted is not None:
+        gram = gram + xp.astype(~wanted, axes.dtype)[:, None, :] * be.eye(m, axes.dtype)
+    return be.product(axes, cholesky(be, gram)[1])
+
+
+@lru_cache(maxsize=4)
+def _generic(rows: int, columns: int) -> Array:
+    return np.random.default_rng(0).standard_normal((rows, columns))
 
 
 def leading_sign(be: Backend, values: Array) -> Array:
-    """For each column of ``(b, ·, m)``, the sign of its first entry that is clearly not 0."""
-    xp = be.xp
-    size = xp.abs(be.stop_gradient(values))
-    clear = size > 1e-3 * xp.max(size, axis=1, keepdims=True)
-    first = xp.argmax(xp.astype(clear, xp.int8), axis=1, keepdims=True)
-    return 1 - 2 * xp.astype(xp.take_along_axis(values, first, axis=1) < 0, values.dtype)
+    """The sign ``(b, 1, m)`` of the first entry that is clearly not 0, in each of m rows."""
+    xp, values = be.xp, be.stop_gradient(values)
+    size, priority = xp.abs(values), be.asarray(np.arange(values.shape[-1], 0, -1), values.dtype)
+    clear = size > 1e-3 * xp.max(size, axis=-1, keepdims=True)
+    votes = xp.where(clear, xp.copysign(priority, values), 0.0)
+    return xp.copysign(priority[-1], xp.max(votes, axis=-1) + xp.min(votes, axis=-1))[:, None, :]

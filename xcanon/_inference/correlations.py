@@ -1,27 +1,13 @@
 """Canonical correlations: the cosines of the angles between two data sets' canonical forms."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from .._backend import Array, Backend, Record, Tree, jit, static
-from .._core.cholesky import cholesky
-from .._core.diagonal import Diagonal
-from .._core.factor import factor, orthonormal
-from .._core.factorization import (
-    Factorization,
-    Triangular,
-    amplification,
-    apply,
-    column_rounding,
-    reciprocal,
-    scalings,
-)
-from .._core.factorize import standardised_wide
-from .._core.regression import at_most_one, products
-from .._core.relations import factor_for_any_rows
-from .._core.shrinkage import numeric, with_variances_kept
-from .._core.tolerances import Tolerance
-from .._core.wide_ridge import is_wide
+from .._core.shrinkage import numeric
+from .._inputs.arrays import Received
 from .._inputs.checks import NanPolicy, RidgeOption, broadcast_batches, check_memory, is_auto
 from .._inputs.datasets import DataSets, read_data
 from .._inputs.diagonal import read_diagonal
@@ -31,10 +17,10 @@ from .._inputs.paired import aligned, read_second, receive_two, spread_to
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, to_table
 from .._inputs.wider_tables import decorrelated
-from .angles import Axes, leading_sign, principal_axes, project_narrower, roots, weighted
-from .arguments import as_count, cleared, warn_saturated
+from .arguments import warn_saturated
 from .linear.criteria import Dimensions, Score, log_pvalue
 from .linear.design import side_by_side
+from .variates import Tables, Variates, variates
 
 
 class CanonicalCorrelations(Record):
@@ -164,153 +150,80 @@ def canonical_correlations(
     to_new = None
     if data.ridge is None:  # a ridge is not invariant, and has no small directions to lose
         (second,), to_new = decorrelated(data, [second], rtol)
-    other = aligned(data, read_second(data, second, "y", **options))
-    count = data.require_spread()[:, 0, 0] + 1
-    tables = (data.x, other.x)
-    tolerances = (data.tolerance, other.tolerance)
-    chosen, share = _diagonal_of_both(data, tables, tolerances)
-    factors = [_factor(data, x, chosen, own) for x, own in zip(tables, tolerances, strict=True)]
-    if share is not None:
-        factors = [with_variances_kept(be, qr, chosen.ridge) for qr in factors]
-    share = count * 0 if share is None else share[:, 0, 0]
-    for qr in factors[: 1 if chosen is None else 2]:  # a `reg_covar` may be too small for either
-        data.validate_rank(qr.rank, saturation=False)
-    sets = tuple(_variables(data, *own) for own in zip(tables, factors, tolerances, strict=True))
-
-    axes = _pairs(be, sets, data.weights, pairs=pairs)
-    if chosen is None:
-        *tests, saturated = _test(be, sets, data.weights, count, axes.cosines)
-        warn_saturated(be, mark(be, saturated, data.invalid, False), "the p-values are NaN")
+    other = _read_y(data, second, options)
+    data.require_spread()
+    tolerances = data.tolerance, other.tolerance
+    tables = Tables(data.x, other.x, data.weights, *_diagonal_of_both(data, other))
+    found = variates(be, tables, tolerances=tolerances, pairs=pairs)
+    b, ranks = data.x.shape[0], found.ranks
+    if ranks is None:
+        ranks = be.full((b,), widths[0]), be.full((b,), widths[1])
     else:
-        tests = [be.full(axes.cosines.shape, math.nan, count.dtype) for _ in range(2)]
-        axes = _within_ranks(be, axes, sets, tables, data.weights, tolerances=tolerances)
-    cosines, x_weights, y_weights, *rest = data.finish(
-        (*_variates(be, axes, sets, count, share), *tests, *(f.rank for f in factors), share)
-    )
+        data.validate_rank(ranks[0], saturation=False)
+        other.validate_rank(ranks[1], saturation=False)
+        data.invalidate(other.invalid)
+
+    if found.odds is None:
+        tests = [be.full((b, pairs), math.nan, dtype) for _ in range(2)]
+    elif found.ranks is None and data.weights is None:
+        tests = _test_at_full_rank(be, found, n, *widths)
+    else:
+        *tests, saturated = _test(be, found, ranks, data.count[:, 0, :])
+        warn_saturated(be, mark(be, saturated, data.invalid, False), "the p-values are NaN")
+    share = be.full((b,), 0.0, dtype) if tables.share is None else tables.share[:, 0, 0]
+    cosines, x_weights, y_weights, *rest = data.finish((*found[:3], *tests, *ranks, share))
     y_weights = y_weights if to_new is None else to_new @ y_weights
     fields = (cosines, x_weights, y_weights, *rest, data.columns, second.columns)
     return CanonicalCorrelations(*fields)
 
 
-def _diagonal_of_both(data: DataSets, tables: Tree, tolerances: Tree) -> tuple[Any, Array | None]:
+def _read_y(data: DataSets, y: Received, options: dict[str, Any]) -> DataSets:
+    """Unless rows may be left out, its rank shows any value that is not finite, at no cost."""
+    if data.weights is not None or data.nan_policy == "omit":
+        return aligned(data, read_second(data, y, "y", **options))
+    on = data.be, data.x.dtype
+    alone = read_data(y, weights=None, nan_policy=data.nan_policy, name="y", on=on, **options)
+    return spread_to(alone, data.batch)
+
+
+def _diagonal_of_both(x: DataSets, y: DataSets) -> tuple[Any, Array | None]:
     """With a share for each set alone, the whole would be no covariance: correlations exceed 1."""
-    both = data.be.xp.concat(tables, axis=2) if is_auto(data.ridge) else None
-    tolerance = side_by_side(*zip(tables, tolerances, strict=True))
-    return numeric(data.be, both, data.weights, data.ridge, tolerance)
+    if x.ridge is None:
+        return None, None
+    both = x.be.xp.concat([x.x, y.x], axis=2) if is_auto(x.ridge) else None
+    tolerance = side_by_side((x.x, x.tolerance), (y.x, y.tolerance))
+    return numeric(x.be, both, x.weights, x.ridge, tolerance)
 
 
-def _factor(
-    data: DataSets, x: Array, diagonal: Diagonal | None, tolerance: Tolerance
-) -> Factorization:
-    be = data.be
-    if diagonal is None:
-        return factor_for_any_rows(be, x, data.weights, tolerance)
-    if is_wide(x.shape[1], x.shape[2], diagonal):
-        return _factor_wide(be, x, data.weights, diagonal, tolerance=tolerance)
-    return factor(be, x, data.weights, diagonal, tolerance=tolerance)
-
-
-@jit
-def _factor_wide(
-    be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, *, tolerance: Tolerance
-) -> Factorization:
-    """With a ridge the best weights are combinations of the rows, so n directions hold them."""
-    centring, y, ridge, _, rank = standardised_wide(be, x, weights, diagonal, tolerance)
-    span = orthonormal(be, y.mT, Tolerance(tolerance.rtol))[0]
-    reduced, length = y @ span, centring.length
-    upper, inverse = cholesky(be, reduced.mT @ reduced + ridge * be.eye(span.shape[-1], y.dtype))
-    transform = (span @ inverse) * reciprocal(be, length, length > 0).mT
-    return Factorization(centring, Triangular(transform, upper @ span.mT * length), rank)
-
-
-class _Variables(NamedTuple):
-    """One set of variables."""
-
-    z: Array  # (b, n, k), its basis
-    scalings: Array  # (b, p, k), the map to that from the variables
-    structure: Array  # (b, p, k), their correlations with it
-    live: Array  # (b, k), flags for the columns that are not 0
-    noise: Array | None  # (b,), with a ridge: how long `z` can be in a direction that the data lack
-
-
-def _variables(data: DataSets, x: Array, qr: Factorization, tolerance: Tolerance) -> _Variables:
-    be = data.be
-    to_basis = cleared(data, scalings(qr))
-    structure = (qr.loadings * reciprocal(be, qr.length, qr.length > 0)).mT
-    z = cleared(data, data.without_absent(apply(be, x, qr, qr.transform)))
-    noise = None if data.ridge is None else _noise(be, be.stop_gradient(qr), tolerance=tolerance)
-    return _Variables(z, to_basis, structure, be.xp.any(to_basis != 0, axis=1), noise)
-
-
-@jit
-def _noise(be: Backend, qr: Factorization, *, tolerance: Tolerance) -> Array:
-    noise = tolerance.rtol * qr.length + column_rounding(be, qr, tolerance.coarsest())
-    return be.xp.sqrt(amplification(be, noise, qr.transform))
-
-
-@jit
-def _pairs(be: Backend, sets: Tree, weights: Array | None, *, pairs: int) -> Axes:
-    xp, (x, y) = be.xp, sets
-    most = xp.minimum(xp.count_nonzero(x.live, axis=-1), xp.count_nonzero(y.live, axis=-1))
-    wanted = be.arange(pairs) < most[:, None]
-    return principal_axes(be, products(be, x.z, y.z, weights), x.live, y.live, wanted)
-
-
-def _within_ranks(
-    be: Backend, axes: Axes, sets: Tree, tables: Tree, weights: Array | None, *, tolerances: Tree
-) -> Axes:
-    """Drop the pairs that are only rounding. A ridge hides the ranks, so find them if needed."""
-    xp, (b, m) = be.xp, axes.cosines.shape
-    cosines, exists = be.stop_gradient(axes.cosines), xp.any(axes.left != 0, axis=1)
-    noise = (sets[0].noise + sets[1].noise)[:, None] * (1 + cosines[:, :1])
-    needs_fallback = xp.any(exists & (cosines <= noise), axis=1)
-    if be.any(needs_fallback) is False:
-        return axes
-    arrays = be.stop_gradient((*tables, weights))
-    most = be.recompute_where(
-        needs_fallback, be.full((b,), m), _smaller_rank, arrays, tolerances=tolerances
-    )
-    kept = (be.arange(m) < most[:, None])[:, None, :]
-    left, right = (xp.where(kept, one, 0.0) for one in (axes.left, axes.right))
-    return Axes(left, xp.where(kept[:, 0, :], axes.cosines, 0.0), right)
-
-
-def _smaller_rank(
-    be: Backend, x: Array, y: Array, weights: Array | None, *, tolerances: Tree
-) -> Array:
-    first, second = tolerances
-    return be.xp.minimum(
-        factor(be, x, weights, tolerance=first).rank, factor(be, y, weights, tolerance=second).rank
-    )
-
-
-@jit
-def _variates(be: Backend, axes: Axes, sets: Tree, count: Array, share: Array) -> Tree:
-    """The correlations, and the weights of each set."""
-    x, y = sets
-    scale = leading_sign(be, x.structure @ axes.left) * be.xp.sqrt(count - 1)[:, None, None]
-    cosines = axes.cosines * (1 - share[:, None])
-    return at_most_one(be, cosines), x.scalings @ axes.left * scale, y.scalings @ axes.right * scale
-
-
-@jit
-def _test(be: Backend, sets: Tree, weights: Array | None, count: Array, cosines: Array) -> Tree:
-    """The p-values, their logarithms, and flags for the data sets that have too few rows."""
-    xp = be.xp
-    p, q = (as_count(be, one.live, count.dtype)[:, None] for one in sets)
-    saturated = (p + q > count[:, None] - 1)[:, 0] & (p * q > 0)[:, 0]
-    bases = weighted(be, *be.stop_gradient((weights, sets[0].z, sets[1].z)))
-    odds = roots(be, project_narrower(be, *bases))
+def _scores(be: Backend, found: Variates) -> Array:
+    """``-log Λ`` for the correlations from each one on."""
+    xp, cosines, odds = be.xp, found.correlations, found.odds
     terms = xp.log1p(odds)
     if be.differentiable:  # this is 0, and has the derivatives of -log(1 - cosines²)
         change = cosines * cosines - be.stop_gradient(cosines * cosines)
         terms = terms - xp.log1p(-change * xp.where(xp.isfinite(odds), 1 + odds, 0.0))
-    score = xp.flip(xp.cumulative_sum(xp.flip(terms, axis=-1), axis=-1), axis=-1)
-    before = xp.astype(be.arange(cosines.shape[-1]), count.dtype)
-    exists = (before < xp.minimum(p, q)) & ~saturated[:, None]
+    return xp.flip(xp.cumulative_sum(xp.flip(terms, axis=-1), axis=-1), axis=-1)
+
+
+def _test_at_full_rank(be: Backend, found: Variates, n: int, p: int, q: int) -> Tree:
+    """The p-values and their logarithms, where the whole batch shares the degrees of freedom."""
+    before = np.arange(min(p, q), dtype=f"float{be.xp.finfo(found.odds.dtype).bits}")
+    size = Dimensions(p - before, q - before, np.full_like(before, n - 1 - q))
+    log_p = log_pvalue(be, "wilks", Score(_scores(be, found)), size)
+    return be.xp.exp(log_p), log_p
+
+
+@jit
+def _test(be: Backend, found: Variates, ranks: Tree, count: Array) -> Tree:
+    """The same for any ranks and counts ``(b, 1)``, then flags for where the rows are too few."""
+    xp, score = be.xp, _scores(be, found)
+    p, q = (xp.astype(rank, count.dtype)[:, None] for rank in ranks)
+    saturated = (p + q > count - 1) & (p > 0) & (q > 0)
+    before = xp.astype(be.arange(score.shape[-1]), count.dtype)
+    exists = (before < xp.minimum(p, q)) & ~saturated
     # A test that does not exist gets harmless numbers, which put no NaN in a gradient.
-    size = (xp.where(exists, own, 1.0) for own in (p - before, q - before, count[:, None] - 1 - q))
+    size = (xp.where(exists, own, 1.0) for own in (p - before, q - before, count - 1 - q))
     perfect = xp.isinf(score)  # and so does a correlation of 1
     score = xp.where(exists & ~perfect, score, 1.0)
     log_p = xp.where(perfect, -math.inf, log_pvalue(be, "wilks", Score(score), Dimensions(*size)))
-    return xp.where(exists, xp.exp(log_p), math.nan), xp.where(exists, log_p, math.nan), saturated
+    return *(xp.where(exists, own, math.nan) for own in (xp.exp(log_p), log_p)), saturated[:, 0]

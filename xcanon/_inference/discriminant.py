@@ -1,32 +1,34 @@
 """Fisher's discriminant axes."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Backend, Record, Tree, backend_of, copied, jit, static, tree_map
-from .._core.diagonal import Diagonal, as_diagonal, reg_covar_of
-from .._core.distances import safe_root
-from .._core.factor import orthonormal
-from .._core.factorization import Factorization, apply, centred, column_rounding, reciprocal
-from .._core.factorization import scalings as scalings_of
-from .._core.grouping import centre_groups
+from .._backend import (
+    Array,
+    Backend,
+    Record,
+    Tree,
+    backend_of,
+    copied,
+    jit,
+    static,
+    tree_map,
+)
+from .._core.factorization import Location, apply
 from .._core.parts import Parts, difference
-from .._core.regression import column_squares
-from .._core.relations import factor_for_any_rows
-from .._core.shrinkage import AUTO, Shrinkage, estimated, has_too_few_rows, rounded_up
-from .._core.wide_ridge import LOST, is_wide, least_ridge
 from .._geometry.groups import class_names
-from .._inputs.checks import NanPolicy, RidgeOption
-from .._inputs.datasets import DataSets, SaturatedWarning, warn
+from .._inputs.checks import NanPolicy, RidgeOption, require
+from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
 from .._inputs.labels import require_several
 from .._inputs.new_rows import Model, mark, read_new_rows
 from .._inputs.paired import read_grouped
 from .._inputs.tables import Columns
-from .angles import leading_sign, odds, principal_axes, vanishes, weighted
-from .arguments import as_count, cleared
+from .._pooled.classes import among, by_class
+from .._pooled.estimate import Estimate, estimate, rank_of_rows, warn_separable
+from .angles import leading_sign, principal_axes
 
 
 class Discriminant(Record):
@@ -99,8 +101,12 @@ class Discriminant(Record):
         batch, p = tuple(self.rank.shape), self.scalings.shape[-2]
         model = Model("discriminant", self.scalings, batch, p, self.columns)
         rows = read_new_rows(new, "new", model, nan_policy)
-        centred = difference(rows.be, rows.parts, rows.moved_exactly(self._mean))
-        return rows.finish(centred @ rows.moved(self.scalings))
+        be, centre, matrix = rows.be, rows.moved_exactly(self._mean), rows.moved(self.scalings)
+        if len(rows.parts) > 1 or len(centre) > 2:
+            return rows.finish(difference(be, rows.parts, centre) @ matrix)
+        return rows.finish(
+            apply(be, rows.parts[0], Location(centre[0], None, centre[1], None), matrix)
+        )
 
 
 @entry_point("x groups weights")
@@ -170,177 +176,98 @@ def discriminant(
     >>> fitted.eigenvalues.round(1), fitted.transform([[2, 2], [7, 2]]).round(1).ravel()
     (array([19.4]), array([-3.7,  3.7]))
     """
-    options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
+    options: dict[str, Any] = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
     options["ridge"] = 0.0 if ridge is None else ridge
-    data, classes = read_grouped(x, groups, n_groups, fitted=True, reg_covar=reg_covar, **options)
-    require_several(classes)
-    be, c = data.be, len(classes.classes)
-    data.require_spread()
-    qr = factor_for_any_rows(be, data.x, data.weights, data.tolerance)
-    data.validate_rank(qr.rank, saturation=False)
-    fitted = _fit_by_default if ridge is None else _fit
-    eigenvalues, scalings, scores, share, saturated, single = fitted(data, qr, classes.codes, c)
-    if data.omitted is None and data.x.shape[0] and be.any(~single) is False:
-        raise ValueError(
+    options |= {"reg_covar": reg_covar, "fitted": True, "in_place": True}
+    data, labels = read_grouped(x, groups, n_groups, **options)
+    require_several(labels)
+    be, (b, n, p), c = data.be, data.x.shape, len(labels.classes)
+    classes = by_class(be, data.x, data.weights, labels.codes, c)
+    found = estimate(data, classes, default=ridge is None)
+    rank, present = found.rank if data.ridge is None else rank_of_rows(data), None
+    if data.weights is not None or n_groups is not None:
+        data.require_spread()
+        present = classes.counts > 0
+        _require_two_groups(
+            data, present, shared=np.ndim(weights) < 2 and labels.codes.shape[0] == 1
+        )
+    if found.no_df is not None and be.any(mark(be, found.no_df, data.invalid, False)):
+        warn_separable("Use")
+
+    arrays = classes.means, classes.counts, found, rank, present, data.invalid
+    eigenvalues, scalings, (shift, mean) = _axes(be, *arrays, d=min(p, n - 1, c - 1))
+    scores = data.clear_absent(apply(be, data.x, Location(shift, None, mean, None), scalings))
+    centre = (*copied(data.origin), shift, mean)  # the origin is a view of the caller's array
+    rank, share = be.full((b,), p) if rank is None else rank, found.pooled.covariance.shrinkage
+    eigenvalues, scalings, rank, share = data.finish((eigenvalues, scalings, rank, share))
+    scores, centre = data.finish_rows(scores), tree_map(data.unflatten, centre)
+    names = class_names(labels)
+    return Discriminant(eigenvalues, scores, scalings, rank, centre, names, data.columns, share)
+
+
+def _require_two_groups(data: DataSets, present: Array, *, shared: bool) -> None:
+    """If the batch does not share its labels and weights, a single group gives only NaN."""
+    be = data.be
+    single = mark(be, be.xp.count_nonzero(present, axis=-1) < 2, data.invalid, False)
+    if be.any(single) is False:
+        return
+    if shared and data.omitted is None:
+        message = (
             "`groups` holds a single group among the rows that have weight. Give weight to two."
         )
+        require(be, data.unflatten(single), lambda _: message)
     data.invalidate(single)
-    if be.any(mark(be, saturated, data.invalid, False)):
-        remedy = (
-            "Leave `ridge` out or set it to 'auto', or use"
-            if ridge is not None and data.ridge is None
-            else "Use"
-        )
-        warn(
-            "The rank of `x` exceeds its number of rows less the number of groups, so some axis "
-            f"separates any groups perfectly. {remedy} more rows or fewer variables.",
-            SaturatedWarning,
-        )
-
-    mean = qr.mean
-    if qr.scale is not None:
-        scalings, mean = qr.scale.mT * scalings, mean / qr.scale
-    mean = copied((*data.origin, qr.shift, mean))  # the origin is a view of the caller's array
-    share = None if share is None else share[:, 0, 0]
-    eigenvalues, scalings, rank, share = data.finish((eigenvalues, scalings, qr.rank, share))
-    scores, mean = data.finish(scores, "row"), tree_map(data.unflatten, mean)
-    names = class_names(classes)
-    return Discriminant(eigenvalues, scores, scalings, rank, mean, names, data.columns, share)
-
-
-class _Fit(NamedTuple):
-    eigenvalues: Array  # (b, d)
-    scalings: Array  # (b, p, d), for the scaled variables
-    scores: Array  # (b, n, d)
-    share: Array | None  # (b, 1, 1), of any shrinkage
-    saturated: Array  # (b,), flags for too few degrees of freedom
-    single: Array  # (b,), flags for one group
-
-
-def _fit(
-    data: DataSets, qr: Factorization, codes: Array, c: int, shrink: Array | None = None
-) -> _Fit:
-    """The axes with the ridge of `data`. Flags ``(b,)`` confine shrinkage to some data sets."""
-    be, (_, n, p) = data.be, data.x.shape
-    if data.ridge is None:
-        rows, transform = apply(be, data.x, qr, qr.transform), qr.transform
-        rows, share = cleared(data, data.without_absent(rows)), None
-        parts = _by_group(be, rows, data.weights, codes, c=c)
-    else:
-        rows = cleared(data, data.without_absent(centred(be, data.x, qr)))
-        parts, transform, share = _with_ridge(data, rows, qr, codes, c, shrink)
-    live = be.xp.any(cleared(data, transform) != 0, axis=1)
-    eigenvalues, axes, df, single = _axes(
-        be, parts, live, qr.rank, data.count, d=min(p, n - 1, c - 1)
-    )
-    needed = be.xp.astype(qr.rank if data.ridge is None else qr.rank > 0, df.dtype)
-    scalings = transform @ axes
-    scores = rows @ (axes if data.ridge is None else scalings)
-    return _Fit(eigenvalues, scalings, scores, share, needed > rounded_up(be, df), single)
-
-
-def _fit_by_default(data: DataSets, qr: Factorization, codes: Array, c: int) -> _Fit:
-    """The axes, with shrinkage in the data sets that have too few rows."""
-    be, xp, (_, n, p) = data.be, data.be.xp, data.x.shape
-    # Often the shape alone rules out too few rows, and a trace then compiles only one fit.
-    if data.weights is None and not has_too_few_rows(min(p, n - 1), n - c):
-        return _fit(data, qr, codes, c)
-    counts = centre_groups(be, xp.zeros_like(data.x[:, :, :1]), data.weights, codes, c)[3]
-    df = data.count[:, 0, 0] - as_count(be, counts[:, :, 0] > 0, data.x.dtype)
-    short = has_too_few_rows(xp.astype(qr.rank, df.dtype), rounded_up(be, df))
-    if be.any(short) is False:
-        return _fit(data, qr, codes, c)
-    if (reg_covar := reg_covar_of(data.ridge)) is not None:
-        data.ridge = Diagonal(AUTO, reg_covar)
-        return _fit(data, qr, codes, c, short)
-    shrunk = _fit(replace(data, ridge=AUTO), qr, codes, c)
-    if be.any(~short) is False:
-        return shrunk
-    plain = _fit(data, qr, codes, c)._replace(share=xp.zeros_like(shrunk.share))
-
-    def chosen(first: Array, second: Array) -> Array:
-        return xp.where(short[(..., *[None] * (first.ndim - 1))], first, second)
-
-    return _Fit._make(map(chosen, shrunk, plain))
-
-
-class _Scatter(NamedTuple):
-    """Rows whose Gram matrices are the scatter within groups and that among them."""
-
-    within: Array  # (b, ·, m)
-    among: Array  # (b, c, m)
-    counts: Array  # (b, c, 1)
 
 
 @jit
-def _by_group(be: Backend, rows: Array, weights: Array | None, codes: Array, *, c: int) -> _Scatter:
-    residuals, shift, mean, counts = centre_groups(be, rows, weights, codes, c)
-    (within,) = weighted(be, weights, residuals)
-    return _Scatter(within, safe_root(be, counts) * (shift + mean), counts)
-
-
-def _with_ridge(
-    data: DataSets, y: Array, qr: Factorization, codes: Array, c: int, shrink: Array | None
+def _axes(
+    be: Backend,
+    means: Parts,
+    counts: Array,
+    found: Estimate,
+    rank: Array | None,
+    present: Array | None,
+    invalid: Array | None,
+    *,
+    d: int,
 ) -> Tree:
-    """The split in a basis that is orthonormal with the ridge, the map to it, and any share."""
-    be, xp, (_, n, p) = data.be, data.be.xp, y.shape
-    tolerance, live = data.tolerance.coarsest(), qr.length > 0
-    within, among, counts = _by_group(be, y, data.weights, codes, c=c)
-    length = safe_root(be, column_squares(be, within, None))
-    varies = live & (length > column_rounding(be, qr, data.tolerance))
-    # A ridge adds nothing to a column that is constant within groups, so any unit does for that.
-    unit, within = xp.where(varies, length, qr.length), xp.where(varies, within, 0.0)
+    """The eigenvalues, the scalings and the mean of all the rows.
 
-    share, (ridge, reg_covar) = None, as_diagonal(data.ridge)
-    if isinstance(ridge, Shrinkage):
-        residuals = centre_groups(be, xp.where(varies, y, 0.0), data.weights, codes, c).rows
-        share = estimated(be, residuals, data.weights, ridge, tolerance).share
-        ridge = share = share if shrink is None else xp.where(shrink[:, None, None], share, 0.0)
-        assert share is not None
-        within = within * safe_root(be, 1 - share)
+    The axes are the principal ones of the whitened class means. A `rank` or `present` of None says
+    that every variable or class counts.
+    """
+    xp, (covariance, _, null_space), (b, c, _) = be.xp, found.pooled, means[0].shape
+    rows, centre = among(be, means, counts)
+    count = xp.sum(counts, axis=-1)[:, None, None]
+    white = covariance.whiten_differences(be, rows) * xp.sqrt(count / found.divisor[:, None, None])
+    if null_space is not None:  # the other axes are uncorrelated with those of infinite eigenvalue
+        places = rows @ null_space.axes
+        slopes = places.mT @ white
+        white = white - places @ slopes
+    white = white if invalid is None else xp.where(invalid[:, None, None], 0.0, white)
 
-    span, ridged, wide = None, varies, is_wide(n + 2 * c, p, data.ridge)
-    if reg_covar is not None:  # in units of its own diagonal, that is a ridge of 1
-        df = data.count - as_count(be, counts[:, :, 0] > 0, y.dtype)[:, None, None]
-        squares = xp.where(varies, length * length, 0.0)
-        diagonal = Diagonal(ridge, reg_covar).added(be, squares, df + 1, qr.scale)
-        if wide:
-            lost = xp.any(diagonal < least_ridge(be, y.dtype) * squares, axis=(1, 2))
-            data.validate_rank(xp.where(lost, LOST, qr.rank), saturation=False)
-        ridged, ridge = live & (diagonal > 0), be.full((), 1.0, y.dtype)
-        unit = xp.where(ridged, safe_root(be, diagonal), unit)
-    per_unit = cleared(data, reciprocal(be, unit, live))
-    within, among = within * per_unit, among * per_unit
+    live = None
+    if rank is not None or present is not None:
+        present = be.full((b, c), True) if present is None else present
+        most = xp.count_nonzero(present, axis=-1) - 1
+        most = most if rank is None else xp.minimum(most, rank)
+        if null_space is not None:
+            infinite = xp.count_nonzero(xp.any(null_space.axes != 0, axis=1), axis=-1)
+            most = most - infinite
+        used = covariance.root.used_columns(be)
+        most = xp.minimum(most, xp.count_nonzero(used, axis=-1))
+        live = used, present, be.arange(d) < most[:, None]
+    axes, values, _ = principal_axes(be, white.mT, d, live, with_right=False)
+    eigenvalues = values * values
+    scalings = covariance.root.to_variables(be, axes, covariance.location)
 
-    if wide:  # the best axes combine the rows, in either kind of column
-        rows = xp.concat([within, xp.where(ridged, among, 0.0)], axis=1)
-        spans = [orthonormal(be, a.mT, tolerance)[0] for a in (rows, xp.where(ridged, 0.0, among))]
-        span = xp.concat(spans, axis=2)
-        ridged = xp.any(span != 0, axis=1, keepdims=True) & (be.arange(n + 2 * c) < n + c)
-        within, among = within @ span, among @ span
-    added = xp.where(ridged, safe_root(be, ridge) * be.eye(among.shape[2], y.dtype), 0.0)
-    within = xp.concat([within, cleared(data, added)], axis=1)
-    rows = xp.concat([within, among], axis=1)
-    whole = factor_for_any_rows(be, rows, None, tolerance, centre=False)
-    transform = scalings_of(whole)
-    parts = _Scatter(within @ transform, among @ transform, counts)
-    return parts, per_unit.mT * (transform if span is None else span @ transform), share
-
-
-@jit
-def _axes(be: Backend, parts: _Scatter, live: Array, rank: Array, count: Array, *, d: int) -> Tree:
-    """The eigenvalues, the map from the basis to the scores, n - c, and flags for one group."""
-    xp = be.xp
-    present = xp.broadcast_to(parts.counts[:, :, 0] > 0, parts.among.shape[:2])
-    groups = xp.count_nonzero(present, axis=-1)
-    most = xp.minimum(xp.minimum(rank, xp.count_nonzero(live, axis=-1)), groups - 1)
-    wanted = be.arange(d) < most[:, None]
-    axes, cosines, _ = principal_axes(be, parts.among.mT, live, present, wanted)
-    within = xp.where(wanted, column_squares(be, parts.within @ axes, None)[:, 0, :], 1.0)
-
-    count = count[:, :, 0]
-    df, exact = count - as_count(be, present, count.dtype)[:, None], vanishes(be, within)
-    precision = xp.where(exact, count - 1, df * reciprocal(be, within, ~exact))
-    totals = xp.sqrt(be.stop_gradient(parts.counts)) * (parts.among @ axes)
-    scale = -leading_sign(be, totals) * xp.sqrt(xp.where(precision > 0, precision, 1.0))[:, None, :]
-    return odds(be, cosines * cosines, within), axes * scale, df[:, 0], groups <= 1
+    if null_space is not None:
+        index, infinite = be.arange(d), infinite[:, None, None]
+        to_null = xp.sqrt(found.divisor[:, None, None] / count)
+        scalings = scalings - null_space.axes @ (slopes @ axes * to_null)
+        later = xp.astype(index[:, None] + infinite == index, axes.dtype)  # makes room for them
+        first = null_space.axes[:, :, :d] * xp.sqrt((count - 1) / count)
+        scalings = first + scalings @ later
+        eigenvalues = xp.where(index < infinite, math.inf, eigenvalues[:, None, :] @ later)[:, 0, :]
+    totals = be.product(scalings.mT, rows.mT) * xp.sqrt(be.stop_gradient(counts))[:, None, :]
+    return eigenvalues, scalings * -leading_sign(be, totals), centre

@@ -69,6 +69,8 @@ def flatten_batch(be: Backend, array: Array, batch: Index, core: int) -> Array:
 
 def broadcast_tree(be: Backend, tree: Tree, own: Index, batch: Index) -> Tree:
     """Broadcast the leading axes of each array, which have shape `own`, to `batch`."""
+    if own == batch:
+        return tree
     return tree_map(lambda a: be.xp.broadcast_to(a, (*batch, *a.shape[len(own) :])), tree)
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
+from .._backend import HOST, Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.moments import finite_rows
 from .._core.parts import Parts, split
 from .._core.tolerances import ROUNDING, precision
@@ -205,6 +205,8 @@ def _without_bad_rows(
 ) -> tuple[Parts, Array | None]:
     """Apply the policy: raise, or put zeros in the rows that are not finite and flag them."""
     xp, x = be.xp, be.stop_gradient(parts[0])
+    if be is HOST and math.isfinite(xp.sum(x)):  # several times quicker than a look at each row
+        return parts, None
     bad = ~finite_rows(be, x)
     found = be.any(bad)
     if found is False:

@@ -54,7 +54,7 @@ LAYOUTS: dict[str, dict[str, Entry]] = {
         **_WIDE_RIDGE,
         **_COLUMNS,
         **_CLASSES,
-        "undetermined": Entry("flag", "c"),
+        "undetermined": Entry("flag", "c", since=2),
         "invalid": Entry("flag"),
     },
     "Discriminant": {

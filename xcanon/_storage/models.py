@@ -19,12 +19,12 @@ from .._classify.populations.classifier import PopulationClassifier
 from .._classify.populations.covariance import from_maps, to_maps
 from .._classify.populations.designs import Means
 from .._classify.populations.fit import prepare_fit
-from .._classify.populations.pooled import WithinNullSpace
 from .._core.factorization import Factorization, Location, RowSpan, Triangular
 from .._core.parts import split, total
 from .._core.wide_ridge import LowRankPlusDiagonal, block_cholesky
 from .._geometry.whitener import Whitener
 from .._inference.discriminant import Discriminant
+from .._pooled.null_space import WithinNullSpace
 from .._robust.fit import RobustFit
 from .._streaming.moments import Marks, Moments
 from .._streaming.sample import Sample

@@ -9,14 +9,14 @@ from sklearn.model_selection import PredefinedSplit, check_cv
 from sklearn.utils import _safe_indexing
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from .._backend import HOST, Array, public, tree_map
+from .._backend import HOST, Array, RowMap, public, tree_map
 from .._classify.manifolds.classifier import ManifoldClassifier
 from .._classify.manifolds.prepared import centre_of
 from .._classify.populations.classifier import PopulationClassifier
-from .._classify.populations.pooled import gram_within, refactored
 from .._core.factorization import reciprocal
 from .._core.factorize import factorize
 from .._core.grouping import centre_groups
+from .._core.moments import gram_of
 from .._core.parts import difference
 from .._core.shrinkage import has_too_few_rows
 from .._core.wide_ridge import block_cholesky
@@ -240,12 +240,17 @@ def _within_classes(x: Any, codes: Array, weights: Array, shrinkage: float, df: 
     data.validate_rank(total.rank)
     residuals = centre_groups(HOST, data.x, data.weights, groups.codes, c).rows
     if total.root.is_dense:
-        gram = gram_within(HOST, total, residuals, data.weights, shrinkage * total.length.mT**2)
+        transform = total.transform
+        added, unused = total.length.mT * transform, np.all(transform == 0, axis=1)[0]
+        gram = gram_of(HOST, residuals, data.weights, RowMap(scale=total.scale, matrix=transform))
+        gram += shrinkage * added.mT @ added + np.diag(unused)
         # A direction that varies only between classes gets a variance just above rounding.
         least = np.finfo(gram.dtype).eps ** 0.75
         if np.any(np.linalg.eigvalsh(gram) < least):
             gram = gram + least * np.eye(gram.shape[-1], dtype=gram.dtype)
-        within = refactored(HOST, total, gram)
+        upper, inverse = HOST.cholesky(gram)
+        root = upper @ total.loadings
+        within = total.with_root(transform=transform @ inverse, loadings=root, scatter_root=root)
     else:
         per_length = total.scale * reciprocal(HOST, total.length, total.length > 0)
         rows = residuals * np.sqrt(weights[:, None], dtype=residuals.dtype) * per_length

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from ..._backend import Array, Backend, Tree
 from ..._core.marginal import Span, free_axes, in_incomplete_rows, missing_units, span_of
 from ..._core.parts import Parts, difference, total
+from ..._core.spans import off_axes
 from ..._core.tolerances import ROUNDING, precision
 from ..._inputs.new_rows import NewRows
 from .nearest import first_least
-from .prepared import Manifolds, off_axes
+from .prepared import Manifolds
 
 
 class Terms(NamedTuple):

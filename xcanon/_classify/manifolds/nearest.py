@@ -12,13 +12,13 @@ from collections.abc import Callable
 from ..._backend import Array, Backend, Tree, has_kernels, jit
 from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference, total
+from ..._core.spans import off_axes
 from ..._core.tolerances import precision
 from .prepared import (
     Manifolds,
     Screen,
     first_flag,
     of_manifold,
-    off_axes,
     offset_of,
     screen_of,
     unit_lengths,

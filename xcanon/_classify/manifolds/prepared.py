@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..._backend import Array, Backend, jit
 from ..._core.factor import orthonormal
 from ..._core.parts import Parts, difference, total
+from ..._core.spans import off_axes
 from ..._core.tolerances import ROUNDING, Tolerance, precision
 
 _KEEP_ALL = Tolerance(0.0)
@@ -22,7 +23,7 @@ class Screen(NamedTuple):
     stacked: Array  # (..., (r + 1) * c, p): gives every z Q, axis by axis, then every 2 z·o
     constant: Array  # (..., c, 1), |o|²
     reach: Array  # (..., 1), the furthest whitened offset from the centre
-    units: Array | None  # (..., 1, p); see `unit_lengths`
+    units: Array | None = None  # (..., 1, p), from `unit_lengths`, for `screen_nearest` alone
 
 
 class Manifolds(NamedTuple):
@@ -56,6 +57,8 @@ def assemble(
         log_det = _relative_log_det(be, be.stop_gradient(root))
         return Manifolds(offsets, whiten, axes, directions, log_det, None)
     screen = screen_of(be, *be.stop_gradient((offsets, whiten, axes, nuisance)))
+    if whiten is not None:
+        screen = screen._replace(units=unit_lengths(be, be.stop_gradient(whiten[..., 0, :, :])))
     return Manifolds(offsets, whiten, axes, directions, None, screen)
 
 
@@ -95,17 +98,13 @@ def centre_of(be: Backend, points: Parts) -> Parts:
     return (be.xp.sort(be.stop_gradient(total(points)), axis=-2)[..., c // 2 : c // 2 + 1, :],)
 
 
+@jit
 def unit_lengths(be: Backend, whiten: Array | None) -> Array | None:
     """The length that a unit of each variable has after whitening, ``(..., 1, p)``."""
     if whiten is None:
         return None
     peak = be.xp.max(be.xp.abs(whiten), axis=-1, keepdims=True)  # its square may be out of range
     return peak.mT * be.xp.sqrt(be.squares(whiten / peak))[..., None, :]
-
-
-def off_axes(rows: Array, axes: Array) -> Array:
-    """The part of each row that is perpendicular to orthonormal `axes`."""
-    return rows - (rows @ axes) @ axes.mT
 
 
 @jit
@@ -125,7 +124,6 @@ def screen_of(
     if whiten is not None:
         whiten = whiten[..., 0, :, :]
         points = be.product(points, whiten)
-    units = unit_lengths(be, whiten)
     reach = xp.sqrt(xp.max(be.squares(points), axis=-1, keepdims=True))
     whole = points[..., None, :]
     points = off_axes(whole, axes)[..., 0, :] if r else points
@@ -135,7 +133,7 @@ def screen_of(
         points = points + share * (along @ axes.mT)[..., 0, :]
         constant, axes = constant + share * be.squares(along), axes * xp.sqrt(1 - share)[..., None]
     by_axis = xp.reshape(xp.moveaxis(axes, -1, -3), (*batch, r * c, p))
-    stacked = xp.concat([by_axis, 2 * points], axis=-2)
+    stacked = xp.concat([by_axis, 2 * points], axis=-2) if r else 2 * points
     # The axes hold the nuisance too, so removing it first only spares rows the fallback. That is
     # not worth a p x p matrix to wide data that have none.
     if nuisance.shape[-1] and (whiten is not None or p <= max(stacked.shape[-2], 64)):
@@ -144,7 +142,7 @@ def screen_of(
         )
     if whiten is not None:
         stacked = be.product(stacked, whiten.mT)
-    return Screen(centre, whiten, stacked, constant, reach, units)
+    return Screen(centre, whiten, stacked, constant, reach)
 
 
 def of_manifold(be: Backend, array: Array, index: int, axis: int) -> Array:

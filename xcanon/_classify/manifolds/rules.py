@@ -161,7 +161,9 @@ def _log_density(
     xp, possible = be.xp, priors > 0
     share = xp.where(possible, priors / xp.sum(priors, axis=-1, keepdims=True), 1.0)
     volume = p * math.log(2 * math.pi) + log_det + xp.astype(dims, squares.dtype) * xp.log1p(spread)
-    return squares * -0.5 + xp.where(possible, xp.log(share) - volume / 2, -math.inf)
+    scores = squares + xp.where(possible, volume - 2 * xp.log(share), math.inf)
+    scores *= -0.5
+    return scores
 
 
 # Tests of fit

@@ -30,19 +30,27 @@ from ..._inputs.covariance import (
     receive_covariance,
     whitener_df,
 )
+from ..._inputs.datasets import DataSets
 from ..._inputs.new_rows import move
 from ..._inputs.paired import read_grouped
 from ..._inputs.pairing import require_class_order
 from ..._inputs.tables import Columns, index_of
+from ..._pooled.classes import by_class
+from ..._pooled.estimate import Pooled, estimate
 from ..by_class import parts_of, read_between, read_finite, read_not_negative, receive_by_class
 from .class_labels import ClassLabels
-from .covariance import estimate
 from .designs import Design, design_span, factor_design, fit_means
 from .fit import Fit, prepare_fit
-from .pooled import Pooled, by_class
 
 Fields: TypeAlias = tuple[Fit, Array, ClassLabels, Columns | None, Array | None]
 """The fields of a `PopulationClassifier`, in order."""
+
+_NO_DF = (
+    "`x` has no more rows than classes{where}, counting any `weights` as frequencies, and the "
+    "pooled covariance divides by the difference. Add rows, or give `covariance`. With one row for "
+    "each class, a `reg_covar` will do."
+)
+_NO_WEIGHT = "`weights` is all 0{where}. Make at least one positive."
 
 
 def receive_square(value: Any, name: str, p: int, columns: Columns | None) -> Received | None:
@@ -129,30 +137,32 @@ def _design_matrix(
 
 
 def _read_design(
-    be: Backend, given: Received | None, counts: Array, rtol: Any, exact: Array | None = None
+    be: Backend,
+    given: Received | None,
+    counts: Array,
+    rtol: Any,
+    exact: Array | None = None,
+    *,
+    complete: bool,
 ) -> tuple[Design | None, Array | None, Array | None]:
-    """The design; flags for any undetermined means; and under a trace, flags for bad designs."""
+    """The design; flags for any undetermined means; and under a trace, flags for bad designs.
+
+    `complete` says that no count can be 0, which a trace would not know.
+    """
     if given is None:
-        return None, _if_any(be, counts == 0), None
+        return None, None if complete else _if_any(be, counts == 0), None
     matrix, tolerance, bad = _design_matrix(be, given, counts.dtype, rtol)
     matrix = be.xp.broadcast_to(matrix, (*counts.shape, matrix.shape[-1]))
     design = factor_design(be, matrix, counts, tolerance, exact)
-    return design, _if_any(be, design.undetermined), bad
+    return design, None if complete else _if_any(be, design.undetermined), bad
 
 
 def _if_any(be: Backend, flags: Array) -> Array | None:
     return None if be.any(flags) is False else flags
 
 
-def _require_a_class(be: Backend, counts: Array, name: str, excused: Array | None = None) -> Array:
-    """Refuse data sets in which no class has a count, and flag those that cannot be refused."""
-    empty = be.xp.all(counts == 0, axis=-1)
-    require(
-        be,
-        empty if excused is None else empty & ~excused,
-        lambda at: f"`{name}` is all 0{in_data_set(at)}. Make at least one positive.",
-    )
-    return empty
+def _all_zero(be: Backend, counts: Array) -> Array:
+    return be.xp.all(counts == 0, axis=-1)
 
 
 def from_means(
@@ -202,10 +212,14 @@ def from_means(
     if separate is not None:
         own, bad_own = _read_covariance(be, separate, "mean_covariances", dtype, (*batch, c))
         bad_own = None if bad_own is None else xp.any(bad_own, axis=-1)
-    empty = _require_a_class(be, sizes, "counts")
+    empty = _all_zero(be, sizes)
+    require(
+        be, empty, lambda at: f"`counts` is all 0{in_data_set(at)}. Make at least one positive."
+    )
     exact = None if design is None or own is not None else _if_any(be, xp.isinf(sizes))
-    design, undetermined, bad_design = _read_design(be, design, sizes, rtol, exact)
-    undetermined = None if counts is None else undetermined
+    design, undetermined, bad_design = _read_design(
+        be, design, sizes, rtol, exact, complete=counts is None
+    )
     fitted = fit_means(be, observed, sizes, own, design, undetermined, known)
     fit = prepare_fit(be, known, None, None, fitted)
     invalid = either(empty, bad_counts, bad_means, bad_known, bad_own, bad_design)
@@ -251,8 +265,9 @@ def from_rows(
     table, design = design, receive_optional(design, "design")
     beside = parts_of(covariance=covariance, design=design)
     options["ridge"] = 0.0 if ridge is None else ridge
+    options["fitted"] = options["in_place"] = covariance is None
     data, (codes, classes, _) = read_grouped(
-        x, groups, n_groups, beside=beside, fitted=covariance is None, rtol=rtol, **options
+        x, groups, n_groups, beside=beside, rtol=rtol, **options
     )
     c, labels = len(classes), ClassLabels.of(classes)
     require_class_order(table, "design", labels.values)
@@ -265,22 +280,32 @@ def from_rows(
     def unflattened(tree: Tree) -> Tree:
         return broadcast_tree(be, tree_map(data.unflatten, tree), data.batch, batch)
 
-    samples = by_class(be, data.x, data.weights, codes, c)
-    means, counts = samples[:2]
-    origin = tuple(part + be.xp.zeros_like(means[0]) for part in data.origin)
-    observed, sizes, excused = unflattened(((*origin, *means), counts, data.excused()))
-    empty = _require_a_class(be, sizes, "weights", excused)
-    design, undetermined, bad_design = _read_design(be, design, sizes, rtol)
-    if n_groups is None and data.weights is None:  # so that a trace knows it too
-        undetermined = None
+    samples = by_class(be, data.x, data.weights, codes, c, to_pool=covariance is None)
+    origin = tuple(part + be.xp.zeros_like(samples.means[0]) for part in data.origin)
+    observed, sizes = unflattened(((*origin, *samples.means), samples.counts))
     if covariance is None:
-        pooled, bad = unflattened(estimate(data, samples, default=ridge is None)), None
+        found = estimate(data, samples, default=ridge is None)
+        _refuse(data, found.no_df, _NO_DF)
+        pooled, bad = unflattened(found.pooled), None
     else:
+        _refuse(data, None if data.weights is None else _all_zero(be, samples.counts), _NO_WEIGHT)
         diagonal = {name: options[name] for name in ("ridge", "reg_covar")}
         known, bad = _read_covariance(be, covariance, "covariance", dtype, batch, **diagonal)
         pooled = Pooled(known, None, None)
+    complete = n_groups is None and data.weights is None
+    design, undetermined, bad_design = _read_design(be, design, sizes, rtol, complete=complete)
     fitted = fit_means(be, observed, sizes, None, design, undetermined, pooled.covariance)
     fit = prepare_fit(be, pooled.covariance, pooled.df, pooled.null_space, fitted)
-    invalid = either(empty, unflattened(data.invalid), bad, bad_design)
+    invalid = either(be.full(batch, False), unflattened(data.invalid), bad, bad_design)
     columns = data.columns or (covariance and covariance.columns)
     return fit, invalid, labels, columns, _given_df(be, dtype, passed, batch)
+
+
+def _refuse(data: DataSets, flags: Array | None, message: str) -> None:
+    """Raise for the flagged data sets; give no results to those that `nan_policy` has caused."""
+    if flags is None or data.be.any(flags) is False:
+        return
+    excused = data.excused()
+    refused = data.unflatten(flags if excused is None else flags & ~excused)
+    require(data.be, refused, lambda at: message.format(where=in_data_set(at)))
+    data.invalidate(flags)

@@ -34,12 +34,12 @@ class ClassLabels(NamedTuple):
             return labels, False
         return be.asarray(labels), True
 
-    def at(self, be: Backend, positions: Array) -> Array:
-        """The labels at `positions`, where -1 stands for a row that has none."""
+    def at(self, be: Backend, positions: Array, *, with_none: bool = True) -> Array:
+        """The labels at `positions`. `with_none`, some may be -1, for a row that has no label."""
         xp, c = be.xp, len(self.values)
-        with_none = be.any(positions < 0) is not False
         if self.dtype == np.dtype(int) and self.values == tuple(range(c)):
             return positions
+        with_none = with_none and be.any(positions < 0) is not False
         table, on_device = self.table(be, with_none=with_none)
         if on_device:
             flat = xp.reshape(

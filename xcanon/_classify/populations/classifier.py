@@ -334,6 +334,10 @@ class PopulationClassifier(Record):
         # The rule itself finds the rows that are not finite, which saves a pass over them.
         rows, problem, _ = self._read(x, count, error_covariance, nan_policy, check_finite=False)
         be, positions = rows.be, nearest_class(rows.be, rows.parts, problem)
+        if rows.missing is None:
+            shaped = be.xp.reshape(positions, (*rows.batch, rows.given.shape[-2]))
+            if be.any(either(shaped < 0, rows.bad)) is False:
+                return self._labels.at(be, be.xp.reshape(positions, rows.shape), with_none=False)
         if nan_policy == "raise" and be.any(positions < 0):
             read_new_rows(rows.given, "x", rows.model, nan_policy, on=(be, rows.dtype))
         positions = on_observed(rows, problem, positions, scores.first_nearest)

@@ -151,7 +151,7 @@ def fit_means(
         error_root = (
             None if own is None else (own.coloring(be) @ _each(covariance.whitening(be))).mT
         )
-        leverage = reciprocal(be, counts, counts > 0)
+        leverage = 1 / counts if undetermined is None else reciprocal(be, counts, ~undetermined)
         parts = observed
         if undetermined is not None:
             pairs = zip(_best_known(be, observed, counts), observed, strict=True)

@@ -6,9 +6,9 @@ from ..._backend import Array, Backend, backend_of, jit
 from ..._core.factorization import Factorization, RowSpan, Triangular
 from ..._core.parts import Parts, difference
 from ..._inputs.new_rows import NewRows
-from ..manifolds.prepared import Manifolds, assemble, centre_of
+from ..._pooled.null_space import WithinNullSpace
+from ..manifolds.prepared import Manifolds, centre_of, screen_of
 from .designs import Means
-from .pooled import WithinNullSpace
 
 
 class Fit(NamedTuple):
@@ -35,7 +35,8 @@ def prepare_fit(
     whiten = covariance.whitening(be)[..., None, :, :] if covariance.root.is_dense else None
     *batch, c, p = offsets[0].shape
     axes = be.full((*batch, c, p if whiten is None else whiten.shape[-1], 0), 0.0, offsets[0].dtype)
-    points = assemble(be, offsets, whiten, None, axes, axes[..., :1, :, :], own_covariances=False)
+    screen = screen_of(be, *be.stop_gradient((offsets, whiten, axes, axes)))
+    points = Manifolds(offsets, whiten, axes, axes.mT, None, screen)
     return Fit(covariance, df, null_space, means, points)
 
 

@@ -16,13 +16,15 @@ from ..._core.marginal import (
     missing_units,
 )
 from ..._core.parts import Parts, difference, total
+from ..._core.spans import off_axes
 from ..._core.tolerances import ROUNDING, precision
 from ..._inputs.new_rows import NewRows
-from ..manifolds.prepared import assemble, centre_of, off_axes
+from ..._pooled.classes import among
+from ..._pooled.null_space import WithinNullSpace, null_space_of, uncorrelated, with_derivative
+from ..manifolds.prepared import assemble, centre_of
 from .covariance import from_maps
 from .designs import Means
 from .fit import Fit, prepare_fit
-from .pooled import WithinNullSpace, null_space_of, uncorrelated
 from .scores import Problem
 
 
@@ -95,9 +97,10 @@ def _refitted(be: Backend, missing: Array, x: Parts, problem: _Whole) -> tuple[P
         observed=masked(means.observed), fitted=masked(means.fitted), error_root=error_root
     )
     if null_space is not None:
-        classes = means.observed, means.counts
-        null_space, _ = null_space_of(be, *be.stop_gradient((*classes, within)))
-        moved, null_space = uncorrelated(be, within, null_space, *classes, within)
+        rows, _ = among(be, means.observed, means.counts)
+        null_space, _ = null_space_of(be, *be.stop_gradient((rows, within)))
+        null_space = with_derivative(be, null_space, rows, within)
+        moved = uncorrelated(be, within, null_space, rows)
         transform = xp.where(
             _has_no_ridge(be, covariance, whole), moved.transform, within.transform
         )

@@ -16,11 +16,11 @@ from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference, product, total
 from ..._core.tolerances import ROUNDING, precision
 from ..._inputs.checks import either
+from ..._pooled.null_space import WithinNullSpace
 from ..manifolds import nearest
 from ..manifolds.prepared import Manifolds, centre_of
 from .designs import Means
 from .fit import Fit, placed
-from .pooled import WithinNullSpace
 
 _FAR = 256
 """A squared distance beyond which its rounding starts to show in a probability."""
@@ -235,15 +235,16 @@ def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None)
         x = _within_range(be, x, problem)
         found = _distances(be, x, problem, priors)
     squares, log_det, excluded = found
-    offset, impossible = -log_det / 2, None
+    offset, impossible, df, power = log_det[..., None, :] / -2, None, None, None
     if priors is not None:
         impossible = priors[..., None, :] <= 0
-        offset = offset + xp.log(xp.where(priors > 0, priors, 1.0))
+        offset = offset + xp.log(xp.where(impossible, 1.0, priors[..., None, :]))
     if estimated_df is None:
         squares, _ = _less_common_part(be, x, problem, squares)
     else:
-        known = xp.isinf(estimated_df)[..., None, None]
-        df = xp.where(known, 1.0, estimated_df[..., None, None])
+        # With this many degrees of freedom, the law is the normal one to the last digit.
+        df, most = estimated_df[..., None, None], precision(be, squares).largest ** 0.5
+        df = xp.where(df < most, df, most)
         rank = xp.astype(covariance.rank, df.dtype)[..., None, None]
         # Only a ridge can give more dimensions than degrees of freedom; the law must stay proper.
         power = 1 + xp.maximum(df, rank)
@@ -251,17 +252,22 @@ def probabilities(be: Backend, x: Parts, problem: Problem, priors: Array | None)
             # The shrunk covariance is the posterior mean under an inverse Wishart prior.
             power = xp.where(covariance.shrinkage[..., None, None] > 0, df + rank + 2, power)
 
-    def rows(squares: Array, excluded: Array | None) -> Array:
-        if estimated_df is not None:
-            squares = xp.where(known, squares, power * xp.log1p(squares / df))
-        logs, excluded = offset[..., None, :] - squares / 2, either(excluded, impossible)
+    def rows(
+        squares: Array, excluded: Array | None, law: Tree = (offset, impossible, df, power)
+    ) -> Array:
+        offset, impossible, df, power = law
+        logs = squares * -0.5 if df is None else xp.log1p(squares * (1 / df)) * (power / -2)
+        logs, excluded = logs + offset, either(excluded, impossible)
         logs = logs if excluded is None else xp.where(excluded, -math.inf, logs)
         odds = xp.exp(logs - be.stop_gradient(xp.max(logs, axis=-1, keepdims=True)))
         chances = odds / xp.sum(odds, axis=-1, keepdims=True)
         # These are 0 already. Made constant, they keep the derivative of their log from the rest.
         return chances if excluded is None else xp.where(excluded & (odds == 0), 0.0, chances)
 
-    return over_rows(be, rows, squares, excluded)
+    if squares.ndim == 2:
+        return over_rows(be, rows, squares, excluded)
+    arrays = squares, excluded, (offset, impossible, df, power)
+    return be.map_blocks(rows, arrays, cost=math.prod(squares.shape[1:]))
 
 
 class Joint(NamedTuple):

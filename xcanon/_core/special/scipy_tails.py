@@ -49,6 +49,26 @@ def log_chi2(x: Array, df: Array, *, upper: bool) -> tuple[Array, Array]:
     return result, inside & ((result < _DEEP) | (df > MANY))
 
 
+def chi2_by_sum(x: Array, df: int) -> Array:
+    """The upper tail itself, for a small whole `df`. Its terms are those of a Poisson law.
+
+    Over many values this takes a fraction of the time of SciPy's series.
+    """
+    from scipy import special
+
+    half, start = np.clip(x, 0, 4000) / 2, df % 2 / 2
+    total = np.full_like(half, df > 1)
+    for k in range(df // 2 - 1, 0, -1):
+        total *= half
+        total *= 1 / (k + start)
+        total += 1
+    decay = np.exp(half / -2)  # its square underflows before the tail does
+    if df % 2 == 0:
+        return np.minimum(total * decay * decay, 1)
+    root = np.sqrt(half)
+    return np.minimum((total * root * (2 / np.pi**0.5) + special.erfcx(root)) * decay * decay, 1)
+
+
 def log_normal(z: Array) -> tuple[Array, Array]:
     from scipy import special
 

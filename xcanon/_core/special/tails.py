@@ -46,6 +46,8 @@ def chi2_log_tail(be: Backend, x: Array, df: Array) -> Array:
 def chi2_tail(be: Backend, x: Array, df: Array) -> Array:
     """``P(χ² > x)`` on `df` degrees of freedom."""
     if be is HOST and np.all((df > 0) & (df <= scipy_tails.MANY)):  # quicker without the logarithm
+        if x.size >= 2**12 and np.ptp(df) == 0 and (one := np.max(df)) in range(1, 65):
+            return be.call_on_host(partial(scipy_tails.chi2_by_sum, df=int(one)), x)
         return be.special("gammaincc", np.asarray(df / 2, x.dtype), np.maximum(x, 0) / 2)
     return be.xp.exp(chi2_log_tail(be, x, df))
 

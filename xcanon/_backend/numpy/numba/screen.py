@@ -140,14 +140,14 @@ def _run(
 ) -> Any:
     (*batch, n, p), dtype, c = x.shape, x.dtype, screen.constant.shape[-2]
     b, lanes, whiten = math.prod(batch), LINE // dtype.itemsize, screen.whiten
-    if mode == _NEAREST:
-        whiten = np.empty((p, 0), dtype)
+    if mode == _NEAREST or (weight is not None and np.all(weight == weight[..., :1, :])):
+        whiten = np.empty((p, 0), dtype)  # |z|² adds the same to every score
     elif whiten is None:
         whiten = np.eye(p, dtype=dtype)
     inputs = (
         x.reshape(b, n, p),
         *(spread(part, (b, 1, p), dtype) for part in (*screen.centre, None)[:2]),
-        spread(screen.units, (b, 1, p), dtype, 1),
+        spread(screen.units, (b, 1, p), dtype, mode == _NEAREST),
         *(spread(a, (b, *a.shape[-2:]), dtype) for a in (whiten, screen.stacked, screen.constant)),
         spread(screen.reach, (b, 1), dtype),
         spread(weight, (b, c, 1), dtype, 1),
@@ -180,5 +180,4 @@ def screen_nearest(x: tuple[Array], screen: Any, *, rounding: float, floor: floa
 
 
 def screen_nearest_class(x: tuple[Array], screen: Any, weight: Array, *, rounding: float) -> Any:
-    mode = _NEAREST if np.all(weight == weight[..., :1, :]) else _WEIGHTED
-    return _run(x[0], screen, weight if mode == _WEIGHTED else None, mode, (rounding, 0.0))
+    return _run(x[0], screen, weight, _WEIGHTED, (rounding, 0.0))

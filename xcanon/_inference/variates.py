@@ -1,0 +1,197 @@
+"""The canonical variates of two tables ``(b, n, ·)``.
+
+`by_bases` is the formula: the principal axes of the products of the two orthonormal bases. The
+tuned route takes those products from one Gram matrix, and flags the data sets that it cannot serve.
+"""
+
+from typing import Any, NamedTuple
+
+from .._backend import Array, Backend, Tree, jit, tree_map
+from .._core.cholesky import cholesky
+from .._core.cholesky_qr import Sample, cholesky_qr
+from .._core.diagonal import Diagonal
+from .._core.factor import factor, orthonormal
+from .._core.factorization import (
+    Factorization,
+    Triangular,
+    amplification,
+    apply,
+    column_rounding,
+    scalings,
+)
+from .._core.factorize import standardised_wide
+from .._core.moments import moments
+from .._core.regression import at_most_one, products
+from .._core.relations import factor_for_any_rows
+from .._core.shrinkage import with_variances_kept
+from .._core.sums import present_rows, reciprocal
+from .._core.tolerances import Tolerance
+from .._core.wide_ridge import is_wide
+from .angles import Axes, leading_sign, principal_axes, project_narrower, roots, weighted
+
+_STRONG = 0.995
+"""Beyond this correlation, ``1 - θ`` loses too many digits by subtraction."""
+
+
+class Tables(NamedTuple):
+    x: Array
+    y: Array
+    weights: Array | None
+    diagonal: Diagonal | None
+    share: Array | None  # (b, 1, 1), if the diagonal's ridge stands for shrinkage
+
+
+class Variates(NamedTuple):
+    correlations: Array  # (b, m)
+    x_weights: Array  # (b, p, m)
+    y_weights: Array  # (b, q, m)
+    odds: Array | None  # (b, m): ``θ / (1 - θ)``, with no derivative; None with a diagonal
+    ranks: tuple[Array, Array] | None  # (b,); None if both are surely full
+
+
+def variates(be: Backend, tables: Tables, **options: Any) -> Variates:
+    """The leading `pairs`. `tolerances` holds one for each table."""
+    (b, n, p), q = tables.x.shape, tables.y.shape[2]
+    if p + q >= n or be.compiles or be.is_differentiated(tables):
+        return by_bases(be, tables, **options)
+    found, needs_fallback = _by_moments(be, tables, **options)
+    if be.any(needs_fallback) is False:
+        return found
+    found = found._replace(ranks=(be.full((b,), p), be.full((b,), q)))
+    diagonal = tree_map(lambda term: term + be.full((b, 1, 1), 0.0, term.dtype), tables.diagonal)
+    tables = tables._replace(diagonal=diagonal)
+    return be.recompute_where(needs_fallback, found, by_bases, (tables,), **options)
+
+
+def by_bases(be: Backend, tables: Tables, *, tolerances: Tree, pairs: int) -> Variates:
+    """For any data. Differentiable."""
+    weights = tables.weights
+    factors = [_factor(be, x, tables, own) for x, own in zip(tables, tolerances, strict=False)]
+    axes, factors, odds = _of_bases(
+        be, tables[:2], weights, factors, pairs=pairs, tested=tables.diagonal is None
+    )
+    if tables.diagonal is not None:
+        axes = _within_ranks(be, axes, factors, tables, tolerances)
+    cosines, left, right = _in_variables(be, axes, factors, tables.share)
+    return Variates(at_most_one(be, cosines), left, right, odds, (factors[0].rank, factors[1].rank))
+
+
+def _by_moments(
+    be: Backend, tables: Tables, *, tolerances: Tree, pairs: int
+) -> tuple[Variates, Array]:
+    """For two tables that each need only one pass of Cholesky QR."""
+    xp, (x, y, weights, diagonal, share), p = be.xp, tables, tables.x.shape[2]
+    both, factors, flags = moments(be, x, weights, beside=y), [], []
+    for rows, columns, tolerance in zip(
+        (x, y), (slice(p), slice(p, None)), tolerances, strict=True
+    ):
+        sample = Sample(rows, weights, diagonal, both.of_columns(columns))
+        qr, needs_second, needs_fallback = cholesky_qr(be, sample, tolerance=tolerance, centre=True)
+        factors.append(qr if share is None else with_variances_kept(be, qr, diagonal.ridge))
+        flags.append(needs_second | needs_fallback)
+    unfit = flags[0] | flags[1]
+    cross = be.product(
+        factors[0].transform.mT, be.product(both.gram[:, :p, p:], factors[1].transform)
+    )
+    axes = principal_axes(be, xp.where(unfit[:, None, None], 0.0, cross), pairs)
+    odds, doubtful = None, axes.cosines[:, 0] > _STRONG
+    if diagonal is None:
+        squares = axes.cosines * axes.cosines
+        odds = squares / (1 - squares)
+    else:
+        noise = _noise(be, axes.cosines, factors, tolerances=tolerances)
+        doubtful = doubtful | (axes.cosines[:, -1] <= noise)
+    return Variates(*_in_variables(be, axes, factors, share), odds, None), unfit | doubtful
+
+
+def _factor(be: Backend, x: Array, tables: Tables, tolerance: Tolerance) -> Factorization:
+    _, _, weights, diagonal, share = tables
+    if diagonal is None:
+        return factor_for_any_rows(be, x, weights, tolerance)
+    if is_wide(x.shape[1], x.shape[2], diagonal):
+        qr = _factor_wide(be, present_rows(be, x, weights), weights, diagonal, tolerance=tolerance)
+    else:
+        qr = factor(be, x, weights, diagonal, tolerance=tolerance)
+    return qr if share is None else with_variances_kept(be, qr, diagonal.ridge)
+
+
+@jit
+def _factor_wide(
+    be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, *, tolerance: Tolerance
+) -> Factorization:
+    """With a ridge the best weights are combinations of the rows, so n directions hold them."""
+    centring, y, ridge, _, rank = standardised_wide(be, x, weights, diagonal, tolerance)
+    span = orthonormal(be, y.mT, Tolerance(tolerance.rtol))[0]
+    reduced, length = y @ span, centring.length
+    upper, inverse = cholesky(be, reduced.mT @ reduced + ridge * be.eye(span.shape[-1], y.dtype))
+    transform = (span @ inverse) * reciprocal(be, length, length > 0).mT
+    return Factorization(centring, Triangular(transform, upper @ span.mT * length), rank)
+
+
+@jit
+def _of_bases(
+    be: Backend, tables: Tree, weights: Array | None, factors: Tree, *, pairs: int, tested: bool
+) -> Tree:
+    """The axes; the factors, with a transform of 0 for invalid data; and if `tested`, the odds."""
+    xp, bases, cleared = be.xp, [], []
+    for x, qr in zip(tables, factors, strict=True):
+        invalid = (qr.rank < 0)[:, None, None]
+        qr = qr.with_root(transform=xp.where(invalid, 0.0, qr.transform))
+        absent = invalid if weights is None else invalid | (weights == 0)
+        bases.append(xp.where(absent, 0.0, apply(be, x, qr, qr.transform)))
+        cleared.append(qr)
+    live = [xp.any(qr.transform != 0, axis=1) for qr in cleared]
+    most = xp.minimum(*(xp.count_nonzero(flags, axis=-1) for flags in live))
+    cross = products(be, bases[0], bases[1], weights)
+    axes = principal_axes(be, cross, pairs, (*live, be.arange(pairs) < most[:, None]))
+    if not tested:
+        return axes, cleared, None
+    unweighted = weighted(be, *be.stop_gradient((weights, *bases)))
+    return axes, cleared, roots(be, project_narrower(be, *unweighted))
+
+
+@jit
+def _noise(be: Backend, cosines: Array, factors: Tree, *, tolerances: Tree) -> Array:
+    """With a ridge, the largest cosine ``(b,)`` that a direction which the data lack could get."""
+    lengths = []
+    for qr, tolerance in zip(factors, tolerances, strict=True):
+        noise = tolerance.rtol * qr.length + column_rounding(be, qr, tolerance.coarsest())
+        lengths.append(be.xp.sqrt(amplification(be, noise, qr.transform)))
+    return (lengths[0] + lengths[1]) * (1 + cosines[:, 0])
+
+
+def _within_ranks(be: Backend, axes: Axes, factors: Tree, tables: Tables, tolerances: Tree) -> Axes:
+    """Drop the pairs that are only rounding. A ridge hides the ranks, so find them if needed."""
+    xp, (b, m) = be.xp, axes.cosines.shape
+    cosines, exists = be.stop_gradient(axes.cosines), xp.any(axes.left != 0, axis=1)
+    noise = _noise(be, cosines, be.stop_gradient(factors), tolerances=tolerances)
+    needs_fallback = xp.any(exists & (cosines <= noise[:, None]), axis=1)
+    if be.any(needs_fallback) is False:
+        return axes
+    arrays = be.stop_gradient(tables[:3])
+    most = be.recompute_where(
+        needs_fallback, be.full((b,), m), _smaller_rank, arrays, tolerances=tolerances
+    )
+    kept = (be.arange(m) < most[:, None])[:, None, :]
+    left, right = (xp.where(kept, one, 0.0) for one in (axes.left, axes.right))
+    return Axes(left, xp.where(kept[:, 0, :], axes.cosines, 0.0), right)
+
+
+def _smaller_rank(
+    be: Backend, x: Array, y: Array, weights: Array | None, *, tolerances: Tree
+) -> Array:
+    first, second = tolerances
+    return be.xp.minimum(
+        factor(be, x, weights, tolerance=first).rank, factor(be, y, weights, tolerance=second).rank
+    )
+
+
+@jit
+def _in_variables(be: Backend, axes: Axes, factors: Tree, share: Array | None) -> Tree:
+    """The correlations, and the weights of each set."""
+    x, y = factors
+    structure = be.product(axes.left.mT, x.loadings) * reciprocal(be, x.length, x.length > 0)
+    scale = leading_sign(be, structure) * be.xp.sqrt(x.df(be))
+    cosines = axes.cosines if share is None else axes.cosines * (1 - share[:, 0, :])
+    left, right = be.product(scalings(x), axes.left), be.product(scalings(y), axes.right)
+    return cosines, left * scale, right * scale

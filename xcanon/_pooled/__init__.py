@@ -1,0 +1,1 @@
+"""The covariance within classes, which `discriminant` and `PopulationClassifier` share."""
