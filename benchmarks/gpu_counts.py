@@ -16,6 +16,7 @@ import numpy as np
 
 import xcanon as xc
 from tests.support.budget import counted
+from tests.support.gpu_budgets import JOBS, SHAPES, arguments
 from tests.support.nvrtc import compile_kernels
 
 from .harness import table_row
@@ -26,21 +27,23 @@ def normal(*shape):
 
 
 def calls():
-    """Names, calls, and the bytes against which each one's memory is measured."""
-    x, rows = normal(200, 100, 16), normal(2000, 64)
-    for function in (xc.canonical_form, xc.whiten, xc.centered_leverage, xc.rank, xc.fit):
-        yield f"`{function.__name__}`", partial(function, x), x.nbytes
-    yield "D² of 1,000 x 16", partial(xc.squared_distances, normal(1000, 16)), 4 * 1000**2
+    """Names; and for each shape, a call and the bytes against which its memory is measured."""
+    batches = [arguments(cupy.asarray, *shape) for shape in SHAPES]
+    for name, (_, call, tables) in JOBS.items():
+        yield name, [(partial(call, given), tables * given.x.nbytes) for given in batches]
+    yield "D² of 1,000 x 16", [(partial(xc.squared_distances, normal(1000, 16)), 4 * 1000**2)]
+    rows = normal(2000, 64)
     model = xc.ManifoldClassifier(normal(32, 64, 4), covariance=cupy.eye(64, dtype="f"))
-    yield "`predict`, 2,000 x 64, 32 manifolds", partial(model.predict, rows), rows.nbytes
+    yield "predict, 2,000 x 64, 32 manifolds", [(partial(model.predict, rows), rows.nbytes)]
 
 
 def main():
     print(table_row("Call", "Launches", "Synchronisations", "Peak memory"))
     print(table_row(*["---"] * 4))
-    for name, call, size in calls():
-        cost = counted(call)
-        print(table_row(name, cost.launches, cost.syncs, f"{cost.peak / size:.2f}"), flush=True)
+    for name, cases in calls():
+        costs = [(counted(call), size) for call, size in cases]
+        worst = np.max([(cost.launches, cost.syncs, cost.peak / size) for cost, size in costs], 0)
+        print(table_row(name, int(worst[0]), int(worst[1]), f"{worst[2]:.2f}"), flush=True)
     print()
     for path in sorted((files("xcanon._backend") / "cupy" / "cuda").glob("*.cu")):
         program = importlib.import_module(f"xcanon._backend.cupy.cuda.{path.stem}").PROGRAM

@@ -356,15 +356,17 @@ def _omit(sets: DataSets) -> None:
     kept = rows_within(be, x, limit=largest)
     if weights is None:
         if not be.on_host(x) or be.any(~kept):  # on a device, a look costs more than weights do
-            sets.omitted, sets.weights = ~kept, be.xp.astype(kept, x.dtype)[:, :, None]
+            sets.omitted, sets.weights = _weights_of_kept(be, None, kept, dtype=x.dtype)
         return
-    sets.omitted, sets.weights = _weights_of_kept(be, weights, kept, limit=largest / x.shape[1])
+    sets.omitted, sets.weights = _weights_of_kept(be, weights, kept, dtype=x.dtype)
 
 
 @jit
-def _weights_of_kept(be: Backend, weights: Array, kept: Array, *, limit: float) -> Tree:
+def _weights_of_kept(be: Backend, weights: Array | None, kept: Array, *, dtype: DType) -> Tree:
     """Flags for the rows that are omitted, and the weights with 0 in those."""
-    own = weights[:, :, 0]
+    if weights is None:
+        return ~kept, be.xp.astype(kept, dtype)[:, :, None]
+    own, limit = weights[:, :, 0], precision(be, weights).largest / weights.shape[1]
     kept = (be.xp.abs(own) <= limit) & (kept | (own <= 0))
     return ~kept, be.xp.where(kept, own, 0.0)[:, :, None]
 

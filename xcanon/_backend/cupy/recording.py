@@ -235,7 +235,7 @@ class Recorder(Backend):
         self.spoilt = True
         return self.real.to_numpy(_arrays(array))
 
-    def loop_while(self, unfinished: Callable[[Tree], Array], *arguments: Any) -> Tree:  # type: ignore[override]
+    def loop_while(self, unfinished: Callable[[Tree], Array], *arguments: Any) -> Tree:
         self.spoilt = True
         return self.real.loop_while(lambda state: _arrays(unfinished(state)), *arguments)
 
@@ -303,7 +303,8 @@ def jit(be: Backend, function: Callable[..., Tree], arrays: Tree, options: dict[
         memory.record, result = _record(be, function, arrays, options)
         memory.unsuitable = memory.record is None
         return result
-    if not memory.unsuitable and _fusion_works(type(be), be.xp, be.device.id):
+    kind: Any = type(be)
+    if not memory.unsuitable and _fusion_works(kind, be.xp, be.device.id):
         memory.plan = memory.plan or Plan(*memory.record)
         found = memory.plan(instances(cupy.ndarray, arrays))
         if found is not None and not any(map(be.any, found[1])):
@@ -344,7 +345,7 @@ def every_formula(be: Backend, x: Array, y: Array) -> Tree:
 
 
 @cache
-def _fusion_works(kind: type[Backend], xp: Any, device: int) -> bool:
+def _fusion_works(kind: Any, xp: Any, device: int) -> bool:
     def probe() -> Iterator[tuple[Array, Array]]:
         x = np.arange(1, 9, dtype=np.float32) / 3
         arrays = cupy.asarray(x), cupy.asarray(x[::-1])

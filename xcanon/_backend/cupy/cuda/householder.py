@@ -31,7 +31,7 @@ def _probe(kernels: Kernels, dtype: DType, width: int) -> Iterator[tuple[Array, 
     """R is known up to the signs of its rows."""
     for shape in (2, width - 1, width + 3), (2, width + 40, width - 1):
         matrix = np.random.default_rng(0).standard_normal(shape).astype(dtype)
-        yield abs(qr_r(kernels, cupy.asarray(matrix))), abs(np.linalg.qr(matrix, mode="r"))
+        yield abs(qr_r(kernels, cupy.asarray(matrix))), abs(np.linalg.qr(matrix).R)
 
 
 PROGRAM = TeamProgram("householder.cu", _probe, uses=("reflections.cuh",))

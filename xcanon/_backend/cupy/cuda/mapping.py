@@ -46,7 +46,10 @@ def _probe(kernels: Kernels, dtype: DType, width: int) -> Iterator[tuple[Array, 
     x, shift, scale, mean, matrix = arrays = [rng.random(shape).astype(dtype) for shape in shapes]
     expected = ((x - shift) * scale - mean) @ matrix
     rows, *steps = map(cupy.asarray, arrays)
-    yield _run(kernels, rows, RowMap(*steps[:4], steps[3][:1]), False), expected + matrix[0]
+    yield (
+        _run(kernels, rows, RowMap(*steps)._replace(offset=steps[3][:1]), False),
+        expected + matrix[0],
+    )
     yield _run(kernels, rows, RowMap(*steps), True), np.vecdot(expected, expected)
 
 

@@ -1,7 +1,7 @@
 """Launches moments.cu."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -56,7 +56,7 @@ class Table(NamedTuple):
         return parts, 1 if pooled else self.groups, arguments
 
 
-def part_moments(*arrays: Array | None, groups: int, pooled: bool) -> Tree:
+def part_moments(*arrays: Any, groups: int, pooled: bool) -> Tree:
     """The twin of `part_moments`, with its parts merged. Short data sets take one launch."""
     table = Table(*arrays, 1 if arrays[-1] is None else groups)  # type: ignore[call-arg]
     kernels = table.kernels()
