@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.support.budget import counted
+from tests.support.budget import counted, emulator
 from tests.support.geometry import normal
 from xcanon._backend import HOST, backend_of
 
@@ -72,6 +72,13 @@ def test_views_broadcasts_and_other_steps_keep_every_bit(xp):
     for found, right in zip(replayed(xp, mixed, x, count), expected, strict=True):
         assert_array_equal(found, right, strict=True)
     assert cost(xp, mixed, x, count)[:2] == (7, 0)
+
+
+def test_a_record_keeps_no_array_alive(xp):
+    usage = emulator().usage
+    before = usage.now
+    replayed(xp, mixed, normal(500, 9, 3), np.ones((500, 1, 1)))
+    assert usage.now - before <= 2048  # its constants
 
 
 def test_no_operation_is_contracted_with_another(xp):

@@ -205,7 +205,8 @@ class Recorder(Backend):
         """Call a function of the namespace."""
         first = arguments[0] if arguments else None
         if isinstance(first, Recorded) and (name in _VIEWS or _only_pads(name, *arguments)):
-            return self.view(lambda array: function(array, *arguments[1:], **options), first)
+            rest = arguments[1:]  # a record must keep no array alive
+            return self.view(lambda array: function(array, *rest, **options), first)
         if (found := _formula(name, arguments, options)) is None:
             self.spoilt |= name == "nonzero"
             return self.step(function, *arguments, **options)
