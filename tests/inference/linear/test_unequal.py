@@ -18,6 +18,7 @@ from tests.support.inference_cases import (
     same_records,
     uncompiled_double,
 )
+from tests.support.libraries import UNCOMPILED
 
 wald = partial(xc.manova, equal_covariance=False)
 
@@ -237,12 +238,21 @@ def test_copies_of_a_data_set_are_no_further_evidence():
     assert sum(warnings_of(np.tile(one, (50, 1, 1)), groups) for one in x) <= 1
 
 
-def test_no_warning_for_a_balanced_design_or_a_call_that_cannot_take_the_option():
+def test_no_warning_for_a_balanced_design_or_a_group_that_is_too_small():
     x, groups = samples(5, (20, 20), 3, (9, 1))
     assert not warnings_of(x, groups) + warnings_of(x, groups, weights=np.ones(40))
     x, groups = samples(5, (10, 40), 3, (9, 1))
-    assert not warnings_of(x, groups, covariates=normal(50))
     assert not warnings_of(x[:, 7:], groups[7:])
+
+
+@pytest.mark.only(*UNCOMPILED)
+@pytest.mark.parametrize("n_resamples", [0, 9])
+def test_the_warning_looks_past_covariates(xp, n_resamples):
+    covariates = normal(50, 2, seed=7) * np.where(np.arange(50) < 10, 5, 1)[:, None]
+    for spreads, expected in [((4, 1), 1), ((1, 1), 0)]:
+        x, groups = samples(20, (10, 40), 3, spreads)
+        x = xp.array(x + covariates @ normal(2, 3, seed=8))
+        assert warnings_of(x, groups, covariates=covariates, n_resamples=n_resamples) == expected
 
 
 @pytest.mark.only("cupy-float32")

@@ -106,6 +106,12 @@ def test_effects_of_opposite_sign_stay_apart_in_any_units(xp, test):
     np.testing.assert_array_equal(run(xp, calls[test], x).cluster, np.repeat([-1, 0, 1, -1], 3))
 
 
+def test_a_constant_sample_has_the_sign_of_its_difference():
+    x = normal(1, 4, 8, 1) / 4 + [[[[-2]], [[0]], [[0]], [[2]]]]
+    x[0, 1], x[0, 2] = -1, 1
+    assert xc.hotelling(x, **GRID).cluster.tolist() == [[0, 0, 1, 1]]
+
+
 def test_a_sparse_matrix_in_c_order_is_the_grid():
     x = grid_data(8, 2)
     lines = [sparse.eye_array(size, k=1) for size in (5, 4)]

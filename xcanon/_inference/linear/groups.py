@@ -39,8 +39,8 @@ def compare_groups(
                 "plain means of groups by the Wald statistic. Leave one of the two out."
             )
         return unequal_covariance_test(x, groups, options, labels)
-    # Only a call that could take the option is advised to.
-    test, check = test or "pillai", None if given else InflationCheck(groups)
+    # Strata take more degrees of freedom from some groups than from others, which would mislead it.
+    test, check = test or "pillai", InflationCheck(groups) if strata is None else None
     result = linear_hypothesis(x, groups, test, options, labels=labels, check=check, **adjusted)
     if check is not None:
         check.warn_if_far_off()

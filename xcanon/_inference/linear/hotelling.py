@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._backend import Array, Backend, Tree, common_backend, jit
-from ..._core.factorization import Factorization, apply
+from ..._core.factorization import Factorization, apply, centred
 from ..._core.factorize import factorize
 from ..._core.fast_path import pooled_root, with_fallback
 from ..._core.moments import moments
@@ -284,7 +284,7 @@ def _fit_one(
         rank = be.xp.astype(rank, root.dtype)
         size = Dimensions(rank, be.xp.ones_like(rank), data.count[:, 0, 0] - 1)
     if resampled:
-        held = be.stop_gradient((data.x, fitted, u, off, stored))
+        held = be.stop_gradient((data.x, point[0], fitted, u, off, stored))
         z, rounding = _about_point(be, *held, tolerance=tolerance)
         bases = Bases(cleared(data, z), rounding)
     return Fit(data, "hotelling_lawley", Score(root), size, bases)
@@ -339,6 +339,7 @@ def _distance(be: Backend, point: Array, stored: Array, fitted: Factorization) -
 def _about_point(
     be: Backend,
     x: Array,
+    point: Array,
     fitted: Factorization,
     u: Array,
     off: Array,
@@ -357,7 +358,9 @@ def _about_point(
     # The rows z - u have the Gram matrix I + n u u', whose inverse root is known.
     stretch = xp.sqrt(1 + count * be.squares(u)[:, :, None])
     z = z - ((z @ u.mT) * (count / (1 + stretch)) + 1) * (u / stretch)
-    constant = xp.broadcast_to(xp.astype(off, z.dtype) / xp.sqrt(count), (*z.shape[:2], 1))
+    constant = xp.astype(off, z.dtype) / xp.sqrt(count)
+    below = centred(be, point, fitted)[:, :, :1] > 0  # clusters of one variable need the sign
+    constant = xp.broadcast_to(xp.where(below, -constant, constant), (*z.shape[:2], 1))
 
     # A far point's error is small beside its distance, by which the basis is shrunk.
     error = (stored * fitted.scale / ROUNDING).mT * fitted.transform * (xp.sqrt(count) / stretch)

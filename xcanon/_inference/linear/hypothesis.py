@@ -39,7 +39,7 @@ def linear_hypothesis(
     The error is that of the full model, which also holds the columns `other_terms`. The hypothesis
     is not adjusted for those, and they may repeat columns of the other arguments. `test` names a
     criterion, or is "t2" for Hotelling's T². `labels` are the groups as the user gave them.
-    `check` is given the residuals of its groups, which with the intercept must be the whole model.
+    `check` is given the residuals of its groups, which must be those tested, with no strata.
 
     With no `intercept`, a single column is tested, and resamples change the signs of the rows.
     `invalid` flags further data sets, ``(b,)``, that get NaN.

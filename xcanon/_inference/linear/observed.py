@@ -87,9 +87,9 @@ def _by_moments(
     groups: int,
 ) -> tuple[_Found, Array]:
     xp, (b, n, p), terms = be.xp, x.shape, terms.holding(arrays)
+    # Where some group must have too few rows for a covariance, the residuals are not wanted.
+    apart = bool(groups) and (weights is not None or groups * p < n)
     if terms.groups_alone:
-        # Where some group must have too few rows for a covariance, the residuals are not wanted.
-        apart = bool(groups) and (weights is not None or groups * p < n)
         own = moments(be, x, weights, *terms.tested, pooled=not apart)
         known = own._replace(gram=xp.sum(own.gram, axis=1)) if apart else own
         _, whitening, flags = pooled_root(be, known, tolerance)
@@ -103,8 +103,10 @@ def _by_moments(
         stored = max(*tolerance.stored, *columns.tolerance.stored)
         upper, inverse, flags = pooled_root(be, known, tolerance._replace(stored=(stored,)))
         # In R, the rows of the tested columns hold a root of H, and the last ones a root of E.
-        whitening, apart = inverse[:, k:, k:], False
-        effect = be.product(upper[:, start : start + width(terms.tested), k:], whitening)
+        whitening = inverse[:, :, k:]  # from the design and the responses to the residuals
+        effect = be.product(upper[:, start : start + width(terms.tested), k:], whitening[:, k:, :])
+        if apart:
+            own = moments(be, design, weights, codes, groups, beside=x, pooled=False)
     criterion, strong = of_effect(be, effect, test)
     if known.count.shape[1] > 1:  # a level with no rows takes a degree of freedom away
         flags = flags | xp.any(known.count[:, :, 0] == 0, axis=1)
