@@ -138,9 +138,9 @@ def _law_of(be: Backend, dtype: DType, whitener: Whitener, *, with_log_det: bool
         unit = unscaled(own.xp.ones_like(fitted.mean) / own.xp.sqrt(fitted.df(own)), fitted)
         rest = unit, fitted.loadings, fitted.span.noise, fitted.length > 0, fitted.rank, log_det
         mean = (*whitener._origin, fitted.shift, unscaled(fitted.mean, fitted))
-    rest = (*rest, fitted)
     moves = own is not be or fitted.mean.dtype != dtype
-    return _Law(split(be, mean, dtype), *(move(be, rest, dtype) if moves else rest))
+    moved = move(be, (*rest, fitted), dtype) if moves else (*rest, fitted)
+    return _Law(split(be, mean, dtype), *moved)
 
 
 @jit
