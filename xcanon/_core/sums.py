@@ -90,6 +90,8 @@ def total_weight(be: Backend, x: Array, weights: Array | None) -> Array:
     """The number that stands for n, ``(b, 1, 1)``."""
     if weights is None:
         return be.full((x.shape[0], 1, 1), x.shape[1], x.dtype)
+    if isinstance(n := weights.shape[1], int) and n <= _run_length(1):
+        return be.column_sums(weights)
     return tree_sum(be, weights)[:, None, :]
 
 

@@ -165,12 +165,12 @@ def _by_moments(
 ) -> Tree:
     """The fast path: M, the rank and the counts, and flags where a group is ill-conditioned."""
     xp, known = be.xp, moments(be, x, weights, codes, groups, pooled=False)
-    roots, _, flags = group_roots(be, known, tolerance)
-    whitening = be.cholesky(xp.sum(known.gram, axis=1))[1]
-    counts, whitened = known.count[:, :, 0], be.product(roots, whitening[:, None, ...])
-    df = counts - 1
+    (roots, flags), (b, c, p) = group_roots(be, known, tolerance)[::2], known.shift.shape
+    whitening, counts = be.cholesky(xp.sum(known.gram, axis=1))[1], known.count[:, :, 0]
+    whitened = be.product(xp.reshape(roots, (b, c * p, p)), whitening)
+    whitened, df = xp.reshape(whitened, (b, c, p, p)), counts - 1
     statistic = _statistic(be, whitened, xp.sum(df, axis=1, keepdims=True) / df, df)
-    return (statistic, be.full(x.shape[:1], x.shape[2]), counts), flags | ~xp.isfinite(statistic)
+    return (statistic, be.full((b,), p), counts), flags | ~xp.isfinite(statistic)
 
 
 def _by_basis(

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..._backend import Array, Backend, tree_map
+from ..._core.moments import rows_within
 from ..._core.parts import split
-from ..._core.tolerances import usable
+from ..._core.tolerances import precision, usable
 from ..._inputs.arrays import Received, stored_rounding, working_type
 from ..._inputs.checks import flatten_batch
 from ..._inputs.columns import read_sets
@@ -45,8 +46,13 @@ class Piece:
         (b, m, p), (s, width) = table.shape, self.columns.shape
         if self.columns.max() == p:
             table = xp.concat([table, xp.zeros_like(table[:, :, :1])], axis=-1)
-        picked = xp.take(table, be.asarray(self.columns.ravel()), axis=2)
-        picked = xp.permute_dims(xp.reshape(picked, (b, m, s, width)), (0, 2, 1, 3))
+        columns, p = be.asarray(self.columns), table.shape[2]
+        if b == 1:
+            picked = xp.take(table, xp.reshape(columns, (-1,)), axis=2)
+            picked = xp.permute_dims(xp.reshape(picked, (b, m, s, width)), (0, 2, 1, 3))
+        else:  # one copy in place of two, by an index that is small beside a batch
+            entries = p * be.arange(m)[:, None] + columns[:, None, :]
+            picked = xp.take(xp.reshape(table, (b, m * p)), xp.reshape(entries, (-1,)), axis=1)
         return xp.reshape(picked, (b * s, m, width))
 
 
@@ -69,12 +75,14 @@ class ColumnSets:
             alike[key].append(position)
         self.groups = list(alike.values())
         self.parts = split(be, x.parts, working_type(be, x))
-        self.missing = ~usable(be, self.parts[0])
+        values = be.stop_gradient(self.parts[0])
+        complete = be.any(~rows_within(be, values, limit=precision(be, values).largest)) is False
+        self.missing = None if complete else ~usable(be, values)
 
     def filled(self) -> Received:
         """The table with each missing value replaced by a good one from its column."""
         xp, missing = self.be.xp, self.missing
-        if self.be.any(missing) is False:
+        if missing is None:
             return self.given
         first = xp.argmin(xp.astype(missing, xp.int8), axis=-2, keepdims=True)
         parts = []
@@ -86,7 +94,7 @@ class ColumnSets:
     def pieces(self, data: DataSets) -> Iterator[Piece]:
         """Select the column sets, a size at a time, from data that were read from `filled`."""
         be, xp = self.be, self.be.xp
-        complete = be.any(self.missing) is False
+        complete = self.missing is None
         if not complete and data.nan_policy == "raise":
             counted = be.asarray(in_any_set(self.sets, self.p))
             if data.weights is not None:

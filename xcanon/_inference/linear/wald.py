@@ -41,26 +41,29 @@ def by_precisions(
     """The fast path, and flags where a covariance that it inverts is not well-conditioned."""
     xp, (b, _, p) = be.xp, x.shape
     known = moments(be, x, weights, codes, groups, pooled=False)
-    gaps, identity = mean_gaps(known)[:, :, None, :], be.eye(p, x.dtype)
-    divisors = (known.count * (known.count - 1))[..., None]
-    if groups == 2:  # T needs only the inverse of V_1 + V_2
+    counts, gaps = known.count, mean_gaps(known)
+    divisors = (counts * (counts - 1))[..., None]
+    if groups == 2:  # T needs only the inverse of V_1 + V_2, and A_2 is I - A_1
         first, second = (known.gram[:, j, ...] / divisors[:, j, ...] for j in (0, 1))
-        both = known._replace(count=1 / (known.count - 1), gram=first + second)
-        _, root, flags = pooled_root(be, both, tolerance)
-        value = be.squares(be.product(gaps[:, 1, ...], root))[:, 0]
-        part = be.product(first, be.product(root, root.mT))
-        parts = xp.stack([part, identity - part], axis=1)
-        flags = flags | xp.any(known.count[:, :, 0] <= 1, axis=1)
+        known = known._replace(count=1 / (counts - 1), gram=first + second)
+        root, flags = pooled_root(be, known, tolerance)[1:]
+        value = be.squares(be.product(gaps[:, 1:, :], root))[:, 0]
+        part = _traces(be, be.product(first, be.product(root, root.mT))[:, None, ...])
+        traces = [xp.concat(pair, axis=1) for pair in zip(part, _of_rest(p, *part), strict=True)]
+        flags = flags | xp.any(counts[:, :, 0] <= 1, axis=1)
     else:
-        _, roots, flags = group_roots(be, known, tolerance)
-        precisions = be.product(roots, roots.mT) * divisors
+        precisions, flags = group_roots(be, known, tolerance)[1:]
+        del known  # each of these stacks may be a third as large as the data
+        precisions = be.product(precisions, precisions.mT) * divisors
         root = be.cholesky(xp.sum(precisions, axis=1))[1]
-        shares = be.product(precisions, be.product(root, root.mT)[:, None, ...])
-        gaps = gaps - xp.sum(be.product(gaps, shares), axis=1, keepdims=True)
-        value = xp.sum(be.product(gaps, precisions) * gaps, axis=(1, 2, 3))
-        parts, flags = identity - shares, flags | ~xp.isfinite(value)
-    rank = be.full((b,), float(p), x.dtype)
-    return WaldStatistic(value, rank, known.count[:, :, 0], *_traces(be, parts)), flags
+        stacked = xp.reshape(precisions, (b, groups * p, p))
+        shares = be.product(stacked, be.product(root, root.mT))  # the transposes of the A_j
+        gaps = (gaps - be.product(xp.reshape(gaps, (b, 1, groups * p)), shares))[:, :, None, :]
+        value = _dot(be, be.product(gaps, precisions)[:, :, 0, :], gaps[:, :, 0, :])
+        del precisions, stacked
+        traces = _of_rest(p, *_traces(be, xp.reshape(shares, (b, groups, p, p))))
+        flags = flags | ~xp.isfinite(value)
+    return WaldStatistic(value, be.full((b,), float(p), x.dtype), counts[:, :, 0], *traces), flags
 
 
 @jit
@@ -113,8 +116,20 @@ def by_pooling(
     return WaldStatistic(value, rank, counts[:, :, 0], *_traces(be, parts))
 
 
-def _traces(be: Backend, parts: Array) -> tuple[Array, Array]:
-    return _trace(be, parts), be.xp.sum(parts * parts.mT, axis=(-2, -1))
+def _traces(be: Backend, parts: Array) -> list[Array]:
+    """Those of some matrices, and of their squares."""
+    return [_trace(be, parts), _dot(be, parts, parts.mT)]
+
+
+def _of_rest(p: int, trace: Array, of_square: Array) -> list[Array]:
+    """The `_traces` of the identity less those matrices."""
+    return [p - trace, (p - 2 * trace) + of_square]
+
+
+def _dot(be: Backend, left: Array, right: Array) -> Array:
+    """The sum of the products of the entries of each pair of matrices."""
+    shape = (*left.shape[:-2], left.shape[-2] * left.shape[-1])
+    return be.xp.vecdot(be.xp.reshape(left, shape), be.xp.reshape(right, shape))
 
 
 def _where_groups_vary(be: Backend, parts: Array, variances: Array, constant: Array) -> Array:

@@ -51,6 +51,7 @@ def resample(
     xp, layout = be.xp, arrangements.layout
     panels, scorings, thresholds = zip(*prepared, strict=True)
     size = min(arrangements.at_once, *(_step_size(be, *one[:2]) for one in prepared))
+    size = size if be.compiles else min(size, arrangements.total)  # else a few shapes serve all
     incomplete = [_set_apart(be, panel) for panel in panels]
 
     def step(orders: Array, tallies: Tree) -> Tree:
