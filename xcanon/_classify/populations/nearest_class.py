@@ -11,8 +11,9 @@ agree, only its leading terms are computed, and a bound stands for the others.
 import math
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, Tree, has_kernels, jit
+from ..._backend import Array, Backend, RowMap, Tree, has_kernels, jit
 from ..._core.factorization import reciprocal
+from ..._core.location import mapped_rows
 from ..._core.parts import Parts, difference
 from ..._core.tolerances import precision
 from ..manifolds.nearest import recompute_rows
@@ -105,8 +106,12 @@ def _screen(
     xp, c, k = be.xp, weight.shape[-2], terms.leading.shape[-1]
     heaviest = xp.max(weight, axis=-2)
     floor = rounding * heaviest * screen.reach**2
+    # A device's kernels centre the rows as they read them, and store only their squared lengths.
+    in_place = len(x) == 1 and len(screen.centre) <= 2
+    in_place = in_place and not be.on_host(x[0]) and be.has_kernels_for(x[0])
+    centring = RowMap(screen.centre[0], None, *screen.centre[1:2])
     # One product with the weights in its matrix saves passes over the rows, but copies that matrix.
-    if one_product := k <= _WORTH_A_COPY or terms.rest is not None:
+    if one_product := not in_place and (k <= _WORTH_A_COPY or terms.rest is not None):
         slopes = xp.concat([terms.leading.mT, -weight * screen.stacked], axis=-2)
         intercepts = weight * screen.constant
     if offset_rounding is not None:
@@ -115,8 +120,12 @@ def _screen(
     index = xp.astype(be.arange(c), xp.int8 if c < 2**7 else xp.int32)[:, None]
 
     def rows(*x: Array) -> Tree:
-        y = difference(be, x, screen.centre) if offset_rounding is None else x[0]
-        if one_product:
+        y = x[0] if in_place or offset_rounding is not None else difference(be, x, screen.centre)
+        if in_place:
+            whole = mapped_rows(be, y, centring._replace(matrix=terms.leading), lengths=True)
+            along = mapped_rows(be, y, centring._replace(matrix=screen.stacked.mT), lengths=False)
+            scores = weight * (screen.constant - along.mT + whole[..., None, :])
+        elif one_product:
             product = slopes @ y.mT  # (..., k + c, n)
             scores = product[..., k:, :]
             scores += intercepts
