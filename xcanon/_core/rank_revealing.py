@@ -117,7 +117,7 @@ def complete(
         length = ridge.length(be, length, location.count, location.scale)
     centring, rounding = without_constants(be, location, length, tolerance, ridge)
     varies = centring.length > 0
-    added = None if ridge is None else ridge.added_length(be, centring)
+    added: Array = None if ridge is None else ridge.added_length(be, centring)
 
     def with_ridge(rows: Array, matrix: Array) -> Array:
         """The diagonal acts as p more rows, here mapped by `matrix` like the others."""

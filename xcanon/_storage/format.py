@@ -76,7 +76,7 @@ def unpack(arrays: Mapping[str, Any]) -> Contents:
     layout = LAYOUTS[model]
     _check_shapes(model, shapes)
     for key, shape in shapes.items():
-        if layout[key].kind != "labels" and math.prod(shape):
+        if layout[key].kind != "labels" and 0 not in shape:
             _require_shape(model, key, _shape(arrays, key), shape)
     values: dict[str, Any] = dict(settings)
     for key, shape in shapes.items():

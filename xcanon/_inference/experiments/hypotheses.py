@@ -72,7 +72,8 @@ def _of_term(design: CodedDesign, term: Term, type: int, data: DataSets) -> Comp
     adjusted = design.terms[: design.terms.index(term)]
     if type == 2:
         adjusted = [other for other in design.terms if not set(term) <= set(other)]
-    return Comparison(*map(design.table, _independent(design, term, type, adjusted)))
+    own, before, rest = map(design.table, _independent(design, term, type, adjusted))
+    return Comparison(own, before, rest)
 
 
 def _independent(
@@ -81,7 +82,9 @@ def _independent(
     """The columns that count: of the term, of those that it is `adjusted` for, and of the rest."""
     before, own = design.columns_of(adjusted), design.columns_of([term])
     rest = np.setdiff1d(np.arange(len(design.owner)), np.r_[before, own])
-    kept = design.independent(np.r_[before, own, rest], matrix)[1:]
+    kept = design.kept[1:]
+    if design.rank < len(design.owner):  # the order then decides which columns count
+        kept = design.independent(np.r_[before, own, rest], matrix)[1:]
     if not np.isin(own, kept).any():
         others = ", ".join(repr(name_of(other)) for other in adjusted if other) or "the intercept"
         raise ValueError(
