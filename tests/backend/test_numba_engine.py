@@ -138,9 +138,19 @@ def test_small_algebra(xp, p):
     assert_near(xp, xp.array(rebuilt), symmetric / size)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("n", "p", "m"), [(1, 1, 1), (2, 13, 2), (8, 4, 4), (9, 4, 4)])
+def test_products_of_tiny_matrices(xp, n, p, m, layout):
+    rng = np.random.default_rng(7)
+    left, right = (xp.stored(rng.normal(size=shape)) for shape in [(300, 3, n, p), (300, 1, p, m)])
+    found = HOST.product(*(LAYOUTS[layout](xp.array(own)) for own in (left, right)))
+    assert_near(xp, found, left @ right)
+
+
+@pytest.mark.parametrize("p", [3, 6])
 @pytest.mark.parametrize("name", ["cholesky", "svd", "eigh"])
-def test_a_bad_matrix_touches_no_other(xp, name):
-    a = np.random.default_rng(5).normal(size=(21, 9, 6))
+def test_a_bad_matrix_touches_no_other(xp, name, p):
+    a = np.random.default_rng(5).normal(size=(21, 9, p))
     gram = xp.array(a.mT @ a)
     spoilt = gram.copy()
     spoilt[0], spoilt[9] = np.nan, -1

@@ -151,9 +151,11 @@ def _sums(be: Backend, squares: Array, counts: Array, rank: Array) -> Array:
     """
     xp, own = be.xp, backend_of(counts)
     factors, v, spread = _factors(own, counts)
-    columns = (own.xp.ones_like(factors), factors, spread, spread * reciprocal(own, v, v > 0))
-    columns = own.xp.stack(own.xp.broadcast_arrays(*columns), axis=-1)
     untestable = too_small(own, counts, rank) | own.xp.all(factors == 0, axis=1)
-    columns = own.xp.where(untestable[:, None, None], 0.0, columns)
-    terms = be.product(squares[:, None, :], be.asarray(columns))[:, 0, :]
+    squares = xp.where(be.asarray(untestable[:, None]), 0.0, squares)
+    trace = xp.sum(squares, axis=1, keepdims=True)
+    spreads = be.asarray(own.xp.concat([spread, spread * reciprocal(own, v, v > 0)], axis=1))
+    terms = xp.concat(
+        [trace, xp.vecdot(squares, be.asarray(factors))[:, None], trace * spreads], axis=1
+    )
     return xp.concat([xp.sum(terms, axis=0, keepdims=True), terms[:, :2].mT @ terms])

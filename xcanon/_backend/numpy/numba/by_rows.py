@@ -8,7 +8,7 @@ import numpy as np
 from ...base import Limits, RowMap
 from ...trees import Array, DType, Tree
 from ..threads import run_tasks
-from . import passes, short_sets
+from . import passes, short_sets, tiny
 from .dense import triangulate
 from .distances import between
 from .lanes import LINE
@@ -94,7 +94,23 @@ def _work_to_apply(p: int, m: int, dtype: DType) -> tuple[Array, ...]:
     return np.arange(tile), _columns(max(p, m), dtype), y, z, t
 
 
+def _tiny_product(left: Array, right: Array) -> Array:
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    stacks = [spread(own, (*batch, *own.shape[-2:]), left.dtype) for own in (left, right)]
+    left, right = (own.reshape(-1, *own.shape[-2:]) for own in stacks)
+    out = np.empty((len(left), left.shape[1], right.shape[2]), left.dtype)
+    share(lambda own: tiny.product((left[own], right[own]), out[own]), len(out), out[0].size + 16)
+    return out.reshape(*batch, *out.shape[1:])
+
+
 def mapped_rows(x: Array, row_map: RowMap, *, lengths: bool) -> Array:
+    matrix, plain = row_map.matrix, not lengths and sum(step is not None for step in row_map) == 1
+    if (
+        plain
+        and matrix is not None
+        and x.shape[-2] * math.prod(matrix.shape[-2:]) <= tiny.MOST_TERMS
+    ):
+        return _tiny_product(x, matrix)
     arrays = _map_inputs(x, row_map)
     *batch, n, p = arrays[0].shape
     b, m, span = math.prod(batch), arrays[4].shape[-1] or p, min(n, max(1024, 4 * p))

@@ -7,6 +7,7 @@ import math
 
 from ...base import Limits
 from ...trees import Array
+from . import tiny
 from .compiling import NO, YES, ZERO, kernel, strided_kernel
 from .dense import add_gram, clear, fetch, multiply, row_squares, substitute, triangulate
 from .lanes import add_product, count, load, splat, store
@@ -63,6 +64,11 @@ def invert(
     """The inverse of each triangle or, to `factorise`, of each Cholesky factor."""
     stack = inputs[0]
     for at in range(len(stack)):
+        if factorise and stack.shape[1] <= tiny.MOST_COLUMNS:
+            for a in range(stack.shape[1]):
+                upper[at, a, a] = stack[at, a, a]
+            tiny.cholesky(stack[at], upper[at], inverse[at])
+            continue
         _start(stack[at], table)
         substitute(table, stack.shape[1], factorise)
         if factorise:
@@ -88,6 +94,27 @@ def _close_bound(table: Array, p: int, typical: float, columns: Array, y: Array)
     return 1 + math.sqrt(gap)
 
 
+@kernel
+def _factorise(gram: Array, upper: Array, inverse: Array, table: Array, columns: Array) -> None:
+    """`tiny.cholesky` for any size, with the squared lengths of the inverse's rows in `columns`."""
+    p = len(gram)
+    if p <= tiny.MOST_COLUMNS:
+        tiny.cholesky(gram, upper, inverse)
+        for a in range(p):
+            squares = inverse[a, a] * inverse[a, a]
+            for b in range(a + 1, p):
+                squares += inverse[a, b] * inverse[a, b]
+            columns[0, a] = squares
+        return
+    _start(gram, table)
+    for a in range(p):
+        table[a, a] = upper[a, a]
+    substitute(table, p, YES)
+    _put_upper(table, upper)
+    _put_inverse(table, inverse)
+    _sum_squares(table, p, columns)
+
+
 @strided_kernel
 def first_pass(
     inputs: tuple[Array, ...], results: tuple[Array, ...], limits: Limits, work: tuple[Array, ...]
@@ -97,23 +124,19 @@ def first_pass(
     loadings, transform, length, needs_second, needs_fallback = results
     (table, columns, y), p = work, gram.shape[1]
     for at in range(len(gram)):
-        _start(gram[at], table)
         weight, ridge, in_range = counts[at, 0, 0], ridges[at, 0, 0], True
         for a in range(p):
             squares, least = gram[at, a, a], reg_covar[at, 0, a] * (weight - 1 if weight > 1 else 1)
             about_shift = columns[1, a] = squares + weight * mean[at, 0, a] * mean[at, 0, a]
-            table[a, a] = squares + (ridge * squares + least)
-            squares = table[a, a] / (1 + ridge) if least > 0 else squares
+            whole = loadings[at, a, a] = squares + (ridge * squares + least)
+            squares = whole / (1 + ridge) if least > 0 else squares
             own = length[at, 0, a] = math.sqrt(squares)
             in_range &= squares * limits.drift > about_shift and squares > limits.floor
-            in_range &= table[a, a] < math.inf
+            in_range &= whole < math.inf
             location = shift[at, 0, a] + mean[at, 0, a]
             rounding = limits.rounding * math.sqrt(squares + weight * location * location)
             columns[2, a] = limits.rtol * own + (limits.computed * own if least > 0 else rounding)
-        substitute(table, p, YES)
-        _put_upper(table, loadings[at])
-        _put_inverse(table, transform[at])
-        _sum_squares(table, p, columns)
+        _factorise(gram[at], loadings[at], transform[at], table, columns)
         noise, condition = 0.0, 2.0 - p
         for a in range(p):
             noise += columns[2, a] * columns[0, a] * columns[2, a]
