@@ -110,8 +110,8 @@ def invariant_coordinates(xp, x):
 
 def spatial_scores(xp, x, kind):
     """Tyler's iteration, for about as many steps as reach the accuracy of `rank_scores`."""
-    z = basis(xp, x)
-    for _ in range(40 if kind == "sign" else 25):
+    z, p = basis(xp, x), x.shape[-1]
+    for _ in range(round((8 + 32 / p**0.5) * (1.5 if kind == "sign" else 1))):
         if kind == "sign":
             nearness = squares(xp, z)[..., None] ** -0.5
             scores = z * nearness
@@ -195,7 +195,7 @@ JOBS = [
             f"rank_scores, {kind}",
             lambda x, kind=kind: xc.rank_scores(x, kind=kind),
             partial(spatial_scores, kind=kind),
-            tolerance=1e-2,
+            tolerance=1e-5,
             **size,
         )
         for kind, size in [("sign", {"cost": 40}), ("rank", {"cost": 200, "most_rows": 310})]

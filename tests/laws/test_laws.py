@@ -323,8 +323,10 @@ def test_log_ratios_with_weights_and_missing_rows():
 
 
 @traced
-def test_derivatives_of_the_dispersion_ratio(xp):
-    check_derivatives(lambda x: laws.log_ratio_dispersion(x[:, :2], 1 + x[:, 2] ** 2), normal(6, 3))
+@pytest.mark.parametrize("spread", [0, 1, 4], ids=["equal", "moderate", "far apart"])
+def test_derivatives_of_the_dispersion_ratio(xp, spread):
+    x = normal(6, 3) * [1, 1, spread]
+    check_derivatives(lambda x: laws.log_ratio_dispersion(x[:, :2], 2.0 ** x[:, 2]), x)
 
 
 def three_point_densities(s2, w):

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend
+from .._backend import Array, Backend, RowMap
 from .factorization import Location, centred
-from .moments import sum_products, weigh
+from .moments import finite_moments, sum_products, sums_and_products, weigh
 from .rank_revealing import locate, without_constants
 from .tolerances import Tolerance
 
@@ -12,6 +12,16 @@ from .tolerances import Tolerance
 def products(be: Backend, left: Array, right: Array, weights: Array | None) -> Array:
     """``left.mT @ diag(weights) @ right``."""
     return sum_products(be, lambda a, b, w: [(weigh(a, w), b)], left, right, weights)[0]
+
+
+def signed_moments(be: Backend, rows: Array, weights: Array) -> tuple[Array, Array]:
+    """The column sums and the Gram matrix of finite rows, under weights of either sign.
+
+    A weight of 0 does not make its row absent, so the derivative in that weight is right.
+    """
+    if be.is_differentiated(weights):
+        return finite_moments(be, rows, weights, RowMap())
+    return sums_and_products(be, rows, weights, RowMap())
 
 
 def column_squares(be: Backend, rows: Array, weights: Array | None) -> Array:

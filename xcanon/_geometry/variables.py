@@ -285,14 +285,24 @@ def _result(data: DataSets, fields: Tree) -> Contributions:
     return Contributions(axes, kept, share, data.columns)
 
 
+def _flags(be: Backend, fitted: Factorization, of_any_rank: Callable[..., Array]) -> Array:
+    """Flags ``(b, p)`` for the variables that are kept. At full rank all are."""
+    b, _, p = fitted.length.shape
+    return be.if_any(fitted.rank < p, be.full((b, p), True), of_any_rank, be.stop_gradient(fitted))
+
+
 def _adds_something(be: Backend, fitted: Factorization) -> Array:
-    """Flags ``(b, p)`` for the variables that those before them do not determine."""
+    """Flags for the variables that those before them do not determine."""
     return be.xp.any(fitted.root.response != 0, axis=-1)
+
+
+def _in_no_relation(be: Backend, fitted: Factorization) -> Array:
+    return _adds_something(be, fitted) & (share_in_relations(be, fitted) == 0)
 
 
 @jit
 def _after_earlier_ones(be: Backend, x: Array, fitted: Factorization) -> Tree:
-    kept, new = _adds_something(be, fitted), fitted.root.diagonal(be)[:, 0, :]
+    kept, new = _flags(be, fitted, _adds_something), fitted.root.diagonal(be)[:, 0, :]
     share = new * new * reciprocal(be, be.squares(fitted.loadings, -2), kept)
     return stepwise_basis(be, x, fitted), kept, share
 
@@ -300,12 +310,13 @@ def _after_earlier_ones(be: Backend, x: Array, fitted: Factorization) -> Tree:
 @jit
 def _after_the_others(be: Backend, x: Array, fitted: Factorization) -> Tree:
     """Row j of the transform is at right angles to the loadings of every other variable."""
-    xp = be.xp
-    kept = _adds_something(be, fitted) & (share_in_relations(be, be.stop_gradient(fitted)) == 0)
+    xp, kept = be.xp, _flags(be, fitted, _in_no_relation)
     rows = fitted.transform * fitted.length.mT
     squares = xp.where(kept, be.squares(rows), 1.0)
     directions = xp.where(kept[:, :, None], rows / xp.sqrt(squares)[:, :, None], 0.0)
     # `fitted.length` has no derivative, and cancels; the loadings carry the true length's.
     lengths = be.squares(fitted.loadings * reciprocal(be, fitted.length, fitted.length > 0), -2)
     share = reciprocal(be, squares * lengths, kept)
-    return apply(be, x, fitted, fitted.transform) @ directions.mT, kept, share
+    if x.shape[2] > x.shape[1]:  # wide data get no p x p array
+        return apply(be, x, fitted, fitted.transform) @ directions.mT, kept, share
+    return apply(be, x, fitted, be.product(fitted.transform, directions.mT)), kept, share

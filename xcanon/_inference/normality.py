@@ -9,9 +9,10 @@ import numpy as np
 from .._backend import HOST, Array, Backend, Record, Tree, jit
 from .._core.basis import basis
 from .._core.moments import or_ones
-from .._core.regression import products
+from .._core.regression import products, signed_moments
 from .._core.special.on_host import call_on_vectors
 from .._core.special.tails import chi2_log_tail
+from .._core.sums import weigh
 from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, in_data_set, read_rng, require, tolerance_for
 from .._inputs.datasets import DataSets, SaturatedWarning, read_data, warn
@@ -311,7 +312,7 @@ def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: A
         w, leverage = or_ones(be, weights, z), be.squares(z)[:, :, None]
 
         def third_moments(axis: Array) -> Array:
-            slab = products(be, z * z[:, :, axis][:, :, None], z, weights)
+            slab = signed_moments(be, z, weigh(z[:, :, axis][:, :, None], weights))[1]
             return xp.sum(be.squares(slab), axis=-1)
 
         if k * k <= n:

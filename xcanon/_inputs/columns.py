@@ -91,6 +91,9 @@ def read_disjoint_sets(column_sets: Any, x: Received) -> list[list[int]]:
 def select(x: Received, positions: list[int]) -> Received:
     """Those columns of `x`. They keep their names or positions for messages."""
     be = backend_of(x.parts[0])
-    parts = tuple(be.xp.take(part, be.asarray(positions), axis=-1) for part in x.parts)
+    if positions and positions == list(range(positions[0], positions[-1] + 1)):  # needs no copy
+        parts = tuple(part[..., positions[0] : positions[-1] + 1] for part in x.parts)
+    else:
+        parts = tuple(be.xp.take(part, be.asarray(positions), axis=-1) for part in x.parts)
     bits = x.bits if len(x.bits) == 1 else tuple(x.bits[at] for at in positions)
     return Received(parts, bits, tuple(x.columns[at] if x.columns else at for at in positions))

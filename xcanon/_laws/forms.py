@@ -9,8 +9,10 @@ from .._backend import HOST, Array, Backend, jit, public
 from .._core.basis import basis
 from .._core.cholesky import cholesky
 from .._core.grouping import group_sums
-from .._core.moments import gram_of, mean_of, or_ones, total_weight, weigh
+from .._core.moments import mean_of, or_ones, total_weight, weigh
+from .._core.regression import signed_moments
 from .._core.spans import independent_columns
+from .._core.sums import present_rows
 from .._inference.linear.criteria import pillai_trace
 from .._inputs.arrays import as_float, receive
 from .._inputs.checks import (
@@ -32,6 +34,9 @@ from .arguments import evaluate, read_parameter, read_sizes, too_few_rows
 
 _TERMS = 129
 """Terms taken from Kummer's series: ten standard deviations or more on each side of its peak."""
+
+_MODERATE = 2.0
+"""Precisions within this many e-folds of their geometric mean keep G well conditioned."""
 
 
 @public
@@ -176,7 +181,7 @@ def log_ratio_location(
     )
     options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy, "name": "w"}
     data, labels = read_grouped(
-        w, groups, n_groups, beside={"noncentrality": delta_squared.parts}, **options
+        w, groups, n_groups, beside={"noncentrality": delta_squared.parts}, fitted=True, **options
     )
     if len(labels.classes) != 2:
         raise ValueError(
@@ -241,7 +246,7 @@ def log_ratio_dispersion(
     """
     given = receive(row_variances, "row_variances")
     options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy, "name": "w"}
-    data = read_data(w, beside={"row_variances": given.parts}, fitted=False, **options)
+    data = read_data(w, beside={"row_variances": given.parts}, **options)
     be, xp, n = data.be, data.be.xp, data.x.shape[1]
     if given.shape[-1:] != (n,):
         raise ValueError(
@@ -249,10 +254,12 @@ def log_ratio_dispersion(
             f"got {given.shape}."
         )
     data = spread_to(data, broadcast_batches(w=data.batch, row_variances=given.shape[:-1]))
-    variances = flatten_batch(be, as_float(be, given, data.x.dtype), data.batch, 1)
+    shaped = as_float(be, given, data.x.dtype)
     if data.weights is not None:
-        variances = xp.where(data.weights[:, :, 0] > 0, variances, 1.0)
-    shaped = data.unflatten(variances)
+        shaped = xp.where(data.unflatten(data.weights[:, :, 0] > 0), shaped, 1.0)
+    # Variances that the batch shares stay one row.
+    batch = () if shaped.ndim == 1 else data.batch
+    variances = flatten_batch(be, shaped, batch, 1)
     bad = require(
         be,
         ~(xp.isfinite(shaped) & (shaped > 0)),
@@ -262,8 +269,8 @@ def log_ratio_dispersion(
         ),
     )
     if bad is not None:
-        bad = flatten_batch(be, bad, data.batch, 1)
-        data.invalidate(xp.any(bad, axis=1))
+        bad = flatten_batch(be, bad, batch, 1)
+        data.invalidate(xp.broadcast_to(xp.any(bad, axis=1), data.x.shape[:1]))
         variances = xp.where(bad, 1.0, variances)
     z, rank = _basis_and_rank(data, by_shape=weights is None)
     result = _log_dispersion(be, z, rank, variances[:, :, None], data.weights)
@@ -277,6 +284,7 @@ def _basis_and_rank(data: DataSets, *, by_shape: bool) -> tuple[Array, Array]:
     if by_shape and n <= p + 1:
         raise ValueError(too_few_rows(n, p))
     z, rank, _ = basis(be, data.x, data.weights, tolerance=data.tolerance, follow="any")
+    data.validate_rank(rank, saturation=False)
     rank = xp.astype(be.full((b,), p) if rank is None else rank, z.dtype)
     count = data.count[:, 0, 0]
     few = count <= rank + 1
@@ -298,8 +306,20 @@ def _two_group_trace(be: Backend, z: Array, codes: Array, weights: Array | None)
 
 
 def _log_location(trace: Array, n: Array, p: Array, delta_squared: Array) -> Array:
+    from scipy.special import hyp1f1
+
     x = delta_squared * np.minimum(trace, 1) / 2
-    return HOST.map_blocks(_log_kummer, ((n - 1) / 2, p / 2, x), cost=_TERMS) - delta_squared / 2
+    a, b = (n - 1) / 2, p / 2
+    large = ~(_peak(a, b, x) < _TERMS / 4)
+    logs = np.log(hyp1f1(a, b, np.where(large, 0.0, x)))
+    if large.any():
+        logs[large] = HOST.map_blocks(_log_kummer, (a[large], b[large], x[large]), cost=_TERMS)
+    return logs - delta_squared / 2
+
+
+def _peak(a: Array, b: Array, x: Array) -> Array:
+    """The index of the largest term in the series of ``1F1(a; b; x)``."""
+    return (x - b + np.sqrt((x - b) ** 2 + 4 * a * x)) / 2
 
 
 def _log_kummer(a: Array, b: Array, x: Array) -> Array:
@@ -310,7 +330,7 @@ def _log_kummer(a: Array, b: Array, x: Array) -> Array:
     """
     from scipy.special import gammaln, logsumexp, xlogy
 
-    peak = (x - b + np.sqrt((x - b) ** 2 + 4 * a * x)) / 2
+    peak = _peak(a, b, x)
     stride = np.maximum(np.floor(np.sqrt(peak) / 3), 1)
     k = np.maximum(np.floor(peak) - _TERMS // 2 * stride, 0) + stride * np.arange(_TERMS)[:, None]
     rising = (gammaln(a + k) - gammaln(a)) - (gammaln(b + k) - gammaln(b))
@@ -326,24 +346,31 @@ def _log_dispersion(
     G holds the sums of squares and products of z about its mean, both weighted by u.
     """
     xp = be.xp
-    count = total_weight(be, z, weights)
+    count = total_weight(be, variances, weights)
     logs = xp.log(variances)
     logs = be.stop_gradient(mean_of(be, logs, weights, count)) - logs
     precisions = weigh(xp.exp(logs), weights)
-    total = total_weight(be, z, precisions)
-    centre = mean_of(be, z, precisions, total)
-    y = z - centre
-    y = y - mean_of(be, y, precisions, total)
-    live = xp.any(z != 0, axis=1, keepdims=True)
-    log_det = independent_columns(be, y, live, precisions).log_det
+    total = total_weight(be, logs, precisions)
 
     # For large n, G is near the identity, and n multiplies its rounding. So work from G - I.
-    excess = gram_of(be, z, weigh(xp.expm1(logs), weights)) - total * centre.mT * centre
-    near = xp.sum(excess * excess, axis=(1, 2)) < 0.25
+    surplus = xp.broadcast_to(weigh(xp.expm1(logs), weights), (*z.shape[:2], 1))
+    sums, gram = signed_moments(be, z, surplus)
+    excess = gram - sums.mT * (sums / total)
+    moderate = be.all_in_each(present_rows(be, xp.abs(logs), weights) < _MODERATE)
+    near = moderate | (be.squares(xp.reshape(excess, (z.shape[0], z.shape[2] ** 2))) < 0.25)
     excess = xp.where(near[:, None, None], excess, 0.0)
     upper, _ = cholesky(be, be.eye(z.shape[2], z.dtype) + excess)
-    pivots = xp.linalg.diagonal(excess) - be.squares(xp.triu(upper, k=1), -2)
-    log_det = xp.where(near, xp.sum(xp.log1p(pivots), axis=-1), log_det)
+    pivots = be.diagonal(excess) - be.squares(xp.triu(upper, k=1), -2)
+    log_det = xp.sum(xp.log1p(pivots), axis=-1)
+    log_det = xp.where(near, log_det, be.if_any(~near, log_det, _log_det_by_qr, z, precisions))
 
-    scale = xp.log(total / count) - total_weight(be, z, weigh(logs, weights))
+    scale = xp.log(total / count) - total_weight(be, logs, weigh(logs, weights))
     return -(rank * scale[:, 0, 0] + (count[:, 0, 0] - 1) * log_det) / 2
+
+
+def _log_det_by_qr(be: Backend, z: Array, precisions: Array) -> Array:
+    precisions = be.xp.broadcast_to(precisions, (*z.shape[:2], 1))
+    total = total_weight(be, z, precisions)
+    y = z - mean_of(be, z, precisions, total)
+    y = y - mean_of(be, y, precisions, total)
+    return independent_columns(be, y, be.xp.any(z != 0, axis=1, keepdims=True), precisions).log_det

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from .._backend import Array, Backend
+from .._backend import Array, Backend, has_kernels
 
 Kind = Literal["rank", "sign"]
 
@@ -24,25 +24,37 @@ class Coordinates(NamedTuple):
         return (x - be.take_rows(x, self.anchor)) @ self.transform - self.offset
 
 
+def mean_size(be: Backend, vectors: Array, axis: int = -1) -> Array:
+    """The mean absolute entry along one of the last two axes, which is kept. It cannot overflow."""
+    size = vectors.shape[axis]
+    share = be.full((size, 1), 1 / size, vectors.dtype)  # a product is far quicker than a maximum
+    return be.xp.abs(vectors) @ share if axis == -1 else share.mT @ be.xp.abs(vectors)
+
+
 def polar(be: Backend, vectors: Array, axis: int = -1) -> tuple[Array, Array]:
     """The spatial sign ``v / |v|`` of each vector, and its length. Both are 0 for a zero vector."""
-    xp = be.xp
-    largest = xp.max(xp.abs(be.stop_gradient(vectors)), axis=axis, keepdims=True)
-    zero = xp.astype(largest == 0, vectors.dtype)
-    scaled = vectors / (largest + zero)  # so that squares neither overflow nor underflow
-    length = xp.sqrt(xp.sum(scaled * scaled, axis=axis, keepdims=True) + zero)
-    return scaled * ((1 - zero) / length), largest * length
+    xp, size = be.xp, mean_size(be, be.stop_gradient(vectors), axis)
+    zero = xp.astype(size == 0, vectors.dtype)
+    scaled = vectors / (size + zero)  # so that squares neither overflow nor underflow
+    length = xp.sqrt(xp.expand_dims(be.squares(scaled, axis), axis=axis) + zero)
+    return scaled * ((1 - zero) / length), size * length
 
 
 def shortest(be: Backend, rows: Array, shares: Array) -> Array:
     """The index ``(b, 1)`` of the shortest row that is present."""
-    return be.xp.argmin(be.xp.where(shares > 0, polar(be, rows)[1], math.inf), axis=1)
+    return be.xp.argmin(be.xp.where(shares > 0, be.squares(rows)[:, :, None], math.inf), axis=1)
 
 
 def spatial_scores(be: Backend, x: Array, shares: Array, at: Coordinates, kind: Kind) -> Array:
     """The signs or the ranks, ``(b, n, k)``. `shares` are weights ``(b, n, 1)`` that sum to 1."""
     if kind == "sign":
         return polar(be, at.of(be, x))[0]
+    return spatial_ranks(be, x, shares, at)
+
+
+@has_kernels
+def spatial_ranks(be: Backend, x: Array, shares: Array, at: Coordinates) -> Array:
+    """The mean sign of each row's differences from all the rows."""
     return over_pairs(be, _mean_sign, x, shares, at.transform)
 
 

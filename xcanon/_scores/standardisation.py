@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, jit
 from .._core.tolerances import precision
-from .spatial import Coordinates, Kind, polar, shortest, spatial_scores
+from .spatial import Coordinates, Kind, mean_size, polar, shortest, spatial_scores
 
 MOST_STEPS = {"rank": 500, "sign": 5000}
 """Most data sets take 10 to 60. A step for signs is far cheaper, and small samples need more."""
@@ -104,7 +104,7 @@ def _move_centre(
     anchor = shortest(be, y, shares)
     offset = -be.take_rows(y, anchor)
     y = (x - be.take_rows(x, anchor)) @ at.transform
-    nearest = xp.all(y == 0, axis=2, keepdims=True)
+    nearest = mean_size(be, y) == 0
     signs, distances = polar(be, y - offset)
 
     others = xp.where(nearest, 0.0, shares)
@@ -124,7 +124,7 @@ def _move_centre(
 def _rounding(be: Backend, x: Array, shares: Array, at: Coordinates) -> Array:
     """The mean rounding error of a sign, ``(b,)``, from cancellation in the transform."""
     xp, differences = be.xp, x - be.take_rows(x, at.anchor)
-    bound = xp.max(xp.abs(differences) @ xp.abs(at.transform), axis=2, keepdims=True)
-    size = xp.max(xp.abs(differences @ at.transform), axis=2, keepdims=True)
+    bound = xp.abs(differences) @ mean_size(be, at.transform)
+    size = mean_size(be, differences @ at.transform)
     growth = xp.where((size == 0) | (shares == 0), 0.0, bound / size)
     return precision(be, x).eps * (shares.mT @ growth)[:, 0, 0]

@@ -81,6 +81,9 @@ class NumpyBackend(Backend):
         in_blocks = x.size > max(8 * x.shape[-1] ** 2, 4 * self.block_size)
         return borrowed_threads() if in_blocks else nullcontext()
 
+    def take_rows(self, rows: Array, indices: Array) -> Array:
+        return rows[np.arange(len(rows))[:, None], indices]
+
     def _gather(self, array: Array, chosen: Array) -> Array:
         return array[chosen]
 

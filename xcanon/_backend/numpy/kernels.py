@@ -108,6 +108,8 @@ for _name in ("eigh", "svd", "singular_values"):
     _in_numba(_name, _of_spectra)
 for _name in ("screen_distances", "screen_nearest", "screen_nearest_class"):
     _in_numba(_name, _of_screen)
+# An iteration calls it tens of times.
+_in_numba("spatial_ranks", lambda x, *_: x.size * x.shape[1])
 _numba_basis = _in_numba("basis", _of_rows)
 _numba_distances = _in_numba("distances", lambda a, b, *_, **__: a.size * b.shape[1] // 16)
 

@@ -23,6 +23,7 @@ from .by_stacks import (
     svd,
 )
 from .screen import screen_distances, screen_nearest, screen_nearest_class
+from .spatial import spatial_ranks
 
 __all__ = [
     "basis",
@@ -42,5 +43,6 @@ __all__ = [
     "screen_nearest",
     "screen_nearest_class",
     "singular_values",
+    "spatial_ranks",
     "svd",
 ]
