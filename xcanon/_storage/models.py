@@ -26,6 +26,7 @@ from .._geometry.whitener import Whitener
 from .._inference.discriminant import Discriminant
 from .._pooled.null_space import WithinNullSpace
 from .._robust.fit import RobustFit
+from .._streaming.levels import Levels
 from .._streaming.moments import Marks, Moments
 from .._streaming.sample import Sample
 from .format import Contents
@@ -258,7 +259,7 @@ def _robust_fit(saved: Quantities) -> RobustFit:
 
 
 def _moments_values(model: Moments) -> Values:
-    levels, marks = model._levels, model._marks
+    levels, marks = model._levels.stack(HOST), model._marks
     return {
         "counts": levels.weight[..., 0, 0],
         "mean_decays": levels.mean_decay[..., 0, 0],
@@ -266,7 +267,7 @@ def _moments_values(model: Moments) -> Values:
         "mean_remainders": levels.mean[..., 0, :],
         "covariance_roots": levels.root,
         "rounding": marks.rounding[..., 0, :],
-        "updates": model._updates,
+        "updates": np.asarray(model._levels.updates % model._levels.cycle),
         "omitted": marks.omitted,
         "invalid": marks.invalid,
         "columns": labels_of(model.columns),
@@ -281,9 +282,9 @@ def _moments(saved: Quantities) -> Moments:
     decay = be.xp.ones_like(weight)
     if "mean_decays" in saved:
         decay = saved["mean_decays"][..., None, None]
+    stack = Sample(weight, shift, mean, root, be.xp.zeros_like(root), decay)
     return Moments(
-        Sample(weight, shift, mean, root, be.xp.zeros_like(root), decay),
-        be.xp.astype(saved["updates"], be.xp.int32),
+        Levels.of_stack(stack, saved.stored("updates"), saved.stored("counts")),
         Marks(saved.row("rounding"), saved["omitted"], saved["invalid"]),
         saved.columns,
     )

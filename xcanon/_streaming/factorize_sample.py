@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._backend import Array, Backend, DType, RowMap, Tree, copied, jit, tree_map
-from .._core.cholesky_qr import has_full_rank
+from .._core.cholesky_qr import noise_bound
 from .._core.diagonal import Diagonal
 from .._core.factorization import (
     Factorization,
@@ -11,35 +11,52 @@ from .._core.factorization import (
     Triangular,
     amplification,
     of_full_rank,
-    uncentred_length,
+    with_scale,
 )
 from .._core.jvp import factorization_jvp
 from .._core.rank_revealing import complete
 from .._core.relations import for_any_rows
-from .._core.tolerances import Tolerance
-from .sample import Sample, change_in, scale_of
+from .._core.tolerances import Tolerance, limits
+from .sample import Sample, change_in
 
 
 def centring_of(
-    be: Backend, sample: Sample, dtype: DType, diagonal: Diagonal | None = None
+    be: Backend,
+    sample: Sample,
+    dtype: DType,
+    diagonal: Diagonal | None = None,
+    *,
+    scaled: bool = True,
 ) -> tuple[Location, Array]:
-    """The centring in `dtype`, and p rows with the Gram matrix of the centred rows."""
-    xp, (count, shift, mean, root, *_) = be.xp, sample
+    """The centring in `dtype`, and p rows with the Gram matrix of the centred rows.
+
+    Unless they are `scaled`, squares may leave the range.
+    """
+    xp, (count, shift, mean, root, *_), scale = be.xp, sample, None
     b, r, p = root.shape
-    sizes = [shift, mean, root]
-    if diagonal is not None and diagonal.reg_covar is not None:
-        sizes.append(xp.sqrt(diagonal.reg_covar) + xp.zeros_like(mean))
-    scale = scale_of(be, xp.concat(sizes, axis=1), float(xp.finfo(dtype).smallest_normal))
-    rounded = be.optimization_barrier(xp.astype(shift + mean, dtype))
-    mean = ((shift - rounded) + mean) * scale
-    rows = xp.concat(
-        [root * scale * xp.sqrt(count), be.full((b, p - r, p), 0.0, root.dtype)], axis=1
-    )
-    length = xp.linalg.vector_norm(rows, axis=1, keepdims=True)
+    rounded = be.optimization_barrier(xp.astype(shift + mean, dtype, copy=False))
+    mean = (shift - rounded) + mean
+    if scaled:
+        sizes = [shift, sample.mean, root]
+        if diagonal is not None and diagonal.reg_covar is not None:
+            sizes.append(xp.sqrt(diagonal.reg_covar) + xp.zeros_like(mean))
+        scale = _scale_of(be, xp.concat(sizes, axis=1), float(xp.finfo(dtype).smallest_normal))
+        mean, root = mean * scale, root * scale
+    rows = root * xp.sqrt(count)
+    if r < p:
+        rows = xp.concat([rows, be.full((b, p - r, p), 0.0, root.dtype)], axis=1)
+    length = xp.sqrt(be.squares(rows, -2))[:, None, :]
     if diagonal is not None:
         length = diagonal.length(be, length, count, scale)
     found = Location(rounded, scale, mean, count, length), rows
-    return tree_map(lambda array: xp.astype(array, dtype), found)
+    return tree_map(lambda array: xp.astype(array, dtype, copy=False), found)
+
+
+def _scale_of(be: Backend, rows: Array, tiny: float) -> Array:
+    """Powers of two, which round nothing, that take the largest entry of each column near 1."""
+    xp = be.xp
+    peak = xp.max(xp.abs(rows), axis=-2, keepdims=True)
+    return 2.0 ** -xp.floor(xp.log2(xp.where(peak > tiny, peak, 1.0)))
 
 
 def factorize_sample(
@@ -64,35 +81,39 @@ def factorize_sample(
 def _factorize(
     be: Backend, sample: Sample, diagonal: Diagonal | None, stored: Array, *, rtol: float
 ) -> Factorization:
-    full, rows, needs_fallback = _of_full_rank(be, sample, diagonal, stored, rtol=rtol)
+    full, needs_fallback = _of_full_rank(be, sample, diagonal, stored, rtol=rtol)
     if be.any(needs_fallback) is False:
         return full
-    arrays = full.location, rows, diagonal, stored
+    arrays = sample, diagonal, stored
     return be.recompute_where(needs_fallback, copied(full), _of_any_rank, arrays, rtol=rtol)
 
 
 @jit
 def _of_full_rank(
     be: Backend, sample: Sample, diagonal: Diagonal | None, stored: Array, *, rtol: float
-) -> tuple[Factorization, Array, Array]:
-    """The triangular factor, the rows of `centring_of`, and flags for the fallback."""
+) -> tuple[Factorization, Array]:
+    """The triangular factor, and flags for the fallback, which alone can take any range."""
     xp, (b, _, p) = be.xp, stored.shape
-    centring, rows = centring_of(be, sample, stored.dtype, diagonal)
-    stack, rounding = rows, 2 * stored * uncentred_length(be, centring)
+    centring, rows = centring_of(be, sample, stored.dtype, diagonal, scaled=False)
+    bound = limits(be, rows, Tolerance(rtol))
     if diagonal is not None:
         added = diagonal.added_length(be, centring) * be.eye(p, rows.dtype)
-        stack = xp.concat([rows, added], axis=1)
-        rounding = diagonal.unless_regular(be, rounding) * xp.sqrt(1 + diagonal.ridge)
-    upper = be.qr_r(stack)
+        rows = xp.concat([rows, added], axis=1)
+    upper = be.qr_r(rows)
     upper = upper * xp.sign(be.diagonal(upper))[:, :, None]
     qr = Factorization(centring, Triangular(be.invert_upper(upper), upper), be.full((b,), p))
-    full = has_full_rank(be, rows, qr, Tolerance(rtol), diagonal)
-    return of_full_rank(be, qr), rows, ~(full & (amplification(be, rounding, qr.transform) < 1))
+    length = xp.where(centring.length > bound.floor**0.5, centring.length, xp.nan)
+    bound = bound._replace(
+        rounding=xp.where(2 * stored > bound.rounding, 2 * stored, bound.rounding)
+    )
+    noise = noise_bound(be, centring._replace(length=length), bound, diagonal)
+    return with_scale(be, of_full_rank(be, qr)), ~(amplification(be, noise, qr.transform) < 1)
 
 
 def _of_any_rank(
-    be: Backend, centring: Location, rows: Array, diagonal: Any, stored: Any, *, rtol: float
+    be: Backend, sample: Sample, diagonal: Diagonal | None, stored: Array, *, rtol: float
 ) -> Factorization:
+    centring, rows = centring_of(be, sample, stored.dtype, diagonal)
     options: dict[str, Any] = {"tolerance": Tolerance(rtol, stored), "by_variable": True}
     return complete(be, centring, _as_they_are, rows, None, diagonal, centre=False, **options)
 

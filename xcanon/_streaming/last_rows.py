@@ -11,6 +11,7 @@ range of the floats, and not on n: about 2p for most data.
 
 from .._backend import Array, Backend
 from .._core.factorization import Location, apply, centred, reciprocal
+from .._core.location import squared_lengths
 from .._core.tolerances import precision
 
 _MOST_SQUARES = 16.0
@@ -39,13 +40,14 @@ def tail_of(be: Backend, x: Array, centring: Location) -> Array:
             )
             transform = per_deviation.mT * be.invert_upper(upper)
         start = max(stop - size, 0)
-        z = apply(be, x[:, start:stop, :], centring, transform)
-        far = xp.nonzero(be.squares(z)[0, :] > _MOST_SQUARES)[0]
+        squares = squared_lengths(be, x[:, start:stop, :], centring, transform)
+        far = xp.nonzero(squares[0, :] > _MOST_SQUARES)[0] + start
         if far.shape[0] == 0:
             stop, size = start, 8 * size
             continue
         far = far[-min(_AT_ONCE, far.shape[0]) :]
-        far = far[-_still_far(be, xp.flip(xp.take(z, far, axis=1), axis=1)) :] + start
+        z = apply(be, xp.take(x, xp.flip(far), axis=1), centring, transform)
+        far = far[-_still_far(be, z) :]
         kept.insert(0, xp.take(x, far, axis=1))
         stop, size, transform = int(far[0]), first, None
     return xp.concat(kept, axis=1)

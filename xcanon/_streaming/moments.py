@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +42,8 @@ from .._inputs.new_rows import check_width, mark, move
 from .._inputs.pairing import require_same_rows
 from .._inputs.tables import Columns, match_columns
 from .factorize_sample import factorize_sample
-from .levels import LEVELS, add, empty_levels, whole
-from .sample import Sample, sample_of, translated
+from .levels import LEVELS, Levels
+from .sample import Sample, first_try, sample_of, translated
 
 
 class Marks(NamedTuple):
@@ -63,7 +63,7 @@ class Moments(Record):
 
     Start from `Moments.empty`. `update` and `merge` return new moments, and `fit` gives the
     `Whitener` of all the rows so far. They can be the carry of ``jax.lax.scan``, or the state of a
-    layer. They hold ``8 * p**2`` numbers, however many rows they have seen.
+    layer. They hold at most ``8 * p**2`` numbers, however many rows they have seen.
 
     Attributes
     ----------
@@ -79,8 +79,7 @@ class Moments(Record):
     array([[4.]])
     """
 
-    _levels: Sample  # (..., levels, ·, ·)
-    _updates: Array  # (...), int32
+    _levels: Levels
     _marks: Marks
     columns: Columns | None = static(default=None)
 
@@ -123,14 +122,15 @@ class Moments(Record):
         check_memory(be, be.full((), 0.0, dtype), size, "The moments", "Use `fit` on the rows.")
         flags = (be.full(shape, False, be.xp.bool) for _ in range(2))
         marks = Marks(be.full((*shape, 1, p), 0.0, dtype), *flags)
-        state = empty_levels(be, shape, p, dtype), be.full(shape, 0, be.xp.int32), marks
-        return Moments(*tree_map(lambda array: be.on_device_of(like, array), state))
+        placed = partial(tree_map, partial(be.on_device_of, like))
+        return Moments(Levels.empty(be, shape, p, dtype).map_samples(placed), placed(marks))
 
     @property
     def count(self) -> Array:
         """The sum of the weights, after any decay, ``(...)``; NaN for an invalid data set."""
-        be = self._be
-        return mark(be, be.xp.sum(self._levels.weight, axis=(-3, -2, -1)), self._marks.invalid)
+        be, (latest, earlier, _) = self._be, self._levels
+        count = latest.weight[..., 0, 0] + be.xp.sum(earlier.weight, axis=(-3, -2, -1))
+        return mark(be, count, self._marks.invalid)
 
     def update(
         self, x: Any, *, decay: Any = 1.0, weights: Any = None, nan_policy: NanPolicy = "raise"
@@ -170,7 +170,7 @@ class Moments(Record):
         check_width(given, "x", self._p)
         weights = None if weights is None else receive(weights, "weights")
         beside = {"weights": weights and weights.parts, "decay": decay.parts}
-        be = common_backend(x=given.parts, moments=self._updates, **beside)
+        be = common_backend(x=given.parts, moments=self._marks.invalid, **beside)
         self._check_batch(x=given.shape[:-2], decay=decay.shape)
         self._check_batch(weights=weights.shape[:-1] if weights else ())
         if given.shape[-2] == 0 and (weights is None or weights.shape[-1:] == (0,)):
@@ -178,15 +178,20 @@ class Moments(Record):
             given, weights = receive(np.zeros((1, self._p), np.int8), "x"), np.zeros(1)
 
         own = self._on(be)._decayed(be, decay)
-        on = be, own._dtype
-        data = read_data(
-            given, weights=weights, rtol=None, nan_policy=nan_policy, fitted=False, on=on
+        read = partial(
+            read_data, given, weights=weights, rtol=None, nan_policy=nan_policy, on=(be, own._dtype)
         )
+        # One pass over plain rows finds any that are not finite, so they need no search before it.
+        plain = weights is None and nan_policy != "omit" and given.shape[-2] > self._p
+        data = read(fitted=plain)
+        first = first_try(be, data.x, data.weights)
+        if plain and first is not None and first.doubtful is not None:
+            data = read(fitted=False)
         none = be.full(data.x.shape[:1], False, be.xp.bool)
         omitted = none if data.omitted is None else be.xp.any(data.omitted, axis=1)
         rounding = be.asarray(_rounding_of(given), own._dtype) + be.xp.zeros_like(data.x[:, :1, :])
         marks = Marks(be.stop_gradient(rounding), omitted, either(none, data.invalid))
-        new = sample_of(be, data.x, data.weights)
+        new = sample_of(be, data.x, data.weights, first)
         new = translated(be, new, data.origin) if data.origin else new
         new, marks = tree_map(data.unflatten, (new, marks))
         return own._with(be, new, marks, given.columns)
@@ -229,10 +234,10 @@ class Moments(Record):
         if other._p != self._p:
             raise ValueError(f"`other` has {other._p} variables, and these moments have {self._p}.")
         self._check_batch(other=other._batch)
-        be = common_backend(moments=self._updates, other=other._updates)
+        be = common_backend(moments=self._marks.invalid, other=other._marks.invalid)
         own = self._on(be)
         other = other._on(be, own._dtype)
-        new, marks = whole(be, other._levels), other._marks
+        new, marks = other._levels.whole(be), other._marks
         if self.columns and other.columns not in (None, self.columns):
             order = be.asarray(match_columns(other.columns, self.columns, "other"))
             arrays = new[1:5], marks.rounding
@@ -278,11 +283,11 @@ class Moments(Record):
         (1, 2)
         """
         refuse_auto(ridge, "`Moments` does not keep them")
-        be = common_backend(moments=self._updates, ridge=ridge, reg_covar=reg_covar)
+        be = common_backend(moments=self._marks.invalid, ridge=ridge, reg_covar=reg_covar)
         own, xp, batch = self._on(be), be.xp, self._batch
         diagonal, bad = read_diagonal(be, ridge, reg_covar, own._dtype, self._p, self.columns)
         rtol = tolerance_for(be, own._dtype, rtol).rtol
-        sample = whole(be, own._levels).with_effective_count(be)
+        sample = own._levels.whole(be).with_effective_count(be)
         rounding, omitted, invalid = own._marks
         eps = precision(be, rounding).eps
         few = sample.weight[..., 0, 0] <= 1 + 16 * eps
@@ -306,19 +311,19 @@ class Moments(Record):
 
     @property
     def _be(self) -> Backend:
-        return backend_of(self._updates)
+        return backend_of(self._marks.invalid)
 
     @property
     def _batch(self) -> Index:
-        return tuple(self._updates.shape)
+        return tuple(self._marks.invalid.shape)
 
     @property
     def _p(self) -> int:
-        return self._levels.mean.shape[-1]
+        return self._levels.latest.mean.shape[-1]
 
     @property
     def _dtype(self) -> DType:
-        return self._levels.mean.dtype
+        return self._levels.latest.mean.dtype
 
     def _shown(self) -> dict[str, Any]:
         if self._batch or self._be.is_traced(self._levels):
@@ -340,11 +345,13 @@ class Moments(Record):
         dtype = be.float_type(own.xp.finfo(self._dtype).bits) if dtype is None else dtype
         if own.xp is be.xp and own.device == be.device and self._dtype == dtype:
             return self
-        levels, updates, marks = move(be, (self._levels, self._updates, self._marks), dtype)
-        # Digits of the shift that a narrower dtype cannot hold go to the mean.
-        shift, *rest = split(be, (self._levels.shift,), dtype)
-        levels = levels._replace(shift=shift, mean=total((levels.mean, *rest)))
-        return Moments(levels, updates, marks, self.columns)
+
+        def moved(sample: Sample) -> Sample:
+            # Digits of the shift that a narrower dtype cannot hold go to the mean.
+            (shift, *rest), sample = split(be, (sample.shift,), dtype), move(be, sample, dtype)
+            return sample._replace(shift=shift, mean=total((sample.mean, *rest)))
+
+        return Moments(self._levels.map_samples(moved), move(be, self._marks, dtype), self.columns)
 
     def _decayed(self, be: Backend, decay: Received) -> "Moments":
         source = backend_of(decay.parts[0])
@@ -361,18 +368,22 @@ class Moments(Record):
         kept, lost = (be.asarray(share, self._dtype) for share in (kept, 1 - kept))
         rounding, omitted, invalid = self._marks
         marks = Marks(rounding, omitted & (kept > 0), either(invalid & (kept > 0), bad))
-        kept, lost = (share[..., None, None, None] for share in (kept, lost))
-        weight, mean_decay = (
-            be.xp.where(kept > 0.5, old - old * lost, old * kept)
-            for old in (self._levels.weight, self._levels.mean_decay)
-        )
-        levels = self._levels._replace(weight=weight, mean_decay=mean_decay)
-        return replace(self, _levels=levels, _marks=marks)
+
+        def decayed(sample: Sample) -> Sample:
+            axes = (..., *[None] * (sample.weight.ndim - len(self._batch)))
+            weight, mean_decay = (
+                be.xp.where(kept[axes] > 0.5, old - old * lost[axes], old * kept[axes])
+                for old in (sample.weight, sample.mean_decay)
+            )
+            return sample._replace(weight=weight, mean_decay=mean_decay)
+
+        return Moments(self._levels.map_samples(decayed), marks, self.columns)
 
     def _with(self, be: Backend, new: Sample, marks: Marks, columns: Columns | None) -> "Moments":
-        new = broadcast_tree(be, new, tuple(marks.invalid.shape), self._batch)
-        levels, updates = add(be, self._levels, self._updates, new)
-        return Moments(levels, updates, self._marks.joined(be, marks), self.columns or columns)
+        if (batch := tuple(marks.invalid.shape)) != self._batch:
+            new = broadcast_tree(be, new, batch, self._batch)
+        marks = self._marks.joined(be, marks)
+        return Moments(self._levels.add(be, new), marks, self.columns or columns)
 
 
 def _rounding_of(given: Received) -> list[float]:

@@ -8,13 +8,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .._backend import Array, Backend, RowMap, Tree, jit
+from .._backend import Array, Backend, DType, RowMap, Tree, jit
+from .._core.cholesky_qr import first_pass
 from .._core.factor import factor
 from .._core.factorization import Factorization, with_scale
-from .._core.moments import or_ones, tsqr
+from .._core.moments import moments, tsqr
 from .._core.parts import Parts, difference, total
 from .._core.rank_revealing import locate
-from .._core.tolerances import Tolerance, precision
+from .._core.sums import or_ones, present_rows, total_weight
+from .._core.tolerances import Tolerance, limits
 
 MERGES_PER_LEVEL = 32
 """Merges in a row before their result moves up a level, so that rounding does not pile up."""
@@ -51,20 +53,67 @@ class Sample(NamedTuple):
         return self.root.mT @ self.root + self.change
 
 
+def zeros(be: Backend, shape: tuple[int, ...], dtype: DType) -> Array:
+    """They take no memory, where the library has views."""
+    return be.xp.broadcast_to(be.asarray(0.0, dtype), shape)
+
+
+class FirstTry(NamedTuple):
+    sample: Sample
+    doubtful: Array | None
+    """Flags for the data sets that need a QR, or are not finite. None if there are none."""
+
+
+def first_try(be: Backend, x: Array, weights: Array | None) -> FirstTry | None:
+    """What one pass over rows ``(b, n, p)`` gives, where it is worth trying.
+
+    A trace would have to compile the route by QR as well, so it takes only that.
+    """
+    if x.shape[1] <= x.shape[2] or be.is_traced(x, weights):
+        return None
+    sample, doubtful = _by_cholesky(be, *be.stop_gradient((x, weights)))
+    return FirstTry(sample, doubtful if be.any(doubtful) else None)
+
+
+def sample_of(be: Backend, x: Array, weights: Array | None, first: FirstTry | None) -> Sample:
+    """That of finite rows ``(b, n, p)``, given their `first_try`."""
+    (b, _, p), rows = x.shape, be.stop_gradient((x, weights))
+    found = _of_any_rows(be, *rows) if first is None else first.sample
+    if first is not None and first.doubtful is not None:
+        found = be.recompute_where(first.doubtful, found, _of_any_rows, rows)
+    change, mean_decay = zeros(be, (b, p, p), x.dtype), be.xp.ones_like(found.weight)
+    found = found._replace(change=change, mean_decay=mean_decay)
+    return _with_derivative(be, found, x, weights) if be.is_differentiated(x, weights) else found
+
+
 @jit
-def sample_of(be: Backend, x: Array, weights: Array | None) -> Sample:
-    """That of finite rows ``(b, n, p)``."""
+def _by_cholesky(be: Backend, x: Array, weights: Array | None) -> tuple[Sample, Array]:
+    count, shift, mean, gram = moments(be, x, weights)
+    bound = limits(be, x, Tolerance(0.0))
+    root, _, _, inaccurate, singular = first_pass(be, gram, count, shift, mean, None, limits=bound)
+    return Sample(count, shift, mean, root / be.xp.sqrt(count)), inaccurate | singular
+
+
+@jit
+def _of_any_rows(be: Backend, x: Array, weights: Array | None) -> Sample:
+    x = present_rows(be, x, weights)
     shift, scale, scaled_mean, count, _ = locate(be, x, weights)
-    mean, divisor = scaled_mean / scale, be.xp.where(count > 0, count, 1.0)
     if x.shape[1] > max(_ONE_QR, x.shape[2]):
-        accurate, root = mean_and_root(be, *be.stop_gradient((x - shift, weights)))
-        mean = accurate + (mean - be.stop_gradient(mean))
-    else:
-        upper = tsqr(be, *be.stop_gradient((x, weights, RowMap(shift, scale, scaled_mean))))
-        root = upper / be.xp.sqrt(be.stop_gradient(divisor)) / scale
-    shares = or_ones(be, weights, x) / divisor
-    change = change_in(be, _covariance, x - shift - mean, shares)
-    return Sample(count, shift, mean, root, change, be.xp.ones_like(count))
+        return Sample(count, shift, *mean_and_root(be, x - shift, weights))
+    upper = tsqr(be, x, weights, RowMap(shift, scale, scaled_mean))
+    root = upper / be.xp.sqrt(be.xp.where(count > 0, count, 1.0)) / scale
+    return Sample(count, shift, scaled_mean / scale, root)
+
+
+@jit
+def _with_derivative(be: Backend, found: Sample, x: Array, weights: Array | None) -> Sample:
+    """The same values, with the derivatives of the plain formulas."""
+    count, gaps = total_weight(be, x, weights), x - found.shift
+    shares = or_ones(be, weights, x) / be.xp.where(count > 0, count, 1.0)
+    plain = be.product(shares.mT, gaps)
+    mean = found.mean + (plain - be.stop_gradient(plain))
+    change = change_in(be, _covariance, gaps - mean, shares)
+    return found._replace(weight=count, mean=mean, change=change)
 
 
 def mean_and_root(be: Backend, x: Array, weights: Array | None) -> tuple[Array, Array]:
@@ -95,30 +144,31 @@ def merge_samples(be: Backend, samples: Sequence[Sample]) -> Sample:
     """The sample of all their rows: its covariance is that within them plus that of their means."""
     xp = be.xp
     *stacked, roots, changes, decays = zip(*samples, strict=True)
-    weights, shifts, means = (xp.concat(field, axis=-2) for field in stacked)
-    weight = xp.sum(weights, axis=-2, keepdims=True)
+    # The samples go along a first axis, over which a sum is quick however small p is.
+    weights, shifts, means = map(xp.stack, stacked)
+    weight = xp.sum(weights, axis=0)
     divisor = xp.where(weight > 0, weight, 1.0)
     shares = weights / divisor
-    shift = be.stop_gradient(shares.mT @ (shifts + means))
+    shift = be.stop_gradient(xp.sum(shares * (shifts + means), axis=0))
     gaps = (shifts - shift) + means
-    mean = shares.mT @ gaps
+    mean = xp.sum(shares * gaps, axis=0)
 
     gains, among = xp.sqrt(be.stop_gradient(shares)), gaps - mean
-    within = [root * gains[..., at : at + 1, :] for at, root in enumerate(roots)]
-    root = _triangle(be, be.stop_gradient(xp.concat([*within, among * gains], axis=-2)))
+    within = [root * gains[at, ...] for at, root in enumerate(roots)]
+    rows = xp.concat([*within, _as_rows(be, among * gains)], axis=-2)
+    root = _triangle(be, be.stop_gradient(rows))
     if changes[0] is None:
         return Sample(weight, shift, mean, root)
+    among, shares = _as_rows(be, among), _as_rows(be, shares)
     change = change_in(be, _merged_covariance, among, shares, tuple(samples))
     # Summed as the weights are, so that it stays exactly 1 where there has been no decay.
-    mean_decay = xp.sum(weights * xp.concat(decays, axis=-2), axis=-2, keepdims=True) / divisor
+    mean_decay = xp.sum(weights * xp.stack(decays), axis=0) / divisor
     return Sample(weight, shift, mean, root, change, mean_decay)
 
 
-def scale_of(be: Backend, rows: Array, tiny: float) -> Array:
-    """Powers of two, which round nothing, that take the largest entry of each column near 1."""
-    xp = be.xp
-    peak = xp.max(xp.abs(rows), axis=-2, keepdims=True)
-    return 2.0 ** -xp.floor(xp.log2(xp.where(peak > tiny, peak, 1.0)))
+def _as_rows(be: Backend, stacked: Array) -> Array:
+    """``(k, ..., 1, p)`` as ``(..., k, p)``."""
+    return be.xp.moveaxis(stacked[..., 0, :], 0, -2)
 
 
 def change_in(be: Backend, matrix_of: Callable[..., Array], rows: Array, *others: Tree) -> Array:
@@ -127,16 +177,15 @@ def change_in(be: Backend, matrix_of: Callable[..., Array], rows: Array, *others
     A custom rule would save the products, but JAX drops it from second derivatives in a scan.
     """
     if not be.is_differentiated(rows, others):
-        return be.full((*rows.shape[:-2], rows.shape[-1], rows.shape[-1]), 0.0, rows.dtype)
+        return zeros(be, (*rows.shape[:-2], rows.shape[-1], rows.shape[-1]), rows.dtype)
     matrix = be.optimization_barrier(matrix_of(be, rows, *others))
     return be.xp.where(be.xp.isfinite(matrix), matrix - be.stop_gradient(matrix), 0.0)
 
 
 def _triangle(be: Backend, rows: Array) -> Array:
     *batch, n, p = rows.shape
-    scale = scale_of(be, rows, precision(be, rows).tiny)
-    upper = be.qr_r(be.xp.reshape(rows * scale, (math.prod(batch), n, p)))
-    return be.xp.reshape(upper, (*batch, min(n, p), p)) / scale
+    upper = be.qr_r(be.xp.reshape(rows, (math.prod(batch), n, p)))
+    return be.xp.reshape(upper, (*batch, min(n, p), p))
 
 
 def _covariance(be: Backend, centred: Array, shares: Array) -> Array:
