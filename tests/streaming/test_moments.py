@@ -1,12 +1,14 @@
 """`Moments` gives the fit of all its rows, whatever way they came."""
 
 import pickle
+from functools import reduce
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import xcanon as xc
+from tests.support.budget import counted
 from tests.support.compare import assert_close
 from tests.support.exact import Exact, condition
 from tests.support.geometry import normal
@@ -216,6 +218,30 @@ def test_two_derivatives_hold_for_a_long_singular_batch_after_a_single_row(xp):
     arguments = [xp.array(value).requires_grad_() for value in (normal(2, 3, seed=2), 0.5)]
     assert torch.autograd.gradcheck(results, arguments)
     assert torch.autograd.gradgradcheck(results, arguments)
+
+
+@pytest.mark.only("cupy", "float32")
+@pytest.mark.parametrize("p", [4, 64])
+def test_the_cost_on_cupy_of_two_updates_and_a_fit(xp, p):
+    x = xp.array(normal(6, 24 * p, p))
+    cost = counted(lambda: accumulated(x, 12 * p).fit())
+    assert cost.launches <= 80 and cost.syncs <= 3 and cost.peak <= 2.5 * x.nbytes
+    assert not cost.loops
+
+
+@pytest.mark.parametrize("updates", [31, 32, 1023, 32 * 1024 - 2, 32 * 1024])
+def test_no_level_is_lost_at_any_point_of_the_cycle(updates):
+    """Saved moments hold the number of updates within the cycle, and nothing of earlier cycles."""
+    x = normal(80, 4)
+    start = accumulated(x[:32], 1)
+    # The first level is empty exactly when the number of updates is a multiple of 32.
+    rest = [x[32:64]] if updates % 32 else np.split(x[32:64], 32)
+    arrays = xc.to_dict(reduce(xc.Moments.update, rest, start))
+    moments = xc.from_dict({**arrays, "updates": np.array(updates % 32**3, np.int32)})
+    assert moments.fit().count == 64
+    for row in x[64:]:
+        moments = moments.update(row[None])
+    assert_describes(described(moments.fit()), x, np.ones(80), 1e-12)
 
 
 def test_values_that_are_not_finite_follow_the_policy(xp):

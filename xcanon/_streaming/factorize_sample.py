@@ -64,13 +64,15 @@ def factorize_sample(
 ) -> Factorization:
     """The factorization of samples ``(b, ...)``, differentiable at constant rank.
 
-    `stored` ``(b, 1, p)`` stands for `Tolerance.stored`, and has the dtype of the result.
+    `stored` ``(b, 1, p)`` stands for `Tolerance.stored`, and has the dtype of the result. That has
+    no scale only if every sample has full rank and a weight of at least 2.
     """
     each = tree_map(lambda term: term + be.xp.zeros_like(stored[:, :, :1]), diagonal)
     fixed = be.stop_gradient((sample._replace(change=None), each, stored))
     found = be.map_entries(_factorize, fixed, rtol=rtol)
     if not be.is_differentiated(sample, diagonal):
         return found
+    found = with_scale(be, found)
     change = change_in(be, _scatter, found.scale, sample, diagonal)
     found = be.custom_jvp(_as_found, _scatter_jvp, change, found)
     moved = (sample.mean - be.stop_gradient(sample.mean)) * be.stop_gradient(found.scale)
@@ -84,8 +86,8 @@ def _factorize(
     full, needs_fallback = _of_full_rank(be, sample, diagonal, stored, rtol=rtol)
     if be.any(needs_fallback) is False:
         return full
-    arrays = sample, diagonal, stored
-    return be.recompute_where(needs_fallback, copied(full), _of_any_rank, arrays, rtol=rtol)
+    full, arrays = with_scale(be, copied(full)), (sample, diagonal, stored)
+    return be.recompute_where(needs_fallback, full, _of_any_rank, arrays, rtol=rtol)
 
 
 @jit
@@ -100,14 +102,15 @@ def _of_full_rank(
         added = diagonal.added_length(be, centring) * be.eye(p, rows.dtype)
         rows = xp.concat([rows, added], axis=1)
     upper = be.qr_r(rows)
-    upper = upper * xp.sign(be.diagonal(upper))[:, :, None]
+    upper = xp.where(be.diagonal(upper)[:, :, None] < 0, -upper, upper)
     qr = Factorization(centring, Triangular(be.invert_upper(upper), upper), be.full((b,), p))
     length = xp.where(centring.length > bound.floor**0.5, centring.length, xp.nan)
     bound = bound._replace(
         rounding=xp.where(2 * stored > bound.rounding, 2 * stored, bound.rounding)
     )
     noise = noise_bound(be, centring._replace(length=length), bound, diagonal)
-    return with_scale(be, of_full_rank(be, qr)), ~(amplification(be, noise, qr.transform) < 1)
+    accepted = (amplification(be, noise, qr.transform) < 1) & (centring.count[:, 0, 0] >= 2)
+    return of_full_rank(be, qr), ~accepted
 
 
 def _of_any_rank(

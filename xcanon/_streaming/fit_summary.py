@@ -7,6 +7,7 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, DType, tree_map
 from .._core.diagonal import as_diagonal
+from .._core.factorization import with_scale
 from .._core.orientation import orientation_from_tail
 from .._core.parts import Parts, difference, split
 from .._geometry.whitener import Whitener
@@ -87,7 +88,7 @@ def fit_summaries(
             summary = summary or nothing
             summary = measured_from(summary, kept_origin(summary.origin, exact))
             fitted = factorize_sample(HOST, summary.sample, diagonal, stored, data.tolerance.rtol)
-            rotation, tail = None, summary.tail.astype(dtype)
+            fitted, rotation, tail = with_scale(HOST, fitted), None, summary.tail.astype(dtype)
             if data.ridge is None:
                 rotation = orientation_from_tail(HOST, tail, fitted, data.tolerance)
             origin = split(HOST, summary.origin, dtype) if np.any(exact) else ()

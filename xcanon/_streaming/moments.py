@@ -18,6 +18,7 @@ from .._backend import (
     tree_map,
 )
 from .._core.diagonal import as_diagonal
+from .._core.factorization import with_scale
 from .._core.parts import split, total
 from .._core.tolerances import ROUNDING, precision
 from .._geometry.whitener import Whitener
@@ -291,19 +292,22 @@ class Moments(Record):
         rounding, omitted, invalid = own._marks
         eps = precision(be, rounding).eps
         few = sample.weight[..., 0, 0] <= 1 + 16 * eps
-        require(
-            be,
-            few & ~(omitted | invalid),
-            lambda at: (
-                f"The moments have a count of at most 1{in_data_set(at)}, and a variance divides "
-                "by the count less 1. Update them with more rows; `weights` are frequencies."
-            ),
-        )
         # Exact columns are measured from an origin, so that an offset is not taken for rounding.
         origin = be.stop_gradient(xp.where(rounding < ROUNDING * eps, sample.shift, 0.0))
         sample = sample._replace(shift=sample.shift - origin)
         sample, rounding = flatten_tree(be, (sample, rounding), batch, batch)
         fitted = factorize_sample(be, sample, as_diagonal(diagonal), rounding, rtol)
+        if fitted.scale is not None:  # otherwise there are rows enough, and no need to look
+            require(
+                be,
+                few & ~(omitted | invalid),
+                lambda at: (
+                    f"The moments have a count of at most 1{in_data_set(at)}, and a variance "
+                    "divides by the count less 1. Update them with more rows; `weights` are "
+                    "frequencies."
+                ),
+            )
+        fitted = with_scale(be, fitted)
         fitted = tree_map(lambda array: xp.reshape(array, (*batch, *array.shape[1:])), fitted)
         fitted = fitted._replace(rank=xp.where(either(few, invalid, bad), -1, fitted.rank))
         # A whitener that has no rotation, and is not from moments, is one with a ridge.
