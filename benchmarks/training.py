@@ -1,6 +1,7 @@
 """Whitening in a training loop and behind a server, beside plain float32 code with no checks."""
 
 from functools import cache, partial
+from importlib.util import find_spec
 
 import numpy as np
 from scipy import special
@@ -16,6 +17,16 @@ def activations(n, p, dead=0, seed=0):
     units, mean = rng.uniform(0.5, 2, p), rng.normal(size=p)
     x = np.random.default_rng(seed + 1).normal(size=(n, p)) * units + mean
     return np.where(np.arange(p) % 8 < 8 - dead, x, 0).astype(np.float32)
+
+
+def features(n, p, relu, seed=0):
+    """`activations`, or a hidden layer's after a ReLU: correlated, with dead and rare columns."""
+    if not relu:
+        return activations(n, p, seed=seed)
+    rng = np.random.default_rng(seed)
+    inputs = np.tanh(rng.normal(size=(n, 16)) @ rng.normal(size=(16, 2 * p)) / 2)
+    x = inputs @ rng.normal(size=(2 * p, p)) / np.sqrt(p) + rng.normal(-0.8, 1.2, p)
+    return np.maximum(x, 0).astype(np.float32)
 
 
 def ready(function, *arguments):
@@ -39,6 +50,105 @@ def gradient(n, p, dead):
         for whiten in (xc.whiten, by_hand)
     )
     return Race(ours, {"JAX by hand": theirs}, partial(assert_close, tolerance=1e-3))
+
+
+REG_COVAR = 1e-3
+"""Large enough for the code by hand to keep a few digits of its gradient after a ReLU."""
+
+
+def torch_step(n, p, relu):
+    import torch
+
+    def by_hand(h, reg_covar):
+        y = h - h.mean(dim=0)
+        lower = torch.linalg.cholesky(y.T @ y / (n - 1) + reg_covar * torch.eye(p))
+        return torch.linalg.solve_triangular(lower, y.T, upper=False).T
+
+    h = torch.from_numpy(features(n, p, relu)).requires_grad_()
+    cotangent = torch.from_numpy(activations(n, p, seed=1))
+
+    def step(whiten):
+        return torch.autograd.grad(whiten(h, reg_covar=REG_COVAR), h, cotangent)[0]
+
+    peers = {"PyTorch by hand": partial(step, by_hand)}
+    return Race(partial(step, xc.whiten), peers, partial(assert_close, tolerance=2e-2))
+
+
+def jax_losses(shrinks):
+    """Each task's loss of the features, by xcanon and by hand."""
+    import jax
+    import jax.numpy as jnp
+
+    def whitened(rows, residuals, df):
+        covariance = residuals.T @ residuals / df
+        identity = jnp.eye(len(covariance), dtype=rows.dtype)
+        if shrinks:  # by Ledoit and Wolf's share
+            variances = jnp.diag(covariance)
+            unit = residuals / jnp.sqrt(df * jnp.where(variances > 0, variances, 1))
+            squares = jnp.sum((unit.T @ unit) ** 2)
+            spread = jnp.sum(jnp.sum(unit**2, axis=1) ** 2) - squares / len(residuals)
+            share = jnp.minimum(spread / (squares - jnp.sum(variances > 0)), 1)
+            covariance = (1 - share) * covariance + share * variances * identity
+        lower = jnp.linalg.cholesky(covariance + REG_COVAR * identity)
+        return jax.scipy.linalg.solve_triangular(lower, rows.T, lower=True).T
+
+    def whiten(h):
+        return whitened(h - h.mean(axis=0), h - h.mean(axis=0), len(h) - 1)
+
+    def cca(h):
+        left, right = map(whiten, jnp.split(h, 2, axis=1))
+        return jnp.linalg.svdvals(left.T @ right / (len(h) - 1)).sum()
+
+    def episode(posteriors, h):
+        support, query = jnp.split(h, 2)
+        return jnp.mean(posteriors(support, np.arange(len(support)) % 5, query)[:, 0])
+
+    def posteriors(support, labels, query):
+        members = np.eye(5, dtype=np.float32)[labels]
+        counts = members.sum(axis=0)
+        means = members.T @ support / counts[:, None]
+        z = whitened(jnp.concat([means, query]), support - members @ means, len(support) - 5)
+        distances = jnp.sum((z[5:, None] - z[:5]) ** 2, axis=-1)
+        return jax.nn.softmax(-distances * counts / (counts + 1) / 2)
+
+    options = {"reg_covar": REG_COVAR, "ridge": "auto" if shrinks else 0.0}
+
+    def our_cca(h):
+        return xc.canonical_correlations(*jnp.split(h, 2, axis=1), **options).correlations.sum()
+
+    def our_posteriors(support, labels, query):
+        return xc.PopulationClassifier.from_samples(support, labels, **options).predict_proba(query)
+
+    return {
+        "a whitening layer": (
+            lambda h: jnp.mean(jnp.tanh(xc.whiten(h, **options)) * h),
+            lambda h: jnp.mean(jnp.tanh(whiten(h)) * h),
+        ),
+        "deep CCA": (our_cca, cca),
+        "a few-shot episode": (partial(episode, our_posteriors), partial(episode, posteriors)),
+    }
+
+
+def jax_step(task, n, p, shrinks, relu, compiling):
+    """One step of gradient descent on a last layer, which starts as the identity."""
+    import jax
+    import jax.numpy as jnp
+
+    x, weight = jnp.asarray(features(n, p, relu)), jnp.eye(p, dtype=jnp.float32)
+
+    def call(loss):
+        def step(weight, x):
+            value, gradient = jax.value_and_grad(lambda weight: loss(x @ weight))(weight)
+            return value, weight - 0.1 * gradient
+
+        def afresh():
+            jax.clear_caches()
+            return ready(step, weight, x)()
+
+        return afresh if compiling else ready(step, weight, x)
+
+    ours, theirs = map(call, jax_losses(shrinks)[task])
+    return Race(ours, {"JAX by hand": theirs}, lambda a, b: assert_close(a[0], b[0], 2e-2))
 
 
 @cache
@@ -107,4 +217,29 @@ WORKLOADS = [
     for jitted in (False, True)
     for method in ("Whitener.whiten", "outliers")
     for rows in (1, 2000)
+]
+WORKLOADS += [
+    Workload(
+        f"training, JAX, {'compiling' if compiling else 'running'} the step of {task}"
+        f"{', shrunk' * shrinks}, {n:,} x {p}{', after a ReLU' * relu}, float32",
+        partial(jax_step, task, n, p, shrinks, relu, compiling),
+    )
+    for task, n, p, shrinks in [
+        ("a whitening layer", 512, 128, False),
+        ("a whitening layer", 1024, 256, False),
+        ("a whitening layer", 512, 128, True),
+        ("deep CCA", 512, 128, False),
+        ("a few-shot episode", 400, 64, False),
+        ("a few-shot episode", 100, 64, True),
+    ]
+    for relu, compiling in [(False, True), (False, False), (True, False)]
+]
+WORKLOADS += [
+    Workload(
+        f"training, PyTorch, gradient of whiten, {n:,} x {p}{', after a ReLU' * relu}, float32",
+        partial(torch_step, n, p, relu),
+    )
+    for n, p in [(256, 128), (512, 256), (1024, 512), (1024, 768)]
+    for relu in (False, True)
+    if find_spec("torch")
 ]

@@ -244,3 +244,26 @@ def test_the_training_job(xp, capsys):
     assert shown["rank of the codes"] == [9, 9]
     before, after = shown["held-out accuracy of the nearest mean"]
     assert before < 0.9 and after > 0.95
+
+
+@pytest.mark.only("torch-float32")
+@pytest.mark.parametrize("dead", [0, 5])
+def test_large_matrices_in_panels_give_the_gradient_of_the_formula(xp, dead):
+    n, p = 400, 259
+    x = xp.stored(np.maximum(normal(2, n, p) + normal(2, n, 1, seed=1), 0) * (np.arange(p) >= dead))
+
+    def by_hand(x):
+        y = x - x.mean(dim=1, keepdim=True)
+        lower = torch.linalg.cholesky(y.mT @ y / (n - 1) + 1e-5 * torch.eye(p, device=x.device))
+        return torch.linalg.solve_triangular(lower, y.mT, upper=False).mT
+
+    found, expected = [], []
+    for results, whiten, dtype in [
+        (found, lambda x: xc.whiten(x, reg_covar=1e-5), torch.float32),
+        (expected, by_hand, torch.float64),
+    ]:
+        rows = leaf(xp, x).to(dtype)
+        z = whiten(rows)
+        results += z.detach(), *torch.autograd.grad(weighted_sum(z, xp.array), rows)
+    for ours, theirs in zip(xp.host(found), xp.host(expected), strict=True):
+        close(ours / np.abs(theirs).max(), theirs / np.abs(theirs).max(), xp.floor)

@@ -4,25 +4,38 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import is_dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from .. import cusolver
-from ..base import Backend
+from .. import cusolver, elimination
+from ..base import Backend, RowMap
 from ..spectrum import smooth_singular_values
 from ..trees import Array, DType, Tree
 from . import derivatives
 from .precision import full_precision, precise_gradients
+from .products import LARGE, product
 
 _BATCHED_QR, _BATCHED_SVD = 256, 32
 """On CUDA, PyTorch takes a stack at once only up to these many rows, and rows or columns."""
 
 
+def _finite_moments(
+    be: Backend, x: Array, weights: Array | None, row_map: RowMap, only: str | None = None
+) -> Tree:
+    """By one symmetric product, where that pays and the rows are too few to be summed in runs."""
+    n, p = x.shape[1:]
+    if weights is not None or only == "sums" or p < LARGE or n > 8 * p:
+        return None
+    y = be.mapped(x, row_map)
+    return None if only == "gram" else be.column_sums(y), be.product(y.mT, y)
+
+
 class TorchBackend(Backend):
     differentiable = True
+    kernels: ClassVar = {"finite_moments": _finite_moments}
 
     @contextmanager
     def context(self) -> Iterator[None]:
@@ -83,6 +96,23 @@ class TorchBackend(Backend):
     @property
     def on_cuda(self) -> bool:
         return self.device.type == "cuda"
+
+    def product(self, left: Array, right: Array) -> Array:
+        return left @ right if self.is_differentiated(left, right) else product(left, right)
+
+    def cholesky(self, gram: Array) -> tuple[Array, Array]:
+        # The transposes cost nothing: they match LAPACK's order of storage.
+        lower, failed = torch.linalg.cholesky_ex(gram.mT)
+        upper = lower.mT
+        if not upper.is_cpu or self.any(failed) is not False:  # on a device, a look costs more
+            upper = torch.where(failed[..., None, None] != 0, torch.nan, upper)
+        return upper, self.invert_upper(upper)
+
+    def invert_upper(self, upper: Array) -> Array:
+        if upper.is_cpu and upper.shape[-1] >= LARGE:
+            return elimination.invert_by_halves(self, upper)
+        identity = self.eye(upper.shape[-1], upper.dtype)
+        return torch.linalg.solve_triangular(upper.mT, identity, upper=False).mT
 
     def qr_r(self, matrix: Array) -> Array:
         if self.is_differentiated(matrix):  # the derivative needs Q

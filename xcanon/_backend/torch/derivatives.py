@@ -14,11 +14,11 @@ import torch
 
 from ..compilers import uncompiled
 from ..trees import Array, Tree, leaves, tree_map
-from .precision import PreciseProducts, full_precision, unrecorded
+from .precision import PreciseProducts, full_precision, unwatched
 
-Linearisation: TypeAlias = Callable[[Tree, Tree], tuple[Tree, Tree]]
-"""From arguments and results, ``(inputs, outputs)``: trees of the same structures, joined by a
-graph whose derivative is the one that is wanted."""
+Linearisation: TypeAlias = Callable[[Tree, Tree, bool], tuple[Tree, Tree]]
+"""From arguments, results and whether higher orders may follow, ``(inputs, outputs)``: trees of
+the same structures, joined by a graph whose derivative is the one that is wanted."""
 
 _SLOT = object()
 """Stands in a tree for a floating tensor, which autograd keeps apart."""
@@ -42,8 +42,15 @@ def detached(tree: Tree) -> Tree:
 
 
 def _take_apart(tree: Tree) -> tuple[Tree, list[Array]]:
-    outline = tree_map(lambda leaf: _SLOT if _is_floating(leaf) else leaf, tree)
-    return outline, list(filter(_is_floating, leaves(tree)))
+    tensors = []
+
+    def slot(leaf: Any) -> Any:
+        if not _is_floating(leaf):
+            return leaf
+        tensors.append(leaf)
+        return _SLOT
+
+    return tree_map(slot, tree), tensors
 
 
 def _put_together(outline: Tree, tensors: Iterable[Array]) -> Tree:
@@ -79,6 +86,8 @@ class _Ruled(torch.autograd.Function):
 
 
 def _pull_back(ctx: Any, cotangents: Sequence[Array | None]) -> list[Array | None]:
+    if all(cotangent is None for cotangent in cotangents):
+        return [None] * ctx.count
     of_arguments, of_results = ctx.outlines
     saved, higher_order = ctx.saved_tensors, torch.is_grad_enabled()
     if not higher_order:
@@ -86,8 +95,7 @@ def _pull_back(ctx: Any, cotangents: Sequence[Array | None]) -> list[Array | Non
     arguments = _put_together(of_arguments, saved[: ctx.count])
     results = _put_together(of_results, saved[ctx.count :]) if saved[ctx.count :] else None
     with np.errstate(all="ignore"), full_precision(saved[0].device), torch.enable_grad():
-        with PreciseProducts():
-            inputs, outputs = ctx.linearise(arguments, results)
+        inputs, outputs = ctx.linearise(arguments, results, higher_order)
         inputs, outputs = _in_slots(of_arguments, inputs), _in_slots(of_results, outputs)
         used = [
             (output, cotangent)
@@ -107,11 +115,12 @@ def _pull_back(ctx: Any, cotangents: Sequence[Array | None]) -> list[Array | Non
 
 
 def _call(
-    function: Callable[..., Tree], linearise: Linearisation, arrays: Tree, *, keep_result: bool
+    function: Callable[..., Tree], linearise: Linearisation, arrays: Tree, keep_result: bool
 ) -> Tree:
     if not is_recorded(arrays):
         return function(*arrays)
-    of_results, results = _take_apart(unrecorded(function, *detached(arrays)))
+    with torch.no_grad():
+        of_results, results = _take_apart(function(*detached(arrays)))
     of_arguments, inputs = _take_apart(arrays)
     outputs = _Ruled.apply(linearise, (of_arguments, of_results), results, keep_result, *inputs)
     return _put_together(of_results, outputs)
@@ -121,15 +130,18 @@ def custom_jvp(function: Callable[..., Tree], rule: Callable[..., Tree], arrays:
     """See `Backend.custom_jvp`."""
 
     def zero(leaf: Any) -> Array | None:
-        return (
-            torch.zeros_like(leaf, requires_grad=leaf.requires_grad) if _is_floating(leaf) else None
-        )
+        if not _is_floating(leaf):
+            return None
+        return leaf.new_zeros(()).expand(leaf.shape).requires_grad_(leaf.requires_grad)
 
-    def linearise(arguments: Tree, results: Tree) -> tuple[Tree, Tree]:
+    def linearise(arguments: Tree, results: Tree, higher_order: bool) -> tuple[Tree, Tree]:
         tangents = tree_map(zero, arguments)
-        return tangents, rule(arguments, tangents, results)
+        if not higher_order:  # then all that is recorded is linear in the tangents, and so is 0
+            arguments, results = detached((arguments, results))
+        with PreciseProducts(of_zeros=not higher_order):
+            return tangents, rule(arguments, tangents, results)
 
-    return _call(function, linearise, arrays, keep_result=True)
+    return unwatched(_call, function, linearise, arrays, True)
 
 
 def with_derivative_of(
@@ -137,12 +149,13 @@ def with_derivative_of(
 ) -> Tree:
     """See `Backend.with_derivative_of`."""
 
-    def linearise(arguments: Tree, _: None) -> tuple[Tree, Tree]:
+    def linearise(arguments: Tree, *_: Any) -> tuple[Tree, Tree]:
         # One argument may be computed from another. The gradients of views are partial ones.
         views = tree_map(lambda a: a.view_as(a) if _has_gradient(a) else a, arguments)
-        return views, twin(*views)
+        with PreciseProducts():
+            return views, twin(*views)
 
-    return _call(function, linearise, arrays, keep_result=False)
+    return unwatched(_call, function, linearise, arrays, False)
 
 
 def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:

@@ -2,14 +2,16 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from ..settings import SharedSetting
 from ..trees import Array, Tree
+from .products import product
 
 _PRODUCTS: list[Any] = [
     library.matmul
@@ -49,7 +51,11 @@ _setting = SharedSetting(_read_precisions, _write_precisions, _highest)
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turn off autocast, and the settings that let float32 products drop to TF32 or bfloat16."""
-    with torch.autocast(device.type, enabled=False), _setting.overridden():
+    mixed = torch.is_autocast_enabled(device.type)
+    with (
+        torch.autocast(device.type, enabled=False) if mixed else nullcontext(),
+        _setting.overridden(),
+    ):
         yield
 
 
@@ -57,11 +63,15 @@ class _Product(torch.autograd.Function):
     """``left @ right`` for stacks of matrices."""
 
     @staticmethod
-    def forward(ctx: Any, left: Array, right: Array) -> Array:
+    def keep(ctx: Any, left: Array, right: Array) -> None:
         for_left, for_right = ctx.needs_input_grad
         ctx.save_for_backward(left if for_right else None, right if for_left else None)
         ctx.set_materialize_grads(False)
-        return left @ right
+
+    @staticmethod
+    def forward(ctx: Any, left: Array, right: Array) -> Array:
+        _Product.keep(ctx, left, right)
+        return product(left, right)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Array | None) -> Tree:
@@ -75,16 +85,27 @@ class _Product(torch.autograd.Function):
             )
 
 
-def _product(left: Array, right: Array) -> Array:
+def _product(left: Array, right: Array, node: type[_Product] = _Product) -> Array:
     if not (torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)):
-        return left @ right
+        return product(left, right)
     if left.ndim == 1:
         return _product(left[None, :], right).squeeze(-min(right.ndim, 2))
     if right.ndim == 1:
         return _product(left, right[:, None]).squeeze(-1)
-    return _Product.apply(left, right)
+    return node.apply(left, right)
 
 
+class _ZeroProduct(_Product):
+    """The same where one side is known to be 0, which takes no arithmetic on the way forward."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Array, right: Array) -> Array:
+        _Product.keep(ctx, left, right)
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        return left.new_zeros((*batch, left.shape[-2], right.shape[-1]))
+
+
+_ANY_TENSOR = torch.empty(0, device="cpu")
 _MATMUL = {torch.matmul, torch.linalg.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__}
 
 
@@ -92,22 +113,27 @@ class PreciseProducts(TorchFunctionMode):
     """Records each product so that its gradient is taken in full precision too.
 
     `backward` runs after the call has returned, when the user's settings are in force again.
+    With `of_zeros`, every tensor that requires a gradient holds only zeros.
     """
+
+    def __init__(self, *, of_zeros: bool = False) -> None:
+        super().__init__()
+        self._node = _ZeroProduct if of_zeros else _Product
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         if function in _MATMUL and not options:
-            return _product(*arguments)
+            left, right = arguments
+            return _product(left, right, self._node)
         return function(*arguments, **options or {})
 
 
-def unrecorded(function: Callable[..., Tree], *arrays: Tree) -> Tree:
-    """Call `function` without autograd, and without the cost of `PreciseProducts` at each step."""
-    with torch.no_grad():
-        if not has_torch_function((torch.empty(0),)):  # no mode is on
-            return function(*arrays)
-        return handle_torch_function(function, (), *arrays)  # a mode is off in its own handler
+def unwatched(function: Callable[..., Tree], *arguments: Any) -> Tree:
+    """Call what records no product, and spare each step the cost of `PreciseProducts`."""
+    if not has_torch_function((_ANY_TENSOR,)):  # no mode is on
+        return function(*arguments)
+    return handle_torch_function(function, (), *arguments)  # a mode is off in its own handler
 
 
 _thread = threading.local()
