@@ -191,7 +191,7 @@ def test_bad_values_are_named(bad):
 
 
 def test_what_cannot_take_it_says_so():
-    x, wide = normal(9, 3), normal(6, 1030).astype(np.float32)
+    x, wide = normal(9, 3), normal(6, 2050).astype(np.float32)
     fitted = xc.fit(x, reg_covar=0.1)
     for call in (
         lambda: fitted.canonical_form(x),
@@ -240,3 +240,22 @@ def test_one_that_rounding_would_lose_still_sets_new_rows_apart(xp):
     assert_close(covariance, np.cov(x.T), of_largest=20 * xp.eps)
     assert_close(own @ own.T, 5 * (np.eye(6) - 1 / 6), atol=0.01)
     assert (np.sum(others**2, axis=1) > 1e8).all()
+
+
+@pytest.mark.only("numpy-float32", "jit-float32", "strict-float32", "torch-float32")
+def test_the_usual_setting_serves_wide_float32_features(xp):
+    """1,030 columns take the same way as 2,048, in an eighth of the time."""
+    x = xp.stored(3 * np.maximum(normal(64, 1030) + normal(1, 1030, seed=1), 0))
+    new = xp.stored(np.abs(normal(3, 1030, seed=2)))
+
+    def results(x, new):
+        fitted = xc.fit(x, reg_covar=1e-5)
+        return fitted.whiten(x), fitted.whiten(new), fitted.log_det, fitted.rank
+
+    own, others, log_det, rank = xp(results, x, new)
+    covariance = regularised(np.cov(x.T), 0, 1e-5)
+    allowed = 20 * xp.eps * 1e3  # the promise, for a κ that is larger still
+    assert rank == 1030
+    assert_close(own, whitened(x - x.mean(axis=0), covariance), of_largest=allowed)
+    assert_close(others, whitened(new - x.mean(axis=0), covariance), of_largest=allowed)
+    assert_close(log_det, np.linalg.slogdet(covariance)[1], atol=0.1)

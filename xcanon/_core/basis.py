@@ -2,13 +2,14 @@
 
 from typing import Literal, NamedTuple
 
-from .._backend import Array, Backend, Tree
+from .._backend import Array, Backend, Tree, copied
 from .blocks import over_data_sets
 from .factor import factor
 from .factorization import Factorization
+from .jvp import stepwise_jvp
 from .location import apply, squared_lengths
 from .orientation import orientation
-from .shrinkage import Ridge
+from .shrinkage import Ridge, numeric
 from .tolerances import Tolerance, limits
 
 Orientation = Literal["any", "rows", "variables", "leverage"]
@@ -42,12 +43,13 @@ def basis(
     """
 
     def formula(x: Array, weights: Array | None) -> Basis:
-        qr = factor(be, x, weights, ridge, tolerance=tolerance, by_variable=follow == "variables")
+        if follow == "variables":
+            z, qr = _whitened(be, x, weights, ridge, tolerance, gain)
+            return Basis(z, qr.rank, qr.rounding_bound(be) if with_rounding_bound else None)
+        qr = factor(be, x, weights, ridge, tolerance=tolerance)
         if follow == "rows":  # W is Q, rotated so that its last rows are triangular
             rotation = orientation(be, x, weights, qr, tolerance=tolerance)
             z = apply(be, x, qr, be.product(qr.transform, rotation))
-        elif follow == "variables":
-            z = stepwise_basis(be, x, qr, gain)
         elif follow == "leverage":
             z = squared_lengths(be, x, qr, qr.transform)[:, :, None]
         else:
@@ -107,24 +109,40 @@ def _times(be: Backend, matrix: Array, qr: Factorization, gain: float | None) ->
     return matrix if gain == 1 else matrix * (be.xp.sqrt(qr.df(be)) if gain is None else gain)
 
 
-def stepwise_basis(
-    be: Backend, x: Array, factorization: Factorization, gain: float | None = 1.0
-) -> Array:
+def _whitened(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Ridge,
+    tolerance: Tolerance,
+    gain: float | None,
+) -> tuple[Array, Factorization]:
+    """`stepwise_basis` times the gain, with one rule for it and the fit; and that fit."""
+    diagonal, share = numeric(be, x, weights, ridge, tolerance)
+    qr = factor(be, x, weights, diagonal, tolerance=tolerance, by_variable=True)
+    times = be.xp.sqrt(qr.df(be)) if gain is None else be.full((), gain, x.dtype)
+    times = times if share is None else times * be.xp.sqrt(1 + diagonal.ridge)
+    z = be.custom_jvp(_own_rows, stepwise_jvp, (x, weights, diagonal), qr, times)
+    # The rule keeps its result, and the caller may write to theirs.
+    return qr.root.place(copied(z) if be.is_differentiated(z) else z), qr
+
+
+def _own_rows(be: Backend, data: Tree, qr: Factorization, gain: Array) -> Array:
+    return apply(be, data[0], qr, qr.transform * gain)
+
+
+def stepwise_basis(be: Backend, x: Array, factorization: Factorization) -> Array:
     """What each variable of the fitted rows adds to those before it, ``(b, n, p)``."""
-    return be.with_derivative_of(_stepwise, _stepwise_from_pivots, x, factorization, gain=gain)
+    return be.with_derivative_of(_stepwise, _stepwise_from_pivots, x, factorization)
 
 
-def _stepwise(be: Backend, x: Array, factorization: Factorization, *, gain: float | None) -> Tree:
-    return factorization.root.place(
-        apply(be, x, factorization, _times(be, factorization.transform, factorization, gain))
-    )
+def _stepwise(be: Backend, x: Array, factorization: Factorization) -> Tree:
+    return factorization.root.place(apply(be, x, factorization, factorization.transform))
 
 
-def _stepwise_from_pivots(
-    be: Backend, x: Array, factorization: Factorization, *, gain: float | None
-) -> Tree:
+def _stepwise_from_pivots(be: Backend, x: Array, factorization: Factorization) -> Tree:
     """The same from the variables that add something, so that no other gets a gradient."""
     # The mean is small. Mapped on its own, it spares a gradient one array the size of x.
-    matrix, mean = _times(be, factorization.root.response, factorization, gain), factorization.mean
+    matrix, mean = factorization.root.response, factorization.mean
     shifted = apply(be, x, factorization.location._replace(mean=be.xp.zeros_like(mean)), matrix)
     return factorization.root.place(shifted - be.product(mean, matrix))

@@ -10,7 +10,8 @@ def cholesky(be: Backend, gram: Array) -> tuple[Array, Array]:
 
 def upper_half(be: Backend, symmetric: Array) -> Array:
     """The upper triangular Ω with ``Ω + Ω.mT = symmetric``."""
-    return be.xp.triu(symmetric) - symmetric * be.eye(symmetric.shape[-1], symmetric.dtype) / 2
+    index = be.xp.astype(be.arange(symmetric.shape[-1]), symmetric.dtype)
+    return symmetric * ((be.xp.sign(index - index[:, None]) + 1) / 2)
 
 
 def _cholesky(be: Backend, gram: Array) -> Tree:

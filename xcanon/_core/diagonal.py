@@ -54,6 +54,15 @@ class Diagonal(NamedTuple):
         return be.xp.where(self.reg_covar > 0, otherwise, values)
 
 
+class DefiniteDiagonal(Diagonal):
+    """One whose `reg_covar` is known to be positive in every column, so that the rank is known.
+
+    That is a fact of its type, which a trace keeps where it has no values.
+    """
+
+    __slots__ = ()
+
+
 def as_diagonal(ridge: Any) -> Any:
     """A `Diagonal` for a ridge of any kind. None, for no regularisation, stays None."""
     return ridge if ridge is None or isinstance(ridge, Diagonal) else Diagonal(ridge)

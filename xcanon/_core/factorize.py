@@ -9,8 +9,11 @@ from .rank_revealing import locate, without_constants
 from .relations import for_any_rows
 from .shrinkage import Ridge, numeric, with_variances_kept
 from .sums import present_rows, weigh
-from .tolerances import Tolerance, usable
+from .tolerances import Tolerance, precision, usable
 from .wide_ridge import LOST, block_cholesky, is_wide, least_ridge
+
+_WIDEST_SQUARE = 2048
+"""Up to this p, a `reg_covar` that a wide factor could lose gets the p x p factor instead."""
 
 
 def factorize(
@@ -18,7 +21,7 @@ def factorize(
 ) -> Factorization:
     """The mean and the factored covariance of each ``(n, p)`` data set, with any ridge."""
     diagonal, share = numeric(be, x, weights, ridge, tolerance)
-    if diagonal is not None and is_wide(x.shape[1], x.shape[2], diagonal):
+    if diagonal is not None and avoids_square(be, x, weights, diagonal, tolerance):
         found = _factorize_wide(be, x, weights, diagonal, tolerance=tolerance)
     else:
         found = factor(be, x, weights, diagonal, tolerance=tolerance, by_variable=True)
@@ -26,6 +29,22 @@ def factorize(
     if share is not None:
         return with_variances_kept(be, found, diagonal.ridge)._replace(shrinkage=share[:, 0, 0])
     return for_any_rows(be, found, tolerance) if ridge is None else found
+
+
+def avoids_square(
+    be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, tolerance: Tolerance
+) -> bool:
+    """Whether to factor these rows with no p x p matrix. The `diagonal` is `numeric`."""
+    if not is_wide(x.shape[1], x.shape[2], diagonal):
+        return False
+    if diagonal.reg_covar is None or x.shape[2] > _WIDEST_SQUARE:
+        return True
+    if diagonal.ridge.ndim:  # it stands for each data set's shrinkage, which is enough
+        return True
+    if be.is_traced(x, weights, diagonal):  # usual settings are safe only in float64
+        return precision(be, x).eps < 1e-10
+    fixed = be.stop_gradient((x, weights, diagonal))
+    return not be.any(standardised_wide(be, *fixed, tolerance)[-1] == LOST)
 
 
 def as_plain_ridge(

@@ -3,7 +3,7 @@
 Each rule is written in terms of its function's own results, and so holds to any order.
 """
 
-from .._backend import Backend, Tree, jit
+from .._backend import Array, Backend, Tree, jit, leaves
 from .cholesky import upper_half
 from .diagonal import divisor
 from .factorization import Factorization, Location, Triangular, centred
@@ -27,40 +27,16 @@ def factorization_jvp(
     G is the transform or, `by_variable`, the response, for which an upper triangular
     Ω keeps each column with its variable.
     """
-    xp = be.xp
-    (x, weights, ridge), (dx, dweights, dridge) = arrays, tangents
+    (x, weights, _), dx = arrays, tangents[0]
     transform = qr.transform
     response = qr.root.response if by_variable else transform
-    y = centred(be, x, qr)
-    z = be.product(y, transform)
-    dy = dx if qr.scale is None else dx * qr.scale
-
-    dmean = dcount = None
-    if weights is not None:
-        dcount = xp.sum(dweights, axis=1, keepdims=True)
-    if centre:
-        terms = dy if weights is None else dy * weights + y * dweights
-        dtotal = xp.sum(terms, axis=1, keepdims=True)
-        dmean = dtotal / xp.where(qr.count > 0, qr.count, 1.0)
+    z, dy = be.product(centred(be, x, qr), transform), _scaled(dx, qr)
 
     # The mean of dy drops out of every sum below, since the columns of y and z sum to 0.
     cross = be.product(weigh(z, weights).mT, dy)  # (b, m, p)
     within = be.product(cross, response)  # (b, m, m)
-    change = within + within.mT
-    if weights is not None:
-        change = change + be.product((z * dweights).mT, z)
-    if ridge is not None:
-        terms = weigh(y * (2 * ridge.ridge * dy + dridge.ridge * y), weights)
-        if weights is not None:
-            terms = terms + ridge.ridge * dweights * y * y
-        dadded = xp.sum(terms, axis=1, keepdims=True)
-        change = change + (dadded.mT * response).mT @ response
-    if ridge is not None and ridge.reg_covar is not None:
-        dadded = dridge.reg_covar * divisor(be, qr.count)
-        dadded = dadded if weights is None else dadded + ridge.reg_covar * dcount
-        unscaled = response if qr.scale is None else qr.scale.mT * response
-        change = change + (dadded.mT * unscaled).mT @ unscaled
-    omega = upper_half(be, change)
+    omega = _omega(be, arrays, tangents, qr, response, z, within)
+    dmean, dcount = _location_jvp(be, arrays, tangents, qr, centre=centre)
 
     dloadings = cross + be.product(omega - within, qr.loadings)
     dresponse = -be.product(response, omega)
@@ -72,6 +48,77 @@ def factorization_jvp(
     dtransform = be.product(transform, be.product(cross, response - transform) - omega)
     droot = Triangular(dtransform, dloadings, response=dresponse, scatter_root=dscatter_root)
     return Factorization(dlocation, droot, None)
+
+
+@jit
+def stepwise_jvp(be: Backend, arrays: Tree, tangents: Tree, rows: Array) -> Array:
+    """The derivative of a fit's own `rows`, ``gain * z``: ``dz = dy @ G - z @ Ω``.
+
+    The tangents of the data stand for those of the fit, and so spare most of its products.
+    """
+    (data, qr, gain), (changes, _, dgain) = arrays, tangents
+    response, z = qr.root.response, rows / gain
+    moved = be.product(_scaled(changes[0], qr), response)
+    omega = _omega(be, data, changes, qr, response, z, be.product(weigh(z, data[1]).mT, moved))
+    dmean = _location_jvp(be, data, changes, qr, centre=True)[0]
+    drows = (moved + be.product(z, -omega) + be.product(-dmean, response)) * gain
+    return drows + z * dgain if _may_count(be, dgain) else drows
+
+
+def _may_count(be: Backend, *factors: Array | None) -> bool:
+    """False if all are constants of value 0, so that their terms need not be computed."""
+    if be.is_differentiated(*factors):
+        return True
+    return any(be.any(factor != 0) is not False for factor in leaves(factors))
+
+
+def _scaled(dx: Array, qr: Factorization) -> Array:
+    return dx if qr.scale is None else dx * qr.scale
+
+
+def _location_jvp(
+    be: Backend, arrays: Tree, tangents: Tree, qr: Factorization, *, centre: bool
+) -> tuple[Array | None, Array | None]:
+    """The tangents of the mean and of the count."""
+    xp, (x, weights, _), (dx, dweights, _) = be.xp, arrays, tangents
+    dcount = None if weights is None else xp.sum(dweights, axis=1, keepdims=True)
+    if not centre:
+        return None, dcount
+    dy = _scaled(dx, qr)
+    terms = dy if weights is None else dy * weights + centred(be, x, qr) * dweights
+    return xp.sum(terms, axis=1, keepdims=True) / xp.where(qr.count > 0, qr.count, 1.0), dcount
+
+
+def _omega(
+    be: Backend,
+    arrays: Tree,
+    tangents: Tree,
+    qr: Factorization,
+    response: Array,
+    z: Array,
+    within: Array,
+) -> Array:
+    """Ω, from ``within = z.mT @ dy @ G`` under the weights."""
+    xp, (x, weights, ridge), (dx, dweights, dridge) = be.xp, arrays, tangents
+    change = within + within.mT
+    if weights is not None:
+        change = change + be.product((z * dweights).mT, z)
+    if ridge is None:
+        return upper_half(be, change)
+    if _may_count(be, ridge.ridge, dridge.ridge):
+        y = centred(be, x, qr)
+        terms = weigh(y * (2 * ridge.ridge * _scaled(dx, qr) + dridge.ridge * y), weights)
+        if weights is not None:
+            terms = terms + ridge.ridge * dweights * y * y
+        dadded = xp.sum(terms, axis=1, keepdims=True)
+        change = change + (dadded.mT * response).mT @ response
+    if ridge.reg_covar is not None and _may_count(be, dridge.reg_covar, dweights):
+        dadded = dridge.reg_covar * divisor(be, qr.count)
+        if weights is not None:
+            dadded = dadded + ridge.reg_covar * xp.sum(dweights, axis=1, keepdims=True)
+        unscaled = response if qr.scale is None else qr.scale.mT * response
+        change = change + (dadded.mT * unscaled).mT @ unscaled
+    return upper_half(be, change)
 
 
 @jit

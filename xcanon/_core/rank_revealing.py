@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .._backend import Array, Backend, RowMap
-from .diagonal import Diagonal, as_diagonal, reg_covar_of
+from .cholesky_qr import without_masked
+from .diagonal import DefiniteDiagonal, Diagonal, as_diagonal, reg_covar_of
 from .echelon import select_pivots
 from .factorization import (
     Factorization,
@@ -23,7 +24,7 @@ from .factorization import (
 )
 from .location import Located
 from .moments import gram_of, mean_of, moments, tsqr
-from .sums import over_rows, present_rows, total_weight
+from .sums import SHORT, over_rows, present_rows, total_weight
 from .tolerances import ROUNDING, Tolerance, limits, precision
 
 
@@ -125,6 +126,13 @@ def complete(
             return rows
         return xp.concat([rows, added.mT * matrix], axis=1)
 
+    may_raise = reg_covar_of(ridge) is not None and tolerance.rtol <= precision(be, x).eps ** 0.75
+    if may_raise and isinstance(ridge, DefiniteDiagonal):
+        maps = _of_known_rank(be, centring, rows, x, weights, triangle, added)
+        found = without_masked(
+            be, Factorization(centring, maps, be.full(x.shape[:1], p)), tolerance
+        )
+        return found if by_variable else Factorization(centring, maps, found.rank)
     if ridge is not None:
         triangle = be.qr_r(with_ridge(triangle, be.eye(p, x.dtype)))
     largest = be.singular_values(triangle * reciprocal(be, length, varies))[:, :1, None]
@@ -139,7 +147,7 @@ def complete(
     # One QR leaves tens of eps in a null direction. Factoring again, with the directions already
     # separated, leaves only the data's own rounding.
     values, axes = be.svd(triangle * per_noise)
-    if reg_covar_of(ridge) is not None and tolerance.rtol <= precision(be, x).eps ** 0.75:
+    if may_raise:
         # A `reg_covar` that would be lost is raised above the noise, which moves the covariance by
         # less than its own rounding, and leaves no direction for new rows to hide in.
         rank = xp.count_nonzero(values > 1.5, axis=-1, keepdims=True)[:, :, None]
@@ -172,6 +180,35 @@ def complete(
         root = triangle @ xp.where(varies, axes.mT * noise, 0.0)
     maps = _stepwise(be, maps._replace(scatter_root=root), rank, per_noise, least)
     return Factorization(centring, maps, rank, RowSpan(xp.where(kept, span, 0.0), noise))
+
+
+def _of_known_rank(
+    be: Backend,
+    centring: Location,
+    rows: Callable[[Any, Array | None], RowMap],
+    x: Array,
+    weights: Array | None,
+    triangle: Array,
+    added: Array,
+) -> Triangular:
+    """Where no direction can be dropped, one more QR adds the diagonal, with no SVD or pivots.
+
+    The diagonal is at least the rounding of that QR, which moves no result by more than the
+    accuracy promise allows. A column whose length has underflowed is masked.
+    """
+    xp, (_, n, p), varies = be.xp, x.shape, centring.length > 0
+    unit = triangle * reciprocal(be, centring.length, varies)
+    largest = xp.sqrt(xp.max(be.squares(unit), axis=1))[:, None, None]  # under the norm of `unit`
+    least = 5 * ROUNDING * precision(be, x).eps * largest * centring.length
+    added = xp.where(varies, xp.maximum(added, least), 1.0)
+    upper = be.qr_r(xp.concat([triangle, added * be.eye(p, x.dtype)], axis=1))
+    upper = upper * xp.sign(be.diagonal(upper))[:, :, None]
+    inverse = be.invert_upper(upper)
+    if not isinstance(n, int) or n > SHORT:  # the rounding of a QR grows with many sorted rows
+        extra = added.mT * inverse
+        second = be.cholesky(gram_of(be, x, weights, rows(centring, inverse)) + extra.mT @ extra)
+        upper, inverse = second[0] @ upper, inverse @ second[1]
+    return Triangular(*(xp.where(varies & varies.mT, each, 0.0) for each in (inverse, upper)))
 
 
 def _stepwise(

@@ -71,7 +71,8 @@ def numeric(
         return diagonal, None
     shrinkage, reg_covar = estimated(be, x, weights, diagonal.ridge, tolerance), diagonal.reg_covar
     ridge = shrinkage.ridge(be)
-    return Diagonal(ridge, None if reg_covar is None else reg_covar * (1 + ridge)), shrinkage.share
+    reg_covar = None if reg_covar is None else reg_covar * (1 + ridge)
+    return diagonal._replace(ridge=ridge, reg_covar=reg_covar), shrinkage.share
 
 
 @jit

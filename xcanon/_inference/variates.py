@@ -19,14 +19,13 @@ from .._core.factorization import (
     column_rounding,
     scalings,
 )
-from .._core.factorize import standardised_wide
+from .._core.factorize import avoids_square, standardised_wide
 from .._core.moments import moments
 from .._core.regression import at_most_one, products
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import with_variances_kept
 from .._core.sums import present_rows, reciprocal
 from .._core.tolerances import Tolerance
-from .._core.wide_ridge import is_wide
 from .angles import Axes, leading_sign, principal_axes, project_narrower, roots, weighted
 
 _STRONG = 0.995
@@ -108,7 +107,7 @@ def _factor(be: Backend, x: Array, tables: Tables, tolerance: Tolerance) -> Fact
     _, _, weights, diagonal, share = tables
     if diagonal is None:
         return factor_for_any_rows(be, x, weights, tolerance)
-    if is_wide(x.shape[1], x.shape[2], diagonal):
+    if avoids_square(be, x, weights, diagonal, tolerance):
         qr = _factor_wide(be, present_rows(be, x, weights), weights, diagonal, tolerance=tolerance)
     else:
         qr = factor(be, x, weights, diagonal, tolerance=tolerance)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._backend import Array, Backend, DType, backend_of
-from .._core.diagonal import Diagonal
+from .._core.diagonal import DefiniteDiagonal, Diagonal
 from .._core.shrinkage import Ridge
 from .arrays import as_float, receive
 from .checks import Index, check_ridge, either, require
@@ -35,20 +35,24 @@ def read_diagonal(
     """
     if is_zero(ridge) and is_zero(reg_covar):
         return None, None
-    variances, bad = _read_reg_covar(be, reg_covar, dtype, p, columns)
+    variances, positive, bad = _read_reg_covar(be, reg_covar, dtype, p, columns)
     if variances is None:
         return check_ridge(be, ridge, dtype, least)
     ridge, bad_ridge = check_ridge(be, ridge, dtype)
     ridge = be.full((), 0.0, dtype) if ridge is None else ridge
-    return Diagonal(ridge, variances), either(bad, bad_ridge)
+    kind = DefiniteDiagonal if positive else Diagonal
+    return kind(ridge, variances), either(bad, bad_ridge)
 
 
 def _read_reg_covar(
     be: Backend, value: Any, dtype: DType, p: int | None, columns: Columns | None
-) -> tuple[Array | None, Array | None]:
-    """``(1, 1 or p)`` variances, or None if all are 0; and under a trace, a flag for bad ones."""
+) -> tuple[Array | None, bool, Array | None]:
+    """``(1, 1 or p)`` variances, or None if all are 0.
+
+    Then whether all are known to be positive; and under a trace, a flag for bad ones.
+    """
     if is_zero(value):
-        return None, None
+        return None, False, None
     if value is None or isinstance(value, str):
         raise ValueError(f"`reg_covar` is a variance, and must be a number; got {value!r}.")
     received = receive(value, "reg_covar")
@@ -60,7 +64,7 @@ def _read_reg_covar(
     source = backend_of(received.parts[0])
     given = source.xp.reshape(as_float(source, received, source.float_type(64)), (1, -1))
     if not source.is_differentiated(given) and source.any(given != 0) is False:
-        return None, None
+        return None, False, None
     info = be.xp.finfo(dtype)
 
     def message(at: Index) -> str:
@@ -72,4 +76,6 @@ def _read_reg_covar(
     in_range = (given >= float(info.smallest_normal)) & (given <= float(info.max) * float(info.eps))
     bad = require(source, ~(in_range | (given == 0)), message)
     variances = be.xp.reshape(as_float(be, received, dtype), (1, -1))
-    return (variances, None) if bad is None else (be.xp.where(bad, 1.0, variances), be.xp.any(bad))
+    if bad is None:
+        return variances, source.any(given == 0) is False, None
+    return be.xp.where(bad, 1.0, variances), False, be.xp.any(bad)

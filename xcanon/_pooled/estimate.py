@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree
-from .._core.diagonal import Diagonal, as_diagonal, divisor, reg_covar_of
+from .._core.diagonal import as_diagonal, divisor, reg_covar_of
 from .._core.factor import factor
 from .._core.factorization import Factorization
 from .._core.shrinkage import (
@@ -58,7 +58,7 @@ def estimate(data: DataSets, classes: Classes, *, default: bool) -> Estimate:
         short = too_few_rows(rank_of_rows(data))
         if be.any(short) is not False:
             share = xp.where(short[:, None, None], _share(be, classes, tolerance), 0.0)
-            ridge = Diagonal(Shrinkage(share), reg_covar)
+            ridge = as_diagonal(ridge)._replace(ridge=Shrinkage(share))
     pooled, rank = _pool(be, classes, df, ridge, tolerance)
     data.validate_rank(rank, saturation=False)
     if ridge is None and not ample:
