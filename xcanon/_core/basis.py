@@ -19,7 +19,7 @@ class Basis(NamedTuple):
     z: Array
     """``(b, n, k)``; ``(b, n, p)`` if it follows the variables; ``(b, n, 1)`` for leverages."""
     rank: Array | None
-    """``(b,)``; None when every data set is known to be finite and of rank p."""
+    """``(b,)``; None when there are no weights, and every data set is finite and of rank p."""
     rounding_bound: Array | None
     """``(b,)``: how far apart equal rows may be, over their length; None when they are equal."""
 
@@ -60,9 +60,9 @@ def basis(
     if fused is None:
         return over_data_sets(be, formula, x, weights)
     z, needs_fallback = fused
-    if not be.any(needs_fallback):
-        return Basis(z, None, None)
     b, _, p = x.shape
+    if not be.any(needs_fallback):
+        return Basis(z, None if weights is None else be.full((b,), p), None)
     start = Basis(z, be.full((b,), p), be.full((b,), 0.0, x.dtype) if with_rounding_bound else None)
     with be.blockwise(x):
         return be.recompute_where(
