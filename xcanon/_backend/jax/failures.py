@@ -72,7 +72,7 @@ def _sources(arguments: Tree) -> list[Array]:
     A model stands for the arrays that it was made from, unless those are more than its own. A tie
     to its own costs the derivatives of parts that the loss does not use.
     """
-    found = {}
+    found: dict[int, Array] = {}
     for node in jax.tree.leaves(arguments, _is_record):
         arrays = list(filter(_may_move, jax.tree.leaves(node)))
         if _is_record(node) and _KEPT in vars(node):
@@ -112,7 +112,7 @@ def _jvp(arrays: Tree, tangents: Tree) -> Tree:
 
     def nan_if_failed(move: Array) -> Array:
         # The outer `where` keeps a NaN that comes back from reaching the other data sets.
-        failed = _lined_up(failures, move)
+        failed = _lined_up(failures, jnp.asarray(move))  # it may be a plain number
         return jnp.sum(jnp.where(failed, move * jnp.where(failed, jnp.nan, 0.0), 0.0))
 
     with jax.numpy_dtype_promotion("standard"):  # a rule may be traced after the call has returned
