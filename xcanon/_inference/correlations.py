@@ -154,18 +154,16 @@ def canonical_correlations(
     data.require_spread()
     tolerances = data.tolerance, other.tolerance
     tables = Tables(data.x, other.x, data.weights, *_diagonal_of_both(data, other))
-    found = variates(be, tables, tolerances=tolerances, pairs=pairs)
+    found, regular = variates(be, tables, tolerances=tolerances, pairs=pairs)
     b, ranks = data.x.shape[0], found.ranks
-    if ranks is None:
-        ranks = be.full((b,), widths[0]), be.full((b,), widths[1])
-    else:
+    if not regular:
         data.validate_rank(ranks[0], saturation=False)
         other.validate_rank(ranks[1], saturation=False)
         data.invalidate(other.invalid)
 
     if found.odds is None:
         tests = [be.full((b, pairs), math.nan, dtype) for _ in range(2)]
-    elif found.ranks is None and data.weights is None:
+    elif regular and data.weights is None:
         tests = _test_at_full_rank(be, found, n, *widths)
     else:
         *tests, saturated = _test(be, found, ranks, data.count[:, 0, :])

@@ -1,7 +1,7 @@
 """The canonical variates of two tables ``(b, n, ·)``.
 
-`by_bases` is the formula: the principal axes of the products of the two orthonormal bases. The
-tuned route takes those products from one Gram matrix, and flags the data sets that it cannot serve.
+`_by_bases` is the formula: the principal axes of the products of the two orthonormal bases. The
+fast path takes those products from one Gram matrix, and flags the data sets that it cannot serve.
 """
 
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from .._core.factorization import (
     scalings,
 )
 from .._core.factorize import avoids_square, standardised_wide
+from .._core.fast_path import with_fallback
 from .._core.moments import moments
 from .._core.regression import at_most_one, products
 from .._core.relations import factor_for_any_rows
@@ -45,65 +46,61 @@ class Variates(NamedTuple):
     x_weights: Array  # (b, p, m)
     y_weights: Array  # (b, q, m)
     odds: Array | None  # (b, m): ``θ / (1 - θ)``, with no derivative; None with a diagonal
-    ranks: tuple[Array, Array] | None  # (b,); None if both are surely full
+    ranks: tuple[Array, Array]  # (b,)
 
 
-def variates(be: Backend, tables: Tables, **options: Any) -> Variates:
-    """The leading `pairs`. `tolerances` holds one for each table."""
-    (b, n, p), q = tables.x.shape, tables.y.shape[2]
-    if p + q >= n or be.compiles or be.is_differentiated(tables):
-        return by_bases(be, tables, **options)
-    found, needs_fallback = _by_moments(be, tables, **options)
-    if be.any(needs_fallback) is False:
-        return found
-    found = found._replace(ranks=(be.full((b,), p), be.full((b,), q)))
-    diagonal = tree_map(lambda term: term + be.full((b, 1, 1), 0.0, term.dtype), tables.diagonal)
-    tables = tables._replace(diagonal=diagonal)
-    return be.recompute_where(needs_fallback, found, by_bases, (tables,), **options)
+def variates(be: Backend, tables: Tables, **options: Any) -> tuple[Variates, bool]:
+    """The leading `pairs`, and whether both tables surely have full rank and no perfect pair.
+
+    `tolerances` holds one for each table.
+    """
+    if tables.x.shape[2] + tables.y.shape[2] >= tables.x.shape[1]:
+        return _by_bases(be, *tables, **options), False
+    diagonal = tree_map(lambda term: term[(*[None] * (3 - term.ndim), ...)], tables.diagonal)
+    arrays = tuple(tables._replace(diagonal=diagonal))
+    return with_fallback(be, _by_moments, _by_bases, arrays, **options)
 
 
-def by_bases(be: Backend, tables: Tables, *, tolerances: Tree, pairs: int) -> Variates:
+def _by_bases(be: Backend, *arrays: Tree, tolerances: Tree, pairs: int) -> Variates:
     """For any data. Differentiable."""
-    weights = tables.weights
-    factors = [_factor(be, x, tables, own) for x, own in zip(tables, tolerances, strict=False)]
-    axes, factors, odds = _of_bases(
-        be, tables[:2], weights, factors, pairs=pairs, tested=tables.diagonal is None
-    )
-    if tables.diagonal is not None:
+    x, y, weights, diagonal, share = tables = Tables(*arrays)
+    factors = [_factor(be, *own, tables) for own in zip((x, y), tolerances, strict=True)]
+    tested = diagonal is None
+    axes, factors, odds = _of_bases(be, (x, y), weights, factors, pairs=pairs, tested=tested)
+    if not tested:
         axes = _within_ranks(be, axes, factors, tables, tolerances)
-    cosines, left, right = _in_variables(be, axes, factors, tables.share)
+    cosines, left, right = _in_variables(be, axes, factors, share)
     return Variates(at_most_one(be, cosines), left, right, odds, (factors[0].rank, factors[1].rank))
 
 
-def _by_moments(
-    be: Backend, tables: Tables, *, tolerances: Tree, pairs: int
-) -> tuple[Variates, Array]:
-    """For two tables that each need only one pass of Cholesky QR."""
-    xp, (x, y, weights, diagonal, share), p = be.xp, tables, tables.x.shape[2]
-    both, factors, flags = moments(be, x, weights, beside=y), [], []
-    for rows, columns, tolerance in zip(
-        (x, y), (slice(p), slice(p, None)), tolerances, strict=True
-    ):
+@jit
+def _by_moments(be: Backend, *arrays: Tree, tolerances: Tree, pairs: int) -> tuple[Variates, Array]:
+    """For two tables that each need only one pass of Cholesky QR, and flags for the others."""
+    x, y, weights, diagonal, share = arrays
+    both, p = moments(be, x, weights, beside=y), x.shape[2]
+
+    def of_table(rows: Array, columns: slice, tolerance: Tolerance) -> Tree:
         sample = Sample(rows, weights, diagonal, both.of_columns(columns))
         qr, needs_second, needs_fallback = cholesky_qr(be, sample, tolerance=tolerance, centre=True)
-        factors.append(qr if share is None else with_variances_kept(be, qr, diagonal.ridge))
-        flags.append(needs_second | needs_fallback)
-    unfit = flags[0] | flags[1]
-    cross = be.product(
-        factors[0].transform.mT, be.product(both.gram[:, :p, p:], factors[1].transform)
-    )
-    axes = principal_axes(be, xp.where(unfit[:, None, None], 0.0, cross), pairs)
-    odds, doubtful = None, axes.cosines[:, 0] > _STRONG
+        qr = qr if share is None else with_variances_kept(be, qr, diagonal.ridge)
+        return qr, needs_second | needs_fallback
+
+    first, bad_x = of_table(x, slice(p), tolerances[0])
+    second, bad_y = of_table(y, slice(p, None), tolerances[1])
+    factors, flags = (first, second), bad_x | bad_y
+    cross = be.product(first.transform.mT, be.product(both.gram[:, :p, p:], second.transform))
+    axes = principal_axes(be, be.xp.where(flags[:, None, None], 0.0, cross), pairs)
+    cosines, odds = axes.cosines, None
+    flags = flags | (cosines[:, 0] > _STRONG)
     if diagonal is None:
-        squares = axes.cosines * axes.cosines
-        odds = squares / (1 - squares)
+        odds = cosines**2 / (1 - cosines**2)
     else:
-        noise = _noise(be, axes.cosines, factors, tolerances=tolerances)
-        doubtful = doubtful | (axes.cosines[:, -1] <= noise)
-    return Variates(*_in_variables(be, axes, factors, share), odds, None), unfit | doubtful
+        flags = flags | (cosines[:, -1] <= _noise(be, cosines, factors, tolerances=tolerances))
+    found = _in_variables(be, axes, factors, share)
+    return Variates(*found, odds, (first.rank, second.rank)), flags
 
 
-def _factor(be: Backend, x: Array, tables: Tables, tolerance: Tolerance) -> Factorization:
+def _factor(be: Backend, x: Array, tolerance: Tolerance, tables: Tables) -> Factorization:
     _, _, weights, diagonal, share = tables
     if diagonal is None:
         return factor_for_any_rows(be, x, weights, tolerance)
