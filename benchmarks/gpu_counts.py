@@ -37,13 +37,18 @@ def calls():
     yield "predict, 2,000 x 64, 32 manifolds", [(partial(model.predict, rows), rows.nbytes)]
 
 
+def worst(cases, **options):
+    """The greatest counts among the cases."""
+    costs = [(counted(call, **options), size) for call, size in cases]
+    most = np.max([(cost.launches, cost.syncs, cost.peak / size) for cost, size in costs], axis=0)
+    return f"{most[0]:.0f}", f"{most[1]:.0f}", f"{most[2]:.2f}"
+
+
 def main():
-    print(table_row("Call", "Launches", "Synchronisations", "Peak memory"))
-    print(table_row(*["---"] * 4))
+    print(table_row("Call", "Launches", "Synchronisations", "Peak memory", "First call"))
+    print(table_row(*["---"] * 5))
     for name, cases in calls():
-        costs = [(counted(call), size) for call, size in cases]
-        worst = np.max([(cost.launches, cost.syncs, cost.peak / size) for cost, size in costs], 0)
-        print(table_row(name, int(worst[0]), int(worst[1]), f"{worst[2]:.2f}"), flush=True)
+        print(table_row(name, *worst(cases), "; ".join(worst(cases, first=True))), flush=True)
     print()
     for path in sorted((files("xcanon._backend") / "cupy" / "cuda").glob("*.cu")):
         program = importlib.import_module(f"xcanon._backend.cupy.cuda.{path.stem}").PROGRAM

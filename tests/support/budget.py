@@ -23,11 +23,19 @@ def emulator():
     return sys.modules["cupy_on_cpu"]
 
 
-def counted(function):
-    """The cost of `function()`, after two calls that record it and compile its kernels."""
+def counted(function, *, first=False):
+    """The cost of `function()`, after two calls that record it and compile its kernels.
+
+    With `first`, what those taught is forgotten, so that it costs what a first call does.
+    """
     count, usage = emulator().count, emulator().usage
     function()
     function()
+    if first:
+        from xcanon._backend.cupy import recording, speculation
+
+        recording._memory.cache_clear()
+        speculation._found_none.clear()
     gc.collect(1)
     count.clear()
     usage.reset_peak()

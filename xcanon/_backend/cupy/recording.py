@@ -79,10 +79,10 @@ class Recorded:
         return self.recorder.step(operator.getitem, self, key)
 
     def __matmul__(self, other: Array) -> Array:
-        return self.recorder.product(self, other)
+        return self.recorder.step(operator.matmul, self, other)
 
     def __rmatmul__(self, other: Array) -> Array:
-        return self.recorder.product(other, self)
+        return self.recorder.step(operator.matmul, other, self)
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.array, name)
@@ -215,7 +215,8 @@ class Recorder(Backend):
             return first
         formula, operands, common = found
         common = array.dtype if common is None else common
-        if common.char not in C_TYPES:
+        # A replay stores its results in C order, and the order decides how later sums round.
+        if common.char not in C_TYPES or (name == "astype" and not array.flags.c_contiguous):
             return self.step(function, *arguments, **options)
         casts = [f"({C_TYPES[common.char]}){{{at}}}" for at in range(len(operands))]
         operands = [each if isinstance(each, Recorded) else common.type(each) for each in operands]
