@@ -1,6 +1,6 @@
 """Least squares on an orthonormal basis, and the centring of its responses."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, RowMap
 from .factorization import Location, centred
@@ -14,14 +14,16 @@ def products(be: Backend, left: Array, right: Array, weights: Array | None) -> A
     return sum_products(be, lambda a, b, w: [(weigh(a, w), b)], left, right, weights)[0]
 
 
-def signed_moments(be: Backend, rows: Array, weights: Array) -> tuple[Array, Array]:
+def signed_moments(
+    be: Backend, rows: Array, weights: Array, only: Any = None
+) -> tuple[Array, Array]:
     """The column sums and the Gram matrix of finite rows, under weights of either sign.
 
     A weight of 0 does not make its row absent, so the derivative in that weight is right.
     """
-    if be.is_differentiated(weights):
-        return finite_moments(be, rows, weights, RowMap())
-    return sums_and_products(be, rows, weights, RowMap())
+    if be.is_differentiated(weights) or not be.has_kernels_for(rows):
+        return finite_moments(be, rows, weights, RowMap(), only)
+    return sums_and_products(be, rows, weights, RowMap(), only=only)
 
 
 def column_squares(be: Backend, rows: Array, weights: Array | None) -> Array:

@@ -312,7 +312,7 @@ def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: A
         w, leverage = or_ones(be, weights, z), be.squares(z)[:, :, None]
 
         def third_moments(axis: Array) -> Array:
-            slab = signed_moments(be, z, weigh(z[:, :, axis][:, :, None], weights))[1]
+            slab = signed_moments(be, z, weigh(z[:, :, axis][:, :, None], weights), "gram")[1]
             return xp.sum(be.squares(slab), axis=-1)
 
         if k * k <= n:

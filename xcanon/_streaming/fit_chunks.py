@@ -210,6 +210,9 @@ class Stream:
         # A library that compiles would do so for each size of chunk, and may lack float64.
         in_place = not source.compiles and not source.on_host(array)
         size = max(8 * (source if in_place else HOST).block_size // self.p + 1, 16 * self.p)
+        plain = given is None and self.nan_policy != "omit"
+        if plain and source is HOST and array.dtype == np.float64:
+            size *= 4  # such rows are read where they lie
         for start in range(0, n, size):
             stop = min(start + size, n)
             block = _rows(chunk, start, stop, name)
