@@ -78,11 +78,15 @@ def _by_basis(
 ) -> WaldStatistic:
     """The fallback, in an orthonormal basis of the responses."""
     z, rank, *_ = plain_basis(as_data_sets(be, x, weights, tolerance), with_rounding=False)
-    if rank is None:
-        return by_pooling(be, z, weights, codes, groups=groups, rewhiten=True)
-    z = be.xp.where(rank[:, None, None] < 0, 0.0, z)
-    found = by_pooling(be, z, weights, codes, groups=groups, rewhiten=True)
-    return found._replace(rank=be.xp.astype(rank, x.dtype))
+    z = z if rank is None else be.xp.where(rank[:, None, None] < 0, 0.0, z)
+    # Variables that were only correlated are well-conditioned now.
+    options: dict[str, Any] = {"groups": groups, "tolerance": Tolerance(0.0)}
+    found = with_fallback(be, by_precisions, _rewhitened, (z, weights, codes), **options)[0]
+    return found if rank is None else found._replace(rank=be.xp.astype(rank, x.dtype))
+
+
+def _rewhitened(be: Backend, *arrays: Tree, groups: int, **_: Any) -> WaldStatistic:
+    return by_pooling(be, *arrays, groups=groups, rewhiten=True)
 
 
 def _hypothesis_df(be: Backend, found: WaldStatistic) -> Array:

@@ -5,7 +5,7 @@ Group j has the mean m_j, whose estimated covariance is ``V_j = S_j / n_j``. The
 ``T = Σ (m_j - m) @ inv(V_j) @ (m_j - m)``.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._backend import Array, Backend, jit
 from ..._core.cholesky import cholesky
@@ -76,18 +76,19 @@ def by_pooling(
     groups: int,
     rewhiten: bool = False,
     ridge: float = RIDGE,
-    **_: Any,
+    tolerance: Tolerance | None = None,
 ) -> WaldStatistic:
     """The fallback, for a ``(b, n, k)`` basis of the responses. Any covariance may be singular.
 
     With `rewhiten`, the work is in coordinates that whiten the residuals. Without, a huge effect
-    leaves the covariances nearly singular, and the statistic too small.
+    leaves the covariances nearly singular, and the statistic too small. A basis needs no
+    `tolerance`, which is taken only because the fast path takes it.
     """
-    xp, (_b, n, k), eps = be.xp, z.shape, precision(be, z).eps
+    xp, (n, k), eps = be.xp, z.shape[1:], precision(be, z).eps
     live, identity = xp.astype(live_columns(be, z, weights), z.dtype), be.eye(k, z.dtype)
     padding, unit = (1 - live)[:, None, :] * identity, identity[None, ...]
     if rewhiten:  # the test is invariant, so this map needs no derivative
-        residuals, shift, mean, _count = centre_groups(be, z, weights, codes, groups)
+        residuals, shift, mean, _ = centre_groups(be, z, weights, codes, groups)
         rows = [tsqr(be, *be.stop_gradient((residuals, weights))), padding + eps * identity]
         transform = be.invert_upper(be.qr_r(xp.concat(rows, axis=1)))
         known = moments(be, be.product(residuals, transform), weights, codes, groups, pooled=False)
@@ -105,14 +106,15 @@ def by_pooling(
     variances = variances + size * padding[:, None, ...]
     untestable = too_small(be, counts[:, :, 0], rank)
     variances = xp.where(untestable[:, None, None, None], identity, variances)
-    noise = least + _CONSTANT * eps * size * identity
-    values, vectors = be.eigh(be.stop_gradient(variances) - noise)
-    constant = be.product(xp.where(values[..., None, :] < 0, vectors * size, 0.0), vectors.mT)
+    margins = be.stop_gradient(variances) - (least + _CONSTANT * eps * size * identity)
+    singular = ~xp.all(xp.isfinite(be.diagonal(be.cholesky(margins)[1])), axis=(1, 2))
+    none = xp.zeros_like(margins)
+    constant = size * be.recompute_where(singular, none, _negative_projector, (margins,))
     rounding = least + eps * (ridge * size * identity + _CONSTANT * constant)
     value, shares = _pool(be, means[..., None], variances + rounding, present)
 
     parts = xp.where(present, (identity - shares) * live[:, None, None, :], 0.0)
-    parts = _where_groups_vary(be, parts, variances, constant)
+    parts = be.if_any(singular, parts, _where_groups_vary, parts, variances, constant)
     return WaldStatistic(value, rank, counts[:, :, 0], *_traces(be, parts))
 
 
@@ -130,6 +132,11 @@ def _dot(be: Backend, left: Array, right: Array) -> Array:
     """The sum of the products of the entries of each pair of matrices."""
     shape = (*left.shape[:-2], left.shape[-2] * left.shape[-1])
     return be.xp.vecdot(be.xp.reshape(left, shape), be.xp.reshape(right, shape))
+
+
+def _negative_projector(be: Backend, symmetric: Array) -> Array:
+    values, vectors = be.eigh(symmetric)
+    return be.product(be.xp.where(values[..., None, :] < 0, vectors, 0.0), vectors.mT)
 
 
 def _where_groups_vary(be: Backend, parts: Array, variances: Array, constant: Array) -> Array:
