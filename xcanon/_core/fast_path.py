@@ -5,11 +5,12 @@ other array runs along the batch too, or has a first axis of length 1 if the bat
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Tree, copied, tree_map
 from .blocks import over_data_sets
-from .cholesky_qr import first_pass, typical_mean
+from .cholesky_qr import Sample, first_pass, second_pass, typical_mean
+from .factorization import Factorization, Location, Triangular
 from .moments import GroupMoments
 from .tolerances import Tolerance, limits
 
@@ -82,25 +83,50 @@ def _of_blocks(be: Backend, own: Tree, shared: Tree, *, route: Route, options: T
     return over_data_sets(be, of_block, *own)
 
 
+class Rows(NamedTuple):
+    """The arguments that gave some `moments`."""
+
+    x: Array
+    weights: Array | None
+    codes: Array | None = None
+    beside: Array | None = None
+
+
 def pooled_root(
-    be: Backend, known: GroupMoments, tolerance: Tolerance
+    be: Backend, known: GroupMoments, tolerance: Tolerance, rows: Rows | None = None
 ) -> tuple[Array, Array, Array]:
-    """R of the pooled Gram matrix and its inverse, and flags where one pass is not enough."""
-    count, shift, mean, gram = known
+    """R of the pooled Gram matrix and its inverse, and flags where those are not accurate.
+
+    Given the `rows`, data that are only ill-conditioned get a second pass in place of a flag.
+    """
+    xp, (count, shift, mean, gram), bound = be.xp, known, limits(be, known.gram, tolerance)
     if shift.shape[1] > 1:
         count, shift = typical_mean(be, count, shift)
-        mean = be.xp.zeros_like(shift)
-    bound = limits(be, gram, tolerance)
-    upper, inverse, _, second, fallback = first_pass(
+        mean = xp.zeros_like(shift)
+    upper, inverse, length, second, fallback = first_pass(
         be, gram, count, shift, mean, None, limits=bound
     )
-    return upper, inverse, second | fallback
+    if rows is None or be.is_traced(second) or (be.on_host(gram) and not be.any(second)):
+        return upper, inverse, second | fallback
+    x, weights, codes, beside = rows
+    if beside is not None:
+        if not be.any(second):  # which spares the copy
+            return upper, inverse, fallback
+        x = xp.concat([x, beside], axis=-1)
+    codes = None if shift is known.shift or codes is None else xp.broadcast_to(codes, x.shape[:2])
+    location, rank = Location(shift, None, mean, count, length), be.full(x.shape[:1], x.shape[2])
+    arrays = (
+        Sample(x, weights, None, known, codes),
+        Factorization(location, Triangular(inverse, upper), rank),
+    )
+    inverse, upper, flags = second_pass(be, *arrays, second, fallback, limits=bound, mask=False)
+    return upper, inverse, fallback if flags is None else flags
 
 
 def group_roots(
     be: Backend, known: GroupMoments, tolerance: Tolerance
 ) -> tuple[Array, Array, Array]:
-    """The same for each group's own Gram matrix, ``(b, c, p, p)``, with flags for any group."""
+    """One pass for each group's own Gram matrix, ``(b, c, p, p)``, with flags for any group."""
     xp, (b, c, p) = be.xp, known.shift.shape
     count, shift, mean = (xp.reshape(part, (b * c, 1, part.shape[2])) for part in known[:3])
     gram, bound = xp.reshape(known.gram, (b * c, p, p)), limits(be, known.gram, tolerance)

@@ -60,6 +60,15 @@ def test_a_weak_effect_in_many_rows_keeps_its_digits(xp):
     close(xp, run(xp, xc.box_m, x, groups).statistic, textbook_m(x, groups)[0], 1e-8, 1e-3)
 
 
+@pytest.mark.only("numpy-float32")
+def test_nearly_collinear_variables_raise_no_false_alarm_of_unequal_covariances(xp):
+    groups = np.arange(20_000) % 10 == 0
+    for seed, share in enumerate(np.geomspace(3e-4, 3e-3, 12)):
+        x = xp.stored(normal(20_000, 2, seed=seed) @ [[1, 1], [0, share]])
+        found = run(xp, xc.manova, x, groups)
+        close(xp, found.statistic, textbook(x, one_hot(groups)), atol=1e-6)
+
+
 @pytest.mark.filterwarnings("ignore::xcanon.SaturatedWarning")
 @pytest.mark.parametrize(
     "call",

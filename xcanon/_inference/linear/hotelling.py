@@ -8,7 +8,7 @@ import numpy as np
 from ..._backend import Array, Backend, Tree, common_backend, jit
 from ..._core.factorization import Factorization, apply, centred
 from ..._core.factorize import factorize
-from ..._core.fast_path import pooled_root, with_fallback
+from ..._core.fast_path import Rows, pooled_root, with_fallback
 from ..._core.moments import moments
 from ..._core.parts import Parts, difference, split, total
 from ..._core.tolerances import ROUNDING, Tolerance
@@ -296,7 +296,7 @@ def _by_moments(
 ) -> Tree:
     """The fast path: the root and the rank of the test, and flags for the fallback."""
     known = moments(be, x, weights)
-    _upper, whitening, flags = pooled_root(be, known, tolerance)
+    _upper, whitening, flags = pooled_root(be, known, tolerance, Rows(x, weights))
     gap = difference(be, point, (known.shift,)) - known.mean
     root = (known.count[:, 0, :] * be.squares(be.product(gap, whitening)))[:, 0]
     return (root, be.full(x.shape[:1], x.shape[2])), flags

@@ -1,14 +1,14 @@
 """The observed criterion of each data set: from its moments, or else from orthonormal bases.
 
-The fast path reads the rows once. It answers where the design and the responses together surely
-have full rank and are well-conditioned, and the effect is not huge.
+The fast path reads the rows once, or twice if they are ill-conditioned. It answers where the design
+and the responses together surely have full rank, and the effect is not huge.
 """
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..._backend import Array, Backend, Tree, jit
-from ..._core.fast_path import in_blocks, pooled_root, with_fallback
+from ..._core.fast_path import Rows, in_blocks, pooled_root, with_fallback
 from ..._core.moments import GroupMoments, moments
 from ..._core.tolerances import Tolerance
 from ..._inputs.datasets import DataSets
@@ -92,7 +92,7 @@ def _by_moments(
     if terms.groups_alone:
         own = moments(be, x, weights, *terms.tested, pooled=not apart)
         known = own._replace(gram=xp.sum(own.gram, axis=1)) if apart else own
-        _, whitening, flags = pooled_root(be, known, tolerance)
+        _, whitening, flags = pooled_root(be, known, tolerance, Rows(x, weights, terms.tested[0]))
         effect = be.product(_contrasts(be, known), whitening)
     else:
         terms = terms._replace(tested=indicators(be, x, terms.tested))
@@ -101,7 +101,8 @@ def _by_moments(
         design = xp.broadcast_to(columns.values, (b, n, k))
         known = moments(be, design, weights, *terms.strata or (), beside=x)
         stored = max(*tolerance.stored, *columns.tolerance.stored)
-        upper, inverse, flags = pooled_root(be, known, tolerance._replace(stored=(stored,)))
+        rows = Rows(design, weights, terms.strata and terms.strata.codes, x)
+        upper, inverse, flags = pooled_root(be, known, tolerance._replace(stored=(stored,)), rows)
         # In R, the rows of the tested columns hold a root of H, and the last ones a root of E.
         whitening = inverse[:, :, k:]  # from the design and the responses to the residuals
         effect = be.product(upper[:, start : start + width(terms.tested), k:], whitening[:, k:, :])
@@ -112,7 +113,9 @@ def _by_moments(
         flags = flags | xp.any(known.count[:, :, 0] == 0, axis=1)
     residuals = None
     if apart:
+        # These had no second pass. Their sum, which is p, tells whether they needed one.
         residuals = residuals_of_moments(be, own, whitening)
+        flags = flags | (xp.abs(xp.sum(residuals.squares, axis=1) - p) > 0.002)
     elif groups:
         residuals = Residuals(*(be.full((b, groups), 0.0, x.dtype) for _ in Residuals._fields))
     tested, fitted = (be.full((b,), float(df), x.dtype) for df in terms.full_rank_df)
