@@ -128,7 +128,7 @@ def box_m(
     True
     """
     options: dict[str, Any] = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
-    data = read_data(x, beside={"groups": groups}, **options)
+    data = read_data(x, beside={"groups": groups}, in_place=True, **options)
     be, (_, n, p) = data.be, data.x.shape
     labels = read_host_groups(groups, n, n_groups, allow_missing=True)
     require_several(labels)
@@ -180,7 +180,7 @@ def _by_basis(
     data = as_data_sets(be, x, weights, tolerance)
     z, rank, *_ = plain_basis(data, Factor(codes, groups), with_rounding=False)
     rank = be.full(x.shape[:1], x.shape[2]) if rank is None else rank
-    return _of_basis(be, z, weights, codes, rank, groups=groups)
+    return _of_basis(be, z, data.weights, codes, rank, groups=groups)
 
 
 @jit

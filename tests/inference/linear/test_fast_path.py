@@ -1,5 +1,7 @@
 """Batches in which some data sets take the fast path, and others its fallback."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -89,3 +91,29 @@ def test_a_large_batch_gives_each_data_set_its_own_result(call):
         alone = call(x[at])
         assert found.rank[at] == alone.rank
         np.testing.assert_allclose(found.log_pvalue[at], alone.log_pvalue, rtol=1e-9)
+
+
+@uncompiled
+@pytest.mark.parametrize(
+    "call",
+    [
+        partial(xc.manova, groups=GROUPS),
+        partial(xc.manova, groups=GROUPS, covariates=COVARIATES, test="wilks"),
+        partial(xc.manova, groups=GROUPS, equal_covariance=False),
+        partial(xc.box_m, groups=GROUPS),
+        xc.hotelling,
+    ],
+)
+def test_weights_are_checked_on_either_route(xp, call):
+    x, weights = mixed(xp)[0], np.tile(np.arange(N) % 4 + 0.0, (5, 1))
+    expected = run(xp, call, x, weights=weights).log_pvalue
+    x[:, 0], weights[2, 5] = np.nan, np.inf
+    found = run(xp, call, x, weights=weights, nan_policy="propagate")
+    close(xp, found.log_pvalue, np.where(np.arange(5) == 2, np.nan, expected))
+    assert found.rank.tolist() == [3, 3, -1, 2, 3]
+    weights[2, 5] = -1
+    with pytest.raises(ValueError, match="`weights` holds -1 in data set 2 at row 5"):
+        run(xp, call, x, weights=weights)
+    weights[2, 5], x[1, 3, 2] = 1, np.nan
+    with pytest.raises(ValueError, match="data set 1 at row 3, column 2"):
+        run(xp, call, x, weights=weights)

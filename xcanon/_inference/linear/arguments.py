@@ -84,6 +84,7 @@ def read_responses(
         rtol=options.rtol,
         nan_policy=options.nan_policy,
         beside=others,
+        in_place=sets is None and not options.n_resamples,
     )
     data = spread_to(data, broadcast_batches(x=data.batch, **batches))
     axes = None if options.family_axis is None else read_axes(options.family_axis, data.batch)

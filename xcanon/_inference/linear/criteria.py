@@ -135,7 +135,7 @@ def log_pvalue(
 ) -> Array:
     """The dimensions alone choose the law, never the values. Give `f` if it is at hand."""
     if test == "roy":
-        return largest_root_log_tail(be, score.value, *map(be.asarray, size))
+        return largest_root_log_tail(be, score.value, *size)
     f, law = f_ratio(be, test, score, size) if f is None else f, _law(test, size)
     if law.scale is not None:
         needed, shift, scale = map(be.asarray, (law.needed, law.shift, law.scale))

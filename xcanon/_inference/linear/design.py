@@ -5,6 +5,7 @@ other variable within its levels. Strata are always absorbed. Groups are if they
 their indicators would take memory that grows with rows times groups.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from ..._core.factor import factor
 from ..._core.factorization import Factorization, apply, reciprocal, uncentred_length
 from ..._core.grouping import centre_groups, group_sums, of_own_group
 from ..._core.regression import present_rows
-from ..._core.tolerances import ROUNDING, Tolerance, precision
+from ..._core.tolerances import ROUNDING, Tolerance, precision, usable
 from ..._inputs.checks import check_memory, either, tolerance_for
 from ..._inputs.datasets import DataSets
 from ..angles import live_columns
@@ -140,7 +141,15 @@ class Span(NamedTuple):
 
 
 def as_data_sets(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) -> DataSets:
-    """Rows that have been read already, such as those that a fast path has flagged."""
+    """The rows that a fast path has flagged, which may have been read `in_place`.
+
+    A data set with a weight that is refused gets NaN for its rows, and so the rank -1.
+    """
+    if weights is not None and not be.is_differentiated(x, weights):
+        sound = (weights >= 0) & usable(be, weights * weights.shape[1])
+        sound = be.all_in_each(sound)[:, None, None]
+        weights = be.xp.where(sound, weights, 1.0)
+        x = be.xp.where(sound, present_rows(be, x, weights), math.nan)
     return DataSets(be, x, weights, None, tolerance, tuple(x.shape[:1]), (), None, "propagate")
 
 

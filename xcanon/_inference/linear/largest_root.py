@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._backend import HOST, Array, Backend
+from ..._backend import HOST, Array, Backend, backend_of
 from ..._core.special.on_host import call_on_vectors
 from ..._core.special.tails import beta_log_tail
 
@@ -28,7 +28,12 @@ _SMALL = 1e-5
 
 def largest_root_log_tail(be: Backend, root: Array, p: Array, q: Array, v: Array) -> Array:
     """``log P(largest root of inv(E) @ H > root)``. NaN unless ``v >= p >= 1`` and ``q >= 1``."""
-    return call_on_vectors(be, _log_tail, root, p, q, v)
+    if be is not HOST and backend_of(p) is HOST and np.size(p) == 1:  # they need not travel
+        shared = np.array([p, q, v], float).ravel()
+        return call_on_vectors(
+            be, lambda root: _log_tail(*np.broadcast_arrays(root, *shared)), root
+        )
+    return call_on_vectors(be, _log_tail, root, *map(be.asarray, (p, q, v)))
 
 
 def _log_tail(root: Array, p: Array, q: Array, v: Array) -> Array:

@@ -155,7 +155,7 @@ def _with_bases(
     # Indicators are exact, and the covariates' rounding is counted with that of the responses.
     inexact = with_rounding and not isinstance(terms.tested, Factor)
     data = as_data_sets(be, x, weights, tolerance)
-    terms = terms.holding(arrays)
+    terms, weights = terms.holding(arrays), data.weights
     model = model_of(data, terms, weights, with_rounding=inexact)
     z, rank, _, rounding = response_basis(data, terms, model, with_rounding=with_rounding)
     data = replace(data, invalid=invalid)

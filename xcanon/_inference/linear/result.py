@@ -159,16 +159,12 @@ def with_pvalues(
     be = responses.data.be
     batches, fields, prepared, saturated = [], [], [], False
     for data, test, score, size, bases, terms in fits:
-        own = backend_of(size.rank)
-        testable, too_few = _testable(test, size)
-        if data.invalid is not None:
-            own, testable, too_few = (
-                be,
-                *(be.asarray(a) & ~data.invalid for a in (testable, too_few)),
-            )
-        untested = None
-        if own.any(~testable) is not False:
-            untested, saturated = be.asarray(~testable), saturated or bool(own.any(too_few))
+        own = backend_of(size.rank) if data.invalid is None else be
+        testable, untested, too_few = own.jit(_flags, size, data.invalid, test=test)
+        if own.any(untested) is False:
+            untested = None
+        else:
+            untested, saturated = be.asarray(untested), saturated or bool(own.any(too_few))
         arrays = (score, size, data.count[:, 0, 0], data.invalid, untested)
         batches.append(data.batch)
         fields.append(be.jit(_parametric_fields, *arrays, test=test, t2=t2))
@@ -208,9 +204,16 @@ def as_record(
     return result if sets is None else replace(result, _sets=sets.labels())
 
 
+def _flags(be: Backend, size: Dimensions, invalid: Array | None, *, test: str) -> Tree:
+    """For the data sets that can be tested, for the others, and for those with too few rows."""
+    testable, too_few = _testable(test, size)
+    if invalid is not None:
+        testable, too_few = be.asarray(testable) & ~invalid, be.asarray(too_few) & ~invalid
+    return testable, ~testable, too_few
+
+
 @remembered
 def _testable(test: str, size: Dimensions) -> Tree:
-    """Flags for the data sets that can be tested, and for those that have too few rows for it."""
     (df1, df2), posed = degrees_of_freedom(test, size), size.hypothesis > 0
     saturated = posed & ((size.error < size.rank) | (size.error <= 0) | ((df1 > 0) & (df2 <= 0)))
     return posed & (size.rank > 0) & ~saturated, saturated

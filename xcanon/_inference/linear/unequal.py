@@ -77,11 +77,12 @@ def _by_basis(
     be: Backend, x: Array, weights: Array | None, codes: Array, *, groups: int, tolerance: Tolerance
 ) -> WaldStatistic:
     """The fallback, in an orthonormal basis of the responses."""
-    z, rank, *_ = plain_basis(as_data_sets(be, x, weights, tolerance), with_rounding=False)
+    data = as_data_sets(be, x, weights, tolerance)
+    z, rank, *_ = plain_basis(data, with_rounding=False)
     z = z if rank is None else be.xp.where(rank[:, None, None] < 0, 0.0, z)
     # Variables that were only correlated are well-conditioned now.
     options: dict[str, Any] = {"groups": groups, "tolerance": Tolerance(0.0)}
-    found = with_fallback(be, by_precisions, _rewhitened, (z, weights, codes), **options)[0]
+    found = with_fallback(be, by_precisions, _rewhitened, (z, data.weights, codes), **options)[0]
     return found if rank is None else found._replace(rank=be.xp.astype(rank, x.dtype))
 
 
