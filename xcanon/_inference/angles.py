@@ -40,7 +40,7 @@ class Projection(NamedTuple):
 
     inside: Array  # (b, ·, m): its singular values are the cosines
     outside: Array  # (b, n, m): up to sign; its singular values are the sines
-    padding: Array | None  # (b, m, m): further rows of `outside`, for any zero columns
+    padding: Array  # (b, m, m): further rows of `outside`, for any zero columns
 
 
 def weighted(be: Backend, weights: Array | None, *bases: Array) -> tuple[Array, ...]:
@@ -53,33 +53,23 @@ def cross_products(be: Backend, other: Array, z: Array) -> Array:
     return sum_products(be, lambda z, other: [(other, z)], z, other)[0]
 
 
-def first_residual(narrow: Array, wide: Array, cross: Array) -> tuple[Array, Array]:
-    """What `narrow` has outside `wide`, up to sign, and the coordinates of that in `wide`.
-
-    `cross` is ``wide.mT @ narrow``. The coordinates are 0 but for the rounding of the bases.
-    """
-    left = wide @ cross
-    left -= narrow
-    return left, wide.mT @ left
-
-
 def padding_rows(be: Backend, basis: Array, weights: Array | None) -> Array:
     """Rows that give each zero column of a basis a sine of 1, so that its root is 0."""
     zero = be.xp.astype(~live_columns(be, basis, weights), basis.dtype)
     return zero[:, None, :] * be.eye(basis.shape[-1], basis.dtype)
 
 
-def project_narrower(be: Backend, z: Array, other: Array, *, full_rank: bool = False) -> Projection:
+def project_narrower(be: Backend, z: Array, other: Array) -> Projection:
     """Project the narrower of two unweighted bases on the wider. The batch may share `other`."""
     narrow, wide, inside = z, other, cross_products(be, other, z)
     if z.shape[-1] > other.shape[-1]:
         narrow, wide, inside = other, z, inside.mT
-    left, excess = first_residual(narrow, wide, inside)
+    left = wide @ inside
+    left -= narrow
+    excess = wide.mT @ left  # 0 but for the rounding of the bases
     outside = wide @ excess
     outside -= left  # the derivative of `excess` needs `left` as it is
     del left
-    if full_rank:
-        return Projection(inside, outside, None)
     b, _, m = outside.shape
     return Projection(
         inside, outside, be.xp.broadcast_to(padding_rows(be, narrow, None), (b, m, m))
@@ -88,8 +78,7 @@ def project_narrower(be: Backend, z: Array, other: Array, *, full_rank: bool = F
 
 def cosines_and_sines(be: Backend, parts: Projection) -> tuple[Array, Array]:
     """Of the principal angles, from the smallest angle to the largest. Not differentiable."""
-    rows = tsqr(be, parts.outside, None)
-    rows = rows if parts.padding is None else be.xp.concat([rows, parts.padding], axis=1)
+    rows = be.xp.concat([tsqr(be, parts.outside, None), parts.padding], axis=1)
     return be.singular_values(parts.inside), be.xp.flip(be.singular_values(rows), axis=-1)
 
 

@@ -96,7 +96,8 @@ class Terms(NamedTuple):
     @property
     def layout(self) -> "Terms":
         """The terms without their arrays, which can be an option of a compiled function."""
-        terms: list[Any] = [term and type(term)(None, term[1]) for term in self[:4]]
+        given: Any = self[:4]
+        terms = [term and type(term)(None, term[1]) for term in given]
         return Terms._make([*terms, *self[4:]])
 
     def holding(self, arrays: Tree) -> "Terms":

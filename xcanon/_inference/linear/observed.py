@@ -95,8 +95,8 @@ def _by_moments(
         _, whitening, flags = pooled_root(be, known, tolerance, Rows(x, weights, terms.tested[0]))
         effect = be.product(_contrasts(be, known), whitening)
     else:
-        terms = terms._replace(tested=indicators(be, x, terms.tested))
-        columns = join(be, terms.covariates, terms.tested, terms.others)
+        predictors = indicators(be, x, terms.tested)
+        columns = join(be, terms.covariates, predictors, terms.others)
         k, start = width(columns), width(terms.covariates)
         design = xp.broadcast_to(columns.values, (b, n, k))
         known = moments(be, design, weights, *terms.strata or (), beside=x)
@@ -105,7 +105,7 @@ def _by_moments(
         upper, inverse, flags = pooled_root(be, known, tolerance._replace(stored=(stored,)), rows)
         # In R, the rows of the tested columns hold a root of H, and the last ones a root of E.
         whitening = inverse[:, :, k:]  # from the design and the responses to the residuals
-        effect = be.product(upper[:, start : start + width(terms.tested), k:], whitening[:, k:, :])
+        effect = be.product(upper[:, start : start + width(predictors), k:], whitening[:, k:, :])
         if apart:
             own = moments(be, design, weights, codes, groups, beside=x, pooled=False)
     criterion, strong = of_effect(be, effect, test)

@@ -87,7 +87,8 @@ def split(
         others = be.xp.broadcast_to(others, (*z.shape[:2], others.shape[2]))
         left = residual(be, left, others, weights)
         fitted = z - left
-    return Projection(*weighted(be, weights, fitted, left), padding_rows(be, z, weights))
+    inside, outside = weighted(be, weights, fitted, left)
+    return Projection(inside, outside, padding_rows(be, z, weights))
 
 
 def _cosines(

@@ -48,8 +48,8 @@ def unequal_covariance_test(
         rank, count = be.xp.astype(found.rank, be.arange(0).dtype), sets.count[:, 0, 0]
         sets.validate_rank(None if regular else rank, saturation=False)
         test = wald_test(be, found, regular=regular)
-        own_fields = (found.value, *test[:3], be.xp.exp(test.log_pvalue), test.log_pvalue)
-        own_fields = (*own_fields, rank, count)
+        pvalues = be.xp.exp(test.log_pvalue), test.log_pvalue
+        own_fields: Tree = (found.value, test.f, test.df1, test.df2, *pvalues, rank, count)
         if sets.invalid is not None or be.any(~test.testable) is not False:
             if responses.one_design and data.weights is not None:
                 require_effect(data, Terms(Factor(codes, c), None, None), "groups")
