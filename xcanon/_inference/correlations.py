@@ -164,7 +164,7 @@ def canonical_correlations(
     if found.odds is None:
         tests = [be.full((b, pairs), math.nan, dtype) for _ in range(2)]
     elif regular and data.weights is None:
-        tests = _test_at_full_rank(be, found, n, *widths)
+        tests = _test_at_full_rank(be, found, n=n, p=widths[0], q=widths[1])
     else:
         *tests, saturated = _test(be, found, ranks, data.count[:, 0, :])
         warn_saturated(be, mark(be, saturated, data.invalid, False), "the p-values are NaN")
@@ -203,7 +203,8 @@ def _scores(be: Backend, found: Variates) -> Array:
     return xp.flip(xp.cumulative_sum(xp.flip(terms, axis=-1), axis=-1), axis=-1)
 
 
-def _test_at_full_rank(be: Backend, found: Variates, n: int, p: int, q: int) -> Tree:
+@jit
+def _test_at_full_rank(be: Backend, found: Variates, *, n: int, p: int, q: int) -> Tree:
     """The p-values and their logarithms, where the whole batch shares the degrees of freedom."""
     before = np.arange(min(p, q), dtype=f"float{be.xp.finfo(found.odds.dtype).bits}")
     size = Dimensions(p - before, q - before, np.full_like(before, n - 1 - q))

@@ -45,7 +45,7 @@ class Variates(NamedTuple):
     correlations: Array  # (b, m)
     x_weights: Array  # (b, p, m)
     y_weights: Array  # (b, q, m)
-    odds: Array | None  # (b, m): ``θ / (1 - θ)``, with no derivative; None with a diagonal
+    odds: Array  # (b, m): ``θ / (1 - θ)``, with no derivative; None with a diagonal
     ranks: tuple[Array, Array]  # (b,)
 
 
@@ -96,8 +96,8 @@ def _by_moments(be: Backend, *arrays: Tree, tolerances: Tree, pairs: int) -> tup
         odds = cosines**2 / (1 - cosines**2)
     else:
         flags = flags | (cosines[:, -1] <= _noise(be, cosines, factors, tolerances=tolerances))
-    found = _in_variables(be, axes, factors, share)
-    return Variates(*found, odds, (first.rank, second.rank)), flags
+    cosines, left, right = _in_variables(be, axes, factors, share)
+    return Variates(cosines, left, right, odds, (first.rank, second.rank)), flags
 
 
 def _factor(be: Backend, x: Array, tolerance: Tolerance, tables: Tables) -> Factorization:

@@ -81,7 +81,7 @@ def factor_residuals(
     If the fit has no `scale`, every data set is finite and of full rank.
     """
     x, weights, codes, known = classes
-    if diagonal is not None and is_wide(*x.shape[1:], diagonal):
+    if diagonal is not None and is_wide(x.shape[1], x.shape[2], diagonal):
         rows, rounding = residuals(be, classes, tolerance=tolerance)
         found = factorize(be, rows, weights, diagonal, tolerance)
         return found._replace(span=found.span._replace(noise=rounding * found.scale))

@@ -152,6 +152,7 @@ def _gains(be: Backend, y: Array, screen: Screen) -> tuple[Array, Array]:
 
 
 def _screened_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
+    assert manifolds.screen is not None
     found = screen_distances(be, x, manifolds.screen, loss=_allowed_loss(be, x))
     return recompute_rows(be, _distances_by_residuals, x, manifolds, *found)
 
