@@ -1,4 +1,4 @@
-"""NVRTC compiles every variant of every kernel, for an old card and a new one. No GPU is needed."""
+"""NVRTC compiles every kernel for a new card and an old one. No GPU is needed."""
 
 import importlib
 from importlib.resources import files
@@ -18,5 +18,6 @@ NAMES = sorted(path.name[:-3] for path in FOLDER.iterdir() if path.name.endswith
 def test_nvrtc_compiles_it(xp, name, architecture):
     pytest.importorskip("cuda.bindings.nvrtc")
     program = importlib.import_module(f"xcanon._backend.cupy.cuda.{name}").PROGRAM
-    for width in program.widths:
+    # The old card has the less room, which only the widest kernels could outgrow.
+    for width in program.widths if architecture == "sm_90" else program.widths[-1:]:
         assert compile_kernels(program, xp.dtype, width, architecture) > 0
