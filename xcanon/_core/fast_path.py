@@ -12,6 +12,7 @@ from .blocks import over_data_sets
 from .cholesky_qr import Sample, first_pass, second_pass, typical_mean
 from .factorization import Factorization, Location, Triangular
 from .moments import GroupMoments
+from .sums import SHORT
 from .tolerances import Tolerance, limits
 
 Route = Callable[..., Tree]
@@ -33,20 +34,20 @@ def with_fallback(
     would have to compile both routes, so those cases take only the fallback.
     """
     if be.is_differentiated(arrays):
-        return in_blocks(be, fallback, arrays, **options), False
+        return fallback_alone(be, fallback, arrays, **options), False
     return _both(be, arrays, fast_path, fallback, options)
 
 
-def without_derivative(
+def values_with_fallback(
     be: Backend, fast_path: Route, fallback: Route, arrays: Tree, **options: Any
 ) -> Tree:
     """The results alone, where no derivative of them will be taken."""
     return _both(be, arrays, fast_path, fallback, options)[0]
 
 
-def in_blocks(be: Backend, function: Route, arrays: Tree, **options: Any) -> Tree:
-    """Take a block of the data sets at a time, with no copy of what they share."""
-    return _of_blocks(be, *_own_and_shared(arrays), route=function, options=tuple(options.items()))
+def fallback_alone(be: Backend, fallback: Route, arrays: Tree, **options: Any) -> Tree:
+    """The results of the fallback for all data sets, a block of them at a time."""
+    return _of_blocks(be, *_own_and_shared(arrays), route=fallback, options=tuple(options.items()))
 
 
 def _both(
@@ -80,7 +81,11 @@ def _of_blocks(be: Backend, own: Tree, shared: Tree, *, route: Route, options: T
     def of_block(*block: Tree) -> Tree:
         return route(be, *_rejoined(block, shared), **dict(options))
 
-    return over_data_sets(be, of_block, *own)
+    _, n, p = own[0].shape
+    if be.compiles or be.has_kernels_for(own[0]) or n > SHORT:
+        return over_data_sets(be, of_block, *own)
+    # Most steps here are on small matrices, so blocks are larger than for passes over the rows.
+    return be.map_blocks(of_block, own, cost=n * p // 6 + 8)
 
 
 class Rows(NamedTuple):

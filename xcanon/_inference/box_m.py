@@ -7,7 +7,7 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, Record, Tree, jit
 from .._core.cholesky import cholesky
-from .._core.fast_path import group_roots, in_blocks, with_fallback
+from .._core.fast_path import fallback_alone, group_roots, with_fallback
 from .._core.moments import moments
 from .._core.special.tails import chi2_log_tail
 from .._core.tolerances import Tolerance, precision
@@ -139,7 +139,7 @@ def box_m(
     if p < n:
         found, regular = with_fallback(be, _by_moments, _by_basis, arrays, **options)
     else:
-        found, regular = in_blocks(be, _by_basis, arrays, **options), False
+        found, regular = fallback_alone(be, _by_basis, arrays, **options), False
     statistic, rank, counts = found
     data.validate_rank(None if regular else rank, saturation=False)
 

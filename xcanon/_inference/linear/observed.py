@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..._backend import Array, Backend, Tree, jit
-from ..._core.fast_path import Rows, in_blocks, pooled_root, with_fallback
+from ..._core.fast_path import Rows, fallback_alone, pooled_root, with_fallback
 from ..._core.moments import GroupMoments, moments
 from ..._core.tolerances import Tolerance
 from ..._inputs.datasets import DataSets
@@ -61,7 +61,7 @@ def observe(
     elif terms.intercept and n - fitted >= p and (terms.groups_alone or not terms.absorbed):
         found, regular = with_fallback(be, _by_moments, _by_bases, arrays, **options)
     else:
-        found = in_blocks(be, _by_bases, arrays, **options)
+        found = fallback_alone(be, _by_bases, arrays, **options)
 
     if regular and data.weights is None:  # on the host, once for the whole batch
         size = shared_dimensions(be, data.x, p, tested, n - fitted)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ..._backend import Array, Backend, jit
 from ..._backend.spectrum import spectrum
 from ..._core.cholesky import cholesky
-from ..._core.fast_path import without_derivative
+from ..._core.fast_path import values_with_fallback
 from ..._core.grouping import group_means
 from ..._core.regression import products, residual
 from ..._core.tolerances import Tolerance, limits
@@ -102,7 +102,7 @@ def _cosines(
 
 
 def _of_bases(be: Backend, *arrays: Any, **options: Any) -> Criterion:
-    return without_derivative(be, _by_cosines, _by_residuals, arrays, **options)
+    return values_with_fallback(be, _by_cosines, _by_residuals, arrays, **options)
 
 
 def _by_cosines(

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..._backend import Array, Backend, Tree, jit
-from ..._core.fast_path import in_blocks, with_fallback
+from ..._core.fast_path import fallback_alone, with_fallback
 from ..._core.tolerances import Tolerance
 from ..._inputs.arrays import Received
 from ..._inputs.datasets import SaturatedWarning, warn
@@ -44,7 +44,7 @@ def unequal_covariance_test(
         if p < n:
             found, regular = with_fallback(be, by_precisions, _by_basis, arrays, **settings)
         else:
-            found, regular = in_blocks(be, _by_basis, arrays, **settings), False
+            found, regular = fallback_alone(be, _by_basis, arrays, **settings), False
         rank, count = be.xp.astype(found.rank, be.arange(0).dtype), sets.count[:, 0, 0]
         sets.validate_rank(None if regular else rank, saturation=False)
         test = wald_test(be, found, regular=regular)
