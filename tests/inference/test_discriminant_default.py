@@ -28,11 +28,11 @@ def test_the_rule_is_that_of_the_population_classifier(n, p, shrunk):
     assert xc.discriminant(x, groups, weights=np.full(n, 3)).shrinkage == 0
 
 
-@pytest.mark.parametrize("reg_covar", [0.0, 0.1])
+@pytest.mark.parametrize(("p", "reg_covar"), [(8, 0.0), (8, 0.1), (150, 0.0)])
 @pytest.mark.only("numpy-float64", "strict-float64", "jit-float64")
-def test_each_data_set_of_a_batch_is_judged_alone(xp, reg_covar):
-    x, groups = normal(9, 8) + normal(9, 1, seed=1), np.arange(9) % 3
-    batch = np.stack([x, x[:, :2] @ normal(2, 8, seed=2)])
+def test_each_data_set_of_a_batch_is_judged_alone(xp, p, reg_covar):
+    x, groups = normal(9, p) + normal(9, 1, seed=1), np.arange(9) % 3
+    batch = np.stack([x, x[:, :2] @ normal(2, p, seed=2)])
 
     def fit(x, **options):
         fitted = xc.discriminant(x, groups, reg_covar=reg_covar, **options)
