@@ -71,6 +71,15 @@ def test_moments(xp, shape, groups, weighted, layout):
         assert_near(xp, products, ((members * z).mT @ z).sum(1) if pooled else (members * z).mT @ z)
 
 
+def test_moments_where_only_some_data_sets_lack_rows(xp):
+    rng, codes = np.random.default_rng(8), np.arange(21)[None] % 3
+    x, weights = xp.stored(rng.normal(size=(7, 21, 2))), np.ones((7, 21, 1))
+    weights[[2, 3, 5], [0, 20, 7]] = 0
+    members = (codes == np.arange(3)[:, None]) * weights.mT
+    found = moments(HOST, xp.array(np.where(weights > 0, x, np.nan)), xp.array(weights), codes, 3)
+    assert_near(xp, found.shift + found.mean, members @ x / members.sum(2, keepdims=True))
+
+
 def test_moments_forget_a_far_stretch_of_negligible_weight(xp):
     rng = np.random.default_rng(1)
     x = xp.stored(rng.normal(size=(1, 9000, 3)) + 1e6 * (np.arange(9000) < 4700)[:, None])

@@ -183,11 +183,17 @@ def moments(
     (_, n, left), (first, stop, span) = x.shape, parts
     p, c, m = left + beside.shape[2], counts.shape[1], means.shape[2]
     pieces, tile, pooled = (n + span - 1) // span, w.shape[1] - 1, grams.shape[1] < c
-    one_order = pieces == 1 and not weighted and codes.strides[0] == 0
+    one_order = pieces == 1 and codes.strides[0] == 0
     ahead, mapped, triangular = tile if c == 1 else min(n, span), matrix.shape[2] > 0, NO
     for part in range(first, stop):
         at, top = part // pieces, part % pieces * span
-        if part == first or not one_order:
+        # Shared codes give the last order again, if neither data set has a row without weight.
+        again = one_order and part != first
+        if again and weighted:
+            again = ends[c] == n
+            for i in range(n):
+                again &= weights[at, i] != 0
+        if not again:
             _sort(codes[at], weights[at], top, min(top + span, n), order, ends)
         if mapped and (part == first or top == 0):
             triangular = _load_matrix(matrix[at], t)
