@@ -33,9 +33,9 @@ from ._inference.linear.inflation import UnequalCovarianceWarning
 from ._inference.linear.manova import linear_test, manova
 from ._inference.linear.result import LinearTest
 from ._inference.normality import HenzeZirkler, Mardia, henze_zirkler, mardia
-from ._inference.outliers import Outliers, outliers
 from ._inputs.datasets import SaturatedWarning
-from ._robust.fit import RobustFit, robust_fit
+from ._outliers.outliers import Outliers, outliers
+from ._outliers.robust_fit import RobustFit, robust_fit
 from ._scores.invariant_coordinates import InvariantCoordinates, invariant_coordinates
 from ._scores.rank_scores import rank_scores
 from ._storage.saving import from_dict, load, save, to_dict

@@ -14,8 +14,6 @@ from ._backend import HOST, Array, public
 from ._geometry import variables
 from ._geometry.fit import fit
 from ._geometry.form import canonical_form, squared_distances
-from ._inference.outliers import is_robust
-from ._inference.outliers import outliers as find_outliers
 from ._inputs.arrays import Received, receive
 from ._inputs.checks import check_choice
 from ._inputs.columns import read_columns
@@ -24,7 +22,9 @@ from ._inputs.extras import require_extra
 from ._inputs.labels import read_groups
 from ._inputs.to_table import on_host
 from ._laws.limits import check_alpha, leverage_law, squared_limit
-from ._robust.fit import robust_fit
+from ._outliers.outliers import is_robust
+from ._outliers.outliers import outliers as find_outliers
+from ._outliers.robust_fit import fit_inliers
 from ._scores.invariant_coordinates import invariant_coordinates
 
 require_extra(__name__, "matplotlib", "plot")
@@ -210,7 +210,6 @@ def outliers(
     given = _one_data_set(x)
     if new is not None:
         _one_data_set(new, "new", given.columns)
-    robust = is_robust(robust, new=new is not None)
     found = find_outliers(x, new, robust=robust, n_components=n_components, **options)
     scores, drop, off = map(on_host, (found.squared_mahalanobis, found.drop, found.off_span))
     if n_components or options.get("rtol") or options.get("nan_policy") == "marginalize":
@@ -218,7 +217,10 @@ def outliers(
         scores, limit = -on_host(found.log_pvalue) / np.log(10), -np.log10(alpha)
         label = "-log₁₀ of the p-value"
     else:
-        whitener = robust_fit(x, **options).whitener if robust else fit(x, **options)
+        searched = is_robust(robust, new=new is not None)
+        whitener = (
+            fit_inliers(x, insist=False, **options).whitener if searched else fit(x, **options)
+        )
         limit = squared_limit(leverage_law(whitener, new=new is not None), alpha)
         label = "Squared Mahalanobis distance"
     top = 1.15 * np.max(scores, where=np.isfinite(scores), initial=limit)

@@ -1,6 +1,5 @@
 """robust_fit."""
 
-import itertools
 import json
 import tracemalloc
 from pathlib import Path
@@ -9,16 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
 from threadpoolctl import threadpool_limits
 
 import xcanon as xc
 from tests.support.budget import counted
 from tests.support.geometry import affine_image, normal, uncompiled, uncompiled_and
 from tests.support.inference_cases import load
-from xcanon._backend import HOST
-from xcanon._robust.inliers import _rejected
-from xcanon._robust.rows import View
 
 CLASSIC = json.loads(Path(__file__).with_name("robustbase.json").read_text())["sets"]
 on_numpy = pytest.mark.only("numpy")
@@ -35,10 +30,6 @@ def robust(xp, x, **options):
     return SimpleNamespace(**dict(zip(names, xp(_fields, x, **options), strict=True)))
 
 
-def log_det(rows):
-    return np.linalg.slogdet(np.cov(rows.T))[1]
-
-
 def left_out(found):
     return np.flatnonzero(~found.inliers).tolist()
 
@@ -47,15 +38,6 @@ def contaminated(n=40, p=3, seed=0):
     x = normal(n, p, seed=seed)
     x[: n // 5, 0] += 15
     return x
-
-
-@on_numpy
-@pytest.mark.parametrize("name", CLASSIC)
-def test_log_determinants_are_those_of_r(xp, name):
-    x = np.array(CLASSIC[name]["x"], float)
-    support = robust(xp, x).support
-    assert support.sum() == (sum(x.shape) + 1) // 2
-    assert log_det(x[support]) == pytest.approx(CLASSIC[name]["log_det"], abs=0.05)
 
 
 @uncompiled
@@ -81,13 +63,6 @@ def test_the_gross_outliers_that_r_finds_are_flagged(name):
     assert (pvalue[np.array(KNOWN[name]) - 1] < 0.01).all()
 
 
-@on_numpy
-def test_the_support_is_the_best_of_all_subsets(xp):
-    x = xp.stored(normal(12, 2))
-    best = min(itertools.combinations(range(12), 7), key=lambda rows: log_det(x[list(rows)]))
-    assert np.flatnonzero(robust(xp, x).support).tolist() == list(best)
-
-
 @uncompiled_and("jax-float32", "jit-float64")
 def test_a_batch_of_hard_data_sets(xp):
     x, bad = xp.stored(normal(7, 40, 3)), np.zeros((7, 40), bool)
@@ -101,7 +76,7 @@ def test_a_batch_of_hard_data_sets(xp):
     found = robust(xp, x, nan_policy="propagate")
     np.testing.assert_array_equal(found.inliers, ~bad)
     assert found.rank.tolist() == [3, 3, 3, 3, 2, 3, -1]
-    assert found.support.sum(axis=1).tolist() == [22, 22, 22, 22, 21, 22, 0]
+    assert found.support.sum(axis=1).tolist() == [22, 22, 19, 20, 18, 19, 0]
     for at in range(6):
         rows = x[at, ~bad[at]]
         np.testing.assert_allclose(found.mean[at], rows.mean(0), atol=10 * xp.floor)
@@ -124,7 +99,7 @@ def test_sentinels_of_any_size(xp, size, where):
             x[:20] *= size
     found = robust(xp, x)
     assert left_out(found) == list(range(20))
-    assert (found.rank, found.support.sum(), found.support[:20].sum()) == (4, 52, 0)
+    assert found.rank == 4 and found.support.sum() >= 42 and not found.support[:20].any()
 
 
 @on_numpy
@@ -134,7 +109,7 @@ def test_the_rank_is_that_of_the_inliers(xp, size):
     x = np.c_[x, x[:, 0] + x[:, 1]]
     x[:10] = -size
     found = robust(xp, x)
-    assert (left_out(found), found.rank, found.support.sum()) == (list(range(10)), 3, 52)
+    assert (left_out(found), found.rank, found.support.sum()) == (list(range(10)), 3, 47)
 
 
 @on_numpy
@@ -169,7 +144,7 @@ def test_many_copies_of_a_row_of_sentinels(xp, p, count):
     x[:count] = -999
     found = robust(xp, x)
     assert left_out(found) == list(range(count))
-    assert (found.support.sum(), found.support[:count].sum()) == ((201 + p) // 2, 0)
+    assert (found.support.sum(), found.support[:count].sum()) == ((201 - count + p) // 2, 0)
 
 
 @uncompiled
@@ -192,7 +167,7 @@ def test_rtol_judges_the_inliers(xp):
     assert (left_out(found), found.rank) == (list(range(10)), 3)
 
 
-@pytest.mark.parametrize(("n", "p"), [(20, 1), (30, 2), (60, 5), (700, 3)])
+@pytest.mark.parametrize(("n", "p"), [(20, 1), (30, 2), (60, 5), (1500, 3)])
 def test_neither_coordinates_nor_row_order_matter(n, p):
     rng = np.random.default_rng(0)
     x = np.stack([normal(n, p), contaminated(n, p), np.exp(normal(n, p, seed=1))])
@@ -234,18 +209,60 @@ def test_an_exact_fit_in_iris_setosa(xp):
     x = load("iris")[0][:50]
     found = robust(xp, x)
     assert found.inliers.all() and found.rank == 4
-    assert x[found.support, 3].tolist() == [0.2] * 27
 
 
 @uncompiled
 @pytest.mark.filterwarnings("ignore::xcanon.SaturatedWarning")
-@pytest.mark.parametrize(("n", "p"), [(2, 1), (14, 5), (6, 20)])
-def test_too_few_rows_get_the_plain_fit(xp, n, p):
+@pytest.mark.parametrize(("n", "p"), [(2, 1), (13, 5), (6, 20)])
+def test_too_few_rows_get_the_plain_fit_and_a_warning(xp, n, p):
     x = xp.stored(normal(n, p))
-    x[0] = 50
-    found = robust(xp, x)
+    x[0] = 5
+    with pytest.warns(UserWarning, match="too few rows to search"):
+        found = robust(xp, x)
     assert found.inliers.all() and found.support.all()
-    np.testing.assert_allclose(found.mean, x.mean(0), rtol=10 * xp.floor)
+    np.testing.assert_allclose(found.mean, x.mean(0), atol=10 * xp.floor)
+    with pytest.warns(UserWarning, match="too few rows to search"):
+        xc.outliers(xp.array(x), robust=True)
+    xc.outliers(xp.array(x))  # the default does what it can, in silence
+
+
+@uncompiled
+@pytest.mark.parametrize(("constant", "code"), [(7, -999), (0, -9999), (1, 1e30), (2020, 9999)])
+def test_a_code_in_a_constant_column_is_no_indicator(xp, constant, code):
+    x = np.stack([np.c_[normal(100, 2), np.full(100, constant)]] * 2)
+    x[0, :20, 2], x[1, :20, 2] = code, constant + 1000
+    assert robust(xp, x).inliers.sum(axis=1).tolist() == [80, 100]
+
+
+def test_a_code_among_integers_is_known_by_its_own_value():
+    x = np.c_[np.random.default_rng(0).integers(0, 50, (100, 2)), np.full(100, 7)]
+    x[:20, 2] = -999
+    assert left_out(xc.robust_fit(x)) == list(range(20))
+
+
+@on_numpy
+@pytest.mark.parametrize("rare", [2, 5, 12])
+def test_a_rare_level_stays_in(xp, rare):
+    x = np.c_[normal(300, 3), np.arange(300) < rare]
+    assert robust(xp, np.stack([x, x @ (np.eye(4) + 0.25) + 3])).inliers.all()
+
+
+def test_codes_in_many_columns_may_touch_most_rows():
+    x = normal(200, 6)
+    x[np.arange(120), np.arange(120) % 6] = -999
+    assert left_out(xc.robust_fit(x)) == list(range(120))
+
+
+def test_a_row_with_most_of_the_weight_is_no_outlier():
+    x = normal(30, 2)
+    x[0] = 1e3
+    assert xc.robust_fit(x, weights=np.r_[40, np.ones(29)]).inliers[0]
+
+
+def test_a_fault_in_a_direction_that_rtol_drops_is_found():
+    x = normal(200, 1) + 0.01 * normal(200, 4, seed=1)
+    x[:40, 0] += 0.2
+    assert left_out(xc.robust_fit(x, rtol=0.1)) == list(range(40))
 
 
 def test_constant_data_and_an_empty_batch():
@@ -260,12 +277,12 @@ def test_weights_are_frequencies(xp):
     found, repeated = robust(xp, x, weights=counts), robust(xp, x[rows])
     assert found.inliers.tolist() == ((counts > 0) & (np.arange(60) >= 12)).tolist()
     np.testing.assert_array_equal(found.inliers[rows], repeated.inliers)
-    assert set(np.flatnonzero(found.support)) == set(rows[repeated.support])
+    np.testing.assert_array_equal(found.support[rows], repeated.support)
     expected = np.cov(x[12:].T, fweights=counts[12:])
     np.testing.assert_allclose(found.covariance, expected, atol=10 * xp.floor)
 
 
-@pytest.mark.parametrize("padding", [5, 600])
+@pytest.mark.parametrize("padding", [5, 1200])
 def test_absent_and_omitted_rows_have_no_say(padding):
     x = contaminated()
     padded, expected = np.r_[x, np.full((padding, 3), np.nan)], xc.robust_fit(x)
@@ -277,12 +294,11 @@ def test_absent_and_omitted_rows_have_no_say(padding):
 
 @uncompiled
 def test_long_data_are_searched_on_a_sample(xp):
-    x = xp.stored(contaminated(1500, 2))
+    x = xp.stored(contaminated(5000, 2))
+    x[1000] = [0, -12]  # too few to be sampled
     found = robust(xp, x)
-    assert left_out(found) == list(range(300))
-    y = x - x[found.support].mean(0)
-    distance = np.sum(y @ np.linalg.inv(np.cov(x[found.support].T)) * y, axis=1)
-    assert log_det(x[np.argsort(distance)[:751]]) > log_det(x[found.support]) - 1e-3
+    assert left_out(found) == list(range(1001))
+    assert found.support.mean() == pytest.approx(0.5, abs=0.02)
 
 
 def test_the_support_fraction():
@@ -314,39 +330,25 @@ def test_bad_input_is_named(x, options, error, message):
         xc.robust_fit(x, **options)
 
 
-@pytest.mark.parametrize(("n", "rank"), [(3, 1), (11, 1), (13, 5), (30, 10), (1e5, 10), (900, 200)])
-def test_the_test_that_adds_rows_has_about_its_level(n, rank):
-    level = 0.01 / n
-    f = stats.f.isf([1.25 * level, 0.8 * level, 0.9], rank, n - rank)
-    leverage = f * rank / (n - rank) * (n + 1) / n
-    view = View(None, leverage, None, None, np.float64(n), np.float64(rank))
-    with HOST.context():
-        assert _rejected(HOST, view, level).tolist() == [False, True, False]
-
-
 @pytest.mark.slow
-def test_memory_is_linear_in_the_rows_and_bounded_in_the_batch(monkeypatch):
-    monkeypatch.setattr(HOST, "has_numba", False)  # its compiler's memory would count
-
-    def peak(*shape):
-        x = normal(*shape)
-        tracemalloc.start()
-        with threadpool_limits(1):  # each thread holds a block of its own
-            xc.robust_fit(x)
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most / x.nbytes
-
-    assert peak(200_000, 5) < 15
-    assert peak(1000, 60, 5) < 20  # the starts of all the data sets would take over 500
+@pytest.mark.parametrize("shape", [(200_000, 10), (8000, 60, 5)])
+def test_memory_is_at_most_three_times_the_input(shape):
+    x = normal(*shape)
+    x[..., : shape[-2] // 10, :] += 9
+    xc.outliers(x)  # Numba's compiler's memory would count
+    tracemalloc.start()
+    with threadpool_limits(1):  # each thread holds a block of its own
+        xc.outliers(x)
+    most = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert most < 3 * x.nbytes
 
 
 @pytest.mark.only("cupy-float32")
-def test_launches_do_not_grow_with_the_batch(xp):
-    def cost(copies):
-        x = xp.array(np.tile([normal(90, 1), contaminated(90, 1)], (copies, 1, 1)))
-        found = counted(lambda: xc.robust_fit(x))
-        assert not found.loops
-        return found.launches, found.syncs, found.bytes_to_host
-
-    assert cost(2) == cost(4)
+@pytest.mark.parametrize(("n", "p"), [(60, 5), (100, 16)])
+def test_the_budget_on_a_gpu(xp, n, p):
+    x = xp.array(np.tile([normal(n, p), contaminated(n, p)], (4, 1, 1)))
+    xc.outliers(x)
+    found = counted(lambda: xc.outliers(x))
+    assert found.launches <= 300 and found.syncs <= 4 and found.peak <= 20 * x.nbytes
+    assert not found.loops

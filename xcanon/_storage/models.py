@@ -24,8 +24,8 @@ from .._core.parts import split, total
 from .._core.wide_ridge import LowRankPlusDiagonal, block_cholesky
 from .._geometry.whitener import Whitener
 from .._inference.discriminant import Discriminant
+from .._outliers.robust_fit import RobustFit
 from .._pooled.null_space import WithinNullSpace
-from .._robust.fit import RobustFit
 from .._streaming.levels import Levels
 from .._streaming.moments import Marks, Moments
 from .._streaming.sample import Sample

@@ -10,15 +10,15 @@ from sklearn.utils.metaestimators import available_if
 from .._backend import HOST, Array
 from .._geometry.fit import fit
 from .._geometry.whitener import Whitener
-from .._inference.components import Components
-from .._inference.outliers import check_options, is_robust, outliers
-from .._inference.reference import against_reference, fit_rows, of_own_rows
 from .._inputs.arrays import receive
 from .._inputs.checks import check_choice
 from .._inputs.dispatch import entry_point
 from .._laws.distances import centered_leverage, new_centered_leverage
 from .._laws.limits import leverage_law, squared_limit
-from .._robust.fit import robust_fit
+from .._outliers.component_model import ComponentModel
+from .._outliers.outliers import check_options, is_robust, outliers
+from .._outliers.reference import against_reference, fit_rows, of_own_rows
+from .._outliers.robust_fit import fit_inliers
 from ._arguments import fitting_rows, frequencies, new_rows
 
 
@@ -150,7 +150,7 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
             complete = np.isfinite(receive(x, "X").parts[0]).all(axis=1)
             weights = complete if weights is None else complete * weights
         if robust:
-            found = robust_fit(x, weights=weights, **options)
+            found = fit_inliers(x, insist=self.robust is not None, weights=weights, **options)
             whitener, self.inliers_ = found.whitener, found.inliers
             weights = self.inliers_ if weights is None else self.inliers_ * weights
         else:
@@ -167,8 +167,9 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         """The same for a model of principal components."""
         given, k = receive(x, "X"), self.n_components
         options: dict[str, Any] = {"weights": weights, "rtol": self.rtol, "nan_policy": "raise"}
-        fitted = fit_rows(given, None, robust=robust, n_components=k, **options)
-        count, rank = (size.item() for size in fitted.fit.sizes(HOST))
+        insist = self.robust is not None
+        fitted = fit_rows(given, None, robust=robust, insist=insist, n_components=k, **options)
+        count, rank = (size.item() for size in fitted.model.sizes(HOST))
         if rank < 1 or count < rank + 2.5:
             raise ValueError(
                 f"The data have {count:g} rows and {rank:g} components, so their distances have no "
@@ -177,7 +178,7 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
             )
         self._law = (new_centered_leverage if self.novelty else centered_leverage)(count, int(rank))
         squared_limit(self._law, self.alpha)  # checks `alpha`
-        exact = isinstance(fitted.fit, Components) and fitted.fit.exact.item()
+        exact = isinstance(fitted.model, ComponentModel) and fitted.model.exact.item()
         each = self.alpha if exact else 1 - math.sqrt(1 - self.alpha)
         self.limit_, self.whitener_ = squared_limit(self._law, each), None
         self._reference, self.inliers_ = fitted.reference(), fitted.inliers()

@@ -94,6 +94,15 @@ def _of_screen(x: tuple[Array, ...], screen: Any, *others: Tree, **options: Any)
     return x[0].size if len(x) == 1 and len(screen.centre) <= 2 and n >= 16 and p <= 96 else 0
 
 
+def _of_tail(law: str, x: Array, *others: Tree) -> int:
+    """With both parameters large, the kernel's density would lose digits."""
+    if law not in ("beta", "f") or 8 * np.size(x) < _WORTH_A_KERNEL:
+        return 0
+    return 8 * x.size if not np.any(np.minimum(*others[:2]) > 500) else 0
+
+
+_in_numba("log_tail", _of_tail)
+_in_numba("pursue", lambda z, *_, **__: 16 * z.size)
 _in_numba("part_moments", _of_moments)
 _in_numba("mapped_moments", _of_moments)
 _in_numba("mapped_rows", _of_product)
@@ -156,12 +165,4 @@ def _distances(be: Any, a: Array, b: Array, slack_a: Array, slack_b: Array, *, r
     return out
 
 
-def _concentration(be: Any, z: Array, *arguments: Tree) -> Tree:
-    if z.shape[2] > 32 or not be.has_numba or 16 * z.size < _WORTH_A_KERNEL:
-        return None
-    from .numba.concentration import from_starts
-
-    return from_starts(z, *arguments)
-
-
-KERNELS.update(basis=_basis, distances=_distances, concentration=_concentration)
+KERNELS.update(basis=_basis, distances=_distances)

@@ -22,8 +22,10 @@ from .by_stacks import (
     singular_values,
     svd,
 )
+from .pursuit import pursue
 from .screen import screen_distances, screen_nearest, screen_nearest_class
 from .spatial import spatial_ranks
+from .tails import log_tail
 
 __all__ = [
     "basis",
@@ -33,9 +35,11 @@ __all__ = [
     "eigh",
     "first_pass",
     "invert_upper",
+    "log_tail",
     "mapped_moments",
     "mapped_rows",
     "part_moments",
+    "pursue",
     "qr_r",
     "rotation_by_last_rows",
     "rows_within",

@@ -34,7 +34,7 @@ class Outliers(Record):
         The names of the variables, if `x` is a table.
     inliers : array of bool, shape (..., n), or None
         The rows of `x` that were fitted, also when the other fields are for `new`. A robust fit
-        leaves out the outliers beyond reasonable doubt. None if `x` is a `Whitener`.
+        leaves out those that a gap separates from the rest. None if `x` is a `Whitener`.
     squared_residual, residual_pvalue : array, shape (..., m), or None
         With `n_components`: the standardised row's squared distance from the components (the Q
         statistic), and its p-value. `squared_mahalanobis` is then within the components, and
@@ -133,6 +133,8 @@ def outliers(
     -----
     SaturatedWarning
         If it leaves none.
+    UserWarning
+        With ``robust=True``, if there are too few rows for the search of `robust_fit`.
 
     Notes
     -----
@@ -177,6 +179,7 @@ def outliers(
     >>> found.residual_pvalue < 1e-6, int(found.drop.argmax())
     (array([ True]), 42)
     """
+    insist = robust is not None
     robust, policy = is_robust(robust, new=new is not None), policy_for_fit(nan_policy)
     check_options(n_components, nan_policy)
     index = row_index(x if new is None else new)
@@ -187,7 +190,9 @@ def outliers(
     given = receive(x, "x")
     new = None if new is None else receive(as_rows(new), "new", given.columns)
     options = {"weights": weights, "rtol": rtol, "nan_policy": policy}
-    fitted = fit_rows(given, new, robust=robust, n_components=n_components, **options)
+    fitted = fit_rows(
+        given, new, robust=robust, insist=insist, n_components=n_components, **options
+    )
     if new is None:
         tests, inliers = of_own_rows(fitted, given)
     else:

@@ -11,12 +11,10 @@ from .._backend import Array, Backend, Tree, jit
 from .._core.distances import safe_root
 from .._core.factorization import reciprocal
 from .._core.tolerances import ROUNDING, Tolerance, precision
-from .._robust.choice import support_and_inliers
-from .._robust.concentration import nearest
-from .._robust.inliers import LEVEL
-from .._robust.rows import total
-from .._robust.support import ROWS_PER_DIMENSION
-from .components import held_out, mean_and_squares, principal_axes, symmetrised
+from .component_model import mean_and_squares, symmetrised
+from .growth import LEVEL
+from .principal_axes import held_out, principal_axes
+from .search import Choice, least_rows, search
 
 _DIRECTIONS = 64
 _ROUNDS = 4
@@ -25,15 +23,22 @@ _TIE_STEPS = 10
 """In a column that is mostly one value, so many typical steps from it are no sign of an outlier."""
 
 
-def component_inliers(be: Backend, x: Array, weights: Array, k: int, tolerance: Tolerance) -> Array:
-    """Flags ``(b, n)``, for finite data with weights ``(b, n)`` and no derivative."""
+def component_inliers(
+    be: Backend, x: Array, weights: Array, k: int, tolerance: Tolerance
+) -> Choice:
+    """Choose among finite rows with weights ``(b, n)`` and no derivative."""
     xp, present = be.xp, weights > 0
     if x.shape[0] == 0:
-        return present
+        return Choice(present, None, None)
     scores, ordinary = _by_residuals(be, x, weights, k=k, tolerance=tolerance)
     pool = xp.where(ordinary, weights, 0.0)
-    _, inliers = support_and_inliers(be, scores, pool, tolerance=Tolerance(tolerance.rtol))
-    return xp.where(total(be, weights) < ROWS_PER_DIMENSION * (k + 1), present, inliers)
+    inliers = search(be, scores, pool, tolerance=Tolerance(tolerance.rtol)).inliers
+    too_few = _total(be, weights) < least_rows(k)
+    return Choice(xp.where(too_few, present, inliers), None, too_few)
+
+
+def _total(be: Backend, weights: Array) -> Array:
+    return be.xp.sum(weights, axis=1, keepdims=True)
 
 
 @jit
@@ -49,14 +54,14 @@ def _in_blocks(be: Backend, x: Array, weights: Array, **options: Tree) -> Tree:
 
 def _grown(be: Backend, x: Array, weights: Array, *, k: int, tolerance: Tolerance) -> Tree:
     xp, rtol, (y, floor) = be.xp, tolerance.rtol, _standardised(be, x, weights, tolerance)
-    half = xp.floor((total(be, weights) + k + 1) / 2)
-    start = nearest(be, _outlyingness(be, y, weights), weights, half) > 0
+    outlyingness = _outlyingness(be, y, weights)
+    start = (outlyingness <= _median(be, outlyingness, weights, k)) & (weights > 0)
 
     def refit(state: Tree) -> Tree:
         _, chosen, _, left = state
         own = xp.where(chosen, weights, 0.0)
         axes = principal_axes(be, y, own, floor, k, rtol)
-        scores, squares = axes.split(y)[0], held_out(be, y, own, axes, floor, k, rtol)
+        scores, _, squares = held_out(be, y, own, axes, floor, k, rtol)
         rounding = 16 * floor * (1 + xp.sum(scores * scores * axes.precisions, axis=-1))
         ordinary = _not_too_large(be, symmetrised(be, squares, floor), weights)
         ordinary = (ordinary | (squares <= rounding)) & (weights > 0)
@@ -68,12 +73,14 @@ def _grown(be: Backend, x: Array, weights: Array, *, k: int, tolerance: Toleranc
     return xp.where(ordinary[:, :, None], scores, 0.0), ordinary
 
 
-def _median(be: Backend, values: Array, weights: Array) -> Array:
-    """The lower weighted median along the last axis, which is kept with length 1."""
+def _median(be: Backend, values: Array, weights: Array, more: int = 0) -> Array:
+    """The lower weighted median along the last axis, which is kept, if `more` rows were at inf."""
     xp, weights = be.xp, be.xp.broadcast_to(weights, values.shape)
     order = xp.argsort(xp.where(weights > 0, values, math.inf), axis=-1, stable=False)
     totals = xp.cumulative_sum(xp.take_along_axis(weights, order, axis=-1), axis=-1)
-    middle = xp.count_nonzero(2 * totals[..., :-1] < totals[..., -1:], axis=-1, keepdims=True)
+    middle = xp.count_nonzero(
+        2 * totals[..., :-1] < totals[..., -1:] + more, axis=-1, keepdims=True
+    )
     return xp.take_along_axis(values, xp.take_along_axis(order, middle, axis=-1), axis=-1)
 
 
@@ -115,12 +122,12 @@ def _not_too_large(be: Backend, values: Array, weights: Array) -> Array:
     """
     xp, centre = be.xp, _median(be, values, weights)
     first = values <= centre + 2.5 * 1.4826 * _median(be, xp.abs(values - centre), weights)
-    twice_log = 2 * xp.log((1 + total(be, weights)) / LEVEL)
+    twice_log = 2 * xp.log((1 + _total(be, weights)) / LEVEL)
     z_square = twice_log - xp.log(2 * math.pi * twice_log)
 
     def add(_: Array, chosen: Array) -> Array:
         own = xp.where(chosen, weights, 0.0)
-        (mean, squares), n = mean_and_squares(be, values, own), total(be, own)
+        (mean, squares), n = mean_and_squares(be, values, own), _total(be, own)
         df = xp.where(n > 3, n - 1, 2.0)
         reach = safe_root(be, squares * (1 + 1 / (df + 1)) * xp.expm1(z_square / (df - 0.5)))
         return chosen | (values <= mean + reach)

@@ -1,28 +1,16 @@
 """A second test for each row: its squared distance Q from the directions that a fit keeps."""
 
 import math
-from typing import NamedTuple
 
 from .._backend import Array, Backend
 from .._core.distances import safe_root
 from .._core.factorization import Factorization, centred, reciprocal, uncentred_length
 from .._core.special.tails import f_log_tail
 from .._core.tolerances import ROUNDING, precision
+from .rows import Tests
 
 _LEAST_SPREAD = 1e-5
 """In standard deviations. A direction under this may be the rounding of a float32 column."""
-
-
-class Tests(NamedTuple):
-    """The fields of `Outliers` that have an entry for each row."""
-
-    squared_mahalanobis: Array
-    pvalue: Array
-    log_pvalue: Array
-    off_span: Array
-    drop: Array
-    squared_residual: Array | None = None
-    residual_pvalue: Array | None = None
 
 
 def either_test(be: Backend, first: Array, second: Array) -> Array:

@@ -9,36 +9,20 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend, jit
-from .._backend.spectrum import spectrum
 from .._core.distances import safe_root
 from .._core.factorization import Location, centred, reciprocal
 from .._core.rank_revealing import locate, without_constants
 from .._core.special.tails import f_log_tail
-from .._core.tolerances import ROUNDING, Tolerance, precision
-from .residuals import Tests, drops, either_test, f_statistic, t_log_tail
-
-FOLDS = 10
-
-
-class Axes(NamedTuple):
-    """Principal components of rows y. The axis and precision of one that is not kept are 0."""
-
-    mean: Array  # (b, 1, p)
-    per_deviation: Array  # (b, 1, p)
-    axes: Array  # (b, p, k), orthonormal
-    precisions: Array  # (b, 1, k): one over the variance of each score
-
-    def split(self, y: Array) -> tuple[Array, Array]:
-        """The scores ``(b, n, k)`` and the residuals ``(b, n, p)`` of the standardised rows."""
-        standardised = (y - self.mean) * self.per_deviation
-        scores = standardised @ self.axes
-        return scores, standardised - scores @ self.axes.mT
+from .._core.tolerances import Tolerance, precision
+from .principal_axes import Axes, held_out, principal_axes
+from .residuals import drops, either_test, f_statistic, t_log_tail
+from .rows import Rows, Tests
 
 
-class Components(NamedTuple):
+class ComponentModel(NamedTuple):
     """All that the tests need of a fit, with one batch axis."""
 
-    centring: Location
+    location: Location
     rounding: Array  # (b, 1, p), the length under which a centred column is constant
     axes: Axes  # of the centred rows over their standard deviations
     rank: Array  # (b,), the number of components kept
@@ -48,69 +32,22 @@ class Components(NamedTuple):
     centre: Array  # (b, 1), the mean of the held-out Q, `symmetrised`
     squares: Array  # (b, 1), and its sum of squares
 
-    def without_shift(self) -> "Components":
+    def test(self, be: Backend, rows: Rows, *, dropped: bool) -> Tests:
+        """Test the rows. The residuals cover whatever `rtol` has `dropped`."""
+        return _tests(be, self, rows)
+
+    def without_shift(self) -> "ComponentModel":
         """The fit for rows from which the shift has been subtracted."""
-        return self._replace(centring=self.centring._replace(shift=self.centring.shift * 0))
+        return self._replace(location=self.location._replace(shift=self.location.shift * 0))
 
     def sizes(self, be: Backend) -> tuple[Array, Array]:
         """The count and the rank, as ``(b, 1)`` floats."""
-        return self.centring.count[:, :, 0], be.xp.astype(self.rank, self.floor.dtype)[:, None]
+        return self.location.count[:, :, 0], be.xp.astype(self.rank, self.floor.dtype)[:, None]
 
     def saturated(self, be: Backend) -> Array:
         """Flags ``(b, 1)`` for the fits with too few rows to hold one out and leave a residual."""
         count, rank = self.sizes(be)
         return (rank > 0) & (count < rank + 2.5)
-
-
-def principal_axes(
-    be: Backend, y: Array, weights: Array, floor: Array, k: int, rtol: float
-) -> Axes:
-    """Standardise rows of about unit size under `weights` ``(b, n)``, and keep k components."""
-    xp, weights = be.xp, weights[:, :, None]
-    count = xp.sum(weights, axis=1, keepdims=True)
-    y = xp.where(weights > 0, y, 0.0)
-    mean = (weights * reciprocal(be, count, count > 0)).mT @ y
-    rows = (y - mean) * safe_root(be, weights / xp.where(count > 1, count - 1, 1.0))
-    variances = be.squares(rows, -2)[:, None, :]
-    per_deviation = xp.where(variances > precision(be, y).eps, variances, 1.0) ** -0.5
-    rows = rows * per_deviation
-    wide = rows.shape[1] < rows.shape[2]
-    variances, axes = spectrum(be, rows.mT if wide else rows)
-    variances, axes = variances[:, None, :k], axes[:, :, :k]
-    kept = (variances > rtol**2 * variances[:, :, :1]) & (variances > floor[:, :, None])
-    precisions = reciprocal(be, variances, kept)
-    axes = (rows.mT @ axes) * safe_root(be, precisions) if wide else xp.where(kept, axes, 0.0)
-    return Axes(mean, per_deviation, axes, precisions)
-
-
-def held_out(
-    be: Backend, y: Array, weights: Array, whole: Axes, floor: Array, k: int, rtol: float
-) -> Array:
-    """Each row's Q ``(b, n)`` from a fit that lacks it: that without its fold, or the `whole`."""
-    xp, (scores, residuals) = be.xp, whole.split(y)
-    squares = be.squares(residuals)
-    distance = xp.sum(scores * scores * (1 + whole.precisions), axis=-1) + squares
-    folds = _folds(be, be.stop_gradient(distance), weights > 0)
-
-    def without(fold: Array) -> Array:
-        others = principal_axes(be, y, xp.where(folds == fold, 0.0, weights), floor, k, rtol)
-        return xp.where(folds == fold, be.squares(others.split(y)[1]), 0.0)
-
-    by_fold = be.map_range(without, FOLDS, has_rules=True)
-    return xp.where(weights > 0, xp.sum(by_fold, axis=-1), squares)
-
-
-def _folds(be: Backend, key: Array, present: Array) -> Array:
-    """Deal the rows out in the order of `key`, so that their own order does not matter.
-
-    Copies of a row stay together, as a row with a weight does.
-    """
-    xp, key = be.xp, be.xp.where(present, key, math.inf)
-    order = xp.argsort(key, axis=1, stable=False)
-    key = xp.take_along_axis(key, order, axis=1)
-    differs = key[:, 1:] > key[:, :-1] * (1 + 8 * ROUNDING * precision(be, key).eps)
-    place = xp.cumulative_sum(xp.astype(differs, order.dtype), axis=1, include_initial=True)
-    return xp.take_along_axis(place % FOLDS, xp.argsort(order, axis=1, stable=False), axis=1)
 
 
 def symmetrised(be: Backend, squares: Array, floor: Array) -> Array:
@@ -130,49 +67,44 @@ def mean_and_squares(be: Backend, values: Array, weights: Array) -> tuple[Array,
     return mean, xp.sum(weights * (values - mean) ** 2, axis=1, keepdims=True)
 
 
-def _in_deviations(be: Backend, centring: Location) -> Array:
+def _in_deviations(be: Backend, location: Location) -> Array:
     """The factors ``(b, 1, p)`` that give the centred columns a mean square of 1."""
-    count = be.stop_gradient(centring.count)
-    return be.xp.sqrt(count) * reciprocal(be, centring.length, centring.length > 0)
+    count = be.stop_gradient(location.count)
+    return be.xp.sqrt(count) * reciprocal(be, location.length, location.length > 0)
 
 
 @jit
 def fit_components(
     be: Backend, x: Array, weights: Array, *, k: int, tolerance: Tolerance
-) -> tuple[Components, Array]:
+) -> tuple[ComponentModel, Array]:
     """The fit of finite rows under `weights` ``(b, n)``, and their `held_out` Q."""
     xp, eps, rtol = be.xp, precision(be, x).eps, tolerance.rtol
     location = locate(be, x, weights[:, :, None])
     y = centred(be, x, location)
     length = be.stop_gradient(safe_root(be, weights[:, None, :] @ (y * y)))
-    centring, rounding = without_constants(be, location, length, tolerance)
+    location, rounding = without_constants(be, location, length, tolerance)
     rounding = be.stop_gradient(rounding)
-    y = y * _in_deviations(be, centring)
-    relative = rounding * reciprocal(be, length, centring.length > 0)
+    y = y * _in_deviations(be, location)
+    relative = rounding * reciprocal(be, length, location.length > 0)
     floor = be.squares(relative + eps**0.75)
 
     axes = principal_axes(be, y, weights, floor, k, rtol)
     rank = xp.count_nonzero(axes.precisions[:, 0, :], axis=-1)
-    exact = mean_and_squares(be, be.squares(axes.split(y)[1]), weights)[0] <= floor
-    squares = held_out(be, y, weights, axes, floor, k, rtol)
+    own, squares = held_out(be, y, weights, axes, floor, k, rtol)[1:]
+    exact = mean_and_squares(be, own, weights)[0] <= floor
     mean_square = xp.where(exact, floor, mean_and_squares(be, squares, weights)[0])
     law = mean_and_squares(be, symmetrised(be, squares, floor), weights)
-    return Components(centring, rounding, axes, rank, floor, exact, mean_square, *law), squares
+    return ComponentModel(location, rounding, axes, rank, floor, exact, mean_square, *law), squares
 
 
 @jit
-def against_components(
-    be: Backend, rows: Array, stored: Array, fit: Components, fitted: Array, own: Array | None
-) -> Tests:
-    """Test the `rows`. Those flagged as `fitted` have their held-out Q in `own`.
-
-    `stored` is the rounding that their entries had when they arrived.
-    """
+def _tests(be: Backend, fit: ComponentModel, given: Rows) -> Tests:
+    rows, stored, fitted, own = given.x, given.stored, given.fitted(be), given.held_out
     xp, axes, (count, rank) = be.xp, fit.axes, fit.sizes(be)
     y, varies, unit = (
-        centred(be, rows, fit.centring),
-        fit.centring.length > 0,
-        _in_deviations(be, fit.centring),
+        centred(be, rows, fit.location),
+        fit.location.length > 0,
+        _in_deviations(be, fit.location),
     )
     reach = float(xp.finfo(rows.dtype).max) ** 0.75  # its square overflows, but no sum does
     scores, residuals = axes.split(xp.clip(y * unit, -reach, reach))
@@ -191,7 +123,7 @@ def against_components(
     outside = xp.where(fit.exact, 0.0, t_log_tail(be, t_square, gap > 0, df))
     log_p = xp.where(fit.exact, within, either_test(be, within, outside))
 
-    stored = stored * fit.centring.scale
+    stored = stored * fit.location.scale
     moved = ~varies & (xp.abs(y) > fit.rounding + stored) & ~fitted[:, :, None]
     allowed = 16 * (fit.floor * (1 + distance) + be.squares(stored * unit))
     off = xp.any(moved, axis=-1) | (fit.exact & ~fitted & ((squares > allowed) | xp.isinf(squares)))

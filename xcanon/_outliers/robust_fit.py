@@ -1,15 +1,14 @@
 """A fit of all the rows but the outliers."""
 
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from .._backend import Array, Record
+from .._backend import Array, Record, public
 from .._geometry.whitener import Whitener, whitener_of
 from .._inputs.checks import NanPolicy
-from .._inputs.datasets import DataSets, read_data
+from .._inputs.datasets import read_data
 from .._inputs.dispatch import entry_point
-from .choice import support_and_inliers
+from .reference import choose_rows, restricted
 
 
 class RobustFit(Record):
@@ -21,10 +20,10 @@ class RobustFit(Record):
     Attributes
     ----------
     support : array of bool, shape (..., n)
-        The minimum covariance determinant (MCD) subset.
+        The half of the rows from which the inliers grew.
     inliers : array of bool, shape (..., n)
-        All the rows but the outliers beyond reasonable doubt. For about 99% of normal samples that
-        is every row.
+        All the rows but those that a gap separates from the rest. For about 99% of normal samples
+        that is every row.
     whitener : Whitener
         The plain fit of the inliers, under their weights. Derivatives hold the inliers fixed.
     """
@@ -50,8 +49,8 @@ def robust_fit(
     x : array, shape (..., n, p)
         Rows are individuals and columns are variables. Leading axes are independent data sets.
     support_fraction : float, optional
-        The share of the rows in the MCD subset, from 0.5 to 1. The outliers must be fewer than the
-        rows that it leaves out. By default it has ``(n + rank + 1) // 2`` rows.
+        The share of the distinct rows in the support, from 0.5 to 1. A gap is sought only beyond
+        so many. By default there are ``(n + rank + 1) // 2``. With 1, the fit is the plain one.
     weights : array, shape (..., n), optional
         Frequencies. A row of weight 0 is absent.
     rtol : float, optional
@@ -63,8 +62,12 @@ def robust_fit(
     Returns
     -------
     RobustFit
-        With fewer than three distinct rows for each dimension, the fit is the plain one, and every
-        row is in both `support` and `inliers`.
+
+    Warns
+    -----
+    UserWarning
+        If a data set has fewer than ``2 * rank + 4`` distinct rows. Then only its columns are
+        searched, one at a time.
 
     See Also
     --------
@@ -73,14 +76,14 @@ def robust_fit(
 
     Notes
     -----
-    The support is the subset of its size whose covariance has the least determinant, as far as
-    FastMCD [1]_ finds it. Starting from it, every row is added whose p-value against the rows so
-    far, by the F law, exceeds ``0.01 / n``, until none is left to add. Those are the inliers.
+    A row leaves the fit only if a gap separates it from the rest. A smooth tail, however heavy,
+    stays in. Each column is searched for a wide gap first. Then projection pursuit sets clusters
+    aside, concentration steps [1]_ find the nearest half of the other rows, and that half grows
+    until the sorted distances from it show a gap.
 
-    The starts are fixed places in the order of the rows' leverages. So there is no seed, and the
-    same rows are chosen after any affine map of the data and, ties aside, in any order of the rows.
-    The exception is a repeated code such as -999, which is also looked for in each column.
-    Rows that share a value, such as a level of an indicator, do not make outliers of the others.
+    There is no seed, and the order of the rows does not matter. Nor does an affine map, unless it
+    hides a gap that only a column showed. Equal rows count once in the search. A row never leaves
+    just for holding a rare level of an indicator.
 
     References
     ----------
@@ -96,30 +99,22 @@ def robust_fit(
     (103, False, Whitener(p=5, count=180.0, rank=5))
     """
     fraction = _check_fraction(support_fraction)
-    data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, robust=True)
+    options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
+    return fit_inliers(x, insist=True, fraction=fraction, **options)
+
+
+@public
+def fit_inliers(
+    x: Any, *, insist: bool, fraction: float | None = None, **options: Any
+) -> RobustFit:
+    """`robust_fit`, which warns of too few rows only if the caller did `insist` on a search."""
+    data = read_data(
+        x, robust=True, **{"weights": None, "rtol": None, "nan_policy": "raise"} | options
+    )
     data.require_spread()
-    support, inliers = choose_rows(data, fraction)
+    inliers, support, _ = choose_rows(data, insist=insist, fraction=fraction, with_support=True)
     whitener = whitener_of(restricted(data, inliers))
     return RobustFit(data.unflatten(support), data.unflatten(inliers), whitener)
-
-
-def choose_rows(data: DataSets, fraction: float | None = None) -> tuple[Array, Array]:
-    """The support and the inliers, ``(b, n)``, of data that were read with ``robust=True``."""
-    be, xp = data.be, data.be.xp
-    x, weights = be.stop_gradient((data.x, data.weights))
-    weights = xp.ones_like(x[:, :, 0]) if weights is None else weights[:, :, 0]
-    if data.invalid is not None:
-        weights = xp.where(data.invalid[:, None], 0.0, weights)
-    return support_and_inliers(be, x, weights, tolerance=data.tolerance, fraction=fraction)
-
-
-def restricted(data: DataSets, inliers: Array) -> DataSets:
-    """`data` with the other rows absent, or `data` itself if there are none."""
-    be, xp, inliers = data.be, data.be.xp, inliers[:, :, None]
-    if be.any(~inliers if data.weights is None else ~inliers & (data.weights > 0)) is False:
-        return data
-    weights = xp.ones_like(data.x[:, :, :1]) if data.weights is None else data.weights
-    return replace(data, x=xp.where(inliers, data.x, 0.0), weights=xp.where(inliers, weights, 0.0))
 
 
 def _check_fraction(value: Any) -> float | None:

@@ -1,0 +1,1 @@
+"""Tests of single rows, and fits that outliers cannot pull towards themselves."""

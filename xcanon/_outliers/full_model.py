@@ -1,0 +1,223 @@
+"""The model with all the variables: each row's distance, its p-value, and the drops."""
+
+import math
+from typing import NamedTuple
+
+from .._backend import Array, Backend, jit
+from .._core.factorization import Factorization, Location, apply
+from .._core.location import squared_lengths
+from .._core.marginal import free_axes, in_incomplete_rows, marginal, missing_units
+from .._core.redundancy import share_in_relations
+from .._core.regression import column_squares
+from .._core.special.tails import beta_log_tail, chi2_log_tail
+from .._core.sums import present_rows
+from .._inference.angles import vanishes
+from .blame import blamed_off_span, overflowed_drops
+from .residuals import with_dropped_directions
+from .rows import Rows, Tests
+
+
+class FullModel(NamedTuple):
+    """What the tests need of a factorization, with one batch axis."""
+
+    location: Location
+    transform: Array  # (b, p, m)
+    rank: Array  # (b,)
+    singular: Factorization | None
+    """All of it, which can be as large as the data; None if every rank is known to be full."""
+    inflation: Array | None = None
+    """`variance_inflation`, if it is known already. It goes with this `transform`."""
+
+    def test(self, be: Backend, rows: Rows, *, dropped: bool, known: bool = False) -> Tests:
+        """Test the rows, also in any directions that `rtol` has `dropped`.
+
+        With `known`, a count may be infinite.
+        """
+        if rows.missing is not None:
+            whole, options = rows._replace(missing=None), {"dropped": dropped, "known": known}
+            usual, cost = self.test(be, whole, **options), 2 * rows.x.shape[-1] ** 2
+            return in_incomplete_rows(
+                be, usual, _on_observed, rows.missing, whole, self, cost=cost, **options
+            )
+        tests = _tests(be, self, rows, known=known)
+        if not dropped or self.singular is None:
+            return tests
+        return with_dropped_directions(be, tests, rows.x, rows.fitted(be), self.singular)
+
+    def saturated(self, be: Backend, *, new: bool) -> Array:
+        """Flags ``(b, 1)`` for the fits that leave no degrees of freedom."""
+        return _saturated(be, self, new=new)
+
+    def without_shift(self) -> "FullModel":
+        """The model for rows from which the shift has been subtracted."""
+        zero = self.location.shift * 0
+        singular = self.singular and self.singular.with_location(shift=zero)
+        return self._replace(location=self.location._replace(shift=zero), singular=singular)
+
+    def sizes(self, be: Backend) -> tuple[Array, Array]:
+        """The count and the rank, as ``(b, 1)`` floats."""
+        count = self.location.count[:, :, 0]
+        return count, be.xp.astype(self.rank, count.dtype)[:, None]
+
+
+def full_model(be: Backend, whole: Factorization, inflation: Array | None = None) -> FullModel:
+    singular = None if be.any(whole.rank != whole.mean.shape[-1]) is False else whole
+    return FullModel(whole.location, whole.transform, whole.rank, singular, inflation)
+
+
+@jit
+def _saturated(be: Backend, model: FullModel, *, new: bool) -> Array:
+    count, rank = model.sizes(be)
+    saturated = (rank > 0) & (rank >= count - 1)
+    if not new:
+        return saturated
+    # So few rows leave relations among the variables by chance, which any new row breaks.
+    related = be.xp.count_nonzero(model.location.length > 0, axis=-1) > model.rank[:, None]
+    return saturated & (related | (rank >= count))
+
+
+@jit
+def _tests(be: Backend, model: FullModel, rows: Rows, *, known: bool) -> Tests:
+    xp, x, df = be.xp, rows.x, model.location.df(be)
+    leverage = squared_lengths(be, x, model.location, model.transform)
+    overflow = None
+    if not rows.all_fitted:  # a sum of terms that overflowed is NaN
+        overflow = ~xp.isfinite(df[:, :, 0] * leverage) & (model.rank[:, None] > 0)
+        overflow = None if be.any(overflow) is False else overflow
+    if overflow is not None:
+        leverage = xp.where(overflow & xp.isnan(leverage), math.inf, leverage)
+    log_p, redundant = _log_pvalue(be, model, rows, leverage, known=known), _redundant(be, model)
+    drop, distance = _drops(be, x, model, df, redundant), df[:, :, 0] * leverage
+    if overflow is not None:
+        drop = be.if_any(overflow, drop, overflowed_drops, drop, overflow, x, model.location)
+    if model.singular is None or rows.all_fitted:
+        return Tests(distance, xp.exp(log_p), log_p, xp.zeros_like(log_p, dtype=xp.bool), drop)
+
+    new = ~rows.fitted(be)
+    off = model.singular.off_span(be, x, leverage, rows.stored) & new
+    log_p = xp.where(model.saturated(be, new=True) & new, math.nan, xp.where(off, -math.inf, log_p))
+    if be.any(off) is not False:
+        redundant = xp.zeros_like(model.location.length) if redundant is None else redundant
+        arrays = be.stop_gradient((x, model.singular, leverage, rows.stored))
+        blamed = be.if_any(off, be.full(drop.shape, False), blamed_off_span, redundant, *arrays)
+        drop = xp.where(off[:, :, None], xp.where(blamed, math.inf, xp.zeros_like(drop)), drop)
+    return Tests(xp.where(off, math.inf, distance), xp.exp(log_p), log_p, off, drop)
+
+
+def _log_pvalue(
+    be: Backend, model: FullModel, rows: Rows, leverage: Array, *, known: bool
+) -> Array:
+    """By the Beta law of a row's share of the greatest distance in a fit that holds it.
+
+    For a new row that is the F law. Where the count is infinite, the leverage is χ².
+    """
+    xp, (count, rank) = be.xp, model.sizes(be)
+    n = xp.where(xp.isinf(count), rank + 2, count) if known else count
+    if rows.own:
+        fitted = rows.fitted(be)
+        own = leverage if rows.all_fitted else xp.where(fitted, leverage, 0.0)
+        share = own * (n / (n - 1))
+        found = share, _one_less_share(be, model, rows, share), n - 1
+    if not rows.all_fitted:
+        odds = leverage * (n / (n + 1))
+        rest = 1 / (1 + odds)
+        as_new = xp.where(odds < math.inf, odds * rest, 1.0), rest, n
+        found = as_new if not rows.own else tuple(map(xp.where, [fitted] * 3, found, as_new))
+    share, rest, df = found
+    log_p = beta_log_tail(be, share, rank / 2, (df - rank) / 2, rest=rest)
+    if not known:
+        return log_p
+    exact = xp.isinf(count) & (rank > 0)
+    return xp.where(exact, chi2_log_tail(be, leverage, xp.where(exact, rank, 1.0)), log_p)
+
+
+def _one_less_share(be: Backend, model: FullModel, rows: Rows, share: Array) -> Array:
+    """``1 - share``, accurate also for a row that is very far out."""
+    near = share > 1 - min(0.01, 1 / (model.transform.shape[2] + 2))
+    if rows.weights is not None:
+        near = near & (rows.weights[:, :, 0] == 1)
+    arrays = rows.x, rows.weights, model.location, model.transform, share, near
+    rest = 1 - share
+    return be.if_any(near, rest, _from_hat_matrix, *arrays)
+
+
+def _from_hat_matrix(
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    location: Location,
+    transform: Array,
+    share: Array,
+    near: Array,
+) -> Array:
+    """``1 - share`` is ``(1 - H[i, i]) * count / (count - 1)``, for the hat matrix H."""
+    xp, count = be.xp, location.count[:, :, 0]
+    z = present_rows(be, apply(be, present_rows(be, x, weights), location, transform), weights)
+    n, k = z.shape[1:]
+    # The diagonal sums to k + 1, so at most that many are so near 1. Since H is a projection,
+    # H[i, i] * (1 - H[i, i]) is the sum of squares of the rest of column i.
+    top = xp.argsort(xp.astype(near, xp.int8), axis=1, stable=False)[:, max(n - k - 1, 0) :]
+    own, hat = be.arange(n)[:, None] == top[:, None, :], be.take_rows(z, top).mT
+    del top
+    hat = z @ hat
+    hat += 1 / location.count
+    hat = xp.where(own, 0.0, hat)
+    others = column_squares(be, hat, weights)
+    del hat
+    diagonal = 1 / count + share * (1 - 1 / count)
+    exact = xp.sum(xp.where(own, others, 0.0), axis=-1) / diagonal
+    if weights is not None:  # adds nothing but the derivative in the row's own weight
+        exact = exact + (weights[:, :, 0] - 1) * diagonal
+    exact = xp.where(vanishes(be, exact), 0.0, exact * (count / (count - 1)))
+    return xp.where(near, exact, 1 - share)
+
+
+def _on_observed(
+    be: Backend, missing: Array, rows: Rows, model: FullModel, **options: bool
+) -> Tests:
+    """The tests of rows that lack the `missing` variables, made on the others."""
+    xp, transform = be.xp, model.transform
+    if model.singular is None:
+        free, _ = free_axes(be, missing_units(be, missing, transform) @ transform)
+        transform = xp.where(missing.mT, 0.0, transform - (transform @ free.basis) @ free.basis.mT)
+        model = model._replace(transform=transform, rank=model.rank - free.rank(be))
+        model = model._replace(inflation=xp.where(missing, 1.0, variance_inflation(be, model)))
+    else:
+        own = marginal(be, model.singular, missing)
+        model = FullModel(own.location, own.transform, own.rank, own)
+    return model.test(be, rows, **options)
+
+
+def _redundant(be: Backend, model: FullModel) -> Array | None:
+    """The share ``(b, 1, p)`` of each variable that lies in the relations; None if none does."""
+    if model.singular is None:
+        return None
+    xp, varies = be.xp, model.location.length > 0
+    related = model.rank[:, None, None] < xp.count_nonzero(varies, axis=-1, keepdims=True)
+    if be.any(related) is False:
+        return None
+    none = be.full(varies[:, 0, :].shape, 0.0, model.transform.dtype)
+    share = be.if_any(related, none, share_in_relations, be.stop_gradient(model.singular))
+    return xp.where(related & varies, share[:, None, :], 0.0)
+
+
+def variance_inflation(be: Backend, fit: Factorization | FullModel) -> Array:
+    """The diagonal ``(..., 1, p)`` of the inverse correlation matrix; 0 for a variable not used."""
+    return be.squares(be.stop_gradient(fit.location.length).mT * fit.transform)[..., None, :]
+
+
+def _drops(be: Backend, x: Array, model: FullModel, df: Array, redundant: Array | None) -> Array:
+    """``(inv(C) @ y)[j] ** 2 / inv(C)[j, j]``, for the covariance C."""
+    xp, location, transform = be.xp, model.location, model.transform
+    inflation = variance_inflation(be, model) if model.inflation is None else model.inflation
+    length = be.stop_gradient(location.length)
+    if model.singular is not None:
+        free = inflation > 0 if redundant is None else (inflation > 0) & (redundant == 0)
+        inflation, length = xp.where(free, inflation, 1.0), xp.where(free, length, 0.0)
+    gain = xp.sqrt(df / inflation) * length
+    if isinstance(x.shape[1], int) and x.shape[1] > x.shape[2]:  # one product with the rows
+        roots = apply(be, x, location, be.product(transform, transform.mT * gain))
+    else:  # XLA would copy the matrix to transpose it
+        roots = be.product(transform, apply(be, x, location, transform).mT).mT * gain
+    roots **= 2
+    return roots

@@ -1,0 +1,162 @@
+"""Clusters that hyperplanes split off better than normal data would allow.
+
+A cluster hides from distances by inflating the variance along its own direction, so that direction
+is sought by projection pursuit. Each step turns the projections into soft labels, and moves to the
+discriminant axis of the labels. Only products with the whitened rows are needed.
+"""
+
+import math
+
+from .._backend import Array, Backend, Tree, has_kernels
+from .._core.moments import gram_of
+
+STEPS = 12
+
+_SLACK = 3.0
+"""The log of the number of splits so good that normal data may be expected to give."""
+
+_ONE_SIDE = 1.2, 1.0, 0.75
+_BOTH_SIDES = 2.0, 9.0, 0.4
+
+
+def _one_side(place: float, flatten: bool, cut: float) -> tuple[float, ...]:
+    return place, flatten, cut, *_ONE_SIDE, -math.inf, cut
+
+
+def _both_sides(place: float) -> tuple[float, ...]:
+    return place, False, 0.0, *_BOTH_SIDES, -0.9, 0.9
+
+
+_SKEWNESS = -1.0
+DIRECTIONS = (
+    _one_side(_SKEWNESS, False, 0.7),
+    _one_side(_SKEWNESS, True, 0.5),
+    _one_side(_SKEWNESS, False, 1.0),
+    _both_sides(0.8),
+    _one_side(0.5, True, 0.7),
+    _one_side(0.7, False, 1.0),
+    _both_sides(0.65),
+    _both_sides(0.9),
+    _one_side(0.4, False, 0.5),
+    _one_side(0.1, False, 0.7),
+    _one_side(0.05, True, 0.5),
+    _one_side(0.99, False, 1.3),
+    *map(_both_sides, (0.55, 0.73, 0.85, 0.95)),
+)
+"""Where each direction starts, and what it looks for. Data of rank r take the first 4 r.
+
+It starts from the skewness vector, or from the row at a `place` from 0 to 1 in the order of
+leverage, and may be turned towards the axes of least kurtosis. The other numbers are for `pursue`.
+"""
+
+
+def set_aside(be: Backend, z: Array, used: Array, order: Array, rank: Array, half: Array) -> Array:
+    """Flags ``(b, n)`` for the smaller sides of the splits, or of the best if all leave too few.
+
+    `z` is whitened, with divisor n, over the rows that have 1 in `used` ``(b, n)``. `order` lists
+    those first, by leverage. `rank`, and the number of rows to keep, `half`, are ``(b, 1)``.
+    """
+    xp, n = be.xp, be.xp.sum(used, axis=1, keepdims=True)[:, :, None]
+    table = be.asarray(DIRECTIONS[: 4 * z.shape[2]], z.dtype)
+    starts = _starts(be, z, used, order, n, rank, table)
+    axes, above, below = pursue(be, z, used, starts, table[:, 2:], steps=STEPS)
+
+    explained = be.squares(axes)[:, :, None] / (above + below - (above - below) ** 2)
+    real = _evidence(be, explained, above, below, n, rank[:, :, None]) > -_SLACK
+    swapped = above + below > 0.5
+    real = real & (xp.where(swapped, 1 - above, above + below) * n < n - half[:, :, None] + 0.5)
+    real = real & (xp.astype(be.arange(table.shape[0]), z.dtype) < 4 * rank)[:, :, None]
+    if be.on_host(z) and be.any(real) is False:
+        return be.full(used.shape, False)
+    t = be.product(axes / xp.sqrt(be.squares(axes))[:, :, None], z.mT)
+    high = t > table[:, 7:]
+    side = xp.where(swapped, ~high, high | (t < table[:, 6:7])) & real
+    best = xp.argmax(xp.where(real, explained, 0.0), axis=1)
+    every = xp.any(side, axis=1)
+    left = xp.sum(xp.where(every, 0.0, used), axis=1, keepdims=True)
+    return xp.where(left >= half, every, be.take_rows(side, best)[:, 0, :])
+
+
+def _starts(
+    be: Backend, z: Array, used: Array, order: Array, n: Array, rank: Array, table: Array
+) -> Array:
+    """The first directions ``(b, directions, k)``, none of which depends on the coordinates."""
+    xp, place = be.xp, table[:, :1]
+    weights = used * (be.squares(z) - rank)
+    places = xp.astype(xp.where(place > 0, place * n, 0.0)[:, :, 0], order.dtype)
+    rows = be.take_rows(z, xp.take_along_axis(order, places, axis=1))
+    starts = xp.where(place < 0, be.product(weights[:, None, :], z), rows)
+
+    # Two like clusters have no skewness, and a low kurtosis. This power of the kurtosis matrix,
+    # standardised and less 1, favours the axes of its least eigenvalues.
+    kurtosis = gram_of(be, z, weights[:, :, None])
+    rank, live = rank[:, :, None], be.diagonal(kurtosis)[:, None, :] != 0
+    identity = xp.where(live, be.eye(z.shape[2], z.dtype), 0.0)
+    kurtosis = kurtosis - xp.sum(be.diagonal(kurtosis), axis=-1)[:, None, None] / rank * identity
+    size = xp.sqrt(xp.sum(be.squares(kurtosis), axis=-1)[:, None, None] / rank)
+    kurtosis = kurtosis / (size + n / 100) - identity
+    for _ in range(2):
+        kurtosis = be.product(kurtosis, kurtosis)
+    return xp.where(table[:, 1:2] > 0, be.product(starts, kurtosis), starts)
+
+
+@has_kernels
+def pursue(be: Backend, z: Array, used: Array, starts: Array, table: Array, *, steps: int) -> Tree:
+    """Take `steps` of projection pursuit from `starts`, and then label the rows 1, 0 or -1.
+
+    Returns the mean ``(b, directions, k)`` of label times row, and the shares with 1 and with -1.
+    A row of `table` holds a centre, width, bend, damping, low and high. The soft label of a
+    projection is a polynomial in u, its distance from the centre in widths, clipped to ±1. Its
+    slope is ``(1 - u²)(1 - bend u²)``: a smooth step for a bend of 1, and a wave for a larger one.
+    The hard label is 1 above high, and -1 below low.
+    """
+    xp = be.xp
+    centre, width, bend, damping, low, high = (table[:, at : at + 1] for at in range(6))
+    count, one = xp.sum(used, axis=1, keepdims=True), xp.ones_like(centre[:1, :])
+    share = used / count
+    z = z * used[:, :, None]
+    leverage, averaged = (be.squares(z) * share)[:, None, :], z * share[:, :, None]
+
+    def mean(values: Array) -> Array:
+        return be.product(values, share[:, :, None])
+
+    def standardised(t: Array) -> Array:
+        return t * xp.sqrt(count / be.squares(t))[:, :, None]
+
+    def step(_: Array, t: Array) -> Array:
+        u = (t - centre) / width
+        u = xp.maximum(xp.minimum(u, one), -one)
+        square = u * u
+        slope = mean((1 - square) * (1 - bend * square)) / width
+        label = u * (1 - square * ((1 + bend) / 3 - bend / 5 * square))
+        del u, square
+        # Normal data would give back t times the mean slope, so Newton's method takes that off.
+        label = label - mean(label) - damping * slope * t
+        # A row does not vote for itself.
+        return standardised(be.product(be.product(label, averaged), z.mT) - leverage * label)
+
+    t = be.loop(steps, step, standardised(be.product(starts, z.mT)))
+    above, below = xp.astype(t > high, z.dtype), xp.astype(t < low, z.dtype)
+    return be.product(above - below, averaged), mean(above), mean(below)
+
+
+def _evidence(
+    be: Backend, explained: Array, above: Array, below: Array, n: Array, rank: Array
+) -> Array:
+    """Minus the log of the number of labellings so well `explained` that normal data would give.
+
+    For labels fixed beforehand, the share of their variance that is explained has a Beta law. This
+    is Chernoff's bound on its tail, times the number of labellings with these shares. It is -inf
+    for an exact split, which is that of an indicator.
+    """
+    xp, usual = be.xp, rank / (n - 1)
+    divergence = usual * xp.log(usual / explained)
+    divergence = divergence + (1 - usual) * xp.log((1 - usual) / (1 - explained))
+    entropy = -sum(
+        share * xp.log(xp.where(share > 0, share, 1.0))
+        for share in (above, below, 1 - above - below)
+    )
+    inexact = explained < 1 - float(xp.finfo(explained.dtype).eps) ** (2 / 3)
+    return xp.where(
+        (explained > usual) & inexact, (n - 1) / 2 * divergence - n * entropy, -math.inf
+    )

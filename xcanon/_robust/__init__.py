@@ -1,1 +1,0 @@
-"""Fits that outliers cannot pull towards themselves."""
