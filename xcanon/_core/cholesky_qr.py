@@ -60,7 +60,7 @@ def cholesky_qr(
         first, constant = constant_columns(be, x, weights, ridge)
         shift, mean = (xp.where(constant, 0.0, part) for part in (shift, mean))
         gram = xp.where(constant | constant.mT, be.eye(p, x.dtype), gram)
-    loadings, transform, length, *flags = first_pass(
+    loadings, transform, length, needs_second, needs_fallback = first_pass(
         be, gram, count, shift, mean, ridge, limits=bound
     )
     if mask:
@@ -69,7 +69,8 @@ def cholesky_qr(
             xp.where(constant, 0.0, part) for part in (loadings, transform, length)
         )
     location = Location(shift, None, mean, count, length)
-    return Factorization(location, Triangular(transform, loadings), be.full((b,), p)), *flags
+    qr = Factorization(location, Triangular(transform, loadings), be.full((b,), p))
+    return qr, needs_second, needs_fallback
 
 
 def typical_mean(be: Backend, count: Array, means: Array) -> tuple[Array, Array]:

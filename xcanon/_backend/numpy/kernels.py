@@ -130,6 +130,7 @@ def _basis(
     if weights is not None or ridge is not None:
         return None
     lengths = options.pop("lengths")
+    found: Tree
     if x.size <= small.MOST_NUMBERS:
         found = small.basis(x, limits, **options)
     elif be.has_numba and x.size >= _WORTH_A_KERNEL:

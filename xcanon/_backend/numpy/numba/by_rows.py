@@ -24,7 +24,7 @@ def _tile(p: int, dtype: DType) -> int:
 
 
 def _columns(p: int, dtype: DType) -> Array:
-    columns = padded(passes.REST + 1, p, dtype, spare=1)
+    columns = padded(int(passes.REST) + 1, p, dtype, spare=1)
     columns[passes.SCALE] = 1
     return columns
 
