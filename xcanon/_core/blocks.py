@@ -11,10 +11,13 @@ def over_data_sets(be: Backend, function: Callable[..., Tree], x: Array, *others
 
     Kernels take the whole batch, unless its p x p matrices would outweigh it.
     """
-    if be.has_kernels_for(x) and x.shape[1] >= 4 * x.shape[2]:
-        with be.blockwise(x):
+    b, n, p = x.shape
+    if not be.has_kernels_for(x):
+        return in_blocks(be, function, x, *others)
+    with be.blockwise(x):
+        if b < 8 or n >= 4 * p:
             return function(x, *others)
-    return in_blocks(be, function, x, *others)
+        return be.map_blocks(function, (x, *others), cost=n * p // 8 + 50)
 
 
 def in_blocks(be: Backend, function: Callable[..., Tree], x: Array, *others: Tree) -> Tree:

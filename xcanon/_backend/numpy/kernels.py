@@ -50,7 +50,7 @@ def _of_product(x: Array, row_map: RowMap, **options: Any) -> int:
         return _of_rows(x)
     if x.size == 0 or not 0 < max(p, matrix.shape[-1]) <= MOST_VARIABLES or matrix.size == 0:
         return 0
-    if matrix.size == p * matrix.shape[-1] and x.size < 32 * p * p:
+    if matrix.size == p * matrix.shape[-1] and x.size < 4 * p * p:
         return 0  # too few rows to repay the copy of one large matrix
     return max(x.size, matrix.size // p * min(n, p))
 
