@@ -1,6 +1,8 @@
 """Multivariate statistics that do not depend on units or coordinates, on NumPy, CuPy and JAX."""
 
 from . import laws
+from ._classify.held_out.cross_validate import cross_validate
+from ._classify.held_out.result import CrossValidation
 from ._classify.manifolds.classifier import ManifoldClassifier
 from ._classify.manifolds.rules import Confusion, Decision
 from ._classify.populations.classifier import PopulationClassifier
@@ -50,6 +52,7 @@ __all__ = [
     "CanonicalCorrelations",
     "Confusion",
     "Contributions",
+    "CrossValidation",
     "Decision",
     "Discriminant",
     "GroupDistances",
@@ -79,6 +82,7 @@ __all__ = [
     "center",
     "centered_leverage",
     "contributions",
+    "cross_validate",
     "discriminant",
     "divergence",
     "equivalent",

@@ -14,6 +14,7 @@ from ..._backend import Array, Backend, Draws, Tree, backend_of
 from ..._inputs.checks import Index, check_memory, read_rng, require
 from ..._inputs.datasets import DataSets
 from ..._inputs.labels import read_host_groups
+from ..._inputs.progress import progress_bar
 from .enumeration import enumeration, traced_enumeration
 
 _AT_ONCE = 1024
@@ -59,6 +60,33 @@ class Arrangements:
                 [block, xp.broadcast_to(xp.astype(identity, block.dtype), (short, n))]
             )
         return xp.reshape(block, (-1, size, n))
+
+    def run(
+        self,
+        be: Backend,
+        step: Callable[[Array, Tree], Tree],
+        state: Tree,
+        size: int,
+        progress: bool | None,
+        scored_arrays: Tree,
+    ) -> tuple[Tree, Array, int]:
+        """Run ``state = step(orders, state)`` on all of them, as a loop if the arrays are traced.
+
+        Returns the state, the number that a p-value divides by, and the number that were scored.
+        """
+        xp, layout, scored = be.xp, self.layout, 0
+        if be.is_traced(scored_arrays, layout):
+            state, scored = self.fold(be, step, state, size)
+        else:
+            with progress_bar(self.total, progress, "resamples") as shown:
+                for orders in self.in_steps(be, size):
+                    state, scored = step(orders, state), scored + size
+                    shown.update(min(size, self.total - shown.n))
+        # Random arrangements are joined by the observed one.
+        total = be.asarray(self.total + 1, layout.identity.dtype)
+        if layout.listed is not None:
+            total = xp.where(layout.listed > 0, xp.astype(layout.listed, total.dtype), total)
+        return state, total, scored
 
     def in_steps(self, be: Backend, size: int) -> Iterator[Array]:
         """All of them, ``(size, n)`` at a time."""

@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 from ..._backend import Array, Backend, Tree, jit, tree_map
-from ..._inputs.progress import progress_bar
 from .arrangements import Arrangements, Layout
 from .clusters import ClusterTally
 from .families import least_log_pvalue, uneven_sizes
@@ -80,19 +79,7 @@ def resample(
         _Tally(*tree_map(zeros, (threshold.score, threshold.score, threshold.log_pvalue)))
         for threshold in thresholds
     )
-    if be.is_traced(panels, layout):
-        tallies, scored = arrangements.fold(be, step, tallies, size)
-    else:
-        scored = 0
-        with progress_bar(arrangements.total, progress, "resamples") as shown:
-            for orders in arrangements.in_steps(be, size):
-                tallies, scored = step(orders, tallies), scored + size
-                shown.update(min(size, arrangements.total - shown.n))
-
-    # Random arrangements are joined by the observed one.
-    total = be.asarray(arrangements.total + 1, layout.identity.dtype)
-    if layout.listed is not None:
-        total = xp.where(layout.listed > 0, xp.astype(layout.listed, total.dtype), total)
+    tallies, total, scored = arrangements.run(be, step, tallies, size, progress, panels)
     # Those scored beyond that were copies of the identity, and so were hits.
     results = list(_pvalues(be, panels, tallies, layout, total, total - scored, scorings=scorings))
     for at, found in enumerate([] if clusters is None else clusters.results(int(total) - scored)):

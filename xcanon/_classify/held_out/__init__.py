@@ -1,0 +1,1 @@
+"""The population classifier, scored on rows that it was not fitted to."""
