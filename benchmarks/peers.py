@@ -8,10 +8,21 @@ import numpy as np
 
 from xcanon._backend import HOST
 
-from . import clusters, core, divergences, inference, populations, robust, shapes, training
+from . import (
+    clusters,
+    core,
+    divergences,
+    inference,
+    populations,
+    robust,
+    shapes,
+    shared_rows,
+    training,
+)
 from .harness import median_seconds, ms, peak_bytes, run, table_row
 
 SUBJECTS = [core, divergences, populations, shapes, inference, clusters, robust, training]
+SUBJECTS += [shared_rows]
 HEADINGS = ["Workload", "ms", "Fastest peer", "ms", "Ratio", "Without `fast`"]
 HEADINGS += ["Copies", "Peak MB", "Result MB", "First call, ms"]
 

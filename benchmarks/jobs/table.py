@@ -1,10 +1,10 @@
 """All the jobs."""
 
-from . import classify, divergences, geometry, inference, outliers, whitening
+from . import classify, divergences, geometry, inference, outliers, shared_rows, whitening
 
 JOBS = [
     job
-    for part in (whitening, divergences, geometry, inference, outliers, classify)
+    for part in (whitening, divergences, geometry, inference, outliers, classify, shared_rows)
     for job in part.JOBS
 ]
 

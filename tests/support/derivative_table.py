@@ -349,6 +349,13 @@ def manova(case):
     return {"manova": xc.manova(case.x, case.groups, test="wilks", weights=case.weights)}
 
 
+@entry([*TALL, ("tall", "reg_covar"), ("very wide", "auto")], shapes=())
+def held_out(case):
+    """Data that are constant in groups would have distances with no finite limit."""
+    x = case.x + case["x"] * case.constant(np.arange(len(KINDS))[:, None, None] == 5)
+    return {"cross_validate": xc.cross_validate(x, case.groups, folds=case.c, **case.options)}
+
+
 @entry(TALL, shapes=())
 def own_covariances(case):
     x, halves, weights = case.x, np.arange(case.n) // 6, case.weights
@@ -541,6 +548,12 @@ REFUSED = {
     ),
     "LinearTest.cluster_pvalue": lambda case: (
         resampled(xc.manova, "groups", family_axis=0, adjacency="grid")(case).cluster_pvalue
+    ),
+    "CrossValidation.permutation_pvalue": lambda case: (
+        resampled(xc.cross_validate, "groups", folds=2)(case).permutation_pvalue
+    ),
+    "CrossValidation.fwer_pvalue": lambda case: (
+        resampled(xc.cross_validate, "groups", folds=2, family_axis=0)(case).fwer_pvalue
     ),
     "Mardia.skewness_pvalue": lambda case: resampled(xc.mardia)(case).skewness_pvalue,
     "Mardia.kurtosis_log_pvalue": lambda case: resampled(xc.mardia)(case).kurtosis_log_pvalue,

@@ -211,6 +211,19 @@ def resampling(s):
 
 
 @entry
+def held_out(s):
+    options = {**RESAMPLED, **s.options}
+    return {
+        "cross_validate": xc.cross_validate(s.x, GROUPS, **s.options),
+        "cross_validate loo": xc.cross_validate(s.x, GROUPS, folds="loo", **s.options),
+        "cross_validate ridged": xc.cross_validate(s.x, GROUPS, ridge="auto", **s.options),
+        "cross_validate pvalue": xc.cross_validate(
+            s.x, GROUPS, folds=BLOCKS, **options | {"weights": None, "nan_policy": "propagate"}
+        ).permutation_pvalue,
+    }
+
+
+@entry
 def formulas(s):
     data = {"a": GROUPS.astype(str), "age": s.age[:, 0], "mass": s.age[:, 1]}
     model = xc.linear_model(s.x, "a * age + age * mass", data, **s.options)
