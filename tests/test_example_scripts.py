@@ -76,7 +76,7 @@ def test_the_batch_of_sensor_windows(xp, capsys):
 def test_the_sensor_windows_go_through_the_fused_kernels(xp):
     job = runpy.run_path(str(BACKENDS / "cupy/windows.py"))
     x = xp.array(job["simulate"](500))
-    assert counted(lambda: job["faults"](x)).kernels.get("cholesky_qr")
+    assert counted(lambda: job["faults"](x)).kernels.get("basis")
 
 
 def test_the_gpu_check_fails_without_a_gpu():

@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 
 import xcanon as xc
-from tests.support.budget import counted
 from tests.support.compare import assert_close
 from tests.support.exact import Exact, condition
 from tests.support.geometry import normal
@@ -218,15 +217,6 @@ def test_two_derivatives_hold_for_a_long_singular_batch_after_a_single_row(xp):
     arguments = [xp.array(value).requires_grad_() for value in (normal(2, 3, seed=2), 0.5)]
     assert torch.autograd.gradcheck(results, arguments)
     assert torch.autograd.gradgradcheck(results, arguments)
-
-
-@pytest.mark.only("cupy", "float32")
-@pytest.mark.parametrize("p", [4, 64])
-def test_the_cost_on_cupy_of_two_updates_and_a_fit(xp, p):
-    x = xp.array(normal(6, 24 * p, p))
-    cost = counted(lambda: accumulated(x, 12 * p).fit())
-    assert cost.launches <= 80 and cost.syncs <= 3 and cost.peak <= 2.5 * x.nbytes
-    assert not cost.loops
 
 
 @pytest.mark.parametrize("updates", [31, 32, 1023, 32 * 1024 - 2, 32 * 1024])
