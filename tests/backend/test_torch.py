@@ -264,6 +264,7 @@ def test_large_matrices_in_panels_give_the_gradient_of_the_formula(xp, dead):
     ]:
         rows = leaf(xp, x).to(dtype)
         z = whiten(rows)
-        results += z.detach(), *torch.autograd.grad(weighted_sum(z, xp.array), rows)
+        (change,) = torch.autograd.grad(weighted_sum(z, xp.array), rows)
+        results += z.detach().float(), change.float()
     for ours, theirs in zip(xp.host(found), xp.host(expected), strict=True):
         close(ours / np.abs(theirs).max(), theirs / np.abs(theirs).max(), xp.floor)
