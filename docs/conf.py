@@ -18,6 +18,7 @@ from docutils import nodes
 from latex2mathml.converter import convert
 from numpydoc.xref import DEFAULT_LINKS
 from sphinx.application import Sphinx
+from sphinx.ext.autodoc.mock import mock
 
 import xcanon
 
@@ -31,6 +32,7 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 4
 default_role = "py:obj"
 autosummary_generate = False
+autodoc_mock_imports = ["torch"]  # the manual builds without PyTorch
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 numpydoc_show_class_members = False
@@ -54,7 +56,9 @@ def public_modules() -> Iterator[ModuleType]:
     yield xcanon
     for found in pkgutil.iter_modules(xcanon.__path__):
         if not found.name.startswith("_"):
-            yield importlib.import_module(f"xcanon.{found.name}")
+            with mock(autodoc_mock_imports):
+                module = importlib.import_module(f"xcanon.{found.name}")
+            yield module
 
 
 def heading(title: str) -> str:

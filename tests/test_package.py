@@ -18,7 +18,7 @@ PACKAGE = Path(xc.__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 SUBJECT = 3  # the layer of everything that is not listed
 LAYERS = {"_backend": 0, "_core": 1, "_inputs": 2, "_storage": 4, "__init__": 5}
-LAYERS |= {"estimators": 6, "plot": 6, "migrate": 7}
+LAYERS |= {"estimators": 6, "plot": 6, "nn": 6, "migrate": 7}
 ARRAY_LIBRARIES = {"array_api_compat", "cupy", "cupyx", "dask", "jax", "llvmlite", "numba", "torch"}
 
 
@@ -48,7 +48,7 @@ def test_imports_run_downwards_and_only_the_back_ends_name_libraries(path):
         top, *rest = name.split(".")
         if top == "xcanon":
             assert LAYERS.get(rest[0] if rest else "__init__", SUBJECT) <= layer, name
-        assert layer == 0 or top not in ARRAY_LIBRARIES, name
+        assert layer == 0 or top not in ARRAY_LIBRARIES or (path.stem, top) == ("nn", "torch"), name
         assert top not in ("tests", "backends", "benchmarks"), name
 
 
@@ -74,7 +74,7 @@ def test_no_two_source_files_import_each_other():
 def test_all_lists_the_public_names():
     public = {name for name in vars(xc) if not name.startswith("_")}
     assert len(set(xc.__all__)) == len(xc.__all__)
-    assert public - {"estimators", "migrate", "plot"} == set(xc.__all__)
+    assert public - {"estimators", "migrate", "nn", "plot"} == set(xc.__all__)
 
 
 @pytest.mark.parametrize("name", xc.__all__)

@@ -188,7 +188,7 @@ def test_a_field_with_no_derivative_leaves_the_others_theirs(xp):
 
 def test_transformations_that_cannot_work_say_so(xp):
     x = xp.array(normal(2, 12, 3))
-    for function in (xc.whiten, xc.fit(x[0]).whiten):
+    for function in (xc.whiten, lambda x: xc.fit(x).mean):
         for transformed in (torch.vmap(function), torch.func.jacrev(function)):
             with pytest.raises(TypeError, match=r"torch\.vmap.*batch axes"):
                 transformed(x)
@@ -222,9 +222,7 @@ def test_compiled_code_calls_xcanon_between_its_graphs(xp):
     assert torch.tanh in operations and len(operations) <= 6  # those of `loss` alone
 
     torch.compiler.reset()
-    with pytest.raises(
-        RuntimeError, match=r"xcanon cannot be part of a compiled graph.*batch axes"
-    ):
+    with pytest.raises(RuntimeError, match=r"A fit looks at values.*batch axes"):
         torch.compile(loss, backend="eager", fullgraph=True)(xp.array(x))
 
 

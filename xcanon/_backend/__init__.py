@@ -1,7 +1,7 @@
 """The only layer that names array libraries."""
 
 from .base import Backend, Limits, RowMap
-from .calls import has_kernels, jit, public
+from .calls import has_kernels, jit, public, traceable
 from .draws import Draws
 from .lookup import HOST, backend_of, common_backend, is_dask
 from .records import Record, map_record, static
@@ -27,5 +27,6 @@ __all__ = [
     "map_record",
     "public",
     "static",
+    "traceable",
     "tree_map",
 ]

@@ -167,6 +167,12 @@ class Backend:
         """Call `function`, but differentiate `twin`, a smooth formula for the same thing."""
         return function(self, *arrays, **options)
 
+    def shortcut(
+        self, function: Callable[..., Tree], formula: Callable[..., Tree], *arrays: Tree
+    ) -> Tree:
+        """`with_derivative_of` an accurate `formula`. If that runs, it may give the value."""
+        return self.with_derivative_of(function, formula, *arrays)
+
     def stop_gradient(self, tree: Tree) -> Tree:
         """The same values, with no derivative."""
         return tree

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from .base import Backend
-from .compilers import uncompiled
+from .compilers import in_any_trace, uncompiled
 from .lookup import HOST, backend_of, is_dask
 from .trees import Tree
 
@@ -25,6 +25,16 @@ def public(function: Function) -> Function:
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         return uncompiled(_in_context, function, arguments, options)
+
+    return cast(Function, call)
+
+
+def traceable(function: Function) -> Function:
+    """Let PyTorch trace a `public` function that scores rows, and so needs no values."""
+
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        return in_any_trace(function, arguments, options)
 
     return cast(Function, call)
 

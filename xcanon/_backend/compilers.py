@@ -1,4 +1,4 @@
-"""Keeps a compiler that reads Python code, which is PyTorch's, from rewriting the core."""
+"""The ways into the core for PyTorch's compiler, which reads Python code, and for its traces."""
 
 import sys
 from collections.abc import Callable
@@ -13,6 +13,23 @@ def uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
     from .torch.compiling import between_graphs
 
     return between_graphs(function, *arguments)
+
+
+def in_any_trace(function: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
+    """``function(*arguments, **options)``, inside whatever PyTorch is tracing, if anything."""
+    if "torch" not in sys.modules:
+        return function(*arguments, **options)
+    import torch
+
+    from .torch import tracing
+
+    if torch.compiler.is_dynamo_compiling():
+        from .torch.compiling import as_one_node
+
+        return as_one_node(function, arguments, options)
+    if not tracing.is_active() and tracing.is_needed(*arguments, *options.values()):
+        return tracing.traced(function, arguments, options)
+    return function(*arguments, **options)
 
 
 def is_internal(frame: FrameType) -> bool:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from types import FunctionType
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from array_api_compat import is_array_api_obj
 
@@ -32,10 +32,12 @@ def register_records() -> None:
         return
     import jax
 
+    from .jax import exports
+
     with _lock:
         while _unregistered:
             jax.tree_util.register_pytree_node(_unregistered[-1], *_as_pytree(_unregistered[-1]))
-            _unregistered.pop()
+            exports.register(_unregistered.pop())
 
 
 _jax_import = AfterImport("jax", register_records)
@@ -83,10 +85,7 @@ class Record:
                 setattr(cls, name, _as_public(member))
         dataclass(frozen=True, eq=False, init="__init__" not in own, repr=False)(cls)
         _unregistered.append(cls)
-
-    def __new__(cls, *args: Any, **options: Any) -> Self:
-        register_records()  # unpickling comes this way too
-        return super().__new__(cls)
+        register_records()  # a serialised function may be read before any model is made
 
     @public
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .._backend import HOST, common_backend, is_dask, public
+from .._backend import HOST, common_backend, is_dask, public, traceable
 from .pairing import row_label_check
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -51,6 +51,8 @@ def entry_point(
 def takes_dask_rows(methods: str, batch: Callable[[Any], Any]) -> Callable[[Class], Class]:
     """Let the named methods of a record, which treat each row alone, take Dask rows.
 
+    They are `traceable` too.
+
     ``batch(record)`` is the shape of its batch.
     """
 
@@ -58,7 +60,7 @@ def takes_dask_rows(methods: str, batch: Callable[[Any], Any]) -> Callable[[Clas
         enter = entry_point(dask="rows.by_rows", batch=batch)
         for method in methods.split():
             # In place of the `public` that `Record` has put on it.
-            setattr(kind, method, enter(getattr(kind, method).__wrapped__))
+            setattr(kind, method, traceable(enter(getattr(kind, method).__wrapped__)))
         return kind
 
     return decorate

@@ -131,6 +131,11 @@ class JaxBackend(Backend):
     ) -> Tree:
         return self.custom_jvp(function, _jvp_of(twin), *arrays, **options)
 
+    def shortcut(
+        self, function: Callable[..., Tree], formula: Callable[..., Tree], *arrays: Tree
+    ) -> Tree:
+        return _with_formula(self, function, formula)(*meshes.varying_alike(arrays))
+
     def stop_gradient(self, tree: Tree) -> Tree:
         return lax.stop_gradient(tree)
 
@@ -330,6 +335,22 @@ def _with_rule(
         return result, jax.tree.map(_or_zero, change, result, is_leaf=lambda node: node is None)
 
     return with_rule
+
+
+@cache
+def _with_formula(be: Backend, function: Callable[..., Tree], formula: Callable[..., Tree]) -> Any:
+    @jax.custom_jvp
+    def with_formula(*arrays: Tree) -> Tree:
+        with be.context():
+            return meshes.varying_alike(function(be, *arrays), arrays)
+
+    # This leaves no rule behind, for a scan to drop from the next derivative.
+    @with_formula.defjvp
+    def jvp(arrays: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        with be.context():
+            return meshes.varying_alike(jax.jvp(_compiled(be, formula), arrays, tangents), arrays)
+
+    return with_formula
 
 
 def _or_zero(tangent: Array | None, value: Tree) -> Tree:

@@ -24,9 +24,9 @@ def elementwise(function: Callable[..., Array]) -> Callable[..., Array]:
     ruled = jax.custom_jvp(lambda *arrays: function(*arrays))
 
     def jvp(arrays: Tree, tangents: Tree) -> tuple[Array, Array]:
-        result = ruled(*arrays)
+        result = _kept_whole(ruled, arrays)
         terms = (
-            elementwise(_partial_derivative(function, at))(*arrays) * tangent
+            _kept_whole(elementwise(_partial_derivative(function, at)), arrays) * tangent
             for at, tangent in enumerate(tangents)
             if _moves(tangent)
         )
@@ -34,6 +34,18 @@ def elementwise(function: Callable[..., Array]) -> Callable[..., Array]:
 
     ruled.defjvp(jvp, symbolic_zeros=True)
     return ruled
+
+
+def _kept_whole(ruled: Callable[..., Array], arrays: Tree) -> Array:
+    """``ruled(*arrays)``, in a conditional that the compiler removes. See `keeping_rules`."""
+    if not any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return ruled(*arrays)
+    always = jnp.any(jnp.isnan(jnp.stack([array.astype(arrays[0].dtype) for array in arrays])))
+    return jax.lax.cond(always | True, ruled, _never_called, *arrays)
+
+
+def _never_called(*arrays: Array) -> Array:
+    return varying_alike(jnp.zeros_like(arrays[0]), arrays)
 
 
 @cache

@@ -8,18 +8,24 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from .. import cusolver, elimination
 from ..base import Backend, RowMap
 from ..spectrum import smooth_singular_values
-from ..trees import Array, DType, Tree
-from . import derivatives
+from ..trees import Array, DType, Tree, tree_map
+from . import derivatives, operators, tracing
 from .precision import full_precision, precise_gradients
 from .products import LARGE, product
 
 _BATCHED_QR, _BATCHED_SVD = 256, 32
 """On CUDA, PyTorch takes a stack at once only up to these many rows, and rows or columns."""
+
+_NEEDS_VALUES = (
+    "Under `torch.export`, `torch.vmap`, the rest of `torch.func` and forward-mode derivatives, "
+    "xcanon can only score rows against a model that was fitted outside, since a fit looks at "
+    "values to decide ranks. In place of `vmap`, pass leading batch axes: every function takes "
+    "data of shape (..., n, p). For derivatives, use `backward` or `torch.autograd`."
+)
 
 
 def _finite_moments(
@@ -44,7 +50,7 @@ class TorchBackend(Backend):
 
     def call(self, function: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
         recorded = torch.is_grad_enabled() and _holds_gradient((arguments, options))
-        with precise_gradients() if recorded else nullcontext():
+        with precise_gradients() if recorded and not tracing.is_active() else nullcontext():
             return super().call(function, arguments, options)
 
     def float_type(self, bits: int | None = None) -> DType:
@@ -61,6 +67,49 @@ class TorchBackend(Backend):
     def to_numpy(self, array: Array) -> Array:
         return _untransformed(array).numpy(force=True)
 
+    def is_traced(self, *arrays: Tree) -> bool:
+        return tracing.is_active()
+
+    def any(self, flags: Array) -> bool | None:
+        if tracing.is_active():
+            return None
+        if torch.compiler.is_exporting():
+            raise TypeError(_NEEDS_VALUES)
+        return bool(flags.any())
+
+    def note_failure(self, flags: Array) -> None:
+        tracing.note(flags)
+
+    def if_any(
+        self,
+        flags: Array,
+        otherwise: Tree,
+        function: Callable[..., Tree],
+        *arrays: Tree,
+        **options: Any,
+    ) -> Tree:
+        return otherwise if self.any(flags) is False else function(self, *arrays, **options)
+
+    def _blocks(self, arrays: Tree, axis: int, cost: int, at_least: int) -> list[Tree]:
+        return [arrays] if tracing.is_active() else super()._blocks(arrays, axis, cost, at_least)
+
+    def recompute_where(
+        self,
+        flags: Array,
+        results: Tree,
+        function: Callable[..., Tree],
+        arrays: tuple[Tree, ...],
+        shared: tuple[Tree, ...] = (),
+        **options: Any,
+    ) -> Tree:
+        if not tracing.is_active():
+            return super().recompute_where(flags, results, function, arrays, shared, **options)
+
+        def chosen(old: Array, new: Array) -> Array:
+            return torch.where(flags[(..., *[None] * (old.ndim - 1))], new, old)
+
+        return tree_map(chosen, results, function(self, *arrays, *shared, **options))
+
     def is_differentiated(self, *arrays: Tree) -> bool:
         return derivatives.is_recorded(arrays)
 
@@ -71,6 +120,8 @@ class TorchBackend(Backend):
         *arrays: Tree,
         **options: Any,
     ) -> Tree:
+        if tracing.is_active():
+            return function(self, *arrays, **options)
         function, rule = (partial(each, self, **options) for each in (function, rule))
         return derivatives.custom_jvp(function, rule, arrays)
 
@@ -84,13 +135,24 @@ class TorchBackend(Backend):
         function, twin = (partial(each, self, **options) for each in (function, twin))
         return derivatives.with_derivative_of(function, twin, arrays)
 
+    def shortcut(
+        self, function: Callable[..., Tree], formula: Callable[..., Tree], *arrays: Tree
+    ) -> Tree:
+        if tracing.is_active():  # the formula is the fallback too, and a trace cannot skip that
+            return formula(self, *arrays)
+        return super().shortcut(function, formula, *arrays)
+
     def stop_gradient(self, tree: Tree) -> Tree:
-        return derivatives.detached(tree)
+        return (
+            tree_map(tracing.detached, tree) if tracing.is_active() else derivatives.detached(tree)
+        )
 
     def without_derivative(self, result: Tree, sources: Tree, what: str) -> Tree:
         return derivatives.without_derivative(result, sources, what)
 
     def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        if tracing.is_active():
+            return operators.elementwise(function, *arrays)
         return derivatives.elementwise(partial(function, self), *arrays)
 
     @property
@@ -98,7 +160,8 @@ class TorchBackend(Backend):
         return self.device.type == "cuda"
 
     def product(self, left: Array, right: Array) -> Array:
-        return left @ right if self.is_differentiated(left, right) else product(left, right)
+        followed = tracing.is_active() or self.is_differentiated(left, right)
+        return left @ right if followed else product(left, right)
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
         # The transposes cost nothing: they match LAPACK's order of storage.
@@ -157,16 +220,6 @@ def _holds_gradient(value: Any) -> bool:
 
 def _untransformed(tensor: Array) -> Array:
     """The tensor itself, unless it belongs to a transformation that the core cannot follow."""
-    if torch.func.debug_unwrap(tensor) is not tensor:
-        raise TypeError(
-            "xcanon cannot run under `torch.vmap` or the other transformations of `torch.func`, "
-            "since it looks at values to decide ranks. In place of `vmap`, pass leading batch "
-            "axes: every function takes data of shape (..., n, p). For derivatives, use "
-            "`backward`, `torch.autograd.grad` or `torch.autograd.functional`."
-        )
-    if forward_ad.unpack_dual(tensor).tangent is not None:
-        raise TypeError(
-            "xcanon has no forward-mode derivatives in PyTorch. Use `backward`, or "
-            "`torch.autograd.functional.jvp`."
-        )
+    if not tracing.is_active() and tracing.is_transformed(tensor):
+        raise TypeError(_NEEDS_VALUES)
     return tensor

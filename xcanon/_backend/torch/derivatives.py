@@ -166,7 +166,7 @@ def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
 
     def rule(arrays: Tree, tangents: Tree, _: Array) -> Array:
         return sum(
-            elementwise(partial(_partial_derivative, function, at), *arrays) * tangent
+            elementwise(partial(partial_derivative, function, at), *arrays) * tangent
             for at, tangent in enumerate(tangents)
             if _has_gradient(tangent)
         )
@@ -174,7 +174,7 @@ def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
     return custom_jvp(function, rule, arrays)
 
 
-def _partial_derivative(function: Callable[..., Array], at: int, *arrays: Array) -> Array:
+def partial_derivative(function: Callable[..., Array], at: int, *arrays: Array) -> Array:
     def of_one(array: Array) -> Array:
         return function(*arrays[:at], array, *arrays[at + 1 :])
 

@@ -29,7 +29,7 @@ def squared_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     """``(..., n, c)``. Differentiable."""
     if manifolds.screen is None:
         return _distances_by_residuals(be, x, manifolds)
-    return be.with_derivative_of(_screened_distances, _distances_by_residuals, x, manifolds)
+    return be.shortcut(_screened_distances, _distances_by_residuals, x, manifolds)
 
 
 def nearest(be: Backend, x: Parts, manifolds: Manifolds, *, likelihood: bool) -> Array:
@@ -50,7 +50,7 @@ def squares_with_prior(be: Backend, x: Parts, manifolds: Manifolds, share: Array
     model = manifolds._replace(screen=None), share
     if manifolds.screen is None:
         return _with_prior_by_residuals(be, x, model)
-    return be.with_derivative_of(_screened_with_prior, _with_prior_by_residuals, x, model)
+    return be.shortcut(_screened_with_prior, _with_prior_by_residuals, x, model)
 
 
 # The formulas

@@ -48,7 +48,7 @@ class ClassLabels(NamedTuple):
             return xp.reshape(xp.take(table, flat), positions.shape)
         if be.is_traced(positions):
             raise TypeError(
-                f"The classes, of dtype {self.dtype}, do not fit a JAX array, so `predict` cannot "
+                f"The classes, of dtype {self.dtype}, do not fit an array, so `predict` cannot "
                 "give them under a trace. Fit to integer codes, or take the argmin of "
                 "`squared_distances` and look it up in `classes` afterwards."
             )
