@@ -14,6 +14,8 @@ import xcanon as xc
 from tests.support.budget import counted
 from tests.support.geometry import affine_image, normal, uncompiled, uncompiled_and
 from tests.support.inference_cases import load
+from xcanon._backend import HOST, backend_of
+from xcanon._outliers.splits import DIRECTIONS, pursue
 
 CLASSIC = json.loads(Path(__file__).with_name("robustbase.json").read_text())["sets"]
 on_numpy = pytest.mark.only("numpy")
@@ -352,3 +354,21 @@ def test_the_budget_on_a_gpu(xp, n, p):
     found = counted(lambda: xc.outliers(x))
     assert found.launches <= 300 and found.syncs <= 4 and found.peak <= 20 * x.nbytes
     assert not found.loops
+
+
+@pytest.mark.only("cupy")
+def test_the_cuda_kernel_for_pursuit_matches_its_twin(xp):
+    used = np.arange(45) % np.array([[99], [3]]) != 2
+    given = normal(2, 45, 34), used, normal(2, 4, 34, seed=1), np.array(DIRECTIONS)[:4, 2:]
+    arrays = [xp.stored(np.asarray(each, float)) for each in given]
+    there = [xp.array(each) for each in arrays]
+    found = backend_of(there[0]).kernel("pursue", *there, steps=2)
+    for ours, twin in zip(found, pursue(HOST, *arrays, steps=2), strict=True):
+        np.testing.assert_allclose(xp.fetch(ours), twin, atol=10 * xp.floor)
+
+
+@pytest.mark.only("cupy-float32")
+def test_the_cell_whose_square_overflows_is_blamed_in_a_plain_test(xp):
+    new = normal(3, 3, seed=1) + 1e30 * np.eye(3)
+    found = xc.outliers(xp.array(normal(40, 3) @ normal(3, 3, seed=2)), xp.array(new))
+    assert xp.host(found.drop).argmax(axis=1).tolist() == [0, 1, 2]

@@ -8,14 +8,16 @@ data. So the law of Q is taken from cross-validation.
 import math
 from typing import NamedTuple
 
-from .._backend import Array, Backend, jit
+from .._backend import Array, Backend, RowMap, jit
 from .._core.distances import safe_root
 from .._core.factorization import Location, centred, reciprocal
+from .._core.location import mapped_rows, row_map
 from .._core.rank_revealing import locate, without_constants
 from .._core.special.tails import f_log_tail
 from .._core.tolerances import Tolerance, precision
-from .principal_axes import Axes, held_out, principal_axes
-from .residuals import drops, either_test, f_statistic, t_log_tail
+from .blame import overflowed_drops
+from .principal_axes import Axes, held_out, principal_axes, through
+from .residuals import either_test, f_statistic, t_log_tail
 from .rows import Rows, Tests
 
 
@@ -80,7 +82,7 @@ def fit_components(
     """The fit of finite rows under `weights` ``(b, n)``, and their `held_out` Q."""
     xp, eps, rtol = be.xp, precision(be, x).eps, tolerance.rtol
     location = locate(be, x, weights[:, :, None])
-    y = centred(be, x, location)
+    y = mapped_rows(be, x, row_map(location), lengths=False)
     length = be.stop_gradient(safe_root(be, weights[:, None, :] @ (y * y)))
     location, rounding = without_constants(be, location, length, tolerance)
     rounding = be.stop_gradient(rounding)
@@ -99,16 +101,21 @@ def fit_components(
 
 @jit
 def _tests(be: Backend, fit: ComponentModel, given: Rows) -> Tests:
-    rows, stored, fitted, own = given.x, given.stored, given.fitted(be), given.held_out
-    xp, axes, (count, rank) = be.xp, fit.axes, fit.sizes(be)
-    y, varies, unit = (
-        centred(be, rows, fit.location),
-        fit.location.length > 0,
-        _in_deviations(be, fit.location),
+    xp, axes, location, (count, rank) = be.xp, fit.axes, fit.location, fit.sizes(be)
+    rows, fitted, own, unit = (
+        given.x,
+        given.fitted(be),
+        given.held_out,
+        _in_deviations(be, location),
     )
-    reach = float(xp.finfo(rows.dtype).max) ** 0.75  # its square overflows, but no sum does
-    scores, residuals = axes.split(xp.clip(y * unit, -reach, reach))
-    distance, squares = xp.sum(scores * scores * axes.precisions, axis=-1), be.squares(residuals)
+    # This takes the rows to differences from their mean, in standard deviations.
+    scale = unit if location.scale is None else location.scale * unit
+    gaps = RowMap(location.shift, scale, location.mean * unit + axes.mean)
+    roots = safe_root(be, axes.precisions)
+    distance = through(be, rows, gaps, lambda y: axes.scores(y) * roots, lengths=True)
+    squares = through(be, rows, gaps, axes.residuals, lengths=True)
+    overflow = ~xp.isfinite(distance + squares)  # a sum of terms that overflowed is NaN
+    distance, squares = (xp.where(xp.isnan(each), math.inf, each) for each in (distance, squares))
     testable = (rank > 0) & ~fit.saturated(be)
     n, k = xp.where(testable, count, 4.0), xp.where(testable, rank, 1.0)
     variance = xp.where(fitted, 1 - 1 / n, 1 + 1 / n)  # of a row less the mean
@@ -123,19 +130,53 @@ def _tests(be: Backend, fit: ComponentModel, given: Rows) -> Tests:
     outside = xp.where(fit.exact, 0.0, t_log_tail(be, t_square, gap > 0, df))
     log_p = xp.where(fit.exact, within, either_test(be, within, outside))
 
-    stored = stored * fit.location.scale
-    moved = ~varies & (xp.abs(y) > fit.rounding + stored) & ~fitted[:, :, None]
-    allowed = 16 * (fit.floor * (1 + distance) + be.squares(stored * unit))
-    off = xp.any(moved, axis=-1) | (fit.exact & ~fitted & ((squares > allowed) | xp.isinf(squares)))
+    varies, off = location.length > 0, xp.zeros_like(overflow)
+    off = (
+        be.if_any(fit.exact, off, _breaks_relation, fit, given.stored, distance, squares) & ~fitted
+    )
+    moved = None
+    if be.any(~varies) is not False:
+        allowed = fit.rounding + given.stored * location.scale
+        moved = ~varies & (xp.abs(centred(be, rows, location)) > allowed) & ~fitted[:, :, None]
+        off = off | xp.any(moved, axis=-1)
     log_p, outside = (
         xp.where(testable, xp.where(off, -math.inf, each), math.nan) for each in (log_p, outside)
     )
 
     # The drops are of the distance in which the other directions share their mean variance.
     others = xp.sum(xp.astype(varies, rows.dtype), axis=-1) - rank
-    weight = xp.where(fit.exact & ~off, 0.0, others / fit.mean_square)[:, :, None]
-    gradient = (scores * axes.precisions) @ axes.axes.mT + weight * residuals
-    shares = (axes.axes * axes.axes).mT
-    diagonal = axes.precisions @ shares + weight * (1 - xp.sum(shares, axis=1, keepdims=True))
-    drop = xp.where(moved, math.inf, drops(be, gradient, diagonal, varies))
+
+    # Where the fitted rows have no residual, only a row that is off the span has one to explain.
+    weight = (others / fit.mean_square)[:, :, None]
+    drop = _drops(be, rows, gaps, axes, varies, xp.where(fit.exact[:, :, None], 0.0, weight))
+    if be.any(off & fit.exact) is not False:
+        of_those = be.if_any(off & fit.exact, drop, _drops, rows, gaps, axes, varies, weight)
+        drop = xp.where(off[:, :, None], of_those, drop)
+    overflow = overflow | ~xp.isfinite((distance + squares) * (1 + weight[:, :, 0]))
+    drop = be.if_any(overflow, drop, overflowed_drops, drop, overflow, rows, location)
+    drop = drop if moved is None else xp.where(moved, math.inf, drop)
     return Tests(distance, xp.exp(log_p), log_p, off, drop, squares, xp.exp(outside))
+
+
+def _breaks_relation(
+    be: Backend, fit: ComponentModel, stored: Array, distance: Array, squares: Array
+) -> Array:
+    """Flags for the rows with more residual than rounding, where the fitted rows have none."""
+    rounding = be.squares(stored * (fit.location.scale * _in_deviations(be, fit.location)))
+    allowed = 16 * (fit.floor * (1 + distance) + rounding)
+    return fit.exact & ((squares > allowed) | be.xp.isinf(squares))
+
+
+def _drops(
+    be: Backend, rows: Array, gaps: RowMap, axes: Axes, varies: Array, weight: Array
+) -> Array:
+    """The drops of the distance within the components, plus `weight` times Q."""
+    shares = (axes.axes * axes.axes).mT
+    diagonal = axes.precisions @ shares + weight * (1 - be.xp.sum(shares, axis=1, keepdims=True))
+    gain = safe_root(be, reciprocal(be, diagonal, varies & (diagonal > 0)))
+
+    def root_of_drop(y: Array) -> Array:
+        within = (axes.scores(y) * axes.precisions) @ axes.axes.mT
+        return (within + weight * axes.residuals(y)) * gain
+
+    return through(be, rows, gaps, root_of_drop, lengths=False) ** 2

@@ -39,7 +39,11 @@ class FullModel(NamedTuple):
             return in_incomplete_rows(
                 be, usual, _on_observed, rows.missing, whole, self, cost=cost, **options
             )
-        tests = _tests(be, self, rows, known=known)
+        distance, near = _distances(be, self, rows)
+        rest = None
+        if near is not None and be.any(near) is not False:  # rare, so kept out of compiled steps
+            rest = _accurate_rest(be, self, rows, distance, near)
+        tests = _tests(be, self, rows, distance, rest, known=known)
         if not dropped or self.singular is None:
             return tests
         return with_dropped_directions(be, tests, rows.x, rows.fitted(be), self.singular)
@@ -77,23 +81,42 @@ def _saturated(be: Backend, model: FullModel, *, new: bool) -> Array:
 
 
 @jit
-def _tests(be: Backend, model: FullModel, rows: Rows, *, known: bool) -> Tests:
-    xp, x, df = be.xp, rows.x, model.location.df(be)
-    leverage = squared_lengths(be, x, model.location, model.transform)
-    overflow = None
+def _distances(be: Backend, model: FullModel, rows: Rows) -> tuple[Array, Array | None]:
+    """Each row's squared distance, and flags for the fitted rows near the greatest possible."""
+    xp, df = be.xp, model.location.df(be)[:, :, 0]
+    distance = df * squared_lengths(be, rows.x, model.location, model.transform)
     if not rows.all_fitted:  # a sum of terms that overflowed is NaN
-        overflow = ~xp.isfinite(df[:, :, 0] * leverage) & (model.rank[:, None] > 0)
-        overflow = None if be.any(overflow) is False else overflow
-    if overflow is not None:
-        leverage = xp.where(overflow & xp.isnan(leverage), math.inf, leverage)
-    log_p, redundant = _log_pvalue(be, model, rows, leverage, known=known), _redundant(be, model)
-    drop, distance = _drops(be, x, model, df, redundant), df[:, :, 0] * leverage
-    if overflow is not None:
+        distance = xp.where(xp.isnan(distance) & (model.rank[:, None] > 0), math.inf, distance)
+    if not rows.own:
+        return distance, None
+    near = _share(be, model, rows, distance) > 1 - min(0.01, 1 / (model.transform.shape[2] + 2))
+    return distance, near if rows.weights is None else near & (rows.weights[:, :, 0] == 1)
+
+
+def _share(be: Backend, model: FullModel, rows: Rows, distance: Array) -> Array:
+    """A fitted row's share of the greatest possible distance; 0 for any other row."""
+    n = model.location.count[:, :, 0]
+    own = distance if rows.all_fitted else be.xp.where(rows.fitted(be), distance, 0.0)
+    return own * (n / (n - 1) ** 2)
+
+
+@jit
+def _tests(
+    be: Backend, model: FullModel, rows: Rows, distance: Array, rest: Array | None, *, known: bool
+) -> Tests:
+    xp, x, df = be.xp, rows.x, model.location.df(be)
+    log_p, redundant = (
+        _log_pvalue(be, model, rows, distance, rest, known=known),
+        _redundant(be, model),
+    )
+    drop = _drops(be, x, model, df, redundant)
+    if not rows.all_fitted:
+        overflow = xp.isinf(distance)
         drop = be.if_any(overflow, drop, overflowed_drops, drop, overflow, x, model.location)
     if model.singular is None or rows.all_fitted:
         return Tests(distance, xp.exp(log_p), log_p, xp.zeros_like(log_p, dtype=xp.bool), drop)
 
-    new = ~rows.fitted(be)
+    new, leverage = ~rows.fitted(be), distance / df[:, :, 0]
     off = model.singular.off_span(be, x, leverage, rows.stored) & new
     log_p = xp.where(model.saturated(be, new=True) & new, math.nan, xp.where(off, -math.inf, log_p))
     if be.any(off) is not False:
@@ -105,40 +128,47 @@ def _tests(be: Backend, model: FullModel, rows: Rows, *, known: bool) -> Tests:
 
 
 def _log_pvalue(
-    be: Backend, model: FullModel, rows: Rows, leverage: Array, *, known: bool
+    be: Backend, model: FullModel, rows: Rows, distance: Array, rest: Array | None, *, known: bool
 ) -> Array:
     """By the Beta law of a row's share of the greatest distance in a fit that holds it.
 
-    For a new row that is the F law. Where the count is infinite, the leverage is χ².
+    For a new row that is the F law. Where the count is infinite, the distance is χ². `rest` is 1 less
+    the share, if that is known more exactly.
     """
     xp, (count, rank) = be.xp, model.sizes(be)
     n = xp.where(xp.isinf(count), rank + 2, count) if known else count
     if rows.own:
-        fitted = rows.fitted(be)
-        own = leverage if rows.all_fitted else xp.where(fitted, leverage, 0.0)
-        share = own * (n / (n - 1))
-        found = share, _one_less_share(be, model, rows, share), n - 1
+        share, df = _share(be, model, rows, distance), n - 1
+        rest = 1 - share if rest is None else rest
     if not rows.all_fitted:
-        odds = leverage * (n / (n + 1))
-        rest = 1 / (1 + odds)
-        as_new = xp.where(odds < math.inf, odds * rest, 1.0), rest, n
-        found = as_new if not rows.own else tuple(map(xp.where, [fitted] * 3, found, as_new))
-    share, rest, df = found
+        odds = distance * (n / (n + 1) / model.location.df(be)[:, :, 0])
+        new_rest = 1 / (1 + odds)
+        new_share = xp.where(odds < math.inf, odds * new_rest, 1.0)
+        del odds
+        if rows.own:
+            fitted = rows.fitted(be)
+            share, rest = xp.where(fitted, share, new_share), xp.where(fitted, rest, new_rest)
+            df = xp.where(fitted, df, n)
+        else:
+            share, rest, df = new_share, new_rest, n
+        del new_share, new_rest
     log_p = beta_log_tail(be, share, rank / 2, (df - rank) / 2, rest=rest)
     if not known:
         return log_p
     exact = xp.isinf(count) & (rank > 0)
-    return xp.where(exact, chi2_log_tail(be, leverage, xp.where(exact, rank, 1.0)), log_p)
+    return xp.where(exact, chi2_log_tail(be, distance, xp.where(exact, rank, 1.0)), log_p)
 
 
-def _one_less_share(be: Backend, model: FullModel, rows: Rows, share: Array) -> Array:
-    """``1 - share``, accurate also for a row that is very far out."""
-    near = share > 1 - min(0.01, 1 / (model.transform.shape[2] + 2))
-    if rows.weights is not None:
-        near = near & (rows.weights[:, :, 0] == 1)
+@jit
+def _accurate_rest(
+    be: Backend, model: FullModel, rows: Rows, distance: Array, near: Array
+) -> Array:
+    """1 less the share, accurate also for the rows that are `near` a share of 1."""
+    share = _share(be, model, rows, distance)
     arrays = rows.x, rows.weights, model.location, model.transform, share, near
-    rest = 1 - share
-    return be.if_any(near, rest, _from_hat_matrix, *arrays)
+    if not be.is_traced(near):
+        return _from_hat_matrix(be, *arrays)
+    return be.if_any(near, 1 - share, _from_hat_matrix, *arrays)
 
 
 def _from_hat_matrix(
@@ -206,6 +236,7 @@ def variance_inflation(be: Backend, fit: Factorization | FullModel) -> Array:
     return be.squares(be.stop_gradient(fit.location.length).mT * fit.transform)[..., None, :]
 
 
+@jit
 def _drops(be: Backend, x: Array, model: FullModel, df: Array, redundant: Array | None) -> Array:
     """``(inv(C) @ y)[j] ** 2 / inv(C)[j, j]``, for the covariance C."""
     xp, location, transform = be.xp, model.location, model.transform

@@ -1,13 +1,14 @@
 """The leading principal components of standardised columns, with and without each fold."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .._backend import Array, Backend, RowMap, Tree
 from .._backend.spectrum import spectrum
 from .._core.distances import safe_root
 from .._core.location import mapped_rows
-from .._core.moments import AS_THEY_ARE, sums_and_products
+from .._core.moments import AS_THEY_ARE, sums_and_products, tsqr
 from .._core.sums import reciprocal
 from .._core.tolerances import ROUNDING, precision
 
@@ -22,34 +23,48 @@ class Axes(NamedTuple):
     axes: Array  # (b, p, k), orthonormal
     precisions: Array  # (b, 1, k): one over the variance of each score
 
-    def split(self, y: Array) -> tuple[Array, Array]:
-        """The scores ``(b, n, k)`` and the residuals ``(b, n, p)`` of the standardised rows."""
-        standardised = (y - self.mean) * self.per_deviation
-        scores = standardised @ self.axes
-        return scores, standardised - scores @ self.axes.mT
+    def scores(self, gaps: Array) -> Array:
+        """Those ``(b, n, k)`` of rows y less the mean."""
+        return (gaps * self.per_deviation) @ self.axes
+
+    def residuals(self, gaps: Array) -> Array:
+        """What the components leave of the same rows, once they are standardised."""
+        return gaps * self.per_deviation - self.scores(gaps) @ self.axes.mT
+
+
+def through(
+    be: Backend, x: Array, first: RowMap, linear: Callable[[Array], Array], *, lengths: bool
+) -> Array:
+    """A `linear` function of the rows under a map with no matrix, or its squared `lengths`.
+
+    The function's own matrix is formed if it is smaller than the rows.
+    """
+    _, n, p = x.shape
+    if isinstance(n, int) and n > p:
+        matrix = linear(be.eye(p, x.dtype)[None, :, :])
+        return mapped_rows(be, x, first._replace(matrix=matrix), lengths=lengths)
+    found = linear(mapped_rows(be, x, first, lengths=False))
+    return be.squares(found) if lengths else found
 
 
 def principal_axes(
     be: Backend, y: Array, weights: Array, floor: Array, k: int, rtol: float
 ) -> Axes:
     """Standardise rows of about unit size under `weights` ``(b, n)``, and keep k components."""
-    rows, mean, per_deviation = _standardised(be, y, weights)
-    wide = rows.shape[1] < rows.shape[2]
+    xp, weights, wide = be.xp, weights[:, :, None], y.shape[1] < y.shape[2]
+    count = xp.sum(weights, axis=1, keepdims=True)
+    mean = (weights * reciprocal(be, count, count > 0)).mT @ y
+    rows = mapped_rows(be, y, RowMap(mean), lengths=False)
+    rows = rows * safe_root(be, weights / xp.where(count > 1, count - 1, 1.0))
+    if not (wide or be.is_differentiated(rows)):  # fewer rows with the same products
+        rows = tsqr(be, rows, None)
+    per_deviation = _per_deviation(be, be.squares(rows, -2)[:, None, :])
+    rows = rows * per_deviation
     variances, axes = spectrum(be, rows.mT if wide else rows)
     precisions, axes = _precisions(be, variances[:, None, :k], floor, rtol**2), axes[:, :, :k]
     if wide:
         return Axes(mean, per_deviation, (rows.mT @ axes) * safe_root(be, precisions), precisions)
-    return Axes(mean, per_deviation, be.xp.where(precisions > 0, axes, 0.0), precisions)
-
-
-def _standardised(be: Backend, y: Array, weights: Array) -> Tree:
-    """Rows whose Gram matrix is the correlation matrix; the mean; and one over the deviations."""
-    xp, weights = be.xp, weights[:, :, None]
-    count = xp.sum(weights, axis=1, keepdims=True)
-    mean = (weights * reciprocal(be, count, count > 0)).mT @ y
-    rows = (y - mean) * safe_root(be, weights / xp.where(count > 1, count - 1, 1.0))
-    per_deviation = _per_deviation(be, be.squares(rows, -2)[:, None, :])
-    return rows * per_deviation, mean, per_deviation
+    return Axes(mean, per_deviation, xp.where(precisions > 0, axes, 0.0), precisions)
 
 
 def _per_deviation(be: Backend, variances: Array) -> Array:
@@ -68,9 +83,9 @@ def held_out(
 
     That is the fit without the row's fold, or the whole fit for a row with no weight.
     """
-    xp, (scores, residuals) = be.xp, whole.split(y)
-    squares = be.squares(residuals)
-    del residuals
+    xp, centre = be.xp, RowMap(whole.mean)
+    scores = through(be, y, centre, whole.scores, lengths=False)
+    squares = through(be, y, centre, whole.residuals, lengths=True)
     distance = (scores * scores) @ (1 + whole.precisions).mT
     folds = _folds(be, be.stop_gradient(distance[:, :, 0] + squares), weights > 0)
     # Eigenvalues of a Gram matrix are known only to the rounding of the largest.
@@ -78,14 +93,18 @@ def held_out(
     of_fold = (_by_rows if y.shape[1] < y.shape[2] else _by_moments)(
         be, y, weights, folds, floor, k, least_share
     )
-    by_fold = be.map_range(
-        lambda at: xp.where(folds == at, of_fold(at), 0.0), FOLDS, has_rules=True
-    )
-    return (
-        scores,
-        squares,
-        xp.where(weights > 0, by_fold @ be.full((FOLDS,), 1.0, y.dtype), squares),
-    )
+
+    def replaced(at: Array, found: Array) -> Array:
+        return xp.where(folds == at, of_fold(at), found)
+
+    if be.is_differentiated(y, weights):  # second derivatives need the rules, which a loop loses
+        by_fold = be.map_range(
+            lambda at: replaced(at, xp.zeros_like(squares)), FOLDS, has_rules=True
+        )
+        found = xp.sum(by_fold, axis=-1)
+    else:
+        found = be.loop(FOLDS, replaced, squares)
+    return scores, squares, xp.where(weights > 0, found, squares)
 
 
 def _by_moments(

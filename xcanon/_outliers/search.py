@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from .._backend import HOST, Array, Backend, RowMap, Tree, jit, tree_map
 from .._core.factor import factor
-from .._core.location import mapped_rows, row_map
+from .._core.factorization import Factorization
+from .._core.location import mapped_rows, row_map, squared_lengths
 from .._core.tolerances import Tolerance, precision
 from .columns import far_rows
 from .growth import Ellipsoid, Sample, concentrate, first_gap, fit_subset, grow
@@ -101,13 +102,11 @@ def _choose(
     grown = grow(be, sample, support, core)
     inliers = grown.inliers
     if n > most:
-        distances = _of_all_rows(be, x, present, whitening, grown.fit)
+        distances = _of_all_rows(be, x, present, whole, grown.fit)
         ascending = xp.sort(distances, stable=False) if weights is None else distances
         inliers = distances <= xp.minimum(grown.edge, first_gap(be, ascending, weights, grown.gap))
         found = grown.inliers, support
-        support = (
-            _of_all_rows(be, x, present, whitening, core) <= reach if with_support else inliers
-        )
+        support = _of_all_rows(be, x, present, whole, core) <= reach if with_support else inliers
         few = _count(be, present, x) <= most
         inliers, support = be.if_any(
             few, (inliers, support), _unsorted, order, few, found, (inliers, support)
@@ -192,8 +191,13 @@ def _clusters(be: Backend, sample: Sample, order: Array, *, whitened: bool) -> T
     return set_aside(be, z, sample.distinct, order, sample.rank, sample.half), fit
 
 
-def _of_all_rows(be: Backend, x: Array, present: Array, whitening: RowMap, fit: Ellipsoid) -> Array:
-    """The squared distances of a long table's rows from a fit of its sample."""
-    matrix, offset = (be.product(left, fit.whitening) for left in (whitening.matrix, -fit.mean))
-    distances = mapped_rows(be, x, whitening._replace(matrix=matrix, offset=offset), lengths=True)
+def _of_all_rows(
+    be: Backend, x: Array, present: Array, whole: Factorization, fit: Ellipsoid
+) -> Array:
+    """The squared distances of a long table's rows from a fit of its whitened sample."""
+    root = be.xp.sqrt(whole.count)
+    location = whole.location._replace(
+        mean=whole.mean + be.product(fit.mean, whole.loadings) / root
+    )
+    distances = squared_lengths(be, x, location, be.product(whole.transform * root, fit.whitening))
     return be.xp.where(present, distances, math.inf)

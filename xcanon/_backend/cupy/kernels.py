@@ -6,7 +6,7 @@ from typing import Any
 import cupy
 
 from ..trees import Array, Tree
-from .cuda import basis, cholesky_qr, distances, mapping, moments, nearest, rotation, tails
+from .cuda import basis, cholesky_qr, distances, mapping, moments, nearest, pursuit, rotation, tails
 from .namespace import accurate_sum
 
 _all_within = cupy.ReductionKernel(
@@ -44,5 +44,6 @@ KERNELS = {
         tails.log_tail,
         distances.distances,
         nearest.nearest,
+        pursuit.pursue,
     )
 }

@@ -43,6 +43,21 @@ accurate_sum = _in_two_stages(
 """A sum of floating-point numbers that is taken in float64. It is no part of the standard."""
 
 
+_take_in_rows = cupy.ElementwiseKernel(
+    "raw T x, I index, int64 length, int64 taken",
+    "T y",
+    "y = x[i / taken * length + (index % length + length) % length]",
+    "take_in_rows",
+)
+
+
+def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
+    """Along the last axis this is one launch, where CuPy's takes two for each axis."""
+    if axis in (-1, x.ndim - 1) and x.shape[:-1] == indices.shape[:-1] and x.size:
+        return _take_in_rows(x, indices, x.shape[-1], indices.shape[-1])
+    return standard.take_along_axis(x, indices, axis=axis)
+
+
 def __getattr__(name: str) -> Any:
     if name.startswith("__") and not name.startswith("__array"):
         raise AttributeError(name)
