@@ -41,6 +41,7 @@ lint: $(VENV)/dev.installed
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.outliers)
 
 bench-peers: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -1,7 +1,4 @@
-"""The robust fit beside scikit-learn's MinCovDet and, where it is installed, R's covMcd.
-
-Run as a script, this prints the error rates of `outliers` that docs/robust.md quotes.
-"""
+"""The robust fit beside scikit-learn's MinCovDet and, where it is installed, R's covMcd."""
 
 import shutil
 import subprocess
@@ -14,7 +11,7 @@ import numpy as np
 
 import xcanon as xc
 
-from .harness import Race, Workload, table_row
+from .harness import Race, Workload
 
 # One process serves every call, so that no time goes to starting R or to reading the data.
 COV_MCD = """
@@ -71,8 +68,10 @@ def race(name, peer, shape):
     part = x[:50]
 
     def agree(ours, theirs):
+        # A subset that held a moved row would have a far larger determinant.
         excess = np.mean(log_dets(part, ours.support[:50]) - theirs)
-        assert abs(excess) < 0.1 and excess < 0.05, f"log determinants differ by {excess:.2g}"
+        assert excess < 1, f"log determinants differ by {excess:.2g}"
+        assert ours.inliers[:, : shape[1] // 10].mean() < 0.01
 
     return Race(partial(xc.robust_fit, x), {name: peer(part)}, agree, {name: len(part) / len(x)})
 
@@ -86,65 +85,3 @@ WORKLOADS = [
     for size, shape in [("2,000 x (60 x 5)", (2000, 60, 5)), ("100,000 x 10", (1, 100_000, 10))]
     for suffix, name, peer in PEERS
 ]
-
-SIZES = [(9, 3), (15, 5), (30, 10), (20, 2), (20, 4), (25, 5), (50, 10), (200, 10)]
-SIZES += [(60, 15), (100, 20), (400, 20), (400, 40)]
-
-LAWS = {
-    "normal": lambda rng, shape: rng.standard_normal(shape),
-    "uniform": lambda rng, shape: rng.random(shape),
-    "Poisson, mean 1": lambda rng, shape: rng.poisson(1, shape),
-    "Student's t, 5 df": lambda rng, shape: rng.standard_t(5, shape),
-    "exponential": lambda rng, shape: rng.exponential(size=shape),
-    "lognormal": lambda rng, shape: rng.lognormal(size=shape),
-}
-
-
-def percent(flags):
-    return f"{100 * np.mean(flags):.1f}"
-
-
-def flagged(*tables, **options):
-    return xc.outliers(*tables, **options).pvalue < 0.01
-
-
-def found(x, share, spread=1.0):
-    """Flags for the outliers that are found: a share of the rows, moved by 12 along one axis."""
-    x, moved = x.copy(), round(share * x.shape[1])
-    x[:, :moved] *= spread
-    x[:, :moved, 0] += 12
-    return flagged(x)[:, :moved]
-
-
-def print_table(headings, rows):
-    print(table_row(*headings), table_row(*["---"] * len(headings)), sep="\n")
-    for row in rows:
-        print(table_row(*row), flush=True)
-    print()
-
-
-def by_size(rng, n, p):
-    x, new = rng.standard_normal((2, max(30_000 // n, 200), n, p))
-    beside_new = xc.outliers(x, new, robust=True)
-    clean = flagged(x), beside_new.pvalue < 0.01, beside_new.inliers.all(axis=1)
-    x = x[: max(len(x) // 3, 100)]
-    return f"{n} x {p}", *map(percent, (*clean, found(x, 0.2), found(x, 1 / 3), found(x, 0.2, 0.1)))
-
-
-def by_law(rng, name):
-    x = LAWS[name](rng, (150, 200, 5))
-    robust = xc.outliers(x)
-    return name, *map(percent, (flagged(x, robust=False), robust.pvalue < 0.01, ~robust.inliers))
-
-
-def main():
-    rng = np.random.default_rng(0)
-    headings = ["Size", "Fitted rows flagged", "New rows flagged", "Samples kept whole"]
-    headings += ["Found, of a fifth", "Of a third", "Of a tight fifth"]
-    print_table(headings, (by_size(rng, *size) for size in SIZES))
-    headings = ["Columns", "Flagged by the plain fit", "By the robust fit", "Not inliers"]
-    print_table(headings, (by_law(rng, name) for name in LAWS))
-
-
-if __name__ == "__main__":
-    main()

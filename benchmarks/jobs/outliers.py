@@ -1,6 +1,7 @@
 """Outliers. A robust fit has no few lines by hand, so it stands beside the plain one."""
 
 import numpy as np
+from scipy import special
 
 import xcanon as xc
 
@@ -10,6 +11,14 @@ from .steps import centred, squares
 from .whitening import as_by_hand
 
 COMPONENTS = 2
+
+
+def beta_tail(xp, share, a, b):
+    if xp.__name__ == "jax.numpy":
+        from jax.scipy.special import betainc
+
+        return betainc(b, a, 1 - share)
+    return xp.asarray(special.betainc(b, a, np.asarray(1 - share)))  # PyTorch has none
 
 
 def with_drops(xp, mean, root):
@@ -22,22 +31,25 @@ def hand_reference(xp, hand_fit):
     return with_drops(xp, *hand_fit)
 
 
-def scored(xp, hand_reference, new):
-    mean, root, to_drops = hand_reference
+def scored(xp, shape, hand_reference, new):
+    (mean, root, to_drops), (_, n, p) = hand_reference, shape
     z = (new - mean) @ root
-    return squares(xp, z), (z @ to_drops) ** 2
+    distance = squares(xp, z)
+    share = distance / (distance + (n * n - 1) / n)
+    return distance, (z @ to_drops) ** 2, beta_tail(xp, share, p / 2, (n - p) / 2)
 
 
-def against(xp, x, new):
-    return scored(xp, with_drops(xp, *steps.fit(xp, x)), new)
+def against(xp, shape, x, new):
+    return scored(xp, shape, with_drops(xp, *steps.fit(xp, x)), new)
 
 
 def plain(xp, x):
-    y = centred(x)
-    precision = xp.linalg.inv(y.mT @ y / (x.shape[-2] - 1))
+    y, (n, p) = centred(x), x.shape[-2:]
+    precision = xp.linalg.inv(y.mT @ y / (n - 1))
     pulls = y @ precision
     drops = pulls * pulls / xp.linalg.diagonal(precision)[..., None, :]
-    return xp.einsum("...i,...i->...", pulls, y), drops
+    distance = xp.einsum("...i,...i->...", pulls, y)
+    return distance, drops, beta_tail(xp, distance * n / (n - 1) ** 2, p / 2, (n - 1 - p) / 2)
 
 
 def components(xp, x):
@@ -48,21 +60,21 @@ def components(xp, x):
     return (scores / values[..., None, :]).sum(-1), squares(xp, z) - scores.sum(-1)
 
 
-def distances_and_drops(found):
-    return found.squared_mahalanobis, found.drop
+def as_tested(found):
+    return found.squared_mahalanobis, found.drop, found.pvalue
 
 
 # A robust fit of normal data may leave out a few rows.
 ROBUST = {"blur": lambda array: np.median(abs(array)), "tolerance": 0.3, "same_work": False}
 
 JOBS = [
-    Job("outliers, plain", lambda x: xc.outliers(x, robust=False), plain, distances_and_drops),
-    Job("outliers, new", lambda x, new: xc.outliers(x, new), against, distances_and_drops),
+    Job("outliers, plain", lambda x: xc.outliers(x, robust=False), plain, as_tested),
+    Job("outliers, new", lambda x, new: xc.outliers(x, new), against, as_tested),
     Job(
         "outliers, whitener",
         lambda fitted, new: xc.outliers(fitted, new),
         scored,
-        distances_and_drops,
+        as_tested,
     ),
     Job(
         "outliers, n_components",
@@ -72,13 +84,13 @@ JOBS = [
         cost=6,
         **ROBUST,
     ),
-    Job("outliers, robust", lambda x: xc.outliers(x), plain, distances_and_drops, cost=8, **ROBUST),
+    Job("outliers, robust", lambda x: xc.outliers(x), plain, as_tested, cost=2, **ROBUST),
     Job(
         "robust_fit",
         lambda x: xc.robust_fit(x),
         steps.fit,
         lambda found: as_by_hand(found.whitener),
-        cost=8,
+        cost=2,
         **ROBUST,
     ),
 ]

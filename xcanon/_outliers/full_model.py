@@ -132,8 +132,8 @@ def _log_pvalue(
 ) -> Array:
     """By the Beta law of a row's share of the greatest distance in a fit that holds it.
 
-    For a new row that is the F law. Where the count is infinite, the distance is χ². `rest` is 1 less
-    the share, if that is known more exactly.
+    For a new row that is the F law. Where the count is infinite, the distance is χ².
+    `rest` is 1 less the share, if that is known more exactly.
     """
     xp, (count, rank) = be.xp, model.sizes(be)
     n = xp.where(xp.isinf(count), rank + 2, count) if known else count

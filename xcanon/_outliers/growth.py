@@ -206,7 +206,8 @@ def _quantile(be: Backend, normal: Array | float, count: Array, rank: Array) -> 
     """About the squared distance of a new row that matches this quantile of the normal law.
 
     Bartlett's approximation takes the F law to χ², and Wilson and Hilferty's that to the normal.
+    Half a row less makes up for what the first lacks so far out, when rows are few.
     """
     xp, variance = be.xp, 2 / (9 * rank)
     chi2 = rank * (1 - variance + normal * xp.sqrt(variance)) ** 3
-    return (count - 1 / count) * xp.expm1(chi2 / (count - rank / 2 - 1))
+    return (count - 1 / count) * xp.expm1(chi2 / (count - rank / 2 - 1.5))
