@@ -98,9 +98,13 @@ def _by_kurtosis(
     within_rank = be.arange(z.shape[2]) < rank[:, None]
     values, axes = _principal_axes(be, z, weigh(be.squares(z)[:, :, None], weights), within_rank)
     axes = xp.where(within_rank[:, None, :], axes, 0.0)
-    skewness = in_blocks(be, partial(_sums_of_cubes, be), *be.stop_gradient((z, weights, axes)))
     divisor = xp.where(count > 0, count, 1.0)[:, 0, :] * (xp.astype(rank, z.dtype)[:, None] + 2)
     kurtosis = xp.where(within_rank, values / divisor, 0.0)
+    if be.compiles:  # a compiler stores no cubes
+        scores = z @ axes
+        skewness = xp.sum(weigh(scores * scores * scores, weights), axis=1, keepdims=True)
+        return xp.where(skewness < 0, -scores, scores), kurtosis
+    skewness = in_blocks(be, partial(_sums_of_cubes, be), *be.stop_gradient((z, weights, axes)))
     return be.product(z, xp.where(skewness < 0, -axes, axes)), kurtosis
 
 
