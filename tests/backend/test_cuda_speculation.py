@@ -25,6 +25,16 @@ def test_singular_data_after_clean_data_take_the_fallback(xp, function):
         assert_allclose(xp(function, x), function(x), atol=xp.floor)
 
 
+def test_a_record_keeps_nothing_from_a_wrong_guess(xp):
+    """A whitener keeps its determinant, which takes another route for variables in a relation."""
+
+    def log_prob(x):
+        return xc.fit(x).log_prob(x)
+
+    for x in CLEAN, CLEAN, spoilt(2 * CLEAN[1, :, 0]):
+        assert_allclose(xp(log_prob, x), log_prob(x), rtol=xp.floor)
+
+
 def test_an_error_after_clean_data_names_its_cause(xp):
     for _ in range(2):
         xp(xc.whiten, CLEAN)

@@ -32,7 +32,8 @@ def counted(function, *, first=False):
     function()
     function()
     if first:
-        from xcanon._backend.cupy import recording, speculation
+        from xcanon._backend import speculation
+        from xcanon._backend.cupy import recording
 
         recording._memory.cache_clear()
         speculation._found_none.clear()

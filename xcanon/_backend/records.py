@@ -12,6 +12,7 @@ from array_api_compat import is_array_api_obj
 from .after_import import AfterImport
 from .calls import public
 from .printing import format_record
+from .speculation import confirm
 from .trees import Tree, leaves, tree_map
 
 _unregistered: list[type["Record"]] = []
@@ -100,6 +101,7 @@ class Record:
         return {item.name: getattr(self, item.name) for item in fields(self) if item.name[0] != "_"}
 
     def _fill(self, **values: Any) -> None:
+        confirm()  # nothing that rests on a wrong guess may be kept
         vars(self).update(values)
 
 

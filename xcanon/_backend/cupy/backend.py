@@ -9,10 +9,10 @@ import cupy
 import cupyx
 import numpy as np
 
-from .. import cusolver, elimination
+from .. import cusolver, elimination, speculation
 from ..base import Backend, RowMap
 from ..trees import Array, DType, Tree
-from . import recording, speculation
+from . import recording
 from .cuda import cholesky, householder, jacobi, mapping
 from .cuda.teams import LARGEST
 from .kernels import KERNELS
@@ -20,6 +20,7 @@ from .namespace import accurate_sum
 
 # Unlike a product and a sum, this makes no temporary array.
 _sum_of_squares = cupy.ReductionKernel("T x", "T y", "x * x", "a + b", "y = a", "0", "sum_squares")
+_note = cupy.ElementwiseKernel("T flag", "raw bool seen", "if (flag) seen[0] = true", "note_flags")
 
 
 class CupyBackend(Backend):
@@ -60,7 +61,7 @@ class CupyBackend(Backend):
         return recording.jit(self, function, arrays, options)
 
     def any(self, flags: Array) -> bool:
-        return speculation.any_flag(flags)
+        return speculation.any_flag(flags, _note)
 
     def loop_while(
         self, unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree

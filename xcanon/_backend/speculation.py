@@ -3,25 +3,22 @@
 A check of flags nearly always finds none: no NaN, no singular data set, no bad weight. So if a
 function's last call found none, the next assumes the same, and collects the flags on the device.
 It looks at them once, at the end. If one is set, its work is thrown away, and the call is made
-again with a wait at each check. That is sound because a public function changes no argument and
-keeps no state.
+again with a wait at each check. That is sound because a public function changes no argument, and a
+record calls `confirm` before it keeps anything. CuPy's back end does this.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import is_dataclass
 from typing import Any
 
-import cupy
-import numpy as np
+from array_api_compat import is_array_api_obj
 
-from ..trees import Array
+from .trees import Array
 
-_REPEATABLE = (cupy.ndarray, np.ndarray, np.generic, int, float, str, list, tuple, type(None))
-"""Arguments that a second call finds as they were, unlike iterators and random generators."""
+Note = Callable[[Array, Array], Any]
+"""Sets its second argument, a 0-d flag on the device, if any of its first is set."""
 
-_note = cupy.ElementwiseKernel("T flag", "raw bool seen", "if (flag) seen[0] = true", "note_flags")
 _found_none: set[Callable[..., Any]] = set()
 
 
@@ -36,17 +33,17 @@ class _Checks:
         self.assumes_none, self.found = assumes_none, False
         self.unread: Array | None = None
 
-    def any(self, flags: Array) -> bool:
+    def any(self, flags: Array, note: Note) -> bool:
         if not self.assumes_none or (
             self.unread is not None and self.unread.device != flags.device
         ):
-            found = bool(cupy.any(flags))
+            found = bool(flags.any())
             self.found |= found
             return found
         if self.unread is None:
-            self.unread = cupy.any(flags)
+            self.unread = flags.any()
         elif flags.size:
-            _note(flags, self.unread)
+            note(flags, self.unread)
         return False
 
     def guessed_wrongly(self) -> bool:
@@ -58,14 +55,14 @@ class _Checks:
 _current: ContextVar[_Checks | None] = ContextVar("checks", default=None)
 
 
-def any_flag(flags: Array) -> bool:
+def any_flag(flags: Array, note: Note) -> bool:
     """`Backend.any`."""
     checks = _current.get()
-    return bool(cupy.any(flags)) if checks is None else checks.any(flags)
+    return bool(flags.any()) if checks is None else checks.any(flags, note)
 
 
 def confirm() -> None:
-    """Look at the flags so far. The host calls this before it acts on any other value."""
+    """Look at the flags so far, as the host must before it acts on any value or keeps one."""
     if (checks := _current.get()) is not None and checks.guessed_wrongly():
         raise _WrongGuess
 
@@ -74,11 +71,17 @@ def call(function: Callable[..., Any], run: Callable[[], Any], arguments: list[A
     """`run()`, which calls the public `function` with these arguments."""
     if _current.get() is not None:
         return run()
-    repeatable = all(isinstance(each, _REPEATABLE) or is_dataclass(each) for each in arguments)
-    if repeatable and function in _found_none:
+    if function in _found_none and all(map(_is_repeatable, arguments)):
         with suppress(_WrongGuess):
             return _checked(function, run, _Checks(assumes_none=True))
     return _checked(function, run, _Checks(assumes_none=False))
+
+
+def _is_repeatable(argument: Any) -> bool:
+    """Whether a second call finds it as it was, unlike an iterator or a random generator."""
+    is_record = getattr(getattr(argument, "__dataclass_params__", None), "frozen", False)
+    is_plain = isinstance(argument, int | float | str | list | tuple | None)
+    return is_record or is_plain or is_array_api_obj(argument)
 
 
 def _checked(function: Callable[..., Any], run: Callable[[], Any], checks: _Checks) -> Any:
