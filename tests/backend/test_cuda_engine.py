@@ -92,14 +92,15 @@ def test_mapped_rows(xp, order, portable, shape):
     rng, (b, _, p) = np.random.default_rng(3), shape
     x, matrix = xp.stored(rng.normal(size=shape)), xp.stored(rng.normal(size=(b, p, p + 2)))
     shift, scale, mean = xp.stored(rng.normal(size=(3, 2, 1, 1, p)))
-    expected = ((x - shift) * scale - mean) @ matrix
+    offset = xp.stored(rng.normal(size=(b, 1, p + 2)))
+    expected = ((x - shift) * scale - mean) @ matrix + offset
 
     def both(x, *steps):
-        row_map = RowMap(*steps[:3], strided(steps[3]))
+        row_map = RowMap(*steps[:3], strided(steps[3]), steps[4])
         return [mapped_rows(backend_of(x), strided(x), row_map, lengths=k) for k in (False, True)]
 
     for call in xp, portable:
-        rows, lengths = call(both, x, shift, scale, mean, matrix)
+        rows, lengths = call(both, x, shift, scale, mean, matrix, offset)
         assert_near(xp, rows, expected)
         assert_near(xp, lengths, np.vecdot(expected, expected))
 

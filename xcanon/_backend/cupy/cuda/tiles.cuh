@@ -140,7 +140,7 @@ struct alignas(16) Tile {
                 UNROLLED for (int i = 0; i < TILE; i++) if (top + i < stop && j < k) out[(top + i) * k + j] = x[i] + offset;
                 continue;
             }
-            UNROLLED for (int i = 0; i < TILE; i++) if (j >= k) x[i] = 0;
+            UNROLLED for (int i = 0; i < TILE; i++) x[i] = j < k ? x[i] + offset : 0;
             post(x, j);
             for (int i = j; i < TILE && top + i < stop; i += WIDTH) {
                 real sum = 0;
