@@ -168,9 +168,6 @@ WORKLOADS = [
     ),
     # Neighbouring shapes
     Workload("W, 1,000,000 x 32, singular", partial(one_hot, 1_000_000, 32)),
-    *map(form_workload, [(700_000, 25), (500_000, 50), (4_000_000, 5)]),
-    *map(form_workload, [(80_000, 27, 5), (150_000, 20, 3), (3_000, 32, 4)]),
-    *map(form_workload, [(8_000, 90, 19), (2_000, 300, 24), (100, 10_000, 10)]),
     distance_workload(5_003, 11),
     distance_workload(4_000, 40),
     predict_workload(150_000, 48, 24, 3),

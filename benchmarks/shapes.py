@@ -47,14 +47,6 @@ def by_angles(queries, templates):
     )
 
 
-def by_one_product(queries, templates):
-    """NumPy's QR of every shape, and all pairs at once, with no checks and no handling of rank."""
-    (q, n, p), t = queries.shape, len(templates)
-    left, right = (np.linalg.qr(centred(x))[0].mT.reshape(-1, n) for x in (queries, templates))
-    cross = (left @ right.T).reshape(q, p, t, p)
-    return best(p - np.einsum("qatb,qatb->qt", cross, cross))
-
-
 def by_batched_qr(queries, templates, visible):
     """For each query, NumPy's QR of all templates on the landmarks that it shows."""
     scores = []
@@ -75,15 +67,6 @@ def against_a_loop(q, t, n, p):
     )
 
 
-def against_numpy(q, t, n, p):
-    queries, templates = shapes(q, t, n, p)
-    return Race(
-        lambda: xc.match(queries, templates, metric="projection"),
-        {"NumPy QR and one product": lambda: by_one_product(queries, templates)},
-        agree,
-    )
-
-
 def with_hidden_landmarks(q, t, n, p, hidden):
     queries, templates = shapes(q, t, n, p)
     visible = np.random.default_rng(1).permuted(np.tile(np.arange(n) >= hidden, (q, 1)), axis=1)
@@ -100,8 +83,6 @@ WORKLOADS = [
     Workload(
         "match 500 to 5,000 of 12 x 2", partial(against_a_loop, 500, 5000, 12, 2), headline=True
     ),
-    Workload("match 500 to 5,000 of 12 x 2, by hand", partial(against_numpy, 500, 5000, 12, 2)),
-    Workload("match 500 to 2,000 of 68 x 3, by hand", partial(against_numpy, 500, 2000, 68, 3)),
     Workload(
         "match 500 to 5,000 of 12 x 2, 4 hidden",
         partial(with_hidden_landmarks, 500, 5000, 12, 2, 4),

@@ -168,6 +168,22 @@ def streamed(xp, halves):
     return mean, inverse_root(xp, gram / (count - 1))
 
 
+@given(static=True)
+def in_chunks(x):
+    import dask.array
+
+    return dask.array.from_array(x, chunks=(-(-len(x) // 4), -1), name=False)
+
+
+def fit_with_dask(in_chunks):
+    import dask
+
+    mean = in_chunks.mean(0, keepdims=True)
+    y = in_chunks - mean
+    mean, gram = dask.compute(mean, y.T @ y)
+    return mean, inverse_root(np, gram / (len(y) - 1))
+
+
 PAIRS = {"cost": 12, "most_rows": 1_700}
 
 JOBS = [
@@ -251,6 +267,14 @@ JOBS = [
     ),
     Job("Moments.update + Moments.fit", updates, streamed, as_by_hand),
     Job("Moments.merge + Moments.fit", merges, streamed, as_by_hand),
+    Job(
+        "fit, Dask",
+        lambda in_chunks: xc.fit(in_chunks).compute(),
+        fit_with_dask,
+        as_by_hand,
+        batches=False,
+        libraries=("numpy",),
+    ),
     Job(
         "fit_chunks",
         lambda halves: xc.fit_chunks(halves),

@@ -207,7 +207,7 @@ def equivalent(
         rows, qr = be.stop_gradient((data.x, _factorize(data)))
         data.validate_rank(qr.rank, saturation=data is first)
         sides.append((rows, qr, _noise(data, qr, rtol)))
-    return first.finish(_same_span(be, *sides, be.stop_gradient(first.weights)))
+    return first.finish(_same_span(be, sides[0], sides[1], be.stop_gradient(first.weights)))
 
 
 def _reader(*, weights: Any, rtol: Any, nan_policy: NanPolicy, **tables: Any) -> Callable[..., Any]:
@@ -314,7 +314,7 @@ def _same_span(be: Backend, first: Tree, second: Tree, weights: Array | None) ->
     """Each side is the rows, their factorization and their `_Columns`."""
 
     def explains(source: Tree, target: Tree) -> Array:
-        z = present_rows(be, apply(be, *source[:2], source[1].transform), weights)
+        z = present_rows(be, apply(be, source[0], source[1], source[1].transform), weights)
         y = present_rows(be, centred(be, *target[:2]), weights)
         # At the default `rtol`, z may be as far as eps ** 0.25 from orthonormal.
         return _explains(be, source[2], target[2], *regress(be, y, z, weights, passes=4))

@@ -37,7 +37,7 @@ class Sample(NamedTuple):
 
     That is smooth in the rows, and a root is not wherever later rows will raise the rank.
     """
-    mean_decay: Array | None = None
+    mean_decay: Array = None
     """``(1, 1)``: the mean, under the weights, of the factor by which decay has multiplied them."""
 
     def with_effective_count(self, be: Backend) -> "Sample":
