@@ -12,7 +12,7 @@ from .cholesky_qr import (
     typical_mean,
     without_masked,
 )
-from .diagonal import Diagonal
+from .diagonal import DefiniteDiagonal, Diagonal
 from .factorization import Factorization, of_full_rank, scalings, with_scale
 from .grouping import centre_groups, of_own_group
 from .jvp import factorization_jvp
@@ -104,6 +104,7 @@ def fast_path_or_fallback(be: Backend, sample: Sample, **options: Any) -> Factor
 
     # A trace masks constant columns from the start. An eager call looks for them only on failure.
     may_mask = options["by_variable"] and centre and x.shape[2] >= MANY_VARIABLES
+    may_mask = may_mask and not isinstance(sample.ridge, DefiniteDiagonal)
     qr, needs_fallback = _fast_path(be, sample, mask=may_mask and be.is_traced(sample), **options)
     if needs_fallback is None or be.any(needs_fallback) is False:
         return qr
