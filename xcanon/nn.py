@@ -52,13 +52,10 @@ class Whitening(torch.nn.Module):
 
     def __init__(self, features: int, decay: float = 0.9, eps: float = 1e-5) -> None:
         super().__init__()
-        if not isinstance(features, numbers.Integral) or features < 1:
-            raise ValueError(f"`features` must be a positive integer; got {features!r}.")
-        if not (isinstance(decay, numbers.Real) and 0 <= float(decay) <= 1):
-            raise ValueError(f"`decay` must lie from 0 to 1; got {decay!r}.")
-        if not (isinstance(eps, numbers.Real) and 0 < float(eps) < math.inf):
-            raise ValueError(f"`eps` is a variance, and must be positive and finite; got {eps!r}.")
-        self.features, self.decay, self.eps = int(features), float(decay), float(eps)
+        _check_options(features, decay, eps)
+        self.features: int = int(features)
+        self.decay: float = float(decay)
+        self.eps: float = float(eps)
         self.register_buffer("running_mean", torch.zeros(self.features))
         self.register_buffer("running_root", torch.eye(self.features))
         self.register_buffer("running_counts", torch.zeros(2))
@@ -107,6 +104,15 @@ class Whitening(torch.nn.Module):
                 mean, root = (buffer.clone() for buffer in state)
                 kept = self._kept = mean, root, _whitener_of(mean, root)
         return kept[2]
+
+
+def _check_options(features: Any, decay: Any, eps: Any) -> None:
+    if not isinstance(features, numbers.Integral) or features < 1:
+        raise ValueError(f"`features` must be a positive integer; got {features!r}.")
+    if not (isinstance(decay, numbers.Real) and 0 <= float(decay) <= 1):
+        raise ValueError(f"`decay` must lie from 0 to 1; got {decay!r}.")
+    if not (isinstance(eps, numbers.Real) and 0 < float(eps) < math.inf):
+        raise ValueError(f"`eps` is a variance, and must be positive and finite; got {eps!r}.")
 
 
 def _are_equal(one: Array, other: Array) -> bool:

@@ -43,8 +43,8 @@ def avoids_square(
         return True
     if be.is_traced(x, weights, diagonal):  # usual settings are safe only in float64
         return precision(be, x).eps < 1e-10
-    fixed = be.stop_gradient((x, weights, diagonal))
-    return not be.any(standardised_wide(be, *fixed, tolerance)[-1] == LOST)
+    x, weights, diagonal = be.stop_gradient((x, weights, diagonal))
+    return not be.any(standardised_wide(be, x, weights, diagonal, tolerance)[-1] == LOST)
 
 
 def as_plain_ridge(

@@ -60,7 +60,7 @@ def stepwise_jvp(be: Backend, arrays: Tree, tangents: Tree, rows: Array) -> Arra
     response, z = qr.root.response, rows / gain
     moved = be.product(_scaled(changes[0], qr), response)
     omega = _omega(be, data, changes, qr, response, z, be.product(weigh(z, data[1]).mT, moved))
-    dmean = _location_jvp(be, data, changes, qr, centre=True)[0]
+    dmean: Array = _location_jvp(be, data, changes, qr, centre=True)[0]
     drows = (moved + be.product(z, -omega) + be.product(-dmean, response)) * gain
     return drows + z * dgain if _may_count(be, dgain) else drows
 
