@@ -353,7 +353,20 @@ def manova(case):
 def held_out(case):
     """Data that are constant in groups would have distances with no finite limit."""
     x = case.x + case["x"] * case.constant(np.arange(len(KINDS))[:, None, None] == 5)
-    return {"cross_validate": xc.cross_validate(x, case.groups, folds=case.c, **case.options)}
+    x = x[..., 1:5] if case.shape == "tall" else x  # so that no fold has too few rows
+    return {"cross_validate": xc.cross_validate(x, case.groups, folds=4, **case.options)}
+
+
+@entry([*TALL, ("tall", "reg_covar")], shapes=())
+def windows(case):
+    x, options = case.x[..., :4], {"window": case.n - 2, "weights": case.weights}
+    fitted, found = xc.fit(x, **options | case.options), xc.outliers(x, **options)
+    return {
+        "Whitener.covariance of windows": fitted.covariance,
+        "Whitener.whiten of windows": fitted.whiten(case.new[:, None, :, :4]),
+        "Outliers.log_pvalue of windows": found.log_pvalue[:, -2:],
+        "Outliers.drop of windows": found.drop[:, -2:],
+    }
 
 
 @entry(TALL, shapes=())

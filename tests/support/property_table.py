@@ -240,6 +240,7 @@ def outliers(s):
     gaps = np.where(np.eye(5, P), np.nan, s.new)
     return {
         "outliers plain": xc.outliers(s.x, robust=False, **s.options),
+        "outliers windows": xc.outliers(s.x, window=20, **s.options),
         "outliers new": xc.outliers(s.x, s.new, **s.options),
         "outliers components": xc.outliers(s.x, s.new, n_components=2, **s.options),
         "outliers gaps": xc.outliers(xc.fit(s.x, **s.options), gaps, nan_policy="marginalize"),

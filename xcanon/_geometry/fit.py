@@ -2,9 +2,13 @@
 
 from typing import Any
 
-from .._inputs.checks import NanPolicy, RidgeOption, is_auto
-from .._inputs.datasets import read_data
+from .._backend import Array, tree_map
+from .._core.windows import over_windows
+from .._inputs.arrays import receive
+from .._inputs.checks import NanPolicy, RidgeOption, check_memory, is_auto
+from .._inputs.datasets import SaturatedWarning, read_data, warn
 from .._inputs.dispatch import entry_point, is_mapped_data_set
+from .._inputs.windows import read_windowed, require_no_step, unfitted
 from .._streaming.fit_chunks import fit_mapped
 from .whitener import Whitener, whitener_of
 
@@ -13,6 +17,8 @@ from .whitener import Whitener, whitener_of
 def fit(
     x: Any,
     *,
+    window: int | None = None,
+    step: int = 1,
     ridge: RidgeOption = 0.0,
     reg_covar: Any = 0.0,
     weights: Any = None,
@@ -25,6 +31,11 @@ def fit(
     ----------
     x : array, shape (..., n, p)
         Individuals in rows. A large memory-mapped array is read in blocks.
+    window : int, optional
+        Fit each run of so many rows, as a data set of its own on a new last batch axis. Such a fit
+        has no `canonical_form`, and takes no ``ridge="auto"``.
+    step : int
+        With a `window`, fit only the runs that start at every `step`-th row.
     ridge : float or "auto"
         A number multiplies each variance by ``1 + ridge``. "auto" keeps the variances, and shrinks
         the correlations towards 0 by Ledoit and Wolf's share.
@@ -55,7 +66,13 @@ def fit(
     Whitener(p=2, count=3.0, rank=1)
     >>> whitener.off_span([[3.0, 7.0], [3.0, 8.0]])
     array([False,  True])
+    >>> xc.fit([[0.0], [2.0], [1e20], [4.0], [8.0]], window=2, step=3).covariance[:, 0, 0].round(9)
+    array([2., 8.])
     """
+    if window is not None:
+        options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
+        return _fit_windows(x, window, step, ridge, reg_covar=reg_covar, **options)
+    require_no_step(step)
     if not is_auto(ridge) and is_mapped_data_set(x, weights, (ridge, reg_covar)):
         return fit_mapped(x, ridge, reg_covar, weights, rtol, nan_policy)
     data = read_data(
@@ -69,3 +86,31 @@ def fit(
     )
     data.expect_variance()
     return whitener_of(data)
+
+
+def _fit_windows(x: Any, window: Any, step: Any, ridge: RidgeOption, **options: Any) -> Whitener:
+    if is_auto(ridge):
+        raise ValueError("ridge='auto' does not work with a `window`. Give `ridge` as a number.")
+    data, windows = read_windowed(
+        receive(x, "x"), window, step, followed=False, ridge=ridge, **options
+    )
+    be, xp, (b, _, p), (length, _, count) = data.be, data.be.xp, data.x.shape, windows
+    check_memory(be, data.x, (b, count, 2 * min(p, length), p), "The fits", "Use a larger `step`.")
+    fits = over_windows(be, data.x, data.weights, data.ridge, data.tolerance, windows)
+    data.validate_rank(xp.min(fits.rank, axis=1), saturation=False)
+    rank = xp.where(unfitted(data, windows, fits.count[:, :, 0, 0]), -1, fits.rank)
+    if data.ridge is None and 2 < length <= p + 1 and be.any(rank == length - 1):
+        warn(
+            f"A `window` of {length} rows has rank n - 1, where every data set has the same form. "
+            "Use a longer one or fewer variables, or give a `ridge`.",
+            SaturatedWarning,
+        )
+
+    def for_each(part: Array) -> Array:
+        return xp.broadcast_to(part[:, None, ...] * 1, (b, count, 1, p))
+
+    fits, origin = tree_map(
+        data.unflatten, (fits._replace(rank=rank), tree_map(for_each, data.origin))
+    )
+    # No rows are kept to orient W, so without a ridge this is a fit that was made from moments.
+    return Whitener(fits, None, origin, min(p, length - 1), data.columns, data.ridge is None)

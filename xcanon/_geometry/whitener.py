@@ -434,8 +434,8 @@ class Whitener(Record):
     def _require_no_ridge(self, method: str) -> None:
         if self._from_moments:
             raise ValueError(
-                f"`{method}` is oriented by the fitted rows, and a whitener made from moments has "
-                "none. Use `whiten` and `unwhiten`."
+                f"`{method}` is oriented by the fitted rows, and a whitener made from moments or "
+                "windows has none. Use `whiten` and `unwhiten`."
             )
         if self._has_ridge:
             raise ValueError(

@@ -12,6 +12,7 @@ from .._inputs.new_rows import RowPolicy, policy_for_fit
 from .._inputs.tables import Columns, as_rows
 from .._inputs.to_table import Library, RowIndex, as_text, fields_of, on_host, row_index, to_table
 from .reference import against_reference, against_whitener, fit_rows, of_own_rows
+from .windows import against_windows
 
 
 class Outliers(Record):
@@ -34,7 +35,8 @@ class Outliers(Record):
         The names of the variables, if `x` is a table.
     inliers : array of bool, shape (..., n), or None
         The rows of `x` that were fitted, also when the other fields are for `new`. A robust fit
-        leaves out those that a gap separates from the rest. None if `x` is a `Whitener`.
+        leaves out those that a gap separates from the rest. None if `x` is a `Whitener`, or with a
+        `window`.
     squared_residual, residual_pvalue : array, shape (..., m), or None
         With `n_components`: the standardised row's squared distance from the components (the Q
         statistic), and its p-value. `squared_mahalanobis` is then within the components, and
@@ -91,6 +93,7 @@ def outliers(
     x: Any,
     new: Any = None,
     *,
+    window: int | None = None,
     robust: bool | None = None,
     n_components: int | None = None,
     weights: Any = None,
@@ -108,6 +111,9 @@ def outliers(
     new : array, shape (..., m, p), optional
         Rows that took no part in the fit. Leading axes broadcast with those of `x`. A table is
         matched to `x` by column name.
+    window : int, optional
+        Judge each row of `x` as new, against a plain fit of so many rows before it. The first rows
+        get NaN. Not with `new`, ``robust=True`` or `n_components`.
     robust : bool, optional
         Whether to fit only the inliers of `robust_fit`, or every row. By default the fit is robust
         unless there are `new` rows, for which `x` is taken to be a sound reference.
@@ -183,6 +189,11 @@ def outliers(
     robust, policy = is_robust(robust, new=new is not None), policy_for_fit(nan_policy)
     check_options(n_components, nan_policy)
     index = row_index(x if new is None else new)
+    if window is not None:
+        _check_window(x, new, insist and robust, n_components)
+        given = receive(x, "x")
+        tests = against_windows(given, window, weights, rtol, nan_policy)
+        return Outliers(columns=given.columns, _index=index, **tests._asdict())
     if isinstance(x, Whitener):
         _check_whitener(x, new, robust, weights, rtol, n_components)
         tests = against_whitener(x, new, nan_policy)
@@ -213,6 +224,18 @@ def check_options(n_components: Any, nan_policy: RowPolicy) -> None:
             "nan_policy='marginalize' does not work with `n_components`, since the components of "
             "the observed variables are other components. Use 'omit', or leave `n_components` out."
         )
+
+
+def _check_window(x: Any, new: Any, robust: Any, n_components: Any) -> None:
+    if isinstance(x, Whitener):
+        raise ValueError("`x` is a Whitener, which holds no rows for a `window`. Pass the rows.")
+    given = {"`new`": new, "robust=True": robust or None, "`n_components`": n_components}
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(
+                f"{name} does not work with a `window`, which judges each row of `x` against a "
+                "plain fit of the rows before it. Leave one of the two out."
+            )
 
 
 def _check_whitener(

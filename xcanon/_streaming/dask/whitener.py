@@ -14,12 +14,16 @@ from ..._inputs.arrays import working_type
 from ..._inputs.checks import Index, NanPolicy, check_nan_policy
 from ..._inputs.new_rows import check_width
 from ..._inputs.tables import as_rows
+from ..._inputs.windows import require_no_step
 from .blocks import Blocks, Layout, array_of, blocks_of, receive_lazily, run, shape_stub
 from .fit import LazyFit, Metadata, fit_blocks, read_sets, second_pass
 from .rows import call_method
 
 
 def fit(function: Callable[..., Any], arguments: dict[str, Any]) -> "LazyWhitener":
+    if arguments["window"] is not None:
+        raise TypeError("`window` does not take Dask arrays. Pass their `.compute()`.")
+    require_no_step(arguments["step"])
     fitted = fit_blocks(read_sets(arguments, needs_variance=True), needs_variance=True)
     source = arguments["x"].name if is_dask(arguments["x"]) else None
     return LazyWhitener(fitted.whiteners, fitted.sets.meta, {source: fitted})

@@ -26,6 +26,7 @@ from .pursuit import pursue
 from .screen import screen_distances, screen_nearest, screen_nearest_class
 from .spatial import spatial_ranks
 from .tails import log_tail
+from .windows import window_moments
 
 __all__ = [
     "basis",
@@ -49,4 +50,5 @@ __all__ = [
     "singular_values",
     "spatial_ranks",
     "svd",
+    "window_moments",
 ]
