@@ -56,7 +56,7 @@ def awkward(rng):
 
 
 def real():
-    """Data on which no constant of the search was chosen."""
+    """Tables of statsmodels, with skewed, discrete and sparse columns. They have no target."""
     for name in ("anes96", "ccard", "fair", "macrodata", "modechoice", "randhie", "star98"):
         yield name, getattr(sm.datasets, name).load_pandas().data.to_numpy(float)
     for name in ("engel", "grunfeld", "statecrime"):

@@ -93,5 +93,7 @@ def _first_gap(be: Backend, deviations: Array, count: Array, rounding: Array, co
     rises = xp.astype(step & (outer > inner), xp.int32)
     values = xp.cumulative_sum(rises, axis=-1, dtype=xp.int32)
     most = (2 * inside >= count + tied) | (2 * (values - rises) >= values[:, :, -1:])
+    # A heavy tail's last entry can lie far from the others, and the search finds one row anyway.
+    gap = gap & ((inside < count - 1) | (outer > _RATIO**2 * inner))
     gap = gap & ((most & (inside - tied >= _LEAST_INSIDE)) | (outer >= code))
     return xp.min(xp.where(gap, outer / 2, math.inf), axis=-1, keepdims=True)

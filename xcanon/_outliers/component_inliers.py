@@ -2,7 +2,8 @@
 
 The data may be too wide for a covariance, so the first fit is of the least outlying half in the
 sense of Stahel and Donoho, as in ROBPCA (Hubert, Rousseeuw and Vanden Branden 2005). Rows whose
-residuals are ordinary join it, and it is fitted again. `robust_fit` then judges their scores.
+residuals are ordinary join it, and it is fitted again. The rows beyond a gap in the residuals
+leave, and the search of `robust_fit` judges the scores of the others.
 """
 
 import math
@@ -12,7 +13,7 @@ from .._core.distances import safe_root
 from .._core.factorization import reciprocal
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .component_model import mean_and_squares, symmetrised
-from .growth import LEVEL
+from .growth import LEVEL, Gap, first_gap
 from .principal_axes import held_out, principal_axes
 from .search import Choice, least_rows, search
 
@@ -58,18 +59,23 @@ def _grown(be: Backend, x: Array, weights: Array, *, k: int, tolerance: Toleranc
     start = (outlyingness <= _median(be, outlyingness, weights, k)) & (weights > 0)
 
     def refit(state: Tree) -> Tree:
-        _, chosen, _, left = state
+        _, _, chosen, _, left = state
         own = xp.where(chosen, weights, 0.0)
         axes = principal_axes(be, y, own, floor, k, rtol)
         scores, _, squares = held_out(be, y, own, axes, floor, k, rtol)
         rounding = 16 * floor * (1 + xp.sum(scores * scores * axes.precisions, axis=-1))
         ordinary = _not_too_large(be, symmetrised(be, squares, floor), weights)
         ordinary = (ordinary | (squares <= rounding)) & (weights > 0)
-        return scores, ordinary, xp.any(ordinary != chosen, axis=1) & (left > 1), left - 1
+        return scores, squares, ordinary, xp.any(ordinary != chosen, axis=1) & (left > 1), left - 1
 
     left = be.full(x.shape[:1], _ROUNDS)
-    first = xp.zeros_like(y[:, :, :k]), start, left > 0, left
-    scores, ordinary, *_ = be.loop_while(lambda state: state[2], refit, first)
+    first = xp.zeros_like(y[:, :, :k]), weights, start, left > 0, left
+    scores, squares, ordinary, *_ = be.loop_while(lambda state: state[3], refit, first)
+    # Of the other rows, only those beyond a gap in Q leave the fit.
+    squares = xp.where(weights > 0, squares, math.inf)
+    largest = xp.max(xp.where(ordinary, squares, 0.0), axis=1, keepdims=True)
+    gap = Gap(xp.minimum(xp.min(squares, axis=1, keepdims=True), largest), largest, largest)
+    ordinary = (squares <= first_gap(be, squares, weights, gap)) & (weights > 0)
     return xp.where(ordinary[:, :, None], scores, 0.0), ordinary
 
 

@@ -19,6 +19,9 @@ _RATIO = 1.35
 _EVIDENCE = 1.5
 """The least log ratio, times the weight beyond the gap. A heavy tail's last few rows are apart."""
 
+_MOST_LOST = 0.75
+"""Fitted rows with a leverage of 1 between them may be all that vary in some direction."""
+
 _USUAL = 2.33
 """Until the last step, rows join up to this normal quantile of their law if there is no gap."""
 
@@ -114,21 +117,6 @@ def _nearest(be: Backend, ascending: Array, count: Array) -> Array:
     return xp.take_along_axis(ascending, place, axis=1) * (1 + precision(be, count).eps ** (2 / 3))
 
 
-def concentrate(be: Backend, sample: Sample, allowed: Array, first: Ellipsoid) -> Tree:
-    """Flags for the half of the `allowed` rows nearest to one another, their fit and its reach.
-
-    These are the concentration steps of Rousseeuw and Van Driessen (1999), from one start.
-    """
-
-    def step(_: Array, state: Tree) -> Tree:
-        d, fit = _distances(be, sample, state[0], state[1].ties)
-        d = be.xp.where(allowed, d, math.inf)
-        reach = _nearest(be, _ascending(be, sample, d), sample.half)
-        return allowed & (d <= reach), fit, reach
-
-    return be.loop(CONCENTRATION_STEPS, step, (allowed, first, sample.half))
-
-
 class Growth(NamedTuple):
     """The outcome of a step of growth."""
 
@@ -138,42 +126,78 @@ class Growth(NamedTuple):
     edge: Array  # (b, 1), the middle of that gap, or inf
     gap: Gap
     lost: Array  # (b, 1), the leverage of the fitted rows beyond it
+    distances: Array  # (b, n), from the fit
 
 
-def grow(be: Backend, sample: Sample, support: Array, first: Ellipsoid) -> Growth:
-    """Grow from the `support` to the first gap, or to all the rows."""
-    half = sample.half
-    start = Growth(support, support, first, half, Gap(half, half, half), half)
-    grown = be.loop(GROWTH_STEPS, lambda _, last: _step(be, sample, last.subset, last.fit), start)
-    # Rows with a leverage of 1 between them may be all that vary in some direction.
-    doubtful = grown.lost > 0.75
-    return be.if_any(doubtful, grown, _confirmed, sample, grown, doubtful)
+class Support(NamedTuple):
+    """The half of the rows from which the inliers grow."""
+
+    rows: Array  # (b, n), flags
+    fit: Ellipsoid
+    reach: Array  # (b, 1), the distance from that fit within which they lie
+
+
+def shrink_and_grow(
+    be: Backend, sample: Sample, allowed: Array, first: Ellipsoid
+) -> tuple[Support, Growth]:
+    """The nearest half of the `allowed` rows, and the rows inside the first gap beyond it.
+
+    The half is found by the concentration steps of Rousseeuw and Van Driessen (1999). That of
+    skewed data can be too thin to show a gap that all the allowed rows show, so theirs counts too.
+    """
+    xp = be.xp
+
+    def nearest_half(distances: Array, fit: Ellipsoid) -> Support:
+        distances = xp.where(allowed, distances, math.inf)
+        reach = _nearest(be, _ascending(be, sample, distances), sample.half)
+        return Support(allowed & (distances <= reach), fit, reach)
+
+    def concentrated(_: Array, last: Support) -> Support:
+        return nearest_half(*_distances(be, sample, last.rows, last.fit.ties))
+
+    early = _step(be, sample, allowed, first)
+    support = nearest_half(early.distances, early.fit)
+    support = be.loop(CONCENTRATION_STEPS - 1, concentrated, support)
+    grown = early._replace(subset=support.rows, fit=support.fit)
+    grown = be.loop(GROWTH_STEPS, lambda _, last: _step(be, sample, last.subset, last.fit), grown)
+    doubtful = grown.lost > _MOST_LOST
+    grown = be.if_any(doubtful, grown, _confirmed, sample, grown, doubtful)
+    signs = xp.astype(early.inliers, first.count.dtype) - xp.astype(
+        grown.inliers, first.count.dtype
+    )
+    fewer = xp.sum(sample.distinct * signs, axis=1, keepdims=True) < 0
+    later_ties = xp.sum(be.diagonal(grown.fit.ties - early.fit.ties), axis=1, keepdims=True)
+    sound = (early.lost <= _MOST_LOST) & (later_ties < 0.5)  # so its gap is not due to a rare level
+    return support, _either(be, fewer & sound, early, grown)
 
 
 def _confirmed(be: Backend, sample: Sample, grown: Growth, doubtful: Array) -> Growth:
     """Seek the gap again from the inliers, which may have new ties."""
-
-    def chosen(new: Array, old: Array) -> Array:
-        return be.xp.where(doubtful if new.ndim == 2 else doubtful[:, :, None], new, old)
-
     again = be.loop(GROWTH_STEPS, lambda _, last: _step(be, sample, last.inliers, last.fit), grown)
-    return tree_map(chosen, again, grown)
+    return _either(be, doubtful, again, grown)
+
+
+def _either(be: Backend, flags: Array, flagged: Growth, other: Growth) -> Growth:
+    def chosen(*both: Array) -> Array:
+        return be.xp.where(flags if both[0].ndim == 2 else flags[:, :, None], *both)
+
+    return tree_map(chosen, flagged, other)
 
 
 def _step(be: Backend, sample: Sample, subset: Array, last: Ellipsoid) -> Growth:
     xp, (_, _, distinct, weights, count, rank, half) = be.xp, sample
     d, fit = _distances(be, sample, subset, last.ties)
     ascending = _ascending(be, sample, d)
-    near = _nearest(be, ascending, xp.concat([xp.ceil(count / 10), half], axis=1))
+    base, inner = (_nearest(be, ascending, rows) for rows in (xp.ceil(count / 10), half))
     twice_log = 2 * xp.log(count / LEVEL)
     extreme = xp.sqrt(twice_log - xp.log(2 * math.pi * twice_log))  # the quantile of LEVEL / n
-    gap = Gap(near[:, :1], near[:, 1:], _quantile(be, extreme, fit.count, rank))
+    gap = Gap(base, inner, _quantile(be, extreme, fit.count, rank))
     edge = first_gap(be, ascending if weights is None else d, weights, gap)
     usual = xp.maximum(_quantile(be, _USUAL, fit.count, rank), gap.inner)
     inliers = d <= edge
     lost = xp.where(subset & ~inliers, distinct / (1 + fit.count / d), 0.0)
     subset = d <= xp.where(edge < math.inf, edge, usual)
-    return Growth(subset, inliers, fit, edge, gap, xp.sum(lost, axis=1, keepdims=True))
+    return Growth(subset, inliers, fit, edge, gap, xp.sum(lost, axis=1, keepdims=True), d)
 
 
 def first_gap(be: Backend, distances: Array, weights: Array | None, gap: Gap) -> Array:

@@ -13,7 +13,7 @@ from .._core.factorization import Factorization
 from .._core.location import mapped_rows, row_map, squared_lengths
 from .._core.tolerances import Tolerance, precision
 from .columns import far_rows
-from .growth import Ellipsoid, Sample, concentrate, first_gap, fit_subset, grow
+from .growth import Ellipsoid, Sample, first_gap, fit_subset, shrink_and_grow
 from .splits import set_aside
 
 
@@ -98,8 +98,7 @@ def _choose(
         sample = sample._replace(half=xp.maximum(half, sample.half))
 
     apart, first = _clusters(be, sample, ranking, whitened=n <= most and sample.weights is None)
-    support, core, reach = concentrate(be, sample, sample.present & ~apart, first)
-    grown = grow(be, sample, support, core)
+    (support, core, reach), grown = shrink_and_grow(be, sample, sample.present & ~apart, first)
     inliers = grown.inliers
     if n > most:
         distances = _of_all_rows(be, x, present, whole, grown.fit)

@@ -51,7 +51,7 @@ leverage, and may be turned towards the axes of least kurtosis. The other number
 
 
 def set_aside(be: Backend, z: Array, used: Array, order: Array, rank: Array, half: Array) -> Array:
-    """Flags ``(b, n)`` for the smaller sides of the splits, or of the best if all leave too few.
+    """Flags ``(b, n)`` for the rows on the smaller sides of the splits.
 
     `z` is whitened, with divisor n, over the rows that have 1 in `used` ``(b, n)``. `order` lists
     those first, by leverage. `rank`, and the number of rows to keep, `half`, are ``(b, 1)``.
@@ -64,17 +64,19 @@ def set_aside(be: Backend, z: Array, used: Array, order: Array, rank: Array, hal
     explained = be.squares(axes)[:, :, None] / (above + below - (above - below) ** 2)
     real = _evidence(be, explained, above, below, n, rank[:, :, None]) > -_SLACK
     swapped = above + below > 0.5
-    real = real & (xp.where(swapped, 1 - above, above + below) * n < n - half[:, :, None] + 0.5)
+    size = xp.where(swapped, 1 - above, above + below)
+    real = real & (size * n < n - half[:, :, None] + 0.5)
     real = real & (xp.astype(be.arange(table.shape[0]), z.dtype) < 4 * rank)[:, :, None]
     if be.on_host(z) and be.any(real) is False:
         return be.full(used.shape, False)
     t = be.product(axes / xp.sqrt(be.squares(axes))[:, :, None], z.mT)
     high = t > table[:, 7:]
     side = xp.where(swapped, ~high, high | (t < table[:, 6:7])) & real
-    best = xp.argmax(xp.where(real, explained, 0.0), axis=1)
-    every = xp.any(side, axis=1)
-    left = xp.sum(xp.where(every, 0.0, used), axis=1, keepdims=True)
-    return xp.where(left >= half, every, be.take_rows(side, best)[:, 0, :])
+    # Real data have lumps that split off too. Small, clean sides go first, while enough rows stay.
+    turn = xp.min(xp.where(side, size * size * (1 - explained), math.inf), axis=1)
+    latest = xp.sort(xp.where(used > 0, -turn, math.inf), stable=False)
+    place = xp.maximum(xp.minimum(half, n[:, :, 0]), xp.ones_like(half)) - 1
+    return turn < -xp.take_along_axis(latest, xp.astype(place, order.dtype), axis=1)
 
 
 def _starts(
