@@ -101,7 +101,10 @@ def _of_full_rank(
     if diagonal is not None:
         added = diagonal.added_length(be, centring) * be.eye(p, rows.dtype)
         rows = xp.concat([rows, added], axis=1)
-    upper = be.qr_r(rows)
+    # Most roots come from a merge or from Cholesky, and are triangular already.
+    index = be.arange(p)
+    triangular = diagonal is None and be.any((rows != 0) & (index[:, None] > index)) is False
+    upper = rows if triangular else be.qr_r(rows)
     upper = xp.where(be.diagonal(upper)[:, :, None] < 0, -upper, upper)
     qr = Factorization(centring, Triangular(be.invert_upper(upper), upper), be.full((b,), p))
     length = xp.where(centring.length > bound.floor**0.5, centring.length, xp.nan)
