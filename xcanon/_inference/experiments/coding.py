@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..._core.basis import basis
 from ..._inputs.arrays import Received
 from ..._inputs.checks import tolerance_for
 from ..angles import live_columns
-from .formula import Evaluated, Term
+from .formula import Evaluated, ModelMatrix, Term, model_matrix, read_factor
 
 
 def name_of(term: Term) -> str:
@@ -21,7 +22,9 @@ def name_of(term: Term) -> str:
 
 def sum_codes(levels: int) -> Array:
     """``(levels, levels - 1)``: each level but the last, less the last."""
-    return np.r_[np.eye(levels - 1), -np.ones((1, levels - 1))]
+    codes = np.eye(levels, levels - 1)
+    codes[-1] = -1
+    return codes
 
 
 def row_products(n: int, tables: Iterable[Array]) -> Array:
@@ -78,8 +81,8 @@ class CodedDesign:
             mean = self.tables[name].mean(axis=0)
             self.tables[name] = self.tables[name] - mean
             self.origin[[list(pick) == [name] for pick in picks]] = mean
-        self.matrix = self._products(self.tables, len(formula.matrix))
-        if self.matrix.shape != formula.matrix.shape:
+        self.matrix = self._products(self.tables, len(formula.lacking))
+        if formula.coded is not None and self.matrix.shape != formula.coded.matrix.shape:
             raise ValueError(
                 "`formula` codes a factor with other contrasts or levels than its labels need. "
                 "Give it a full set of contrasts, and only the levels that occur."
@@ -87,15 +90,36 @@ class CodedDesign:
         # For each column, the width of the floats that it was made from.
         bits = [min((self.variables[name].bits for name in t), default=64) for t in self.terms]
         self.bits = np.array(bits)[self.owner]
-        self.kept = self.independent(np.arange(len(self.owner)))
+        # The independent columns, and an orthonormal basis of what they add to the constant.
+        self.kept, self.basis = self._span(np.arange(len(self.owner)), None)
         self.rank = len(self.kept)
+
+    @cached_property
+    def coordinates(self) -> Array:
+        """``(rank, q)``: of each column, along the constant of unit length and then the `basis`."""
+        mean = self.matrix.mean(axis=0)
+        return np.vstack([len(self.matrix) ** 0.5 * mean, self.basis.T @ (self.matrix - mean)])
+
+    def directions(self, columns: Array, tested: int, intercept: bool) -> Array:
+        """Orthonormal coordinates ``(tested, rank)`` of what the last of some columns add.
+
+        They are given as combinations ``(q, m)`` of the design's, and follow any `intercept`.
+        """
+        start, directions = int(intercept), np.zeros((tested, self.rank))
+        directions[:, start:] = np.linalg.qr(self.coordinates[start:] @ columns)[0][:, -tested:].T
+        return directions
+
+    @cached_property
+    def model_matrix(self) -> ModelMatrix:
+        """formulaic's own coding, which only the coefficients need."""
+        return self.formula.coded or model_matrix(self.formula)
 
     def factors(self, term: Term) -> Term:
         return tuple(name for name in term if name in self.levels)
 
     def _table_of(self, name: str) -> Array:
         values, levels, *_ = self.variables[name]
-        return values if levels is None else sum_codes(len(levels))[values]
+        return values if levels is None else sum_codes(len(levels)).T.take(values, axis=1).T
 
     def _origin_is_free(self, name: str) -> bool:
         """Whether each effect of this covariate comes after the same effect without it."""
@@ -107,17 +131,17 @@ class CodedDesign:
 
     def _products(self, tables: Mapping[str, Array], rows: int) -> Array:
         """The design's columns from these tables, with 1 for any variable that has none."""
-        product = np.ones((rows, len(self.owner)))
+        product = np.ones((rows, len(self.owner)), order="F")
         for name, table in tables.items():
-            has = self.picks[name] >= 0
-            product[:, has] *= table[:, self.picks[name][has]]
+            for column, pick in enumerate(self.picks[name].tolist()):
+                if pick >= 0:
+                    product[:, column] *= table[:, pick]
         return product
 
     def covariate_products(self) -> Array:
-        """``(n, q)``: the matrix without the codes of the factors."""
-        return self._products(
-            {name: self.tables[name] for name in self.covariates}, len(self.matrix)
-        )
+        """``(n, q)``: the matrix without the codes of the factors; one row if it is constant."""
+        rows = len(self.matrix) if self.covariates else 1
+        return self._products({name: self.tables[name] for name in self.covariates}, rows)
 
     def marginal_codes(self, factor: str | None) -> Array:
         """The codes ``(levels, q)`` at each level of any factor, averaged over other factors."""
@@ -139,14 +163,17 @@ class CodedDesign:
 
     def cells(self, factors: Iterable[str]) -> Array:
         """For each row, the number of its combination of their levels, among those that occur."""
-        cells = np.zeros(len(self.matrix), int)
-        for name in factors:
-            cells = cells * len(self.levels[name]) + self.variables[name].values
-            cells = np.unique(cells, return_inverse=True)[1]
+        first, *others = factors
+        cells = self.variables[first].values
+        for name in others:
+            cells = read_factor(cells * len(self.levels[name]) + self.variables[name].values, name)[
+                0
+            ]
         return cells
 
     def columns_of(self, terms: Iterable[Term]) -> Array:
-        return np.flatnonzero(np.isin(self.owner, [self.terms.index(term) for term in terms]))
+        wanted = set(terms)
+        return np.flatnonzero(np.array([term in wanted for term in self.terms])[self.owner])
 
     def table(self, columns: Array, matrix: Array | None = None) -> Received:
         """Those columns of the coded matrix, or of another with the same terms."""
@@ -155,13 +182,21 @@ class CodedDesign:
 
     def independent(self, columns: Array, matrix: Array | None = None) -> Array:
         """The constant, and then those columns that add something to the ones before them."""
-        columns = columns[columns > 0]
+        return self._span(columns, matrix)[0]
+
+    def _span(self, columns: Array, matrix: Array | None) -> tuple[Array, Array]:
+        columns, z = columns[columns > 0], self.matrix[None, :, :0]
         if len(columns):
-            table = self.table(columns, self.matrix + self.origin if matrix is None else matrix)
+            if matrix is None:
+                matrix = self.matrix + self.origin if self.origin.any() else self.matrix
+            table = self.table(columns, matrix)
             tolerance = tolerance_for(HOST, np.float64, self.rtol, table)
-            z = basis(HOST, table.parts[0][None], None, tolerance=tolerance, follow="variables").z
-            columns = columns[live_columns(HOST, z, None)[0]]
-        return np.r_[0, columns]
+            values = np.ascontiguousarray(table.parts[0])[None]
+            z, rank, *_ = basis(HOST, values, None, tolerance=tolerance, follow="variables")
+            if rank is not None and rank[0] < len(columns):
+                live = live_columns(HOST, z, None)[0]
+                columns, z = columns[live], z[:, :, live]
+        return np.concatenate([[0], columns]), z[0]
 
     def is_estimable(self, combinations: Array) -> Array:
         """Flags for those ``(m, q)`` combinations of the coefficients that the data determine."""
@@ -194,9 +229,9 @@ class CodedDesign:
         """The first term with a combination of levels that no row has, and that combination."""
         for term in self.terms:
             levels = [self.levels[name] for name in self.factors(term)]
-            codes = (self.variables[name].values.tolist() for name in self.factors(term))
-            seen = set(zip(*codes, strict=True))
-            if levels and len(seen) < math.prod(map(len, levels)):
+            if levels and self.cells(self.factors(term)).max() + 1 < math.prod(map(len, levels)):
+                codes = (self.variables[name].values.tolist() for name in self.factors(term))
+                seen = set(zip(*codes, strict=True))
                 cells = itertools.product(*(range(len(own)) for own in levels))
                 cell = next(cell for cell in cells if cell not in seen)
                 labels = (own[at] for own, at in zip(levels, cell, strict=True))

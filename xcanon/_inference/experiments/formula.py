@@ -1,5 +1,6 @@
 """A formula and a table, evaluated by formulaic on the host."""
 
+import itertools
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -27,11 +28,18 @@ class Variable(NamedTuple):
     bits: int = 64  # of the narrowest floats among those
 
 
+class ModelMatrix(NamedTuple):
+    """formulaic's coding of the design."""
+
+    matrix: Array  # (n, q)
+    names: tuple[str, ...]  # of its columns
+
+
 class Evaluated(NamedTuple):
+    text: str
     terms: list[Term]  # the intercept first, then by degree, then as written
     variables: dict[str, Variable]
-    matrix: Array  # (n, q): formulaic's model matrix
-    names: tuple[str, ...]  # of its columns
+    coded: ModelMatrix | None  # None if the formula only names columns
     lacking: Array  # (n,): flags for the rows that lack a value
 
 
@@ -65,12 +73,14 @@ def evaluate(
     formula: Any,
     data: Any,
     counted: Array,
+    needed: Array,
     weights_of: Callable[[Array], Array | None],
     *,
     allow_nan: bool,
 ) -> Evaluated:
     """Evaluate on the rows flagged as `counted`. Other rows repeat the first of those.
 
+    Only a row that is `needed` must have all its values.
     `weights_of` gives the weights that all data sets share for some rows, or None.
     """
     require_extra("`linear_model`", "formulaic", "formula")
@@ -79,12 +89,58 @@ def evaluate(
     columns = _columns(data, factors, len(counted))
     values, lacking = {}, np.zeros_like(counted)
     for name, column in columns.items():
-        values[name], missing = _values(column, counted, allow_nan)
+        values[name], missing = _values(column, name, needed, allow_nan)
         lacking |= missing
-    rows = np.flatnonzero(counted & ~lacking)
+    rows, lacking = np.flatnonzero(counted & ~lacking), lacking & needed
     if len(rows) == 0:
         raise ValueError("No row has a weight and all its values, so there is nothing to fit.")
-    bits = {name: 32 if "Float32" in str(column.dtype) else 64 for name, column in columns.items()}
+    if all(factor.eval_method.value == "lookup" for factor in factors.values()):
+        coded, variables = None, {name: values[name] for name in factors}
+        if len(rows) < len(counted):
+            at = rows[_places(rows, len(counted))]
+            variables = {name: _on_rows(one, at) for name, one in variables.items()}
+    else:
+        n = len(counted)
+        coded, variables = _computed(parsed, factors, columns, values, rows, n, weights_of)
+    covariates = frozenset(name for name, one in variables.items() if one.levels is None)
+    refuse_lost_powers(formula, covariates)
+    terms = [(), *(tuple(factor.expr for factor in term.factors) for term in list(parsed)[1:])]
+    return Evaluated(formula, terms, variables, coded, lacking)
+
+
+def model_matrix(evaluated: Evaluated) -> ModelMatrix:
+    """That of a formula which only names columns."""
+    rows = np.arange(len(evaluated.lacking))
+    matrix = _materialize(parse(evaluated.text), {}, evaluated.variables, rows)[0]
+    return ModelMatrix(np.asarray(matrix, float), tuple(matrix.model_spec.column_names))
+
+
+def _places(rows: Array, n: int) -> Array:
+    """For each of n rows, a position among `rows`: its own, or else the first."""
+    place = np.zeros(n, int)
+    place[rows] = np.arange(len(rows))
+    return place
+
+
+def _on_rows(variable: Variable, rows: Array) -> Variable:
+    """With only the levels that those rows have."""
+    values, levels = variable.values[rows], variable.levels
+    if levels is not None:
+        seen = np.bincount(values, minlength=len(levels)) > 0
+        values, levels = (seen.cumsum() - 1)[values], tuple(itertools.compress(levels, seen))
+    return variable._replace(values=values, levels=levels)
+
+
+def _computed(
+    parsed: Any,
+    factors: dict[str, Any],
+    columns: dict[str, Any],
+    values: dict[str, Variable],
+    rows: Array,
+    n: int,
+    weights_of: Callable[[Array], Array | None],
+) -> tuple[ModelMatrix, dict[str, Variable]]:
+    """The variables of a formula that holds Python code, which formulaic runs."""
     matrix, found_by_name = _materialize(parsed, columns, values, rows)
     # `center`, `scale`, `poly` and splines learn from the rows, so each must be there as often as
     # its weight says.
@@ -94,23 +150,19 @@ def evaluate(
             rows = repeated
             matrix, found_by_name = _materialize(parsed, columns, values, rows)
 
-    place = np.zeros(len(counted), int)
-    place[rows] = np.arange(len(rows))
-    variables = {}
+    place, variables = _places(rows, n), {}
     for name in factors:
         found = found_by_name[name]
         sources = frozenset(map(str, found.variables or ())) & set(columns)
         variables[name] = _variable(found, name, place, len(rows))._replace(
-            sources=sources, bits=min((bits[source] for source in sources), default=64)
+            sources=sources, bits=min((values[source].bits for source in sources), default=64)
         )
-    refuse_lost_powers(formula, {name for name, one in variables.items() if one.levels is None})
-    terms = [(), *(tuple(factor.expr for factor in term.factors) for term in list(parsed)[1:])]
     names = tuple(matrix.model_spec.column_names)
-    return Evaluated(terms, variables, np.asarray(matrix, float)[place], names, lacking)
+    return ModelMatrix(np.asarray(matrix, float)[place], names), variables
 
 
 def _materialize(
-    parsed: Any, columns: dict[str, Any], values: dict[str, Any], rows: Array
+    parsed: Any, columns: dict[str, Any], values: dict[str, Variable], rows: Array
 ) -> tuple[Any, dict[str, Any]]:
     """formulaic's model matrix on those rows, and its evaluated factors by name."""
     import pandas as pd
@@ -118,17 +170,18 @@ def _materialize(
     from formulaic.materializers import PandasMaterializer
     from formulaic.transforms import C
 
-    def of_rows(own: Any) -> Any:
-        return own[rows] if isinstance(own, np.ndarray) else own[rows].remove_unused_categories()
+    def of_rows(own: Variable) -> Any:
+        values, levels, *_ = _on_rows(own, rows)
+        return values[:, 0] if levels is None else pd.Categorical.from_codes(values, levels)
 
     table = pd.DataFrame({name: of_rows(own) for name, own in values.items()}, range(len(rows)))
 
     def with_exact_labels(data: Any, *args: Any, **kwargs: Any) -> Any:
         """`C`, which alone sees a column of integers as integers."""
         name: Any = getattr(data, "name", None)
-        if name in columns and columns[name].dtype.is_integer():
+        if name in columns and _holds_integers(columns[name]):
             if data.equals(table[name]):
-                data = pd.Series(columns[name][rows.tolist()].to_numpy(), name=name)
+                data = pd.Series(np.asarray(columns[name][rows.tolist()]), name=name)
             elif table[name].abs().max() > 2**53:
                 raise ValueError(
                     f"Column {name!r} holds integers that floats would round. Compute the labels "
@@ -164,16 +217,18 @@ def _repeated(rows: Array, weights: Array | None, transform: str) -> Array:
 
 
 def _columns(data: Any, factors: dict[str, Any], n: int) -> dict[str, Any]:
-    """The columns of `data` that the formula names, as narwhals series."""
+    """The columns of `data` that the formula names, as narwhals series or plain NumPy arrays."""
     import narwhals as nw
     import pandas as pd
 
     if data is None or isinstance(data, Mapping):
         columns = dict(data or {})
+        if all(_is_plain(column, n) for column in columns.values()):
+            return {name: columns[name] for name in _named(factors, list(columns))}
         for name, column in columns.items():
             if not hasattr(column, "iloc") and (categories := _categories(column)) is not None:
                 columns[name] = pd.Categorical(list(column), categories)
-        data = pd.DataFrame(columns) if columns else pd.DataFrame(index=range(n))
+        data = pd.DataFrame(columns)
     table: Any = nw.from_native(data, pass_through=True)
     if not isinstance(table, nw.DataFrame):
         raise TypeError(
@@ -182,18 +237,32 @@ def _columns(data: Any, factors: dict[str, Any], n: int) -> dict[str, Any]:
         )
     if len(table) != n:
         raise ValueError(f"`data` has {len(table)} rows and `x` has {n}. They must be the same.")
+    return {name: table.get_column(name) for name in _named(factors, table.columns)}
+
+
+def _is_plain(column: Any, n: int) -> bool:
+    """Whether this is an array of n numbers or labels, which needs no table to read it."""
+    return type(column) is np.ndarray and column.shape == (n,) and column.dtype.kind in "biufU"
+
+
+def _named(factors: dict[str, Any], names: list[Any]) -> list[Any]:
+    """Those of the columns' names that the formula uses."""
     wanted = set()
     for name, factor in factors.items():
         if factor.eval_method.value != "lookup":
-            wanted |= {column for column in table.columns if is_named_in(name, str(column))}
-        elif name in table.columns:
+            wanted |= {column for column in names if is_named_in(name, str(column))}
+        elif name in names:
             wanted.add(name)
         else:
             raise ValueError(
-                f"`formula` names {name!r}, which is not a column of `data`; it has "
-                f"{table.columns}."
+                f"`formula` names {name!r}, which is not a column of `data`; it has {names}."
             )
-    return {name: table.get_column(name) for name in table.columns if name in wanted}
+    return [name for name in names if name in wanted]
+
+
+def _holds_integers(column: Any) -> bool:
+    plain = isinstance(column, np.ndarray)
+    return bool(column.dtype.kind in "iu" if plain else column.dtype.is_integer())
 
 
 def _is_numeric(column: Any) -> bool:
@@ -211,25 +280,27 @@ def _is_numeric(column: Any) -> bool:
     return all(isinstance(item, numbers.Number) and not isinstance(item, bool) for item in items)
 
 
-def _values(column: Any, counted: Array, allow_nan: bool) -> tuple[Any, Array]:
-    """Categories, or float64 since integers would overflow; and flags for rows that lack one."""
-    import pandas as pd
-
-    if _is_numeric(column):
-        values, null = np.full(len(counted), np.nan), column.is_null()
-        values[~null.to_numpy().astype(bool)] = column.filter(~null).to_numpy().astype(float)
+def _values(column: Any, name: str, needed: Array, allow_nan: bool) -> tuple[Variable, Array]:
+    """A factor, or float64 since integers would overflow; and flags for rows that lack a value."""
+    plain = isinstance(column, np.ndarray)
+    if column.dtype.kind in "iuf" if plain else _is_numeric(column):
+        if plain:
+            values = column.astype(float)
+        else:
+            values, null = np.full(len(needed), np.nan), column.is_null()
+            values[~null.to_numpy().astype(bool)] = column.filter(~null).to_numpy().astype(float)
+        bits = 32 if "float32" in str(column.dtype).lower() else 64
+        variable = Variable(values[:, None], bits=bits)
         missing, what = ~np.isfinite(values), "a missing or infinite value"
     else:
-        factor = read_factor(labels_of(column), column.name, allow_missing=True)
-        values = pd.Categorical.from_codes(factor.values, factor.levels)
-        missing, what = factor.values < 0, "a missing label"
-    missing &= counted
-    if missing.any() and not allow_nan:
+        variable = read_factor(column if plain else labels_of(column), name, allow_missing=True)
+        missing, what = variable.values < 0, "a missing label"
+    if not allow_nan and (refused := missing & needed).any():
         raise ValueError(
-            f"Column {column.name!r} of `data` has {what} at row {missing.argmax()}. "
+            f"Column {name!r} of `data` has {what} at row {refused.argmax()}. "
             'Drop that row, or pass nan_policy="omit".'
         )
-    return values, missing
+    return variable._replace(sources=frozenset([name])), missing
 
 
 def _variable(found: Any, name: str, place: Array, n: int) -> Variable:

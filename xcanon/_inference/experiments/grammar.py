@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 _LONG_TABLE = (
@@ -13,11 +14,16 @@ _LONG_TABLE = (
 
 def parse(formula: Any) -> Any:
     """formulaic's terms, the intercept first."""
+    if not isinstance(formula, str):
+        raise TypeError(f'`formula` must be text, such as "dose * sex + age"; got {formula!r}.')
+    return _parsed(formula)
+
+
+@lru_cache(maxsize=64)
+def _parsed(formula: str) -> Any:
     from formulaic import Formula, SimpleFormula
     from formulaic.errors import FormulaicError
 
-    if not isinstance(formula, str):
-        raise TypeError(f'`formula` must be text, such as "dose * sex + age"; got {formula!r}.')
     if re.search(r"(?<![\w.])Error\s*\(|(^|[+~])\s*\([^()]*\|", unquoted(formula)):
         raise ValueError(_LONG_TABLE)
     try:
@@ -47,7 +53,8 @@ def parse(formula: Any) -> Any:
     return parsed
 
 
-def refuse_lost_powers(formula: str, covariates: set[str]) -> None:
+@lru_cache(maxsize=64)
+def refuse_lost_powers(formula: str, covariates: frozenset[str]) -> None:
     """A term crossed with itself is that term, so such a power would vanish."""
     from formulaic.parser import DefaultFormulaParser
 

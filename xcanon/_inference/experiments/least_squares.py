@@ -49,7 +49,7 @@ class LeastSquares(NamedTuple):
 def mean_row(data: DataSets, table: Array) -> Array:
     """The means ``(b, 1, q)`` of a table on the host, or ``(1, 1, q)`` without weights."""
     be, dtype, mean = data.be, data.x.dtype, table.mean(axis=0)[None, None, :]
-    if data.weights is None:
+    if data.weights is None or len(table) == 1:
         return be.asarray(mean, dtype)
     moved = data.weights.mT @ be.asarray(table - mean[0], dtype)
     return be.asarray(mean, dtype) + moved * reciprocal(be, data.count, data.count > 0)

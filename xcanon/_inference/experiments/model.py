@@ -1,14 +1,14 @@
 """A multivariate linear model that a formula states, and its tables of tests."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ..._backend import Array, Record, map_record, static
+from ..._backend import Array, Record, backend_of, map_record, static
 from ..._core.parts import Parts, split, total
 from ..._inputs.arrays import Received, as_float, receive_optional, working_type
 from ..._inputs.checks import NanPolicy, check_choice
@@ -16,19 +16,23 @@ from ..._inputs.datasets import DataSets, read_data
 from ..._inputs.dispatch import entry_point
 from ..._inputs.pairing import require_same_rows
 from ..._inputs.tables import Columns
+from ..arguments import check_resampling
 from ..linear.arguments import Options, receive_data
 from ..linear.criteria import TESTS, Test
 from ..linear.hypothesis import linear_hypothesis
 from ..linear.result import LinearTest
-from ..permutation.adjacency import CLUSTER_ALPHA
+from ..permutation.adjacency import CLUSTER_ALPHA, read_clustering
 from .coding import CodedDesign
 from .covariances import check_covariances, uneven_cells
 from .formula import Term, evaluate
 from .hypotheses import Hypothesis, of_terms
 from .least_squares import LeastSquares, least_squares
-from .pairs import pair_tests, pairs_of
-from .univariate import UnivariateTest, f_tests
+from .pairs import pair_tests, pairs_of, shared_pair_tests
+from .terms import shared_term_tests, table_of
+from .univariate import UnivariateTest, f_tests, shared_f_tests
 from .within import Within
+
+Table = TypeVar("Table", LinearTest, UnivariateTest)
 
 
 class LinearModel(Record):
@@ -54,7 +58,7 @@ class LinearModel(Record):
     @property
     def coefficient_names(self) -> tuple[str, ...]:
         """The columns of formulaic's model matrix, in treatment coding unless the formula says."""
-        return self._design.formula.names
+        return self._design.model_matrix.names
 
     @property
     def coefficients(self) -> Array:
@@ -63,7 +67,7 @@ class LinearModel(Record):
         The row of an aliased column is NaN. So are all those of a data set whose own weights or
         omitted rows alias further columns.
         """
-        data, matrix = self._data(), self._design.formula.matrix
+        data, matrix = self._data(), self._design.model_matrix.matrix
         be, every = data.be, np.arange(matrix.shape[1])
         kept = self._design.independent(every, matrix)
         fit = least_squares(data, matrix[:, kept])
@@ -150,8 +154,7 @@ class LinearModel(Record):
         (('dose', 'sex', 'dose:sex'), [0.007, 0.778, 0.441])
         """
         check_choice(test, "test", TESTS)
-        data = self._data()
-        hypotheses = of_terms(self._design, self._within, type, data)
+        hypotheses = of_terms(self._design, self._within, type)
         options = replace(
             self._options(),
             n_resamples=n_resamples,
@@ -161,8 +164,17 @@ class LinearModel(Record):
             rng=rng,
             progress=progress,
         )
-        invalid = self._lost_cells(data) if self._needs_every_cell(type) else None
-        result = self._test(data, hypotheses, test, options, invalid)
+
+        def in_general(model: LinearModel) -> LinearTest:
+            return model._term_tests(hypotheses, test, options, model._needs_every_cell(type))
+
+        def quickly(data: DataSets) -> tuple[LinearTest, Array]:
+            read_clustering(adjacency, cluster_alpha, data.batch, None, None)
+            return shared_term_tests(data, self._design, hypotheses, test)
+
+        needing = {"family_axis": family_axis, "rng": rng, "adjacency": adjacency}
+        resampled = check_resampling(n_resamples, progress, **needing) > 0
+        result = in_general(self) if resampled else self._table(quickly, in_general)
         self._check_covariances(self._design.terms)
         return result
 
@@ -201,14 +213,16 @@ class LinearModel(Record):
         ((('a', 'b'), ('a', 'c'), ('b', 'c')), [0.884, 0.004, 0.004])
         """
         check_choice(test, "test", TESTS)
-        pairs, data = pairs_of(self._design, self._within, factor), self._data()
-        fit = self._fit(data)
-        data.invalidate(self._lost_cells(data))
-        tolerance = data.tolerance
-        if self._within is not None:
-            data.x = self._measurements(data)
-            tolerance = tolerance._replace(stored=(max(tolerance.stored),))
-        result = pair_tests(data, fit, pairs, tolerance, test)
+        pairs = pairs_of(self._design, self._within, factor)
+
+        def in_general(model: LinearModel) -> LinearTest:
+            data = model._measured(model._data())
+            data.invalidate(model._lost_cells(data))
+            tolerance = data.tolerance if self._within is None else data.tolerance.coarsest()
+            return pair_tests(data, model._fit(data), pairs, tolerance, test)
+
+        quickly = partial(shared_pair_tests, design=self._design, pairs=pairs, test=test)
+        result = self._table(quickly, in_general)
         if pairs.factor is not None:
             self._check_covariances([(pairs.factor,)], [()])
         return result
@@ -240,13 +254,16 @@ class LinearModel(Record):
         term      F  df1  df2  epsilon        p  partial eta^2
         day   14.33    2    6    0.850  0.00890          0.827
         """
-        data = self._data()
-        hypotheses = of_terms(self._design, self._within, type, data)
-        if self._needs_every_cell(type):
-            data.invalidate(self._lost_cells(data))
-        if self._within is not None:
-            data.x = self._measurements(data)
-        result = f_tests(data, self._fit(data), hypotheses, self._design.rtol)
+        hypotheses = of_terms(self._design, self._within, type)
+
+        def in_general(model: LinearModel) -> UnivariateTest:
+            data = model._measured(model._data())
+            if model._needs_every_cell(type):
+                data.invalidate(model._lost_cells(data))
+            return f_tests(data, model._fit(data), hypotheses, self._design.rtol)
+
+        quickly = partial(shared_f_tests, design=self._design, hypotheses=hypotheses)
+        result = self._table(quickly, in_general, jointly=self._within is not None)
         self._check_covariances(self._design.terms)
         return result
 
@@ -264,6 +281,52 @@ class LinearModel(Record):
     def _data(self) -> DataSets:
         options: dict[str, Any] = {"rtol": self._design.rtol, "nan_policy": self._nan_policy}
         return read_data(self._given(), weights=self._weights, fitted=False, **options)
+
+    def _table(
+        self,
+        quickly: Callable[[DataSets], tuple[Table, Array]],
+        in_general: Callable[["LinearModel"], Table],
+        *,
+        jointly: bool = True,
+    ) -> Table:
+        """A table by the fast path if it serves, and in general for the data sets that it flags.
+
+        Responses that are tested `jointly` need an error's degree of freedom each.
+        """
+        be, (*batch, n, p) = backend_of(self._x[0]), self._x[0].shape
+        plain = self._weights is None and not (
+            be.is_traced(*self._x) or be.is_differentiated(self._x)
+        )
+        if not plain or 0 in batch or n - self._design.rank < (p if jointly else 1):
+            return in_general(self)
+        data = read_data(
+            self._given(), weights=None, rtol=self._design.rtol, nan_policy="propagate"
+        )
+        # Integers have been searched, and cleared of the rows that lack a label.
+        if data.invalid is not None:
+            return in_general(self)
+        table, flags = quickly(self._measured(data))
+        if be.any(flags) is False:
+            return table
+        if be.is_traced(flags) or (flagged := be.to_numpy(flags)).all():
+            return in_general(self)
+
+        xp, b = be.xp, len(flagged)
+        again = np.arange(b) if be.compiles else np.flatnonzero(flagged)  # one shape to compile
+        parts = (xp.take(xp.reshape(x, (b, n, p)), be.asarray(again), axis=0) for x in self._x)
+        source = be.asarray(
+            np.where(flagged, b + np.searchsorted(again, np.arange(b)), np.arange(b))
+        )
+
+        def joined(first: Array, second: Array) -> Array:
+            both = xp.concat([xp.reshape(first, (b, *second.shape[1:])), second])
+            return xp.reshape(xp.take(both, source, axis=0), first.shape)
+
+        return map_record(joined, table, in_general(replace(self, _x=tuple(parts))))
+
+    def _measured(self, data: DataSets) -> DataSets:
+        """The data as the contrasts of any repeated measures need them."""
+        return data if self._within is None else replace(data, x=self._measurements(data))
 
     def _fit(self, data: DataSets) -> LeastSquares:
         return least_squares(data, self._design.matrix[:, self._design.kept])
@@ -311,16 +374,14 @@ class LinearModel(Record):
         for own in [None] if within is None else map(within.contrasts, repeated or within.terms):
             check_covariances(data, fit, partitions, own, as_responses, self._options())
 
-    def _test(
-        self,
-        data: DataSets,
-        hypotheses: Iterable[Hypothesis],
-        test: str,
-        options: Options,
-        invalid: Array | None,
+    def _term_tests(
+        self, hypotheses: list[Hypothesis], test: str, options: Options, every_cell: bool
     ) -> LinearTest:
-        results = {}
-        for name, (tested, covariates, others, intercept), contrasts in hypotheses:
+        """A linear test of its own for each term."""
+        data, results = self._data(), {}
+        invalid = self._lost_cells(data) if every_cell else None
+        for name, (_, tables_for, intercept), contrasts in hypotheses:
+            tested, covariates, others = tables_for(data)
             x = self._given()
             if contrasts is not None:
                 x = self._contrasted(data, contrasts, centred=intercept)
@@ -334,8 +395,7 @@ class LinearModel(Record):
                 intercept=intercept,
                 invalid=invalid,
             )
-        table = map_record(lambda *own: data.be.xp.stack(own, axis=-1), *results.values())
-        return replace(table, terms=tuple(results))
+        return table_of(data.be, results, test)
 
 
 def _shared_weights(data: DataSets, rows: Array) -> Array | None:
@@ -419,20 +479,27 @@ def linear_model(
     sets = read_data(given, weights=frequencies, rtol=rtol, nan_policy=nan_policy, fitted=False)
     be, xp, n = sets.be, sets.be.xp, given.shape[-2]
 
-    # Rows that no data set has bring no level and no cell.
-    counted = np.ones(n, bool)
+    # A row that no data set has needs no values. It brings no level and no cell if the shared
+    # weights leave it out, or if there is no batch: else a data set's neighbours would decide.
+    needed = counted = np.ones(n, bool)
     if sets.weights is not None and not be.is_traced(sets.weights):
-        present = be.to_numpy(xp.any(sets.weights[:, :, 0] > 0, axis=0))
-        excused = sets.excused() is not None or 0 in sets.batch
-        counted = counted if excused and not present.any() else present
+        needed = be.to_numpy(xp.any(sets.weights[:, :, 0] > 0, axis=0))
+        if not sets.batch and (needed.any() or sets.excused() is None):
+            counted = needed
+        elif sets.batch and frequencies is not None and len(frequencies.shape) == 1:
+            shared = be.to_numpy(as_float(be, frequencies, sets.x.dtype))
+            counted = shared > 0 if np.isfinite(shared).all() or needed.any() else counted
     repeats = partial(_shared_weights, sets)
-    evaluated = evaluate(formula, data, counted, repeats, allow_nan=nan_policy != "raise")
+    evaluated = evaluate(formula, data, counted, needed, repeats, allow_nan=nan_policy != "raise")
     design = CodedDesign(evaluated, rtol)
     repeated = None if within is None else Within(within, given, set(design.variables))
 
     # A row that `data` lacks counts as lacking its responses. The arrays are new either way.
-    dtype, lacking = working_type(be, given), be.asarray(evaluated.lacking[:, None])
-    parts = tuple(xp.where(lacking, math.nan, part) for part in split(be, given.parts, dtype))
+    dtype, lacking = working_type(be, given), evaluated.lacking[:, None]
+    parts = tuple(
+        xp.where(be.asarray(lacking), math.nan, part) if lacking.any() else part * 1
+        for part in split(be, given.parts, dtype)
+    )
     return LinearModel(
         parts,
         None if frequencies is None else as_float(be, frequencies, dtype) * 1,

@@ -13,10 +13,11 @@ from ..._core.factorize import factorize
 from ..._core.tolerances import Tolerance
 from ..._inputs.datasets import DataSets
 from ..linear.arguments import Responses
-from ..linear.criteria import Dimensions, Score, from_roots
+from ..linear.criteria import Dimensions, Score, criterion_for, from_roots, shared_dimensions
 from ..linear.result import Fit, LinearTest, with_pvalues
 from .coding import CodedDesign
 from .least_squares import LeastSquares, mean_row
+from .shared_fit import answers, single_roots
 from .within import Within
 
 
@@ -25,7 +26,7 @@ class Pairs(NamedTuple):
 
     names: tuple[tuple[Any, Any], ...]
     codes: Array  # (m, q): the difference for each pair; (1, q) for pairs of repeated measures
-    covariates: Array  # (n, q): the product of those in each column
+    covariates: Array  # (n or 1, q): the product of those in each column
     contrasts: Array | None  # (p, 1), or (p, m) for pairs of repeated measures
     factor: str | None  # as the formula writes it
 
@@ -102,16 +103,47 @@ def pair_tests(
     count = for_each_pair(data.count[:, 0, :])
     error_df = count - for_each_pair(xp.astype(fit.rank, count.dtype)[:, None])
     size = Dimensions(xp.astype(rank, count.dtype), xp.ones_like(count), error_df)
+    return _table(data, pairs, test, root, off, size, count)
 
-    # With one root, Roy's is the Hotelling-Lawley trace, whose F law is exact.
-    kind, odds = "hotelling_lawley" if test == "roy" else test, xp.where(off, math.inf, root)
+
+def shared_pair_tests(
+    data: DataSets, design: CodedDesign, pairs: Pairs, test: str
+) -> tuple[LinearTest, Array]:
+    """The same by the fast path, with its flags."""
+    be, (b, n, p), m = data.be, data.x.shape, len(pairs.names)
+    rows = pairs.codes * pairs.covariates.mean(axis=0)
+    directions = rows @ np.linalg.inv(np.triu(design.coordinates[:, design.kept]))
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    question = directions, pairs.contrasts
+    root, flags = answers(single_roots, data, design, [question], apart=pairs.factor is None)
+    size = shared_dimensions(be, root, p if pairs.contrasts is None else 1, 1, n - design.rank)
+    count = be.full((b * m,), float(n), root.dtype)
+    return _table(data, pairs, test, be.xp.reshape(root, (-1,)), None, size, count), flags
+
+
+def _table(
+    data: DataSets,
+    pairs: Pairs,
+    test: str,
+    root: Array,
+    off: Array | None,
+    size: Dimensions,
+    count: Array,
+) -> LinearTest:
+    """The tests from their roots ``(b * m,)``, which are infinite where flagged as `off`."""
+    be, xp, b, m = data.be, data.be.xp, data.x.shape[0], len(pairs.names)
+    kind, odds = (
+        criterion_for(test, roots=1),
+        root if off is None else xp.where(off, math.inf, root),
+    )
     if test == "pillai":
-        score = Score(xp.where(off, 1.0, root / (1 + root)), odds)
+        share = root / (1 + root)
+        score = Score(share if off is None else xp.where(off, 1.0, share), odds)
     else:
         score = Score(from_roots(be, kind, odds[:, None]))
     # Of its data sets, a result needs only the count: here one row has it all as its weight.
     count = count[:, None, None]
-    invalid = None if data.invalid is None else for_each_pair(data.invalid[:, None])
+    invalid = None if data.invalid is None else xp.repeat(data.invalid, m)
     each = replace(data, x=count, weights=count, batch=(*data.batch, m), invalid=invalid)
     fits = [Fit(each, kind, score, size, None)]
     result = with_pvalues(Responses(each, None, None, None, True), fits, None, None, t2=False)

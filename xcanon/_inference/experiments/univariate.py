@@ -16,8 +16,10 @@ from ..arguments import warn_saturated
 from ..linear.design import model_of
 from ..linear.hypothesis import read_terms
 from ..linear.summary import explained_share, format_table
+from .coding import CodedDesign
 from .hypotheses import Hypothesis
 from .least_squares import LeastSquares, centre
+from .shared_fit import answers, ratios, traces
 
 
 class UnivariateTest(Record):
@@ -99,7 +101,8 @@ def f_tests(
     warn_saturated(be, saturated if data.invalid is None else saturated & ~data.invalid)
 
     found = []
-    for _, (tested, covariates, _, intercept), contrasts in hypotheses:
+    for _, (_, tables_for, intercept), contrasts in hypotheses:
+        tested, covariates, _ = tables_for(data)
         tables = {"covariates": covariates, "predictors": tested}
         tables = {name: table for name, table in tables.items() if table.shape[-1]}
         terms = read_terms(data, tables, tested, None, rtol, intercept)
@@ -109,8 +112,44 @@ def f_tests(
         rotation = None if contrasts is None else be.asarray(np.linalg.qr(contrasts)[0], dtype)
         arrays = (centred if intercept else x, residuals, noise, basis, rotation, data.weights)
         found.append(_f_test(be, *arrays, df, error_df))
+    return _table(data, hypotheses, found)
+
+
+def shared_f_tests(
+    data: DataSets, design: CodedDesign, hypotheses: list[Hypothesis]
+) -> tuple[UnivariateTest, Array]:
+    """The same by the fast path, with its flags."""
+    be, questions = data.be, [(one.comparison.directions, one.contrasts) for one in hypotheses]
+    error_df, found = data.x.shape[1] - design.rank, []
+    if hypotheses[0].contrasts is None:
+        shares, flags = answers(ratios, data, design, questions)
+        for (directions, _), ratio in zip(questions, shares, strict=True):
+            found.append(_of_ratio(be, ratio, None, df1=len(directions), df2=error_df))
+    else:
+        rotated = [(*one, np.linalg.inv(np.linalg.qr(one[1])[1])) for one in questions]
+        shares, flags = answers(traces, data, design, rotated)
+        for (directions, _, rotation), (ratio, spread) in zip(rotated, shares, strict=True):
+            k = len(rotation)
+            found.append(
+                _of_ratio(be, ratio, spread / k, df1=k * len(directions), df2=k * error_df)
+            )
+    return _table(data, hypotheses, found), flags
+
+
+@jit
+def _of_ratio(be: Backend, ratio: Array, epsilon: Array | None, *, df1: int, df2: int) -> Tree:
+    """The fields of one term, from its sum of squares over that of the error."""
+    f, df = ratio * (df2 / df1), np.array([[df1], [df2]], f"f{be.xp.finfo(ratio.dtype).bits // 8}")
+    law = df if epsilon is None else (df1 * epsilon, df2 * epsilon)
+    log_p = be.xp.reshape(f_log_tail(be, be.xp.reshape(f, (-1,)), *law), f.shape)
+    for_each = (be.xp.broadcast_to(be.asarray(one), f.shape) for one in df)
+    return f, *for_each, be.xp.exp(log_p), log_p, epsilon
+
+
+def _table(data: DataSets, hypotheses: list[Hypothesis], found: list[Tree]) -> UnivariateTest:
+    xp, repeated = data.be.xp, hypotheses[0].contrasts is not None
     fields = [None if own[0] is None else xp.stack(own, axis=1) for own in zip(*found, strict=True)]
-    names = range(x.shape[-1]) if data.columns is None else tuple(map(str, data.columns))
+    names = range(data.x.shape[-1]) if data.columns is None else tuple(map(str, data.columns))
     f, df1, df2, pvalue, log_pvalue, epsilon = data.finish(tuple(fields))
     terms_tested, responses = tuple(one.name for one in hypotheses), None if repeated else names
     return UnivariateTest(f, df1, df2, pvalue, log_pvalue, epsilon, terms_tested, responses)

@@ -30,6 +30,11 @@ class Dimensions(NamedTuple):
     error: Array
 
 
+def criterion_for(test: str, *, roots: int) -> str:
+    """With one root, Roy's criterion is the Hotelling-Lawley trace, whose F law is exact."""
+    return "hotelling_lawley" if test == "t2" or (test == "roy" and roots == 1) else test
+
+
 def shared_dimensions(be: Backend, x: Array, rank: int, hypothesis: int, error: int) -> Dimensions:
     """Those of a whole batch like `x`."""
     return Dimensions(

@@ -14,6 +14,7 @@ from ..._inputs.wider_tables import decorrelated
 from ..permutation.arrangements import permutations, plan_for, read_strata, sign_flips
 from .arguments import Options, read_responses, receive_regressors
 from .column_sets import Piece
+from .criteria import criterion_for
 from .design import MOST_INDICATORS, Factor, Regressors, Terms, require_effect
 from .inflation import InflationCheck
 from .observed import observe
@@ -69,9 +70,7 @@ def linear_hypothesis(
 
     def fit(piece: Piece) -> Fit:
         sets, own = piece.data, terms.with_arrays(piece.repeat_unless_shared)
-        # With one root, Roy's is the Hotelling-Lawley trace, whose F law is exact.
-        one_root = min(sets.x.shape[2], terms.full_rank_df[0]) == 1
-        kind = "hotelling_lawley" if test == "t2" or (test == "roy" and one_root) else test
+        kind = criterion_for(test, roots=min(sets.x.shape[2], terms.full_rank_df[0]))
         groups = by_group and by_group._replace(codes=piece.repeat_unless_shared(by_group.codes))
         found = observe(sets, own, kind, with_bases=resampled, by_group=groups)
         untested = not found.regular and be.any(found.size.hypothesis > 0) is not True
