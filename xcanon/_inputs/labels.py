@@ -11,6 +11,12 @@ from .datasets import warn
 from .sizes import read_count
 from .tables import is_categorical, split_nulls
 
+_SAMPLE = 128
+"""The rows of a long column of text that are sorted, to guess its labels."""
+
+_BLOCK = 1024
+"""The rows that are then checked at a time."""
+
 
 class Groups(NamedTuple):
     codes: Array
@@ -154,7 +160,24 @@ def _distinct(labels: Array) -> tuple[Array, Array]:
         codes = labels.astype(int, copy=False)  # small integers are counted, which needs no sort
         seen = np.bincount(codes) > 0
         return np.flatnonzero(seen).astype(labels.dtype), (seen.cumsum() - 1)[codes]
+    if labels.dtype.kind in "SU" and len(labels) > 4 * _SAMPLE:
+        return _distinct_text(labels)
     return np.unique(labels, return_inverse=True)
+
+
+def _distinct_text(labels: Array) -> tuple[Array, Array]:
+    """Text is slow to sort, so each label is looked up among those of a sample."""
+    distinct = np.unique(labels[:: (len(labels) // _SAMPLE) | 1])
+    codes, missed = np.searchsorted(distinct, labels), []
+    for start in range(0, len(labels), _BLOCK):
+        own = labels[start : start + _BLOCK]
+        found = distinct.take(codes[start : start + _BLOCK], mode="clip")
+        if found.tobytes() != own.tobytes():
+            missed.append(own[found != own])
+    if missed:
+        distinct = np.unique(np.concatenate([distinct, *missed]))
+        codes = np.searchsorted(distinct, labels)
+    return distinct, codes
 
 
 def _warn_if_alike(classes: Array, name: str) -> None:

@@ -12,6 +12,7 @@ from ..._inputs.datasets import DataSets
 from ..._inputs.labels import Groups
 from ..linear.arguments import Options
 from ..linear.groups import compare_groups
+from ..linear.inflation import nearly_balanced
 from .coding import CodedDesign
 from .formula import Term
 from .least_squares import LeastSquares
@@ -21,8 +22,8 @@ def uneven_cells(design: CodedDesign, terms: Iterable[Term], *, weighted: bool) 
     """The cells of each term's factors, unless their sizes are so close that the level holds."""
     for factors in dict.fromkeys(filter(None, map(design.factors, terms))):
         cells = design.cells(factors)
-        sizes = np.bincount(cells)
-        if weighted or sizes.max() > 1.1 * sizes.min():
+        sizes = np.bincount(cells).tolist()
+        if weighted or not (max(sizes) <= 1.1 * min(sizes) or nearly_balanced(tuple(sizes))):
             yield Groups(cells, np.arange(len(sizes)), None)
 
 

@@ -11,9 +11,8 @@ the contrasts ``(p, c)`` of any repeated measures.
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from ..._backend import Array, Backend, RowMap, Tree, jit
+from ..._backend import Array, Backend, Tree, jit
 from ..._core.fast_path import Rows, pooled_root
-from ..._core.location import mapped_rows
 from ..._core.moments import GroupMoments, guess_mean, moments
 from ..._core.sums import over_rows, total_weight, tree_sum
 from ..._core.tolerances import Tolerance, limits
@@ -66,7 +65,11 @@ def answers(
     def of_block(x: Array) -> Tree:
         return route(be, x, basis, sent, tolerance=data.tolerance.coarsest(), **options)
 
-    return be.map_blocks(of_block, (data.x,), cost=n * p // 4 + (p + design.rank) ** 2 // 4)
+    # Blocks bound the small matrices, and any copy of the rows, which a kernel does not make.
+    if route is ratios and p > _MOST_FOR_GRAM:
+        return be.map_blocks(of_block, (data.x,), cost=n * p // 3)
+    rows = n * (p + design.rank) // (32 if be.has_kernels_for(data.x) else 4)
+    return be.map_blocks(of_block, (data.x,), cost=rows + (p + design.rank) ** 2 // 4)
 
 
 def _fit(be: Backend, x: Array, basis: Array, tolerance: Tolerance, repeated: bool) -> _Fit:
@@ -152,22 +155,22 @@ def ratios(
     sound = (error > noise + total / bound.one_pass + bound.floor) & (total < 1 / bound.floor)
     effects = (be.product(question[0][None, :, 1:], coordinates) for question in questions)
     found = tuple(be.squares(effect, axis=-2) / error for effect in effects)
-    return found, ~be.all_in_each(sound)
+    return found, ~be.xp.all(sound, axis=1)
 
 
 def _column_moments(be: Backend, x: Array, basis: Array) -> Tree:
     """Each response's shift and mean, coordinates, and sum of squares about the mean."""
-    xp, (b, n, p), k = be.xp, x.shape, basis.shape[2]
+    xp, (_, n, p), k = be.xp, x.shape, basis.shape[2]
     if p <= _MOST_FOR_GRAM:
-        _, shift, mean, gram = moments(be, x, beside=basis)
+        _, shift, mean, gram = moments(be, x, beside=basis if k else None)
         return shift[:, 0, :p], mean[:, 0, :p], gram[:, p:, :p], be.diagonal(gram)[:, :p]
     shift = guess_mean(be, x, None, total_weight(be, x, None))
 
     def sums(x: Array, basis: Array) -> Array:
-        y = mapped_rows(be, x, RowMap(shift), lengths=False)
-        parts = [basis.mT @ y, be.column_sums(y), be.squares(y, axis=-2)[:, None, :]]
-        return xp.concat(parts, axis=1)[:, None, ...]
+        y = x - shift
+        return xp.concat([basis.mT @ y, be.squares(y, axis=-2)[:, None, :]], axis=1)[:, None, ...]
 
-    found = tree_sum(be, over_rows(be, sums, x, xp.broadcast_to(basis, (b, n, k)), reduces=True))
+    basis = xp.concat([basis, be.full((1, n, 1), 1.0, x.dtype)], axis=2)
+    found = tree_sum(be, over_rows(be, sums, x, basis, reduces=True))
     mean = found[:, k, :] / n
     return shift[:, 0, :], mean, found[:, :k, :], found[:, k + 1, :] - n * mean * mean

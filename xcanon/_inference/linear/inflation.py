@@ -75,7 +75,7 @@ class InflationCheck:
         if data.x.shape[0] == 0 or traced or backend_of(groups.codes) is not HOST:
             return None
         counts = shared_counts(data, groups)
-        if counts is not None and _nearly_balanced(tuple(counts[0].tolist())):
+        if counts is not None and nearly_balanced(tuple(counts[0].tolist())):
             return None
         return Factor(group_codes(data, groups), len(groups.classes))
 
@@ -118,7 +118,7 @@ class InflationCheck:
 
 
 @lru_cache(maxsize=64)
-def _nearly_balanced(sizes: tuple[float, ...]) -> bool:
+def nearly_balanced(sizes: tuple[float, ...]) -> bool:
     """Whether no covariances could give groups of these sizes an inflation that is far from 1."""
     counts = np.array([sizes])
     factors = _factors(HOST, counts)[0][counts > 0]
