@@ -189,9 +189,9 @@ class CodedDesign:
         if len(columns):
             if matrix is None:
                 matrix = self.matrix + self.origin if self.origin.any() else self.matrix
-            table = self.table(columns, matrix)
+            values = np.stack([matrix[:, column] for column in columns], axis=1)[None]
+            table = Received((values,), tuple(self.bits[columns].tolist()))
             tolerance = tolerance_for(HOST, np.float64, self.rtol, table)
-            values = np.ascontiguousarray(table.parts[0])[None]
             z, rank, *_ = basis(HOST, values, None, tolerance=tolerance, follow="variables")
             if rank is not None and rank[0] < len(columns):
                 live = live_columns(HOST, z, None)[0]

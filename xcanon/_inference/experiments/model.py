@@ -394,6 +394,7 @@ class LinearModel(Record):
                 other_terms=others,
                 intercept=intercept,
                 invalid=invalid,
+                estimable=True,
             )
         return table_of(data.be, results, test)
 

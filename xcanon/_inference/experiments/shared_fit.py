@@ -36,7 +36,7 @@ class _Fit(NamedTuple):
     def effect(self, be: Backend, directions: Array, contrasts: Array | None) -> Array:
         """A root of H, for the responses or their contrasts."""
         if contrasts is None:  # only repeated measures have tests of the constant
-            return be.product(directions[None, :, 1:], self.coordinates)
+            return _along(be, directions, self.coordinates)
         count, shift, mean, _ = self.responses
         origin = shift[:, :, :1]  # which differences cancel exactly
         mean = be.product((shift - origin) + mean, contrasts[None, ...])
@@ -45,6 +45,12 @@ class _Fit(NamedTuple):
         if directions.shape[1] == 1:
             return effect
         return effect + be.product(self.effect(be, directions, None), contrasts[None, ...])
+
+
+def _along(be: Backend, directions: Array, coordinates: Array) -> Array:
+    """Coordinates ``(b, k - 1, p)`` along other directions, which have no part of the constant."""
+    (b, k, _), h = coordinates.shape, directions.shape[0]
+    return be.product(be.xp.broadcast_to(directions[:, 1:], (b, h, k)), coordinates)
 
 
 def answers(
@@ -153,7 +159,7 @@ def ratios(
     noise = bound.rtol**2 * total + bound.rounding**2 * (total + n * shift * shift)
     # The error must not be mere rounding, nor have cancelled, underflowed or overflowed.
     sound = (error > noise + total / bound.one_pass + bound.floor) & (total < 1 / bound.floor)
-    effects = (be.product(question[0][None, :, 1:], coordinates) for question in questions)
+    effects = (_along(be, question[0], coordinates) for question in questions)
     found = tuple(be.squares(effect, axis=-2) / error for effect in effects)
     return found, ~be.xp.all(sound, axis=1)
 

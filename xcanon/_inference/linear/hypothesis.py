@@ -34,6 +34,7 @@ def linear_hypothesis(
     check: InflationCheck | None = None,
     intercept: bool = True,
     invalid: Array | None = None,
+    estimable: bool = False,
 ) -> LinearTest:
     """Test what groups or columns add to an intercept, the `strata` and the `covariates`.
 
@@ -43,7 +44,8 @@ def linear_hypothesis(
     `check` is given the residuals of its groups, which must be those tested, with no strata.
 
     With no `intercept`, a single column is tested, and resamples change the signs of the rows.
-    `invalid` flags further data sets, ``(b,)``, that get NaN.
+    `invalid` flags further data sets, ``(b,)``, that get NaN. A hypothesis that the caller knows to
+    be `estimable` is never refused, whatever rows the data sets lack.
     """
     n = x.shape[-2]
     name = "groups" if isinstance(tested, Groups) else "predictors"
@@ -74,7 +76,7 @@ def linear_hypothesis(
         groups = by_group and by_group._replace(codes=piece.repeat_unless_shared(by_group.codes))
         found = observe(sets, own, kind, with_bases=resampled, by_group=groups)
         untested = not found.regular and be.any(found.size.hypothesis > 0) is not True
-        if untested and responses.one_design:
+        if untested and responses.one_design and not estimable:
             require_effect(data, terms, name)
         if check is not None and found.residuals is not None:
             check.add(sets, found.residuals, found.size.rank)
