@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, Record, backend_of, map_record, static
+from ..._backend import Array, Record, backend_of, static
 from ..._core.parts import Parts, split, total
 from ..._inputs.arrays import Received, as_float, receive_optional, working_type
 from ..._inputs.checks import NanPolicy, check_choice
@@ -28,11 +28,10 @@ from .formula import Term, evaluate
 from .hypotheses import Hypothesis, of_terms
 from .least_squares import LeastSquares, least_squares
 from .pairs import pair_tests, pairs_of, shared_pair_tests
+from .shared_fit import Table, with_flagged
 from .terms import shared_term_tests, table_of
 from .univariate import UnivariateTest, f_tests, shared_f_tests
 from .within import Within
-
-Table = TypeVar("Table", LinearTest, UnivariateTest)
 
 
 class LinearModel(Record):
@@ -306,23 +305,7 @@ class LinearModel(Record):
         if data.invalid is not None:
             return in_general(self)
         table, flags = quickly(self._measured(data))
-        if be.any(flags) is False:
-            return table
-        if be.is_traced(flags) or (flagged := be.to_numpy(flags)).all():
-            return in_general(self)
-
-        xp, b = be.xp, len(flagged)
-        again = np.arange(b) if be.compiles else np.flatnonzero(flagged)  # one shape to compile
-        parts = (xp.take(xp.reshape(x, (b, n, p)), be.asarray(again), axis=0) for x in self._x)
-        source = be.asarray(
-            np.where(flagged, b + np.searchsorted(again, np.arange(b)), np.arange(b))
-        )
-
-        def joined(first: Array, second: Array) -> Array:
-            both = xp.concat([xp.reshape(first, (b, *second.shape[1:])), second])
-            return xp.reshape(xp.take(both, source, axis=0), first.shape)
-
-        return map_record(joined, table, in_general(replace(self, _x=tuple(parts))))
+        return with_flagged(be, table, flags, self._x, lambda x: in_general(replace(self, _x=x)))
 
     def _measured(self, data: DataSets) -> DataSets:
         """The data as the contrasts of any repeated measures need them."""

@@ -9,16 +9,21 @@ the contrasts ``(p, c)`` of any repeated measures.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from ..._backend import Array, Backend, Tree, jit
+import numpy as np
+
+from ..._backend import Array, Backend, Record, Tree, jit, map_record
 from ..._core.fast_path import Rows, pooled_root
 from ..._core.moments import GroupMoments, guess_mean, moments
+from ..._core.parts import Parts
 from ..._core.sums import over_rows, total_weight, tree_sum
 from ..._core.tolerances import Tolerance, limits
 from ..._inputs.datasets import DataSets
 from ..linear.statistic import of_effect
 from .coding import CodedDesign
+
+Table = TypeVar("Table", bound=Record)
 
 _MOST_FOR_GRAM = 16
 """With more responses, their sums of squares alone are quicker than their Gram matrix."""
@@ -76,6 +81,27 @@ def answers(
         return be.map_blocks(of_block, (data.x,), cost=n * p // 3)
     rows = n * (p + design.rank) // (32 if be.has_kernels_for(data.x) else 4)
     return be.map_blocks(of_block, (data.x,), cost=rows + (p + design.rank) ** 2 // 4)
+
+
+def with_flagged(
+    be: Backend, table: Table, flags: Array, x: Parts, in_general: Callable[[Parts], Table]
+) -> Table:
+    """The table of responses `x`, with the flagged data sets' results computed `in_general`."""
+    if be.any(flags) is False:
+        return table
+    if be.is_traced(flags) or (flagged := be.to_numpy(flags)).all():
+        return in_general(x)
+    xp, every = be.xp, np.arange(len(flagged))
+    again = every if be.compiles else every[flagged]  # a compiler should see one shape
+    stacks = (xp.reshape(part, (len(every), *part.shape[-2:])) for part in x)
+    others = in_general(tuple(xp.take(stack, be.asarray(again), axis=0) for stack in stacks))
+    source = be.asarray(np.where(flagged, len(every) + np.searchsorted(again, every), every))
+
+    def joined(first: Array, second: Array) -> Array:
+        both = xp.concat([xp.reshape(first, (len(every), *second.shape[1:])), second])
+        return xp.reshape(xp.take(both, source, axis=0), first.shape)
+
+    return map_record(joined, table, others)
 
 
 def _fit(be: Backend, x: Array, basis: Array, tolerance: Tolerance, repeated: bool) -> _Fit:
