@@ -168,7 +168,8 @@ def _distinct(labels: Array) -> tuple[Array, Array]:
 def _distinct_text(labels: Array) -> tuple[Array, Array]:
     """Text is slow to sort, so each label is looked up among those of a sample."""
     distinct = np.unique(labels[:: (len(labels) // _SAMPLE) | 1])
-    codes, missed = np.searchsorted(distinct, labels), []
+    codes: Array = np.searchsorted(distinct, labels)
+    missed = []
     for start in range(0, len(labels), _BLOCK):
         own = labels[start : start + _BLOCK]
         found = distinct.take(codes[start : start + _BLOCK], mode="clip")

@@ -126,7 +126,7 @@ def shared_f_tests(
         for (directions, _), ratio in zip(questions, shares, strict=True):
             found.append(_of_ratio(be, ratio, None, df1=len(directions), df2=error_df))
     else:
-        rotated = [(*one, np.linalg.inv(np.linalg.qr(one[1])[1])) for one in questions]
+        rotated = [(*one, _to_orthonormal(one[1])) for one in questions]
         shares, flags = answers(traces, data, design, rotated)
         for (directions, _, rotation), (ratio, spread) in zip(rotated, shares, strict=True):
             k = len(rotation)
@@ -144,6 +144,10 @@ def _of_ratio(be: Backend, ratio: Array, epsilon: Array | None, *, df1: int, df2
     log_p = be.xp.reshape(f_log_tail(be, be.xp.reshape(f, (-1,)), *law), f.shape)
     for_each = (be.xp.broadcast_to(be.asarray(one), f.shape) for one in df)
     return f, *for_each, be.xp.exp(log_p), log_p, epsilon
+
+
+def _to_orthonormal(contrasts: Array) -> Array:
+    return np.linalg.inv(np.linalg.qr(contrasts)[1])
 
 
 def _table(data: DataSets, hypotheses: list[Hypothesis], found: list[Tree]) -> UnivariateTest:
