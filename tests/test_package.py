@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import xcanon as xc
-from xcanon._backend import public
+from xcanon._backend import public, traceable
 
 PACKAGE = Path(xc.__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
@@ -90,7 +90,8 @@ def test_public_names_are_documented(name):
 @pytest.mark.parametrize("module", [xc, xc.laws], ids=lambda module: module.__name__)
 def test_exported_functions_enter_the_device_and_settings_of_their_call(module):
     functions = [item for item in exported(module) if inspect.isfunction(item)]
-    wrapper = public(lambda: None).__code__
+    wrapper, traced = (wrap(lambda: None).__code__ for wrap in (public, traceable))
+    functions = [item.__wrapped__ if item.__code__ is traced else item for item in functions]
     assert [item.__name__ for item in functions if item.__code__ is not wrapper] == []
 
 

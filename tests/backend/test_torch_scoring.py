@@ -54,7 +54,8 @@ def test_every_score_and_its_gradient_are_the_eager_ones(xp, name):
     for key in expected:
         assert_same(found[key], expected[key])
     if name == "export":  # it keeps no rule for the derivative of a p-value
-        del found["p-values"], expected["p-values"]
+        for key in ("p-values", "outliers"):
+            del found[key], expected[key]
     assert_same(*(torch.autograd.grad(summed(each), rows)[0] for each in (found, expected)))
 
 

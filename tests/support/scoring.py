@@ -35,6 +35,7 @@ def smooth_scores(models, rows):
         "centered_leverage": whitener.centered_leverage(rows),
         "log_prob": whitener.log_prob(rows),
         "squared_mahalanobis": singular.squared_mahalanobis(rows),
+        "outliers": xc.outliers(whitener, rows[None]).log_pvalue[0],
         "to populations": populations.squared_distances(rows, count=2),
         "predict_proba": populations.predict_proba(rows, priors=[0.2, 0.3, 0.5]),
         "to manifolds": manifolds.squared_distances(rows),

@@ -29,12 +29,17 @@ def public(function: Function) -> Function:
     return cast(Function, call)
 
 
-def traceable(function: Function) -> Function:
-    """Let PyTorch trace a `public` function that scores rows, and so needs no values."""
+def traceable(function: Function, model: type = object) -> Function:
+    """Let PyTorch trace a `public` function, where it scores rows and so needs no values.
+
+    That is where its first argument is of the class `model`.
+    """
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        return in_any_trace(function, arguments, options)
+        if arguments and isinstance(arguments[0], model):
+            return in_any_trace(function, arguments, options)
+        return function(*arguments, **options)
 
     return cast(Function, call)
 

@@ -1,10 +1,11 @@
 """Rows that are too far from the others, by the exact laws of the Mahalanobis distance."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Record, static
+from .._backend import Array, Record, static, traceable
 from .._geometry.whitener import Whitener
 from .._inputs.arrays import receive
 from .._inputs.dispatch import entry_point
@@ -88,6 +89,7 @@ class Outliers(Record):
         return self._index.given_to(table) if self._index and library == "pandas" else table
 
 
+@partial(traceable, model=Whitener)
 @entry_point("x weights")
 def outliers(
     x: Any,
