@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import statsmodels.api as sm
 from sklearn import datasets
 
 import xcanon as xc
@@ -57,6 +56,8 @@ def awkward(rng):
 
 def real():
     """Tables of statsmodels, with skewed, discrete and sparse columns. They have no target."""
+    import statsmodels.api as sm
+
     for name in ("anes96", "ccard", "fair", "macrodata", "modechoice", "randhie", "star98"):
         yield name, getattr(sm.datasets, name).load_pandas().data.to_numpy(float)
     for name in ("engel", "grunfeld", "statecrime"):

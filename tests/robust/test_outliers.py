@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 import xcanon as xc
+from benchmarks.outliers import awkward
 from tests.robust.test_fit import CLASSIC
 from tests.support.geometry import normal, uncompiled, uncompiled_and
 from tests.support.inference_cases import close, run, same_records
@@ -94,6 +95,49 @@ def test_level_and_power_with_five_rows_for_each_variable(n, p):
         assert 0.007 < np.mean(xc.outliers(x[:, :n], new, robust=True).pvalue < 0.01) < 0.015
     x[:, : n // 5, 0] += 12
     assert np.mean(xc.outliers(x[:, :n]).pvalue[:, : n // 5] < 0.01) > 0.95
+
+
+def flagged(x, **options):
+    return xc.outliers(x, **options).pvalue < 0.01
+
+
+def test_good_rows_of_awkward_data_get_about_the_plain_test():
+    for name, x, weights in awkward(np.random.default_rng(0)):
+        x, weights = (
+            (x[:10], weights if weights is None else weights[:10]) if x.ndim > 2 else (x, None)
+        )
+        plain, robust = (
+            xc.outliers(x, weights=weights, robust=flag).pvalue for flag in (False, None)
+        )
+        assert np.mean(robust < 0.01) <= np.mean(plain < 0.01) + 0.03, name
+        assert not np.any((robust == 0) & (plain > 0)), name
+
+
+@pytest.mark.parametrize(
+    ("n", "p", "shifts", "spread"),
+    [
+        (200, 10, [12] * 40, 0.1),
+        (400, 40, [12] * 140, 0.1),
+        (400, 20, [12] * 133, 1),
+        (200, 5, [12, -12] * 30, 1),
+    ],
+    ids=["a tight fifth", "a tight 35%", "a third", "opposite clusters"],
+)
+def test_clusters_that_hide_from_the_plain_test_are_found(n, p, shifts, spread):
+    x, count = normal(10, n, p), len(shifts)
+    x[:, :count] *= spread
+    x[:, :count, 0] += shifts
+    assert flagged(x)[:, :count].mean() >= 0.9
+    assert flagged(x, robust=False)[:, :count].mean() < 0.05
+
+
+def test_a_wrong_unit_in_one_term_of_a_total_is_found():
+    parts = 10 + normal(200, 4)
+    x = np.c_[parts, parts.sum(axis=1)]
+    x[:20, 0] *= 1000
+    found = xc.outliers(x)
+    assert found.inliers.tolist() == [False] * 20 + [True] * 180
+    assert found.drop[:20].argmax(axis=1).tolist() == [0] * 20
 
 
 @pytest.mark.only("jit-float64", "torch-float64")

@@ -25,7 +25,7 @@ def far_rows(be: Backend, x: Array, present: Array | None, origin: Array | None)
     """Flags ``(b, n)`` for the rows with an entry beyond a gap. `x` is measured from `origin`."""
     xp, (b, n, _) = be.xp, x.shape
     low, high = be.map_blocks(
-        lambda *block: _limits(be, *block, present), (x, origin), axis=2, cost=b * n // 4
+        lambda x, origin: _limits(be, x, origin, present), (x, origin), axis=2, cost=b * n // 4
     )
     if be.on_host(x) and be.any(high < math.inf) is False:
         return be.full((b, n), False)

@@ -163,7 +163,8 @@ def _fit_components(data: DataSets, n_components: Any, *, robust: bool, insist: 
     data.require_spread()
     kept = data
     if robust:
-        choice = component_inliers(be, *be.stop_gradient(_usable(data)), k, tolerance)
+        x, weights = be.stop_gradient(_usable(data))
+        choice = component_inliers(be, x, weights, k, tolerance)
         if insist:
             _warn_unsearched(be, choice)
         kept = restricted(data, choice.inliers)

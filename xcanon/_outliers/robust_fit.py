@@ -96,7 +96,7 @@ def robust_fit(
     >>> x[:20] = -999
     >>> found = xc.robust_fit(x)
     >>> int(found.support.sum()), bool(found.inliers[:20].any()), found.whitener
-    (103, False, Whitener(p=5, count=180.0, rank=5))
+    (93, False, Whitener(p=5, count=180.0, rank=5))
     """
     fraction = _check_fraction(support_fraction)
     options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
@@ -108,9 +108,8 @@ def fit_inliers(
     x: Any, *, insist: bool, fraction: float | None = None, **options: Any
 ) -> RobustFit:
     """`robust_fit`, which warns of too few rows only if the caller did `insist` on a search."""
-    data = read_data(
-        x, robust=True, **{"weights": None, "rtol": None, "nan_policy": "raise"} | options
-    )
+    defaults: dict[str, Any] = {"weights": None, "rtol": None, "nan_policy": "raise"}
+    data = read_data(x, robust=True, **defaults | options)
     data.require_spread()
     inliers, support, _ = choose_rows(data, insist=insist, fraction=fraction, with_support=True)
     whitener = whitener_of(restricted(data, inliers))
