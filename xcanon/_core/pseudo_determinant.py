@@ -27,10 +27,16 @@ def _of_pivots(be: Backend, fitted: Factorization) -> tuple[Array, Array]:
     """The log determinant of the pivots' covariance, and flags for the fits with a relation."""
     xp, diagonal = be.xp, fitted.root.diagonal(be)
     is_pivot = diagonal > 0
-    logs = 2 * xp.log(xp.where(is_pivot, diagonal, 1.0)) - xp.log(fitted.df(be))
-    logs = logs if fitted.scale is None else logs - 2 * xp.log(fitted.scale)
-    related = (fitted.rank >= 0) & xp.any((fitted.length > 0) & ~is_pivot, axis=(-2, -1))
-    return xp.sum(xp.where(is_pivot, logs, 0.0), axis=(-2, -1)), related
+    logs = xp.log(xp.where(is_pivot, diagonal, 1.0))
+    logs = logs if fitted.scale is None else logs - xp.log(fitted.scale)
+
+    def summed(row: Array) -> Array:  # a product is quicker than a sum along a short axis
+        ones = be.full(row.shape[-1:], 1.0, diagonal.dtype)
+        return xp.astype(row[..., 0, :], diagonal.dtype, copy=False) @ ones
+
+    related = (fitted.rank >= 0) & (summed((fitted.length > 0) & ~is_pivot) > 0)
+    logs = 2 * logs - xp.log(fitted.df(be))
+    return summed(xp.where(is_pivot, logs, 0.0)), related
 
 
 def _of_relations(be: Backend, fitted: Factorization, related: Array) -> Array:

@@ -62,11 +62,16 @@ def chi2_by_sum(x: Array, df: int) -> Array:
         total *= half
         total *= 1 / (k + start)
         total += 1
-    decay = np.exp(half / -2)  # its square underflows before the tail does
-    if df % 2 == 0:
-        return np.minimum(total * decay * decay, 1)
-    root = np.sqrt(half)
-    return np.minimum((total * root * (2 / np.pi**0.5) + special.erfcx(root)) * decay * decay, 1)
+    if df % 2:
+        root = np.sqrt(half)
+        total *= root
+        total *= 2 / np.pi**0.5
+        total += special.erfcx(root, out=root)
+    half /= -2
+    decay = np.exp(half, out=half)  # its square underflows before the tail does
+    total *= decay
+    total *= decay
+    return np.minimum(total, 1, out=total)
 
 
 def log_normal(z: Array) -> tuple[Array, Array]:
