@@ -39,7 +39,7 @@ _MARKERS = "os^Dv"
 _MOST_NAMED = 8
 
 
-@entry_point("x groups")
+@entry_point("x groups", whole=True)
 def form(
     x: Any,
     groups: Any = None,
@@ -254,7 +254,7 @@ def outliers(
     return ax
 
 
-@entry_point("x groups")
+@entry_point("x groups", whole=True)
 def distances(x: Any, groups: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
     """A heat map of D², the `xcanon.squared_distances` of `x`, with the rows sorted by group.
 

@@ -8,8 +8,9 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from .._backend import Array, Backend, RowMap, Tree, has_kernels
+from .._backend.strides import is_repeated
 from .grouping import group_sums, of_own_group
-from .sums import (  # noqa: F401
+from .sums import (
     SHORT,
     or_ones,
     over_rows,
@@ -59,6 +60,9 @@ def moments(
 
     A negative weight gives NaN.
     """
+    plain = weights is None and codes is None and pooled
+    if plain and beside is not None and (found := _beside_shared(be, x, beside)):
+        return found
     parts = part_moments(be, x, beside, weights, codes, groups=groups, pooled=pooled)
     if parts[0].shape[1] > 1:
         count, shift, mean, gram = merged(be, *parts)
@@ -66,6 +70,39 @@ def moments(
     count, shift, mean, gram = parts
     gram = gram[:, 0, 0, ...] if pooled else gram[:, 0, ...]
     return GroupMoments(count[:, 0, ...], shift[:, 0, ...], mean[:, 0, ...], gram)
+
+
+def _beside_shared(be: Backend, x: Array, beside: Array) -> GroupMoments | None:
+    """Where the batch shares one of two tables, its moments are taken once; else None.
+
+    Its products with all the other tables of a block are then one matrix product.
+    """
+    xp, (b, n, _), leads = be.xp, x.shape, is_repeated(x)
+    shared, own = (x, beside) if leads else (beside, x)
+    if not (leads or is_repeated(beside)) or own.shape[0] != b or own.shape[2] > shared.shape[2]:
+        return None
+    if n > SHORT * (64 if xp.finfo(x.dtype).bits == 64 else 1):  # a longer sum must go in parts
+        return None
+    one, q = moments(be, shared[:1, ...]), own.shape[2]
+    centred = be.mapped(shared[:1, ...], RowMap(one.shift, None, one.mean))[0, ...]
+    columns = xp.concat([centred, xp.ones_like(centred[:, :1]) / n], axis=1)
+
+    def of_block(own: Array, shift: Array) -> Tree:
+        y = xp.reshape((own - shift).mT, (-1, n))
+        products, y = xp.reshape(y @ columns, (-1, q, columns.shape[1])), xp.reshape(y, (-1, q, n))
+        cross, mean = products[:, :, :-1], products[:, :, -1:].mT
+        gram = (be.squares(y)[:, :, None] if q == 1 else y @ y.mT) - n * mean.mT * mean
+        return mean, cross, gram
+
+    shift = be.stop_gradient(guess_mean(be, own, None, None))
+    mean, cross, gram = be.map_blocks(of_block, (own, shift), cost=n * q // 2)
+    one = GroupMoments(*(xp.broadcast_to(part, (b, *part.shape[1:])) for part in one))
+
+    def joined(of_shared: Array, of_own: Array, axis: int = 2) -> Array:
+        return xp.concat([of_shared, of_own] if leads else [of_own, of_shared], axis=axis)
+
+    gram = joined(joined(one.gram, cross.mT), joined(cross, gram), axis=1)
+    return GroupMoments(one.count + 0, joined(one.shift, shift), joined(one.mean, mean), gram)
 
 
 @has_kernels

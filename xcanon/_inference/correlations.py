@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, Backend, Record, Tree, jit, static
+from .._backend.strides import stored_size
+from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import numeric
 from .._inputs.arrays import Received
-from .._inputs.checks import NanPolicy, RidgeOption, broadcast_batches, check_memory, is_auto
+from .._inputs.batch_blocks import ROOM, in_batch_blocks, may_share_rows
+from .._inputs.checks import Index, NanPolicy, RidgeOption, broadcast_batches, check_memory, is_auto
 from .._inputs.datasets import DataSets, read_data
-from .._inputs.diagonal import read_diagonal
+from .._inputs.diagonal import is_zero, read_diagonal
 from .._inputs.dispatch import entry_point
 from .._inputs.new_rows import mark
 from .._inputs.paired import aligned, read_second, receive_two, spread_to
@@ -20,7 +23,9 @@ from .._inputs.wider_tables import decorrelated
 from .arguments import warn_saturated
 from .linear.criteria import Dimensions, Score, log_pvalue
 from .linear.design import side_by_side
-from .variates import Tables, Variates, variates
+from .variates import Tables, Variates, crossed_variates, variates
+
+_ROWS = ("x", "y", "weights")
 
 
 class CanonicalCorrelations(Record):
@@ -81,7 +86,7 @@ class CanonicalCorrelations(Record):
         return to_table(library, {"correlation": self.correlations, **tests}, pair=None)
 
 
-@entry_point("x y weights")
+@entry_point(" ".join(_ROWS), whole=True)
 def canonical_correlations(
     x: Any,
     y: Any,
@@ -138,28 +143,56 @@ def canonical_correlations(
     >>> xc.canonical_correlations(x, y).correlations.round(2)
     array([0.95, 0.42])
     """
+    options = {"ridge": ridge, "reg_covar": reg_covar, "rtol": rtol, "nan_policy": nan_policy}
+    _, _, first, second = receive_two(weights, x=x, y=y)
+    plain = weights is None and nan_policy != "omit" and is_zero(ridge) and is_zero(reg_covar)
+    if plain and _meet_several(first, second):
+        return _correlations(first, second, None, crossed=True, **options)
+    if not may_share_rows((x, y, weights)):
+        return _correlations(first, second, weights, **options)
+    return in_batch_blocks(_correlations, {"x": x, "y": y, "weights": weights} | options, _ROWS)
+
+
+def _meet_several(x: Received, y: Received) -> bool:
+    """Whether each table meets several others, has rows to spare, and is no large view."""
+    sizes = [math.prod(table.shape[:-2]) for table in (x, y)]
+    if not all(isinstance(size, int) for size in (*x.shape, *y.shape)):
+        return False
+    held = all(math.prod(t.shape) <= max(ROOM // 8, 2 * stored_size(t.parts[0])) for t in (x, y))
+    whole = math.prod(broadcast_batches(x=x.shape[:-2], y=y.shape[:-2]))
+    return held and whole > max(sizes) and x.shape[-1] + y.shape[-1] < x.shape[-2]
+
+
+def _correlations(
+    x: Any, y: Any, weights: Any, *, nan_policy: NanPolicy, crossed: bool = False, **options: Any
+) -> CanonicalCorrelations:
     be, dtype, first, second = receive_two(weights, x=x, y=y)
-    options: dict[str, Any] = {"rtol": rtol, "ridge": ridge, "reg_covar": reg_covar}
+    rtol, reg_covar = options["rtol"], options["reg_covar"]
     read_diagonal(be, 0.0, reg_covar, dtype, None)  # with two tables, it must be one number
     data = read_data(first, weights=weights, nan_policy=nan_policy, on=(be, dtype), **options)
-    data = spread_to(data, broadcast_batches(x=data.batch, y=second.shape[:-2]))
+    batch = broadcast_batches(x=data.batch, y=second.shape[:-2])
+    data = data if crossed else spread_to(data, batch)
     n, widths = first.shape[-2], (first.shape[-1], second.shape[-1])
-    pairs = min(*widths, n - 1)
+    b, pairs = math.prod(batch), min(*widths, n - 1)
     remedy = "Select fewer variables, or pass a part of the batch at a time."
-    check_memory(be, data.x, (*data.batch, sum(widths), pairs), "The weights", remedy)
-    to_new = None
+    check_memory(be, data.x, (*batch, sum(widths), pairs), "The weights", remedy)
+    to_new = share = None
     if data.ridge is None:  # a ridge is not invariant, and has no small directions to lose
         (second,), to_new = decorrelated(data, [second], rtol)
     other = _read_y(data, second, options)
     data.require_spread()
-    tolerances = data.tolerance, other.tolerance
-    tables = Tables(data.x, other.x, data.weights, *_diagonal_of_both(data, other))
-    found, regular = variates(be, tables, tolerances=tolerances, pairs=pairs)
-    b, ranks = data.x.shape[0], found.ranks
-    if not regular:
-        data.validate_rank(ranks[0], saturation=False)
-        other.validate_rank(ranks[1], saturation=False)
-        data.invalidate(other.invalid)
+    if crossed:
+        found, data, regular = _each_with_each(data, other, batch, pairs)
+    else:
+        other = spread_to(other, batch)
+        tables = Tables(data.x, other.x, data.weights, *_diagonal_of_both(data, other))
+        tolerances, share = (data.tolerance, other.tolerance), tables.share
+        found, regular = variates(be, tables, tolerances=tolerances, pairs=pairs)
+        if not regular:
+            data.validate_rank(found.ranks[0], saturation=False)
+            other.validate_rank(found.ranks[1], saturation=False)
+            data.invalidate(other.invalid)
+    ranks = found.ranks
 
     if found.odds is None:
         tests = [be.full((b, pairs), math.nan, dtype) for _ in range(2)]
@@ -168,7 +201,7 @@ def canonical_correlations(
     else:
         *tests, saturated = _test(be, found, ranks, data.count[:, 0, :])
         warn_saturated(be, mark(be, saturated, data.invalid, False), "the p-values are NaN")
-    share = be.full((b,), 0.0, dtype) if tables.share is None else tables.share[:, 0, 0]
+    share = be.full((b,), 0.0, dtype) if share is None else share[:, 0, 0]
     cosines, x_weights, y_weights, *rest = data.finish((*found[:3], *tests, *ranks, share))
     y_weights = y_weights if to_new is None else to_new @ y_weights
     fields = (cosines, x_weights, y_weights, *rest, data.columns, second.columns)
@@ -180,8 +213,22 @@ def _read_y(data: DataSets, y: Received, options: dict[str, Any]) -> DataSets:
     if data.weights is not None or data.nan_policy == "omit":
         return aligned(data, read_second(data, y, "y", **options))
     on = data.be, data.x.dtype
-    alone = read_data(y, weights=None, nan_policy=data.nan_policy, name="y", on=on, **options)
-    return spread_to(alone, data.batch)
+    return read_data(y, weights=None, nan_policy=data.nan_policy, name="y", on=on, **options)
+
+
+def _each_with_each(x: DataSets, y: DataSets, batch: Index, pairs: int) -> Tree:
+    """Factor each table once: the variates, the marks of the pairs, and if all are regular."""
+    be, factors = x.be, []
+    for data in (x, y):
+        factors.append(factor_for_any_rows(be, data.x, None, data.tolerance))
+        data.validate_rank(factors[-1].rank, saturation=False)
+    batches = tuple((1,) * (len(batch) - len(data.batch)) + data.batch for data in (x, y))
+    found = crossed_variates(be, (x.x, y.x), factors, batches=batches, pairs=pairs)
+    marks = x.broadcast(batch)
+    marks.invalidate(y.broadcast(batch).invalid)
+    marks.x = be.xp.broadcast_to(x.x[:1, :, :1], (math.prod(batch), x.x.shape[1], 1))  # its shape
+    short = (found.ranks[0] < x.x.shape[2]) | (found.ranks[1] < y.x.shape[2])
+    return found, marks, be.any(short | be.xp.isinf(found.odds[:, 0])) is False
 
 
 def _diagonal_of_both(x: DataSets, y: DataSets) -> tuple[Any, Array | None]:

@@ -4,11 +4,16 @@
 fast path takes those products from one Gram matrix, and flags the data sets that it cannot serve.
 """
 
+import math
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._backend import Array, Backend, Tree, jit, tree_map
 from .._core.cholesky import cholesky
 from .._core.cholesky_qr import Sample, cholesky_qr
+from .._core.crossed import crossed_products
 from .._core.diagonal import Diagonal
 from .._core.factor import factor, orthonormal
 from .._core.factorization import (
@@ -59,6 +64,58 @@ def variates(be: Backend, tables: Tables, **options: Any) -> tuple[Variates, boo
     diagonal = tree_map(lambda term: term[(*[None] * (3 - term.ndim), ...)], tables.diagonal)
     arrays = tuple(tables._replace(diagonal=diagonal))
     return with_fallback(be, _by_moments, _by_bases, arrays, **options)
+
+
+def crossed_variates(
+    be: Backend, tables: Tree, factors: Tree, *, batches: Tree, pairs: int
+) -> Variates:
+    """Those of two tables whose `batches`, of equal length, broadcast. Neither is expanded.
+
+    Each table has its `factors` already, and more rows than the two have columns.
+    """
+    xp, batch = be.xp, np.broadcast_shapes(*batches)
+    bases, factors = zip(*map(partial(_basis, be), tables, factors, (None, None)), strict=True)
+    places = tuple(
+        xp.reshape(xp.broadcast_to(xp.reshape(be.arange(math.prod(own)), own), batch), (-1,))
+        for own in batches
+    )
+    full = all(be.any(qr.rank < qr.length.shape[2]) is False for qr in factors)
+    factors = tuple(map(partial(_taken, be), factors, places))
+    cross = crossed_products(be, *bases, batches)
+    axes = principal_axes(be, cross, pairs, None if full else _live(be, factors, pairs))
+    cosines = be.stop_gradient(axes.cosines)
+    odds, strong = cosines**2 / (1 - cosines**2), cosines[:, 0] > _STRONG
+    odds = be.recompute_where(strong, odds, _odds_of_pairs, places, be.stop_gradient(bases))
+    cosines, left, right = _in_variables(be, axes, factors, None)
+    return Variates(at_most_one(be, cosines), left, right, odds, (factors[0].rank, factors[1].rank))
+
+
+def _taken(be: Backend, arrays: Tree, places: Array) -> Tree:
+    return tree_map(lambda array: be.xp.take(array, places, axis=0), arrays)
+
+
+def _odds_of_pairs(be: Backend, first: Array, second: Array, x: Array, y: Array) -> Array:
+    def of_block(first: Array, second: Array) -> Array:
+        return roots(be, project_narrower(be, _taken(be, x, first), _taken(be, y, second)))
+
+    return be.map_blocks(
+        of_block, (first, second), cost=x.shape[1] * (x.shape[2] + y.shape[2]) // 4
+    )
+
+
+def _basis(be: Backend, x: Array, qr: Factorization, weights: Array | None) -> Tree:
+    """The orthonormal basis, and the factor with a transform of 0 for invalid data."""
+    invalid = (qr.rank < 0)[:, None, None]
+    qr = qr.with_root(transform=be.xp.where(invalid, 0.0, qr.transform))
+    absent = invalid if weights is None else invalid | (weights == 0)
+    return be.overwrite(apply(be, x, qr, qr.transform), absent, 0.0), qr
+
+
+def _live(be: Backend, factors: Tree, pairs: int) -> Tree:
+    """The flags that `principal_axes` takes."""
+    live = [be.xp.any(qr.transform != 0, axis=1) for qr in factors]
+    most = be.xp.minimum(*(be.xp.count_nonzero(flags, axis=-1) for flags in live))
+    return *live, be.arange(pairs) < most[:, None]
 
 
 def _by_bases(be: Backend, *arrays: Tree, tolerances: Tree, pairs: int) -> Variates:
@@ -129,17 +186,9 @@ def _of_bases(
     be: Backend, tables: Tree, weights: Array | None, factors: Tree, *, pairs: int, tested: bool
 ) -> Tree:
     """The axes; the factors, with a transform of 0 for invalid data; and if `tested`, the odds."""
-    xp, bases, cleared = be.xp, [], []
-    for x, qr in zip(tables, factors, strict=True):
-        invalid = (qr.rank < 0)[:, None, None]
-        qr = qr.with_root(transform=xp.where(invalid, 0.0, qr.transform))
-        absent = invalid if weights is None else invalid | (weights == 0)
-        bases.append(xp.where(absent, 0.0, apply(be, x, qr, qr.transform)))
-        cleared.append(qr)
-    live = [xp.any(qr.transform != 0, axis=1) for qr in cleared]
-    most = xp.minimum(*(xp.count_nonzero(flags, axis=-1) for flags in live))
+    bases, cleared = zip(*map(partial(_basis, be), tables, factors, [weights] * 2), strict=True)
     cross = products(be, bases[0], bases[1], weights)
-    axes = principal_axes(be, cross, pairs, (*live, be.arange(pairs) < most[:, None]))
+    axes = principal_axes(be, cross, pairs, _live(be, cleared, pairs))
     if not tested:
         return axes, cleared, None
     unweighted = weighted(be, *be.stop_gradient((weights, *bases)))

@@ -10,6 +10,7 @@ class Corner(NamedTuple):
     batch: tuple[int, ...]
     rows: Mapping[str, int]
     """The first row of each argument, by name."""
+    warns: bool = False
 
 
 _corner: ContextVar[Corner | None] = ContextVar("corner", default=None)

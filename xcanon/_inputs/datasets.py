@@ -52,7 +52,7 @@ class SaturatedWarning(UserWarning):
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn from the nearest frame outside this package."""
-    if place.is_block():  # Dask input never warns
+    if place.is_block() and not place.corner().warns:  # Dask input never warns
         return
     level, frame = 1, sys._getframe()
     while frame.f_back and is_internal(frame):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from .._backend import HOST, common_backend, is_dask, public, traceable
+from .batch_blocks import in_batch_blocks, may_share_rows
 from .pairing import row_label_check
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -16,7 +17,12 @@ Class = TypeVar("Class", bound=type)
 
 
 def entry_point(
-    same_rows: str = "", *, every_pair: bool = False, dask: str | None = None, **fixed: Any
+    same_rows: str = "",
+    *,
+    every_pair: bool = False,
+    dask: str | None = None,
+    whole: bool = False,
+    **fixed: Any,
 ) -> Callable[[Function], Function]:
     """`public`, for a function that pairs the rows of its arguments or takes Dask arrays.
 
@@ -24,6 +30,9 @@ def entry_point(
     ----------
     same_rows, every_pair
         The parameters that describe the same rows, whose labels `row_label_check` compares.
+    whole
+        Whether the function must see its whole batch. Otherwise its data sets are independent, and
+        `in_batch_blocks` may take those that share their rows a block at a time.
     dask
         "module.route" in `_streaming.dask`. A call with a Dask argument goes instead to
         ``route(function, arguments, **fixed)``, where `arguments` holds every parameter by name.
@@ -31,14 +40,18 @@ def entry_point(
 
     def decorate(function: Function) -> Function:
         check_labels = row_label_check(function, same_rows, every_pair)
+        signature, rows = inspect.signature(function), same_rows.replace("+", " ").split()
 
         @public
         @wraps(function)
         def call(*arguments: Any, **options: Any) -> Any:
             check_labels(arguments, options)
             if dask is None or not any(map(is_dask, (*arguments, *options.values()))):
-                return function(*arguments, **options)
-            bound = inspect.signature(function).bind(*arguments, **options)
+                if whole or every_pair or not may_share_rows((*arguments, *options.values())):
+                    return function(*arguments, **options)
+                bound = signature.bind(*arguments, **options)
+                return in_batch_blocks(function, dict(bound.arguments), rows)
+            bound = signature.bind(*arguments, **options)
             bound.apply_defaults()
             route = pkgutil.resolve_name(f"xcanon._streaming.dask.{dask.replace('.', ':')}")
             return route(call, dict(bound.arguments), **fixed)
@@ -57,7 +70,7 @@ def takes_dask_rows(methods: str, batch: Callable[[Any], Any]) -> Callable[[Clas
     """
 
     def decorate(kind: Class) -> Class:
-        enter = entry_point(dask="rows.by_rows", batch=batch)
+        enter = entry_point(dask="rows.by_rows", whole=True, batch=batch)
         for method in methods.split():
             # In place of the `public` that `Record` has put on it.
             setattr(kind, method, traceable(enter(getattr(kind, method).__wrapped__)))

@@ -12,7 +12,7 @@ from .tables import axis_labels, entries_of
 Axes: TypeAlias = tuple[Any, ...]
 """The pandas index, or None, of an argument's rows and then of each batch axis before them."""
 
-_VECTORS = {"groups", "labels", "row_variances", "sample_weight", "strata", "values", "weights"}
+VECTORS = {"groups", "labels", "row_variances", "sample_weight", "strata", "values", "weights"}
 """The arguments of shape ``(..., n)``. The others are ``(..., n, p)``, or ``(n,)``."""
 
 _REMEDIES = (
@@ -69,7 +69,7 @@ def _axes(value: Any, name: str) -> list[Axes]:
     for entry in entries_of(value):
         labels = axis_labels(entry)
         # In a list, a series is one row of a matrix, and its labels name variables.
-        if name not in _VECTORS and (len(labels) > 1 or entry is not value):
+        if name not in VECTORS and (len(labels) > 1 or entry is not value):
             labels = labels[:-1]
         elif len(labels) == 2 and entry.shape[1] == 1:  # a vector as a table of one column
             labels = labels[:1]

@@ -37,7 +37,7 @@ _LEAST_NUMBERS = 2**16
 """Numbers worth a summary. Smaller chunks wait until they make up as many."""
 
 
-@entry_point("chunks weights")
+@entry_point("chunks weights", whole=True)
 def fit_chunks(
     chunks: Iterable[Any],
     *,
