@@ -143,7 +143,7 @@ def canonical_correlations(
     >>> xc.canonical_correlations(x, y).correlations.round(2)
     array([0.95, 0.42])
     """
-    options = {"ridge": ridge, "reg_covar": reg_covar, "rtol": rtol, "nan_policy": nan_policy}
+    options: Tree = {"ridge": ridge, "reg_covar": reg_covar, "rtol": rtol, "nan_policy": nan_policy}
     _, _, first, second = receive_two(weights, x=x, y=y)
     plain = weights is None and nan_policy != "omit" and is_zero(ridge) and is_zero(reg_covar)
     if plain and _meet_several(first, second):

@@ -81,7 +81,7 @@ def crossed_variates(
     )
     full = all(be.any(qr.rank < qr.length.shape[2]) is False for qr in factors)
     factors = tuple(map(partial(_taken, be), factors, places))
-    cross = crossed_products(be, *bases, batches)
+    cross = crossed_products(be, bases[0], bases[1], batches)
     axes = principal_axes(be, cross, pairs, None if full else _live(be, factors, pairs))
     cosines = be.stop_gradient(axes.cosines)
     odds, strong = cosines**2 / (1 - cosines**2), cosines[:, 0] > _STRONG

@@ -61,6 +61,7 @@ class Recorded:
         self.recorder, self.array, self.value = recorder, array, value
         self.shape, self.ndim, self.size = array.shape, array.ndim, array.size
         self.dtype, self.device = array.dtype, array.device
+        self.strides, self.itemsize = array.strides, array.itemsize  # a record is kept by strides
 
     def __array_namespace__(self, api_version: str | None = None) -> Any:
         return self.recorder.xp

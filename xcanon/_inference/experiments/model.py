@@ -398,7 +398,7 @@ def _shared_weights(data: DataSets, rows: Array) -> Array | None:
     return weights[0] if (weights == weights[0]).all() else None
 
 
-@entry_point("x data weights")
+@entry_point("x data weights", whole=True)
 def linear_model(
     x: Any,
     formula: str,
