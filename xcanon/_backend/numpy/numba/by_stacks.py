@@ -75,7 +75,8 @@ def rotation_by_last_rows(
     limits: Limits,
 ) -> Tree:
     shift, scale, mean, transform, _ = row_map
-    (b, n, p), m, dtype = x.shape, np.shape(transform)[-1], x.dtype
+    assert transform is not None
+    (b, n, p), m, dtype = x.shape, transform.shape[-1], x.dtype
     columns = shift, spread(scale, (b, 1, p), dtype, 1), mean, count, length
     weights = spread(weights, (b, n, 1), dtype, 1)[:, :, 0]
     inputs = x, weights, *columns, transform, spread(rank, (b,), np.intp)
