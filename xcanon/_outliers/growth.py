@@ -91,15 +91,13 @@ def _null_projector(be: Backend, whitening: Array, floor: float) -> Array:
 def _distances(be: Backend, sample: Sample, inside: Array, ties: Array) -> tuple[Array, Ellipsoid]:
     """The squared distance of each row from the other rows `inside`, and the fit of them all."""
     xp = be.xp
-    fit = fit_subset(be, sample.z, xp.where(inside, sample.distinct, 0.0), ties)
-    d, m = (
-        mapped_rows(be, sample.z, RowMap(fit.mean, matrix=fit.whitening), lengths=True),
-        fit.count,
-    )
-    rest, eps = 1 - d * (m / (m - 1) ** 2), precision(be, d).eps
-    rest = xp.where(rest > eps, rest, eps)
-    d = xp.where(inside, d * (m * m * (m - 2) / (m - 1) ** 3) / rest, d)
-    return xp.where(sample.present, d, math.inf), fit
+    own = xp.astype(inside, sample.z.dtype)
+    fit = fit_subset(be, sample.z, own * sample.distinct, ties)
+    d = mapped_rows(be, sample.z, RowMap(fit.mean, matrix=fit.whitening), lengths=True)
+    m, eps = fit.count, precision(be, d).eps
+    rest = xp.maximum(1 - own * d * (m / (m - 1) ** 2), xp.full_like(m, eps))
+    d = d * (1 + own * (m * m * (m - 2) / (m - 1) ** 3 - 1)) / rest
+    return d if sample.weights is None else xp.where(sample.present, d, math.inf), fit
 
 
 def _ascending(be: Backend, sample: Sample, distances: Array) -> Array:
@@ -195,7 +193,7 @@ def _step(be: Backend, sample: Sample, subset: Array, last: Ellipsoid) -> Growth
     edge = first_gap(be, ascending if weights is None else d, weights, gap)
     usual = xp.maximum(_quantile(be, _USUAL, fit.count, rank), gap.inner)
     inliers = d <= edge
-    lost = xp.where(subset & ~inliers, distinct / (1 + fit.count / d), 0.0)
+    lost = xp.astype(subset & ~inliers, d.dtype) * distinct / (1 + fit.count / d)
     subset = d <= xp.where(edge < math.inf, edge, usual)
     return Growth(subset, inliers, fit, edge, gap, xp.sum(lost, axis=1, keepdims=True), d)
 
@@ -203,12 +201,13 @@ def _step(be: Backend, sample: Sample, subset: Array, last: Ellipsoid) -> Growth
 def first_gap(be: Backend, distances: Array, weights: Array | None, gap: Gap) -> Array:
     """The middle ``(b, 1)`` of the first gap in squared distances, or inf. Absent rows are at inf.
 
-    With no `weights`, the distances must be in ascending order.
+    With no `weights`, no row is absent, and the distances must be in ascending order.
     """
     xp = be.xp
     if weights is None:
-        total = xp.sum(xp.astype(distances < math.inf, distances.dtype), axis=1, keepdims=True)
-        beyond = total - xp.astype(be.arange(distances.shape[1])[1:], distances.dtype)
+        n = distances.shape[1]
+        total, distances = xp.full_like(gap.base, n), distances[:, n // 2 :]
+        beyond = n - xp.astype(be.arange(n)[n // 2 + 1 :], distances.dtype)
     else:
         order = xp.argsort(distances, axis=1, stable=False)
         distances = xp.take_along_axis(distances, order, axis=1)

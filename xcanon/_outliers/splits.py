@@ -69,14 +69,21 @@ def set_aside(be: Backend, z: Array, used: Array, order: Array, rank: Array, hal
     real = real & (xp.astype(be.arange(table.shape[0]), z.dtype) < 4 * rank)[:, :, None]
     if be.on_host(z) and be.any(real) is False:
         return be.full(used.shape, False)
-    t = be.product(axes / xp.sqrt(be.squares(axes))[:, :, None], z.mT)
-    high = t > table[:, 7:]
-    side = xp.where(swapped, ~high, high | (t < table[:, 6:7])) & real
+    low, high = table[:, 6:7], table[:, 7:]
+    low, high = xp.where(swapped, high, low), xp.where(swapped, math.inf, high)
     # Real data have lumps that split off too. Small, clean sides go first, while enough rows stay.
-    turn = xp.min(xp.where(side, size * size * (1 - explained), math.inf), axis=1)
-    latest = xp.sort(xp.where(used > 0, -turn, math.inf), stable=False)
+    urgency = xp.where(real, 1 / (size * size * (1 - explained)), 0.0)
+
+    def of_rows(z: Array, axes: Array, low: Array, high: Array, urgency: Array) -> Array:
+        t = be.product(axes / xp.sqrt(be.squares(axes))[:, :, None], z.mT)
+        return xp.max(xp.astype((t > high) | (t < low), z.dtype) * urgency, axis=1)
+
+    urgency = be.map_blocks(
+        of_rows, (z, axes, low, high, urgency), cost=z.shape[1] * len(DIRECTIONS)
+    )
+    ascending = xp.sort(xp.where(used > 0, urgency, math.inf), stable=False)
     place = xp.maximum(xp.minimum(half, n[:, :, 0]), xp.ones_like(half)) - 1
-    return turn < -xp.take_along_axis(latest, xp.astype(place, order.dtype), axis=1)
+    return urgency > xp.take_along_axis(ascending, xp.astype(place, order.dtype), axis=1)
 
 
 def _starts(
