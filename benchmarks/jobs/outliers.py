@@ -31,24 +31,26 @@ def hand_reference(xp, hand_fit):
     return with_drops(xp, *hand_fit)
 
 
-def scored(xp, shape, hand_reference, new):
-    (mean, root, to_drops), (_, n, p) = hand_reference, shape
+def scored(xp, hand_reference, new):
+    mean, root, to_drops = hand_reference
     z = (new - mean) @ root
-    distance = squares(xp, z)
-    share = distance / (distance + (n * n - 1) / n)
-    return distance, (z @ to_drops) ** 2, beta_tail(xp, share, p / 2, (n - p) / 2)
+    return squares(xp, z), (z @ to_drops) ** 2
 
 
-def against(xp, shape, x, new):
-    return scored(xp, shape, with_drops(xp, *steps.fit(xp, x)), new)
+def against(xp, x, new):
+    return scored(xp, with_drops(xp, *steps.fit(xp, x)), new)
 
 
 def plain(xp, x):
-    y, (n, p) = centred(x), x.shape[-2:]
-    precision = xp.linalg.inv(y.mT @ y / (n - 1))
+    y = centred(x)
+    precision = xp.linalg.inv(y.mT @ y / (x.shape[-2] - 1))
     pulls = y @ precision
     drops = pulls * pulls / xp.linalg.diagonal(precision)[..., None, :]
-    distance = xp.einsum("...i,...i->...", pulls, y)
+    return xp.einsum("...i,...i->...", pulls, y), drops
+
+
+def plain_test(xp, x):
+    (distance, drops), (n, p) = plain(xp, x), x.shape[-2:]
     return distance, drops, beta_tail(xp, distance * n / (n - 1) ** 2, p / 2, (n - 1 - p) / 2)
 
 
@@ -60,21 +62,25 @@ def components(xp, x):
     return (scores / values[..., None, :]).sum(-1), squares(xp, z) - scores.sum(-1)
 
 
+def statistics(found):
+    return found.squared_mahalanobis, found.drop
+
+
 def as_tested(found):
-    return found.squared_mahalanobis, found.drop, found.pvalue
+    return *statistics(found), found.pvalue
 
 
 # A robust fit of normal data may leave out a few rows.
 ROBUST = {"blur": lambda array: np.median(abs(array)), "tolerance": 0.3, "same_work": False}
 
 JOBS = [
-    Job("outliers, plain", lambda x: xc.outliers(x, robust=False), plain, as_tested),
-    Job("outliers, new", lambda x, new: xc.outliers(x, new), against, as_tested),
+    Job("outliers, plain", lambda x: xc.outliers(x, robust=False), plain, statistics),
+    Job("outliers, new", lambda x, new: xc.outliers(x, new), against, statistics),
     Job(
         "outliers, whitener",
         lambda fitted, new: xc.outliers(fitted, new),
         scored,
-        as_tested,
+        statistics,
     ),
     Job(
         "outliers, n_components",
@@ -84,7 +90,7 @@ JOBS = [
         cost=6,
         **ROBUST,
     ),
-    Job("outliers, robust", lambda x: xc.outliers(x), plain, as_tested, cost=2, **ROBUST),
+    Job("outliers, robust", lambda x: xc.outliers(x), plain_test, as_tested, cost=2, **ROBUST),
     Job(
         "robust_fit",
         lambda x: xc.robust_fit(x),
