@@ -14,7 +14,7 @@ from sklearn import datasets
 import xcanon as xc
 
 from .harness import peak_bytes, seconds, table_row
-from .jobs.outliers import plain
+from .jobs.outliers import plain_test
 
 CLASSIC = Path(__file__).parents[1] / "tests" / "robust" / "robustbase.json"
 KNOWN = {"hbk": range(1, 15), "bushfire": [*range(7, 12), *range(31, 39)], "wood": [4, 6, 8, 19]}
@@ -153,7 +153,7 @@ def costs(rng):
         components = partial(xc.outliers, x, robust=False, n_components=2)
         yield (
             " x ".join(f"{size:,}" for size in shape),
-            best(robust) / best(partial(plain, np, x)),
+            best(robust) / best(partial(plain_test, np, x)),
             peak_bytes(robust)[0] / x.nbytes,
             best(components) / best(partial(np.linalg.svd, x, full_matrices=False)),
         )
