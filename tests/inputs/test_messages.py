@@ -21,6 +21,11 @@ def test_the_advice_for_weights_that_sum_to_one_holds_the_level(xp):
     assert 0.03 < np.mean(pvalues < 0.05) < 0.07
 
 
+def test_a_test_that_such_weights_leave_no_rows_gives_that_advice_too():
+    with pytest.warns(xc.SaturatedWarning, match="Kish"):
+        xc.manova(normal(50, 2), np.arange(50) % 2, weights=np.full(50, 0.02))
+
+
 def test_complex_data_are_refused_with_the_cost_of_splitting_them(xp):
     with pytest.raises(TypeError, match=r"not supported.*twice the rows"):
         xp(xc.whiten, np.ones((3, 2), np.complex64))

@@ -61,6 +61,7 @@ def warn_saturated(be: Backend, flags: Array, outcome: str = "the test gives NaN
     if be.any(flags):
         warn(
             "There are too few rows for data of this rank: no degrees of freedom are left, and "
-            f"{outcome}. Use more rows or fewer variables.",
+            f"{outcome}. Use more rows or fewer variables. Any `weights` count as frequencies, so "
+            "scale shares to Kish's effective count, as `w * w.sum() / (w**2).sum()`.",
             SaturatedWarning,
         )
