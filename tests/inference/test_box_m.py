@@ -67,6 +67,35 @@ def test_a_rare_column_that_leaves_a_group_constant_gives_nan(xp):
     assert np.isnan(found.pvalue[:2]).all()
 
 
+@every_library
+def test_a_far_row_makes_no_group_singular(xp):
+    groups, x = np.repeat([0, 1, 2], [5, 9, 16]), normal(4, 30, 3)
+    x[:3, 20] = np.array([1e2, 3e3, 1e4])[:, None]
+    x = xp.stored(x)
+    found = run(xp, xc.box_m, x, groups, n_groups=3)
+    close(xp, found.statistic, [textbook(one, groups)[0] for one in x], 1e-7, 1e-3)
+
+
+@pytest.mark.only("torch-float64")
+def test_the_derivative_beside_a_far_row(xp):
+    import torch
+
+    groups, x = np.repeat([0, 1, 2], [5, 9, 16]), normal(30, 2)
+    x[20] = 3e4
+    arrays = [xp.send(one).requires_grad_() for one in (x, 1.0 + np.arange(30) % 2)]
+    assert torch.autograd.gradcheck(
+        lambda x, weights: xc.box_m(x, groups, weights=weights).statistic, arrays, eps=1e-4
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_singular_group_is_found_in_any_coordinates(dtype):
+    x, groups = normal(100, 45, 4), np.arange(45) % 3
+    x[:, 1::3, 2] = 0.3 * x[:, 1::3, 0] - x[:, 1::3, 1]
+    with pytest.warns(xc.SaturatedWarning, match="constant in a direction"):
+        assert np.isnan(xc.box_m((x @ normal(100, 4, 4)).astype(dtype), groups).pvalue).all()
+
+
 def test_singular_groups_and_missing_values():
     x, groups = normal(4, 20, 2), np.arange(20) // 10
     x[0, :10, 1], x[1], x[2, 0, 0] = 0.1, 3, np.nan

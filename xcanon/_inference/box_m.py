@@ -7,9 +7,12 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, Record, Tree, jit
 from .._core.cholesky import cholesky
+from .._core.factor import factor
 from .._core.fast_path import fallback_alone, group_roots, with_fallback
-from .._core.moments import moments
+from .._core.grouping import centre_groups, of_own_group
+from .._core.moments import gram_of, moments, tsqr
 from .._core.special.tails import chi2_log_tail
+from .._core.sums import or_ones
 from .._core.tolerances import Tolerance, precision
 from .._inputs.checks import NanPolicy, broadcast_batches
 from .._inputs.datasets import SaturatedWarning, read_data, warn
@@ -180,28 +183,69 @@ def _by_basis(
     data = as_data_sets(be, x, weights, tolerance)
     z, rank, *_ = plain_basis(data, Factor(codes, groups), with_rounding=False)
     rank = be.full(x.shape[:1], x.shape[2]) if rank is None else rank
-    return _of_basis(be, z, data.weights, codes, rank, groups=groups)
+    arrays = z, data.x, data.weights, codes, rank
+    return _of_basis(be, *arrays, groups=groups, tolerance=tolerance)
 
 
 @jit
 def _of_basis(
-    be: Backend, z: Array, weights: Array | None, codes: Array, rank: Array, *, groups: int
+    be: Backend,
+    z: Array,
+    x: Array,
+    weights: Array | None,
+    codes: Array,
+    rank: Array,
+    *,
+    groups: int,
+    tolerance: Tolerance,
 ) -> Tree:
-    xp, identity, eps = be.xp, be.eye(z.shape[-1], z.dtype), precision(be, z).eps
-    z = xp.where(rank[:, None, None] < 0, 0.0, z)
+    xp, k, root_eps = be.xp, z.shape[-1], precision(be, z).eps ** 0.5
+    z, identity = xp.where(rank[:, None, None] < 0, 0.0, z), be.eye(k, z.dtype)
     known = moments(be, z, weights, codes, groups, pooled=False)
     counts, live = known.count[:, :, 0], live_columns(be, z, weights)
-    several = counts > 1
+    several, padding = counts > 1, xp.astype(~live, z.dtype)[:, None, :] * identity
     df = xp.where(several, counts - 1, 0.0)
     gain = xp.sum(df, axis=1, keepdims=True) / xp.where(several, df, 1.0)
-    covariances = known.gram * gain[..., None, None]
-    covariances = covariances + xp.astype(~live, z.dtype)[:, None, None, :] * identity
+    covariances = known.gram * gain[..., None, None] + padding[:, None, ...]
+
+    # A covariance is trusted if its root keeps half the digits.
     constant = be.stop_gradient(covariances)
-    noise = 4 * eps * xp.sum(be.diagonal(constant), axis=-1, keepdims=True) + eps**1.5
-    definite = several & xp.all(be.diagonal(be.cholesky(constant)[0]) ** 2 > noise, axis=-1)
+    size = xp.sum(be.diagonal(constant), axis=-1) / k + root_eps
+    condition = size * xp.sum(be.squares(be.cholesky(constant)[1]), axis=-1)
+    definite = several & (condition < 1 / root_eps)
     roots = cholesky(be, xp.where(definite[..., None, None], covariances, identity))[0]
+    doubtful = xp.any(several & ~definite, axis=1) & (rank > 0)
+    doubtful = doubtful & ~too_small(be, counts, xp.astype(rank, counts.dtype))
+    arrays = doubtful[:, None] & several, roots, definite, z, x, weights, codes, gain, padding, rank
+    roots, definite = be.if_any(doubtful, (roots, definite), _by_qr, *arrays, tolerance=tolerance)
     infinite = xp.any(several & ~definite, axis=1)
     return xp.where(infinite, math.inf, _statistic(be, roots, xp.ones_like(df), df)), rank, counts
+
+
+def _by_qr(
+    be: Backend, chosen: Array, roots: Array, definite: Array, *arrays: Array, tolerance: Tolerance
+) -> Tree:
+    """The roots and their flags, with those of the `chosen` groups found from their own rows.
+
+    A group is singular if its rank, judged like that of any data set, is under the pooled one.
+    """
+    (z, x, weights, codes, gain, padding, rank), xp, c = arrays, be.xp, chosen.shape[1]
+    identity, floor = be.eye(z.shape[-1], z.dtype), precision(be, z).eps ** 2
+    y = centre_groups(be, z, weights, codes, c).rows
+    y = y * of_own_group(be, xp.sqrt(xp.where(chosen, gain, 1.0))[:, :, None], codes)
+
+    def of_group(at: Any) -> Tree:
+        members = xp.where(codes[:, :, None] == at, or_ones(be, weights, y), 0.0)
+        held_x, held_y, held = be.stop_gradient((x, y, members))
+        full = factor(be, held_x, held, tolerance=tolerance).rank >= rank
+        upper = be.qr_r(xp.concat([tsqr(be, held_y, held), padding + floor * identity], axis=1))
+        # In these coordinates the covariance is near the identity, and carries the derivative.
+        gram = gram_of(be, be.product(y, be.invert_upper(upper)), members) + padding
+        near = cholesky(be, xp.where(full[:, None, None], gram, identity))[0]
+        return xp.where(full[:, None, None], be.product(near, upper), identity), full
+
+    again, full = (xp.moveaxis(each, -1, 1) for each in be.map_range(of_group, c, has_rules=True))
+    return xp.where(chosen[..., None, None], again, roots), xp.where(chosen, full, definite)
 
 
 def _statistic(be: Backend, roots: Array, gain: Array, df: Array) -> Array:
