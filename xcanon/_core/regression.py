@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, RowMap
 from .factorization import Location, centred
+from .location import mapped_rows
 from .moments import finite_moments, sum_products, sums_and_products, weigh
-from .rank_revealing import locate, without_constants
+from .rank_revealing import locate, located_gram, without_constants
 from .tolerances import Tolerance
 
 
@@ -48,8 +49,10 @@ def regress(
 
     The residuals are formed, since a difference of sums of squares cancels for a close fit.
     """
-    steps, y = _project_off(be, y, z, weights, passes)
-    return sum(steps), column_squares(be, y, weights)
+    steps, y = _project_off(be, y, z, weights, passes - 1)
+    last = products(be, z, y, weights)
+    squares = sum_products(be, lambda y, z, w: [(w, (y - z @ last) ** 2)], y, z, weights)[0]
+    return sum(steps, last), squares
 
 
 def residual(be: Backend, y: Array, z: Array, weights: Array | None) -> Array:
@@ -82,15 +85,19 @@ class Target(NamedTuple):
 def as_target(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) -> Target:
     """Centre finite data, on a scale at which no square overflows."""
     xp = be.xp
-    location = locate(be, x, weights)
-    y = present_rows(be, centred(be, x, location), weights)
-    squares = column_squares(be, y, weights)
+    if x.shape[2] <= min(x.shape[1], 64):  # so few products cost less than more passes
+        location, gram = located_gram(be, x, weights)
+        squares = be.diagonal(gram)[:, None, :]
+    else:
+        location = locate(be, x, weights)
+        squares = column_squares(be, present_rows(be, centred(be, x, location), weights), weights)
     centring, _ = without_constants(be, location, xp.sqrt(be.stop_gradient(squares)), tolerance)
-    live, scale = centring.length > 0, centring.scale
+    live = centring.length > 0
+    scale = xp.ones_like(squares) if location.scale is None else location.scale
+    varying = RowMap(location.shift, xp.where(live, scale, 0.0), xp.where(live, location.mean, 0.0))
+    y = present_rows(be, mapped_rows(be, x, varying, lengths=False), weights)
     least = xp.min(xp.where(live, scale, xp.inf), axis=-1, keepdims=True)
     to_unit = xp.where(live, least / scale, 0.0)
     whole = xp.sum(squares * to_unit * to_unit, axis=-1, keepdims=True)
     to_unit = to_unit / xp.sqrt(xp.where(whole > 0, whole, 1.0))
-    return Target(
-        be.stop_gradient(centring)._replace(mean=centring.mean), xp.where(live, y, 0.0), to_unit
-    )
+    return Target(be.stop_gradient(centring)._replace(scale=scale, mean=centring.mean), y, to_unit)

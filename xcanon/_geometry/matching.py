@@ -37,7 +37,7 @@ class Columns(NamedTuple):
     """Shapes as the columns that a score regresses on one another."""
 
     z: Array  # (b, n, m), 0 in the rows that have no weight
-    rank: Array  # (b,), floating; 0 for queries under the residual metric
+    rank: Array  # (b,), floating; under the residual metric, a query has 1 unless it is constant
 
 
 def _of_templates(be: Backend, shapes: Shapes, tolerance: Tolerance) -> Columns:
@@ -50,7 +50,8 @@ def _of_queries(be: Backend, shapes: Shapes, rule: Rule) -> Columns:
     if rule.projection:
         return _of_templates(be, shapes, rule.queries)
     target = as_target(be, *shapes, rule.queries)
-    return Columns(target.rows * target.to_unit, be.full(shapes.x.shape[:1], 0.0, shapes.x.dtype))
+    varies = be.xp.any(target.to_unit > 0, axis=(1, 2))
+    return Columns(target.rows * target.to_unit, be.xp.astype(varies, shapes.x.dtype))
 
 
 def _on_columns(
@@ -188,11 +189,9 @@ def best_matches(
         (y, rank), weights = _take(
             be, be.stop_gradient((own, queries.weights)), xp.reshape(which, (-1,))
         )
-        y = xp.reshape(y, (s, size, n, k)).mT
+        y, whole = xp.reshape(y, (s, size, n, k)).mT, xp.reshape(rank, (s, size, 1))
         if rule.projection:
-            whole = (xp.reshape(rank, (s, size, 1)) + xp.reshape(theirs.rank, (s, 1, t))) / 2
-        else:
-            whole = xp.astype(xp.any(y != 0, axis=(2, 3)), y.dtype)[..., None]
+            whole = (whole + xp.reshape(theirs.rank, (s, 1, t))) / 2
         if weights is None:
             explained, needs_fallback = _explained(be, y, z), None
         else:
