@@ -13,7 +13,7 @@ from .._inputs.datasets import DataSets, read_data, warn
 from .._inputs.dispatch import entry_point
 from .far_rows import drawn_in
 from .implicit import standardised_scores
-from .spatial import Coordinates, Kind, shortest
+from .spatial import Coordinates, Kind, by_column, shortest
 from .standardisation import MOST_STEPS, Iteration, standardise
 
 
@@ -97,6 +97,7 @@ def rank_scores(
     qr = factor(be, drawn_in(be, x, weights), weights, tolerance=data.tolerance)
     data.validate_rank(qr.rank)
     rows, shares, start = _prepare(be, data.x, data.weights, qr)
+    rows = by_column(be, rows) if kind == "sign" else rows
 
     found = standardise(be, *be.stop_gradient((rows, shares, start)), kind=kind)
     _warn_unless_converged(data, found.converged, kind)

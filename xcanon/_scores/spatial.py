@@ -24,6 +24,12 @@ class Coordinates(NamedTuple):
         return (x - be.take_rows(x, self.anchor)) @ self.transform - self.offset
 
 
+def by_column(be: Backend, rows: Array) -> Array:
+    """The same rows, stored column by column. Short rows are then far quicker to scale."""
+    b, n, p = rows.shape
+    return be.xp.reshape(be.xp.reshape(rows.mT, (b, p * n)), (b, p, n)).mT
+
+
 def mean_size(be: Backend, vectors: Array, axis: int = -1) -> Array:
     """The mean absolute entry along one of the last two axes, which is kept. It cannot overflow."""
     size = vectors.shape[axis]
@@ -36,7 +42,7 @@ def polar(be: Backend, vectors: Array, axis: int = -1) -> tuple[Array, Array]:
     xp, size = be.xp, mean_size(be, be.stop_gradient(vectors), axis)
     zero = xp.astype(size == 0, vectors.dtype)
     scaled = vectors / (size + zero)  # so that squares neither overflow nor underflow
-    length = xp.sqrt(xp.expand_dims(be.squares(scaled, axis), axis=axis) + zero)
+    length = xp.sqrt(xp.reshape(be.squares(scaled, axis), size.shape) + zero)
     return scaled * ((1 - zero) / length), size * length
 
 
@@ -83,7 +89,7 @@ def over_pairs(
         b = x.shape[0]
         count = -(-n // max(be.block_size // max(b * per_row, 1), 1))
         size = -(-n // count)
-        columns = xp.reshape(xp.reshape(x.mT, (b, p * n)), (b, 1, p, n))  # a contiguous copy
+        columns = by_column(be, x).mT[:, None, :, :]
 
         def block(index: Array) -> Array:
             rows = xp.take(x, (index * size + be.arange(size)) % n, axis=1)

@@ -25,6 +25,20 @@ class Iteration(NamedTuple):
     steps: Array
 
 
+class _Anchored(NamedTuple):
+    """Rows less the anchor."""
+
+    y: Array  # (b, n, k), transformed, and stored by column
+    size: Array  # (b, n, 1), the `mean_size` of y
+    bound: Array  # (b, n, 1), what that would be if nothing cancelled
+
+
+def _anchored(be: Backend, x: Array, at: Coordinates) -> _Anchored:
+    differences = x - be.take_rows(x, at.anchor)
+    y = (at.transform.mT @ differences.mT).mT
+    return _Anchored(y, mean_size(be, y), be.xp.abs(differences) @ mean_size(be, at.transform))
+
+
 def used_axes(be: Backend, transform: Array) -> Array:
     """``(b, 1, k)``: 1 for each axis within the rank, and 0 beyond it."""
     return be.xp.astype(be.xp.any(transform != 0, axis=1, keepdims=True), transform.dtype)
@@ -64,16 +78,23 @@ def _step(be: Backend, x: Array, shares: Array, state: Iteration, *, kind: Kind)
     xp, eps = be.xp, precision(be, x).eps
     at, used = state.coordinates, used_axes(be, state.coordinates.transform)
     if kind == "sign":
-        at, scores, mean_error, slack = _move_centre(be, x, shares, at, state.pinned)
+        rows = _anchored(be, x, at)
+        anchor = shortest(be, rows.y - at.offset, shares)
+        changed = anchor != at.anchor
+        at = Coordinates(at.transform, anchor, at.offset - be.take_rows(rows.y, anchor))
+        rows = be.if_any(changed, rows, _anchored, x, at)
+        at, scores, mean_error, slack = _move_centre(be, rows, shares, at, state.pinned)
     else:
         scores = spatial_scores(be, x, shares, at, kind)
         at = at._replace(anchor=shortest(be, scores, shares))
+        rows = _anchored(be, x, at)
         mean_error = slack = xp.zeros_like(state.accuracy)
     error = shape_error(be, scores, shares, used)
     whitening = be.cholesky(error + be.eye(error.shape[1], x.dtype))[1]
 
     # Where there is no solution the transform grows singular, until rounding makes up one.
-    rounding = _rounding(be, x, shares, at)
+    growth = xp.where((rows.size == 0) | (shares == 0), 0.0, rows.bound / rows.size)
+    rounding = eps * (shares.mT @ growth)[:, 0, 0]  # the mean error of a sign
     accuracy = xp.where(rounding > eps**0.7, rounding, eps**0.7)
     sound = (rounding < eps**0.25) & be.all_in_each(xp.isfinite(whitening))
     met = sound & (xp.maximum(xp.max(xp.abs(error), axis=(1, 2)), mean_error) <= accuracy)
@@ -90,41 +111,27 @@ def _step(be: Backend, x: Array, shares: Array, state: Iteration, *, kind: Kind)
 
 
 def _move_centre(
-    be: Backend, x: Array, shares: Array, at: Coordinates, pinned: Array
+    be: Backend, rows: _Anchored, shares: Array, at: Coordinates, pinned: Array
 ) -> tuple[Coordinates, Array, Array, Array]:
-    """Weiszfeld's step, but with the distance to the nearest row minimised exactly.
+    """Weiszfeld's step, but with the distance to the nearest row, the anchor, minimised exactly.
 
     So the centre can land on that row, and leave it. While it is there, the row's sign is the
     vector that balances the others, which makes the step continuous. Returns the new coordinates,
     the signs, the length of their mean, and the slack by which the nearest row outweighs the pull
     of the others. Where that is positive, the centre is that row.
     """
-    xp, pinned = be.xp, pinned[:, None, None]
-    y = at.of(be, x)
-    anchor = shortest(be, y, shares)
-    offset = -be.take_rows(y, anchor)
-    y = (x - be.take_rows(x, anchor)) @ at.transform
-    nearest = mean_size(be, y) == 0
-    signs, distances = polar(be, y - offset)
+    xp, pinned, nearest = be.xp, pinned[:, None, None], rows.size == 0
+    signs, distances = polar(be, rows.y - at.offset)
 
     others = xp.where(nearest, 0.0, shares)
-    own_share = xp.sum(shares - others, axis=1, keepdims=True)
-    stiffness = xp.sum(others / xp.where(distances > 0, distances, 1.0), axis=1, keepdims=True)
+    own_share = be.column_sums(shares - others)
+    stiffness = be.column_sums(others / xp.where(distances > 0, distances, 1.0))
     # Times `stiffness`, this is where Weiszfeld's step would go without the nearest row.
-    direction, pull = polar(be, others.mT @ signs + stiffness * offset)
+    direction, pull = polar(be, others.mT @ signs + stiffness * at.offset)
     balance = xp.where(pull < own_share, pull / own_share, 1.0)
     signs = xp.where(nearest, xp.where(pinned, 0.0, -balance * direction), signs)
     # Until the centre is pinned, a trace of the offset keeps the direction of that row's sign.
-    reach = xp.maximum(pull - own_share, precision(be, x).eps * own_share) / stiffness
-    moved = Coordinates(at.transform, anchor, xp.where(pinned, 0.0, reach * direction))
-    mean_error = xp.where(pinned, 0.0, polar(be, shares.mT @ signs)[1])
+    reach = xp.maximum(pull - own_share, precision(be, signs).eps * own_share) / stiffness
+    moved = at._replace(offset=xp.where(pinned, 0.0, reach * direction))
+    mean_error = xp.where(pinned, 0.0, xp.sqrt(be.squares(shares.mT @ signs))[:, :, None])
     return moved, signs, mean_error[:, 0, 0], (own_share - pull)[:, 0, 0]
-
-
-def _rounding(be: Backend, x: Array, shares: Array, at: Coordinates) -> Array:
-    """The mean rounding error of a sign, ``(b,)``, from cancellation in the transform."""
-    xp, differences = be.xp, x - be.take_rows(x, at.anchor)
-    bound = xp.abs(differences) @ mean_size(be, at.transform)
-    size = mean_size(be, differences @ at.transform)
-    growth = xp.where((size == 0) | (shares == 0), 0.0, bound / size)
-    return precision(be, x).eps * (shares.mT @ growth)[:, 0, 0]
