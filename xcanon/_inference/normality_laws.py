@@ -28,7 +28,8 @@ def kurtosis_log_pvalue(be: Backend, surplus: Array, n: Array, p: Array) -> Arra
     # The kurtosis of one variable is so skew that it also fails at smaller levels.
     tolerable = (_TOLERABLE[0] < level) & (level < _TOLERABLE[1]) & ((p > 1) | (n >= 1000))
     finite = fits & ~tolerable
-    if be.any(finite) is not False:
+    # On a device, a flag that is set on ordinary data would keep these steps from being fused.
+    if not be.on_host(n) or be.any(finite) is not False:
         lower, upper = _inverse_chi2_tails(be, z, xp.where(finite, skewness, 1.0))
         # The curve may end above the least kurtosis. A steep normal tail keeps the log finite.
         tail = xp.where(finite, xp.minimum(xp.maximum(lower, steep), upper), tail)
