@@ -254,7 +254,7 @@ def experiment(method, term, rng, b, /, **options):
     """One term of an unbalanced ``a * b + age``, whose others have large effects."""
     a, sex = np.divmod(np.repeat(np.arange(6), [3, 9, 4, 5, 12, 3]), 2)
     age, codes, sign = rng.standard_normal(36), np.array([1, 2, -3])[a], 2 * sex - 1
-    effects = {"": sign**2, "a": codes, "b": sign, "age": age, "a:b": codes * sign}
+    effects = {"": sign**2, "a": codes, "b": sign, "age": age - age.mean(), "a:b": codes * sign}
     between = term.removesuffix("day").removesuffix(":")
     x = null_data(rng, b, 36, 3)[0] - 3
     for name, effect in effects.items():
@@ -292,6 +292,22 @@ def experiment_cases():
     yield case("univariate", "day", {"pvalue": "approximate"}, True, type=3)
     laws = {"pvalue": "exact", "adjusted_pvalue": "approximate"}
     yield case("pairwise", "a", laws, True, factor="a")
+
+
+def held_out(rng, b, /, **options):
+    """Families of two data sets, of which the first is reported, and the least corrected value."""
+    x = null_data(rng, 2 * b, 36, 3)[0].reshape(b, 2, 36, 3)
+    groups = np.repeat([0, 1, 2], [9, 12, 15])
+    found = xc.cross_validate(x, groups, folds=3, family_axis=1, **options)
+    return argparse.Namespace(
+        permutation_pvalue=found.permutation_pvalue[:, 0], fwer_pvalue=found.fwer_pvalue.min(axis=1)
+    )
+
+
+def held_out_cases():
+    laws = dict.fromkeys(["permutation_pvalue", "fwer_pvalue"], "conservative")  # accuracies tie
+    simulate = partial(held_out, n_resamples=99, rng=0)
+    yield Case("cross_validate", "unequal classes", simulate, laws, True, share=0.25)
 
 
 def correlations(n, p, q, variant, shared, rng, b):
@@ -498,6 +514,7 @@ CASES = [
     *cluster_cases(),
     *unequal_cases(),
     *experiment_cases(),
+    *held_out_cases(),
     *correlation_cases(),
     *outlier_cases(),
     *normality_cases(),

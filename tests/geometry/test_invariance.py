@@ -194,7 +194,7 @@ def test_equivalent_options():
         xc.equivalent(x, y[1:])
     with pytest.raises(ValueError, match=r"`source` has \(2,\), `target` has \(3,\)"):
         xc.affine_map(normal(2, 5, 2), normal(3, 5, 2))
-    with pytest.raises(MemoryError, match="The broadcast `x`"):
+    with pytest.raises(MemoryError, match="The results of shape"):
         xc.equivalent(np.ones((10**6, 1, 4, 1)), np.ones((10**6, 4, 1)))
     with pytest.warns(xc.SaturatedWarning):
         assert xc.equivalent(x[:4], x[4:8])

@@ -110,18 +110,26 @@ def _unchanged(results: list[Array], sources: list[Array], failures: tuple[Array
 def _jvp(arrays: Tree, tangents: Tree) -> Tree:
     failures, (changes, moves, _) = arrays[2], tangents
 
+    def is_batched(array: Array) -> bool:
+        """If so the term has an entry for each data set, and a sharded batch needs no exchange."""
+        return all(flags.ndim and flags.shape[:1] == jnp.shape(array)[:1] for flags in failures)
+
     def nan_if_failed(move: Array) -> Array:
         # The outer `where` keeps a NaN that comes back from reaching the other data sets.
         failed = _lined_up(failures, jnp.asarray(move))  # it may be a plain number
-        return jnp.sum(jnp.where(failed, move * jnp.where(failed, jnp.nan, 0.0), 0.0))
+        terms = jnp.where(failed, move * jnp.where(failed, jnp.nan, 0.0), 0.0)
+        return jnp.sum(terms, axis=tuple(range(is_batched(move), terms.ndim)))
 
-    with jax.numpy_dtype_promotion("standard"):  # a rule may be traced after the call has returned
+    # A rule may be traced after the call has returned.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         term = sum(nan_if_failed(move) for move in moves if not isinstance(move, SymbolicZero))
 
     def with_term(change: Array, result: Array) -> Array:
         if isinstance(change, SymbolicZero):
             return zero_from_primal(result, symbolic_zeros=True)
-        added = jnp.where(_lined_up(failures, change), jnp.asarray(term, change.dtype), 0.0)
+        own = jnp.asarray(term, change.dtype)
+        own = own.reshape(-1, *[1] * (change.ndim - 1)) if is_batched(change) else own.sum()
+        added = jnp.where(_lined_up(failures, change), own, 0.0)
         return varying_alike(change + added, arrays)
 
     results = _unchanged(*arrays)
