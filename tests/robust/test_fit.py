@@ -249,6 +249,17 @@ def test_a_rare_level_stays_in(xp, rare):
     assert robust(xp, np.stack([x, x @ (np.eye(4) + 0.25) + 3])).inliers.all()
 
 
+@uncompiled
+def test_a_sparse_column_keeps_enough_of_its_values_in_the_fit(xp):
+    """Growth drops these columns' values one at a time, or trades one for another."""
+    seeds = 54, 245, 310, 354, 356, 389
+    x = np.stack([np.random.default_rng(seed).standard_normal((50, 4)) for seed in seeds])
+    x = np.maximum(x - 0.5, 0)
+    inliers = robust(xp, x).inliers
+    assert np.count_nonzero(x * inliers[:, :, None], axis=1).min() > 1
+    assert all((robust(xp, x[at]).inliers == inliers[at]).all() for at in (0, 2))
+
+
 def test_codes_in_many_columns_may_touch_most_rows():
     x = normal(200, 6)
     x[np.arange(120), np.arange(120) % 6] = -999

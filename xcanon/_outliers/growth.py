@@ -19,8 +19,11 @@ _RATIO = 1.35
 _EVIDENCE = 1.5
 """The least log ratio, times the weight beyond the gap. A heavy tail's last few rows are apart."""
 
-_MOST_LOST = 0.75
-"""Fitted rows with a leverage of 1 between them may be all that vary in some direction."""
+_MOST_LOST = 0.5
+"""Fitted rows with this much leverage between them may be nearly all that vary in a direction."""
+
+_MOST_CONFIRMATIONS = 12
+"""A bound on the steps that tied data take to settle."""
 
 _USUAL = 2.33
 """Until the last step, rows join up to this normal quantile of their law if there is no gap."""
@@ -170,9 +173,22 @@ def shrink_and_grow(
 
 
 def _confirmed(be: Backend, sample: Sample, grown: Growth, doubtful: Array) -> Growth:
-    """Seek the gap again from the inliers, which may have new ties."""
-    again = be.loop(GROWTH_STEPS, lambda _, last: _step(be, sample, last.inliers, last.fit), grown)
-    return _either(be, doubtful, again, grown)
+    """Seek the gap again from the inliers, which may have new ties.
+
+    A sparse column can lose its values one at a time, or trade one for another. To stop there would
+    leave the inliers all but constant in it, and give its other values a p-value of 0. So while a
+    step loses much, the next takes in no new row, and this goes on until the tie is known.
+    """
+
+    def again(state: Tree) -> Tree:
+        last, subset, going, steps = state
+        grown = _either(be, going, _step(be, sample, subset, last.fit), last)
+        losing = grown.lost > _MOST_LOST
+        going = going & ((steps < GROWTH_STEPS) | (losing & (steps < _MOST_CONFIRMATIONS)))
+        return grown, grown.inliers & (subset | ~losing), going, steps + 1
+
+    first = grown, grown.inliers, doubtful, be.full(doubtful.shape, 1)
+    return be.loop_while(lambda state: state[2], again, first)[0]
 
 
 def _either(be: Backend, flags: Array, flagged: Growth, other: Growth) -> Growth:
