@@ -44,7 +44,7 @@ from ._storage.saving import from_dict, load, save, to_dict
 from ._streaming.fit_chunks import fit_chunks
 from ._streaming.moments import Moments
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AffineMap",

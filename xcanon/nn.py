@@ -12,7 +12,9 @@ import torch  # noqa: E402
 
 from ._backend import Array, backend_of, public, traceable  # noqa: E402
 from ._backend.torch import tracing  # noqa: E402
-from ._core.factorization import Factorization, Location, Triangular, of_full_rank  # noqa: E402
+from ._core.factorization import Factorization, of_full_rank  # noqa: E402
+from ._core.location import Location  # noqa: E402
+from ._core.triangular import Triangular  # noqa: E402
 from ._geometry.fit import fit  # noqa: E402
 from ._geometry.whitener import Whitener  # noqa: E402
 from ._streaming.sample import Sample, merge_samples  # noqa: E402

@@ -10,19 +10,13 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Limits, RowMap, Tree, has_kernels, jit
 from .diagonal import Diagonal, as_diagonal
-from .factorization import (
-    Factorization,
-    Location,
-    RowSpan,
-    Triangular,
-    amplification,
-    column_rounding,
-    of_full_rank,
-    uncentred_length,
-)
+from .factorization import Factorization, of_full_rank
+from .location import Location, column_rounding, uncentred_length
 from .moments import GroupMoments, gram_of, moments, sums_and_products
+from .row_span import RowSpan
 from .sums import over_rows, total_weight, tree_sum
 from .tolerances import Tolerance, limits
+from .triangular import Triangular, amplification
 
 
 class Sample(NamedTuple):

@@ -6,19 +6,15 @@ from typing import NamedTuple
 from .._backend import Array, Backend, Tree, jit, tree_map
 from .cholesky import cholesky
 from .factor import factor
-from .factorization import (
-    Factorization,
-    Location,
-    RowSpan,
-    Triangular,
-    of_full_rank,
-    reciprocal,
-    with_scale,
-)
+from .factorization import Factorization, of_full_rank, with_scale
 from .jvp import factorization_jvp, inverse_root_jvp
+from .location import Location
 from .rank_revealing import rank_revealing_qr
 from .relations import for_any_rows
+from .row_span import RowSpan
+from .sums import reciprocal
 from .tolerances import HALF_PRECISION, ROUNDING, Tolerance, precision
+from .triangular import Triangular
 
 
 class Correlation(NamedTuple):

@@ -12,35 +12,11 @@ from typing import Any, NamedTuple, TypeAlias
 from .._backend import Array, Backend, jit
 from .location import (
     Location,
-    apply,
-    centred,
-    column_rounding,
-    reciprocal,
-    row_map,
-    uncentred,
-    uncentred_length,
     unscaled,
 )
 from .row_span import RowSpan, off_span
-from .triangular import Triangular, amplification
-
-__all__ = [
-    "Factorization",
-    "Location",
-    "RowSpan",
-    "Triangular",
-    "amplification",
-    "apply",
-    "centred",
-    "column_rounding",
-    "of_full_rank",
-    "reciprocal",
-    "row_map",
-    "scalings",
-    "uncentred",
-    "uncentred_length",
-    "with_scale",
-]
+from .sums import reciprocal
+from .triangular import Triangular
 
 Root: TypeAlias = Any
 """A `Triangular` or a `LowRankPlusDiagonal`. They have the same methods."""

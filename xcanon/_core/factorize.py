@@ -4,11 +4,13 @@ from .._backend import Array, Backend, jit
 from .diagonal import Diagonal
 from .distances import safe_root
 from .factor import factor
-from .factorization import Factorization, Location, RowSpan, centred, reciprocal, with_scale
+from .factorization import Factorization, with_scale
+from .location import Location, centred
 from .rank_revealing import locate, without_constants
 from .relations import for_any_rows
+from .row_span import RowSpan
 from .shrinkage import Ridge, numeric, with_variances_kept
-from .sums import present_rows, weigh
+from .sums import present_rows, reciprocal, weigh
 from .tolerances import Tolerance, precision, usable
 from .wide_ridge import LOST, block_cholesky, is_wide, least_ridge
 

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 from .._backend import Array, Backend, Tree, copied, tree_map
 from .blocks import over_data_sets
 from .cholesky_qr import Sample, first_pass, second_pass, typical_mean
-from .factorization import Factorization, Location, Triangular
+from .factorization import Factorization
+from .location import Location
 from .moments import GroupMoments
 from .sums import SHORT
 from .tolerances import Tolerance, limits
+from .triangular import Triangular
 
 Route = Callable[..., Tree]
 

@@ -6,9 +6,11 @@ Each rule is written in terms of its function's own results, and so holds to any
 from .._backend import Array, Backend, Tree, jit, leaves
 from .cholesky import upper_half
 from .diagonal import divisor
-from .factorization import Factorization, Location, Triangular, centred
-from .moments import weigh
+from .factorization import Factorization
+from .location import Location, centred
+from .sums import weigh
 from .tolerances import Tolerance
+from .triangular import Triangular
 
 
 @jit

@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple, TypeAlias
 
 from .._backend import Array, Backend, RowMap, has_kernels, jit
-from .sums import over_rows, reciprocal  # noqa: F401
+from .sums import over_rows
 from .tolerances import ROUNDING, Tolerance, precision
 
 

@@ -13,7 +13,9 @@ from typing import NamedTuple
 from .._backend import Array, Backend, Tree, tree_map
 from .cholesky import cholesky
 from .distances import safe_root
-from .factorization import Factorization, Triangular, reciprocal
+from .factorization import Factorization
+from .sums import reciprocal
+from .triangular import Triangular
 
 _TRACED_BLOCK = 2**20
 """Array elements that one block of rows touches in a compiled loop."""

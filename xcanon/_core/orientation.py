@@ -7,20 +7,12 @@ to those after it. It is skipped, and then the pivots are selected from all the 
 from .._backend import Array, Backend, Limits, RowMap, Tree, has_kernels, jit
 from .echelon import Echelon, qr_rotation, select_pivots
 from .factor import factor
-from .factorization import (
-    Factorization,
-    Location,
-    Triangular,
-    amplification,
-    apply,
-    centred,
-    row_map,
-    uncentred_length,
-    with_scale,
-)
+from .factorization import Factorization, with_scale
 from .jvp import echelon_jvp
+from .location import Location, apply, centred, row_map, uncentred_length
 from .sums import present_rows, tree_sum, weigh
 from .tolerances import CLEAR, Tolerance, limits
+from .triangular import Triangular, amplification
 
 
 def orientation(

@@ -12,20 +12,13 @@ from .._backend import Array, Backend, RowMap
 from .cholesky_qr import without_masked
 from .diagonal import DefiniteDiagonal, Diagonal, as_diagonal, reg_covar_of
 from .echelon import select_pivots
-from .factorization import (
-    Factorization,
-    Location,
-    RowSpan,
-    Triangular,
-    column_rounding,
-    reciprocal,
-    row_map,
-    uncentred_length,
-)
-from .location import Located
+from .factorization import Factorization
+from .location import Located, Location, column_rounding, row_map, uncentred_length
 from .moments import gram_of, mean_of, moments, tsqr
-from .sums import SHORT, over_rows, present_rows, total_weight
+from .row_span import RowSpan
+from .sums import SHORT, over_rows, present_rows, reciprocal, total_weight
 from .tolerances import ROUNDING, Tolerance, limits, precision
+from .triangular import Triangular
 
 
 def rank_revealing_qr(

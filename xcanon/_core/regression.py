@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, RowMap
-from .factorization import Location, centred
-from .location import mapped_rows
-from .moments import finite_moments, sum_products, sums_and_products, weigh
+from .location import Location, centred, mapped_rows
+from .moments import finite_moments, sums_and_products
 from .rank_revealing import locate, located_gram, without_constants
+from .sums import present_rows, sum_products, weigh
 from .tolerances import Tolerance
 
 
@@ -30,11 +30,6 @@ def signed_moments(
 def column_squares(be: Backend, rows: Array, weights: Array | None) -> Array:
     """The weighted sum of squares of each column, ``(b, 1, p)``."""
     return sum_products(be, lambda x, w: [(w, x * x)], rows, weights)[0]
-
-
-def present_rows(be: Backend, rows: Array, weights: Array | None) -> Array:
-    """Put 0 in the rows that have no weight."""
-    return rows if weights is None else be.xp.where(weights > 0, rows, 0.0)
 
 
 def at_most_one(be: Backend, share: Array) -> Array:

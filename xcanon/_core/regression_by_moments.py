@@ -9,7 +9,8 @@ from typing import NamedTuple
 from .._backend import Array, Backend, RowMap, Tree, jit
 from .cholesky_qr import Sample, cholesky_qr, noise_bound
 from .factor import factor
-from .factorization import Factorization, Location
+from .factorization import Factorization
+from .location import Location
 from .moments import GroupMoments, moments, sums_and_products
 from .tolerances import Tolerance, limits
 

@@ -10,8 +10,11 @@ from typing import Any
 from .._backend import Array, Backend, Tree
 from .cholesky import cholesky
 from .factor import factor
-from .factorization import Factorization, RowSpan, column_rounding, reciprocal
+from .factorization import Factorization
+from .location import column_rounding
 from .rank_revealing import noise_of
+from .row_span import RowSpan
+from .sums import reciprocal
 from .tolerances import Tolerance
 
 

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend
-from .location import Location, centred, reciprocal
+from .location import Location, centred
+from .sums import reciprocal
 from .tolerances import ROUNDING, precision
 
 

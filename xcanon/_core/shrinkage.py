@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 from .._backend import Array, Backend, RowMap, jit
 from .diagonal import Diagonal, as_diagonal
 from .distances import safe_root
-from .factorization import Factorization, centred, reciprocal
-from .location import mapped_rows
+from .factorization import Factorization
+from .location import centred, mapped_rows
 from .rank_revealing import locate, located_gram, without_constants
-from .sums import or_ones, present_rows, sum_products, weigh
+from .sums import or_ones, present_rows, reciprocal, sum_products, weigh
 from .tolerances import Tolerance, precision
 
 LEAST_SHARE = 1e-4

@@ -9,8 +9,10 @@ import math
 
 from .._backend import Array, Backend, Tree, jit
 from .distances import safe_root
-from .factorization import Factorization, Triangular, reciprocal
+from .factorization import Factorization
 from .second_order import to_second_order
+from .sums import reciprocal
+from .triangular import Triangular
 
 
 @jit

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from .._backend import Array, Backend, jit
 from .cholesky import cholesky
 from .diagonal import reg_covar_of
-from .location import Location, centred, reciprocal, uncentred
+from .location import Location, centred, uncentred
+from .sums import reciprocal
 from .tolerances import precision
 
 LOST = -2

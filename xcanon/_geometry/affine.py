@@ -8,20 +8,14 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.factor import factor
-from .._core.factorization import (
-    Factorization,
-    apply,
-    centred,
-    column_rounding,
-    reciprocal,
-    with_scale,
-)
-from .._core.location import Located, unscaled
+from .._core.factorization import Factorization, with_scale
+from .._core.location import Located, apply, centred, column_rounding, unscaled
 from .._core.moments import GroupMoments
 from .._core.parts import total
-from .._core.regression import as_target, at_most_one, present_rows, regress
+from .._core.regression import as_target, at_most_one, regress
 from .._core.regression_by_moments import Regression, joint_moments, regress_by_moments, swapped
 from .._core.spans import complement_map, independent_columns
+from .._core.sums import present_rows, reciprocal
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._inputs.arrays import receive
 from .._inputs.checks import NanPolicy, check_memory

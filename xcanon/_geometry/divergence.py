@@ -10,11 +10,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from .._backend import Array, Backend, DType, common_backend, jit, public, tree_map
 from .._core.distances import safe_root
 from .._core.factor import factor
-from .._core.factorization import Factorization, Triangular
+from .._core.factorization import Factorization
 from .._core.location import unscaled
 from .._core.parts import Parts, difference, split, total
 from .._core.pseudo_determinant import log_pseudo_det
 from .._core.tolerances import ROUNDING, Tolerance, precision
+from .._core.triangular import Triangular
 from .._inputs.checks import Index, broadcast_batches, check_choice, check_memory, flatten_batch
 from .._inputs.new_rows import mark, move
 from .whitener import Whitener

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Tree, backend_of, tree_map
 from .._core.distances import distances
-from .._core.factorization import Factorization, amplification, reciprocal
+from .._core.factorization import Factorization
 from .._core.factorize import factorize
 from .._core.parts import difference, exact_difference, product, product_rounding, split
+from .._core.sums import reciprocal
 from .._core.tolerances import ROUNDING, precision
+from .._core.triangular import amplification
 from .._inputs.arrays import receive, receive_optional
 from .._inputs.checks import (
     Index,

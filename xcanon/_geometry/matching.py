@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, jit, tree_map
 from .._core.basis import basis
-from .._core.regression import as_target, at_most_one, present_rows, regress
+from .._core.regression import as_target, at_most_one, regress
+from .._core.sums import present_rows
 from .._core.tolerances import Tolerance, precision
 
 _BLOCK = 2**19, 2**24

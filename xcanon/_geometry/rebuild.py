@@ -7,10 +7,11 @@ import numpy as np
 
 from .._backend import Array, Backend, Tree, common_backend, jit, public
 from .._core.factor import factor
-from .._core.factorization import apply
-from .._core.moments import mean_of, total_weight, weigh
+from .._core.location import apply
+from .._core.moments import mean_of
 from .._core.orientation import orientation
 from .._core.spans import spanning_columns
+from .._core.sums import total_weight, weigh
 from .._core.tolerances import precision
 from .._inputs.arrays import Received, as_float, receive, receive_optional, working_type
 from .._inputs.checks import (

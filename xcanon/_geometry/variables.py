@@ -9,9 +9,11 @@ from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.basis import stepwise_basis
 from .._core.blocks import over_data_sets
 from .._core.factor import factor
-from .._core.factorization import Factorization, apply, reciprocal
+from .._core.factorization import Factorization
+from .._core.location import apply
 from .._core.redundancy import share_in_relations
 from .._core.regression import at_most_one
+from .._core.sums import reciprocal
 from .._core.tolerances import Tolerance
 from .._inputs.arrays import Received, receive
 from .._inputs.checks import NanPolicy, check_rows

@@ -14,8 +14,9 @@ from .._backend import Array, Backend, Tree
 from .._backend.spectrum import spectrum
 from .._core.cholesky import cholesky
 from .._core.distances import safe_root
-from .._core.moments import sum_products, tsqr
+from .._core.moments import tsqr
 from .._core.regression import column_squares
+from .._core.sums import sum_products
 from .._core.tolerances import ROUNDING, precision
 
 

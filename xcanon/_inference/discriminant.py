@@ -16,7 +16,7 @@ from .._backend import (
     static,
     tree_map,
 )
-from .._core.factorization import Location, apply
+from .._core.location import Location, apply
 from .._core.parts import Parts, difference
 from .._geometry.groups import class_names
 from .._inputs.checks import NanPolicy, RidgeOption, require

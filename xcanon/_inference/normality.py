@@ -8,11 +8,10 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, Record, Tree, jit
 from .._core.basis import basis
-from .._core.moments import or_ones
 from .._core.regression import products, signed_moments
 from .._core.special.on_host import call_on_vectors
 from .._core.special.tails import chi2_log_tail
-from .._core.sums import weigh
+from .._core.sums import or_ones, weigh
 from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, in_data_set, read_rng, require, tolerance_for
 from .._inputs.datasets import DataSets, SaturatedWarning, read_data, warn

@@ -16,22 +16,17 @@ from .._core.cholesky_qr import Sample, cholesky_qr
 from .._core.crossed import crossed_products
 from .._core.diagonal import Diagonal
 from .._core.factor import factor, orthonormal
-from .._core.factorization import (
-    Factorization,
-    Triangular,
-    amplification,
-    apply,
-    column_rounding,
-    scalings,
-)
+from .._core.factorization import Factorization, scalings
 from .._core.factorize import avoids_square, standardised_wide
 from .._core.fast_path import with_fallback
+from .._core.location import apply, column_rounding
 from .._core.moments import moments
 from .._core.regression import at_most_one, products
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import with_variances_kept
 from .._core.sums import present_rows, reciprocal
 from .._core.tolerances import Tolerance
+from .._core.triangular import Triangular, amplification
 from .angles import Axes, leading_sign, principal_axes, project_narrower, roots, weighted
 
 _STRONG = 0.995

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
-from .._core.moments import or_ones
 from .._core.parts import split
+from .._core.sums import or_ones
 from .._core.tolerances import usable
 from .arrays import Received, receive, working_type
 from .checks import (

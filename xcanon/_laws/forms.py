@@ -9,10 +9,10 @@ from .._backend import HOST, Array, Backend, jit, public
 from .._core.basis import basis
 from .._core.cholesky import cholesky
 from .._core.grouping import group_sums
-from .._core.moments import mean_of, or_ones, total_weight, weigh
+from .._core.moments import mean_of
 from .._core.regression import signed_moments
 from .._core.spans import independent_columns
-from .._core.sums import present_rows
+from .._core.sums import or_ones, present_rows, total_weight, weigh
 from .._inference.linear.criteria import pillai_trace
 from .._inputs.arrays import as_float, receive
 from .._inputs.checks import (

@@ -3,7 +3,9 @@
 import math
 
 from .._backend import Array, Backend
-from .._core.factorization import Factorization, Location, centred, reciprocal
+from .._core.factorization import Factorization
+from .._core.location import Location, centred
+from .._core.sums import reciprocal
 from .._core.tolerances import ROUNDING, precision
 
 _WILD_DEVIATIONS = 10

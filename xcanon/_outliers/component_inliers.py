@@ -10,7 +10,7 @@ import math
 
 from .._backend import Array, Backend, Tree, jit
 from .._core.distances import safe_root
-from .._core.factorization import reciprocal
+from .._core.sums import reciprocal
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .component_model import mean_and_squares, symmetrised
 from .growth import LEVEL, Gap, first_gap

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, RowMap, jit
 from .._core.distances import safe_root
-from .._core.factorization import Location, centred, reciprocal
-from .._core.location import mapped_rows, row_map
+from .._core.location import Location, centred, mapped_rows, row_map
 from .._core.rank_revealing import locate, without_constants
 from .._core.special.tails import f_log_tail
+from .._core.sums import reciprocal
 from .._core.tolerances import Tolerance, precision
 from .blame import overflowed_drops
 from .principal_axes import Axes, held_out, principal_axes, through

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend, jit
-from .._core.factorization import Factorization, Location, apply
-from .._core.location import squared_lengths
+from .._core.factorization import Factorization
+from .._core.location import Location, apply, squared_lengths
 from .._core.marginal import free_axes, in_incomplete_rows, marginal, missing_units
 from .._core.redundancy import share_in_relations
 from .._core.regression import column_squares

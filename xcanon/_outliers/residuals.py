@@ -4,8 +4,10 @@ import math
 
 from .._backend import Array, Backend
 from .._core.distances import safe_root
-from .._core.factorization import Factorization, centred, reciprocal, uncentred_length
+from .._core.factorization import Factorization
+from .._core.location import centred, uncentred_length
 from .._core.special.tails import f_log_tail
+from .._core.sums import reciprocal
 from .._core.tolerances import ROUNDING, precision
 from .rows import Tests
 

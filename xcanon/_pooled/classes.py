@@ -7,9 +7,10 @@ from .._core.cholesky_qr import typical_mean
 from .._core.diagonal import Diagonal
 from .._core.distances import safe_root
 from .._core.factor import factor_within
-from .._core.factorization import Factorization, Location, with_scale
+from .._core.factorization import Factorization, with_scale
 from .._core.factorize import factorize
 from .._core.grouping import centre_groups, of_own_group
+from .._core.location import Location
 from .._core.moments import GroupMoments, moments
 from .._core.parts import Parts, difference
 from .._core.rank_revealing import locate, without_constants

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, jit, tree_map
-from .._core.factorization import Factorization, Location, Triangular, with_scale
+from .._core.factorization import Factorization, with_scale
+from .._core.location import Location
+from .._core.triangular import Triangular
 from .._core.wide_ridge import LowRankPlusDiagonal
 
 

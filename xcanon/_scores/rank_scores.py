@@ -5,8 +5,9 @@ from typing import Any
 from .._backend import Array, Backend, Tree, jit
 from .._core.echelon import select_pivots
 from .._core.factor import factor
-from .._core.factorization import Factorization, centred
+from .._core.factorization import Factorization
 from .._core.jvp import echelon_jvp
+from .._core.location import centred
 from .._geometry.form import check_rows_fit
 from .._inputs.checks import NanPolicy, in_data_set
 from .._inputs.datasets import DataSets, read_data, warn

@@ -19,8 +19,11 @@ from .._classify.populations.classifier import PopulationClassifier
 from .._classify.populations.covariance import from_maps, to_maps
 from .._classify.populations.designs import Means
 from .._classify.populations.fit import prepare_fit
-from .._core.factorization import Factorization, Location, RowSpan, Triangular
+from .._core.factorization import Factorization
+from .._core.location import Location
 from .._core.parts import split, total
+from .._core.row_span import RowSpan
+from .._core.triangular import Triangular
 from .._core.wide_ridge import LowRankPlusDiagonal, block_cholesky
 from .._geometry.whitener import Whitener
 from .._inference.discriminant import Discriminant

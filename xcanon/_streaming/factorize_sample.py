@@ -5,18 +5,13 @@ from typing import Any
 from .._backend import Array, Backend, DType, RowMap, Tree, copied, jit, tree_map
 from .._core.cholesky_qr import noise_bound
 from .._core.diagonal import Diagonal
-from .._core.factorization import (
-    Factorization,
-    Location,
-    Triangular,
-    amplification,
-    of_full_rank,
-    with_scale,
-)
+from .._core.factorization import Factorization, of_full_rank, with_scale
 from .._core.jvp import factorization_jvp
+from .._core.location import Location
 from .._core.rank_revealing import complete
 from .._core.relations import for_any_rows
 from .._core.tolerances import Tolerance, limits
+from .._core.triangular import Triangular, amplification
 from .sample import Sample, change_in
 
 

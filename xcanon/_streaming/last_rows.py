@@ -10,8 +10,8 @@ range of the floats, and not on n: about 2p for most data.
 """
 
 from .._backend import Array, Backend
-from .._core.factorization import Location, apply, centred, reciprocal
-from .._core.location import squared_lengths
+from .._core.location import Location, apply, centred, squared_lengths
+from .._core.sums import reciprocal
 from .._core.tolerances import precision
 
 _MOST_SQUARES = 16.0

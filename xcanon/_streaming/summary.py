@@ -10,8 +10,9 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, tree_map
 from .._core.factorization import Factorization
-from .._core.moments import guess_mean, total_weight
+from .._core.moments import guess_mean
 from .._core.parts import Parts, difference
+from .._core.sums import total_weight
 from .factorize_sample import centring_of
 from .gram_root import gram_root
 from .last_rows import tail_of

@@ -13,12 +13,12 @@ from .._backend import HOST, Array, RowMap, public, tree_map
 from .._classify.manifolds.classifier import ManifoldClassifier
 from .._classify.manifolds.prepared import centre_of
 from .._classify.populations.classifier import PopulationClassifier
-from .._core.factorization import reciprocal
 from .._core.factorize import factorize
 from .._core.grouping import centre_groups
 from .._core.moments import gram_of
 from .._core.parts import difference
 from .._core.shrinkage import has_too_few_rows
+from .._core.sums import reciprocal
 from .._core.wide_ridge import block_cholesky
 from .._geometry.form import rank
 from .._geometry.whitener import Whitener

@@ -10,9 +10,9 @@ Rows are ``(n, p)`` with one set of manifolds, or ``(b, n, p)`` with a set for e
 from collections.abc import Callable
 
 from ..._backend import Array, Backend, Tree, has_kernels, jit
-from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference, total
 from ..._core.spans import off_axes
+from ..._core.sums import over_rows
 from ..._core.tolerances import precision
 from .prepared import (
     Manifolds,

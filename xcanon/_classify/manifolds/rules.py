@@ -7,9 +7,9 @@ import math
 from typing import Any, NamedTuple
 
 from ..._backend import Array, Backend, Record, Tree, backend_of, jit, tree_map
-from ..._core.moments import over_rows
 from ..._core.parts import Parts
 from ..._core.special.tails import chi2_tail
+from ..._core.sums import over_rows
 from ..._core.tolerances import precision
 from ..._inputs.arrays import Received
 from ..._inputs.checks import broadcast_batches, check_memory, either, read_rng

@@ -3,7 +3,10 @@
 import math
 
 from ..._backend import Array, Backend, Tree
-from ..._core.factorization import Factorization, Location, RowSpan, Triangular
+from ..._core.factorization import Factorization
+from ..._core.location import Location
+from ..._core.row_span import RowSpan
+from ..._core.triangular import Triangular
 from ..._core.wide_ridge import LowRankPlusDiagonal
 from ..._pooled.mixed import MixedRoot
 

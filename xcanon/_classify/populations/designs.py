@@ -6,9 +6,11 @@ import numpy as np
 
 from ..._backend import Array, Backend, jit, public
 from ..._core.factor import factor, orthonormal
-from ..._core.factorization import Factorization, amplification, reciprocal, scalings
+from ..._core.factorization import Factorization, scalings
 from ..._core.parts import Parts, difference, total
+from ..._core.sums import reciprocal
 from ..._core.tolerances import ROUNDING, Tolerance, precision
+from ..._core.triangular import amplification
 from ..._inputs.sizes import read_count
 
 

@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from ..._backend import Array, Backend, backend_of, jit
-from ..._core.factorization import Factorization, RowSpan, Triangular
+from ..._core.factorization import Factorization
 from ..._core.parts import Parts, difference
+from ..._core.row_span import RowSpan
+from ..._core.triangular import Triangular
 from ..._inputs.new_rows import NewRows
 from ..._pooled.null_space import WithinNullSpace
 from ..manifolds.prepared import Manifolds, centre_of, screen_of

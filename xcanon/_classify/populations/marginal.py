@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..._backend import Array, Backend, Tree
-from ..._core.factorization import Factorization, Location, RowSpan, Triangular
+from ..._core.factorization import Factorization
+from ..._core.location import Location
 from ..._core.marginal import (
     column_lengths,
     free_axes,
@@ -16,8 +17,10 @@ from ..._core.marginal import (
     missing_units,
 )
 from ..._core.parts import Parts, difference, total
+from ..._core.row_span import RowSpan
 from ..._core.spans import off_axes
 from ..._core.tolerances import ROUNDING, precision
+from ..._core.triangular import Triangular
 from ..._inputs.new_rows import NewRows
 from ..._pooled.classes import among
 from ..._pooled.null_space import WithinNullSpace, null_space_of, uncorrelated, with_derivative

@@ -12,9 +12,9 @@ import math
 from typing import NamedTuple
 
 from ..._backend import Array, Backend, RowMap, Tree, has_kernels, jit
-from ..._core.factorization import reciprocal
 from ..._core.location import mapped_rows
 from ..._core.parts import Parts, difference
+from ..._core.sums import reciprocal
 from ..._core.tolerances import precision
 from ..manifolds.nearest import recompute_rows
 from ..manifolds.prepared import Screen

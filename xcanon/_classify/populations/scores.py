@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ..._backend import Array, Backend, Tree, jit
 from ..._core.cholesky import cholesky
-from ..._core.moments import over_rows
 from ..._core.parts import Parts, difference, product, total
+from ..._core.sums import over_rows
 from ..._core.tolerances import ROUNDING, precision
 from ..._inputs.checks import either
 from ..._pooled.null_space import WithinNullSpace

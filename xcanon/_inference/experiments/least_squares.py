@@ -6,9 +6,10 @@ import numpy as np
 
 from ..._backend import Array
 from ..._core.factor import factor
-from ..._core.factorization import apply, reciprocal, scalings
-from ..._core.moments import or_ones
-from ..._core.regression import present_rows, products
+from ..._core.factorization import scalings
+from ..._core.location import apply
+from ..._core.regression import products
+from ..._core.sums import or_ones, present_rows, reciprocal
 from ..._inputs.datasets import DataSets
 from .coding import well_conditioned
 

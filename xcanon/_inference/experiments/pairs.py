@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._backend import Array, Backend, Tree, jit
-from ..._core.factorization import reciprocal
 from ..._core.factorize import factorize
+from ..._core.sums import reciprocal
 from ..._core.tolerances import Tolerance
 from ..._inputs.datasets import DataSets
 from ..linear.arguments import Responses

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..._backend import Array, Backend, Record, Tree, backend_of, jit, static
-from ..._core.factorization import reciprocal
 from ..._core.regression import column_squares, products
 from ..._core.special.tails import f_log_tail
+from ..._core.sums import reciprocal
 from ..._core.tolerances import ROUNDING, Tolerance, precision
 from ..._inputs.datasets import DataSets
 from ..._inputs.to_table import Library, fields_of, to_table

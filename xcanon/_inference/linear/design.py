@@ -16,9 +16,10 @@ from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.basis import basis, stepwise_basis
 from ..._core.blocks import over_data_sets
 from ..._core.factor import factor
-from ..._core.factorization import Factorization, apply, reciprocal, uncentred_length
+from ..._core.factorization import Factorization
 from ..._core.grouping import centre_groups, group_sums, of_own_group
-from ..._core.regression import present_rows
+from ..._core.location import apply, uncentred_length
+from ..._core.sums import present_rows, reciprocal
 from ..._core.tolerances import ROUNDING, Tolerance, precision, usable
 from ..._inputs.checks import check_memory, either, tolerance_for
 from ..._inputs.datasets import DataSets

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..._backend import Array, Backend, Tree, common_backend, jit
-from ..._core.factorization import Factorization, apply, centred
+from ..._core.factorization import Factorization
 from ..._core.factorize import factorize
 from ..._core.fast_path import Rows, pooled_root, with_fallback
+from ..._core.location import apply, centred
 from ..._core.moments import moments
 from ..._core.parts import Parts, difference, split, total
 from ..._core.tolerances import ROUNDING, Tolerance

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..._backend import Array, Backend, Tree, jit, tree_map
-from ..._core.regression import present_rows
+from ..._core.sums import present_rows
 from ..._core.tolerances import precision
 from ..._inputs.datasets import DataSets
 from ..linear.criteria import Dimensions, Score, log_pvalue
