@@ -23,7 +23,7 @@ _RUN = 128
 def suits(x: Array) -> bool:
     """Whether the data sets are many and small enough for this route to be the faster."""
     sets, n, p = x.shape
-    return sets >= 8 * p and n <= 1024 and p <= 32 and n * p <= 2**13
+    return sets >= 8 * p and n <= 1024 and p <= 16 and n * p <= 2**13
 
 
 def suits_stack(stack: Array) -> bool:
