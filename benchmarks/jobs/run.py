@@ -50,15 +50,23 @@ def load_jobs(options):
     return [job for job in named if job.exists()]
 
 
+def wait_until_idle():
+    """BLAS's threads spin for a tenth of a second after a call, on cores that the next needs."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
 def best_seconds(calls, rounds, clock):
     """The calls take turns, so that a slow spell falls on all alike."""
     best = [float("inf")] * len(calls)
     for _ in range(rounds):
         for index, call in enumerate(calls):
-            if clock is time.perf_counter:
-                time.sleep(0.01)  # the last call's idle threads stop spinning
+            wait_until_idle()
             spent = 0.0
-            while spent < 0.005:
+            while spent < 0.025:
                 elapsed = seconds(call, clock)
                 best[index], spent = min(best[index], elapsed), spent + elapsed
     return best
@@ -73,7 +81,7 @@ def measure(job, shape, options):
     cell = f"{hand / ours:.2f}"
     if options.ms:
         cell += f" ({ms(ours)} / {ms(hand)} ms)"
-    if options.memory:
+    if options.memory and pair.input_bytes:  # a job may take only fitted models
         cell += f" [{peak_bytes(pair.ours)[0] / pair.input_bytes:.1f}]"
     return hand / ours, cell
 
