@@ -8,6 +8,7 @@ from xcanon._backend.numpy import kernels
 from xcanon._core.cholesky_qr import first_pass
 from xcanon._core.diagonal import Diagonal
 from xcanon._core.factor import factor
+from xcanon._core.grouping import centre_groups
 from xcanon._core.location import mapped_rows
 from xcanon._core.moments import moments, rows_within, sums_and_products
 from xcanon._core.orientation import rotation_by_last_rows
@@ -56,6 +57,9 @@ def test_moments(xp, shape, groups, weighted, layout):
     given = LAYOUTS[layout](xp.array(np.where(weights == 0, np.nan, x) if weighted else x))
     arrays = given, xp.array(weights) if weighted else None
     options = {"codes": None if c == 1 else codes, "groups": c, "beside": xp.array(beside)}
+    centred = centre_groups(HOST, *arrays, codes, c)
+    assert_near(xp, centred.counts, count)
+    assert_near(xp, centred.rows, ((members > 0) * (rows - mean[:, :, None])).sum(1)[..., :p])
     for pooled in (True, False):
         found = moments(HOST, *arrays, pooled=pooled, **options)
         assert_near(xp, found.count, count)
@@ -68,6 +72,8 @@ def test_moments(xp, shape, groups, weighted, layout):
         row_map = RowMap(xp.array(shift), matrix=xp.array(matrix))
         sums, products = sums_and_products(HOST, *arrays, row_map, pooled=pooled, **options)
         assert_near(xp, sums, (members * z).sum(2))
+        alone = sums_and_products(HOST, *arrays, row_map, pooled=pooled, only="sums", **options)
+        np.testing.assert_array_equal(alone[0], sums)
         assert_near(xp, products, ((members * z).mT @ z).sum(1) if pooled else (members * z).mT @ z)
 
 

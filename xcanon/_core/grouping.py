@@ -5,7 +5,7 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, Tree
+from .._backend import Array, Backend, Tree, has_kernels
 from .sums import or_ones, present_rows, reciprocal, sum_products, weigh
 
 _FEW, _MOST = 32, 256
@@ -76,6 +76,12 @@ class Centred(NamedTuple):
 
 def centre_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c: int) -> Centred:
     """Centre each group from a point near its own mean, so that no offset costs digits."""
+    return Centred(*centred_in_groups(be, x, weights, codes, c))
+
+
+@has_kernels
+def centred_in_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c: int) -> Tree:
+    """The fields of `Centred`."""
     counts = group_sums(be, or_ones(be, weights, x), codes, c)
     # Shares, since a sum of the rows themselves could overflow.
     share = of_own_group(be, reciprocal(be, counts, counts > 0), codes)
@@ -87,4 +93,4 @@ def centre_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c:
     y = x - of_own_group(be, shift, codes)
     mean = group_sums(be, y * share, codes, c)
     y = y - of_own_group(be, be.optimization_barrier(mean), codes)
-    return Centred(present_rows(be, y, weights), shift, mean, counts)
+    return present_rows(be, y, weights), shift, mean, counts

@@ -39,9 +39,14 @@ def _of_rows(x: Array, *others: Tree, **options: Any) -> int:
     return x.size if x.shape[-1] <= MOST_VARIABLES else 0
 
 
-def _of_moments(x: Array, beside: Array | None, *others: Tree, only: Any = None, **_: Any) -> int:
+def _of_groups(x: Array, weights: Array | None, codes: Array, c: int) -> int:
+    shared = len(x) < max(len(codes), 1 if weights is None else len(weights))
+    return 0 if shared else _of_rows(x)
+
+
+def _of_moments(x: Array, beside: Array | None, *others: Tree, **_: Any) -> int:
     p = x.shape[-1] + (0 if beside is None else beside.shape[-1])
-    return 0 if p > (64 if only == "sums" else MOST_VARIABLES) else math.prod(x.shape[:2]) * p
+    return 0 if p > MOST_VARIABLES else math.prod(x.shape[:2]) * p
 
 
 def _of_product(x: Array, row_map: RowMap, **options: Any) -> int:
@@ -106,6 +111,7 @@ _in_numba("pursue", lambda z, *_, **__: 16 * z.size)
 _in_numba("part_moments", _of_moments)
 _in_numba("mapped_moments", _of_moments)
 _in_numba("mapped_rows", _of_product)
+_in_numba("centred_in_groups", _of_groups)
 _in_numba("rows_within", _of_rows)
 _in_numba("window_moments", lambda x, weights: _of_rows(x) * x.shape[-1])
 _in_numba("block_triangles", _of_triangle)

@@ -6,6 +6,7 @@ Each has the name and the arguments of its twin.
 from .by_rows import (
     basis,
     block_triangles,
+    centred_in_groups,
     distances,
     mapped_moments,
     mapped_rows,
@@ -31,6 +32,7 @@ from .windows import window_moments
 __all__ = [
     "basis",
     "block_triangles",
+    "centred_in_groups",
     "cholesky",
     "distances",
     "eigh",

@@ -35,7 +35,7 @@ def _spread_map(row_map: RowMap, shape: tuple[int, ...], dtype: DType) -> list[A
     return [spread(step, shape, dtype, neutral) for step, neutral in steps]
 
 
-def _moments(rows: Tree, row_map: RowMap | None, c: int, pooled: bool) -> Tree:
+def _moments(rows: Tree, row_map: RowMap | None, c: int, pooled: bool, gram: bool = True) -> Tree:
     """Counts, shifts, means and Gram matrices by parts. With a map the means are sums."""
     x, beside, weights, codes = rows
     (b, n, p), dtype, weighted, centre = x.shape, x.dtype, weights is not None, row_map is None
@@ -50,8 +50,9 @@ def _moments(rows: Tree, row_map: RowMap | None, c: int, pooled: bool) -> Tree:
         spread(matrix, (b, p + q, 0 if matrix is None else m), dtype),
     )
     pieces = math.ceil(n / max(_PART, 16 * (c + squares * m)))
+    pieces = pieces if gram or not centre else 1  # a running mean is accurate for any n
     span, tile, size = math.ceil(n / pieces), _tile(p + q, dtype), max(p + q, m)
-    shapes = (c,), (c, m), (c, m), (squares, m, m)
+    shapes = (c,), (c, m), (c, m), (squares, m * gram, m * gram)
     results = tuple(np.empty((b * pieces, *shape), dtype) for shape in shapes)
 
     def task(own: slice) -> None:
@@ -63,8 +64,8 @@ def _moments(rows: Tree, row_map: RowMap | None, c: int, pooled: bool) -> Tree:
         passes.moments(inputs, results, (own.start, own.stop, span), weighted, centre, work)
 
     share(task, b * pieces, span * (size + 4))
-    count, shift, mean, gram = (own.reshape(b, pieces, *own.shape[1:]) for own in results)
-    return count[..., None], shift, mean, gram
+    count, *others = (own.reshape(b, pieces, *own.shape[1:]) for own in results)
+    return count[..., None], *others
 
 
 def part_moments(*rows: Array | None, groups: int, pooled: bool) -> Tree:
@@ -72,7 +73,25 @@ def part_moments(*rows: Array | None, groups: int, pooled: bool) -> Tree:
 
 
 def mapped_moments(*arrays: Tree, groups: int, pooled: bool, only: str | None) -> Tree:
-    return _moments(arrays[:-1], arrays[-1], groups, pooled)[2:]
+    sums, gram = _moments(arrays[:-1], arrays[-1], groups, pooled, only != "sums")[2:]
+    return sums, None if only == "sums" else gram
+
+
+def centred_in_groups(x: Array, weights: Array | None, codes: Array, c: int) -> Tree:
+    (b, n, p), span = x.shape, min(x.shape[1], 1024)
+    found = _moments((x, None, weights, codes), None, c, True, gram=False)
+    counts, shift, mean = (own[:, 0] for own in found[:3])
+    weights = spread(weights, (b, n, 1), x.dtype, 1)[:, :, 0]
+    inputs, out = (
+        (x, weights, spread(codes, (b, n), np.intp), shift, mean),
+        np.empty(x.shape, x.dtype),
+    )
+
+    def task(own: slice) -> None:
+        passes.less_own_mean(inputs, out, (own.start, own.stop, span))
+
+    share(task, b * math.ceil(n / span), span * p)
+    return out, shift, mean, counts
 
 
 def _map_inputs(x: Array, row_map: RowMap) -> tuple[Array, ...]:

@@ -21,6 +21,7 @@ from .lanes import (
     prefetch,
     splat,
     store,
+    store_first,
     total,
 )
 
@@ -175,7 +176,7 @@ def moments(
 ) -> None:
     """The moments of each part: about each group's mean if `centre`, else of the mapped rows.
 
-    Results have a row for each part. A matrix with no columns stands for none.
+    Results have a row for each part. A matrix, given or wanted, is left out if it has no columns.
     """
     x, beside, weights, codes, shift, scale, mean, matrix = inputs
     counts, shifts, means, grams = results
@@ -183,7 +184,7 @@ def moments(
     (_, n, left), (first, stop, span) = x.shape, parts
     p, c, m = left + beside.shape[2], counts.shape[1], means.shape[2]
     pieces, tile, pooled = (n + span - 1) // span, w.shape[1] - 1, grams.shape[1] < c
-    one_order = pieces == 1 and codes.strides[0] == 0
+    products, one_order = grams.shape[2], pieces == 1 and codes.strides[0] == 0
     ahead, mapped, triangular = tile if c == 1 else min(n, span), matrix.shape[2] > 0, NO
     for part in range(first, stop):
         at, top = part // pieces, part % pieces * span
@@ -199,7 +200,7 @@ def moments(
             triangular = _load_matrix(matrix[at], t)
         for g in range(c):
             if g == 0 or not pooled:
-                clear(square, m)
+                clear(square, products)
             clear(columns[CENTRE:], ZERO + 2)
             if not centre:
                 _load_map(shift, scale, mean, at, g, columns)
@@ -224,9 +225,9 @@ def moments(
                     for j in range(0, m, count(y)):
                         sums = load(columns, REST, j) + _column_sums(tiled, size, j, w, 1.0)
                         store(columns, REST, j, sums)
-                if weighted:
+                if weighted and products:
                     _weigh(tiled, size, m, w, spare)
-                add_gram(spare if weighted else tiled, tiled, square, size, m)
+                add_gram(spare if weighted else tiled, tiled, square, size, products)
                 weight += own
             counts[part, g] = weight
             put(columns, CENTRE, shifts[part, g : g + 1])
@@ -272,6 +273,26 @@ def apply(
                     out[at, start + i, 0] = row_squares(tiled, i, m)
             else:
                 put(tiled, ZERO, out[at, start : start + size])
+
+
+@strided_kernel
+def less_own_mean(inputs: tuple[Array, ...], out: Array, parts: tuple[int, int, int]) -> None:
+    """Take from each row its group's shift and mean. A row of no weight gets 0."""
+    (x, weights, codes, shift, mean), (first, stop, span) = inputs, parts
+    _, n, p = x.shape
+    pieces, by_row = (n + span - 1) // span, x.strides[2] == x.itemsize
+    for part in range(first, stop):
+        at, top = part // pieces, part % pieces * span
+        rows, shifts, means, result = x[at], shift[at], mean[at], out[at]
+        for i in range(top, min(top + span, n)):
+            g = codes[at, i]
+            present = weights[at, i] != 0 and 0 <= g < len(shifts)
+            for j in range(0, p if present and by_row else 0, count(x)):
+                prefetch(rows, i + 32, j)
+                own = load_first(rows, i, j, p - j) - load_first(shifts, g, j, p - j)
+                store_first(result, i, j, own - load_first(means, g, j, p - j), p - j)
+            for j in range(0 if present and by_row else p):
+                result[i, j] = (rows[i, j] - shifts[g, j]) - means[g, j] if present else 0
 
 
 @kernel
