@@ -374,3 +374,10 @@ def test_progress_counts_chunks_or_rows_on_request(capsys):
     assert "4 chunks" in capsys.readouterr().err
     xc.fit_chunks(GOOD, progress=True)
     assert "5/5" in capsys.readouterr().err
+
+
+@pytest.mark.only("numpy-float64", "strict-float64", "torch-float64")
+def test_a_chunk_that_is_read_in_several_blocks(xp):
+    x = np.random.default_rng(0).standard_normal((70_000, 19))
+    found = xp.host(xc.fit_chunks([xp.array(x)]).covariance)
+    np.testing.assert_allclose(found, np.cov(x.T), rtol=0, atol=xp.floor)

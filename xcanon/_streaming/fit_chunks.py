@@ -265,7 +265,7 @@ class Stream:
                 f"`{name}` requires a gradient, and `fit_chunks` has no derivative. Call it under "
                 "`torch.no_grad()`, or pass the concatenated rows to `fit`."
             )
-        common_backend(**self.like, **{name: array})
+        common_backend(**self.like | {name: array})
         if source is not HOST and not self.like:
             self.like = {name: source.full((0,), 0.0)}
         floating = source.xp.isdtype(array.dtype, "real floating")
