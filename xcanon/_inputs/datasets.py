@@ -106,8 +106,8 @@ class DataSets:
         """
         be, p = self.be, self.x.shape[2]
         weighted = self.weights is not None and not be.is_traced(rank, self.weights)
-        # One look at the device clears data sets of full rank that have rows to spare.
-        if weighted and not be.any(_needs_a_look(be, self.weights, rank, p=p)):
+        # Data sets of full rank with rows to spare need none of the checks below.
+        if weighted and not be.any(_short_of_rows_or_rank(be, self.weights, rank, p=p)):
             return
         if self.unchecked and rank is not None and be.any(rank < 0):
             self.x, self.unchecked = _apply_nan_policy(self, (self.x,), self.x)[0], False
@@ -354,11 +354,9 @@ def _omit(sets: DataSets) -> None:
     """Give no weight to the rows that cannot be used. A negative weight stays, to be refused."""
     be, x, weights, largest = sets.be, sets.x, sets.weights, precision(sets.be, sets.x).largest
     kept = rows_within(be, x, limit=largest)
-    if weights is None:
-        if not be.on_host(x) or be.any(~kept):  # on a device, a look costs more than weights do
-            sets.omitted, sets.weights = _weights_of_kept(be, None, kept, dtype=x.dtype)
-        return
-    sets.omitted, sets.weights = _weights_of_kept(be, weights, kept, dtype=x.dtype)
+    # On a device, waiting to learn that every row is kept would cost more than weights do.
+    if weights is not None or not be.on_host(x) or be.any(~kept):
+        sets.omitted, sets.weights = _weights_of_kept(be, weights, kept, dtype=x.dtype)
 
 
 @jit
@@ -372,7 +370,7 @@ def _weights_of_kept(be: Backend, weights: Array | None, kept: Array, *, dtype: 
 
 
 @jit
-def _needs_a_look(be: Backend, weights: Array, rank: Array | None, *, p: int) -> Array:
+def _short_of_rows_or_rank(be: Backend, weights: Array, rank: Array | None, *, p: int) -> Array:
     few = be.column_sums(weights)[:, 0, 0] < p + 2
     return few if rank is None else few | (rank < p)
 
