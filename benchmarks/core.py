@@ -29,11 +29,11 @@ def on_jax(method, x):
     return lambda: compiled(x).block_until_ready()
 
 
-def by_hand_peers(x, methods, *, jax_too=True):
+def by_hand_peers(x, methods):
     peers = {}
     for name in methods:
         peers[f"NumPy {name}"] = partial(METHODS[name], np, x)
-        if x.ndim == 3 and jax_too:
+        if x.ndim == 3:
             peers[f"JAX {name}"] = on_jax(METHODS[name], x)
         if (x.ndim == 3 or name == "QR") and importlib.util.find_spec("torch"):
             import torch
