@@ -21,7 +21,7 @@ _TRACED_BLOCK = 2**20
 """Array elements that one block of rows touches in a compiled loop."""
 
 
-class Span(NamedTuple):
+class Directions(NamedTuple):
     """``basis = columns @ rotation @ inverse``. What belongs to a dropped direction is 0."""
 
     basis: Array  # (..., p, r), orthonormal
@@ -33,7 +33,9 @@ class Span(NamedTuple):
         return be.xp.count_nonzero(self.kept[..., 0, :], axis=-1)
 
 
-def span_of(be: Backend, columns: Array, least: Array | float, most: Array | None = None) -> Span:
+def span_of(
+    be: Backend, columns: Array, least: Array | float, most: Array | None = None
+) -> Directions:
     """The directions of `columns` whose singular values exceed `least`, and at `most` so many."""
     xp, fixed = be.xp, be.stop_gradient(columns)
     values, rotation = be.svd(xp.where(xp.isfinite(fixed), fixed, 0.0))
@@ -43,7 +45,7 @@ def span_of(be: Backend, columns: Array, least: Array | float, most: Array | Non
     # One Cholesky pass restores the digits of the small directions, and carries the derivative.
     rough = (columns @ rotation) * scale
     inverse = cholesky(be, rough.mT @ rough + xp.where(kept, 0.0, be.eye(r, rough.dtype)))[1]
-    return Span(rough @ inverse, xp.where(kept, rotation, 0.0), scale.mT * inverse, kept)
+    return Directions(rough @ inverse, xp.where(kept, rotation, 0.0), scale.mT * inverse, kept)
 
 
 def missing_units(be: Backend, missing: Array, like: Array) -> Array:
@@ -54,7 +56,7 @@ def missing_units(be: Backend, missing: Array, like: Array) -> Array:
     return xp.astype(missing & (place == be.arange(q)[:, None] + 1), like.dtype)
 
 
-def free_axes(be: Backend, whitened_units: Array) -> tuple[Span, Array]:
+def free_axes(be: Backend, whitened_units: Array) -> tuple[Directions, Array]:
     """The span of the whitened `missing_units`, and what its loss adds to the log determinant.
 
     For a covariance C, ``det(C[observed, observed]) = det(C) * det(inv(C)[missing, missing])``.

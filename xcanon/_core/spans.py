@@ -8,14 +8,14 @@ from .echelon import select_pivots
 from .moments import gram_of, tsqr
 
 
-class Span(NamedTuple):
+class Orthonormalised(NamedTuple):
     basis: Array  # (b, n, m), 0 in the columns that are not live
     log_det: Array  # (b,), of the Gram matrix of the live columns
 
 
 def independent_columns(
     be: Backend, columns: Array, live: Array, weights: Array | None = None
-) -> Span:
+) -> Orthonormalised:
     """Gram-Schmidt on the `live` ``(b, 1, m)`` of ``(b, n, m)`` columns. Differentiable.
 
     QR does the work without squaring anything, and a Cholesky pass carries the derivative.
@@ -29,7 +29,7 @@ def independent_columns(
     columns = xp.where(live, columns @ be.invert_upper(rough), 0.0)
     upper, inverse = cholesky(be, gram_of(be, columns, weights) + dead)
     pivots = xp.linalg.diagonal(upper) * xp.linalg.diagonal(rough)
-    return Span(columns @ inverse, 2 * xp.sum(xp.log(pivots), axis=-1))
+    return Orthonormalised(columns @ inverse, 2 * xp.sum(xp.log(pivots), axis=-1))
 
 
 def complement_map(be: Backend, source: Array, target: Array, rank: Array) -> Array:

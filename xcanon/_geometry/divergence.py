@@ -16,8 +16,15 @@ from .._core.parts import Parts, difference, split, total
 from .._core.pseudo_determinant import log_pseudo_det
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._core.triangular import Triangular
-from .._inputs.checks import Index, broadcast_batches, check_choice, check_memory, flatten_batch
-from .._inputs.new_rows import mark, move
+from .._inputs.checks import (
+    Index,
+    broadcast_batches,
+    check_choice,
+    check_memory,
+    flatten_batch,
+    mark,
+)
+from .._inputs.new_rows import move
 from .whitener import Whitener
 
 Kind: TypeAlias = Literal["kl", "bhattacharyya", "riemann", "frechet"]

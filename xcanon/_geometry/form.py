@@ -10,8 +10,9 @@ from .._core.factorize import factorize
 from .._core.symmetric import symmetric_maps, with_maps
 from .._core.wide_ridge import is_wide
 from .._inputs.checks import NanPolicy, RidgeOption, check_memory
-from .._inputs.datasets import SMALLER_BATCH, DataSets, read_data
+from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
+from .._inputs.read_data import SMALLER_BATCH, read_data
 
 
 def own_basis(

@@ -12,10 +12,10 @@ from .._core.parts import total
 from .._core.sums import reciprocal, weigh
 from .._core.tolerances import precision
 from .._inputs.checks import NanPolicy, check_memory
-from .._inputs.datasets import read_data
 from .._inputs.dispatch import entry_point
 from .._inputs.labels import Groups
 from .._inputs.paired import read_grouped
+from .._inputs.read_data import read_data
 from .._inputs.tables import Columns
 from .form import own_basis
 

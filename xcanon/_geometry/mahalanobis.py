@@ -22,6 +22,7 @@ from .._inputs.checks import (
     either,
     flatten_batch,
     flatten_tree,
+    mark,
 )
 from .._inputs.covariance import (
     at_own_precision,
@@ -30,9 +31,10 @@ from .._inputs.covariance import (
     receive_covariance,
     require_in_range,
 )
-from .._inputs.datasets import DataSets, read_data
+from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
-from .._inputs.new_rows import Model, check_width, mark, move, read_new_rows
+from .._inputs.new_rows import Model, check_width, move, read_new_rows
+from .._inputs.read_data import read_data
 from .._inputs.tables import as_rows
 from .form import apart_if_absent, own_basis
 from .whitener import Whitener
@@ -180,7 +182,7 @@ class _Rows(NamedTuple):
 def _to_new_rows(data: DataSets, new: _Rows, batch: Index, *, root: bool) -> Array:
     """Distances ``(b, n, m)`` in the covariance of the data."""
     be = data.be
-    gain = data.unflatten(be.xp.sqrt(data.require_spread()))
+    gain = data.unflatten(be.xp.sqrt(data.require_two_rows()))
     fitted = factorize(be, data.x, data.weights, data.ridge, data.tolerance)
     data.validate_rank(fitted.rank)
     own = data.unflatten(data.without_absent(fitted.coordinates(be, data.x)))
@@ -240,7 +242,7 @@ def _with_covariance(
         left = right = _Rows(x, levels * xp.abs(x))
         if new:
             right = _Rows(sides[1], ROUNDING * eps * xp.abs(sides[1]) + flat(new.rounding))
-        span = tree_map(flat, _span_of(be, be.stop_gradient(fitted), data.tolerance.rtol))
+        span = tree_map(flat, _relations_of(be, be.stop_gradient(fitted), data.tolerance.rtol))
         squares = (result**2 if root else result) / flat(fitted.df(be))
         arrays = be.stop_gradient((left, right, centre, squares, span))
         apart = be.recompute_where(singular, be.full(result.shape, False), _leave_span, arrays)
@@ -248,7 +250,7 @@ def _with_covariance(
     return mark(be, result, None if invalid is None else flat(invalid, 0))
 
 
-class _Span(NamedTuple):
+class _Relations(NamedTuple):
     """The span of a singular covariance, for differences of rows."""
 
     basis: Array  # (b, p, m), orthonormal once the variables are divided by their noise
@@ -258,17 +260,17 @@ class _Span(NamedTuple):
     noise: Array  # (b, 1, p), in the units of the rows
 
 
-def _span_of(be: Backend, fitted: Factorization, rtol: float) -> _Span:
+def _relations_of(be: Backend, fitted: Factorization, rtol: float) -> _Relations:
     xp, varies = be.xp, fitted.length > 0
     related = fitted.rank[..., None, None] < xp.count_nonzero(varies, axis=-1, keepdims=True)
     per_noise = reciprocal(be, fitted.span.noise, varies & related)
     margin = xp.max(rtol * fitted.length * per_noise, axis=-1, keepdims=True)
     margin, noise = xp.clip(margin, min=1.0) ** 2, fitted.span.noise / fitted.scale
-    return _Span(fitted.span.basis, per_noise * fitted.scale, margin, ~varies, noise)
+    return _Relations(fitted.span.basis, per_noise * fitted.scale, margin, ~varies, noise)
 
 
 def _leave_span(
-    be: Backend, left: _Rows, right: _Rows, centre: Array, squares: Array, span: _Span
+    be: Backend, left: _Rows, right: _Rows, centre: Array, squares: Array, span: _Relations
 ) -> Array:
     """Flags ``(b, n, m)`` for the pairs that differ in a direction of no variance.
 

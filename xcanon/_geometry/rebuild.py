@@ -23,8 +23,9 @@ from .._inputs.checks import (
     require,
     tolerance_for,
 )
-from .._inputs.datasets import DataSets, read_data
+from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
+from .._inputs.read_data import read_data
 from .._inputs.sizes import read_count, read_like
 
 

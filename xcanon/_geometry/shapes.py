@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 from .._backend import Array, Record
 from .._inputs.checks import NanPolicy, broadcast_batches, check_choice, check_memory
-from .._inputs.datasets import SaturatedWarning, read_data, warn
+from .._inputs.datasets import SaturatedWarning, warn
 from .._inputs.dispatch import entry_point
-from .._inputs.paired import receive_two, spread_to
+from .._inputs.paired import broadcast_sets, receive_two
+from .._inputs.read_data import read_data
 from .._inputs.sizes import read_count
 from .matching import Rule, Shapes, best_matches
 
@@ -109,8 +110,8 @@ def match(
     if math.prod(shape) == 0:
         return Matches(be.full(shape, 0), be.full(shape, 0.0, dtype))
     if outer:
-        own = spread_to(own, (*searches, *(own.batch[-1:] or (1,))))
-        theirs = spread_to(theirs, (*searches, t))
+        own = broadcast_sets(own, (*searches, *(own.batch[-1:] or (1,))))
+        theirs = broadcast_sets(theirs, (*searches, t))
     indices, scores, saturated = best_matches(
         be,
         Shapes(own.x, own.weights),

@@ -18,8 +18,9 @@ from .._core.tolerances import Tolerance
 from .._inputs.arrays import Received, receive
 from .._inputs.checks import NanPolicy, check_rows
 from .._inputs.columns import column_name, read_columns, read_disjoint_sets, select
-from .._inputs.datasets import DataSets, read_data
+from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
+from .._inputs.read_data import read_data
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, as_text, fields_of, to_table
 from .form import own_basis

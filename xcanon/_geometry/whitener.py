@@ -17,13 +17,14 @@ from .._core.triangular import are_few
 from .._inputs.checks import (
     NanPolicy,
     check_memory,
+    mark,
     require,
 )
 from .._inputs.datasets import DataSets
 from .._inputs.diagonal import is_zero
 from .._inputs.dispatch import takes_dask_rows
 from .._inputs.moments import read_moments
-from .._inputs.new_rows import Model, NewRows, mark, read_new_rows
+from .._inputs.new_rows import Model, NewRows, read_new_rows
 from .._inputs.tables import Columns, as_rows, is_labelled_by
 
 

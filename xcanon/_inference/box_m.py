@@ -15,10 +15,11 @@ from .._core.special.tails import chi2_log_tail
 from .._core.sums import or_ones
 from .._core.tolerances import Tolerance, precision
 from .._inputs.checks import NanPolicy, broadcast_batches
-from .._inputs.datasets import SaturatedWarning, read_data, warn
+from .._inputs.datasets import SaturatedWarning, warn
 from .._inputs.dispatch import entry_point
 from .._inputs.labels import read_host_groups, require_several
-from .._inputs.paired import group_codes, spread_to
+from .._inputs.paired import broadcast_sets, group_codes
+from .._inputs.read_data import read_data
 from .._inputs.to_table import Library, fields_of, to_table
 from .angles import live_columns
 from .linear.design import Factor, as_data_sets, plain_basis
@@ -135,7 +136,9 @@ def box_m(
     be, (_, n, p) = data.be, data.x.shape
     labels = read_host_groups(groups, n, n_groups, allow_missing=True)
     require_several(labels)
-    data = spread_to(data, broadcast_batches(x=data.batch, groups=tuple(labels.codes.shape[:-1])))
+    data = broadcast_sets(
+        data, broadcast_batches(x=data.batch, groups=tuple(labels.codes.shape[:-1]))
+    )
     codes = group_codes(data, labels)
     arrays = (data.x, data.weights, codes)
     options = {"groups": len(labels.classes), "tolerance": data.tolerance}

@@ -11,12 +11,20 @@ from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import numeric
 from .._inputs.arrays import Received
 from .._inputs.batch_blocks import ROOM, in_batch_blocks, may_share_rows
-from .._inputs.checks import Index, NanPolicy, RidgeOption, broadcast_batches, check_memory, is_auto
-from .._inputs.datasets import DataSets, read_data
+from .._inputs.checks import (
+    Index,
+    NanPolicy,
+    RidgeOption,
+    broadcast_batches,
+    check_memory,
+    is_auto,
+    mark,
+)
+from .._inputs.datasets import DataSets
 from .._inputs.diagonal import is_zero, read_diagonal
 from .._inputs.dispatch import entry_point
-from .._inputs.new_rows import mark
-from .._inputs.paired import aligned, read_second, receive_two, spread_to
+from .._inputs.paired import aligned, broadcast_sets, read_second, receive_two
+from .._inputs.read_data import read_data
 from .._inputs.tables import Columns
 from .._inputs.to_table import Library, to_table
 from .._inputs.wider_tables import decorrelated
@@ -171,7 +179,7 @@ def _correlations(
     read_diagonal(be, 0.0, reg_covar, dtype, None)  # with two tables, it must be one number
     data = read_data(first, weights=weights, nan_policy=nan_policy, on=(be, dtype), **options)
     batch = broadcast_batches(x=data.batch, y=second.shape[:-2])
-    data = data if crossed else spread_to(data, batch)
+    data = data if crossed else broadcast_sets(data, batch)
     n, widths = first.shape[-2], (first.shape[-1], second.shape[-1])
     b, pairs = math.prod(batch), min(*widths, n - 1)
     remedy = "Select fewer variables, or pass a part of the batch at a time."
@@ -180,11 +188,11 @@ def _correlations(
     if data.ridge is None:  # a ridge is not invariant, and has no small directions to lose
         (second,), to_new = decorrelated(data, [second], rtol)
     other = _read_y(data, second, options)
-    data.require_spread()
+    data.require_two_rows()
     if crossed:
         found, data, regular = _each_with_each(data, other, batch, pairs)
     else:
-        other = spread_to(other, batch)
+        other = broadcast_sets(other, batch)
         tables = Tables(data.x, other.x, data.weights, *_diagonal_of_both(data, other))
         tolerances, share = (data.tolerance, other.tolerance), tables.share
         found, regular = variates(be, tables, tolerances=tolerances, pairs=pairs)

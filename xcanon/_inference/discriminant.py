@@ -19,11 +19,11 @@ from .._backend import (
 from .._core.location import Location, apply
 from .._core.parts import Parts, difference
 from .._geometry.groups import class_names
-from .._inputs.checks import NanPolicy, RidgeOption, require
+from .._inputs.checks import NanPolicy, RidgeOption, mark, require
 from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
 from .._inputs.labels import require_several
-from .._inputs.new_rows import Model, mark, read_new_rows
+from .._inputs.new_rows import Model, read_new_rows
 from .._inputs.paired import read_grouped
 from .._inputs.tables import Columns
 from .._pooled.classes import among, by_class
@@ -186,7 +186,7 @@ def discriminant(
     found = estimate(data, classes, default=ridge is None)
     rank, present = found.rank if data.ridge is None else rank_of_rows(data), None
     if data.weights is not None or n_groups is not None:
-        data.require_spread()
+        data.require_two_rows()
         present = classes.counts > 0
         _require_two_groups(
             data, present, shared=np.ndim(weights) < 2 and labels.codes.shape[0] == 1

@@ -13,11 +13,11 @@ from .._core.special.on_host import call_on_vectors
 from .._core.special.tails import chi2_log_tail
 from .._core.sums import or_ones, weigh
 from .._core.tolerances import precision
-from .._inputs.checks import NanPolicy, in_data_set, read_rng, require, tolerance_for
-from .._inputs.datasets import DataSets, SaturatedWarning, read_data, warn
+from .._inputs.checks import NanPolicy, in_data_set, mark, read_rng, require, tolerance_for
+from .._inputs.datasets import DataSets, SaturatedWarning, warn
 from .._inputs.dispatch import entry_point
-from .._inputs.new_rows import mark
 from .._inputs.progress import progress_bar
+from .._inputs.read_data import read_data
 from .._inputs.to_table import Library, fields_of, to_table
 from .arguments import check_resampling, cleared, warn_saturated
 from .normality_laws import (

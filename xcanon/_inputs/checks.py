@@ -102,6 +102,13 @@ def either(*flags: Array | None) -> Array | None:
     return union
 
 
+def mark(be: Backend, result: Array, bad: Array | None, value: float = math.nan) -> Array:
+    """Overwrite the flagged entries; flags line up with the leading axes of `result`."""
+    if bad is None or be.any(bad) is False:
+        return result
+    return be.xp.where(bad[(..., *[None] * (result.ndim - bad.ndim))], value, result)
+
+
 def in_data_set(index: Index) -> str:
     """Words for a place in a batch, or none if there is no batch."""
     index = place.of_data_set(index)

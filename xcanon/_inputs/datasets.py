@@ -4,43 +4,29 @@ import math
 import sys
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, jit, tree_map
+from .._backend import Array, Backend, DType, Tree, jit, tree_map
 from .._backend.compilers import is_internal
 from .._core.moments import rows_within
-from .._core.parts import Parts, difference, split, total
+from .._core.parts import Parts
 from .._core.shrinkage import Ridge
-from .._core.sums import or_ones, total_weight
+from .._core.sums import total_weight
 from .._core.tolerances import Tolerance, precision, usable
-from .._core.wide_ridge import LOST, is_wide, least_ridge
+from .._core.wide_ridge import LOST, least_ridge
 from . import block_position as place
-from .arrays import Received, as_float, receive, receive_optional, working_type
 from .checks import (
     Index,
     NanPolicy,
-    broadcast_batches,
-    check_memory,
-    check_nan_policy,
-    check_rows,
     either,
-    flatten_batch,
     flatten_tree,
     in_data_set,
-    narrower,
     not_finite,
     require,
-    tolerance_for,
 )
-from .columns import column_name
-from .diagonal import is_zero, read_diagonal
 from .tables import Columns
 
-SMALLER_BATCH = "Pass a part of the batch at a time, or `fit` once and map blocks of rows."
-
 Unit: TypeAlias = Literal["data set", "row", "pair"]
-
-_NO_OPTION = object()
 
 
 class SaturatedWarning(UserWarning):
@@ -110,9 +96,9 @@ class DataSets:
         if weighted and not be.any(_short_of_rows_or_rank(be, self.weights, rank, p=p)):
             return
         if self.unchecked and rank is not None and be.any(rank < 0):
-            self.x, self.unchecked = _apply_nan_policy(self, (self.x,), self.x)[0], False
+            self.x, self.unchecked = apply_nan_policy(self, (self.x,), self.x)[0], False
         if self.needs_variance:
-            self.require_spread()
+            self.require_two_rows()
         if rank is not None and be.any(rank < 0) is not False:
             if self.nan_policy == "raise" and not be.is_traced(rank):
                 _require_finite(self, self.x, None)
@@ -152,12 +138,12 @@ class DataSets:
             )
 
     def expect_variance(self) -> None:
-        """`require_spread`, left to `validate_rank` if that is to check the weights."""
+        """`require_two_rows`, left to `validate_rank` if that is to check the weights."""
         self.needs_variance = self.unchecked
         if not self.unchecked:
-            self.require_spread()
+            self.require_two_rows()
 
-    def require_spread(self) -> Array:
+    def require_two_rows(self) -> Array:
         """The divisor ``count - 1``, ``(b, 1, 1)``. Too few rows are an error, unless omitted."""
         be, xp = self.be, self.be.xp
         count = self.count
@@ -169,10 +155,10 @@ class DataSets:
             return count - 1
         # Weights that were scaled to sum to 1 do so only up to rounding.
         few = count[:, 0, 0] <= 1 + 16 * precision(be, count).eps
-        excused = self.excused()
+        incomplete = self.incomplete()
         require(
             be,
-            self.unflatten(few if excused is None else few & ~excused),
+            self.unflatten(few if incomplete is None else few & ~incomplete),
             lambda index: (
                 f"The rows' `weights` sum to at most 1{in_data_set(index)}, and a variance "
                 "divides by their sum less 1. Weights are frequencies: scale them to sum "
@@ -182,8 +168,11 @@ class DataSets:
         self.invalidate(few)
         return xp.where(few[:, None, None], 1.0, count - 1)
 
-    def excused(self) -> Array | None:
-        """Data sets that `nan_policy` has left short of rows get NaN, and do not stop the batch."""
+    def incomplete(self) -> Array | None:
+        """Flags ``(b,)`` for the data sets that had missing values, or have no results already.
+
+        If one of these is short of rows it gets NaN. In any other data set that is an error.
+        """
         omitted = None if self.omitted is None else self.be.xp.any(self.omitted, axis=1)
         return either(self.invalid, omitted)
 
@@ -240,84 +229,6 @@ class DataSets:
         return rank if self.invalid is None else self.be.xp.where(self.invalid, -1, rank)
 
 
-def read_data(
-    x: Any,
-    *,
-    weights: Any,
-    rtol: Any,
-    nan_policy: NanPolicy,
-    ridge: Any = _NO_OPTION,
-    reg_covar: Any = 0.0,
-    beside: dict[str, Tree] | None = None,
-    fitted: bool = True,
-    robust: bool = False,
-    in_place: bool = False,
-    name: str = "x",
-    on: tuple[Backend, DType] | None = None,
-) -> DataSets:
-    """Check the arguments of a fit. `beside` names the call's other arrays, to find its library.
-
-    Unless they will be `fitted` and their rank validated, the data are searched for NaN here.
-    So they are for a `robust` fit, which also needs an origin that is no outlier.
-    Rows `in_place` are read only by the engine's steps, so those with no weight are not cleared.
-    `on` is the library and the dtype to work in, if another argument has set them.
-    """
-    check_nan_policy(nan_policy)
-    data = receive(x, name)
-    check_rows(data, name)
-    batch, (n, p) = data.shape[:-2], data.shape[-2:]
-    if n == 0 or p == 0:
-        raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
-    given = receive_optional(weights, "weights")
-    takes_ridge = ridge is not _NO_OPTION
-    ridge = ridge if takes_ridge else 0.0
-    arrays = {name: data.parts, "weights": given and given.parts}
-    if not (is_zero(ridge) and is_zero(reg_covar)):
-        arrays |= {"ridge": ridge, "reg_covar": reg_covar}
-    be = common_backend(**arrays, **beside or {})
-    be, dtype = on or (be, working_type(be, data))
-    if given is not None:
-        if given.shape[-1:] != (n,):
-            raise ValueError(
-                f"`weights` must have shape (..., {n}), one for each row of `{name}`; "
-                f"got {given.shape}."
-            )
-        batch = broadcast_batches(**{name: batch}, weights=given.shape[:-1])
-    least = least_ridge(be, dtype) if fitted and is_wide(n, p) else 0.0
-    ridge, bad_ridge = read_diagonal(be, ridge, reg_covar, dtype, p, data.columns, least)
-    tolerance = tolerance_for(be, dtype, rtol, data)
-
-    with be.context():
-        parts = split(be, data.parts, dtype)
-        if given is not None:
-            check_memory(be, parts[0], (*batch, n, p), "The weighted data", SMALLER_BATCH)
-        parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
-        sets = DataSets(be, parts[0], None, ridge, tolerance, batch, (), data.columns, nan_policy)
-        sets.name, sets.takes_ridge = name, takes_ridge
-        if bad_ridge is not None:
-            sets.invalid = be.xp.broadcast_to(bad_ridge, parts[0].shape[:1])
-        if given is not None:
-            sets.weights = flatten_batch(be, as_float(be, given, dtype), batch, 1)[:, :, None]
-        exact = len(parts) > 1 or 0 in data.bits
-        weighted = given is not None or nan_policy == "omit"
-        if (
-            weighted
-            and in_place
-            and not (exact or be.is_differentiated(parts, sets.weights, ridge))
-        ):
-            if nan_policy == "omit":
-                _omit(sets)
-            sets.unchecked = sets.weights is not None
-        elif weighted or exact or robust or not fitted or be.is_differentiated(parts):
-            parts = _apply_nan_policy(sets, parts, data.parts[0])
-        if len(parts) > len(data.parts):
-            require_range(sets, data, name)
-        sets.x = parts[0]
-        if exact:
-            _move_origin(sets, parts, data.bits, robust=robust)
-    return sets
-
-
 def _require_finite(sets: DataSets, x: Array, present: Array | None, given: Array = None) -> None:
     be, x = sets.be, sets.unflatten(x)
     bad = ~usable(be, x)
@@ -328,29 +239,7 @@ def _require_finite(sets: DataSets, x: Array, present: Array | None, given: Arra
     )
 
 
-def require_range(sets: DataSets, given: Received, name: str) -> None:
-    """Apply the policy to an argument's columns that the dtype of `sets` would turn into zeros."""
-    if max(given.bits) <= sets.be.xp.finfo(sets.x.dtype).bits:
-        return
-    source, (eps, tiny, _) = backend_of(given.parts[0]), precision(sets.be, sets.x)
-    with source.context():
-        size = source.xp.abs(given.parts[0])
-        lost = source.xp.any(size > 0, axis=-2) & ~source.xp.any(size > tiny / eps, axis=-2)
-
-    def message(at: Index) -> str:
-        return (
-            f"Column {column_name(given, at[-1])} of `{name}`{in_data_set(at[:-1])} "
-            f"is too small for {narrower(sets.be, sets.x)}"
-        )
-
-    if sets.nan_policy == "raise":
-        require(source, lost, message)
-    if source.any(lost) is not False:
-        lost = sets.be.asarray(source.xp.any(lost, axis=-1))
-        sets.invalidate(flatten_batch(sets.be, lost, sets.batch, 0))
-
-
-def _omit(sets: DataSets) -> None:
+def omit_rows(sets: DataSets) -> None:
     """Give no weight to the rows that cannot be used. A negative weight stays, to be refused."""
     be, x, weights, largest = sets.be, sets.x, sets.weights, precision(sets.be, sets.x).largest
     kept = rows_within(be, x, limit=largest)
@@ -375,7 +264,7 @@ def _short_of_rows_or_rank(be: Backend, weights: Array, rank: Array | None, *, p
     return few if rank is None else few | (rank < p)
 
 
-def _apply_nan_policy(sets: DataSets, parts: Parts, given: Array) -> Parts:
+def apply_nan_policy(sets: DataSets, parts: Parts, given: Array) -> Parts:
     """Apply the policy, and put zeros in the rows that take no part."""
     be, xp, weights = sets.be, sets.be.xp, sets.weights
     if weights is None and sets.nan_policy != "omit" and be.is_traced(parts[0]):
@@ -418,32 +307,3 @@ def _apply_nan_policy(sets: DataSets, parts: Parts, given: Array) -> Parts:
     if be.any(unused) is False:
         return parts
     return tuple(xp.where(unused, 0.0, part) for part in parts)
-
-
-def _move_origin(sets: DataSets, parts: Parts, bits: tuple[int, ...], *, robust: bool) -> None:
-    """Measure exact numbers from one of their rows, so that an offset is not taken for rounding."""
-    be, xp, weights = sets.be, sets.be.xp, sets.weights
-    if weights is None:
-        origin = tuple(part[:, :1, :] for part in parts)
-    else:
-        first = xp.argmax(xp.astype(weights > 0, xp.int8), axis=1, keepdims=True)
-        origin = tuple(xp.take_along_axis(part, first, axis=1) for part in parts)
-    # A large first row may be a sentinel, and differences from it would lose the others' digits.
-    large = xp.abs(total(origin)) > precision(be, parts[0]).eps ** -0.5
-    if robust or be.any(large) is not False:
-        step = 1 if robust or weights is not None else (parts[0].shape[1] // 256) | 1
-        origin = _column_medians(be, tuple(part[:, ::step, :] for part in parts), weights)
-    if 0 in bits and any(bits):  # floating columns keep their offset, which sets their rounding
-        exact = be.asarray([width == 0 for width in bits])
-        origin = tuple(xp.where(exact, part, 0.0) for part in origin)
-    sets.origin = be.stop_gradient(origin)
-    sets.x = sets.without_absent(difference(be, parts, sets.origin))
-
-
-def _column_medians(be: Backend, parts: Parts, weights: Array | None) -> Parts:
-    """A middle entry ``(b, 1, p)`` of each column, over the rows that are present."""
-    xp, present = be.xp, or_ones(be, weights, parts[0]) > 0
-    order = xp.argsort(xp.where(present, total(parts), math.inf), axis=1, stable=False)
-    half = xp.count_nonzero(present, axis=1, keepdims=True) // 2
-    middle = xp.take_along_axis(order, half, axis=1)
-    return tuple(xp.take_along_axis(part, middle, axis=1) for part in parts)

@@ -228,13 +228,6 @@ def entry_rounding(be: Backend, rows: Received, parts: Parts) -> Array:
     return be.asarray(levels, parts[0].dtype) * be.xp.abs(be.stop_gradient(parts[0]))
 
 
-def mark(be: Backend, result: Array, bad: Array | None, value: float = math.nan) -> Array:
-    """Overwrite the flagged entries; flags line up with the leading axes of `result`."""
-    if bad is None or be.any(bad) is False:
-        return result
-    return be.xp.where(bad[(..., *[None] * (result.ndim - bad.ndim))], value, result)
-
-
 def move(be: Backend, tree: Tree, dtype: DType) -> Tree:
     """A record's arrays on the library of a call, with the floating ones in `dtype`."""
 

@@ -21,11 +21,12 @@ from .checks import (
     require,
     tolerance_for,
 )
-from .datasets import DataSets, read_data, require_range
+from .datasets import DataSets
 from .labels import Groups, no_label, read_groups
+from .read_data import read_data, require_range
 
 
-def spread_to(data: DataSets, batch: Index) -> DataSets:
+def broadcast_sets(data: DataSets, batch: Index) -> DataSets:
     """Broadcast the data sets, with their weights and flags, to a larger batch."""
     if batch == data.batch:
         return data
@@ -51,7 +52,7 @@ def read_grouped(
     data = read_data(x, beside={"groups": groups, **(beside or {})}, fitted=fitted, **options)
     labels = read_groups(data.be, groups, data.x.shape[1], n_groups, allow_missing=True)
     batch = broadcast_batches(**{data.name: data.batch}, groups=tuple(labels.codes.shape[:-1]))
-    data = spread_to(data, batch)
+    data = broadcast_sets(data, batch)
     return data, Groups(group_codes(data, labels), labels.classes, None)
 
 
@@ -121,9 +122,13 @@ def read_pair(
         or any(backend_of(one.parts[0]).is_differentiated(one.parts) for one in given)
     )
     first = read_data(given[0], name=name, fitted=unchecked, on=(be, dtype), **options)
-    first = spread_to(first, broadcast_batches(**{name: first.batch, other: given[1].shape[:-2]}))
+    first = broadcast_sets(
+        first, broadcast_batches(**{name: first.batch, other: given[1].shape[:-2]})
+    )
     if unchecked:
-        second = spread_to(read_data(given[1], name=other, on=(be, dtype), **options), first.batch)
+        second = broadcast_sets(
+            read_data(given[1], name=other, on=(be, dtype), **options), first.batch
+        )
         first.unchecked = True
     else:
         second = aligned(first, read_second(first, given[1], other, options["rtol"]))
@@ -157,7 +162,7 @@ def read_second(data: DataSets, given: Received, name: str, rtol: Any, **options
 
 def aligned(data: DataSets, second: DataSets) -> DataSets:
     """A second table for each of the data sets, with their weights and flags."""
-    second = spread_to(replace(second, weights=None, omitted=None), data.batch)
+    second = broadcast_sets(replace(second, weights=None, omitted=None), data.batch)
     x = data.without_absent(second.x)
     return replace(second, x=x, weights=data.weights, omitted=data.omitted, invalid=data.invalid)
 

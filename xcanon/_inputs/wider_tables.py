@@ -10,8 +10,9 @@ from .._core.factorization import scalings
 from .._core.factorize import factorize
 from .._core.tolerances import usable
 from .arrays import Received, as_float, working_type
-from .datasets import DataSets, read_data
+from .datasets import DataSets
 from .new_rows import move
+from .read_data import read_data
 
 _HARMLESS = 100.0
 """The condition number up to which narrowing a table stays within the accuracy promise."""

@@ -8,7 +8,8 @@ from .._core.tolerances import precision
 from .._core.windows import Windows
 from .arrays import Received
 from .checks import NanPolicy, check_nan_policy, check_rows, either
-from .datasets import DataSets, read_data
+from .datasets import DataSets
+from .read_data import read_data
 from .sizes import read_count
 
 

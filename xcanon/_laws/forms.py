@@ -21,14 +21,15 @@ from .._inputs.checks import (
     check_memory,
     flatten_batch,
     in_data_set,
+    mark,
     read_rng,
     require,
     tolerance_for,
 )
-from .._inputs.datasets import DataSets, read_data
+from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
-from .._inputs.new_rows import mark
-from .._inputs.paired import read_grouped, spread_to
+from .._inputs.paired import broadcast_sets, read_grouped
+from .._inputs.read_data import read_data
 from .._inputs.sizes import read_count, read_like
 from .arguments import evaluate, read_parameter, read_sizes, too_few_rows
 
@@ -253,7 +254,7 @@ def log_ratio_dispersion(
             f"`row_variances` must have shape (..., {n}), one for each row of `w`; "
             f"got {given.shape}."
         )
-    data = spread_to(data, broadcast_batches(w=data.batch, row_variances=given.shape[:-1]))
+    data = broadcast_sets(data, broadcast_batches(w=data.batch, row_variances=given.shape[:-1]))
     shaped = as_float(be, given, data.x.dtype)
     if data.weights is not None:
         shaped = xp.where(data.unflatten(data.weights[:, :, 0] > 0), shaped, 1.0)
@@ -288,10 +289,10 @@ def _basis_and_rank(data: DataSets, *, by_shape: bool) -> tuple[Array, Array]:
     rank = xp.astype(be.full((b,), p) if rank is None else rank, z.dtype)
     count = data.count[:, 0, 0]
     few = count <= rank + 1
-    excused = data.excused()
+    incomplete = data.incomplete()
     require(
         be,
-        few if excused is None else few & ~excused,
+        few if incomplete is None else few & ~incomplete,
         lambda at: too_few_rows(be.to_numpy(count)[at], be.to_numpy(rank)[at]),
     )
     data.invalidate(few | (rank == 0))

@@ -12,7 +12,7 @@ from .._core.tolerances import Tolerance
 from .._geometry.whitener import Whitener
 from .._inputs.arrays import Received, receive
 from .._inputs.checks import either, flatten_tree
-from .._inputs.datasets import DataSets, SaturatedWarning, read_data, warn
+from .._inputs.datasets import DataSets, SaturatedWarning, warn
 from .._inputs.new_rows import (
     Model,
     NewRows,
@@ -22,6 +22,7 @@ from .._inputs.new_rows import (
     read_incomplete_rows,
     split_missing,
 )
+from .._inputs.read_data import read_data
 from .._inputs.sizes import read_count
 from .._inputs.tables import as_rows
 from .component_inliers import component_inliers
@@ -80,7 +81,7 @@ def fit_rows(
         return _fit_components(data, n_components, robust=robust, insist=insist)
     be, (_, n, p) = data.be, data.x.shape
     if data.weights is not None or n == 1:
-        data.require_spread()
+        data.require_two_rows()
     kept = restricted(data, choose_rows(data, insist=insist).inliers) if robust else data
     arrays = kept.x, kept.weights, data.invalid
     if be.compiles:  # its parts are compiled, and an eager call may look at the rank between them
@@ -160,7 +161,7 @@ def _fit_components(data: DataSets, n_components: Any, *, robust: bool, insist: 
             f"`n_components` is {k}, and `x` has {n} rows and {p} columns. It can be at most the "
             "number of columns, and at most 3 less than the number of rows."
         )
-    data.require_spread()
+    data.require_two_rows()
     kept = data
     if robust:
         x, weights = be.stop_gradient(_usable(data))

@@ -6,8 +6,8 @@ from typing import Any
 from .._backend import Array, Record, public
 from .._geometry.whitener import Whitener, whitener_of
 from .._inputs.checks import NanPolicy
-from .._inputs.datasets import read_data
 from .._inputs.dispatch import entry_point
+from .._inputs.read_data import read_data
 from .reference import choose_rows, restricted
 
 
@@ -110,7 +110,7 @@ def fit_inliers(
     """`robust_fit`, which warns of too few rows only if the caller did `insist` on a search."""
     defaults: dict[str, Any] = {"weights": None, "rtol": None, "nan_policy": "raise"}
     data = read_data(x, robust=True, **defaults | options)
-    data.require_spread()
+    data.require_two_rows()
     inliers, support, _ = choose_rows(data, insist=insist, fraction=fraction, with_support=True)
     whitener = whitener_of(restricted(data, inliers))
     return RobustFit(data.unflatten(support), data.unflatten(inliers), whitener)

@@ -9,8 +9,8 @@ from .._core.factorization import Factorization
 from .._core.parts import difference, split
 from .._core.windows import over_windows
 from .._inputs.arrays import Received, as_float, receive_optional
-from .._inputs.checks import either, flatten_batch
-from .._inputs.new_rows import RowPolicy, entry_rounding, mark, policy_for_fit, split_missing
+from .._inputs.checks import either, flatten_batch, mark
+from .._inputs.new_rows import RowPolicy, entry_rounding, policy_for_fit, split_missing
 from .._inputs.windows import read_windowed, unfitted
 from .full_model import full_model
 from .rows import Rows, Tests

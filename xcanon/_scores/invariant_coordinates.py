@@ -12,8 +12,8 @@ from .._core.sums import sum_products, weigh
 from .._core.tolerances import Tolerance, limits
 from .._geometry.form import check_rows_fit, own_basis
 from .._inputs.checks import NanPolicy
-from .._inputs.datasets import read_data
 from .._inputs.dispatch import entry_point
+from .._inputs.read_data import read_data
 
 
 class InvariantCoordinates(Record):

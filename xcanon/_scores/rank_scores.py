@@ -10,8 +10,9 @@ from .._core.jvp import echelon_jvp
 from .._core.location import centred
 from .._geometry.form import check_rows_fit
 from .._inputs.checks import NanPolicy, in_data_set
-from .._inputs.datasets import DataSets, read_data, warn
+from .._inputs.datasets import DataSets, warn
 from .._inputs.dispatch import entry_point
+from .._inputs.read_data import read_data
 from .far_rows import drawn_in
 from .implicit import standardised_scores
 from .spatial import Coordinates, Kind, by_column, shortest

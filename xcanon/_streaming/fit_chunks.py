@@ -22,12 +22,13 @@ from .._geometry.whitener import Whitener, whitener_of
 from .._inputs import block_position as place
 from .._inputs.arrays import Received, receive, receive_optional, stored_rounding, working_type
 from .._inputs.checks import NanPolicy, check_nan_policy, refuse_auto, tolerance_for
-from .._inputs.datasets import DataSets, read_data
+from .._inputs.datasets import DataSets
 from .._inputs.diagonal import read_diagonal
 from .._inputs.dispatch import entry_point
 from .._inputs.new_rows import move
 from .._inputs.pairing import require_same_rows
 from .._inputs.progress import progress_bar
+from .._inputs.read_data import read_data
 from .._inputs.tables import Columns, columns_of, is_table, match_columns
 from .fit_summary import Rows, fit_summaries, joined, kept_origin, rows_of, screened
 from .sample import MERGES_PER_LEVEL
@@ -168,7 +169,7 @@ class Stream:
             return self.finish()
         data = read_data(given, weights=weights, **self.options)
         with HOST.blockwise(data.x):
-            data.require_spread()
+            data.require_two_rows()
             whitener = whitener_of(data)
             fitted = tree_map(lambda array: array[None], whitener._factorization)
             # The fit gives the summary, unless it holds a ridge or took a column's small variance
@@ -351,7 +352,7 @@ class Stream:
             omitted=np.array([[self.omitted]]),
             invalid=np.array([self.invalid]),
         )
-        data.require_spread()
+        data.require_two_rows()
         return data
 
 

@@ -12,7 +12,8 @@ from .._core.orientation import orientation_from_tail
 from .._core.parts import Parts, difference, split
 from .._geometry.whitener import Whitener
 from .._inputs.checks import NanPolicy
-from .._inputs.datasets import DataSets, read_data
+from .._inputs.datasets import DataSets
+from .._inputs.read_data import read_data
 from .factorize_sample import factorize_sample
 from .sample import Sample
 from .summary import Summary, measured_from, summarise, with_tail

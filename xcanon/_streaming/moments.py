@@ -33,14 +33,15 @@ from .._inputs.checks import (
     either,
     flatten_tree,
     in_data_set,
+    mark,
     refuse_auto,
     require,
     tolerance_for,
 )
-from .._inputs.datasets import read_data
 from .._inputs.diagonal import read_diagonal
-from .._inputs.new_rows import check_width, mark, move
+from .._inputs.new_rows import check_width, move
 from .._inputs.pairing import require_same_rows
+from .._inputs.read_data import read_data
 from .._inputs.tables import Columns, match_columns
 from .factorize_sample import factorize_sample
 from .levels import LEVELS, Levels

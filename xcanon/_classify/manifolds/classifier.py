@@ -4,9 +4,17 @@ from typing import Any, Literal, Self, get_args
 
 from ..._backend import HOST, Array, Backend, Record, backend_of, static
 from ..._inputs.arrays import Received, receive, receive_optional
-from ..._inputs.checks import Index, NanPolicy, check_choice, check_nan_policy, in_data_set, require
+from ..._inputs.checks import (
+    Index,
+    NanPolicy,
+    check_choice,
+    check_nan_policy,
+    in_data_set,
+    mark,
+    require,
+)
 from ..._inputs.dispatch import entry_point, takes_dask_rows
-from ..._inputs.new_rows import Model, NewRows, RowPolicy, mark, read_incomplete_rows
+from ..._inputs.new_rows import Model, NewRows, RowPolicy, read_incomplete_rows
 from ..._inputs.sizes import read_count
 from ..._inputs.tables import Columns, rows_by_name
 from ..by_class import parts_of, receive_by_class

@@ -7,7 +7,7 @@ axes lose their parts along those directions, and the row is regressed on what i
 from typing import NamedTuple
 
 from ..._backend import Array, Backend, Tree
-from ..._core.marginal import Span, free_axes, in_incomplete_rows, missing_units, span_of
+from ..._core.marginal import Directions, free_axes, in_incomplete_rows, missing_units, span_of
 from ..._core.parts import Parts, difference, total
 from ..._core.spans import off_axes
 from ..._core.tolerances import ROUNDING, precision
@@ -32,7 +32,7 @@ class _Seen(NamedTuple):
     whiten: Array | None  # (b, 1 or c, p, p)
     free: Array | None  # (b, 1 or c, p, q), the whitened directions of the missing variables
     log_det: Array | float  # (b, 1 or c), as in `Terms`
-    axes: Span | None = None  # (b, c, p, r)
+    axes: Directions | None = None  # (b, c, p, r)
 
     def whitened(self, be: Backend, gaps: Array) -> Array:
         """Differences ``(b, c, p)`` as whitened rows ``(b, c, 1, p)``, with 0 for missing ones."""

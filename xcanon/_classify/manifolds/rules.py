@@ -12,8 +12,8 @@ from ..._core.special.tails import chi2_tail
 from ..._core.sums import over_rows
 from ..._core.tolerances import precision
 from ..._inputs.arrays import Received
-from ..._inputs.checks import broadcast_batches, check_memory, either, read_rng
-from ..._inputs.new_rows import NewRows, mark
+from ..._inputs.checks import broadcast_batches, check_memory, either, mark, read_rng
+from ..._inputs.new_rows import NewRows
 from ..by_class import read_between, read_not_negative, read_priors
 from . import marginal, nearest
 from .hotelling import Estimate, log_pvalues, require_law

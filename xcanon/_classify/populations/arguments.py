@@ -40,9 +40,9 @@ from ..._pooled.estimate import Pooled, estimate
 from ..by_class import parts_of, read_between, read_finite, read_not_negative, receive_by_class
 from .class_labels import ClassLabels
 from .designs import Design, design_span, factor_design, fit_means
-from .fit import Fit, prepare_fit
+from .fit import Populations, prepare_fit
 
-Fields: TypeAlias = tuple[Fit, Array, ClassLabels, Columns | None, Array | None]
+Fields: TypeAlias = tuple[Populations, Array, ClassLabels, Columns | None, Array | None]
 """The fields of a `PopulationClassifier`, in order."""
 
 _NO_DF = (
@@ -305,7 +305,7 @@ def _refuse(data: DataSets, flags: Array | None, message: str) -> None:
     """Raise for the flagged data sets; give no results to those that `nan_policy` has caused."""
     if flags is None or data.be.any(flags) is False:
         return
-    excused = data.excused()
-    refused = data.unflatten(flags if excused is None else flags & ~excused)
+    incomplete = data.incomplete()
+    refused = data.unflatten(flags if incomplete is None else flags & ~incomplete)
     require(data.be, refused, lambda at: message.format(where=in_data_set(at)))
     data.invalidate(flags)

@@ -16,6 +16,7 @@ from ..._inputs.checks import (
     either,
     flatten_batch,
     in_data_set,
+    mark,
     require,
 )
 from ..._inputs.covariance import df_for_tests
@@ -25,7 +26,6 @@ from ..._inputs.new_rows import (
     Model,
     NewRows,
     RowPolicy,
-    mark,
     move,
     policy_for_fit,
     read_incomplete_rows,
@@ -38,7 +38,7 @@ from ..manifolds.classifier import ManifoldClassifier
 from . import arguments, scores
 from .arguments import batch_of
 from .class_labels import ClassLabels
-from .fit import Fit, moved_fit
+from .fit import Populations, moved_fit
 from .joint import JointPrediction, NodeLimitWarning, search
 from .marginal import on_observed
 from .nearest_class import nearest_class
@@ -97,7 +97,7 @@ class PopulationClassifier(Record):
     array([0, 0, 1])
     """
 
-    _fit: Fit
+    _fit: Populations
     _invalid: Array
     _labels: ClassLabels = static()
     columns: Columns | None = static()

@@ -13,7 +13,7 @@ from ..manifolds.prepared import Manifolds, centre_of, screen_of
 from .designs import Means
 
 
-class Fit(NamedTuple):
+class Populations(NamedTuple):
     """Every array has the whole batch shape. The first three fields are those of `Pooled`."""
 
     covariance: Factorization
@@ -31,7 +31,7 @@ def prepare_fit(
     df: Array | None,
     null_space: WithinNullSpace | None,
     means: Means,
-) -> Fit:
+) -> Populations:
     """Add the whitening matrix and the screen to a fit."""
     offsets = placed(be, means.fitted, covariance, means)
     whiten = covariance.whitening(be)[..., None, :, :] if covariance.root.is_dense else None
@@ -39,7 +39,7 @@ def prepare_fit(
     axes = be.full((*batch, c, p if whiten is None else whiten.shape[-1], 0), 0.0, offsets[0].dtype)
     screen = screen_of(be, *be.stop_gradient((offsets, whiten, axes, axes)))
     points = Manifolds(offsets, whiten, axes, axes.mT, None, screen)
-    return Fit(covariance, df, null_space, means, points)
+    return Populations(covariance, df, null_space, means, points)
 
 
 def placed(be: Backend, x: Parts, covariance: Factorization, means: Means) -> Parts:
@@ -49,7 +49,7 @@ def placed(be: Backend, x: Parts, covariance: Factorization, means: Means) -> Pa
     return (covariance.whiten_differences(be, difference(be, x, centre_of(be, means.fitted))),)
 
 
-def moved_fit(rows: NewRows, fit: Fit) -> Fit:
+def moved_fit(rows: NewRows, fit: Populations) -> Populations:
     """What scoring needs of a fit, in the library and dtype of the rows."""
     if rows.matches_model and not rows.batch:
         return fit
@@ -65,6 +65,6 @@ def moved_fit(rows: NewRows, fit: Fit) -> Fit:
         means = means._replace(observed=rows.moved_exactly(fit.means.observed))
     own = fit.means.counts
     if rows.be.xp.finfo(rows.dtype).bits == backend_of(own).xp.finfo(own.dtype).bits:
-        return Fit(covariance, df, null_space, means, rows.moved(fit.points))
+        return Populations(covariance, df, null_space, means, rows.moved(fit.points))
     # A screen is only as precise as the dtype in which it was computed.
     return prepare_fit(rows.be, covariance, df, null_space, means)

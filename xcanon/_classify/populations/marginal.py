@@ -27,7 +27,7 @@ from ..._pooled.null_space import WithinNullSpace, null_space_of, uncorrelated, 
 from ..manifolds.prepared import assemble, centre_of
 from .covariance import from_maps
 from .designs import Means
-from .fit import Fit, prepare_fit
+from .fit import Populations, prepare_fit
 from .scores import Problem
 
 
@@ -80,7 +80,7 @@ def _projected(be: Backend, missing: Array, x: Parts, problem: _Whole) -> tuple[
     # Nothing is left to whiten, so the rules need only the rank and the shrinkage.
     white = from_maps(be, none[:, 0, ...], none[:, 0, ...].mT, None, covariance.shrinkage)
     white = white._replace(rank=covariance.rank - free.rank(be))
-    fit = Fit(white, df, None, means._replace(fitted=offsets), points)
+    fit = Populations(white, df, None, means._replace(fitted=offsets), points)
     return (z[:, :1, :],), Problem(fit, share, None)
 
 

@@ -20,7 +20,7 @@ from ..._pooled.null_space import WithinNullSpace
 from ..manifolds import nearest
 from ..manifolds.prepared import Manifolds, centre_of
 from .designs import Means
-from .fit import Fit, placed
+from .fit import Populations, placed
 
 _FAR = 256
 """A squared distance beyond which its rounding starts to show in a probability."""
@@ -29,7 +29,7 @@ _FAR = 256
 class Problem(NamedTuple):
     """A classifier, and how the new rows vary about their true mean."""
 
-    fit: Fit
+    fit: Populations
     share: Array  # 1 / count, which is Ellison's λ: 0-d, or (b, 1) with a batch
     error: Parts | None  # (..., p, p)
 

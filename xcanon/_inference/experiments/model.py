@@ -12,9 +12,10 @@ from ..._backend import Array, Record, backend_of, static
 from ..._core.parts import Parts, split, total
 from ..._inputs.arrays import Received, as_float, receive_optional, working_type
 from ..._inputs.checks import NanPolicy, check_choice
-from ..._inputs.datasets import DataSets, read_data
+from ..._inputs.datasets import DataSets
 from ..._inputs.dispatch import entry_point
 from ..._inputs.pairing import require_same_rows
+from ..._inputs.read_data import read_data
 from ..._inputs.tables import Columns
 from ..arguments import check_resampling
 from ..linear.arguments import Options, receive_data
@@ -468,7 +469,7 @@ def linear_model(
     needed = counted = np.ones(n, bool)
     if sets.weights is not None and not be.is_traced(sets.weights):
         needed = be.to_numpy(xp.any(sets.weights[:, :, 0] > 0, axis=0))
-        if not sets.batch and (needed.any() or sets.excused() is None):
+        if not sets.batch and (needed.any() or sets.incomplete() is None):
             counted = needed
         elif sets.batch and frequencies is not None and len(frequencies.shape) == 1:
             shared = be.to_numpy(as_float(be, frequencies, sets.x.dtype))

@@ -9,8 +9,9 @@ from ..._backend import (
 )
 from ..._inputs.arrays import Received, receive, receive_optional
 from ..._inputs.checks import Index, NanPolicy, broadcast_batches, check_rows
-from ..._inputs.datasets import DataSets, read_data
-from ..._inputs.paired import spread_to
+from ..._inputs.datasets import DataSets
+from ..._inputs.paired import broadcast_sets
+from ..._inputs.read_data import read_data
 from ..arguments import check_resampling, read_axes
 from ..permutation.adjacency import CLUSTER_ALPHA, Clustering, read_clustering
 from .column_sets import ColumnSets, Piece
@@ -86,7 +87,7 @@ def read_responses(
         beside=others,
         in_place=sets is None and not options.n_resamples,
     )
-    data = spread_to(data, broadcast_batches(x=data.batch, **batches))
+    data = broadcast_sets(data, broadcast_batches(x=data.batch, **batches))
     axes = None if options.family_axis is None else read_axes(options.family_axis, data.batch)
     axes = axes if sets is None else (*(axes or ()), len(data.batch))
     panels = None if sets is None else sets.groups

@@ -17,7 +17,7 @@ from ..._inputs.checks import Index, broadcast_batches
 from ..._inputs.tables import Columns
 
 Sizes = tuple[int, ...]
-Span = tuple[int, int]
+Interval = tuple[int, int]
 
 
 class Blocks(NamedTuple):
@@ -63,22 +63,22 @@ def blocks_of(value: Any, core: int, *, rows: bool = False) -> Blocks:
     return Blocks(value, sizes[:-1], sizes[-1]) if rows and sizes else Blocks(value, sizes)
 
 
-def _spans(divisions: list[Sizes]) -> list[Span]:
+def _spans(divisions: list[Sizes]) -> list[Interval]:
     """The runs along one axis that cross no edge of a block. An axis of length 1 is broadcast."""
     real = [sizes for sizes in divisions if sum(sizes) != 1] or [(1,)]
     edges = sorted({0, *(edge for sizes in real for edge in itertools.accumulate(sizes))})
     return list(itertools.pairwise(edges)) or [(0, 0)]
 
 
-def sizes_of(spans: list[Span]) -> Sizes:
+def sizes_of(spans: list[Interval]) -> Sizes:
     return tuple(stop - start for start, stop in spans)
 
 
 class Layout(NamedTuple):
     """The blocks of a result."""
 
-    batch: tuple[list[Span], ...]
-    rows: list[Span] | None
+    batch: tuple[list[Interval], ...]
+    rows: list[Interval] | None
 
     @classmethod
     def of(cls, arguments: Mapping[str, Blocks]) -> "Layout":
@@ -92,7 +92,7 @@ class Layout(NamedTuple):
         return cls(batch, _spans(rows) if rows else None)
 
     @property
-    def axes(self) -> tuple[list[Span], ...]:
+    def axes(self) -> tuple[list[Interval], ...]:
         return self.batch if self.rows is None else (*self.batch, self.rows)
 
     @property
@@ -143,7 +143,7 @@ class _Cut(NamedTuple):
     length: int  # of the block
 
 
-def _find(ends: list[int], span: Span) -> tuple[int, _Cut]:
+def _find(ends: list[int], span: Interval) -> tuple[int, _Cut]:
     """The block along one axis that holds a span, and the place of the span in it."""
     start, stop = (0, 1) if ends[-1] == 1 else span
     block = min(bisect.bisect_right(ends, start), len(ends) - 1)

@@ -14,7 +14,8 @@ from ..._core.tolerances import Tolerance
 from ..._geometry.whitener import Whitener, whitener_of
 from ..._inputs import block_position as place
 from ..._inputs.checks import Index, NanPolicy, check_rows, refuse_auto
-from ..._inputs.datasets import DataSets, read_data
+from ..._inputs.datasets import DataSets
+from ..._inputs.read_data import read_data
 from ..._inputs.tables import Columns
 from ..fit_summary import Rows, fit_summaries, rows_of, screened
 from ..summary import Summary, merged
@@ -74,7 +75,7 @@ def read_sets(arguments: dict[str, Any], *, needs_variance: bool, fitted: bool =
         read_data(outline, weights=given, **every)  # raises
     trial = read_data(shape_stub(x, "x", (min(n, p + 1), p)), weights=None, **every)
     if needs_variance and weights is None:
-        trial.require_spread()
+        trial.require_two_rows()
 
     if is_dask(x):
         x = graphs.unsplit(x, 1)
@@ -198,7 +199,7 @@ def _is_empty(data: DataSets, at: int) -> bool:
 def _fit_whole(meta: Metadata, needs_variance: bool, x: Any, weights: Any = None) -> Whitener:
     data = read_data(x, weights=weights, **meta.options)
     if needs_variance:
-        data.require_spread()
+        data.require_two_rows()
     return whitener_of(data)
 
 
@@ -262,5 +263,5 @@ def _finish(meta: Metadata, needs_variance: bool, corner: Index, part: _Partial)
     )
     if needs_variance:
         with place.in_block(place.Corner(corner, {})):
-            data.require_spread()
+            data.require_two_rows()
     return fit_summaries(data, part.summaries, meta.exact, meta.dtype)

@@ -18,16 +18,16 @@ from ..._core.parts import split
 from ..._geometry.whitener import Call, Whitener
 from ..._inputs import block_position as place
 from ..._inputs.arrays import Received, receive, receive_optional
-from ..._inputs.checks import NanPolicy, check_rows, flatten_batch
+from ..._inputs.checks import NanPolicy, check_rows, flatten_batch, mark
 from ..._inputs.covariance import check_square, receive_covariance
 from ..._inputs.datasets import DataSets
-from ..._inputs.new_rows import check_width, mark
+from ..._inputs.new_rows import check_width
 from ..._inputs.tables import as_rows
 from ..fit_summary import screened
 from .blocks import (
     Blocks,
+    Interval,
     Layout,
-    Span,
     array_of,
     blocks_of,
     receive_lazily,
@@ -173,7 +173,7 @@ def _beside(
     return y, shared
 
 
-def _short(spans: list[Span] | None) -> list[Span]:
+def _short(spans: list[Interval] | None) -> list[Interval]:
     assert spans is not None
     return [
         (at, min(at + _PAIR_ROWS, stop))

@@ -12,7 +12,7 @@ from . import passes, short_sets, tiny
 from .dense import triangulate
 from .distances import between
 from .lanes import LINE
-from .work import padded, read_only, share, spans, spread, vectors, whole
+from .work import as_input, padded, read_only, share, spans, vectors, whole
 
 _PART = 4096
 """Rows that are summed in the data's own precision, before the core merges the sums."""
@@ -29,10 +29,10 @@ def _columns(p: int, dtype: DType) -> Array:
     return columns
 
 
-def _spread_map(row_map: RowMap, shape: tuple[int, ...], dtype: DType) -> list[Array]:
+def _map_as_inputs(row_map: RowMap, shape: tuple[int, ...], dtype: DType) -> list[Array]:
     """The shift, scale and mean, each in this shape."""
     steps = zip(row_map, (0, 1, 0), strict=False)
-    return [spread(step, shape, dtype, neutral) for step, neutral in steps]
+    return [as_input(step, shape, dtype, neutral) for step, neutral in steps]
 
 
 def _moments(rows: Tree, row_map: RowMap | None, c: int, pooled: bool, gram: bool = True) -> Tree:
@@ -43,11 +43,11 @@ def _moments(rows: Tree, row_map: RowMap | None, c: int, pooled: bool, gram: boo
     m, squares = p + q if matrix is None else matrix.shape[-1], 1 if pooled else c
     inputs = (
         x,
-        spread(beside, (b, n, q), dtype),
-        spread(weights, (b, n, 1), dtype, 1)[:, :, 0],
-        spread(codes, (b, n), np.intp),
-        *_spread_map(row_map or RowMap(), (b, c, p + q), dtype),
-        spread(matrix, (b, p + q, 0 if matrix is None else m), dtype),
+        as_input(beside, (b, n, q), dtype),
+        as_input(weights, (b, n, 1), dtype, 1)[:, :, 0],
+        as_input(codes, (b, n), np.intp),
+        *_map_as_inputs(row_map or RowMap(), (b, c, p + q), dtype),
+        as_input(matrix, (b, p + q, 0 if matrix is None else m), dtype),
     )
     pieces = math.ceil(n / max(_PART, 16 * (c + squares * m)))
     pieces = pieces if gram or not centre else 1  # a running mean is accurate for any n
@@ -81,9 +81,9 @@ def centred_in_groups(x: Array, weights: Array | None, codes: Array, c: int) -> 
     (b, n, p), span = x.shape, min(x.shape[1], 1024)
     found = _moments((x, None, weights, codes), None, c, True, gram=False)
     counts, shift, mean = (own[:, 0] for own in found[:3])
-    weights = spread(weights, (b, n, 1), x.dtype, 1)[:, :, 0]
+    weights = as_input(weights, (b, n, 1), x.dtype, 1)[:, :, 0]
     inputs, out = (
-        (x, weights, spread(codes, (b, n), np.intp), shift, mean),
+        (x, weights, as_input(codes, (b, n), np.intp), shift, mean),
         np.empty(x.shape, x.dtype),
     )
 
@@ -100,10 +100,10 @@ def _map_inputs(x: Array, row_map: RowMap) -> tuple[Array, ...]:
     batch = np.broadcast_shapes(*(own.shape[:-2] for own in (x, *row_map) if own is not None))
     m = p if matrix is None else matrix.shape[-1]
     return (
-        spread(x, (*batch, n, p), dtype),
-        *_spread_map(row_map, (*batch, 1, p), dtype),
-        spread(matrix, (*batch, p, 0 if matrix is None else m), dtype),
-        spread(offset, (*batch, 1, 0 if offset is None else m), dtype),
+        as_input(x, (*batch, n, p), dtype),
+        *_map_as_inputs(row_map, (*batch, 1, p), dtype),
+        as_input(matrix, (*batch, p, 0 if matrix is None else m), dtype),
+        as_input(offset, (*batch, 1, 0 if offset is None else m), dtype),
     )
 
 
@@ -115,7 +115,7 @@ def _work_to_apply(p: int, m: int, dtype: DType) -> tuple[Array, ...]:
 
 def _tiny_product(left: Array, right: Array) -> Array:
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    stacks = [spread(own, (*batch, *own.shape[-2:]), left.dtype) for own in (left, right)]
+    stacks = [as_input(own, (*batch, *own.shape[-2:]), left.dtype) for own in (left, right)]
     left, right = (own.reshape(-1, *own.shape[-2:]) for own in stacks)
     out = np.empty((len(left), left.shape[1], right.shape[2]), left.dtype)
     share(lambda own: tiny.product((left[own], right[own]), out[own]), len(out), out[0].size + 16)

@@ -6,7 +6,7 @@ from ...base import Limits, RowMap
 from ...trees import Array, DType, Tree
 from . import jacobi, triangles
 from .lanes import LINE
-from .work import padded, share, spread, vectors, whole
+from .work import as_input, padded, share, vectors, whole
 
 
 def _flat(stack: Array) -> Array:
@@ -52,7 +52,7 @@ def first_pass(
 ) -> Tree:
     (b, p, _), dtype, (ridge, reg_covar) = gram.shape, gram.dtype, diagonal or (None, None)
     given = [(count, 1), (shift, p), (mean, p), (ridge, 1), (reg_covar, p)]
-    inputs = gram, *(spread(array, (b, 1, size), dtype) for array, size in given)
+    inputs = gram, *(as_input(array, (b, 1, size), dtype) for array, size in given)
     factors = (np.empty((b, rows, p), dtype) for rows in (p, p, 1))
     results = *factors, np.empty(b, bool), np.empty(b, bool)
 
@@ -77,9 +77,9 @@ def rotation_by_last_rows(
     shift, scale, mean, transform, _ = row_map
     assert transform is not None
     (b, n, p), m, dtype = x.shape, transform.shape[-1], x.dtype
-    columns = shift, spread(scale, (b, 1, p), dtype, 1), mean, count, length
-    weights = spread(weights, (b, n, 1), dtype, 1)[:, :, 0]
-    inputs = x, weights, *columns, transform, spread(rank, (b,), np.intp)
+    columns = shift, as_input(scale, (b, 1, p), dtype, 1), mean, count, length
+    weights = as_input(weights, (b, n, 1), dtype, 1)[:, :, 0]
+    inputs = x, weights, *columns, transform, as_input(rank, (b,), np.intp)
     results = np.empty((b, m, m), dtype), np.empty(b, bool)
 
     def task(own: slice) -> None:

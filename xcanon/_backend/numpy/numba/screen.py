@@ -25,7 +25,7 @@ from .lanes import (
     sqrt,
     store,
 )
-from .work import padded, share, spread
+from .work import as_input, padded, share
 
 _SPAN = 2048
 """Rows of one data set in a part."""
@@ -146,11 +146,14 @@ def _run(
         whiten = np.eye(p, dtype=dtype)
     inputs = (
         x.reshape(b, n, p),
-        *(spread(part, (b, 1, p), dtype) for part in (*screen.centre, None)[:2]),
-        spread(screen.units, (b, 1, p), dtype, mode == _NEAREST),
-        *(spread(a, (b, *a.shape[-2:]), dtype) for a in (whiten, screen.stacked, screen.constant)),
-        spread(screen.reach, (b, 1), dtype),
-        spread(weight, (b, c, 1), dtype, 1),
+        *(as_input(part, (b, 1, p), dtype) for part in (*screen.centre, None)[:2]),
+        as_input(screen.units, (b, 1, p), dtype, mode == _NEAREST),
+        *(
+            as_input(a, (b, *a.shape[-2:]), dtype)
+            for a in (whiten, screen.stacked, screen.constant)
+        ),
+        as_input(screen.reach, (b, 1), dtype),
+        as_input(weight, (b, c, 1), dtype, 1),
     )
     squares = np.empty((c, b * n if mode == _DISTANCES else 0), dtype)
     results = squares, np.empty(0 if mode == _DISTANCES else b * n, np.intp), np.empty(b * n, bool)

@@ -9,7 +9,7 @@ import numpy as np
 from ...trees import Array, Tree
 from .compiling import kernel, strided_kernel
 from .lanes import add_product, count, entry, load, load_first, splat, store, store_first
-from .work import padded, share, spread
+from .work import as_input, padded, share
 
 _RUN = 64
 _ORIGIN, _MEAN, _GAP = 0, 1, 2
@@ -100,7 +100,7 @@ def _of_pairs(inputs: tuple[Array, Array], results: Tree, state: Array, gram: Ar
 
 def window_moments(x: Array, weights: Array | None) -> Tree:
     (b, twice, p), dtype = x.shape, x.dtype
-    weights, shapes = spread(weights, (b, twice, 1), dtype, 1), [(1, 1), (1, p), (1, p), (p, p)]
+    weights, shapes = as_input(weights, (b, twice, 1), dtype, 1), [(1, 1), (1, p), (1, p), (p, p)]
     results = tuple(np.empty((b, twice // 2, *shape), dtype) for shape in shapes)
 
     def task(own: slice) -> None:

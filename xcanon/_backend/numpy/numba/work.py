@@ -48,7 +48,9 @@ def share(task: Callable[[slice], None], length: int, cost: int, at_least: int =
     run_tasks(lambda index: task(shares[index]), len(shares))
 
 
-def spread(array: Array | None, shape: tuple[int, ...], dtype: DType, neutral: float = 0) -> Array:
+def as_input(
+    array: Array | None, shape: tuple[int, ...], dtype: DType, neutral: float = 0
+) -> Array:
     """A view of the array in this shape and dtype. None stands for the `neutral` value."""
     array = np.asarray(neutral if array is None else array, dtype)
     return array if array.shape == shape else np.broadcast_to(array, shape)
