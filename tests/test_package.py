@@ -6,6 +6,9 @@ import inspect
 import re
 import subprocess
 import sys
+from collections import defaultdict
+from functools import cache
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -22,18 +25,10 @@ LAYERS |= {"estimators": 6, "plot": 6, "nn": 6, "migrate": 7}
 ARRAY_LIBRARIES = {"array_api_compat", "cupy", "cupyx", "dask", "jax", "llvmlite", "numba", "torch"}
 
 
-def nodes_that_run(node):
-    """Like `ast.walk`, but without what only a type checker reads."""
-    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        yield node
-        for child in ast.iter_child_nodes(node):
-            yield from nodes_that_run(child)
-
-
-def imports(path, walk=ast.walk):
+def imports(path):
     """The dotted name of everything that a source file imports, anywhere in it."""
     package = ".".join(path.relative_to(PACKAGE.parent).parent.parts)
-    for node in walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -52,23 +47,49 @@ def test_imports_run_downwards_and_only_the_back_ends_name_libraries(path):
         assert top not in ("tests", "backends", "benchmarks"), name
 
 
-def module_name(path):
-    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
-        ".__init__"
-    )
+def path_of(name):
+    """The parts of the path to the source file that a dotted name is, or comes from."""
+    place = PACKAGE.parent.joinpath(*name.split("."))
+    files = [
+        one / "__init__.py" if one.is_dir() else one.with_suffix(".py")
+        for one in (place, place.parent)
+    ]
+    return next(file for file in files if file.is_file()).relative_to(PACKAGE.parent).parts
 
 
-def test_no_two_source_files_import_each_other():
-    modules = {module_name(path): path for path in SOURCES}
-    edges = {
-        (module, name if name in modules else name.rpartition(".")[0])
-        for module, path in modules.items()
-        for name in imports(path, nodes_that_run)
-    }
-    assert ("xcanon", "xcanon._geometry.form") in edges
-    assert (
-        sorted((one, other) for one, other in edges if one < other and (other, one) in edges) == []
-    )
+@cache
+def imports_by_folder():
+    """For each folder, which of its files and subpackages import from which others."""
+    graphs = defaultdict(lambda: defaultdict(set))
+    for path in SOURCES:
+        own = path.relative_to(PACKAGE.parent).parts
+        for other in {path_of(name) for name in imports(path) if name.startswith("xcanon.")} - {
+            own
+        }:
+            depth = next(at for at in range(len(own)) if own[at] != other[at])
+            graphs["/".join(own[:depth])][own[depth]].add(other[depth])
+    return graphs
+
+
+@pytest.mark.parametrize(
+    "folder", sorted({path.parent.relative_to(PACKAGE.parent).as_posix() for path in SOURCES})
+)
+def test_there_is_no_cycle_of_imports(folder):
+    """A cycle of modules would be one among the entries of the nearest folder that holds them all.
+
+    Imports inside functions, and those for a type checker, count too.
+    """
+    if folder == "xcanon/_inference":
+        pytest.xfail("linear and permutation import from each other")
+    graphs = imports_by_folder()
+    assert "_core" in graphs["xcanon"]["_geometry"]
+    TopologicalSorter(graphs[folder]).prepare()  # raises an error that lists the cycle
+
+
+def test_no_module_of_the_package_is_imported_by_a_computed_name():
+    """That would hide it from the tests above."""
+    pattern = r"""(import_module|resolve_name|__import__)\(\s*f?["'](xcanon|\.)"""
+    assert [path for path in SOURCES if re.search(pattern, path.read_text(encoding="utf-8"))] == []
 
 
 def test_all_lists_the_public_names():

@@ -8,9 +8,9 @@ from ._classify.manifolds.rules import Confusion, Decision
 from ._classify.populations.classifier import PopulationClassifier
 from ._classify.populations.designs import two_way_design
 from ._classify.populations.joint import JointPrediction, NodeLimitWarning
+from ._fit import fit
 from ._geometry.affine import AffineMap, affine_map, equivalent
 from ._geometry.divergence import divergence
-from ._geometry.fit import fit
 from ._geometry.form import (
     canonical_form,
     centered_leverage,
@@ -41,6 +41,7 @@ from ._outliers.robust_fit import RobustFit, robust_fit
 from ._scores.invariant_coordinates import InvariantCoordinates, invariant_coordinates
 from ._scores.rank_scores import rank_scores
 from ._storage.saving import from_dict, load, save, to_dict
+from ._streaming.dask import routes as _routes  # noqa: F401
 from ._streaming.fit_chunks import fit_chunks
 from ._streaming.moments import Moments
 

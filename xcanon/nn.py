@@ -11,11 +11,11 @@ require_extra(__name__, "torch", "torch")
 import torch  # noqa: E402
 
 from ._backend import Array, backend_of, public, traceable  # noqa: E402
-from ._backend.torch import tracing  # noqa: E402
+from ._backend.torch import backend, tracing  # noqa: E402, F401  (`backend` defines an operator)
 from ._core.factorization import Factorization, of_full_rank  # noqa: E402
 from ._core.location import Location  # noqa: E402
 from ._core.triangular import Triangular  # noqa: E402
-from ._geometry.fit import fit  # noqa: E402
+from ._fit import fit  # noqa: E402
 from ._geometry.whitener import Whitener  # noqa: E402
 from ._streaming.sample import Sample, merge_samples  # noqa: E402
 

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from ._backend import HOST, Array, public
+from ._fit import fit
 from ._geometry import variables
-from ._geometry.fit import fit
 from ._geometry.form import canonical_form, squared_distances
 from ._inputs.arrays import Received, receive
 from ._inputs.checks import check_choice

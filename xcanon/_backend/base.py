@@ -6,8 +6,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from . import elimination
-from .draws import Draws
 from .trees import Array, DType, Tree, leaves, tree_map
 
 ON_HOST = "a law or p-value that is computed on the host"
@@ -348,11 +346,33 @@ class Backend:
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
         """Upper triangular R with ``R.mT @ R = gram``, and its inverse, not finite on failure."""
-        return elimination.cholesky(self, gram)
+        # Elimination takes [gram, I] to [R, inv(R).mT].
+        xp, size = self.xp, gram.shape[-1]
+        index = self.arange(size)[:, None]
+
+        def eliminate(j: int, table: Array) -> Array:
+            row = table[..., j, :] / xp.sqrt(table[..., j, j])[..., None]
+            below = table - row[..., :size, None] * row[..., None, :]
+            return xp.where(index > j, below, xp.where(index == j, row[..., None, :], table))
+
+        identity = xp.broadcast_to(self.eye(size, gram.dtype), gram.shape)
+        table = self.loop(size, eliminate, xp.concat([gram, identity], axis=-1))
+        return xp.where(index <= index.mT, table[..., :size], 0.0), table[..., size:].mT
 
     def invert_upper(self, upper: Array) -> Array:
         """The inverse of an upper triangular matrix, not finite if it is singular."""
-        return elimination.invert_upper(self, upper)
+        xp, size = self.xp, upper.shape[-1]
+        index = self.arange(size)[:, None]
+
+        def substitute(step: int, inverse: Array) -> Array:
+            j = size - 1 - step
+            row = (inverse[..., j, :] / upper[..., j, j][..., None])[..., None, :]
+            above = inverse - upper[..., j][..., None] * row
+            return xp.where(index < j, above, xp.where(index == j, row, inverse))
+
+        return self.loop(
+            size, substitute, xp.broadcast_to(self.eye(size, upper.dtype), upper.shape)
+        )
 
     def qr_r(self, matrix: Array) -> Array:
         """R of the reduced QR factorisation."""
@@ -389,6 +409,30 @@ class Backend:
 
         return self.call_on_host(getattr(scipy.special, name), *arrays)
 
-    def draws(self, rng: Any) -> Draws:
+    def draws(self, rng: Any) -> "Draws":
         """The source of random numbers that a seed or a NumPy generator stands for."""
         return Draws(self, np.random.default_rng(rng))
+
+
+class Draws:
+    """Successive draws from a NumPy generator. Drawing in blocks gives what one draw would.
+
+    They are made on the host, so that one seed serves every library alike.
+    """
+
+    def __init__(self, be: Backend, source: Any) -> None:
+        self.be = be
+        self.source = source
+
+    @property
+    def traceable(self) -> bool:
+        """Whether the source is an array, such as a JAX key, that a compiled loop can carry."""
+        return not isinstance(self.source, np.random.Generator)
+
+    def normal(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self.be.asarray(self.source.standard_normal(shape), dtype)
+
+    def permutations(self, count: int, n: int) -> Array:
+        """`count` independent orderings of ``range(n)``, one in each row."""
+        rows = np.broadcast_to(np.arange(n), (count, n))
+        return self.be.asarray(self.source.permuted(rows, axis=1))

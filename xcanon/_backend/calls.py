@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from .base import Backend
-from .compilers import in_any_trace, uncompiled
 from .lookup import HOST, backend_of, is_dask
+from .torch.entry import in_any_trace, uncompiled
 from .trees import Tree
 
 Function = TypeVar("Function", bound=Callable[..., Any])

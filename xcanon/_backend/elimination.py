@@ -3,43 +3,8 @@
 They serve where a library's own would raise for the whole stack, loop over it, or deadlock.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from .base import Backend
 from .trees import Array
-
-if TYPE_CHECKING:
-    from .base import Backend
-
-
-def cholesky(be: Backend, gram: Array) -> tuple[Array, Array]:
-    """Reduce ``[gram, I]`` to ``[R, inv(R).mT]``."""
-    xp, size = be.xp, gram.shape[-1]
-    index = be.arange(size)[:, None]
-
-    def eliminate(j: int, table: Array) -> Array:
-        row = table[..., j, :] / xp.sqrt(table[..., j, j])[..., None]
-        below = table - row[..., :size, None] * row[..., None, :]
-        return xp.where(index > j, below, xp.where(index == j, row[..., None, :], table))
-
-    identity = xp.broadcast_to(be.eye(size, gram.dtype), gram.shape)
-    table = be.loop(size, eliminate, xp.concat([gram, identity], axis=-1))
-    return xp.where(index <= index.mT, table[..., :size], 0.0), table[..., size:].mT
-
-
-def invert_upper(be: Backend, upper: Array) -> Array:
-    """Back substitution on the identity."""
-    xp, size = be.xp, upper.shape[-1]
-    index = be.arange(size)[:, None]
-
-    def substitute(step: int, inverse: Array) -> Array:
-        j = size - 1 - step
-        row = (inverse[..., j, :] / upper[..., j, j][..., None])[..., None, :]
-        above = inverse - upper[..., j][..., None] * row
-        return xp.where(index < j, above, xp.where(index == j, row, inverse))
-
-    return be.loop(size, substitute, xp.broadcast_to(be.eye(size, upper.dtype), upper.shape))
 
 
 def invert_by_halves(be: Backend, upper: Array) -> Array:

@@ -8,10 +8,8 @@ import array_api_compat as compat
 import numpy as np
 
 from .base import Backend
-from .numpy.backend import NumpyBackend
+from .numpy.backend import HOST
 from .trees import Tree, leaves
-
-HOST = NumpyBackend()
 
 
 @cache
@@ -45,7 +43,7 @@ def backend_of(value: Any) -> Backend:
 
         return CupyBackend(namespace, device)
     if compat.is_torch_array(value):
-        from .torch import TorchBackend
+        from .torch.backend import TorchBackend
 
         return TorchBackend(xp, device)
     return HOST if isinstance(value, np.generic) else Backend(xp, device)

@@ -13,7 +13,7 @@ from .after_import import AfterImport
 from .calls import public
 from .printing import format_record
 from .speculation import confirm
-from .trees import Tree, leaves, tree_map
+from .trees import BaseRecord, Tree, leaves, tree_map
 
 _unregistered: list[type["Record"]] = []
 _lock = threading.Lock()
@@ -71,7 +71,7 @@ def _as_public(member: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field, static))
-class Record:
+class Record(BaseRecord):
     """Base of frozen dataclasses whose fields are trees of arrays, or `static`.
 
     A subclass may write its own ``__init__``, and fill its fields with `_fill`.

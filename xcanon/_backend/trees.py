@@ -9,6 +9,10 @@ Tree: TypeAlias = Any
 """An array, ``None``, or a tuple or named tuple of trees."""
 
 
+class BaseRecord:
+    """The base of `Record`, by which the back ends, which it imports, know one."""
+
+
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to the corresponding arrays of trees that have one structure."""
     if tree is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from .._backend import Array, Backend, DType, Tree, jit, tree_map
-from .._backend.compilers import is_internal
+from .._backend.torch.entry import is_internal
 from .._core.moments import rows_within
 from .._core.parts import Parts
 from .._core.shrinkage import Ridge

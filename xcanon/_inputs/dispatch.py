@@ -1,7 +1,6 @@
 """The way into a public function. Dask is imported only for a call that has a Dask array."""
 
 import inspect
-import pkgutil
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -14,6 +13,9 @@ from .pairing import row_label_check
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
+
+DASK_ROUTES: dict[str, Callable[..., Any]] = {}
+"""By name. They lie above the functions that they serve, so `_streaming.dask.routes` fills this."""
 
 
 def entry_point(
@@ -34,7 +36,7 @@ def entry_point(
         Whether the function must see its whole batch. Otherwise its data sets are independent, and
         `in_batch_blocks` may take those that share their rows a block at a time.
     dask
-        "module.route" in `_streaming.dask`. A call with a Dask argument goes instead to
+        A key of `DASK_ROUTES`. A call with a Dask argument goes instead to
         ``route(function, arguments, **fixed)``, where `arguments` holds every parameter by name.
     """
 
@@ -53,8 +55,7 @@ def entry_point(
                 return in_batch_blocks(function, dict(bound.arguments), rows)
             bound = signature.bind(*arguments, **options)
             bound.apply_defaults()
-            route = pkgutil.resolve_name(f"xcanon._streaming.dask.{dask.replace('.', ':')}")
-            return route(call, dict(bound.arguments), **fixed)
+            return DASK_ROUTES[dask](call, dict(bound.arguments), **fixed)
 
         return cast(Function, call)
 

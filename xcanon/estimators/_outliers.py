@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.utils.metaestimators import available_if
 
 from .._backend import HOST, Array
-from .._geometry.fit import fit
+from .._fit import fit
 from .._geometry.whitener import Whitener
 from .._inputs.arrays import receive
 from .._inputs.checks import check_choice

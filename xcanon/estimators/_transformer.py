@@ -13,7 +13,7 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 
 from .._backend import Array
-from .._geometry.fit import fit
+from .._fit import fit
 from .._geometry.whitener import Whitener
 from .._inputs.checks import RidgeOption, check_choice, is_auto, refuse_auto
 from .._inputs.dispatch import entry_point

@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 
 from .. import elimination
-from ..base import ON_HOST, Backend, RowMap
-from ..draws import Draws
+from ..base import ON_HOST, Backend, Draws, RowMap
 from ..spectrum import smooth_singular_values
 from ..trees import Array, DType, Tree
 from . import batches, derivatives, failures, linalg, meshes

@@ -15,8 +15,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import get_opaque_trace_state
 
-from ..records import Record
-from ..trees import Array, Tree
+from ..trees import Array, BaseRecord, Tree
 from .meshes import is_unfilled, varying_alike
 
 _KEPT = "_failures_and_sources"
@@ -82,10 +81,10 @@ def _sources(arguments: Tree) -> list[Array]:
 
 
 def _is_record(node: Any) -> bool:
-    return isinstance(node, Record)
+    return isinstance(node, BaseRecord)
 
 
-def _records(tree: Tree) -> list[Record]:
+def _records(tree: Tree) -> list[BaseRecord]:
     return list(filter(_is_record, jax.tree.leaves(tree, _is_record)))
 
 

@@ -12,8 +12,7 @@ import jax
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 
-from ..records import Record
-from ..trees import Array, Tree
+from ..trees import Array, BaseRecord, Tree
 
 row_axes = jax.make_user_context(())
 """The mesh axes over which the present call's rows are split, if its arguments' types said so."""
@@ -21,7 +20,7 @@ row_axes = jax.make_user_context(())
 
 def is_unfilled(node: Any) -> bool:
     """Whether this is a record on the way into its own ``__init__``."""
-    return isinstance(node, Record) and not vars(node)
+    return isinstance(node, BaseRecord) and not vars(node)
 
 
 def _arrays(tree: Tree) -> list[Array]:

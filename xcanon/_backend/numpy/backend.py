@@ -31,11 +31,9 @@ class NumpyBackend(Backend):
         # returning their pages to the system after each block.
         np.empty(2**24, np.uint8)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str:
         """Unpickle as the one instance, which the rest of the package knows by identity."""
-        from .. import backend_of
-
-        return backend_of, (None,)
+        return "HOST"
 
     def asarray(self, value: Any, dtype: DType = None) -> Array:
         return np.asarray(value, dtype)
@@ -142,3 +140,6 @@ class NumpyBackend(Backend):
         if stack.ndim == 2 or stack.size <= self.block_size:
             return function(stack)
         return self.map_blocks(function, (stack,), cost=stack[:1].size)
+
+
+HOST = NumpyBackend()

@@ -1,5 +1,1 @@
 """PyTorch: the portable code, with the core's derivative rules attached to autograd."""
-
-from .backend import TorchBackend
-
-__all__ = ["TorchBackend"]

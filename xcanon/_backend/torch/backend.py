@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from array_api_compat import array_namespace
 
 from .. import cusolver, elimination
 from ..base import Backend, RowMap
@@ -223,3 +224,15 @@ def _untransformed(tensor: Array) -> Array:
     if not tracing.is_active() and tracing.is_transformed(tensor):
         raise TypeError(_NEEDS_VALUES)
     return tensor
+
+
+@torch.library.custom_op("xcanon::elementwise", mutates_args=())
+def _elementwise(name: str, along: str, arrays: list[torch.Tensor]) -> torch.Tensor:
+    """What a traced program calls for `operators.elementwise`."""
+    be = TorchBackend(array_namespace(arrays[0]), arrays[0].device)
+    return operators.evaluate(be, name, along, arrays)
+
+
+@_elementwise.register_fake
+def _(name: str, along: str, arrays: list[Array]) -> Array:
+    return arrays[0].new_empty(arrays[0].shape)

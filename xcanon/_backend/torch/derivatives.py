@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from ..compilers import uncompiled
 from ..trees import Array, Tree, leaves, tree_map
+from .entry import uncompiled
 from .precision import PreciseProducts, full_precision, unwatched
 
 Linearisation: TypeAlias = Callable[[Tree, Tree, bool], tuple[Tree, Tree]]

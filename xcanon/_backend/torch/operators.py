@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..lookup import backend_of
+from ..base import Backend
 from ..trees import Array, Tree
 from .derivatives import partial_derivative
 
@@ -19,14 +19,13 @@ def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
     return _Elementwise.apply(f"{function.__module__}:{function.__name__}", "", *arrays)
 
 
-@torch.library.custom_op("xcanon::elementwise", mutates_args=())
-def _operator(name: str, along: str, arrays: list[torch.Tensor]) -> torch.Tensor:
+def evaluate(be: Backend, name: str, along: str, arrays: list[Array]) -> Array:
     """The function of this name, differentiated in the arguments whose places are `along`."""
     module, _, attribute = name.partition(":")
     function = getattr(sys.modules[module], attribute)
     if not (module.startswith("xcanon.") and function.__module__ == module):
         raise ValueError(f"The program calls {name}, which is not a function of xcanon.")
-    function = partial(function, backend_of(arrays[0]))
+    function = partial(function, be)
     for at in along:
         function = partial(partial_derivative, function, int(at))
     stream = (
@@ -42,15 +41,10 @@ def _operator(name: str, along: str, arrays: list[torch.Tensor]) -> torch.Tensor
         return pool.submit(run).result()
 
 
-@_operator.register_fake
-def _(name: str, along: str, arrays: list[Array]) -> Array:
-    return arrays[0].new_empty(arrays[0].shape)
-
-
 class _Elementwise(torch.autograd.Function):
     @staticmethod
     def forward(name: str, along: str, *arrays: Array) -> Array:
-        return _operator(name, along, list(arrays))
+        return torch.ops.xcanon.elementwise(name, along, list(arrays))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Tree, output: Array) -> None:

@@ -1,4 +1,4 @@
-"""The ways into the core for PyTorch's compiler, which reads Python code, and for its traces."""
+"""The ways into the core for PyTorch's compiler and traces. Importing this loads no PyTorch."""
 
 import sys
 from collections.abc import Callable
@@ -10,7 +10,7 @@ def uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
     """``function(*arguments)``, as it is written, even inside `torch.compile`."""
     if "torch._dynamo" not in sys.modules:
         return function(*arguments)
-    from .torch.compiling import between_graphs
+    from .compiling import between_graphs
 
     return between_graphs(function, *arguments)
 
@@ -21,10 +21,10 @@ def in_any_trace(function: Callable[..., Any], arguments: Any, options: dict[str
         return function(*arguments, **options)
     import torch
 
-    from .torch import tracing
+    from . import tracing
 
     if torch.compiler.is_dynamo_compiling():
-        from .torch.compiling import as_one_node
+        from .compiling import as_one_node
 
         return as_one_node(function, arguments, options)
     if not tracing.is_active() and tracing.is_needed(*arguments, *options.values()):

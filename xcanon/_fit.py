@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from .._backend import Array, tree_map
-from .._core.windows import over_windows
-from .._inputs.arrays import receive
-from .._inputs.checks import NanPolicy, RidgeOption, check_memory, is_auto
-from .._inputs.datasets import SaturatedWarning, warn
-from .._inputs.dispatch import entry_point, is_mapped_data_set
-from .._inputs.read_data import read_data
-from .._inputs.windows import read_windowed, require_no_step, unfitted
-from .._streaming.fit_chunks import fit_mapped
-from .whitener import Whitener, whitener_of
+from ._backend import Array, tree_map
+from ._core.windows import over_windows
+from ._geometry.whitener import Whitener, whitener_of
+from ._inputs.arrays import receive
+from ._inputs.checks import NanPolicy, RidgeOption, check_memory, is_auto
+from ._inputs.datasets import SaturatedWarning, warn
+from ._inputs.dispatch import entry_point, is_mapped_data_set
+from ._inputs.read_data import read_data
+from ._inputs.windows import read_windowed, require_no_step, unfitted
+from ._streaming.fit_chunks import fit_mapped
 
 
 @entry_point("x weights", dask="whitener.fit")
