@@ -17,7 +17,7 @@ from distributed import Client, LocalCluster
 
 import xcanon as xc
 
-from .harness import assert_close, table_row
+from .harness import same_values, table_row
 
 P, ROWS, LIMIT = 16, 62_500, 500e6
 SETTINGS = {
@@ -43,7 +43,7 @@ def peak_memory():
 def check(whitener, n):
     """The rank is known, and the covariance of uniform draws is known to its sampling error."""
     assert (whitener.count, whitener.rank) == (n, P - 1), whitener
-    assert_close(whitener.covariance, MIXING.T @ MIXING / 12, 5 / n**0.5)
+    same_values(whitener.covariance, MIXING.T @ MIXING / 12, 5 / n**0.5)
 
 
 def report(job, call, size, memory):
@@ -101,7 +101,7 @@ def main():
 
     check(lazy, n)
     check(eager, n)
-    assert_close(lazy.canonical_form(chunk(0)), eager.canonical_form(chunk(0)), 1e-8)
+    same_values(lazy.canonical_form(chunk(0)), eager.canonical_form(chunk(0)), 1e-8)
     error = np.abs(identity - np.diag(np.arange(P) < P - 1)).max()
     assert error < 1e-12, error
     print(f"\nThe rank is {P - 1}, and the largest error in `W.T @ W` is {error:.0e}.")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .harness import assert_close
+from .harness import same_values
 
 
 def cholesky(xp, x):
@@ -36,7 +36,7 @@ def same_span(ours, theirs, tolerance):
         products = rows @ rows.mT
         return products / np.linalg.norm(products)
 
-    assert_close(inner(ours), inner(theirs), tolerance)
+    same_values(inner(ours), inner(theirs), tolerance)
 
 
 def same_labels(ours, theirs, share):

@@ -13,7 +13,7 @@ from sklearn.metrics.pairwise import euclidean_distances
 import xcanon as xc
 
 from . import by_hand
-from .harness import TOLERANCE, Race, Workload, assert_close
+from .harness import TOLERANCE, Race, Workload, same_values
 
 jax.config.update("jax_enable_x64", True)
 
@@ -90,7 +90,7 @@ def distances(n, p, dtype):
         "whiten, euclidean_distances": lambda: euclidean_distances(white(), squared=True),
         "whiten, SciPy cdist": lambda: cdist(*[white()] * 2, "sqeuclidean"),
     }
-    agree = partial(assert_close, tolerance=TOLERANCE[dtype])
+    agree = partial(same_values, tolerance=TOLERANCE[dtype])
     fill = partial(np.ones, (n, n), dtype)
     return Race(partial(xc.squared_distances, x), peers, agree, copy=fill)
 

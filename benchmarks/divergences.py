@@ -7,7 +7,7 @@ import scipy.linalg
 
 import xcanon as xc
 
-from .harness import Race, Workload, assert_close
+from .harness import Race, Workload, same_values
 
 
 def of_moments(means, covariances, kind):
@@ -26,7 +26,7 @@ def pairs(kind, metric):
     covariances = covariances_of(np.random.default_rng(0).standard_normal((2, 10_000, 40, 8)))
     ours = partial(of_moments, np.zeros((2, 8)), covariances, kind)
     peer = partial(getattr(distance, f"distance_{metric}"), *covariances)
-    return Race(ours, {"pyRiemann": peer}, partial(assert_close, tolerance=1e-9))
+    return Race(ours, {"pyRiemann": peer}, partial(same_values, tolerance=1e-9))
 
 
 def fid(p=2048):
@@ -40,7 +40,7 @@ def fid(p=2048):
         return gap @ gap + np.trace(a + b - 2 * scipy.linalg.sqrtm(a @ b).real)
 
     ours = partial(of_moments, means, (a, b), "frechet")
-    return Race(ours, {"scipy.linalg.sqrtm": by_sqrtm}, partial(assert_close, tolerance=1e-8))
+    return Race(ours, {"scipy.linalg.sqrtm": by_sqrtm}, partial(same_values, tolerance=1e-8))
 
 
 WORKLOADS = [

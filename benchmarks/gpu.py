@@ -15,7 +15,7 @@ import numpy as np
 import xcanon as xc
 
 from . import by_hand
-from .harness import TOLERANCE, Race, Workload, assert_close, ms, run
+from .harness import TOLERANCE, Race, Workload, ms, run, same_values
 
 TOY_SCALE = 2e-4
 EMULATED = "cupy_on_cpu" in sys.modules
@@ -129,7 +129,7 @@ def distances(n, p, *, dtype):
         peers = {"torch.cdist": finished(torch.xp.cdist, *[torch.send(white)] * 2)}
 
     def agree(ours, theirs):
-        assert_close(corner(ours), corner(theirs) ** 2, TOLERANCE[dtype])
+        same_values(corner(ours), corner(theirs) ** 2, TOLERANCE[dtype])
 
     fill = finished(cupy.ones, (n, n), dtype)
     return Race(finished(xc.squared_distances, x), peers, agree, copy=fill)

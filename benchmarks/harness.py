@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tests.support.compare import assert_close
+
 TOLERANCE = {"float32": 2e-3, "float64": 1e-9}
 """For agreement with the peers, which in float32 are the less accurate."""
 
@@ -69,12 +71,11 @@ def peak_bytes(call):
         tracemalloc.stop()
 
 
-def assert_close(ours, theirs, tolerance):
-    """Agreement relative to the largest entry."""
+def same_values(ours, theirs, tolerance):
+    """Finite, and in agreement relative to the largest entry."""
     ours, theirs = np.asarray(ours), np.asarray(theirs)
-    assert ours.shape == theirs.shape, (ours.shape, theirs.shape)
-    error = np.max(np.abs(ours - theirs)) / np.max(np.abs(theirs))
-    assert error <= tolerance, f"the answers differ by {error:.1e}"
+    assert np.isfinite(theirs).all()
+    assert_close(ours, theirs, of_largest=tolerance)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from scipy import stats
 
 import xcanon as xc
 
-from .harness import Race, Workload, assert_close
+from .harness import Race, Workload, same_values
 
 GROUPS = np.arange(60) % 3
 
@@ -45,8 +45,8 @@ def permutation_manova(*, covariates=0):
         )
 
     def agree(ours, theirs):
-        assert_close(ours.statistic[:part], theirs.statistic, 1e-10)
-        assert_close(ours.permutation_pvalue[:part], theirs.pvalue, 0.1)  # other permutations
+        same_values(ours.statistic[:part], theirs.statistic, 1e-10)
+        same_values(ours.permutation_pvalue[:part], theirs.pvalue, 0.1)  # other permutations
 
     ours = partial(xc.manova, x, GROUPS, covariates=z, n_resamples=999, rng=0)
     name = "SciPy permutation_test"
@@ -67,7 +67,7 @@ def parametric_manova(test, row):
     return Race(
         lambda: xc.manova(x, GROUPS, test=test).pvalue,
         {"statsmodels loop": loop},
-        lambda ours, theirs: assert_close(ours[:part], theirs, 1e-8),
+        lambda ours, theirs: same_values(ours[:part], theirs, 1e-8),
         {"statsmodels loop": part / len(x)},
     )
 
@@ -97,7 +97,7 @@ def factorial_table():
     return Race(
         lambda: xc.linear_model(x, "a * b", data).anova().pvalue,
         {"statsmodels loop": loop},
-        lambda ours, theirs: assert_close(ours[:part], theirs, 1e-8),
+        lambda ours, theirs: same_values(ours[:part], theirs, 1e-8),
         {"statsmodels loop": part / len(x)},
     )
 
@@ -109,7 +109,7 @@ def henze_zirkler():
     return Race(
         lambda: xc.henze_zirkler(x).pvalue,
         {"pingouin": lambda: pingouin.multivariate_normality(x).pval},
-        partial(assert_close, tolerance=1e-8),
+        partial(same_values, tolerance=1e-8),
     )
 
 

@@ -12,7 +12,7 @@ import xcanon as xc
 
 from . import by_hand
 from .core import METHODS, normal
-from .harness import Race, Workload, assert_close, ms, run, table_row
+from .harness import Race, Workload, ms, run, same_values, table_row
 
 WIDTHS = [2, 4, 16, 64, 512]
 
@@ -31,7 +31,7 @@ def whiten(shape, dtype, gradient, mapped):
         return method(jax.numpy, x) * (shape[-2] - 1) ** 0.5
 
     peers = {f"JAX {name}": compiled(partial(unit_variance, own)) for name, own in METHODS.items()}
-    agree = partial(assert_close if gradient else by_hand.same_span, tolerance=tolerance)
+    agree = partial(same_values if gradient else by_hand.same_span, tolerance=tolerance)
     return Race(compiled(xc.whiten), peers, agree, copy=np.asarray(x).copy)
 
 

@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 import xcanon as xc
 
-from .harness import Race, Workload, assert_close
+from .harness import Race, Workload, same_values
 
 
 def predict(n, p, c, *, dtype=np.float64, trained=20_000, unequal=False):
@@ -70,7 +70,7 @@ def from_samples():
     x, groups, new = embeddings()
 
     def agree(ours, theirs):
-        assert_close(ours.squared_distances(new), squared_distances_by_hand(theirs, new), 1e-4)
+        same_values(ours.squared_distances(new), squared_distances_by_hand(theirs, new), 1e-4)
 
     peers = {"NumPy by hand": partial(fit_by_hand, x, groups)}
     return Race(partial(xc.PopulationClassifier.from_samples, x, groups), peers, agree)
@@ -93,7 +93,7 @@ def score(method, rows, *, jitted=False):
             for call in map(jax.jit, calls)
         ]
     ours, theirs = (partial(call, fit, new) for call, fit in zip(calls, fits, strict=True))
-    return Race(ours, {f"{library} by hand": theirs}, partial(assert_close, tolerance=1e-4))
+    return Race(ours, {f"{library} by hand": theirs}, partial(same_values, tolerance=1e-4))
 
 
 def score_workloads(*, jitted):

@@ -7,7 +7,7 @@ from scipy.linalg import subspace_angles
 
 import xcanon as xc
 
-from .harness import Race, Workload, assert_close
+from .harness import Race, Workload, same_values
 
 SAMPLED = 2
 """Queries that a peer which loops is timed on. Each costs the same."""
@@ -33,7 +33,7 @@ def best(scores):
 def agree(ours, theirs):
     indices, scores = theirs
     assert (ours.indices[: len(indices), 0] == indices).all(), "the matches differ"
-    assert_close(ours.scores[: len(scores), 0], scores, 1e-8)
+    same_values(ours.scores[: len(scores), 0], scores, 1e-8)
 
 
 def by_angles(queries, templates):

@@ -8,7 +8,7 @@ from scipy import special
 
 import xcanon as xc
 
-from .harness import Race, Workload, assert_close
+from .harness import Race, Workload, same_values
 
 
 def activations(n, p, dead=0, seed=0):
@@ -49,7 +49,7 @@ def gradient(n, p, dead):
         ready(jax.grad(lambda x, whiten=whiten: (whiten(x) ** 4).sum()), x)
         for whiten in (xc.whiten, by_hand)
     )
-    return Race(ours, {"JAX by hand": theirs}, partial(assert_close, tolerance=1e-3))
+    return Race(ours, {"JAX by hand": theirs}, partial(same_values, tolerance=1e-3))
 
 
 REG_COVAR = 1e-3
@@ -71,7 +71,7 @@ def torch_step(n, p, relu):
         return torch.autograd.grad(whiten(h, reg_covar=REG_COVAR), h, cotangent)[0]
 
     peers = {"PyTorch by hand": partial(step, by_hand)}
-    return Race(partial(step, xc.whiten), peers, partial(assert_close, tolerance=2e-2))
+    return Race(partial(step, xc.whiten), peers, partial(same_values, tolerance=2e-2))
 
 
 def jax_losses(shrinks):
@@ -148,7 +148,7 @@ def jax_step(task, n, p, shrinks, relu, compiling):
         return afresh if compiling else ready(step, weight, x)
 
     ours, theirs = map(call, jax_losses(shrinks)[task])
-    return Race(ours, {"JAX by hand": theirs}, lambda a, b: assert_close(a[0], b[0], 2e-2))
+    return Race(ours, {"JAX by hand": theirs}, lambda a, b: same_values(a[0], b[0], 2e-2))
 
 
 @cache
@@ -179,7 +179,7 @@ def outliers(whitener, new):
 
 def same_scores(ours, theirs):
     for mine, other, tolerance in zip(ours, theirs, (1e-4, 2e-2, 2e-2, 1e-3), strict=True):
-        assert_close(mine, other, tolerance)
+        same_values(mine, other, tolerance)
 
 
 def score(method, rows, n, p, jitted):
@@ -191,7 +191,7 @@ def score(method, rows, n, p, jitted):
             jax.device_put((models, new)),
             (jax.numpy, jax.scipy.special.betainc),
         )
-    calls, agree = (xc.Whitener.whiten, whiten_by_hand), partial(assert_close, tolerance=1e-4)
+    calls, agree = (xc.Whitener.whiten, whiten_by_hand), partial(same_values, tolerance=1e-4)
     if method == "outliers":
         calls, agree = (outliers, partial(outliers_by_hand, *library, n)), same_scores
     bind = ready if jitted else partial

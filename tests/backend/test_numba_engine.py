@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.compare import assert_close
 from xcanon._backend import HOST, RowMap
 from xcanon._backend.numpy import kernels
 from xcanon._core.cholesky_qr import first_pass
@@ -33,8 +34,8 @@ def _every_job_is_worth_a_kernel(monkeypatch):
 
 
 def assert_near(xp, found, expected, times=1):
-    assert found.dtype == xp.dtype and found.shape == expected.shape
-    np.testing.assert_allclose(found, expected, rtol=0, atol=times * xp.floor * abs(expected).max())
+    assert found.dtype == xp.dtype
+    assert_close(found, expected, atol=times * xp.floor * abs(expected).max())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import xcanon as xc
-from tests.support import compare
+from tests.support.compare import assert_close
 
 N, C, P, R, Q = 12, 3, 6, 2, 1
 """The sizes that most tests share, so that JAX compiles each program once."""
@@ -77,17 +77,14 @@ def least_squares(x, bases, offsets=None, nuisance=None, covariance=None, class_
     return np.stack(squares, axis=1), np.stack(points, axis=1)
 
 
-def assert_close(xp, found, expected, loss=1):
-    """Within the accuracy promise, relative to each entry or to 1 if that is more."""
-    compare.assert_close(found, expected, rtol=loss * xp.floor, atol=loss * xp.floor)
-
-
 def assert_measures(xp, found, case, dims=R + Q, loss=1):
     """Check the results of `measure` against least squares on the stored numbers."""
     squares, points = least_squares(**stored(xp, case))
     penalty = np.linalg.slogdet(case.get("class_covariances", np.eye(1)))[1]
     labels = np.argmin(squares + penalty, axis=1)
     np.testing.assert_array_equal(found[0], np.broadcast_to(dims, squares.shape[1:]), strict=False)
-    assert_close(xp, found[1], squares, loss)
+    assert_close(found[1], squares, rtol=loss * xp.floor, atol=loss * xp.floor)
     np.testing.assert_array_equal(found[2], labels)
-    assert_close(xp, found[3], points[np.arange(len(labels)), labels], loss)
+    assert_close(
+        found[3], points[np.arange(len(labels)), labels], rtol=loss * xp.floor, atol=loss * xp.floor
+    )

@@ -5,8 +5,6 @@ import itertools
 import numpy as np
 from scipy import linalg, special, stats
 
-from tests.support.geometry import close
-
 ADDITIVE = np.array(  # 2 x 3 cells, with one redundant column
     [[row == 0, row == 1, *(np.arange(3) == column)] for row in range(2) for column in range(3)],
     float,
@@ -81,8 +79,3 @@ def student_posterior(x, groups, new):
         for mean, count in zip(means, counts, strict=True)
     ]
     return special.softmax(logs, axis=0).T
-
-
-def assert_close(xp, actual, expected, growth=1.0):
-    """Agreement to the promised floor, relative to the largest finite entry."""
-    close(np.asarray(actual), expected, growth * xp.floor)

@@ -5,6 +5,7 @@ import pytest
 from scipy.linalg import null_space
 
 import xcanon as xc
+from tests.support.compare import assert_close
 from tests.support.manifold_problems import (
     QUICK,
     C,
@@ -12,7 +13,6 @@ from tests.support.manifold_problems import (
     P,
     Q,
     R,
-    assert_close,
     assert_measures,
     build,
     least_squares,
@@ -57,10 +57,12 @@ def test_any_sizes_match_least_squares(xp, seed):
     squares, points = least_squares(bases=list(map(xp.stored, bases)), **stored(xp, case))
     dims, found, labels, nearest = xp(measure, bases=bases, **case)
     np.testing.assert_array_equal(dims, widths + q)
-    assert_close(xp, found, squares, 4)
+    assert_close(found, squares, rtol=4 * xp.floor, atol=4 * xp.floor)
     scores = squares + np.linalg.slogdet(case.get("class_covariances", np.eye(1)))[1]
-    assert_close(xp, scores[np.arange(n), labels], scores.min(axis=1), 4)
-    assert_close(xp, nearest, points[np.arange(n), labels], 4)
+    assert_close(
+        scores[np.arange(n), labels], scores.min(axis=1), rtol=4 * xp.floor, atol=4 * xp.floor
+    )
+    assert_close(nearest, points[np.arange(n), labels], rtol=4 * xp.floor, atol=4 * xp.floor)
 
 
 def test_affine_invariance(xp):
@@ -71,9 +73,9 @@ def test_affine_invariance(xp):
         matrix, shift = turns[0] * rng.uniform(0.5, 3, P) @ turns[1], rng.standard_normal(P)
         found = xp(measure, **mapped(case, matrix, shift))
         np.testing.assert_array_equal(found[0], dims)
-        assert_close(xp, found[1], squares, 4)
+        assert_close(found[1], squares, rtol=4 * xp.floor, atol=4 * xp.floor)
         np.testing.assert_array_equal(found[2], labels)
-        assert_close(xp, found[3], points @ matrix.T + shift, 4)
+        assert_close(found[3], points @ matrix.T + shift, rtol=4 * xp.floor, atol=4 * xp.floor)
 
 
 def test_units_do_not_matter(xp):
@@ -101,7 +103,7 @@ def test_an_offset_costs_no_accuracy(xp):
     case = stored(xp, mapped(problem(4), np.eye(P), 1e9 if xp.double else 1e4))
     _, squares, labels, _ = xp(measure, **case)
     expected = least_squares(**case)[0]
-    assert_close(xp, squares, expected)
+    assert_close(squares, expected, rtol=xp.floor, atol=xp.floor)
     np.testing.assert_array_equal(labels, expected.argmin(axis=1))
 
 
@@ -118,7 +120,7 @@ def test_a_large_constant_variable_does_not_make_manifolds_nested(xp):
     case["x"][:, -1] = case["offsets"][:, -1] = 2.0**60
     _, squares, labels, _ = xp(measure, **case)
     expected = least_squares(**stored(xp, case))[0]
-    assert_close(xp, squares, expected)
+    assert_close(squares, expected, rtol=xp.floor, atol=xp.floor)
     np.testing.assert_array_equal(labels, expected.argmin(axis=1))
 
 
@@ -142,7 +144,7 @@ def test_rows_on_a_manifold_are_at_no_negative_distance(xp):
     _, squares, labels, points = xp(measure, **case)
     assert np.all((squares[:, 2] >= 0) & (squares[:, 2] < (100 * xp.eps) ** 2))
     np.testing.assert_array_equal(labels, 2)
-    assert_close(xp, points, case["x"])
+    assert_close(points, case["x"], rtol=xp.floor, atol=xp.floor)
 
 
 def test_zero_dependent_and_nuisance_columns_add_no_dimension(xp):
@@ -233,7 +235,12 @@ def test_a_list_may_mix_points_lines_and_the_whole_space(xp):
     bases = [np.zeros((2, 0)), np.ones((2, 1)), np.array([[1.0, 2, 3], [4, 5, 6]])]
     classifier = xc.ManifoldClassifier([xp.array(basis) for basis in bases])
     np.testing.assert_array_equal(xp.host(classifier.dims), [0, 1, 2])
-    assert_close(xp, xp(classifier.squared_distances, np.array([3.0, 1.0])), [10, 2, 0])
+    assert_close(
+        xp(classifier.squared_distances, np.array([3.0, 1.0])),
+        [10, 2, 0],
+        rtol=xp.floor,
+        atol=xp.floor,
+    )
 
 
 @pytest.mark.only(*QUICK)
@@ -248,16 +255,28 @@ def test_nearest_points_on_named_manifolds(xp):
     case, labels = stored(xp, problem(16)), np.arange(N) % (C + 2) - 2
     expected = least_squares(**case)[1][np.arange(N), labels]
     expected[labels < 0] = np.nan
-    assert_close(xp, xp(build(case).nearest_points, case["x"], labels), expected)
+    assert_close(
+        xp(build(case).nearest_points, case["x"], labels), expected, rtol=xp.floor, atol=xp.floor
+    )
 
 
 @pytest.mark.only(*QUICK)
 def test_labels_broadcast_with_the_rows(xp):
     case = stored(xp, problem(16))
     points, method = least_squares(**case)[1], build(case).nearest_points
-    assert_close(xp, xp(method, case["x"], 1), points[:, 1])
-    assert_close(xp, xp(method, case["x"], np.arange(C)[:, None]), points.swapaxes(0, 1))
-    assert_close(xp, xp(method, case["x"][0], np.arange(C, dtype=np.uint8)), points[0])
+    assert_close(xp(method, case["x"], 1), points[:, 1], rtol=xp.floor, atol=xp.floor)
+    assert_close(
+        xp(method, case["x"], np.arange(C)[:, None]),
+        points.swapaxes(0, 1),
+        rtol=xp.floor,
+        atol=xp.floor,
+    )
+    assert_close(
+        xp(method, case["x"][0], np.arange(C, dtype=np.uint8)),
+        points[0],
+        rtol=xp.floor,
+        atol=xp.floor,
+    )
 
 
 @pytest.mark.only(*QUICK, "jax-float32")
@@ -298,7 +317,7 @@ def test_one_observation_has_no_axis_for_rows(xp, batch):
     row = case["x"].reshape(-1, P)[0]
     many = xp(measure, **case | {"x": row[None]})[1:]
     for found, expected in zip(xp(measure, **case | {"x": row})[1:], many, strict=True):
-        assert_close(xp, found, expected.squeeze(len(batch)))
+        assert_close(found, expected.squeeze(len(batch)), rtol=xp.floor, atol=xp.floor)
 
 
 @pytest.mark.only(*QUICK, "jax-float32")
@@ -325,9 +344,9 @@ def test_many_rows_pass_through_blocks(xp, batch):
     for at in np.ndindex(batch):
         squares, points = least_squares(**stored(xp, pick(case, at)))
         chosen = np.arange(len(squares)), found[2][at]
-        assert_close(xp, found[1][at], squares, 4)
-        assert_close(xp, squares[chosen], squares.min(axis=1))
-        assert_close(xp, found[3][at], points[chosen])
+        assert_close(found[1][at], squares, rtol=4 * xp.floor, atol=4 * xp.floor)
+        assert_close(squares[chosen], squares.min(axis=1), rtol=xp.floor, atol=xp.floor)
+        assert_close(found[3][at], points[chosen], rtol=xp.floor, atol=xp.floor)
 
 
 @pytest.mark.only("numpy")
@@ -340,7 +359,7 @@ def test_many_variables_need_no_square_matrix(xp):
     points = case["offsets"][:, None] - case["x"]
     spans = [np.linalg.qr(np.hstack([basis, case["nuisance"]]))[0] for basis in case["bases"]]
     expected = np.sum((points - points @ spans @ np.array(spans).mT) ** 2, axis=-1).T
-    assert_close(xp, squares, expected)
+    assert_close(squares, expected, rtol=xp.floor, atol=xp.floor)
     np.testing.assert_array_equal(labels, expected.argmin(axis=1))
 
 
@@ -389,7 +408,12 @@ def test_a_list_of_constraints_from_none_to_a_point(xp):
         [xp.array(one) for one in rows], [xp.array(one) for one in values]
     )
     np.testing.assert_array_equal(xp.host(classifier.dims), [2, 1, 0])
-    assert_close(xp, xp(classifier.squared_distances, np.array([4.0, 6.0])), [0, 32, 25])
+    assert_close(
+        xp(classifier.squared_distances, np.array([4.0, 6.0])),
+        [0, 32, 25],
+        rtol=xp.floor,
+        atol=xp.floor,
+    )
 
 
 @pytest.mark.only(*QUICK)

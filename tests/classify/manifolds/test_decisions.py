@@ -10,12 +10,12 @@ from scipy.stats import chi2, ncx2, norm
 
 import xcanon as xc
 from tests.classify.manifolds.test_scores import run
+from tests.support.compare import assert_close
 from tests.support.manifold_problems import (
     QUICK,
     C,
     N,
     P,
-    assert_close,
     build,
     least_squares,
     mapped,
@@ -49,7 +49,7 @@ def assert_decisions(xp, found, expected, loss=1):
     np.testing.assert_array_equal(found[0], expected[0])
     np.testing.assert_array_equal(found[1], expected[1])
     assert found[1].dtype == bool
-    assert_close(xp, found[2], expected[2], loss)
+    assert_close(found[2], expected[2], rtol=loss * xp.floor, atol=loss * xp.floor)
 
 
 def nested(seed, batch=(), metric="covariance"):
@@ -321,7 +321,12 @@ def test_records_pass_out_of_jit_and_vmap_with_a_key_for_each(xp):
     means, keys = xp.array(np.stack([case["x"]] * 2)), jax.random.split(jax.random.key(0))
     decision, simulated = jax.jit(jax.vmap(both))(means, keys)
     np.testing.assert_array_equal(xp.host(decision.label), [[0, 1, 2]] * 2)
-    assert_close(xp, xp.host(decision.pvalues)[1], by_definition(case, [3] * C, 0.01)[2])
+    assert_close(
+        xp.host(decision.pvalues)[1],
+        by_definition(case, [3] * C, 0.01)[2],
+        rtol=xp.floor,
+        atol=xp.floor,
+    )
     found = xp.host((simulated.probabilities, simulated.standard_errors))
     assert_chances(found, np.stack([IN_A_ROW] * 2))
     assert np.any(found[0][0] != found[0][1])

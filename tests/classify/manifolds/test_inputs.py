@@ -11,12 +11,12 @@ import scipy.sparse
 
 import xcanon as xc
 from tests.classify.manifolds.test_classifier import methods
+from tests.support.compare import assert_close
 from tests.support.manifold_problems import (
     QUICK,
     C,
     N,
     P,
-    assert_close,
     assert_measures,
     build,
     least_squares,
@@ -34,7 +34,7 @@ def test_a_numpy_classifier_follows_the_library_and_dtype_of_x(xp):
     case = CASE | {"x": xp.stored(CASE["x"] + 1e5), "offsets": CASE["offsets"] + 1e5}
     squares, labels, _ = xp(methods, build(case), case["x"])
     expected = least_squares(**case)[0]
-    assert_close(xp, squares, expected)
+    assert_close(squares, expected, rtol=xp.floor, atol=xp.floor)
     np.testing.assert_array_equal(labels, expected.argmin(axis=1))
 
 
@@ -76,7 +76,7 @@ def nearest_of_points(x, offsets):
 def test_integers_are_as_in_exact_arithmetic(xp, start, dtype):
     steps, marks = np.arange(200)[:, None], np.array([[50], [151]])
     squares, labels = xp(nearest_of_points, *((start + a).astype(dtype) for a in (steps, marks)))
-    assert_close(xp, squares, (steps - marks.T) ** 2)
+    assert_close(squares, (steps - marks.T) ** 2, rtol=xp.floor, atol=xp.floor)
     np.testing.assert_array_equal(labels, steps[:, 0] > 100)
 
 
@@ -143,7 +143,7 @@ def test_a_bad_row_affects_only_itself(xp, value):
         for result, expected, mark in zip(results, clean, (np.nan, -1, np.nan), strict=True):
             expected = expected.copy()
             expected[4] = mark
-            assert_close(xp, result, expected)
+            assert_close(result, expected, rtol=xp.floor, atol=xp.floor)
 
 
 def test_masks_and_nulls_are_missing_values():

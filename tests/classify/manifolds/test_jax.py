@@ -8,11 +8,11 @@ import pytest
 
 import xcanon as xc
 from tests.classify.manifolds.test_classifier import as_constraints, methods
+from tests.support.compare import assert_close
 from tests.support.manifold_problems import (
     C,
     N,
     P,
-    assert_close,
     assert_measures,
     build,
     measure,
@@ -116,7 +116,12 @@ def test_the_gradient_outside_jit_is_twice_the_weighted_residual(xp):
     classifier, x = build(case), xp.array(case["x"])
     gradient = jax.grad(lambda x: classifier.squared_distances(x)[:, 1].sum())(x)
     residuals = case["x"] - classifier.nearest_points(case["x"], 1)
-    assert_close(xp, xp.host(gradient), 2 * np.linalg.solve(case["covariance"], residuals.T).T)
+    assert_close(
+        xp.host(gradient),
+        2 * np.linalg.solve(case["covariance"], residuals.T).T,
+        rtol=xp.floor,
+        atol=xp.floor,
+    )
 
 
 @pytest.mark.only("jit-float32")

@@ -8,12 +8,12 @@ from scipy.stats import multivariate_normal
 
 import xcanon as xc
 from tests.classify.manifolds.test_classifier import as_constraints
+from tests.support.compare import assert_close
 from tests.support.manifold_problems import (
     QUICK,
     C,
     N,
     P,
-    assert_close,
     build,
     least_squares,
     mapped,
@@ -60,15 +60,27 @@ def log_densities(case, spread, priors):
 def test_scores_are_the_normal_densities_of_equation_3(xp, metric):
     case = stored(xp, problem(0, metric=metric))
     case["bases"][1, :, 0] = 0
-    assert_close(xp, run(xp, score, case, SPREAD, PRIORS), log_densities(case, SPREAD, PRIORS))
+    assert_close(
+        run(xp, score, case, SPREAD, PRIORS),
+        log_densities(case, SPREAD, PRIORS),
+        rtol=xp.floor,
+        atol=xp.floor,
+    )
 
 
 @pytest.mark.only(*QUICK)
 def test_priors_are_equal_by_default_and_scaled_to_sum_to_one(xp):
     case = stored(xp, problem(1))
-    assert_close(xp, run(xp, score, case, 2), log_densities(case, 2, 1 / C))
+    assert_close(
+        run(xp, score, case, 2), log_densities(case, 2, 1 / C), rtol=xp.floor, atol=xp.floor
+    )
     found = run(xp, score, case, 2.0, [0, 1, 3])
-    assert_close(xp, found, log_densities(case, 2, 1) + np.r_[-np.inf, np.log([0.25, 0.75])])
+    assert_close(
+        found,
+        log_densities(case, 2, 1) + np.r_[-np.inf, np.log([0.25, 0.75])],
+        rtol=xp.floor,
+        atol=xp.floor,
+    )
 
 
 def test_the_theorem_makes_least_distance_a_bayes_rule(xp):
@@ -83,7 +95,12 @@ def test_the_theorem_makes_least_distance_a_bayes_rule(xp):
         np.testing.assert_array_equal(scores.argmax(axis=1), squares.argmin(axis=1))
         np.testing.assert_array_equal(run(xp, by_both_rules, case)[0], squares.argmin(axis=1))
         posterior = softmax(-spread / (1 + spread) * squares / scale / 2, axis=1)
-        assert_close(xp, softmax(scores, axis=1), posterior, loss=max(1, 1 / scale))
+        assert_close(
+            softmax(scores, axis=1),
+            posterior,
+            rtol=max(1, 1 / scale) * xp.floor,
+            atol=max(1, 1 / scale) * xp.floor,
+        )
 
 
 def test_scores_change_by_the_jacobian_under_an_affine_map(xp):
@@ -92,7 +109,7 @@ def test_scores_change_by_the_jacobian_under_an_affine_map(xp):
     for units in (1.0, np.array([1e-6, 1, 1e6] * 2)[:, None], 1e12):
         matrix = units * (np.eye(P) + rng.uniform(-0.3, 0.3, (P, P)))
         found = run(xp, score, mapped(case, matrix, matrix[:, 0]), SPREAD, PRIORS)
-        assert_close(xp, found, expected - np.linalg.slogdet(matrix)[1])
+        assert_close(found, expected - np.linalg.slogdet(matrix)[1], rtol=xp.floor, atol=xp.floor)
 
 
 def test_offsets_far_from_the_origin_and_from_each_other_cost_no_accuracy(xp):
@@ -100,7 +117,12 @@ def test_offsets_far_from_the_origin_and_from_each_other_cost_no_accuracy(xp):
     case = mapped(problem(6), np.eye(P), far)
     case["offsets"][1:] *= [[2], [3]]
     case = stored(xp, case)
-    assert_close(xp, run(xp, score, case, SPREAD, PRIORS), log_densities(case, SPREAD, PRIORS), 4)
+    assert_close(
+        run(xp, score, case, SPREAD, PRIORS),
+        log_densities(case, SPREAD, PRIORS),
+        rtol=4 * xp.floor,
+        atol=4 * xp.floor,
+    )
 
 
 @pytest.mark.only(*QUICK)
@@ -111,7 +133,12 @@ def test_after_constraints_the_prior_is_about_the_point_nearest_the_origin(xp, m
     x = given.pop("x")
     classifier = xc.ManifoldClassifier.from_constraints(**{k: xp.array(given[k]) for k in given})
     case["offsets"] = least_squares(**case | {"x": np.zeros((1, P))})[1][0]
-    assert_close(xp, xp(score, classifier, x, SPREAD), log_densities(case, SPREAD, 1 / C), 4)
+    assert_close(
+        xp(score, classifier, x, SPREAD),
+        log_densities(case, SPREAD, 1 / C),
+        rtol=4 * xp.floor,
+        atol=4 * xp.floor,
+    )
 
 
 @pytest.mark.only(*QUICK)
@@ -124,7 +151,9 @@ def test_spread_and_priors_broadcast_with_the_batch(xp, rows):
     assert found.shape == (3, 2, *case["x"].shape[:-1], C)
     for i, j in np.ndindex(3, 2):
         one = pick(case, j) | {"x": case["x"]}
-        assert_close(xp, found[i, j], log_densities(one, spread[i, 0], priors[j]))
+        assert_close(
+            found[i, j], log_densities(one, spread[i, 0], priors[j]), rtol=xp.floor, atol=xp.floor
+        )
 
 
 def test_the_posterior_is_calibrated_under_its_own_prior_for_nested_manifolds():
@@ -179,7 +208,7 @@ def test_under_vmap_one_bad_spread_harms_no_other(xp):
 
     case, spreads = problem(), np.array([2.0, -1.0])
     found = xp(jax.vmap(lambda spread: score(build(case), case["x"], spread)), spreads)
-    assert_close(xp, found[0], log_densities(case, 2, 1 / C))
+    assert_close(found[0], log_densities(case, 2, 1 / C), rtol=xp.floor, atol=xp.floor)
     assert np.isnan(found[1]).all()
 
 

@@ -5,10 +5,10 @@ import pytest
 from scipy import linalg, special, stats
 
 import xcanon as xc
+from tests.support.compare import assert_close
 from tests.support.libraries import UNCOMPILED
 from tests.support.population_problems import (
     ADDITIVE,
-    assert_close,
     definite,
     from_counts,
     general_rule,
@@ -52,14 +52,18 @@ def test_a_batch_with_unequal_and_empty_cells(xp):
     for at in range(3):
         of_means = from_counts(covariance[at], counts[at])
         expected, _, fit = general_rule(x[at], covariance[at] / 2.5, means[at], of_means, ADDITIVE)
-        assert_close(xp, squares[at], expected)
-        assert_close(xp, fitted[at], fit)
+        assert_close(squares[at], expected, of_largest=xp.floor)
+        assert_close(fitted[at], fit, of_largest=xp.floor)
         np.testing.assert_array_equal(labels[at], expected.argmin(axis=1))
         hat = ADDITIVE @ np.linalg.pinv(ADDITIVE.T * counts[at] @ ADDITIVE) @ ADDITIVE.T
         laws = map(
             stats.multivariate_normal, fit, covariance[at] * (0.4 + np.diag(hat))[:, None, None]
         )
-        assert_close(xp, proba[at], special.softmax([law.logpdf(x[at]) for law in laws], axis=0).T)
+        assert_close(
+            proba[at],
+            special.softmax([law.logpdf(x[at]) for law in laws], axis=0).T,
+            of_largest=xp.floor,
+        )
 
 
 @pytest.mark.only(*UNCOMPILED, "jit-float32")
@@ -71,8 +75,8 @@ def test_a_batch_with_every_covariance_its_own(xp):
         expected, _, fit = general_rule(
             x[0], covariance[0] + error[at], means[at], own[at], ADDITIVE
         )
-        assert_close(xp, squares[at], expected)
-        assert_close(xp, fitted[at], fit)
+        assert_close(squares[at], expected, of_largest=xp.floor)
+        assert_close(fitted[at], fit, of_largest=xp.floor)
         np.testing.assert_array_equal(labels[at], expected.argmin(axis=1))
 
 
@@ -113,7 +117,11 @@ def test_as_manifolds_of_a_batch(xp):
     squares = xp(through_manifolds, vectors, means, covariance=covariance, counts=counts)
     for at in range(2):
         of_means = from_counts(covariance, counts[at])
-        assert_close(xp, squares[at], general_rule(x[at], covariance, means[at], of_means, None)[0])
+        assert_close(
+            squares[at],
+            general_rule(x[at], covariance, means[at], of_means, None)[0],
+            of_largest=xp.floor,
+        )
 
 
 def test_first_example_of_the_paper():
@@ -160,7 +168,7 @@ def test_an_offset_costs_no_digits(xp, design):
     means, x, covariance = xp.stored(means + offset), xp.stored(x + offset), xp.stored(covariance)
     squares = xp(results, x, means, covariance=covariance, design=design, counts=[1] * 6)[0]
     expected = general_rule(x - offset, covariance, means - offset, [covariance] * 6, design)[0]
-    assert_close(xp, squares, expected)
+    assert_close(squares, expected, of_largest=xp.floor)
 
 
 @pytest.mark.only(*UNCOMPILED)
@@ -169,7 +177,7 @@ def test_a_far_class_costs_the_near_ones_no_digits(xp):
     means = np.array([[0.0], [1.0], [2.0], [far], [far + 1]])
     x = far + np.array([[0.25], [0.5], [0.75]])
     squares, labels, *_ = xp(results, x, means, covariance=np.eye(1))
-    assert_close(xp, squares[:, 3:], (x - means[3:].T) ** 2)
+    assert_close(squares[:, 3:], (x - means[3:].T) ** 2, of_largest=xp.floor)
     np.testing.assert_array_equal(labels, [3, 3, 4])  # the first on a tie
 
 
@@ -243,7 +251,9 @@ def test_rows_far_from_every_mean(xp, counts):
     np.testing.assert_array_equal(xp(classifier.predict, x), [0, 0, 1, 0, 1])
     second = special.expit((x[:3, 0] - 0.5) / 2)
     second = np.r_[second, 0, 1]
-    assert_close(xp, xp(classifier.predict_proba, x), np.c_[1 - second, second, 0 * second])
+    assert_close(
+        xp(classifier.predict_proba, x), np.c_[1 - second, second, 0 * second], of_largest=xp.floor
+    )
 
 
 @pytest.mark.only("numpy")
@@ -253,7 +263,7 @@ def test_student_probabilities_reach_their_limit_where_the_squares_overflow(xp):
     classifier = xc.PopulationClassifier.from_samples(xp.array(x), np.repeat(range(3), counts))
     odds = (1 + 1 / counts) ** ((6 + 1 - 2) / 2)
     found = xp(classifier.predict_proba, x[:2] * (1e200 if xp.double else 1e30))
-    assert_close(xp, found, np.tile(odds / odds.sum(), (2, 1)))
+    assert_close(found, np.tile(odds / odds.sum(), (2, 1)), of_largest=xp.floor)
 
 
 @pytest.mark.only("numpy-float32", "jit-float32")
@@ -270,7 +280,7 @@ def test_a_design_keeps_its_span_beside_float32_data(xp):
         given = {"covariance": covariance, "counts": counts, "design": design}
         return xc.PopulationClassifier(means, **given).squared_distances(x)
 
-    assert_close(xp, xp(distances, x, means, covariance), expected)
+    assert_close(xp(distances, x, means, covariance), expected, of_largest=xp.floor)
 
 
 @pytest.mark.parametrize("seed", range(3))

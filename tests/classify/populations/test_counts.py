@@ -6,10 +6,10 @@ import pytest
 from scipy import special
 
 import xcanon as xc
+from tests.support.compare import assert_close
 from tests.support.libraries import UNCOMPILED
 from tests.support.population_problems import (
     ADDITIVE,
-    assert_close,
     definite,
     sampled_distances,
     student_posterior,
@@ -49,11 +49,11 @@ def among(present, values, blank, c=4):
 def test_means_without_counts_are_exact(xp):
     means, new = np.array([[0.0], [10.0]]), np.array([2.0])
     squares, label, proba = xp(of_means, means, new, covariance=np.eye(1))
-    assert_close(xp, squares, [4, 64])
-    assert_close(xp, proba, special.softmax([-2, -32]))
+    assert_close(squares, [4, 64], of_largest=xp.floor)
+    assert_close(proba, special.softmax([-2, -32]), of_largest=xp.floor)
     assert label == 0
     mixed = xp(of_means, means, new, covariance=np.eye(1), counts=np.array([1, np.inf]))
-    assert_close(xp, mixed[0], [2, 64])
+    assert_close(mixed[0], [2, 64], of_largest=xp.floor)
 
 
 def test_members_of_a_classifier_with_exact_means():
@@ -91,7 +91,11 @@ def test_exact_means_under_a_design_are_the_limit_of_large_counts(xp):
     squares = xp(of_means, means, new, covariance=covariance, counts=COUNTS, design=ADDITIVE)[0]
     for found, counts in zip(squares, COUNTS, strict=True):
         smoother, leverage = in_the_limit(counts, ADDITIVE[:, 1:])
-        assert_close(xp, found, mahalanobis(new, smoother @ means, covariance) / (1 + leverage))
+        assert_close(
+            found,
+            mahalanobis(new, smoother @ means, covariance) / (1 + leverage),
+            of_largest=xp.floor,
+        )
 
 
 @pytest.mark.parametrize("design", [None, ADDITIVE])
@@ -112,8 +116,10 @@ def test_a_class_with_no_rows_is_ruled_out(xp, offset):
     for at, own in enumerate(codes):
         present, groups = np.unique(own, return_inverse=True)
         expected = among(present, sampled_distances(x, groups, new), INF)
-        assert_close(xp, squares[at], expected)
-        assert_close(xp, proba[at], among(present, student_posterior(x, groups, new), 0.0))
+        assert_close(squares[at], expected, of_largest=xp.floor)
+        assert_close(
+            proba[at], among(present, student_posterior(x, groups, new), 0.0), of_largest=xp.floor
+        )
         np.testing.assert_array_equal(labels[at], expected.argmin(axis=1))
 
 
@@ -159,8 +165,8 @@ def test_with_one_row_for_each_class_the_covariance_is_reg_covar(xp, p):
     codes = np.array([[2, 0, 3, 1], [0, 0, 1, 1]])
     squares, labels, proba = xp(of_samples, x, codes, new, reg_covar=0.25)
     expected = mahalanobis(new, x[np.argsort(codes[0])], 0.25 * np.eye(p)) / 2
-    assert_close(xp, squares[0], expected)
-    assert_close(xp, proba[0], special.softmax(-expected / 2, axis=1))
+    assert_close(squares[0], expected, of_largest=xp.floor)
+    assert_close(proba[0], special.softmax(-expected / 2, axis=1), of_largest=xp.floor)
     np.testing.assert_array_equal(labels[0], expected.argmin(axis=1))
     assert np.isfinite(squares[1, :, :2]).all()
 

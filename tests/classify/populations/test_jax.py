@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import xcanon as xc
-from tests.support.population_problems import assert_close, definite, sampled_distances
+from tests.support.compare import assert_close
+from tests.support.population_problems import definite, sampled_distances
 
 jax = pytest.importorskip("jax")
 
@@ -102,7 +103,7 @@ def test_records_pass_through_vmap_and_bad_values_give_nan(xp):
     squares, labels = xp.host(score(classifiers, xp.array(new), xp.array(counts)))
     gaps = new[0, :, None] - [x[j == GROUPS].mean(axis=0) for j in range(3)]
     expected = np.sum(gaps @ np.linalg.inv(covariances[0]) * gaps, axis=-1) / 1.25
-    assert_close(xp, squares[0], expected)
+    assert_close(squares[0], expected, of_largest=xp.floor)
     np.testing.assert_array_equal(
         labels[0], np.where(np.arange(12) == 5, -1, expected.argmin(axis=1))
     )

@@ -7,11 +7,11 @@ from sklearn import datasets
 from threadpoolctl import threadpool_limits
 
 import xcanon as xc
+from tests.support.compare import assert_close
 from tests.support.libraries import UNCOMPILED
 from tests.support.obenchain import with_peak_bytes
 from tests.support.population_problems import (
     ADDITIVE,
-    assert_close,
     definite,
     from_counts,
     general_rule,
@@ -67,8 +67,8 @@ def test_hard_inputs_in_one_batch(xp):
     for at, (_, p, growth) in enumerate(cases.values()):
         x, new = (data[at, :, :, :p] - data[at, 0, 0, :p]) / np.ptp(data[at, 0, :, :p], axis=0)
         expected = sampled_distances(x, GROUPS, new)
-        assert_close(xp, squares[at], expected, growth)
-        assert_close(xp, proba[at], student_posterior(x, GROUPS, new), growth)
+        assert_close(squares[at], expected, of_largest=growth * xp.floor)
+        assert_close(proba[at], student_posterior(x, GROUPS, new), of_largest=growth * xp.floor)
         np.testing.assert_array_equal(labels[at], expected.argmin(axis=1))
     assert np.isnan([squares[-1], proba[-1]]).all()
     assert (labels[-1] == -1).all()
@@ -93,14 +93,14 @@ def test_signal_without_spread_decides_first(xp):
     assert (labels[:5] == GROUPS).all()
     assert (proba[:5] == own).all()
     for at in range(4):
-        assert_close(xp, squares[at], np.where(own, plain, np.inf), 10)
+        assert_close(squares[at], np.where(own, plain, np.inf), of_largest=10 * xp.floor)
     expected = np.where((GROUPS == 2)[:, None] == (np.arange(3) == 2), plain, np.inf)
     for at in range(5, 8):
-        assert_close(xp, squares[at], expected, 10)
+        assert_close(squares[at], expected, of_largest=10 * xp.floor)
         np.testing.assert_array_equal(labels[at], expected.argmin(axis=1))
     np.testing.assert_array_equal(np.isinf(squares[8]), np.isinf(expected))
-    assert_close(xp, squares[9], squares[8], 10)  # affine invariance
-    assert_close(xp, squares[10], plain)
+    assert_close(squares[9], squares[8], of_largest=10 * xp.floor)  # affine invariance
+    assert_close(squares[10], plain, of_largest=xp.floor)
 
 
 def test_a_class_without_prior_cannot_win_on_a_direction_constant_within_classes():
@@ -121,14 +121,16 @@ def test_measurement_error_can_give_a_constant_direction_a_variance(xp, noisy):
     inverse = np.linalg.pinv(covariance * (1 + 1 / counts)[:, None, None] + error)
     gaps = (new - x[0])[:, None] - means
     expected = np.einsum("ncp,cpq,ncq->nc", gaps, inverse, gaps)
-    assert_close(xp, squares, np.where(noisy | (gaps[..., 3] == 0), expected, np.inf))
+    assert_close(
+        squares, np.where(noisy | (gaps[..., 3] == 0), expected, np.inf), of_largest=xp.floor
+    )
 
 
 @pytest.mark.only(*UNCOMPILED)
 def test_a_constant_direction_is_ignored_in_new_rows(xp):
     x, new = xp.stored(sample(5))
     squares = xp(results, beside(x, 0.1), GROUPS, beside(new, 1e6))[0]
-    assert_close(xp, squares, sampled_distances(x, GROUPS, new))
+    assert_close(squares, sampled_distances(x, GROUPS, new), of_largest=xp.floor)
 
 
 @pytest.mark.only("numpy")
@@ -137,7 +139,7 @@ def test_rounding_is_no_dimension_in_a_million_rows(xp):
     z = np.random.default_rng(6).normal(size=(len(groups), 2)) + groups[:, None] + 1e3
     x = xp.stored(beside(z, 0.3 * z[:, 0] + 1.7 * z[:, 1]))
     expected = sampled_distances(x[:, :2], groups, x[::50_000, :2])
-    assert_close(xp, xp(results, x, groups, x[::50_000])[0], expected, 10)
+    assert_close(xp(results, x, groups, x[::50_000])[0], expected, of_largest=10 * xp.floor)
 
 
 @pytest.mark.only("numpy", "cupy", "jax-float32")
@@ -146,7 +148,7 @@ def test_integers_keep_their_differences(xp):
     x, new = (small + 1_700_000_000)[:, None].repeat(11, axis=1)
     squares = from_samples(xp.send(x), GROUPS).squared_distances(xp.send(new))
     expected = sampled_distances(small[0], GROUPS, small[1])
-    assert_close(xp, xp.fetch(squares)[0], expected)
+    assert_close(xp.fetch(squares)[0], expected, of_largest=xp.floor)
 
 
 @pytest.mark.only(*UNCOMPILED)
@@ -158,8 +160,8 @@ def test_weights_and_omitted_rows_are_repeats(xp):
     squares, _, proba = xp(results, padded, GROUPS, new, weights=weights, nan_policy="omit")
     weights[1] = 0
     repeated = x.repeat(weights, axis=0), GROUPS.repeat(weights), new
-    assert_close(xp, squares, sampled_distances(*repeated))
-    assert_close(xp, proba, student_posterior(*repeated))
+    assert_close(squares, sampled_distances(*repeated), of_largest=xp.floor)
+    assert_close(proba, student_posterior(*repeated), of_largest=xp.floor)
 
 
 @pytest.mark.only(*UNCOMPILED)
@@ -167,7 +169,9 @@ def test_each_data_set_may_have_its_own_groups(xp):
     x, new = xp.stored(sample(9))
     groups = np.stack([GROUPS, np.arange(60) % 3])
     squares = xp(results, x, groups, new)[0]
-    assert_close(xp, squares, [sampled_distances(x, codes, new) for codes in groups])
+    assert_close(
+        squares, [sampled_distances(x, codes, new) for codes in groups], of_largest=xp.floor
+    )
 
 
 @pytest.mark.only(*UNCOMPILED)
@@ -183,10 +187,10 @@ def test_a_design_with_an_empty_cell(xp, known):
     expected, _, fit = general_rule(
         new, covariance, means, from_counts(covariance, counts), ADDITIVE
     )
-    assert_close(xp, xp(classifier.squared_distances, new), expected)
+    assert_close(xp(classifier.squared_distances, new), expected, of_largest=xp.floor)
     members = (classifier.fitted_means, classifier.means, classifier.counts, classifier.covariance)
     for actual, wanted in zip(xp.host(members), (fit, means, counts, covariance), strict=True):
-        assert_close(xp, actual, wanted)
+        assert_close(actual, wanted, of_largest=xp.floor)
 
 
 @pytest.mark.only(*UNCOMPILED)
@@ -196,18 +200,22 @@ def test_a_ridge_multiplies_the_variances(xp, p):
     units = np.resize([2.0**-20, 1, 2.0**20], p)
     classifier = from_samples(xp.array(x * units), GROUPS, ridge=0.5)
     expected = sampled_distances(x, GROUPS, new, ridge=0.5)
-    assert_close(xp, xp(classifier.squared_distances, new * units), expected)
+    assert_close(xp(classifier.squared_distances, new * units), expected, of_largest=xp.floor)
     np.testing.assert_array_equal(xp(classifier.predict, new * units), expected.argmin(axis=1))
     covariance = pooled(x, GROUPS, 0.5)[2]
-    assert_close(xp, xp.host(classifier.covariance) / np.outer(units, units), covariance)
+    assert_close(
+        xp.host(classifier.covariance) / np.outer(units, units), covariance, of_largest=xp.floor
+    )
     # An error with the covariance of an individual is the same as halving the count.
     error = covariance * np.outer(units, units)
     with_error = xp(classifier.squared_distances, new * units, error_covariance=error)
-    assert_close(xp, with_error, xp(classifier.squared_distances, new * units, count=0.5))
+    assert_close(
+        with_error, xp(classifier.squared_distances, new * units, count=0.5), of_largest=xp.floor
+    )
 
     both = beside(beside(np.stack([x, new]), 0.1), GROUPS == 2)
     expected = np.where((GROUPS == 2)[:, None] == (np.arange(3) == 2), expected, np.inf)
-    assert_close(xp, xp(results, both[0], GROUPS, both[1], ridge=0.5)[0], expected)
+    assert_close(xp(results, both[0], GROUPS, both[1], ridge=0.5)[0], expected, of_largest=xp.floor)
 
 
 def test_a_ridge_applies_to_a_given_covariance_too():
@@ -242,7 +250,7 @@ def test_predict_holds_far_less_than_the_rows():
 def test_no_effect_gives_equal_chances(xp):
     rows = sample(15)[0, :20]
     _, labels, proba = xp(results, np.tile(rows, (3, 1)), np.arange(60) // 20, rows)
-    assert_close(xp, proba, np.full((20, 3), 1 / 3))
+    assert_close(proba, np.full((20, 3), 1 / 3), of_largest=xp.floor)
     np.testing.assert_array_equal(labels, 0)
 
 
@@ -277,7 +285,7 @@ def test_equal_groups_agree_with_r(xp):
     # R takes the means and the covariance as exact: 1 / count + 1 / 50 = 1 undoes our allowance.
     known = from_samples(xp.array(x), species, covariance=estimated.covariance)
     proba = xp(known.predict_proba, x[list(R_POSTERIORS["iris"])], count=50 / 49)
-    assert_close(xp, proba, list(R_POSTERIORS["iris"].values()))
+    assert_close(proba, list(R_POSTERIORS["iris"].values()), of_largest=xp.floor)
 
 
 @pytest.mark.parametrize("name", R_POSTERIORS)
