@@ -85,8 +85,7 @@ def fit(
         reg_covar=reg_covar,
         in_place=True,
     )
-    data.expect_variance()
-    return whitener_of(data)
+    return whitener_of(data, needs_variance=True)
 
 
 def _fit_windows(x: Any, window: Any, step: Any, ridge: RidgeOption, **options: Any) -> Whitener:

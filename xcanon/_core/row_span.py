@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend
 from .location import Location, centred
+from .spans import off_axes
 from .sums import reciprocal
 from .tolerances import ROUNDING, precision
 
@@ -43,7 +44,7 @@ def off_span(
 
     per_noise = reciprocal(be, noise, varies)
     y = y * per_noise
-    residual = xp.linalg.vector_norm(y - (y @ basis) @ basis.mT, axis=-1)
+    residual = xp.linalg.vector_norm(off_axes(y, basis), axis=-1)
     # A relation that is known to within the noise is less certain far from the data.
     allowed = xp.sqrt(xp.where(leverage > 1, leverage, 1.0))
     allowed = allowed + xp.linalg.vector_norm(rounding * per_noise, axis=-1)

@@ -27,7 +27,6 @@ def own_basis(
     n, p = data.x.shape[1:]
     gain: float | None = 1.0
     if unit_variance:
-        data.expect_variance()
         gain = math.sqrt(n - 1) if data.weights is None else None
     if data.ridge is not None and is_wide(n, p, data.ridge):
         fitted = factorize(be, *arrays, data.tolerance)
@@ -42,8 +41,8 @@ def own_basis(
             with_rounding_bound=with_rounding_bound,
             gain=gain,
         )
-    data.validate_rank(found.rank)
-    return found._replace(z=data.clear_absent(found.z))
+    data.validate_rank(found.rank, needs_variance=unit_variance)
+    return found._replace(z=data.without_absent(found.z, overwrite=True))
 
 
 def check_rows_fit(data: DataSets) -> None:
@@ -128,7 +127,7 @@ def canonical_form(
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, in_place=True)
     check_rows_fit(data)
     w = own_basis(data, "rows").z
-    return data.finish_rows(w[:, :, :0] if w.shape[1] == 1 else w)
+    return data.finish(w[:, :, :0] if w.shape[1] == 1 else w, per="row", overwrite=True)
 
 
 @entry_point("x weights", dask="form.by_pair")
@@ -268,7 +267,7 @@ def centered_leverage(
     array([0.29, 0.07, 0.64])
     """
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy, in_place=True)
-    return data.finish_rows(own_basis(data, "leverage").z[:, :, 0])
+    return data.finish(own_basis(data, "leverage").z[:, :, 0], per="row", overwrite=True)
 
 
 @entry_point("x weights", dask="form.rank")
@@ -382,13 +381,14 @@ def whiten(
     )
     check_rows_fit(data)
     z = _symmetric(data) if symmetric else own_basis(data, "variables", unit_variance=True).z
-    return data.finish_rows(z)
+    return data.finish(z, per="row", overwrite=True)
 
 
 def _symmetric(data: DataSets) -> Array:
     be, p = data.be, data.x.shape[2]
     check_memory(be, data.x, (*data.batch, p, p), "The symmetric root", "Use `symmetric=False`.")
-    data.expect_variance()
     fitted = factorize(be, data.x, data.weights, data.ridge, data.tolerance)
-    data.validate_rank(fitted.rank)
-    return data.clear_absent(with_maps(fitted, symmetric_maps(be, fitted)).whiten(be, data.x))
+    data.validate_rank(fitted.rank, needs_variance=True)
+    return data.without_absent(
+        with_maps(fitted, symmetric_maps(be, fitted)).whiten(be, data.x), overwrite=True
+    )

@@ -126,7 +126,9 @@ def center(
     else:
         data, labels = read_grouped(x, groups, n_groups, **options)
         codes, c = labels.codes, len(labels.classes)
-    return data.finish_rows(_centred_rows(data.be, data.x, data.weights, codes, c=c))
+    return data.finish(
+        _centred_rows(data.be, data.x, data.weights, codes, c=c), per="row", overwrite=True
+    )
 
 
 @entry_point("x groups weights")

@@ -7,7 +7,9 @@ from .._backend import Array, Backend, Tree, backend_of, tree_map
 from .._core.distances import distances
 from .._core.factorization import Factorization
 from .._core.factorize import factorize
+from .._core.median import median
 from .._core.parts import difference, exact_difference, product, product_rounding, split
+from .._core.spans import off_axes
 from .._core.sums import reciprocal
 from .._core.tolerances import ROUNDING, precision
 from .._core.triangular import amplification
@@ -213,16 +215,15 @@ def _with_covariance(
     def flat(array: Array, core: int = 2) -> Array:
         return flatten_batch(be, array, batch, core)
 
-    x, weights, median = flatten_tree(
-        be,
-        tree_map(data.unflatten, (data.x, data.weights, _median(be, data.x, data.weights))),
-        data.batch,
-        batch,
+    middle = median(
+        be, be.stop_gradient(data.x), None if data.weights is None else data.weights > 0
     )
+    own_rows = tree_map(data.unflatten, (data.x, data.weights, middle))
+    x, weights, middle = flatten_tree(be, own_rows, data.batch, batch)
     sides = [x, flat(new.x)] if new else [x]
     per_deviation = flat(reciprocal(be, fitted.deviations(be), fitted.length > 0))
     # The median itself may lie far out along a direction of little variance. A row does not.
-    centre = _nearest_row(be, *be.stop_gradient((x, weights, median, per_deviation)))
+    centre = _nearest_row(be, *be.stop_gradient((x, weights, middle, per_deviation)))
     eps, bound = precision(be, x).eps, fitted.rounding_bound(be)
     if not whitening:
         gaps = [xp.reshape(side - centre, (*batch, *side.shape[1:])) for side in sides]
@@ -281,13 +282,13 @@ def _leave_span(
     def off_span(rows: _Rows) -> tuple[Array, Array]:
         y = (rows.x - centre) * span.per_noise
         rounding = be.squares(rows.rounding * span.per_noise + ROUNDING * eps * xp.abs(y))
-        return y - (y @ span.basis) @ span.basis.mT, rounding
+        return off_axes(y, span.basis), rounding
 
     (a, a_rounding), (b, b_rounding) = off_span(left), off_span(right)
     # Rounding in the covariance turns its span a little, which shows over a long difference.
     allowed = span.margin * (32 + squares) + a_rounding[:, :, None] + b_rounding[:, None, :]
 
-    # A constant has no scale, so only rounding can excuse a difference in it.
+    # A constant has no scale, so only rounding can explain a difference in it.
     def compare_one(state: Tree) -> Tree:
         waiting, apart = state
         at = xp.argmax(xp.astype(waiting, xp.int8), axis=-1, keepdims=True)
@@ -307,13 +308,3 @@ def _nearest_row(be: Backend, x: Array, weights: Array | None, point: Array, sca
     gaps = be.squares((x - point) * scale)
     gaps = gaps if weights is None else xp.where(weights[:, :, 0] > 0, gaps, math.inf)
     return be.take_rows(x, xp.argmin(gaps, axis=1, keepdims=True))
-
-
-def _median(be: Backend, x: Array, weights: Array | None) -> Array:
-    """A middle value of each column, over the rows that are present. No far row moves it."""
-    xp, n, (x, weights) = be.xp, x.shape[1], be.stop_gradient((x, weights))
-    if weights is None:
-        return xp.sort(x, axis=1)[:, n // 2 : n // 2 + 1, :]
-    present = xp.count_nonzero(weights, axis=1, keepdims=True)
-    ordered = xp.sort(xp.where(weights > 0, x, math.inf), axis=1)
-    return xp.where(present > 0, xp.take_along_axis(ordered, present // 2, axis=1), 0.0)

@@ -28,8 +28,8 @@ from .._inputs.new_rows import Model, NewRows, read_new_rows
 from .._inputs.tables import Columns, as_rows, is_labelled_by
 
 
-def whitener_of(data: DataSets) -> "Whitener":
-    """The fit of checked data."""
+def whitener_of(data: DataSets, *, needs_variance: bool = False) -> "Whitener":
+    """The fit of checked data. If it `needs_variance`, a single row is refused."""
     be, k = data.be, min(data.x.shape[2], data.x.shape[1] - 1)
     with be.context():
         if data.ridge is None:
@@ -37,7 +37,7 @@ def whitener_of(data: DataSets) -> "Whitener":
             fitted, rotation = for_any_rows(be, fitted, data.tolerance), rotation[:, :, :k]
         else:
             fitted, rotation = factorize(be, data.x, data.weights, data.ridge, data.tolerance), None
-        data.validate_rank(fitted.rank)
+        data.validate_rank(fitted.rank, needs_variance=needs_variance)
         fitted = fitted._replace(rank=data.marked_rank(fitted.rank))
         # A copy of the origin, which is a view of the caller's array or keeps a large one alive.
         origin = tuple(part * 1 for part in data.origin)
@@ -71,7 +71,7 @@ class Call(NamedTuple):
             return leverage, be.full(leverage.shape, False)
         return leverage, fitted.off_span(be, self.rows, leverage, self.new.rounding())
 
-    def finish_rows(self, rows: Array) -> Array:
+    def finish_from_origin(self, rows: Array) -> Array:
         """The result, for rows of the variables that are measured from the origin."""
         return self.new.finish(total((rows, *reversed(self.origin))))
 
@@ -244,8 +244,10 @@ class Whitener(Record):
         call = self._read(w, "w", nan_policy, width=self._k)
         be, fitted, back = call.be, call.factorization, call.new.moved(self._rotation).mT
         if are_few(call.rows, back):
-            return call.finish_rows(uncentred((call.rows @ back) @ fitted.loadings, fitted))
-        return call.finish_rows(unapply(be, call.rows, fitted, be.product(back, fitted.loadings)))
+            return call.finish_from_origin(uncentred((call.rows @ back) @ fitted.loadings, fitted))
+        return call.finish_from_origin(
+            unapply(be, call.rows, fitted, be.product(back, fitted.loadings))
+        )
 
     def whiten(
         self, new: Any, *, symmetric: bool = False, nan_policy: NanPolicy = "raise"
@@ -299,7 +301,9 @@ class Whitener(Record):
         array([[6.]])
         """
         call = self._read(z, "z", nan_policy, width=self._factorization.mean.shape[-1])
-        return call.finish_rows(self._whitening(call, symmetric).unwhiten(call.be, call.rows))
+        return call.finish_from_origin(
+            self._whitening(call, symmetric).unwhiten(call.be, call.rows)
+        )
 
     def squared_mahalanobis(self, new: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         """Squared distances from the mean, in the metric of the covariance.

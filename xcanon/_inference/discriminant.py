@@ -196,11 +196,16 @@ def discriminant(
 
     arrays = classes.means, classes.counts, found, rank, present, data.invalid
     eigenvalues, scalings, (shift, mean) = _axes(be, *arrays, d=min(p, n - 1, c - 1))
-    scores = data.clear_absent(apply(be, data.x, Location(shift, None, mean, None), scalings))
+    scores = data.without_absent(
+        apply(be, data.x, Location(shift, None, mean, None), scalings), overwrite=True
+    )
     centre = (*copied(data.origin), shift, mean)  # the origin is a view of the caller's array
     rank, share = be.full((b,), p) if rank is None else rank, found.pooled.covariance.shrinkage
     eigenvalues, scalings, rank, share = data.finish((eigenvalues, scalings, rank, share))
-    scores, centre = data.finish_rows(scores), tree_map(data.unflatten, centre)
+    scores, centre = (
+        data.finish(scores, per="row", overwrite=True),
+        tree_map(data.unflatten, centre),
+    )
     names = class_names(labels)
     return Discriminant(eigenvalues, scores, scalings, rank, centre, names, data.columns, share)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from .._backend import Array, Backend, Draws, DType, Tree, backend_of, tree_map
-from .._core.diagonal import Diagonal, as_diagonal
+from .._core.diagonal import Diagonal
 from .._core.shrinkage import AUTO, Ridge
 from .._core.tolerances import Tolerance
 from . import block_position as place
@@ -18,6 +18,8 @@ from .tables import Columns
 NanPolicy: TypeAlias = Literal["raise", "propagate", "omit"]
 RidgeOption: TypeAlias = float | Literal["auto"]
 Index: TypeAlias = tuple[int, ...]
+
+_NAN_POLICIES = get_args(NanPolicy)
 
 
 def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
@@ -32,7 +34,7 @@ def check_nan_policy(nan_policy: Any) -> None:
             "in `outliers`, `OutlierDetector`, and those methods of `ManifoldClassifier` and "
             "`PopulationClassifier` that score each row alone. Here, use 'omit' or 'propagate'."
         )
-    check_choice(nan_policy, "nan_policy", get_args(NanPolicy))
+    check_choice(nan_policy, "nan_policy", _NAN_POLICIES)
 
 
 def check_rows(x: Received, name: str) -> None:
@@ -102,11 +104,33 @@ def either(*flags: Array | None) -> Array | None:
     return union
 
 
-def mark(be: Backend, result: Array, bad: Array | None, value: float = math.nan) -> Array:
-    """Overwrite the flagged entries; flags line up with the leading axes of `result`."""
-    if bad is None or be.any(bad) is False:
-        return result
-    return be.xp.where(bad[(..., *[None] * (result.ndim - bad.ndim))], value, result)
+def mark(
+    be: Backend,
+    results: Tree,
+    flags: Array | None,
+    value: float | None = None,
+    *,
+    overwrite: bool = False,
+) -> Tree:
+    """The results, with `value` where the flags are set. These line up with the leading axes.
+
+    The default says that a result is unknown: it is NaN, -1 or False, according to the dtype.
+    With `overwrite`, the results are new arrays of their full shape, and need not be copied.
+    """
+    if flags is None or (not overwrite and be.any(flags) is False):
+        return results
+
+    def marked(result: Array) -> Array:
+        blank = value
+        if blank is None:
+            blank = -1 if be.xp.isdtype(result.dtype, "integral") else math.nan
+            blank = False if result.dtype == be.xp.bool else blank
+        where = flags[(..., *[None] * (result.ndim - flags.ndim))]
+        return (
+            be.overwrite(result, where, blank) if overwrite else be.xp.where(where, blank, result)
+        )
+
+    return tree_map(marked, results)
 
 
 def in_data_set(index: Index) -> str:
@@ -176,22 +200,6 @@ def refuse_auto(ridge: Any, reason: str, remedy: str = "Give `ridge` as a number
         raise ValueError(f"ridge='auto' is estimated from all the rows, but {reason}. {remedy}")
 
 
-def with_ridge(be: Backend, covariance: Array, ridge: Ridge) -> Array:
-    """A covariance that was given, with each variance multiplied by ``1 + ridge``.
-
-    Any `reg_covar` is then added.
-    """
-    refuse_auto(ridge, "`covariance` is given", "Leave that out, or give `ridge` as a number.")
-    if ridge is None:
-        return covariance
-    identity, (ridge, reg_covar) = (
-        be.eye(covariance.shape[-1], covariance.dtype),
-        as_diagonal(ridge),
-    )
-    covariance = covariance * (1 + identity * ridge)
-    return covariance if reg_covar is None else covariance + identity * reg_covar
-
-
 def check_ridge(be: Backend, ridge: Any, dtype: DType, least: float = 0.0) -> tuple[Ridge, Array]:
     """The ridge as a 0-d array, `AUTO`, or None for 0; and under a trace, a flag for a bad one."""
     if is_auto(ridge):
@@ -212,7 +220,8 @@ def check_ridge(be: Backend, ridge: Any, dtype: DType, least: float = 0.0) -> tu
         value = float(source.to_numpy(given))
         if 0 < value < least:
             return (
-                f"`ridge` is {value:g}, which is lost in rounding for data this wide in {dtype}. "
+                f"`ridge` is {value:g}, which is lost in rounding for data this wide in "
+                f"float{be.xp.finfo(dtype).bits}. "
                 f"Use at least {least:.1g}, a wider dtype, or no ridge."
             )
         return f"`ridge` must be finite and not negative; got {value:g}."

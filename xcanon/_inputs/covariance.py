@@ -12,7 +12,7 @@ from .._core.covariance import (
     factorize_semidefinite,
     made_stepwise,
 )
-from .._core.diagonal import as_diagonal
+from .._core.diagonal import Diagonal, as_diagonal
 from .._core.distances import safe_root
 from .._core.factorization import Factorization
 from .._core.tolerances import Tolerance, precision
@@ -25,7 +25,6 @@ from .checks import (
     refuse_auto,
     require,
     tolerance_for,
-    with_ridge,
 )
 from .diagonal import read_diagonal
 from .new_rows import move
@@ -155,12 +154,21 @@ def at_own_precision(
         matrices = as_float(be, given, dtype)
         ridge = read_diagonal(be, ridge, reg_covar, dtype, given.shape[-1], given.columns)[0]
         if not isinstance(given, ReceivedRoot):
-            return Given(be, with_ridge(be, matrices, ridge), tolerance)
+            return Given(be, _with_diagonal(be, matrices, as_diagonal(ridge)), tolerance)
         if ridge is not None:  # it acts as p more rows
             squares, two = be.squares(matrices, -2)[..., None, :], be.full((), 2.0, dtype)
             lengths = safe_root(be, as_diagonal(ridge).added(be, squares, count=two))
             matrices = be.xp.concat([matrices, be.eye(given.shape[-1], dtype) * lengths], axis=-2)
         return GivenRoot(be, matrices, Tolerance(0.0))  # the fit has decided the rank
+
+
+def _with_diagonal(be: Backend, covariance: Array, diagonal: Diagonal | None) -> Array:
+    """Multiply each variance by ``1 + ridge``, and then add any `reg_covar`."""
+    if diagonal is None:
+        return covariance
+    identity = be.eye(covariance.shape[-1], covariance.dtype)
+    covariance = covariance * (1 + identity * diagonal.ridge)
+    return covariance if diagonal.reg_covar is None else covariance + identity * diagonal.reg_covar
 
 
 def _on_host_if_constant(option: Any) -> Any:

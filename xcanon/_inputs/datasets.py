@@ -1,6 +1,5 @@
 """Data sets to fit: weights, missing values, and the marks that they leave on results."""
 
-import math
 import sys
 import warnings
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from .checks import (
     either,
     flatten_tree,
     in_data_set,
+    mark,
     not_finite,
     require,
 )
@@ -50,8 +50,8 @@ def warn(message: str, category: type[Warning]) -> None:
 class DataSets:
     """A call's data as the core takes them, with what is needed to shape and blank its results.
 
-    The core finds entries that are not finite at no cost, so unless something else forces a look
-    at them first, `validate_rank` is where they are reported.
+    A fit finds entries that are not finite at no cost, and gives their data set the rank -1. So
+    they are usually reported after it, by `validate_rank`.
     """
 
     be: Backend
@@ -68,7 +68,6 @@ class DataSets:
     name: str = "x"  # of the argument, for messages
     takes_ridge: bool = False  # whether the call has that option, for messages
     unchecked: bool = False  # whether the weights, and the rows that have none, may hold anything
-    needs_variance: bool = False
 
     @property
     def count(self) -> Array:
@@ -85,10 +84,13 @@ class DataSets:
         weights, omitted, invalid = flatten_tree(self.be, marks, self.batch, batch)
         return replace(self, batch=batch, weights=weights, omitted=omitted, invalid=invalid)
 
-    def validate_rank(self, rank: Array | None, *, saturation: bool = True) -> None:
+    def validate_rank(
+        self, rank: Array | None, *, saturation: bool = True, needs_variance: bool = False
+    ) -> None:
         """Apply `nan_policy` where the core found a rank of -1, and warn of a rank of n - 1.
 
-        None means that every data set is finite and of rank p.
+        None means that every data set is finite and of rank p. If the result `needs_variance`,
+        a single row is refused too.
         """
         be, p = self.be, self.x.shape[2]
         weighted = self.weights is not None and not be.is_traced(rank, self.weights)
@@ -96,25 +98,25 @@ class DataSets:
         if weighted and not be.any(_short_of_rows_or_rank(be, self.weights, rank, p=p)):
             return
         if self.unchecked and rank is not None and be.any(rank < 0):
-            self.x, self.unchecked = apply_nan_policy(self, (self.x,), self.x)[0], False
-        if self.needs_variance:
+            self.x, self.unchecked = self.apply_nan_policy((self.x,), self.x)[0], False
+        if needs_variance and (self.weights is not None or self.x.shape[1] == 1):
             self.require_two_rows()
         if rank is not None and be.any(rank < 0) is not False:
             if self.nan_policy == "raise" and not be.is_traced(rank):
-                _require_finite(self, self.x, None)
+                self._require_finite(self.x, None)
             self._require_diagonal(rank)
             self.propagate(rank < 0)
         if saturation and self.ridge is None:
             self._warn_if_saturated(rank)
 
     def _require_diagonal(self, rank: Array) -> None:
-        least = least_ridge(self.be, self.x.dtype)
+        least, bits = least_ridge(self.be, self.x.dtype), self.be.xp.finfo(self.x.dtype).bits
         require(
             self.be,
             self.unflatten(rank == LOST),
             lambda at: (
                 f"`reg_covar` is under {least:.1g} times the variance of a column{in_data_set(at)}"
-                f", and is lost in rounding for data this wide in {self.x.dtype}. Use a larger "
+                f", and is lost in rounding for data this wide in float{bits}. Use a larger "
                 "one, a `ridge` of that size with it, or a wider dtype."
             ),
         )
@@ -136,12 +138,6 @@ class DataSets:
                 f"says nothing about the data. Use more rows or fewer variables{advice}.",
                 SaturatedWarning,
             )
-
-    def expect_variance(self) -> None:
-        """`require_two_rows`, left to `validate_rank` if that is to check the weights."""
-        self.needs_variance = self.unchecked
-        if not self.unchecked:
-            self.require_two_rows()
 
     def require_two_rows(self) -> Array:
         """The divisor ``count - 1``, ``(b, 1, 1)``. Too few rows are an error, unless omitted."""
@@ -180,13 +176,12 @@ class DataSets:
         """Flags for the rows whose results are NaN, broadcastable to ``(b, n)``."""
         return either(self.omitted, None if self.invalid is None else self.invalid[:, None])
 
-    def without_absent(self, z: Array) -> Array:
-        """Set to 0 the coordinates of rows that have no weight."""
-        return z if self.weights is None else self.be.xp.where(self.weights > 0, z, 0.0)
-
-    def clear_absent(self, z: Array) -> Array:
-        """The same for a new array, which may be overwritten."""
-        return z if self.weights is None else self.be.overwrite(z, self.weights == 0, 0.0)
+    def without_absent(self, z: Array, *, overwrite: bool = False) -> Array:
+        """Set to 0 the coordinates of rows that have no weight. `overwrite` is as in `mark`."""
+        if self.weights is None:
+            return z
+        be, absent = self.be, self.weights == 0
+        return be.overwrite(z, absent, 0.0) if overwrite else be.xp.where(absent, 0.0, z)
 
     def invalidate(self, *flags: Array | None) -> None:
         """Give no results to the data sets that any of the flags ``(b,)`` mark."""
@@ -198,63 +193,100 @@ class DataSets:
             self.be.note_failure(self.unflatten(flags))
         self.invalidate(flags)
 
-    def finish(self, results: Tree, per: Unit = "data set", invalid: Array | None = None) -> Tree:
-        """The way out for results ``(b, ...)``: blank what is unknown, and restore the batch axes.
+    def finish(
+        self,
+        results: Tree,
+        per: Unit = "data set",
+        invalid: Array | None = None,
+        *,
+        overwrite: bool = False,
+    ) -> Tree:
+        """The way out for results ``(b, ...)``: `mark` what is unknown, and restore the batch axes.
 
-        A blank is NaN, -1 or False, according to the dtype. `per` says whether the axes after the
-        first are one for rows or two for pairs of rows. `invalid` flags further data sets.
+        `per` says whether the axes after the first are one for rows or two for pairs of rows.
+        `invalid` flags further data sets.
         """
         self.invalidate(invalid)
-        xp, unknown = self.be.xp, self.invalid if per == "data set" else self.unknown_rows()
-        if unknown is None or self.be.any(unknown) is False:
-            return tree_map(self.unflatten, results)
-        if per == "pair":
+        unknown = self.invalid if per == "data set" else self.unknown_rows()
+        if per == "pair" and unknown is not None and self.be.any(unknown) is not False:
             unknown = unknown[:, :, None] | unknown[:, None, :]
-
-        def blanked(result: Array) -> Array:
-            blank = -1 if xp.isdtype(result.dtype, "integral") else math.nan
-            flags = unknown[(..., *[None] * (result.ndim - unknown.ndim))]
-            return xp.where(flags, False if result.dtype == xp.bool else blank, result)
-
-        return tree_map(self.unflatten, tree_map(blanked, results))
-
-    def finish_rows(self, rows: Array) -> Array:
-        """`finish` for one new floating array ``(b, n, ...)``, which may be overwritten."""
-        if (unknown := self.unknown_rows()) is not None:
-            rows = self.be.overwrite(rows, unknown[(..., *[None] * (rows.ndim - 2))], math.nan)
-        return self.unflatten(rows)
+        return tree_map(self.unflatten, mark(self.be, results, unknown, overwrite=overwrite))
 
     def marked_rank(self, rank: Array) -> Array:
         """The ranks, with -1 for data sets that have none."""
         return rank if self.invalid is None else self.be.xp.where(self.invalid, -1, rank)
 
+    def omit_bad_rows(self) -> None:
+        """Give no weight to the rows that cannot be used, and leave them as they are."""
+        be, x = self.be, self.x
+        finite = rows_within(be, x, limit=precision(be, x).largest)
+        # On a device, waiting to learn that every row is kept would cost more than weights do.
+        if self.weights is not None or not be.on_host(x) or be.any(~finite):
+            self.omitted, self.weights = _bad_rows(be, self.weights, finite, dtype=x.dtype)
 
-def _require_finite(sets: DataSets, x: Array, present: Array | None, given: Array = None) -> None:
-    be, x = sets.be, sets.unflatten(x)
-    bad = ~usable(be, x)
-    require(
-        be,
-        bad if present is None else bad & sets.unflatten(present),
-        lambda at: not_finite(be, x, at, sets.name, sets.columns, given),
-    )
+    def apply_nan_policy(self, parts: Parts, given: Array) -> Parts:
+        """Apply the policy now, and return the data with zeros in the rows that take no part."""
+        be, xp, x = self.be, self.be.xp, self.be.stop_gradient(parts[0])
+        if self.weights is None and self.nan_policy != "omit" and be.is_traced(parts[0]):
+            whole = be.all_in_each(usable(be, x))
+            self.propagate(~whole)
+            return tuple(xp.where(whole[:, None, None], part, 0.0) for part in parts)
+        finite = rows_within(be, x, limit=precision(be, x).largest)
+        if self.weights is None and be.any(~finite) is False:
+            return parts
 
+        bad, weights = _bad_rows(be, self.weights, finite, dtype=x.dtype)
+        unused = weights <= 0
+        if self.weights is not None:
+            self._require_weights(self.weights)
+            self.weights = xp.where(unused, 0.0, weights)
+        if (found := be.any(bad)) is not False:
+            if found and self.nan_policy == "raise":
+                self._require_finite(parts[0], bad[:, :, None], given)
+            if self.nan_policy == "omit":
+                self.omitted, self.weights = bad, weights if self.weights is None else self.weights
+            else:
+                self.propagate(xp.any(bad, axis=1))
+        if be.any(unused) is False:
+            return parts
+        return tuple(xp.where(unused, 0.0, part) for part in parts)
 
-def omit_rows(sets: DataSets) -> None:
-    """Give no weight to the rows that cannot be used. A negative weight stays, to be refused."""
-    be, x, weights, largest = sets.be, sets.x, sets.weights, precision(sets.be, sets.x).largest
-    kept = rows_within(be, x, limit=largest)
-    # On a device, waiting to learn that every row is kept would cost more than weights do.
-    if weights is not None or not be.on_host(x) or be.any(~kept):
-        sets.omitted, sets.weights = _weights_of_kept(be, weights, kept, dtype=x.dtype)
+    def _require_weights(self, weights: Array) -> None:
+        """Refuse a negative weight. One that is not finite is a missing value."""
+        be, weights = self.be, self.unflatten(weights[:, :, 0])
+        negative, missing = weights < 0, ~usable(be, weights * weights.shape[-1])
+        refused = negative | missing if self.nan_policy == "raise" else negative & ~missing
+
+        def message(index: Index) -> str:
+            return (
+                f"`weights` holds {float(be.to_numpy(weights[index])):g}{in_data_set(index[:-1])} "
+                f"at row {place.of_row(self.name, index[-1])}. Weights are frequencies: make them "
+                "finite, not negative, and not too large to sum."
+            )
+
+        if require(be, refused, message) is not None:
+            self.invalidate(be.xp.reshape(be.xp.any(refused, axis=-1), self.x.shape[:1]))
+
+    def _require_finite(self, x: Array, counted: Array | None, given: Array = None) -> None:
+        be, x = self.be, self.unflatten(x)
+        bad = ~usable(be, x)
+        require(
+            be,
+            bad if counted is None else bad & self.unflatten(counted),
+            lambda at: not_finite(be, x, at, self.name, self.columns, given),
+        )
 
 
 @jit
-def _weights_of_kept(be: Backend, weights: Array | None, kept: Array, *, dtype: DType) -> Tree:
-    """Flags for the rows that are omitted, and the weights with 0 in those."""
+def _bad_rows(be: Backend, weights: Array | None, finite: Array, *, dtype: DType) -> Tree:
+    """Flags ``(b, n)`` for the rows that lack a value, and the weights with 0 in those.
+
+    A row with no weight may hold anything. A negative weight stays, to be refused.
+    """
     if weights is None:
-        return ~kept, be.xp.astype(kept, dtype)[:, :, None]
+        return ~finite, be.xp.astype(finite, dtype)[:, :, None]
     own, limit = weights[:, :, 0], precision(be, weights).largest / weights.shape[1]
-    kept = (be.xp.abs(own) <= limit) & (kept | (own <= 0))
+    kept = (be.xp.abs(own) <= limit) & (finite | (own <= 0))
     return ~kept, be.xp.where(kept, own, 0.0)[:, :, None]
 
 
@@ -262,48 +294,3 @@ def _weights_of_kept(be: Backend, weights: Array | None, kept: Array, *, dtype: 
 def _short_of_rows_or_rank(be: Backend, weights: Array, rank: Array | None, *, p: int) -> Array:
     few = be.column_sums(weights)[:, 0, 0] < p + 2
     return few if rank is None else few | (rank < p)
-
-
-def apply_nan_policy(sets: DataSets, parts: Parts, given: Array) -> Parts:
-    """Apply the policy, and put zeros in the rows that take no part."""
-    be, xp, weights = sets.be, sets.be.xp, sets.weights
-    if weights is None and sets.nan_policy != "omit" and be.is_traced(parts[0]):
-        whole = be.all_in_each(usable(be, parts[0]))
-        sets.propagate(~whole)
-        return tuple(xp.where(whole[:, None, None], part, 0.0) for part in parts)
-    finite = rows_within(be, be.stop_gradient(parts[0]), limit=precision(be, parts[0]).largest)
-    unused = bad = ~finite[:, :, None]
-    if weights is None and be.any(bad) is False:
-        return parts
-    if weights is not None:
-        shaped = sets.unflatten(weights[:, :, 0])
-
-        def bad_weight(index: Index) -> str:
-            return (
-                f"`weights` holds {float(be.to_numpy(shaped[index])):g}{in_data_set(index[:-1])} "
-                f"at row {place.of_row(sets.name, index[-1])}. Weights are frequencies: make them "
-                "finite, not negative, and not too large to sum."
-            )
-
-        unknown = ~usable(be, weights * weights.shape[1])
-        refused = (
-            (weights < 0) | unknown if sets.nan_policy == "raise" else (weights < 0) & ~unknown
-        )
-        if require(be, sets.unflatten(refused[:, :, 0]), bad_weight) is not None:
-            sets.invalidate(xp.any(refused, axis=(1, 2)))
-        bad = (bad & (weights != 0)) | unknown
-        unused = bad | (weights <= 0)
-        sets.weights = xp.where(unused, 0.0, weights)
-
-    found = be.any(bad)
-    if found and sets.nan_policy == "raise":
-        _require_finite(sets, parts[0], bad, given)
-    if found is not False and sets.nan_policy == "omit":
-        sets.omitted = bad[:, :, 0]
-        if weights is None:
-            sets.weights = xp.astype(~bad, parts[0].dtype)
-    elif found is not False:
-        sets.propagate(xp.any(bad, axis=(1, 2)))
-    if be.any(unused) is False:
-        return parts
-    return tuple(xp.where(unused, 0.0, part) for part in parts)

@@ -22,6 +22,7 @@ from .checks import (
     check_rows,
     either,
     flatten_tree,
+    mark,
     not_finite,
     require,
 )
@@ -104,9 +105,10 @@ class NewRows(NamedTuple):
     def finish(self, result: Array, value: float = math.nan) -> Array:
         """Give a result that is laid out like `parts` the caller's shape, and `value` if bad."""
         xp, tail = self.be.xp, result.shape[self.parts[0].ndim - 1 :]
-        if self.bad is not None and self.be.any(self.bad) is not False:
+        if self.bad is not None:
             result = xp.reshape(result, (*self.batch, self.given.shape[-2], *tail))
-            result = xp.where(self.bad[(..., *[None] * len(tail))], value, result)
+            bad = self.bad[(*[None] * (len(self.batch) + 1 - self.bad.ndim), ...)]
+            result = mark(self.be, result, bad, value)
         return xp.reshape(result, (*self.shape, *tail))
 
 

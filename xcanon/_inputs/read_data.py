@@ -1,11 +1,10 @@
 """From the arguments of a fit to `DataSets`."""
 
-import math
 from typing import Any
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend
+from .._core.median import median
 from .._core.parts import Parts, difference, split, total
-from .._core.sums import or_ones
 from .._core.tolerances import precision
 from .._core.wide_ridge import is_wide, least_ridge
 from .arrays import Received, as_float, receive, receive_optional, working_type
@@ -23,7 +22,7 @@ from .checks import (
     tolerance_for,
 )
 from .columns import column_name
-from .datasets import DataSets, apply_nan_policy, omit_rows
+from .datasets import DataSets
 from .diagonal import is_zero, read_diagonal
 
 SMALLER_BATCH = "Pass a part of the batch at a time, or `fit` once and map blocks of rows."
@@ -46,19 +45,30 @@ def read_data(
     name: str = "x",
     on: tuple[Backend, DType] | None = None,
 ) -> DataSets:
-    """Check the arguments of a fit. `beside` names the call's other arrays, to find its library.
+    """Check the arguments of a fit, and bring the data to one floating array ``(b, n, p)``.
 
-    Unless they will be `fitted` and their rank validated, the data are searched for NaN here.
-    So they are for a `robust` fit, which also needs an origin that is no outlier.
-    Rows `in_place` are read only by the engine's steps, so those with no weight are not cleared.
-    `on` is the library and the dtype to work in, if another argument has set them.
+    Parameters
+    ----------
+    beside
+        The call's other arrays, by name. They may set its library.
+    fitted
+        Whether the caller will fit the data and then call `validate_rank`, which reports NaN.
+        Otherwise the data are searched for NaN here.
+    robust
+        Whether the fit must resist outliers. It needs finite data, and a central origin.
+    in_place
+        Whether only the engine's steps will read the rows. They skip those that have no weight,
+        which then need not be set to 0 in a copy.
+    on
+        The library and the dtype to work in, if another argument has set them.
     """
     check_nan_policy(nan_policy)
     data = receive(x, name)
     check_rows(data, name)
-    batch, (n, p) = data.shape[:-2], data.shape[-2:]
+    shape = data.shape
+    batch, (n, p) = shape[:-2], shape[-2:]
     if n == 0 or p == 0:
-        raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
+        raise ValueError(f"`{name}` needs at least one row and one column; got shape {shape}.")
     given = receive_optional(weights, "weights")
     takes_ridge = ridge is not _NO_OPTION
     ridge = ridge if takes_ridge else 0.0
@@ -89,18 +99,15 @@ def read_data(
             sets.invalid = be.xp.broadcast_to(bad_ridge, parts[0].shape[:1])
         if given is not None:
             sets.weights = flatten_batch(be, as_float(be, given, dtype), batch, 1)[:, :, None]
-        exact = len(parts) > 1 or 0 in data.bits
+        exact = len(parts) > 1 or 0 in data.bits  # integers, or more digits than `dtype` has
         weighted = given is not None or nan_policy == "omit"
-        if (
-            weighted
-            and in_place
-            and not (exact or be.is_differentiated(parts, sets.weights, ridge))
-        ):
+        in_place = in_place and weighted and not exact
+        if in_place and not be.is_differentiated(parts, sets.weights, ridge):
             if nan_policy == "omit":
-                omit_rows(sets)
+                sets.omit_bad_rows()
             sets.unchecked = sets.weights is not None
         elif weighted or exact or robust or not fitted or be.is_differentiated(parts):
-            parts = apply_nan_policy(sets, parts, data.parts[0])
+            parts = sets.apply_nan_policy(parts, data.parts[0])
         if len(parts) > len(data.parts):
             require_range(sets, data, name)
         sets.x = parts[0]
@@ -152,9 +159,10 @@ def _move_origin(sets: DataSets, parts: Parts, bits: tuple[int, ...], *, robust:
 
 
 def _column_medians(be: Backend, parts: Parts, weights: Array | None) -> Parts:
-    """A middle entry ``(b, 1, p)`` of each column, over the rows that are present."""
-    xp, present = be.xp, or_ones(be, weights, parts[0]) > 0
-    order = xp.argsort(xp.where(present, total(parts), math.inf), axis=1, stable=False)
-    half = xp.count_nonzero(present, axis=1, keepdims=True) // 2
-    middle = xp.take_along_axis(order, half, axis=1)
-    return tuple(xp.take_along_axis(part, middle, axis=1) for part in parts)
+    """The parts of each column's middle entry ``(b, 1, p)``, over the rows that are present."""
+    xp, values = be.xp, be.stop_gradient(total(parts))
+    present = None if weights is None else weights > 0
+    is_middle = values == median(be, values, present)
+    is_middle = is_middle if present is None else is_middle & present
+    row = xp.argmax(xp.astype(is_middle, xp.int8), axis=1, keepdims=True)
+    return tuple(xp.take_along_axis(part, row, axis=1) for part in parts)

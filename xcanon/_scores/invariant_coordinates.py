@@ -87,7 +87,9 @@ def invariant_coordinates(
         z = be.xp.where(data.invalid[:, None, None], 0.0, z)
     rank = be.full(z.shape[:1], z.shape[2]) if rank is None else rank
     scores, kurtosis = _by_kurtosis(be, z, data.weights, data.count, rank)
-    return InvariantCoordinates(data.finish_rows(scores), data.finish(kurtosis))
+    return InvariantCoordinates(
+        data.finish(scores, per="row", overwrite=True), data.finish(kurtosis)
+    )
 
 
 @jit
