@@ -39,7 +39,8 @@ def test_docstring_examples(name):
 
 def run_blocks(page, *, of_torch):
     """Blocks that use PyTorch run apart from the rest of their page, since it may be missing."""
-    text, names = (ROOT / page).read_text(encoding="utf-8"), {"np": np, "xc": xc}
+    text = (ROOT / page).read_text(encoding="utf-8")
+    names = {}  # a page imports all that it uses, so that a reader can copy it
     for block in BLOCK.finditer(text):
         if bool(TORCH.search(block[1])) != of_torch:
             continue
