@@ -6,7 +6,7 @@ import pytest
 from tests.support.compare import assert_close
 from xcanon._backend import backend_of
 from xcanon._core.factor import factor_within
-from xcanon._core.moments import moments
+from xcanon._core.moments import gram_of, moments
 from xcanon._core.tolerances import Tolerance
 
 CODES = np.arange(40)[None] % 3
@@ -66,3 +66,17 @@ def test_two_derivatives_of_the_pooled_root(xp):
     x, weights = (xp.array(array[:1]) for array in sample(xp))
     root = jit(lambda x, weights: pooled_root(x, weights, xp.array(CODES))[0])
     check_grads(root, (x, weights + 1), order=2, modes=["fwd"])
+
+
+@pytest.mark.only("jit-float64")
+def test_the_derivative_in_a_weight_of_zero(xp):
+    """That of a Gram matrix's trace is the row's squared length. A row of NaN stays absent."""
+    import jax
+
+    x = np.array([[[1.0, 2.0], [3.0, 4.0], [np.nan, np.nan]]])
+
+    def trace(weights, x):
+        return gram_of(backend_of(x), x, weights)[0].trace()
+
+    slopes = xp(jax.grad(trace), np.array([[[2.0], [0.0], [0.0]]]), x)
+    assert slopes.ravel().tolist() == [5, 25, 0]

@@ -264,6 +264,12 @@ def test_input_that_is_not_real_numbers(x, message):
         xc.canonical_form(x)
 
 
+def test_a_numpy_array_of_bfloat16():
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    with pytest.raises(TypeError, match=r"`x` is a NumPy array of bfloat16.*astype"):
+        xc.canonical_form(X.astype(bfloat16))
+
+
 @pytest.mark.only("torch-float32", "jax-float32")
 def test_sparse_arrays_of_other_libraries(xp):
     if xp.is_jax:

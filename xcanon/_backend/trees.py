@@ -19,10 +19,17 @@ def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
         return None
     if not isinstance(tree, tuple):
         return function(tree, *others)
-    mapped = [
-        None if nodes[0] is None else tree_map(function, *nodes)
-        for nodes in zip(tree, *others, strict=True)
-    ]
+    if others:
+        mapped = [tree_map(function, *nodes) for nodes in zip(tree, *others, strict=True)]
+    else:  # the usual case, with no recursion for a leaf: a small call has dozens of them
+        mapped = [
+            tree_map(function, node)
+            if isinstance(node, tuple)
+            else None
+            if node is None
+            else function(node)
+            for node in tree
+        ]
     return tuple.__new__(type(tree), mapped)  # a named tuple's own constructor is Python
 
 

@@ -176,7 +176,7 @@ def sums_and_products(
     be: Backend,
     x: Array,
     weights: Array | None,
-    row_map: RowMap,
+    row_map: RowMap = AS_THEY_ARE,
     codes: Array | None = None,
     groups: int = 1,
     *,
@@ -187,6 +187,7 @@ def sums_and_products(
     """Each group's column sums ``(b, c, m)`` and the Gram matrix, of the mapped rows as they stand.
 
     The map's shift and mean may have a row for each group. With `only`, the other may be None.
+    The weights may have either sign.
     """
     options: Any = {"groups": groups, "pooled": pooled, "only": only}
     sums, gram = mapped_moments(be, x, beside, weights, codes, row_map, **options)
@@ -209,7 +210,7 @@ def mapped_moments(
     only: str | None,
 ) -> Tree:
     """`sums_and_products` of each part of the rows, laid out as in `part_moments`."""
-    x = present_rows(be, _joined(be, x, beside), weights)
+    x = _harmless_if_absent(be, _joined(be, x, beside), weights, row_map)
     if codes is None:
         sums, gram = finite_moments(be, x, weights, row_map, only)
     else:
@@ -224,6 +225,19 @@ def mapped_moments(
         None if sums is None else sums[:, None, ...],
         None if gram is None else gram[:, None, None, ...],
     )
+
+
+def _harmless_if_absent(be: Backend, x: Array, weights: Array | None, row_map: RowMap) -> Array:
+    """The rows, with 0 for whatever could spoil a sum from a row of weight 0.
+
+    A weight that is computed from the data may pass through 0, and the derivative in it needs the
+    row. So finite rows stay, unless a map might make them overflow.
+    """
+    if weights is None or (be.on_host(weights) and be.any(weights == 0) is False):
+        return x
+    if row_map is AS_THEY_ARE and be.is_differentiated(weights):
+        return be.xp.where((weights != 0) | be.xp.isfinite(x), x, 0.0)
+    return present_rows(be, x, weights)
 
 
 def _joined(be: Backend, x: Array, beside: Array | None) -> Array:
@@ -279,9 +293,8 @@ def gram_of(be: Backend, x: Array, weights: Array | None, row_map: RowMap = AS_T
 def guess_mean(be: Backend, x: Array, weights: Array | None, count: Array) -> Array:
     """A point near the mean of finite rows. Differences from it are exact under a large offset."""
     if weights is not None:
-        return finite_moments(be, x, weights, AS_THEY_ARE, "sums")[0] / be.xp.where(
-            count > 0, count, 1.0
-        )
+        total = finite_moments(be, x, weights, AS_THEY_ARE, "sums")[0]
+        return total / be.xp.where(count > 0, count, 1.0)
     # An odd stride does not keep meeting the same phase of data that alternate.
     sample = x[:, :: (x.shape[1] // max(_SAMPLE, x.shape[2])) | 1, :]
     return be.column_sums(sample / sample.shape[1])  # the sum itself could overflow
@@ -301,10 +314,11 @@ def rows_within(be: Backend, x: Array, *, limit: float) -> Array:
 
 
 def finite_rows(be: Backend, x: Array) -> Array:
-    """Flags ``(..., n)`` for the rows with no NaN or infinity."""
+    """`rows_within` the range of the dtype: those with no NaN or infinity."""
     if (found := be.kernel("rows_within", x, limit=float(be.xp.finfo(x.dtype).max))) is not None:
         return found
-    # A row's mean cannot overflow, and takes one pass with no array of flags.
+    # A row's mean cannot overflow, and takes one pass with no array of flags. On PyTorch that is
+    # 2 to 10 times as fast as the comparisons, but it can test no lower limit.
     share = be.full((x.shape[-1],), 0.5 / max(x.shape[-1], 1), x.dtype)
     return be.xp.isfinite(x @ share if be.is_traced(x) else over_rows(be, lambda x: x @ share, x))
 

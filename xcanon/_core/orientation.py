@@ -6,8 +6,7 @@ to those after it. It is skipped, and then the pivots are selected from all the 
 
 from .._backend import Array, Backend, Limits, RowMap, Tree, has_kernels, jit
 from .echelon import Echelon, qr_rotation, select_pivots
-from .factor import factor
-from .factorization import Factorization, with_scale
+from .factorization import Factorization
 from .jvp import echelon_jvp
 from .location import Location, apply, centred, row_map, uncentred_length
 from .sums import present_rows, tree_sum, weigh
@@ -26,18 +25,10 @@ def orientation(
     return be.custom_jvp(_already_found, echelon_jvp, rows, echelon.rotation, echelon.inverse)[0]
 
 
-def oriented_factorization(
-    be: Backend, x: Array, weights: Array | None, tolerance: Tolerance
-) -> tuple[Factorization, Array]:
-    """The `Factorization` of the rows, and its `orientation`."""
-    qr = with_scale(be, factor(be, x, weights, tolerance=tolerance, by_variable=True))
-    return qr, orientation(be, x, weights, qr, tolerance=tolerance)
-
-
 def _rotation(
     be: Backend, x: Array, weights: Array | None, qr: Factorization, *, tolerance: Tolerance
 ) -> Array:
-    """The rotation of `_echelon` alone."""
+    """Take the last rows as the pivots, and select them anew where one of those may be a tie."""
     parts = row_map(qr, qr.transform), qr.count, qr.length, qr.rank
     rotation, tied = rotation_by_last_rows(be, x, weights, *parts, limits=limits(be, x, tolerance))
     if tied is None:  # the kernel has skipped the ties itself
@@ -71,6 +62,7 @@ def _despite_ties(be: Backend, *data: Tree, tolerance: Tolerance) -> Array:
 
 
 def _echelon(be: Backend, *data: Tree, tolerance: Tolerance) -> Echelon:
+    """`_rotation` with its pivots and their triangle, which the derivative needs."""
     echelon, tied = _from_last_rows(be, *data, bound=limits(be, data[0], tolerance))
     return be.recompute_where(tied, echelon, _from_all_rows, data, tolerance=tolerance)
 

@@ -1,10 +1,9 @@
 """Least squares on an orthonormal basis, and the centring of its responses."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._backend import Array, Backend, RowMap
 from .location import Location, centred, mapped_rows
-from .moments import finite_moments, sums_and_products
 from .rank_revealing import locate, located_gram, without_constants
 from .sums import present_rows, sum_products, weigh
 from .tolerances import Tolerance
@@ -13,18 +12,6 @@ from .tolerances import Tolerance
 def products(be: Backend, left: Array, right: Array, weights: Array | None) -> Array:
     """``left.mT @ diag(weights) @ right``."""
     return sum_products(be, lambda a, b, w: [(weigh(a, w), b)], left, right, weights)[0]
-
-
-def signed_moments(
-    be: Backend, rows: Array, weights: Array, only: Any = None
-) -> tuple[Array, Array]:
-    """The column sums and the Gram matrix of finite rows, under weights of either sign.
-
-    A weight of 0 does not make its row absent, so the derivative in that weight is right.
-    """
-    if be.is_differentiated(weights) or not be.has_kernels_for(rows):
-        return finite_moments(be, rows, weights, RowMap(), only)
-    return sums_and_products(be, rows, weights, RowMap(), only=only)
 
 
 def column_squares(be: Backend, rows: Array, weights: Array | None) -> Array:

@@ -8,10 +8,9 @@ from .._backend import Array, Backend, Record, Tree, backend_of, copied, static,
 from .._core.factorization import Factorization
 from .._core.factorize import factorize
 from .._core.location import apply, unapply, uncentred
-from .._core.orientation import oriented_factorization
+from .._core.orientation import orientation
 from .._core.parts import Parts, difference, total
 from .._core.pseudo_determinant import log_pseudo_det
-from .._core.relations import for_any_rows
 from .._core.symmetric import symmetric_maps, with_maps
 from .._core.triangular import are_few
 from .._inputs.checks import (
@@ -30,18 +29,15 @@ from .._inputs.tables import Columns, as_rows, is_labelled_by
 
 def whitener_of(data: DataSets, *, needs_variance: bool = False) -> "Whitener":
     """The fit of checked data. If it `needs_variance`, a single row is refused."""
-    be, k = data.be, min(data.x.shape[2], data.x.shape[1] - 1)
-    with be.context():
-        if data.ridge is None:
-            fitted, rotation = oriented_factorization(be, data.x, data.weights, data.tolerance)
-            fitted, rotation = for_any_rows(be, fitted, data.tolerance), rotation[:, :, :k]
-        else:
-            fitted, rotation = factorize(be, data.x, data.weights, data.ridge, data.tolerance), None
-        data.validate_rank(fitted.rank, needs_variance=needs_variance)
-        fitted = fitted._replace(rank=data.marked_rank(fitted.rank))
-        # A copy of the origin, which is a view of the caller's array or keeps a large one alive.
-        origin = tuple(part * 1 for part in data.origin)
-        fitted, rotation, origin = tree_map(data.unflatten, (fitted, rotation, origin))
+    be, x, weights, tolerance = data.be, data.x, data.weights, data.tolerance
+    fitted = factorize(be, x, weights, data.ridge, tolerance)
+    k, rotation = min(x.shape[2], x.shape[1] - 1), None
+    if data.ridge is None:  # with a ridge there is no W
+        rotation = orientation(be, x, weights, fitted, tolerance=tolerance)[:, :, :k]
+    data.validate_rank(fitted.rank, needs_variance=needs_variance)
+    fitted = fitted._replace(rank=data.marked_rank(fitted.rank))
+    # The origin is a view of the caller's array, or keeps a large one alive.
+    fitted, rotation, origin = tree_map(data.unflatten, (fitted, rotation, copied(data.origin)))
     return Whitener(fitted, rotation, origin, k, data.columns)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from .._backend import HOST, Array, Backend, Record, Tree, jit
 from .._core.basis import basis
-from .._core.regression import products, signed_moments
+from .._core.moments import gram_of
+from .._core.regression import products
 from .._core.special.on_host import call_on_vectors
 from .._core.special.tails import chi2_log_tail
 from .._core.sums import or_ones, weigh
@@ -311,7 +312,7 @@ def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: A
         w, leverage = or_ones(be, weights, z), be.squares(z)[:, :, None]
 
         def third_moments(axis: Array) -> Array:
-            slab = signed_moments(be, z, weigh(z[:, :, axis][:, :, None], weights), "gram")[1]
+            slab = gram_of(be, z, weigh(z[:, :, axis][:, :, None], weights))
             return xp.sum(be.squares(slab), axis=-1)
 
         if k * k <= n:

@@ -51,35 +51,29 @@ def receive(value: Any, name: str, columns: Columns | None = None) -> Received:
     """Check that `value` holds real numbers. Variables that have names follow `columns`."""
     if isinstance(value, Received):
         return value
+    if type(value) is np.ndarray:
+        return _from_array(HOST, value, name)
     be = backend_of(value)
-    if be is HOST and type(value) is not np.ndarray:
-        if hasattr(value, "tocsr") or hasattr(value, "todense"):
-            raise _sparse(name)
-        if is_table(value):
-            names, arrays = read_table(value, name, columns)
-            return _from_columns(arrays, name, names)
-        if (own := columns_of(value)) is not None:
-            if columns not in (None, own):
-                value = value[..., match_columns(own, columns, name)]
-            return receive(np.asarray(value), name)._replace(columns=columns or own)
-        if isinstance(value, list | tuple):
-            if any(_has_names(entry, name, columns) for entry in entries_of(value)):
-                return _from_named(value, name, columns)
-        elif _has_names(value, name, columns):
-            assert columns is not None
-            value = take_rows(value, match_columns(row_labels(value), columns, name))
-        value = _from_container(value, name)
-        if isinstance(value, np.ma.MaskedArray):
-            return _from_masked(value, name)
-        be = backend_of(value)
-    elif be is not HOST and (hasattr(value, "todense") or getattr(value, "is_sparse", False)):
-        raise _sparse(name)
-    if be is HOST and value.dtype == object:
-        return _from_objects(value, name)
-    if not be.xp.isdtype(value.dtype, ("real floating", "integral", "bool")):
-        raise _not_real(name, value.dtype)
-    floating = be.xp.isdtype(value.dtype, "real floating")
-    return Received((be.asarray(value),), (be.xp.finfo(value.dtype).bits if floating else 0,))
+    if _is_sparse(be, value):
+        raise TypeError(f"`{name}` is sparse, and centring would fill it. Pass a dense array.")
+    if be is not HOST:
+        return _from_array(be, value, name)
+    if is_table(value):
+        return _from_columns(*read_table(value, name, columns), name)
+    if (own := columns_of(value)) is not None:  # a DataArray
+        if columns not in (None, own):
+            value = value[..., match_columns(own, columns, name)]
+        return _from_array(HOST, np.asarray(value), name)._replace(columns=columns or own)
+    if isinstance(value, list | tuple):
+        if any(_has_names(entry, name, columns) for entry in entries_of(value)):
+            return _from_named(value, name, columns)
+    elif _has_names(value, name, columns):  # one row, such as a series
+        assert columns is not None
+        value = take_rows(value, match_columns(row_labels(value), columns, name))
+    value = _as_array(value, name)
+    if isinstance(value, np.ma.MaskedArray):
+        return _from_masked(value, name)
+    return _from_array(backend_of(value), value, name)
 
 
 def receive_optional(value: Any, name: str, columns: Columns | None = None) -> Received | None:
@@ -100,8 +94,27 @@ def _has_names(value: Any, name: str, columns: Columns | None) -> bool:
     return index_of(value) is not None or set(columns) <= set(row_labels(value))
 
 
-def _sparse(name: str) -> TypeError:
-    return TypeError(f"`{name}` is sparse, and centring would fill it. Pass a dense array.")
+def _is_sparse(be: Backend, value: Any) -> bool:
+    if hasattr(value, "todense"):
+        return True
+    return hasattr(value, "tocsr") if be is HOST else getattr(value, "is_sparse", False)
+
+
+def _from_array(be: Backend, array: Array, name: str) -> Received:
+    """Where every kind of argument ends: an array of any library, with no mask or labels."""
+    xp, dtype = be.xp, array.dtype
+    if be is HOST and dtype.kind == "O":
+        return _from_objects(array, name)
+    if be is HOST and dtype.isbuiltin == 2:  # one that another package has added, as ml_dtypes does
+        raise TypeError(
+            f"`{name}` is a NumPy array of {dtype}, which is not one of NumPy's own dtypes. "
+            "Convert it with `.astype('float32')`, or pass a JAX or PyTorch array."
+        )
+    if xp.isdtype(dtype, "real floating"):
+        return Received((be.asarray(array),), (xp.finfo(dtype).bits,))
+    if xp.isdtype(dtype, ("integral", "bool")):
+        return Received((be.asarray(array),), (0,))
+    raise _not_real(name, dtype)
 
 
 def _not_real(name: str, dtype: DType) -> TypeError:
@@ -125,7 +138,7 @@ def _stacked(stack: Callable[[Any], Array], entries: Any, name: str) -> Array:
         ) from error
 
 
-def _from_container(value: Any, name: str) -> Array:
+def _as_array(value: Any, name: str) -> Array:
     """An array of the library of the entries, masked if they can hold nulls."""
     if isinstance(value, np.ma.MaskedArray):
         return value
@@ -157,7 +170,7 @@ def _from_objects(array: Array, name: str) -> Received:
 def _from_masked(masked: Array, name: str) -> Received:
     # False widens no dtype that the other objects share.
     values = masked.filled(False) if masked.dtype == object else masked.data
-    plain = receive(np.asarray(values), name)
+    plain = _from_array(HOST, np.asarray(values), name)
     high, *rest = split(HOST, plain.parts, working_type(HOST, plain))
     return plain._replace(parts=(np.where(np.ma.getmaskarray(masked), np.nan, high), *rest))
 
@@ -173,10 +186,10 @@ def _from_named(entries: Sequence[Any], name: str, columns: Columns | None) -> R
     # Each column keeps its own dtype.
     tables = [read_table(table, name, columns)[1] for table in entries]
     arrays = [_stacked(np.ma.stack, column, name) for column in zip(*tables, strict=True)]
-    return _from_columns(arrays, name, columns)
+    return _from_columns(columns, arrays, name)
 
 
-def _from_columns(arrays: list[Array], name: str, columns: Columns) -> Received:
+def _from_columns(columns: Columns, arrays: list[Array], name: str) -> Received:
     received = []
     for column, array in zip(columns, arrays, strict=True):
         try:
@@ -193,11 +206,12 @@ def _from_columns(arrays: list[Array], name: str, columns: Columns) -> Received:
 
 def working_type(be: Backend, *arguments: Received) -> DType:
     """The floating dtype in which to work: the widest that arrived, and at least float32."""
-    widths = [
-        backend_of(array).xp.finfo(array.dtype).bits
-        for array in (argument.parts[0] for argument in arguments)
-        if backend_of(array).xp.isdtype(array.dtype, "real floating")
-    ]
+    widths = []
+    for argument in arguments:
+        array = argument.parts[0]
+        xp = backend_of(array).xp
+        if xp.isdtype(array.dtype, "real floating"):
+            widths.append(xp.finfo(array.dtype).bits)
     return be.float_type(max(widths, default=None))
 
 

@@ -48,14 +48,15 @@ def entry_point(
         @wraps(function)
         def call(*arguments: Any, **options: Any) -> Any:
             check_labels(arguments, options)
-            if dask is None or not any(map(is_dask, (*arguments, *options.values()))):
-                if whole or every_pair or not may_share_rows((*arguments, *options.values())):
-                    return function(*arguments, **options)
+            values = (*arguments, *options.values())
+            if dask is not None and any(map(is_dask, values)):
+                bound = signature.bind(*arguments, **options)
+                bound.apply_defaults()
+                return DASK_ROUTES[dask](call, dict(bound.arguments), **fixed)
+            if not (whole or every_pair) and may_share_rows(values):
                 bound = signature.bind(*arguments, **options)
                 return in_batch_blocks(function, dict(bound.arguments), rows)
-            bound = signature.bind(*arguments, **options)
-            bound.apply_defaults()
-            return DASK_ROUTES[dask](call, dict(bound.arguments), **fixed)
+            return function(*arguments, **options)
 
         return cast(Function, call)
 

@@ -9,8 +9,7 @@ from .._backend import HOST, Array, Backend, jit, public
 from .._core.basis import basis
 from .._core.cholesky import cholesky
 from .._core.grouping import group_sums
-from .._core.moments import mean_of
-from .._core.regression import signed_moments
+from .._core.moments import mean_of, sums_and_products
 from .._core.spans import independent_columns
 from .._core.sums import or_ones, present_rows, total_weight, weigh
 from .._inference.linear.criteria import pillai_trace
@@ -355,7 +354,7 @@ def _log_dispersion(
 
     # For large n, G is near the identity, and n multiplies its rounding. So work from G - I.
     surplus = xp.broadcast_to(weigh(xp.expm1(logs), weights), (*z.shape[:2], 1))
-    sums, gram = signed_moments(be, z, surplus)
+    sums, gram = sums_and_products(be, z, surplus)
     excess = gram - sums.mT * (sums / total)
     moderate = be.all_in_each(present_rows(be, xp.abs(logs), weights) < _MODERATE)
     near = moderate | (be.squares(xp.reshape(excess, (z.shape[0], z.shape[2] ** 2))) < 0.25)

@@ -5,6 +5,7 @@ import math
 from .._backend import Array, Backend
 from .._core.factorization import Factorization
 from .._core.location import Location, centred
+from .._core.spans import off_axes
 from .._core.sums import reciprocal
 from .._core.tolerances import ROUNDING, precision
 
@@ -40,7 +41,7 @@ def blamed_off_span(
     wild = xp.abs(y) * xp.sqrt(fit.count) > _WILD_DEVIATIONS * fit.length
     y = y * reciprocal(be, fit.span.noise, varies)
     for _ in range(2):
-        y = y - (y @ fit.span.basis) @ fit.span.basis.mT
+        y = off_axes(y, fit.span.basis)
     explained = xp.abs(y) * reciprocal(be, xp.sqrt(redundant), redundant > 0)
     best = explained > 0.99 * xp.max(explained, axis=-1, keepdims=True)
     alone = xp.count_nonzero(best & wild, axis=-1, keepdims=True) == 1

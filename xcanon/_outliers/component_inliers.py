@@ -10,6 +10,7 @@ import math
 
 from .._backend import Array, Backend, Tree, jit
 from .._core.distances import safe_root
+from .._core.median import median
 from .._core.sums import reciprocal
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .component_model import mean_and_squares, symmetrised
@@ -56,7 +57,7 @@ def _in_blocks(be: Backend, x: Array, weights: Array, **options: Tree) -> Tree:
 def _grown(be: Backend, x: Array, weights: Array, *, k: int, tolerance: Tolerance) -> Tree:
     xp, rtol, (y, floor) = be.xp, tolerance.rtol, _standardised(be, x, weights, tolerance)
     outlyingness = _outlyingness(be, y, weights)
-    start = (outlyingness <= _median(be, outlyingness, weights, k)) & (weights > 0)
+    start = (outlyingness <= median(be, outlyingness, weights, more=k)) & (weights > 0)
 
     def refit(state: Tree) -> Tree:
         _, _, chosen, _, left = state
@@ -79,25 +80,17 @@ def _grown(be: Backend, x: Array, weights: Array, *, k: int, tolerance: Toleranc
     return xp.where(ordinary[:, :, None], scores, 0.0), ordinary
 
 
-def _median(be: Backend, values: Array, weights: Array, more: int = 0) -> Array:
-    """The lower weighted median along the last axis, which is kept, if `more` rows were at inf."""
-    xp, weights = be.xp, be.xp.broadcast_to(weights, values.shape)
-    order = xp.argsort(xp.where(weights > 0, values, math.inf), axis=-1, stable=False)
-    totals = xp.cumulative_sum(xp.take_along_axis(weights, order, axis=-1), axis=-1)
-    middle = xp.count_nonzero(
-        2 * totals[..., :-1] < totals[..., -1:] + more, axis=-1, keepdims=True
-    )
-    return xp.take_along_axis(values, xp.take_along_axis(order, middle, axis=-1), axis=-1)
-
-
 def _standardised(be: Backend, x: Array, weights: Array, tolerance: Tolerance) -> Tree:
     """Columns less their median, over their median step from it; and the Q of their rounding."""
     xp, eps, weights = be.xp, precision(be, x).eps, weights[:, None, :]
-    centre = _median(be, x.mT, weights)
+    centre = median(be, x.mT, weights, axis=-1)
     rounding = max(ROUNDING * eps, *tolerance.stored) * xp.abs(centre)
     y = xp.where(weights > 0, x.mT - centre, 0.0)
     apart = xp.where(xp.abs(y) > rounding, weights, 0.0)
-    step, weight_apart = _median(be, xp.abs(y), apart), xp.sum(apart, axis=-1, keepdims=True)
+    step, weight_apart = (
+        median(be, xp.abs(y), apart, axis=-1),
+        xp.sum(apart, axis=-1, keepdims=True),
+    )
     per_step = reciprocal(be, step, weight_apart > 0)
     y = xp.clip(y * per_step, -(eps**-0.5), eps**-0.5)
     tied = 2 * weight_apart <= xp.sum(weights, axis=-1, keepdims=True)
@@ -115,8 +108,8 @@ def _outlyingness(be: Backend, y: Array, weights: Array) -> Array:
     present = xp.astype(xp.count_nonzero(weights, axis=1, keepdims=True), order.dtype)
     places = xp.astype(be.arange(count), order.dtype) * present // count
     projected = be.take_rows(y, xp.take_along_axis(order, places, axis=1)) @ y.mT
-    gaps = xp.abs(projected - _median(be, projected, weights[:, None, :]))
-    scale = _median(be, gaps, weights[:, None, :])
+    gaps = xp.abs(projected - median(be, projected, weights[:, None, :], axis=-1))
+    scale = median(be, gaps, weights[:, None, :], axis=-1)
     return xp.max(gaps * reciprocal(be, scale, scale > 0), axis=1)
 
 
@@ -126,8 +119,8 @@ def _not_too_large(be: Backend, values: Array, weights: Array) -> Array:
     From those within 2.5 robust standard deviations above the median, every value is added that a
     t interval at level ``LEVEL / n`` holds. The t quantile is approximated from the normal one.
     """
-    xp, centre = be.xp, _median(be, values, weights)
-    first = values <= centre + 2.5 * 1.4826 * _median(be, xp.abs(values - centre), weights)
+    xp, centre = be.xp, median(be, values, weights, axis=-1)
+    first = values <= centre + 2.5 * 1.4826 * median(be, xp.abs(values - centre), weights, axis=-1)
     twice_log = 2 * xp.log((1 + _total(be, weights)) / LEVEL)
     z_square = twice_log - xp.log(2 * math.pi * twice_log)
 

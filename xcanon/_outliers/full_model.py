@@ -9,6 +9,7 @@ from .._core.location import Location, apply, squared_lengths
 from .._core.marginal import free_axes, in_incomplete_rows, marginal, missing_units
 from .._core.redundancy import share_in_relations
 from .._core.regression import column_squares
+from .._core.spans import off_axes
 from .._core.special.tails import beta_log_tail, chi2_log_tail
 from .._core.sums import present_rows
 from .._inference.angles import vanishes
@@ -209,7 +210,7 @@ def _on_observed(
     xp, transform = be.xp, model.transform
     if model.singular is None:
         free, _ = free_axes(be, missing_units(be, missing, transform) @ transform)
-        transform = xp.where(missing.mT, 0.0, transform - (transform @ free.basis) @ free.basis.mT)
+        transform = xp.where(missing.mT, 0.0, off_axes(transform, free.basis))
         model = model._replace(transform=transform, rank=model.rank - free.rank(be))
         model = model._replace(inflation=xp.where(missing, 1.0, variance_inflation(be, model)))
     else:

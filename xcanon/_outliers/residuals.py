@@ -6,12 +6,13 @@ from .._backend import Array, Backend
 from .._core.distances import safe_root
 from .._core.factorization import Factorization
 from .._core.location import centred, uncentred_length
+from .._core.spans import off_axes
 from .._core.special.tails import f_log_tail
 from .._core.sums import reciprocal
 from .._core.tolerances import ROUNDING, precision
 from .rows import Tests
 
-_LEAST_SPREAD = 1e-5
+_LEAST_DEVIATION = 1e-5
 """In standard deviations. A direction under this may be the rounding of a float32 column."""
 
 
@@ -66,16 +67,12 @@ def _with_dropped(
     xp, eps, p = be.xp, precision(be, rows).eps, rows.shape[-1]
     varies = fit.length > 0
     per_noise = reciprocal(be, fit.span.noise, varies)
-
-    def off_span(y: Array) -> Array:
-        y = y * per_noise
-        return y - (y @ fit.span.basis) @ fit.span.basis.mT
-
-    root, residual = off_span(fit.root.scatter_root), off_span(centred(be, rows, fit))
+    root = off_axes(fit.root.scatter_root * per_noise, fit.span.basis)
+    residual = off_axes(centred(be, rows, fit) * per_noise, fit.span.basis)
     count, rank = fit.count[:, :, 0], xp.astype(fit.rank, rows.dtype)[:, None]
     directions = xp.sum(xp.astype(varies, rows.dtype), axis=-1) - rank
     rounding = ROUNDING * eps * uncentred_length(be, fit) + eps**0.75 * fit.length
-    rounding = (2 * p**0.5 * rounding + _LEAST_SPREAD * fit.length) * per_noise
+    rounding = (2 * p**0.5 * rounding + _LEAST_DEVIATION * fit.length) * per_noise
     real = xp.any(be.squares(root, -2)[:, None, :] > rounding**2, axis=-1)
     real = real & (directions > 0) & (rank > 0) & (count > rank + 2)
     if be.any(real) is False:

@@ -3,6 +3,7 @@
 import math
 
 from .._backend import Array, Backend, jit
+from .._core.median import median
 from .._core.tolerances import ROUNDING, precision
 
 
@@ -15,19 +16,11 @@ def drawn_in(be: Backend, x: Array, weights: Array | None) -> Array:
     xp, eps = be.xp, precision(be, x).eps
     present = xp.ones_like(x, dtype=xp.bool)
     present = present if weights is None else present & (weights > 0)
-    median = _median(be, x, present)
-    deviation = xp.abs(x - median)
-    typical = _median(be, deviation, present & (deviation > ROUNDING * eps * xp.abs(median)))
+    middle = median(be, x, present)
+    deviation = xp.abs(x - middle)
+    typical = median(be, deviation, present & (deviation > ROUNDING * eps * xp.abs(middle)))
     # The inverse of how far out each row is, which cannot overflow.
     nearness = xp.min(xp.where(deviation > 0, typical / deviation, math.inf), axis=2, keepdims=True)
     centre = be.take_rows(x, xp.argmax(xp.where(present[:, :, :1], nearness, -1.0), axis=1))
     factor = nearness * eps**-0.25
     return xp.where(present & (factor < 1), centre + factor * (x - centre), x)
-
-
-def _median(be: Backend, values: Array, counted: Array) -> Array:
-    """The lower median ``(b, 1, p)`` of each column's counted entries, or inf if there are none."""
-    xp = be.xp
-    ordered = xp.sort(xp.where(counted, values, math.inf), axis=1, stable=False)
-    count = xp.count_nonzero(counted, axis=1, keepdims=True)
-    return xp.take_along_axis(ordered, xp.where(count > 0, (count - 1) // 2, 0), axis=1)

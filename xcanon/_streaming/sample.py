@@ -33,9 +33,10 @@ class Sample(NamedTuple):
     mean: Array  # (1, p)
     root: Array  # (at most p, p), with no derivative; ``root.mT @ root`` is S over the weight
     change: Array | None = None
-    """``(p, p)``: zeros that carry the derivative of S over the weight.
+    """``(p, p)``: ``C - stop_gradient(C)``, for C the matrix S over the weight.
 
-    That is smooth in the rows, and a root is not wherever later rows will raise the rank.
+    Its value is 0, and its derivative is that of C. The root cannot supply that: it is not smooth
+    in the rows wherever later rows will raise the rank.
     """
     mean_decay: Array = None
     """``(1, 1)``: the mean, under the weights, of the factor by which decay has multiplied them."""
