@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ._backend import Array, tree_map
-from ._core.windows import over_windows
+from ._backend import tree_map
 from ._geometry.whitener import Whitener, whitener_of
 from ._inputs.arrays import receive
 from ._inputs.checks import NanPolicy, RidgeOption, check_memory, is_auto
@@ -12,6 +11,7 @@ from ._inputs.dispatch import entry_point, is_mapped_data_set
 from ._inputs.read_data import read_data
 from ._inputs.windows import read_windowed, require_no_step, unfitted
 from ._streaming.fit_chunks import fit_mapped
+from ._streaming.windows import over_windows
 
 
 @entry_point("x weights", dask="whitener.fit")
@@ -91,12 +91,12 @@ def fit(
 def _fit_windows(x: Any, window: Any, step: Any, ridge: RidgeOption, **options: Any) -> Whitener:
     if is_auto(ridge):
         raise ValueError("ridge='auto' does not work with a `window`. Give `ridge` as a number.")
-    data, windows = read_windowed(
+    data, series, windows = read_windowed(
         receive(x, "x"), window, step, followed=False, ridge=ridge, **options
     )
     be, xp, (b, _, p), (length, _, count) = data.be, data.be.xp, data.x.shape, windows
     check_memory(be, data.x, (b, count, 2 * min(p, length), p), "The fits", "Use a larger `step`.")
-    fits = over_windows(be, data.x, data.weights, data.ridge, data.tolerance, windows)
+    fits, origin = over_windows(be, series, data.ridge, data.tolerance, windows)
     data.validate_rank(xp.min(fits.rank, axis=1), saturation=False)
     rank = xp.where(unfitted(data, windows, fits.count[:, :, 0, 0]), -1, fits.rank)
     if data.ridge is None and 2 < length <= p + 1 and be.any(rank == length - 1):
@@ -105,12 +105,6 @@ def _fit_windows(x: Any, window: Any, step: Any, ridge: RidgeOption, **options: 
             "Use a longer one or fewer variables, or give a `ridge`.",
             SaturatedWarning,
         )
-
-    def for_each(part: Array) -> Array:
-        return xp.broadcast_to(part[:, None, ...] * 1, (b, count, 1, p))
-
-    fits, origin = tree_map(
-        data.unflatten, (fits._replace(rank=rank), tree_map(for_each, data.origin))
-    )
+    fits, origin = tree_map(data.unflatten, (fits._replace(rank=rank), origin))
     # No rows are kept to orient W, so without a ridge this is a fit that was made from moments.
     return Whitener(fits, None, origin, min(p, length - 1), data.columns, data.ridge is None)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from array_api_compat import array_namespace
 from numpy.lib.stride_tricks import sliding_window_view
 
 import xcanon as xc
@@ -129,10 +130,65 @@ def test_a_window_with_no_weight_has_no_fit():
     assert rank[:16].tolist() == [-1] * 12 + [1, 2, 3, 3]
 
 
-def test_integers_keep_their_differences():
-    x = np.random.default_rng(0).integers(0, 9, (N, P))
-    fitted = xc.fit(x + 2**60, window=W)
-    assert_covariances(fitted.covariance, covariances(views(x * 1.0)), 1e-12)
+def of_integers(x, like, **options):
+    """The library chooses their precision, so the result is cast to that under test."""
+    fitted = xc.fit(x, window=W, **options)
+    return array_namespace(x).astype(fitted.covariance, like.dtype), fitted.rank
+
+
+@pytest.mark.parametrize(("step", "weighted"), [(1, False), (1, True), (7, True)])
+def test_integers_keep_their_differences_at_every_level(xp, step, weighted):
+    small, rows = np.random.default_rng(0).integers(0, 9, (N, P)), np.arange(N)
+    levels = np.where(rows < 38, -1, 1)[:, None] * [2**60 if xp.double else 2**30, 0, 1000]
+    x = (small + levels).astype(np.int64 if xp.double else np.int32)
+    # The jump lies in a gap, which covers the end of a block of W rows.
+    weights = (rows < 36) | (rows > 42) if weighted else rows >= 0
+    given = {"weights": xp.stored(weights * 1.0)} if weighted else {}
+    covariance, rank = xp(of_integers, x, np.ones(1), step=step, **given)
+    for at, start in enumerate(range(0, N - W + 1, step)):
+        own = x[start : start + W][weights[start : start + W]].astype(np.int64)
+        assert_covariances(covariance[at], covariances((own - own[0]) * 1.0), 5e-5)
+        assert rank[at] == P
+
+
+@pytest.mark.parametrize("window", [9, 37, 300])
+@pytest.mark.parametrize("ridge", [0, 1e-9])
+def test_singular_windows_of_any_length(window, ridge):
+    """A relation that holds for a while, and sensors that stick beside two that nearly agree."""
+    x, weights = normal(1500, 5) + 1e3, np.random.default_rng(0).integers(1, 3, 1500)
+    x[:700, 2], x[400:1100, 0], x[900:, 4] = x[:700, 1] - x[:700, 3], 0.1, 0
+    x[800:, 1], weights[40::50] = x[800:, 3] + 1e-4 * normal(700, seed=1), 0
+    found = xc.fit(x, window=window, weights=weights, ridge=ridge)
+    expected = xc.fit(views(x, window), weights=sliding_window_view(weights, window), ridge=ridge)
+    assert (found.rank == expected.rank).all()
+    assert_covariances(found.covariance, expected.covariance, 1e-10)  # 20 eps κ
+    own = views(x, window)[:, :9]
+    assert_close(found.centered_leverage(own), expected.centered_leverage(own), atol=1e-7)
+
+
+@pytest.mark.only("jit-float64", "torch-float64")
+def test_derivatives_through_a_stuck_sensor_a_relation_and_a_huge_column(xp):
+    x, direction, new = (normal(n, P, seed=seed) for seed, n in enumerate((N, N, 2)))
+    x, direction, new = (np.stack([own, own * [1e200, 1, 1]]) for own in (x, direction, new[None]))
+    for array in x, direction:  # the direction keeps every window's rank
+        array[:, 5:30, 1], array[:, 40:, 2] = 0.5, 2 * array[:, 40:, 1]
+
+    def loss(x, new):
+        return (xc.fit(x, window=W).whiten(new) ** 2).sum()
+
+    ahead, behind = (loss(x + step * direction, new) for step in (1e-6, -1e-6))
+    if xp.is_jax:
+        import jax
+
+        gradient = xp(jax.grad(loss), x, new)
+    else:
+        loss(given := xp.array(x).requires_grad_(), xp.array(new)).backward()
+        gradient = xp.host(given.grad)
+    assert_close((gradient * direction).sum(), (ahead - behind) / 2e-6, rtol=1e-6)
+
+
+def test_a_tiny_column_is_not_taken_for_a_constant():
+    assert (xc.fit(normal(N, P) * [1, 1e-200, 1], window=W).rank == P).all()
 
 
 def test_it_is_saved_and_serves_as_a_reference(tmp_path):

@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from .._backend import Array
-from .._core.tolerances import precision
-from .._core.windows import Windows
+from .._core.parts import split
+from .._core.tolerances import precision, usable
+from .._core.windows import Series, Windows
 from .arrays import Received
-from .checks import NanPolicy, check_nan_policy, check_rows, either
+from .checks import NanPolicy, check_nan_policy, check_rows, either, flatten_batch
 from .datasets import DataSets
 from .read_data import read_data
 from .sizes import read_count
@@ -15,8 +16,8 @@ from .sizes import read_count
 
 def read_windowed(
     x: Received, window: Any, step: Any, *, followed: bool, nan_policy: NanPolicy, **options: Any
-) -> tuple[DataSets, Windows]:
-    """Finite rows, and their windows. If those are `followed`, each has a row after it.
+) -> tuple[DataSets, Series, Windows]:
+    """The data, its finite rows, and their windows. If `followed`, each has a row after it.
 
     A missing value is omitted unless it is an error. `unfitted` applies "propagate" to windows.
     """
@@ -30,7 +31,18 @@ def read_windowed(
     policy: NanPolicy = "raise" if nan_policy == "raise" else "omit"
     data = read_data(x, nan_policy=policy, fitted=False, **options)
     windows = Windows(length, step, (n - length - followed) // step + 1)
-    return replace(data, nan_policy=nan_policy), windows
+    return replace(data, nan_policy=nan_policy), _series(data, x), windows
+
+
+def _series(data: DataSets, x: Received) -> Series:
+    """Exact columns are read again as they came, since one origin cannot serve every window."""
+    if not data.origin:
+        return Series((data.x,), data.weights, None)
+    be = data.be
+    parts = (flatten_batch(be, part, data.batch, 2) for part in split(be, x.parts, data.x.dtype))
+    finite = tuple(be.xp.where(usable(be, part), part, 0.0) for part in parts)
+    exact = [width == 0 or 0 not in x.bits for width in x.bits]
+    return Series(finite, data.weights, be.asarray(exact))
 
 
 def unfitted(data: DataSets, windows: Windows, count: Array) -> Array:

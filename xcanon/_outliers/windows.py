@@ -6,12 +6,12 @@ from typing import Any
 
 from .._backend import Array, Backend, Tree, tree_map
 from .._core.factorization import Factorization
-from .._core.parts import difference, split
-from .._core.windows import over_windows
+from .._core.parts import Parts, difference, split
 from .._inputs.arrays import Received, as_float, receive_optional
 from .._inputs.checks import either, flatten_batch, mark
 from .._inputs.new_rows import RowPolicy, entry_rounding, policy_for_fit, split_missing
 from .._inputs.windows import read_windowed, unfitted
+from .._streaming.windows import over_windows
 from .full_model import full_model
 from .rows import Rows, Tests
 
@@ -21,7 +21,7 @@ def against_windows(
 ) -> Tests:
     """The tests of all the rows, with blanks for the first `window` of them."""
     options = {"weights": weights, "rtol": rtol, "nan_policy": policy_for_fit(nan_policy)}
-    data, windows = read_windowed(given, window, 1, followed=True, **options)
+    data, series, windows = read_windowed(given, window, 1, followed=True, **options)
     be, xp, (b, _, p), length = data.be, data.be.xp, data.x.shape, windows.length
     if length <= p:
         raise ValueError(
@@ -29,18 +29,17 @@ def against_windows(
             "than columns, and several times as many to have any power."
         )
     filled, missing = split_missing(given) if nan_policy == "marginalize" else (given, None)
-    parts = tuple(
-        flatten_batch(be, a, data.batch, 2) for a in split(be, filled.parts, data.x.dtype)
-    )
-    x, skipped = data.x, None if data.weights is None else data.weights[:, :, 0] == 0
+    parts, skipped = series.parts, None if data.weights is None else data.weights[:, :, 0] == 0
     if missing is not None:  # the fits omit these rows, but they are judged on what they have
+        parts = split(be, filled.parts, data.x.dtype)
+        parts = tuple(flatten_batch(be, part, data.batch, 2) for part in parts)
         missing = flatten_batch(be, be.asarray(missing), data.batch, 2)
-        x, skipped = difference(be, parts, data.origin), xp.all(missing, axis=-1)
+        skipped = xp.all(missing, axis=-1)
         if (own := receive_optional(weights, "weights")) is not None:
-            skipped = skipped | ~(flatten_batch(be, as_float(be, own, x.dtype), data.batch, 1) > 0)
-    rows = Rows(x, entry_rounding(be, given, (x,)), missing=missing)
-    arrays = data.x, data.weights, None, data.tolerance
-    tests, count = over_windows(be, *arrays, windows, _TESTS[rtol is not None], rows)
+            own = flatten_batch(be, as_float(be, own, data.x.dtype), data.batch, 1)
+            skipped = skipped | ~(own > 0)
+    rows, test = (parts, entry_rounding(be, given, parts), missing), _TESTS[rtol is not None]
+    tests, count = over_windows(be, series, None, data.tolerance, windows, test, rows)
     unknown = either(
         unfitted(data, windows, count), None if skipped is None else skipped[:, length:]
     )
@@ -54,8 +53,12 @@ def against_windows(
     return tree_map(finished, tests)
 
 
-def _tests(be: Backend, fits: Factorization, rows: Rows, *, dropped: bool) -> Tree:
+def _tests(
+    be: Backend, fits: Factorization, origin: Parts, following: Tree, *, dropped: bool
+) -> Tree:
     """Those of one row for each fit, and the fits' counts."""
+    parts, stored, missing = following
+    rows = Rows(difference(be, parts, origin), stored, missing=missing)
     return full_model(be, fits).test(be, rows, dropped=dropped), fits.count[:, 0, 0]
 
 

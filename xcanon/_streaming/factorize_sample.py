@@ -62,17 +62,30 @@ def factorize_sample(
     `stored` ``(b, 1, p)`` stands for `Tolerance.stored`, and has the dtype of the result. That has
     no scale only if every sample has full rank and a weight of at least 2.
     """
-    each = tree_map(lambda term: term + be.xp.zeros_like(stored[:, :, :1]), diagonal)
-    fixed = be.stop_gradient((sample._replace(change=None), each, stored))
-    found = be.map_entries(_factorize, fixed, rtol=rtol)
+    found = factorize_fixed_sample(be, sample, diagonal, stored, rtol)
     if not be.is_differentiated(sample, diagonal):
         return found
-    found = with_scale(be, found)
+    found = following_sample(be, with_scale(be, found), sample, diagonal)
+    return for_any_rows(be, found, Tolerance(rtol)) if diagonal is None else found
+
+
+def factorize_fixed_sample(
+    be: Backend, sample: Sample, diagonal: Diagonal | None, stored: Array, rtol: float
+) -> Factorization:
+    """The same values, with no derivative."""
+    each = tree_map(lambda term: term + be.xp.zeros_like(stored[:, :, :1]), diagonal)
+    fixed = be.stop_gradient((sample._replace(change=None), each, stored))
+    return be.map_entries(_factorize, fixed, rtol=rtol)
+
+
+def following_sample(
+    be: Backend, found: Factorization, sample: Sample, diagonal: Diagonal | None
+) -> Factorization:
+    """A fit that has a scale and no derivative, with that of its sample's moments."""
     change = change_in(be, _scatter, found.scale, sample, diagonal)
     found = be.custom_jvp(_as_found, _scatter_jvp, change, found)
     moved = (sample.mean - be.stop_gradient(sample.mean)) * be.stop_gradient(found.scale)
-    found = found.with_location(mean=found.mean + moved, count=sample.weight)
-    return for_any_rows(be, found, Tolerance(rtol)) if diagonal is None else found
+    return found.with_location(mean=found.mean + moved, count=sample.weight)
 
 
 def _factorize(
