@@ -9,7 +9,7 @@ from ._inputs.checks import NanPolicy, RidgeOption, check_memory, is_auto
 from ._inputs.datasets import SaturatedWarning, warn
 from ._inputs.dispatch import entry_point, is_mapped_data_set
 from ._inputs.read_data import read_data
-from ._inputs.windows import read_windowed, require_no_step, unfitted
+from ._inputs.windows import read_windowed, require_no_step, windows_without_fit
 from ._streaming.fit_chunks import fit_mapped
 from ._streaming.windows import over_windows
 
@@ -98,7 +98,7 @@ def _fit_windows(x: Any, window: Any, step: Any, ridge: RidgeOption, **options: 
     check_memory(be, data.x, (b, count, 2 * min(p, length), p), "The fits", "Use a larger `step`.")
     fits, origin = over_windows(be, series, data.ridge, data.tolerance, windows)
     data.validate_rank(xp.min(fits.rank, axis=1), saturation=False)
-    rank = xp.where(unfitted(data, windows, fits.count[:, :, 0, 0]), -1, fits.rank)
+    rank = xp.where(windows_without_fit(data, windows, fits.count[:, :, 0, 0]), -1, fits.rank)
     if data.ridge is None and 2 < length <= p + 1 and be.any(rank == length - 1):
         warn(
             f"A `window` of {length} rows has rank n - 1, where every data set has the same form. "

@@ -42,7 +42,8 @@ def span_of(
     values, r = values[..., None, :], values.shape[-1]
     kept = values > least if most is None else (values > least) & (be.arange(r) < most)
     scale = reciprocal(be, values, kept)
-    # One Cholesky pass restores the digits of the small directions, and carries the derivative.
+    # One Cholesky pass restores the digits of the small directions. The SVD is held constant, so
+    # the derivative comes from this pass too.
     rough = (columns @ rotation) * scale
     inverse = cholesky(be, rough.mT @ rough + xp.where(kept, 0.0, be.eye(r, rough.dtype)))[1]
     return Directions(rough @ inverse, xp.where(kept, rotation, 0.0), scale.mT * inverse, kept)

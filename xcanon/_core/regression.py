@@ -74,12 +74,14 @@ def as_target(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance
         location = locate(be, x, weights)
         squares = column_squares(be, present_rows(be, centred(be, x, location), weights), weights)
     centring, _ = without_constants(be, location, xp.sqrt(be.stop_gradient(squares)), tolerance)
-    live = centring.length > 0
+    varies = centring.length > 0
     scale = xp.ones_like(squares) if location.scale is None else location.scale
-    varying = RowMap(location.shift, xp.where(live, scale, 0.0), xp.where(live, location.mean, 0.0))
+    varying = RowMap(
+        location.shift, xp.where(varies, scale, 0.0), xp.where(varies, location.mean, 0.0)
+    )
     y = present_rows(be, mapped_rows(be, x, varying, lengths=False), weights)
-    least = xp.min(xp.where(live, scale, xp.inf), axis=-1, keepdims=True)
-    to_unit = xp.where(live, least / scale, 0.0)
+    least = xp.min(xp.where(varies, scale, xp.inf), axis=-1, keepdims=True)
+    to_unit = xp.where(varies, least / scale, 0.0)
     whole = xp.sum(squares * to_unit * to_unit, axis=-1, keepdims=True)
     to_unit = to_unit / xp.sqrt(xp.where(whole > 0, whole, 1.0))
     return Target(be.stop_gradient(centring)._replace(scale=scale, mean=centring.mean), y, to_unit)

@@ -9,25 +9,26 @@ from .moments import gram_of, tsqr
 
 
 class Orthonormalised(NamedTuple):
-    basis: Array  # (b, n, m), 0 in the columns that are not live
-    log_det: Array  # (b,), of the Gram matrix of the live columns
+    basis: Array  # (b, n, m), 0 in the columns that are not used
+    log_det: Array  # (b,), of the Gram matrix of the used columns
 
 
 def independent_columns(
-    be: Backend, columns: Array, live: Array, weights: Array | None = None
+    be: Backend, columns: Array, used: Array, weights: Array | None = None
 ) -> Orthonormalised:
-    """Gram-Schmidt on the `live` ``(b, 1, m)`` of ``(b, n, m)`` columns. Differentiable.
+    """Gram-Schmidt on the `used` ``(b, 1, m)`` of ``(b, n, m)`` columns. Differentiable.
 
-    QR does the work without squaring anything, and a Cholesky pass carries the derivative.
+    QR does the work without squaring anything. It is held constant, and the derivative comes from
+    one Cholesky pass after it.
     """
     xp = be.xp
-    columns = xp.where(live, columns, 0.0)
-    dead = xp.astype(~live, columns.dtype) * be.eye(columns.shape[-1], columns.dtype)
+    columns = xp.where(used, columns, 0.0)
+    unused = xp.astype(~used, columns.dtype) * be.eye(columns.shape[-1], columns.dtype)
     rows = tsqr(be, *be.stop_gradient((columns, weights)))
-    rough = be.qr_r(xp.concat([rows, dead], axis=1))
+    rough = be.qr_r(xp.concat([rows, unused], axis=1))
     rough = xp.where(xp.linalg.diagonal(rough)[:, :, None] < 0, -rough, rough)
-    columns = xp.where(live, columns @ be.invert_upper(rough), 0.0)
-    upper, inverse = cholesky(be, gram_of(be, columns, weights) + dead)
+    columns = xp.where(used, columns @ be.invert_upper(rough), 0.0)
+    upper, inverse = cholesky(be, gram_of(be, columns, weights) + unused)
     pivots = xp.linalg.diagonal(upper) * xp.linalg.diagonal(rough)
     return Orthonormalised(columns @ inverse, 2 * xp.sum(xp.log(pivots), axis=-1))
 
@@ -62,8 +63,8 @@ def _echelon_basis(be: Backend, basis: Array, rank: Array) -> Array:
     # While a direction is missing, some row has a residual of 1 / sqrt(p) or more.
     clear = be.full(basis.shape[:2], 0.45 / p**0.5, basis.dtype)
     pivots = select_pivots(be, be.stop_gradient(basis), clear, clear[:, 0], rank).pivots
-    live = be.arange(m) < rank[:, None, None]
-    return basis @ independent_columns(be, be.take_rows(basis, pivots).mT, live).basis
+    used = be.arange(m) < rank[:, None, None]
+    return basis @ independent_columns(be, be.take_rows(basis, pivots).mT, used).basis
 
 
 def spanning_columns(be: Backend, gram: Array, rank: int) -> Array:

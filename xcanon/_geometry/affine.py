@@ -102,39 +102,42 @@ def affine_map(
            [0., 3.]]), array([5., 1.]))
     """
     read = _reader(source=source, target=target, weights=weights, rtol=rtol, nan_policy=nan_policy)
-    data, goal = read(searched=False)
-    be, xp, p, q = data.be, data.be.xp, data.x.shape[2], goal.x.shape[2]
+    data, target_sets = read(searched=False)
+    be, xp, p, q = data.be, data.be.xp, data.x.shape[2], target_sets.x.shape[2]
     check_memory(be, data.x, (*data.batch, q, p), "The matrix", "Fit a few columns at a time.")
-    known = joint_moments(be, data.x, goal.x, data.weights)
-    if found := known and _regress(data, goal, known):
+    known = joint_moments(be, data.x, target_sets.x, data.weights)
+    if found := known and _regress(data, target_sets, known):
         qr, centre = found.predictors, found.responses
         matrix, residual = _matrix_and_residual(be, found)
-        return _affine_map(data, goal, matrix, residual, qr, centre)
+        return _affine_map(data, target_sets, matrix, residual, qr, centre)
 
-    data, goal = read() if data.unchecked else (data, goal)
+    # Moments do not serve singular or wide data, or derivatives. These take a basis of the rows.
+    data, target_sets = read() if data.unchecked else (data, target_sets)
     qr = _factorize(data)
     matrix, residual, centre = _least_squares(
-        be, data.x, goal.x, data.weights, qr, tolerance=goal.tolerance
+        be, data.x, target_sets.x, data.weights, qr, tolerance=target_sets.tolerance
     )
     unique = qr.rank == p
     if be.any(~unique) is not False:
-        chosen = _choose_solution(be, matrix, qr, _factorize(goal) if p == q else None)
+        chosen = _choose_solution(be, matrix, qr, _factorize(target_sets) if p == q else None)
         matrix = xp.where(unique[:, None, None], matrix, chosen)
     data.invalidate(data.count[:, 0, 0] == 0)
-    return _affine_map(data, goal, matrix, residual, qr, centre)
+    return _affine_map(data, target_sets, matrix, residual, qr, centre)
 
 
 def _affine_map(
     data: DataSets,
-    goal: DataSets,
+    target_sets: DataSets,
     matrix: Array,
     residual: Array,
     qr: Factorization,
     centre: Located,
 ) -> AffineMap:
-    offset = _mean(centre, goal.origin) - data.be.product(_mean(qr, data.origin), matrix)
+    offset = _mean(centre, target_sets.origin) - data.be.product(_mean(qr, data.origin), matrix)
     fields = data.finish((matrix.mT, offset[:, 0, :], residual, qr.rank == data.x.shape[2]))
-    return replace(AffineMap(*fields), source_columns=data.columns, target_columns=goal.columns)
+    return replace(
+        AffineMap(*fields), source_columns=data.columns, target_columns=target_sets.columns
+    )
 
 
 @entry_point("x y weights")
@@ -205,7 +208,10 @@ def equivalent(
 
 
 def _reader(*, weights: Any, rtol: Any, nan_policy: NanPolicy, **tables: Any) -> Callable[..., Any]:
-    """`read_pair`, which may be called twice and converts the tables once."""
+    """`read_pair`, with the tables converted once.
+
+    The fast path needs no search for NaN. If it fails, a second call makes that search.
+    """
     given = {name: receive(table, name) for name, table in tables.items()}
     return partial(read_pair, given, weights=weights, rtol=rtol, nan_policy=nan_policy)
 
@@ -271,15 +277,15 @@ def _span_of_rows(be: Backend, qr: Factorization) -> tuple[Array, Array]:
     The unit is the standard deviation. A constant has none, and takes the geometric mean of the
     others' or its own size, whichever is more.
     """
-    xp, live = be.xp, qr.length > 0
-    length = xp.sqrt(xp.where(live, be.squares(qr.loadings, -2)[:, None, :], 1.0))
+    xp, varies = be.xp, qr.length > 0
+    length = xp.sqrt(xp.where(varies, be.squares(qr.loadings, -2)[:, None, :], 1.0))
     count = xp.where(qr.count > 0, qr.count, 1.0)
-    unit = xp.where(live, length / xp.sqrt(count) / qr.scale, 1.0)
-    varying = xp.sum(xp.astype(live, unit.dtype), axis=-1, keepdims=True)
+    unit = xp.where(varies, length / xp.sqrt(count) / qr.scale, 1.0)
+    varying = xp.sum(xp.astype(varies, unit.dtype), axis=-1, keepdims=True)
     logs = xp.sum(xp.log(unit), axis=-1, keepdims=True)
     typical = xp.exp(logs * reciprocal(be, varying, varying > 0))
-    unit = xp.where(live, unit, xp.maximum(typical, xp.abs(_mean(qr, ()))))
-    rows = xp.where(live, qr.loadings / length, 0.0)
+    unit = xp.where(varies, unit, xp.maximum(typical, xp.abs(_mean(qr, ()))))
+    rows = xp.where(varies, qr.loadings / length, 0.0)
     kept = be.arange(rows.shape[1]) < qr.rank[:, None, None]
     return unit, independent_columns(be, rows.mT, kept).basis
 

@@ -317,7 +317,7 @@ def _after_the_others(be: Backend, x: Array, fitted: Factorization) -> Tree:
     rows = fitted.transform * fitted.length.mT
     squares = xp.where(kept, be.squares(rows), 1.0)
     directions = xp.where(kept[:, :, None], rows / xp.sqrt(squares)[:, :, None], 0.0)
-    # `fitted.length` has no derivative, and cancels; the loadings carry the true length's.
+    # `fitted.length` has no derivative, and cancels. The true length comes from the loadings.
     lengths = be.squares(fitted.loadings * reciprocal(be, fitted.length, fitted.length > 0), -2)
     share = reciprocal(be, squares * lengths, kept)
     if x.shape[2] > x.shape[1]:  # wide data get no p x p array

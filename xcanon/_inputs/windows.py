@@ -19,7 +19,7 @@ def read_windowed(
 ) -> tuple[DataSets, Series, Windows]:
     """The data, its finite rows, and their windows. If `followed`, each has a row after it.
 
-    A missing value is omitted unless it is an error. `unfitted` applies "propagate" to windows.
+    A missing value is omitted unless it is an error. `windows_without_fit` applies "propagate".
     """
     check_nan_policy(nan_policy)
     check_rows(x, "x")
@@ -45,7 +45,7 @@ def _series(data: DataSets, x: Received) -> Series:
     return Series(finite, data.weights, be.asarray(exact))
 
 
-def unfitted(data: DataSets, windows: Windows, count: Array) -> Array:
+def windows_without_fit(data: DataSets, windows: Windows, count: Array) -> Array:
     """Flags ``(b, windows)`` for those that get no result, from the `count` of each."""
     be, xp, (length, step, number) = data.be, data.be.xp, windows
     flags = count <= 1 + 16 * precision(be, count).eps

@@ -77,7 +77,7 @@ def _choose(
     if b == 0 or n < least_rows(1) or fraction == 1:
         return Choice(present, present, be.full((b, 1), fraction != 1))
     total = _count(be, present, x)
-    present, weights = _without_far_rows(be, x, weights, origin, present)
+    present, weights = _pull_in_far_rows(be, x, weights, origin, present)
     if n >= least_rows(p):  # a fault may lie in a direction that `rtol` drops
         tolerance = tolerance._replace(rtol=min(tolerance.rtol, precision(be, x).eps ** 0.75))
     whole = factor(be, x, None if weights is None else weights[:, :, None], tolerance=tolerance)
@@ -120,7 +120,7 @@ def _count(be: Backend, flags: Array, like: Array) -> Array:
     return be.xp.astype(be.xp.count_nonzero(flags, axis=1, keepdims=True), like.dtype)
 
 
-def _without_far_rows(
+def _pull_in_far_rows(
     be: Backend, x: Array, weights: Array | None, origin: Array | None, present: Array
 ) -> tuple[Array, Array | None]:
     """The rows with no entry beyond a gap in its column, and their weights."""

@@ -10,7 +10,7 @@ from .._core.parts import Parts, difference, split
 from .._inputs.arrays import Received, as_float, receive_optional
 from .._inputs.checks import either, flatten_batch, mark
 from .._inputs.new_rows import RowPolicy, entry_rounding, policy_for_fit, split_missing
-from .._inputs.windows import read_windowed, unfitted
+from .._inputs.windows import read_windowed, windows_without_fit
 from .._streaming.windows import over_windows
 from .full_model import full_model
 from .rows import Rows, Tests
@@ -41,7 +41,7 @@ def against_windows(
     rows, test = (parts, entry_rounding(be, given, parts), missing), _TESTS[rtol is not None]
     tests, count = over_windows(be, series, None, data.tolerance, windows, test, rows)
     unknown = either(
-        unfitted(data, windows, count), None if skipped is None else skipped[:, length:]
+        windows_without_fit(data, windows, count), None if skipped is None else skipped[:, length:]
     )
 
     def finished(field: Array) -> Array:

@@ -8,7 +8,7 @@ from .._core.tolerances import ROUNDING, precision
 
 
 @jit
-def drawn_in(be: Backend, x: Array, weights: Array | None) -> Array:
+def pull_in_far_rows(be: Backend, x: Array, weights: Array | None) -> Array:
     """The rows, with each far one moved straight towards the most central. The span is the same.
 
     A row is far if an entry is over ``eps ** -0.25`` median deviations from its column's median.

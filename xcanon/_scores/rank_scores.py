@@ -13,7 +13,7 @@ from .._inputs.checks import NanPolicy, in_data_set
 from .._inputs.datasets import DataSets, warn
 from .._inputs.dispatch import entry_point
 from .._inputs.read_data import read_data
-from .far_rows import drawn_in
+from .far_rows import pull_in_far_rows
 from .implicit import standardised_scores
 from .spatial import Coordinates, Kind, by_column, shortest
 from .standardisation import MOST_STEPS, Iteration, standardise
@@ -96,7 +96,7 @@ def rank_scores(
     be = data.be
     # The first whitening only sets the rank and the start, so it needs no derivative.
     x, weights = be.stop_gradient((data.x, data.weights))
-    qr = factor(be, drawn_in(be, x, weights), weights, tolerance=data.tolerance)
+    qr = factor(be, pull_in_far_rows(be, x, weights), weights, tolerance=data.tolerance)
     data.validate_rank(qr.rank)
     rows, shares, start = _prepare(be, data.x, data.weights, qr)
     rows = by_column(be, rows) if kind == "sign" else rows

@@ -30,7 +30,7 @@ from .._inputs.pairing import require_same_rows
 from .._inputs.progress import progress_bar
 from .._inputs.read_data import read_data
 from .._inputs.tables import Columns, columns_of, is_table, match_columns
-from .fit_summary import Rows, fit_summaries, joined, kept_origin, rows_of, screened
+from .fit_summary import Rows, fit_summaries, joined, kept_origin, read_piece, rows_of
 from .sample import MERGES_PER_LEVEL
 from .summary import Summary, merged, of_factorization, summarise, with_tail
 
@@ -224,7 +224,7 @@ class Stream:
                 arrays = [given and _on_host(given) for given in arrays]
             try:
                 with place.in_block(place.Corner((), {name: start})):
-                    data = screened(*arrays, nan_policy=self.nan_policy, name=name)
+                    data = read_piece(*arrays, nan_policy=self.nan_policy, name=name)
             except ValueError as error:
                 raise ValueError(str(error).replace("`weights`", _weights_of(name))) from None
             self._take(data)

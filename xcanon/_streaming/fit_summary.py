@@ -33,13 +33,13 @@ class Rows(NamedTuple):
             return with_tail(self.be, summarise(*self), self.x) if self.x.shape[1] else None
 
 
-def screened(x: Any, weights: Any = None, *, nan_policy: NanPolicy, name: str = "x") -> DataSets:
+def read_piece(x: Any, weights: Any = None, *, nan_policy: NanPolicy, name: str = "x") -> DataSets:
     """A piece of the rows, with the policy applied."""
     return read_data(x, weights=weights, rtol=None, nan_policy=nan_policy, fitted=False, name=name)
 
 
 def rows_of(data: DataSets, at: int = 0) -> Rows:
-    """The rows that take part, of one of the data sets. Those must have been screened."""
+    """The rows that take part, of one of the data sets. Those come from `read_piece`."""
     be, xp = data.be, data.be.xp
     x, weights, origin = tree_map(
         lambda array: xp.astype(array[at : at + 1, ...], xp.float64, copy=False),

@@ -45,7 +45,7 @@ from .._inputs.read_data import read_data
 from .._inputs.tables import Columns, match_columns
 from .factorize_sample import factorize_sample
 from .levels import LEVELS, Levels
-from .sample import Sample, first_try, sample_of, translated
+from .sample import Sample, one_pass_sample, sample_of, translated
 
 
 class Marks(NamedTuple):
@@ -186,7 +186,7 @@ class Moments(Record):
         # One pass over plain rows finds any that are not finite, so they need no search before it.
         plain = weights is None and nan_policy != "omit" and given.shape[-2] > self._p
         data = read(fitted=plain)
-        first = first_try(be, data.x, data.weights)
+        first = one_pass_sample(be, data.x, data.weights)
         if plain and first is not None and first.doubtful is not None:
             data = read(fitted=False)
         none = be.full(data.x.shape[:1], False, be.xp.bool)

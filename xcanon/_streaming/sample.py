@@ -59,13 +59,13 @@ def zeros(be: Backend, shape: tuple[int, ...], dtype: DType) -> Array:
     return be.xp.broadcast_to(be.asarray(0.0, dtype), shape)
 
 
-class FirstTry(NamedTuple):
+class OnePassSample(NamedTuple):
     sample: Sample
     doubtful: Array | None
     """Flags for the data sets that need a QR, or are not finite. None if there are none."""
 
 
-def first_try(be: Backend, x: Array, weights: Array | None) -> FirstTry | None:
+def one_pass_sample(be: Backend, x: Array, weights: Array | None) -> OnePassSample | None:
     """What one pass over rows ``(b, n, p)`` gives, where it is worth trying.
 
     A trace would have to compile the route by QR as well, so it takes only that.
@@ -73,11 +73,11 @@ def first_try(be: Backend, x: Array, weights: Array | None) -> FirstTry | None:
     if x.shape[1] <= x.shape[2] or be.is_traced(x, weights):
         return None
     sample, doubtful = _by_cholesky(be, *be.stop_gradient((x, weights)))
-    return FirstTry(sample, doubtful if be.any(doubtful) else None)
+    return OnePassSample(sample, doubtful if be.any(doubtful) else None)
 
 
-def sample_of(be: Backend, x: Array, weights: Array | None, first: FirstTry | None) -> Sample:
-    """That of finite rows ``(b, n, p)``, given their `first_try`."""
+def sample_of(be: Backend, x: Array, weights: Array | None, first: OnePassSample | None) -> Sample:
+    """That of finite rows ``(b, n, p)``, given their `one_pass_sample`."""
     (b, _, p), rows = x.shape, be.stop_gradient((x, weights))
     found = _of_any_rows(be, *rows) if first is None else first.sample
     if first is not None and first.doubtful is not None:
@@ -173,7 +173,7 @@ def _as_rows(be: Backend, stacked: Array) -> Array:
 
 
 def change_in(be: Backend, matrix_of: Callable[..., Array], rows: Array, *others: Tree) -> Array:
-    """Zeros ``(..., p, p)`` with the derivatives of ``matrix_of(be, rows, *others)``.
+    """``M - stop_gradient(M)`` for ``M = matrix_of(be, rows, *others)``: see `Sample.change`.
 
     A custom rule would save the products, but JAX drops it from second derivatives in a scan.
     """

@@ -25,7 +25,7 @@ class Terms(NamedTuple):
     log_det: Array  # what the missing variables add to that of the covariance
 
 
-class _Seen(NamedTuple):
+class _Observed(NamedTuple):
     """The manifolds in the observed variables of each of b rows."""
 
     missing: Array  # (b, 1, 1, p)
@@ -54,12 +54,12 @@ class _Seen(NamedTuple):
         return along, be.squares(z - along @ self.axes.basis.mT)[..., 0]
 
 
-def _seen(be: Backend, missing: Array, manifolds: Manifolds) -> _Seen:
+def _seen(be: Backend, missing: Array, manifolds: Manifolds) -> _Observed:
     axes, whiten = manifolds.axes, manifolds.whiten
-    seen = _Seen(missing[:, None, :, :], None, None, 0.0)
+    seen = _Observed(missing[:, None, :, :], None, None, 0.0)
     if whiten is not None:
         free, log_det = free_axes(be, missing_units(be, missing, axes)[:, None, :, :] @ whiten)
-        seen = _Seen(seen.missing, whiten, free.basis, log_det)
+        seen = _Observed(seen.missing, whiten, free.basis, log_det)
     if axes.shape[-1] == 0:
         return seen
     # The axes have length 1, so a direction of which only rounding is left has been lost.

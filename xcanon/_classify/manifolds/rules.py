@@ -198,8 +198,8 @@ def _tested(rows: NewRows, dims: Array, noise: Noise) -> tuple[NewRows, Tree]:
     if noise.estimate is not None:
         own = backend_of(dims)
         with own.context():
-            lawless = require_law(own, dims, rows.model.p, noise.estimate)
-        rows = rows.invalidate(lawless)
+            untestable = require_law(own, dims, rows.model.p, noise.estimate)
+        rows = rows.invalidate(untestable)
     return rows, _with_row_axis(beside(rows, (dims, noise.repeats, noise.estimate)))
 
 

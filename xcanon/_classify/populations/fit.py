@@ -21,7 +21,7 @@ class Populations(NamedTuple):
     null_space: WithinNullSpace | None
     means: Means
     points: Manifolds
-    """The fitted means as manifolds with no axes, in the coordinates that `placed` gives."""
+    """The fitted means as manifolds with no axes, in the coordinates of `whitened_if_wide`."""
 
 
 @jit
@@ -33,7 +33,7 @@ def prepare_fit(
     means: Means,
 ) -> Populations:
     """Add the whitening matrix and the screen to a fit."""
-    offsets = placed(be, means.fitted, covariance, means)
+    offsets = whitened_if_wide(be, means.fitted, covariance, means)
     whiten = covariance.whitening(be)[..., None, :, :] if covariance.root.is_dense else None
     *batch, c, p = offsets[0].shape
     axes = be.full((*batch, c, p if whiten is None else whiten.shape[-1], 0), 0.0, offsets[0].dtype)
@@ -42,7 +42,7 @@ def prepare_fit(
     return Populations(covariance, df, null_space, means, points)
 
 
-def placed(be: Backend, x: Parts, covariance: Factorization, means: Means) -> Parts:
+def whitened_if_wide(be: Backend, x: Parts, covariance: Factorization, means: Means) -> Parts:
     """The rows as they are; or whitened, if the covariance is too wide for a whitening matrix."""
     if covariance.root.is_dense:
         return x

@@ -20,7 +20,7 @@ from ..._pooled.null_space import WithinNullSpace
 from ..manifolds import nearest
 from ..manifolds.prepared import Manifolds, centre_of
 from .designs import Means
-from .fit import Populations, placed
+from .fit import Populations, whitened_if_wide
 
 _FAR = 256
 """A squared distance beyond which its rounding starts to show in a probability."""
@@ -76,7 +76,7 @@ def _space(be: Backend, problem: Problem) -> _Space:
 
 
 def _white(be: Backend, rows: Parts, points: Manifolds) -> Array:
-    """Rows that are `placed`, whitened about a centre among the means."""
+    """Rows from `whitened_if_wide`, whitened about a centre among the means."""
     assert points.screen is not None
     gaps = difference(be, rows, points.screen.centre)
     return gaps if points.whiten is None else gaps @ points.whiten[..., 0, :, :]
@@ -138,7 +138,7 @@ def _distances(
     """Squared distances, the log determinants ``(..., c)`` of their metrics, and `ruled_out`."""
     xp, (covariance, _, null_space, means, points) = be.xp, problem.fit
     if problem.one_metric:
-        variances, rows = problem.variances, placed(be, x, covariance, means)
+        variances, rows = problem.variances, whitened_if_wide(be, x, covariance, means)
         squares = nearest.squared_distances(be, rows, points) / variances[..., None, :]
         log_det = xp.astype(covariance.rank, squares.dtype)[..., None] * xp.log(variances)
         return squares, log_det, ruled_out(be, x, means, null_space, priors)
@@ -191,7 +191,7 @@ def _less_common_part(
         far = far & (whole > 4 * xp.max(own, axis=-1, keepdims=True))
         return xp.where(far, expanded, squares), xp.where(far, terms, squares)
 
-    return over_rows(be, rows, squares, far, placed(be, x, fit.covariance, fit.means))
+    return over_rows(be, rows, squares, far, whitened_if_wide(be, x, fit.covariance, fit.means))
 
 
 def _within_range(be: Backend, x: Parts, problem: Problem) -> Parts:
@@ -292,7 +292,7 @@ def joint_problem(be: Backend, x: Parts, problem: Problem) -> Joint:
         hat = means.hat_root @ means.hat_root.mT
 
     if problem.one_metric:
-        both = placed(be, x, fit.covariance, means), fit.points.offsets
+        both = whitened_if_wide(be, x, fit.covariance, means), fit.points.offsets
         white = [_white(be, rows, fit.points) / xp.sqrt(share)[..., None] for rows in both]
         layout, covariance = (1, 1, white[0].shape[-1]), hat / share[..., None]
     else:

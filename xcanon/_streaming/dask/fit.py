@@ -17,7 +17,7 @@ from ..._inputs.checks import Index, NanPolicy, check_rows, refuse_auto
 from ..._inputs.datasets import DataSets
 from ..._inputs.read_data import read_data
 from ..._inputs.tables import Columns
-from ..fit_summary import Rows, fit_summaries, rows_of, screened
+from ..fit_summary import Rows, fit_summaries, read_piece, rows_of
 from ..summary import Summary, merged
 from .blocks import Blocks, Layout, array_of, blocks_of, grid_of, receive_lazily, run, shape_stub
 
@@ -176,7 +176,7 @@ def _sums(rows: Rows, shift: Array) -> Array:
 
 def _unchanged(nan_policy: NanPolicy, x: Array, first: "_Partial", weights: Any = None) -> Array:
     """The block, with the batch axes of its fit."""
-    data = screened(x, weights, nan_policy=nan_policy)
+    data = read_piece(x, weights, nan_policy=nan_policy)
     if not all(
         first.invalid[at] or (known.matches(rows_of(data, at)) if known else _is_empty(data, at))
         for at, known in enumerate(first.fingerprints[place.of_row("x", 0)])
@@ -220,7 +220,7 @@ def _summarise(meta: Metadata, declared: DType | None, x: Any, weights: Any = No
             f"`x` is declared as {declared}, but a chunk of it holds {x.dtype}, whose rounding "
             "would pass for a dimension. Give the Dask array the `dtype` of its chunks."
         )
-    data = screened(x, weights, nan_policy=meta.options["nan_policy"])
+    data = read_piece(x, weights, nan_policy=meta.options["nan_policy"])
     be, b = data.be, data.x.shape[0]
     omitted = invalid = np.zeros(b, bool)
     if data.omitted is not None:

@@ -23,7 +23,7 @@ from ..._inputs.covariance import check_square, receive_covariance
 from ..._inputs.datasets import DataSets
 from ..._inputs.new_rows import check_width
 from ..._inputs.tables import as_rows
-from ..fit_summary import screened
+from ..fit_summary import read_piece
 from .blocks import (
     Blocks,
     Interval,
@@ -78,8 +78,8 @@ def by_row(function: Callable[..., Any], arguments: dict[str, Any]) -> Array:
 
 
 def _marks(whitener: Whitener, x: Received, weights: Any, nan_policy: NanPolicy) -> DataSets:
-    """Fitted rows, screened again for the marks that they leave on results."""
-    data = screened(x, weights, nan_policy=nan_policy)
+    """Fitted rows, read again to learn which of them are omitted or have no weight."""
+    data = read_piece(x, weights, nan_policy=nan_policy)
     failed = flatten_batch(data.be, data.be.asarray(whitener.rank < 0), data.batch, 0)
     data.invalidate(failed)
     return data
@@ -250,7 +250,7 @@ class _RawChunk(NamedTuple):
 @public
 def _raw_chunk(nan_policy: NanPolicy, x: Any, covariance: Any, weights: Any = None) -> _RawChunk:
     x, weights = receive(x, "x"), receive_optional(weights, "weights")
-    screened(x, weights, nan_policy=nan_policy)
+    read_piece(x, weights, nan_policy=nan_policy)
     return _RawChunk(place.corner(), x, weights, covariance)
 
 
