@@ -28,7 +28,8 @@ from ._geometry.whitener import Whitener
 from ._inference.box_m import BoxM, box_m
 from ._inference.correlations import CanonicalCorrelations, canonical_correlations
 from ._inference.discriminant import Discriminant, discriminant
-from ._inference.experiments.model import LinearModel, linear_model
+from ._inference.experiments.model import LinearModel
+from ._inference.experiments.read_model import linear_model
 from ._inference.experiments.univariate import UnivariateTest
 from ._inference.linear.hotelling import hotelling
 from ._inference.linear.inflation import UnequalCovarianceWarning

@@ -22,8 +22,10 @@ from .._inputs.paired import broadcast_sets, group_codes
 from .._inputs.read_data import read_data
 from .._inputs.to_table import Library, fields_of, to_table
 from .angles import live_columns
-from .linear.design import Factor, as_data_sets, plain_basis
-from .linear.group_moments import shared_counts, too_small
+from .linear.arguments import shared_counts
+from .linear.design import flagged_data, plain_basis
+from .linear.terms import Factor
+from .linear.untestable import too_small
 
 _STEPS = 4
 """Steps of the digamma function's recurrence before its asymptotic series takes over."""
@@ -143,13 +145,13 @@ def box_m(
     arrays = (data.x, data.weights, codes)
     options = {"groups": len(labels.classes), "tolerance": data.tolerance}
     if p < n:
-        found, regular = with_fallback(be, _by_moments, _by_basis, arrays, **options)
+        found, full_rank = with_fallback(be, _by_moments, _by_basis, arrays, **options)
     else:
-        found, regular = fallback_alone(be, _by_basis, arrays, **options), False
+        found, full_rank = fallback_alone(be, _by_basis, arrays, **options), False
     statistic, rank, counts = found
-    data.validate_rank(None if regular else rank, saturation=False)
+    data.validate_rank(None if full_rank else rank, saturation=False)
 
-    if regular and (sizes := shared_counts(data, labels)) is not None:
+    if full_rank and (sizes := shared_counts(data, labels)) is not None:
         scale, df = _law(HOST, sizes - 1, np.full(1, p, sizes.dtype), p)  # once for the batch
         log_p = chi2_log_tail(be, statistic * float(scale[0]), float(df[0]))
         return BoxM(*data.finish((statistic, be.xp.exp(log_p), log_p, rank)))
@@ -183,7 +185,7 @@ def _by_basis(
     be: Backend, x: Array, weights: Array | None, codes: Array, *, groups: int, tolerance: Tolerance
 ) -> Tree:
     """The fallback, in a basis of the rows about their groups' means."""
-    data = as_data_sets(be, x, weights, tolerance)
+    data = flagged_data(be, x, weights, tolerance)
     z, rank, *_ = plain_basis(data, Factor(codes, groups), with_rounding=False)
     rank = be.full(x.shape[:1], x.shape[2]) if rank is None else rank
     arrays = z, data.x, data.weights, codes, rank

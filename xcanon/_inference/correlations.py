@@ -30,7 +30,7 @@ from .._inputs.to_table import Library, to_table
 from .._inputs.wider_tables import decorrelated
 from .arguments import warn_saturated
 from .linear.criteria import Dimensions, Score, log_pvalue
-from .linear.design import side_by_side
+from .linear.terms import side_by_side
 from .variates import Tables, Variates, crossed_variates, variates
 
 _ROWS = ("x", "y", "weights")

@@ -1,13 +1,17 @@
 """A hypothesis tested against the error of a larger model, as in a table of type 2."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from tests.support.geometry import normal
 from tests.support.inference_cases import TESTS, close, one_hot, residuals, run, uncompiled_double
 from xcanon._backend import public
-from xcanon._inference.linear.arguments import Options
-from xcanon._inference.linear.hypothesis import linear_hypothesis
+from xcanon._inference.linear.arguments import Options, read_responses
+from xcanon._inference.linear.classical import observe_terms
+from xcanon._inference.linear.driver import run_test
+from xcanon._inference.linear.terms import read_terms
 from xcanon._inputs.arrays import receive
 
 LEVELS = np.random.default_rng(0).integers(0, [3, 2], (40, 2))  # unbalanced
@@ -17,9 +21,12 @@ CELLS = one_hot(LEVELS @ [2, 1])  # spans the intercept, A and B too
 
 @public
 def a_after_b(x, test="pillai", weights=None, n_resamples=0):
-    options = Options(None, n_resamples, None, n_resamples or None, None, weights, None, "raise")
-    x, tested = receive(x, "x"), receive(A, "predictors")
-    return linear_hypothesis(x, tested, test, options, covariates=B, other_terms=CELLS)
+    options = Options(n_resamples=n_resamples, rng=n_resamples or None, weights=weights)
+    responses = read_responses(receive(x, "x"), {}, {}, options)
+    tables = {"covariates": B, "predictors": A, "other_terms": CELLS}
+    terms = read_terms(responses.data, {k: receive(v, k) for k, v in tables.items()}, None)
+    observe = partial(observe_terms, responses, terms, test, None)
+    return run_test(test, responses, observe, [B, A, CELLS])
 
 
 @uncompiled_double

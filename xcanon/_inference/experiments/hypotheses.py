@@ -17,15 +17,15 @@ from .within import Within
 
 
 class Tables(NamedTuple):
-    """The arguments of `linear_hypothesis`: what `tested` adds to the `covariates`."""
+    """What the `predictors` add to the `covariates` is tested. All three take part in the error."""
 
-    tested: Received
     covariates: Received
+    predictors: Received
     other_terms: Received
 
 
 class Comparison(NamedTuple):
-    """One comparison of two models in two forms, of which the long one is built on demand."""
+    """What a term adds to a smaller model: as `directions` for moments, as `tables` for bases."""
 
     directions: Array  # (h, rank): in the design's basis, for rows that have no weights
     tables: Callable[[DataSets], Tables]
@@ -84,7 +84,7 @@ def _of_term(design: CodedDesign, term: Term, type: int) -> Comparison:
     own, before, rest = _independent(design, term, type, adjusted)
     columns = np.eye(len(design.owner))[:, np.concatenate([before, own])]
     directions = design.directions(columns, len(own), intercept=True)
-    return Comparison(directions, lambda _: Tables(*map(design.table, (own, before, rest))))
+    return Comparison(directions, lambda _: Tables(*map(design.table, (before, own, rest))))
 
 
 def _independent(
@@ -109,7 +109,7 @@ def _independent(
 def _without_intercept(columns: Array, at: int) -> Tables:
     """Test the constant, which is the column `at`, after the columns before it."""
     columns = well_conditioned(columns)[0]
-    parts = columns[:, at : at + 1], columns[:, :at], columns[:, at + 1 :]
+    parts = columns[:, :at], columns[:, at : at + 1], columns[:, at + 1 :]
     return Tables(*(Received((part,), (64,)) for part in parts))
 
 
@@ -146,7 +146,7 @@ def _at_means(design: CodedDesign, term: Term) -> Comparison:
         if data.weights is None or not further:
             if not term:
                 return _without_intercept(matrix[:, np.r_[before, 0]], len(before))
-            return Tables(design.table(own), design.table(before, matrix), none)
+            return Tables(design.table(before, matrix), design.table(own), none)
 
         # Weights move the means. Only that change is computed on the device, for columns that its
         # dtype can hold. The constant is among the model's unless it is tested.
@@ -159,6 +159,6 @@ def _at_means(design: CodedDesign, term: Term) -> Comparison:
         moved = math.prod(means) - send(at_means[before])
         change = (send(carriers[:, before]) * moved) @ send(recombine[start:, start:])
         covariates = receive(data.unflatten(send(reduced[:, start:]) - change), "covariates")
-        return Tables(design.table(own), covariates, none)
+        return Tables(covariates, design.table(own), none)
 
     return Comparison(directions, tables, bool(term))

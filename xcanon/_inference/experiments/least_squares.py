@@ -1,5 +1,6 @@
-"""The fit of the whole model."""
+"""The fit of the whole model to each data set's own rows, with its residuals."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ from ..._core.factorization import scalings
 from ..._core.location import apply
 from ..._core.regression import products
 from ..._core.sums import or_ones, present_rows, reciprocal
+from ..._inputs.checks import either
 from ..._inputs.datasets import DataSets
-from .coding import well_conditioned
+from .coding import CodedDesign, well_conditioned
 
 
 class LeastSquares(NamedTuple):
@@ -43,8 +45,8 @@ class LeastSquares(NamedTuple):
         coefficients, residuals = self.solve(data, y)
         x, y = be.stop_gradient((data.x, y))
         stored = xp.max(xp.abs(x), axis=1 if contrasts is None else (1, 2), keepdims=True)
-        spread = xp.max(xp.abs(be.stop_gradient(centre(data, y)[1])), axis=1, keepdims=True)
-        return coefficients, residuals, stored + 8 * spread
+        extent = xp.max(xp.abs(be.stop_gradient(centre(data, y)[1])), axis=1, keepdims=True)
+        return coefficients, residuals, stored + 8 * extent
 
 
 def mean_row(data: DataSets, table: Array) -> Array:
@@ -72,3 +74,15 @@ def least_squares(data: DataSets, matrix: Array) -> LeastSquares:
     tolerance = data.tolerance._replace(stored=(0.0,))
     qr = factor(be, columns, weights, tolerance=tolerance, centre=False)
     return LeastSquares(apply(be, columns, qr, qr.transform), back @ scalings(qr), qr.rank)
+
+
+def fit_design(data: DataSets, design: CodedDesign) -> LeastSquares:
+    return least_squares(data, design.matrix[:, design.kept])
+
+
+def without_lost_cells(data: DataSets, design: CodedDesign) -> DataSets:
+    """Give no results to the data sets whose own rows leave the design a lower rank."""
+    if data.weights is None:
+        return data
+    lost = data.be.stop_gradient(fit_design(data, design).rank) < design.rank
+    return data if data.be.any(lost) is False else replace(data, invalid=either(data.invalid, lost))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +10,14 @@ from ..._backend import Array, Backend, Tree, jit
 from ..._core.factorize import factorize
 from ..._core.sums import reciprocal
 from ..._core.tolerances import Tolerance
+from ..._inputs.checks import mark
 from ..._inputs.datasets import DataSets
-from ..linear.arguments import Responses
 from ..linear.criteria import Dimensions, Score, criterion_for, from_roots, shared_dimensions
-from ..linear.result import Fit, LinearTest, with_pvalues
+from ..linear.f_test import f_test
+from ..linear.result import LinearTest
 from .coding import CodedDesign
-from .least_squares import LeastSquares, mean_row
-from .shared_fit import answers, single_roots
+from .least_squares import fit_design, mean_row
+from .shared_fit import in_design_basis, single_roots
 from .within import Within
 
 
@@ -77,18 +77,15 @@ def _name_in_formula(design: CodedDesign, within: Within | None, factor: str) ->
     return factor if factor in known else matches[0]
 
 
-def pair_tests(
-    data: DataSets, fit: LeastSquares, pairs: Pairs, tolerance: Tolerance, test: str
-) -> LinearTest:
+def pairs_by_bases(design: CodedDesign, pairs: Pairs, test: str, data: DataSets) -> LinearTest:
     """H is ``d.T @ d / v``, for an estimated difference d with v times the errors' covariance."""
     be, xp, (b, n, _), m = data.be, data.be.xp, data.x.shape, len(pairs.names)
+    fit = fit_design(data, design)
+    tolerance = data.tolerance if pairs.contrasts is None else data.tolerance.coarsest()
     rows = be.asarray(pairs.codes, data.x.dtype) * mean_row(data, pairs.covariates)
     coefficients, residuals, offset = fit.errors(data, pairs.contrasts)
-    errors, gaps, weights = (
-        data.without_absent(residuals + offset),
-        rows @ coefficients,
-        data.weights,
-    )
+    errors, weights = data.without_absent(residuals + offset), data.weights
+    gaps = rows @ coefficients
     if pairs.factor is None:  # each pair has a response of its own
         errors, gaps = xp.reshape(errors.mT, (b * m, n, 1)), xp.reshape(gaps, (b * m, 1, 1))
         weights = None if weights is None else xp.repeat(weights, m, axis=0)
@@ -106,16 +103,16 @@ def pair_tests(
     return _table(data, pairs, test, root, off, size, count)
 
 
-def shared_pair_tests(
-    data: DataSets, design: CodedDesign, pairs: Pairs, test: str
+def pairs_by_moments(
+    design: CodedDesign, pairs: Pairs, test: str, data: DataSets
 ) -> tuple[LinearTest, Array]:
     """The same by the fast path, with its flags."""
     be, (b, n, p), m = data.be, data.x.shape, len(pairs.names)
     rows = pairs.codes * pairs.covariates.mean(axis=0)
     directions = rows @ np.linalg.inv(np.triu(design.coordinates[:, design.kept]))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    question = directions, pairs.contrasts
-    root, flags = answers(single_roots, data, design, [question], apart=pairs.factor is None)
+    question, apart = (directions, pairs.contrasts), pairs.factor is None
+    root, flags = in_design_basis(single_roots, data, design, [question], apart=apart)
     size = shared_dimensions(be, root, p if pairs.contrasts is None else 1, 1, n - design.rank)
     count = be.full((b * m,), float(n), root.dtype)
     return _table(data, pairs, test, be.xp.reshape(root, (-1,)), None, size, count), flags
@@ -132,23 +129,16 @@ def _table(
 ) -> LinearTest:
     """The tests from their roots ``(b * m,)``, which are infinite where flagged as `off`."""
     be, xp, b, m = data.be, data.be.xp, data.x.shape[0], len(pairs.names)
-    kind, odds = (
-        criterion_for(test, roots=1),
-        root if off is None else xp.where(off, math.inf, root),
-    )
+    criterion, invalid = criterion_for(test, roots=1), data.invalid
     if test == "pillai":
-        share = root / (1 + root)
-        score = Score(share if off is None else xp.where(off, 1.0, share), odds)
+        score = Score(mark(be, root / (1 + root), off, 1.0), mark(be, 1 / (1 + root), off, 0.0))
     else:
-        score = Score(from_roots(be, kind, odds[:, None]))
-    # Of its data sets, a result needs only the count: here one row has it all as its weight.
-    count = count[:, None, None]
-    invalid = None if data.invalid is None else xp.repeat(data.invalid, m)
-    each = replace(data, x=count, weights=count, batch=(*data.batch, m), invalid=invalid)
-    fits = [Fit(each, kind, score, size, None)]
-    result = with_pvalues(Responses(each, None, None, None, True), fits, None, None, t2=False)
-    adjusted = data.unflatten(_holm(be, xp.reshape(result.pvalue, (b, m))))
-    return replace(result, test=test, terms=pairs.names, adjusted_pvalue=adjusted)
+        score = Score(from_roots(be, criterion, mark(be, root, off, math.inf)[:, None]))
+    invalid = None if invalid is None else xp.repeat(invalid, m)
+    fields = f_test(be, criterion, score, size, count, invalid)[0]
+    adjusted = data.unflatten(_holm(be, xp.reshape(fields.pvalue, (b, m))))
+    shaped = (xp.reshape(field, (*data.batch, m)) for field in fields)
+    return LinearTest(*shaped, adjusted_pvalue=adjusted, test=test, terms=pairs.names)
 
 
 def _in_metric_of(

@@ -9,56 +9,22 @@ the contrasts ``(p, c)`` of any repeated measures.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-import numpy as np
-
-from ..._backend import Array, Backend, Record, Tree, jit, map_record
-from ..._core.fast_path import Rows, pooled_root
+from ..._backend import Array, Backend, Tree, jit
 from ..._core.moments import GroupMoments, guess_mean, moments
-from ..._core.parts import Parts
 from ..._core.sums import over_rows, total_weight, tree_sum
 from ..._core.tolerances import Tolerance, limits
 from ..._inputs.datasets import DataSets
+from ..linear.by_moments import MomentFit, fit_by_moments
 from ..linear.statistic import of_effect
 from .coding import CodedDesign
-
-Table = TypeVar("Table", bound=Record)
 
 _MOST_FOR_GRAM = 16
 """With more responses, their sums of squares alone are quicker than their Gram matrix."""
 
 
-class _Fit(NamedTuple):
-    """The responses in the design's basis, and what it leaves of them."""
-
-    coordinates: Array  # (b, k - 1, p), without the constant's
-    responses: GroupMoments
-    root: Array  # (b, p, p): of E
-    whitening: Array  # its inverse
-    flags: Array
-
-    def effect(self, be: Backend, directions: Array, contrasts: Array | None) -> Array:
-        """A root of H, for the responses or their contrasts."""
-        if contrasts is None:  # only repeated measures have tests of the constant
-            return _along(be, directions, self.coordinates)
-        count, shift, mean, _ = self.responses
-        origin = shift[:, :, :1]  # which differences cancel exactly
-        mean = be.product((shift - origin) + mean, contrasts[None, ...])
-        constant = (mean + origin * be.xp.sum(contrasts, axis=0)) * be.xp.sqrt(count)
-        effect = directions[:, :1] * constant
-        if directions.shape[1] == 1:
-            return effect
-        return effect + be.product(self.effect(be, directions, None), contrasts[None, ...])
-
-
-def _along(be: Backend, directions: Array, coordinates: Array) -> Array:
-    """Coordinates ``(b, k - 1, p)`` along other directions, which have no part of the constant."""
-    (b, k, _), h = coordinates.shape, directions.shape[0]
-    return be.product(be.xp.broadcast_to(directions[:, 1:], (b, h, k)), coordinates)
-
-
-def answers(
+def in_design_basis(
     route: Callable[..., Tree],
     data: DataSets,
     design: CodedDesign,
@@ -83,62 +49,65 @@ def answers(
     return be.map_blocks(of_block, (data.x,), cost=rows + (p + design.rank) ** 2 // 4)
 
 
-def with_flagged(
-    be: Backend, table: Table, flags: Array, x: Parts, in_general: Callable[[Parts], Table]
-) -> Table:
-    """The table of responses `x`, with the flagged data sets' results computed `in_general`."""
-    if be.any(flags) is False:
-        return table
-    if be.is_traced(flags) or (flagged := be.to_numpy(flags)).all():
-        return in_general(x)
-    xp, every = be.xp, np.arange(len(flagged))
-    again = every if be.compiles else every[flagged]  # a compiler should see one shape
-    stacks = (xp.reshape(part, (len(every), *part.shape[-2:])) for part in x)
-    others = in_general(tuple(xp.take(stack, be.asarray(again), axis=0) for stack in stacks))
-    source = be.asarray(np.where(flagged, len(every) + np.searchsorted(again, every), every))
-
-    def joined(first: Array, second: Array) -> Array:
-        both = xp.concat([xp.reshape(first, (len(every), *second.shape[1:])), second])
-        return xp.reshape(xp.take(both, source, axis=0), first.shape)
-
-    return map_record(joined, table, others)
+def _effect(be: Backend, fit: MomentFit, directions: Array, contrasts: Array | None) -> Array:
+    """A root of H, for the responses or their contrasts."""
+    if contrasts is None:  # only repeated measures have tests of the constant
+        return _along(be, directions, fit.coordinates)
+    count, shift, mean, _ = _of_responses(fit)
+    origin = shift[:, :, :1]  # which differences cancel exactly
+    mean = be.product((shift - origin) + mean, contrasts[None, ...])
+    constant = (mean + origin * be.xp.sum(contrasts, axis=0)) * be.xp.sqrt(count)
+    effect = directions[:, :1] * constant
+    if directions.shape[1] == 1:
+        return effect
+    return effect + be.product(_along(be, directions, fit.coordinates), contrasts[None, ...])
 
 
-def _fit(be: Backend, x: Array, basis: Array, tolerance: Tolerance, repeated: bool) -> _Fit:
-    xp, (b, n, p), k = be.xp, x.shape, basis.shape[2]
-    rows = Rows(xp.broadcast_to(basis, (b, n, k)), None, None, x) if k else Rows(x, None)
-    known = moments(be, rows.x, beside=rows.beside)
-    upper, inverse, flags = pooled_root(be, known, tolerance, rows)
-    own, whitening = known.of_columns(slice(k, None)), inverse[:, k:, k:]
-    if repeated:  # a contrast has the rounding of the largest measurement
-        bound = limits(be, x, tolerance)
-        spread = xp.sum(be.diagonal(own.gram), axis=1)
-        stored = spread + n * be.squares(own.shift)[:, 0]
-        noise = bound.rtol**2 * spread + bound.rounding**2 * stored
-        flags = flags | ~(p * noise * xp.sum(be.squares(whitening), axis=1) < 1)
-    return _Fit(upper[:, :k, k:], own, upper[:, k:, k:], whitening, flags)
+def _of_responses(fit: MomentFit) -> GroupMoments:
+    return fit.moments.of_columns(slice(fit.coordinates.shape[1], None))
 
 
-def _whitened_effect(be: Backend, fit: _Fit, directions: Array, contrasts: Array | None) -> Array:
+def _along(be: Backend, directions: Array, coordinates: Array) -> Array:
+    """Coordinates ``(b, k - 1, p)`` along other directions, which have no part of the constant."""
+    (b, k, _), h = coordinates.shape, directions.shape[0]
+    return be.product(be.xp.broadcast_to(directions[:, 1:], (b, h, k)), coordinates)
+
+
+def _fit(be: Backend, x: Array, basis: Array, tolerance: Tolerance, repeated: bool) -> MomentFit:
+    xp, (_, n, p), fit = be.xp, x.shape, fit_by_moments(be, x, None, tolerance, basis)
+    if not repeated:
+        return fit
+    # A contrast has the rounding of the largest measurement.
+    own, bound = _of_responses(fit), limits(be, x, tolerance)
+    centred = xp.sum(be.diagonal(own.gram), axis=1)
+    stored = centred + n * be.squares(own.shift)[:, 0]
+    noise = bound.rtol**2 * centred + bound.rounding**2 * stored
+    lost = ~(p * noise * xp.sum(be.squares(fit.whitening), axis=1) < 1)
+    return fit._replace(flags=fit.flags | lost)
+
+
+def _whitened_effect(
+    be: Backend, fit: MomentFit, directions: Array, contrasts: Array | None
+) -> Array:
     whitening = fit.whitening
     if contrasts is not None:
-        root = be.product(fit.root, contrasts[None, ...])
+        root = be.product(fit.error_root, contrasts[None, ...])
         stand_in = be.eye(root.shape[1], root.dtype)[:, : root.shape[2]]
         whitening = be.invert_upper(be.qr_r(be.xp.where(fit.flags[:, None, None], stand_in, root)))
-    return be.product(fit.effect(be, directions, contrasts), whitening)
+    return be.product(_effect(be, fit, directions, contrasts), whitening)
 
 
 @jit
-def criteria(
+def scores(
     be: Backend, x: Array, basis: Array, questions: Tree, *, tolerance: Tolerance, tests: Tree
 ) -> tuple[Tree, Array]:
-    """Each question's `Criterion`, by its own one of the `tests`."""
+    """Each question's `Score`, by its own one of the `tests`."""
     fit = _fit(be, x, basis, tolerance, questions[0][1] is not None)
     found, flags = [], fit.flags
     for question, test in zip(questions, tests, strict=True):
-        criterion, strong = of_effect(be, _whitened_effect(be, fit, *question), test)
-        found.append(criterion)
-        flags = flags | strong
+        score, huge = of_effect(be, _whitened_effect(be, fit, *question), test)
+        found.append(score)
+        flags = flags | huge
     return tuple(found), flags
 
 
@@ -150,8 +119,8 @@ def single_roots(
     ((directions, contrasts),) = questions
     fit = _fit(be, x, basis, tolerance, contrasts is not None)
     if apart:
-        errors = be.squares(be.product(fit.root, contrasts[None, ...]), axis=-2)
-        return fit.effect(be, directions, contrasts)[:, 0, :] ** 2 / errors, fit.flags
+        errors = be.squares(be.product(fit.error_root, contrasts[None, ...]), axis=-2)
+        return _effect(be, fit, directions, contrasts)[:, 0, :] ** 2 / errors, fit.flags
     return be.squares(_whitened_effect(be, fit, directions, contrasts)), fit.flags
 
 
@@ -165,8 +134,8 @@ def traces(
     """
     xp, fit, found = be.xp, _fit(be, x, basis, tolerance, True), []
     for directions, contrasts, rotation in questions:
-        effect = be.product(fit.effect(be, directions, contrasts), rotation[None, ...])
-        root = be.product(be.product(fit.root, contrasts[None, ...]), rotation[None, ...])
+        effect = be.product(_effect(be, fit, directions, contrasts), rotation[None, ...])
+        root = be.product(be.product(fit.error_root, contrasts[None, ...]), rotation[None, ...])
         among, error = (xp.sum(be.squares(part), axis=1) for part in (effect, root))
         shares = be.product(root.mT, root) / error[:, None, None]
         found.append((among / error, 1 / xp.sum(be.squares(shares), axis=1)))
@@ -191,7 +160,10 @@ def ratios(
 
 
 def _column_moments(be: Backend, x: Array, basis: Array) -> Tree:
-    """Each response's shift and mean, coordinates, and sum of squares about the mean."""
+    """Each response's shift and mean, coordinates, and sum of squares about the mean.
+
+    Unlike `fit_by_moments` this needs no E of full rank, so there may be more responses than rows.
+    """
     xp, (_, n, p), k = be.xp, x.shape, basis.shape[2]
     if p <= _MOST_FOR_GRAM:
         _, shift, mean, gram = moments(be, x, beside=basis if k else None)

@@ -13,13 +13,13 @@ from ..._core.tolerances import ROUNDING, Tolerance, precision
 from ..._inputs.datasets import DataSets
 from ..._inputs.to_table import Library, fields_of, to_table
 from ..arguments import warn_saturated
-from ..linear.design import model_of
-from ..linear.hypothesis import read_terms
+from ..linear.design import design_of
 from ..linear.summary import explained_share, format_table
+from ..linear.terms import read_terms
 from .coding import CodedDesign
 from .hypotheses import Hypothesis
-from .least_squares import LeastSquares, centre
-from .shared_fit import answers, ratios, traces
+from .least_squares import centre, fit_design
+from .shared_fit import in_design_basis, ratios, traces
 
 
 class UnivariateTest(Record):
@@ -83,11 +83,11 @@ class UnivariateTest(Record):
         return format_table(self) or super().__repr__()
 
 
-def f_tests(
-    data: DataSets, fit: LeastSquares, hypotheses: list[Hypothesis], rtol: float | None
+def univariate_by_bases(
+    design: CodedDesign, hypotheses: list[Hypothesis], data: DataSets
 ) -> UnivariateTest:
     """The F test of each hypothesis, for each response or summed over its orthonormal contrasts."""
-    be, xp, dtype = data.be, data.be.xp, data.x.dtype
+    be, xp, dtype, fit = data.be, data.be.xp, data.x.dtype, fit_design(data, design)
     repeated = hypotheses[0].contrasts is not None
     largest = xp.max(
         xp.abs(be.stop_gradient(data.x)), axis=(1, 2) if repeated else 1, keepdims=True
@@ -102,11 +102,10 @@ def f_tests(
 
     found = []
     for _, (_, tables_for, intercept), contrasts in hypotheses:
-        tested, covariates, _ = tables_for(data)
-        tables = {"covariates": covariates, "predictors": tested}
-        tables = {name: table for name, table in tables.items() if table.shape[-1]}
-        terms = read_terms(data, tables, tested, None, rtol, intercept)
-        model = model_of(data, terms, data.weights, with_rounding=False)
+        covariates, predictors, _ = tables_for(data)
+        tables = {"covariates": covariates, "predictors": predictors}
+        terms = read_terms(data, tables, design.rtol, intercept=intercept)
+        model = design_of(data, terms, data.weights, with_rounding=False)
         basis, df = model.design.basis[:, :, terms.nuisance :], model.hypothesis_df
         df = xp.reshape(xp.astype(be.asarray(df), dtype), (-1, 1))
         rotation = None if contrasts is None else be.asarray(np.linalg.qr(contrasts)[0], dtype)
@@ -115,23 +114,23 @@ def f_tests(
     return _table(data, hypotheses, found)
 
 
-def shared_f_tests(
-    data: DataSets, design: CodedDesign, hypotheses: list[Hypothesis]
+def univariate_by_moments(
+    design: CodedDesign, hypotheses: list[Hypothesis], data: DataSets
 ) -> tuple[UnivariateTest, Array]:
     """The same by the fast path, with its flags."""
     be, questions = data.be, [(one.comparison.directions, one.contrasts) for one in hypotheses]
     error_df, found = data.x.shape[1] - design.rank, []
     if hypotheses[0].contrasts is None:
-        shares, flags = answers(ratios, data, design, questions)
+        shares, flags = in_design_basis(ratios, data, design, questions)
         for (directions, _), ratio in zip(questions, shares, strict=True):
             found.append(_of_ratio(be, ratio, None, df1=len(directions), df2=error_df))
     else:
         rotated = [(*one, _to_orthonormal(one[1])) for one in questions]
-        shares, flags = answers(traces, data, design, rotated)
-        for (directions, _, rotation), (ratio, spread) in zip(rotated, shares, strict=True):
+        shares, flags = in_design_basis(traces, data, design, rotated)
+        for (directions, _, rotation), (ratio, dimensions) in zip(rotated, shares, strict=True):
             k = len(rotation)
             found.append(
-                _of_ratio(be, ratio, spread / k, df1=k * len(directions), df2=k * error_df)
+                _of_ratio(be, ratio, dimensions / k, df1=k * len(directions), df2=k * error_df)
             )
     return _table(data, hypotheses, found), flags
 
@@ -166,8 +165,8 @@ def _rounding(
     """The sum of squares ``(b, p)`` of each column under which an effect or an error is 0."""
     least = ROUNDING * precision(be, x).eps
     levels = be.asarray([max(level, least) for level in tolerance.stored], x.dtype)
-    stored, spread = (column_squares(be, rows, weights)[:, 0, :] for rows in (x, centred))
-    return be.stop_gradient(levels**2 * stored + tolerance.rtol**2 * spread)
+    stored, varying = (column_squares(be, rows, weights)[:, 0, :] for rows in (x, centred))
+    return be.stop_gradient(levels**2 * stored + tolerance.rtol**2 * varying)
 
 
 @jit

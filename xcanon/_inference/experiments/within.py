@@ -3,12 +3,15 @@
 import itertools
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..._backend import Array
+from ..._core.parts import total
 from ..._inputs.arrays import Received
+from ..._inputs.datasets import DataSets
 from ..._inputs.tables import index_of, is_table
 from .coding import require_levels, row_products, subsets, sum_codes
 from .formula import Term, labels_of, read_factor
@@ -68,3 +71,11 @@ class Within:
         """``(p, k)``: differences between the levels of the term's factors, summed over others."""
         codes = (sum_codes(len(self.levels[name]))[self.codes[name]] for name in term)
         return row_products(self.p, codes)
+
+
+def on_one_origin(data: DataSets) -> DataSets:
+    """The rows from an origin that all columns share, as the contrasts of the columns need."""
+    x = data.x
+    if data.origin:
+        x = data.without_absent(x + total(tuple(part - part[:, :, :1] for part in data.origin)))
+    return replace(data, x=x, origin=())

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..._backend import (
-    common_backend,
-)
+import numpy as np
+
+from ..._backend import HOST, Array, backend_of, common_backend
 from ..._inputs.arrays import Received, receive, receive_optional
 from ..._inputs.checks import Index, NanPolicy, broadcast_batches, check_rows
 from ..._inputs.datasets import DataSets
+from ..._inputs.labels import Groups
 from ..._inputs.paired import broadcast_sets
 from ..._inputs.read_data import read_data
 from ..arguments import check_resampling, read_axes
@@ -21,22 +22,27 @@ from .column_sets import ColumnSets, Piece
 class Options:
     """The keywords that every linear test takes."""
 
-    column_sets: Any
-    n_resamples: int
-    family_axis: Any
-    rng: Any
-    progress: bool | None
-    weights: Any
-    rtol: float | None
-    nan_policy: NanPolicy
+    column_sets: Any = None
+    n_resamples: int = 0
+    family_axis: Any = None
+    rng: Any = None
+    progress: bool | None = None
+    weights: Any = None
+    rtol: float | None = None
+    nan_policy: NanPolicy = "raise"
     adjacency: Any = None
     cluster_alpha: float = CLUSTER_ALPHA
+
+    def __post_init__(self) -> None:
+        needing = {"family_axis": self.family_axis, "rng": self.rng, "adjacency": self.adjacency}
+        self.n_resamples = check_resampling(self.n_resamples, self.progress, **needing)
 
 
 class Responses(NamedTuple):
     """The responses of a call, and how they form families for `fwer_pvalue`."""
 
     data: DataSets
+    options: Options
     sets: ColumnSets | None
     family_axes: Index | None
     clustering: Clustering | None
@@ -74,8 +80,6 @@ def read_responses(
     x: Received, others: dict[str, Any], batches: dict[str, Index], options: Options
 ) -> Responses:
     """Read `x` beside the arguments `others`, whose leading axes are `batches`."""
-    needing = {name: getattr(options, name) for name in ("family_axis", "rng", "adjacency")}
-    options.n_resamples = check_resampling(options.n_resamples, options.progress, **needing)
     be = common_backend(x=x.parts, **others, weights=options.weights)
     sets = None if options.column_sets is None else ColumnSets(be, options.column_sets, x)
     weights = receive_optional(options.weights, "weights")
@@ -88,9 +92,37 @@ def read_responses(
         in_place=sets is None and not options.n_resamples,
     )
     data = broadcast_sets(data, broadcast_batches(x=data.batch, **batches))
+    one_design = not any(batches.values()) and (weights is None or len(weights.shape) == 1)
+    return as_responses(data, options, sets, one_design)
+
+
+def as_responses(
+    data: DataSets, options: Options, sets: ColumnSets | None = None, one_design: bool = False
+) -> Responses:
+    """The same for data that have been read."""
     axes = None if options.family_axis is None else read_axes(options.family_axis, data.batch)
     axes = axes if sets is None else (*(axes or ()), len(data.batch))
     panels = None if sets is None else sets.groups
     clustering = read_clustering(options.adjacency, options.cluster_alpha, data.batch, axes, panels)
-    one_design = not any(batches.values()) and (weights is None or len(weights.shape) == 1)
-    return Responses(data, sets, axes, clustering, one_design)
+    return Responses(data, options, sets, axes, clustering, one_design)
+
+
+def shared_counts(data: DataSets, groups: Groups) -> Array | None:
+    """The groups' sizes ``(1, c)`` on the host, if the labels alone give them for all data sets."""
+    if data.weights is not None or groups.codes.ndim > 1 or backend_of(groups.codes) is not HOST:
+        return None
+    sizes = np.bincount(groups.codes, minlength=len(groups.classes))
+    return sizes[None, :].astype(f"float{data.be.xp.finfo(data.x.dtype).bits}")
+
+
+def is_pooled(equal_covariance: Any, **needing: Any) -> bool:
+    """Check `equal_covariance`, and that no option `needing` it comes without it."""
+    if not isinstance(equal_covariance, bool | np.bool_):
+        raise TypeError(f"`equal_covariance` must be True or False; got {equal_covariance!r}.")
+    for name, value in () if equal_covariance else needing.items():
+        if value is not None:
+            raise ValueError(
+                f"`{name}` cannot be used with equal_covariance=False, which compares the "
+                "plain means of groups by the Wald statistic. Leave one of the two out."
+            )
+    return bool(equal_covariance)

@@ -42,10 +42,10 @@ def shared_dimensions(be: Backend, x: Array, rank: int, hypothesis: int, error: 
     )
 
 
-def remembered(
+def cached(
     function: Callable[[str, Dimensions], Result],
 ) -> Callable[[str, Dimensions], Result]:
-    """Keep the results for dimensions that a batch shares. They outweigh one small test."""
+    """Cache the results for dimensions that a batch shares: they cost more than a small test."""
 
     @lru_cache(maxsize=256)
     def of_numbers(test: str, dtype: Any, *size: float) -> Result:
@@ -62,8 +62,8 @@ def remembered(
 
 class Score(NamedTuple):
     value: Array
-    ratio: Array | None = None
-    """For Pillai's V out of a possible s, ``V / (s - V)`` without cancellation."""
+    rest: Array | None = None
+    """For Pillai's V out of a possible s, ``s - V`` without cancellation."""
 
 
 def pillai_trace(be: Backend, cross: Array) -> Array:
@@ -84,7 +84,7 @@ def from_roots(be: Backend, test: str, roots: Array) -> Array:
     return roots[:, 0]  # Roy's largest root
 
 
-@remembered
+@cached
 def degrees_of_freedom(test: str, size: Dimensions) -> tuple[Array, Array]:
     """Those of the F statistic, as R has them, on the library of `size`."""
     xp = backend_of(size.rank).xp
@@ -105,7 +105,7 @@ def _rao_power(p: Array, q: Array) -> Array:
     return xp.sqrt(xp.where(several, squared, 1.0))
 
 
-@remembered
+@cached
 def _to_f(test: str, size: Dimensions) -> tuple[Array, Array]:
     """The number of roots, or Rao's power for Wilks's Λ; and the factor from odds to F."""
     xp, (df1, df2) = backend_of(size.rank).xp, degrees_of_freedom(test, size)
@@ -118,13 +118,13 @@ def f_ratio(be: Backend, test: str, score: Score, size: Dimensions) -> Array:
     """The F statistic of a score."""
     value, (s, factor) = score.value, _to_f(test, size)
     if test == "pillai":
-        value = odds(be, value, be.asarray(s) - value) if score.ratio is None else score.ratio
+        value = odds(be, value, be.asarray(s) - value if score.rest is None else score.rest)
     elif test == "wilks":
         value = be.xp.expm1(value / be.asarray(s))
     return value * be.asarray(factor)
 
 
-@remembered
+@cached
 def _law(test: str, size: Dimensions) -> Law:
     """R's F law where it holds its level, and otherwise a closer one."""
     own, (df1, df2) = backend_of(size.rank), degrees_of_freedom(test, size)

@@ -1,39 +1,26 @@
 """Hotelling's T², for one sample or two."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, Backend, Tree, common_backend, jit
-from ..._core.factorization import Factorization
-from ..._core.factorize import factorize
-from ..._core.fast_path import Rows, pooled_root, with_fallback
-from ..._core.location import apply, centred
-from ..._core.moments import moments
-from ..._core.parts import Parts, difference, split, total
-from ..._core.tolerances import ROUNDING, Tolerance
+from ..._backend import common_backend
+from ..._core.parts import split, total
 from ..._inputs.arrays import Received, receive, receive_optional, working_type
 from ..._inputs.checks import (
     NanPolicy,
     broadcast_batches,
     broadcast_tree,
-    flatten_batch,
-    require,
 )
 from ..._inputs.dispatch import entry_point
 from ..._inputs.labels import Groups
-from ..._inputs.new_rows import entry_rounding
 from ..._inputs.paired import refuse_missing
-from ..arguments import cleared
-from ..permutation.arrangements import plan_for, sign_flips
-from ..permutation.panels import Bases
-from .arguments import Options, read_responses, receive_data
-from .column_sets import Piece, in_any_set, read_unordered_sets
-from .criteria import Dimensions, Score, shared_dimensions
-from .design import rounding_bound
-from .groups import compare_groups, is_pooled
-from .result import Fit, LinearTest, with_pvalues
+from .arguments import Options, is_pooled, receive_data
+from .classical import classical_test
+from .column_sets import in_any_set, read_unordered_sets
+from .one_sample import one_sample_test
+from .result import LinearTest
+from .unequal import unequal_covariance_test
 
 
 @entry_point("x+y covariates strata weights")
@@ -106,7 +93,7 @@ def hotelling(
     Warns
     -----
     UnequalCovarianceWarning
-        If the sizes and spreads of two samples show that the pooled test is far off its level.
+        If the sizes and covariances of two samples show that the pooled test is far off its level.
 
     Notes
     -----
@@ -156,7 +143,7 @@ def hotelling(
                 "equal_covariance=False needs a second sample `y`: one sample has one covariance. "
                 "Leave it out."
             )
-        return _one_sample(first, mean, options)
+        return one_sample_test(first, mean, options)
     if mean is not None:
         raise ValueError(
             "`mean` is for one sample, and `y` was given too. To test a difference of means "
@@ -166,7 +153,9 @@ def hotelling(
     both, n = _stacked(first, second, options), first.shape[-2]
     groups = Groups((np.arange(both.shape[-2]) >= n).astype(int), np.arange(2), None)
     try:
-        return compare_groups(both, groups, "t2", options, equal_covariance, covariates, strata)
+        if is_pooled(equal_covariance, covariates=covariates, strata=strata):
+            return classical_test(both, groups, "t2", options, covariates, strata)
+        return unequal_covariance_test(both, groups, options)
     except ValueError as error:
         refused = error
     # The test finds a missing value at no cost, but knows the rows of `y` by another name.
@@ -218,152 +207,3 @@ def _stacked(first: Received, second: Received, options: Options) -> Received:
     widths = np.broadcast_arrays(first.bits, second.bits)
     bits = tuple(min(filter(None, map(int, pair)), default=0) for pair in zip(*widths, strict=True))
     return Received(parts, bits * p if bits == (16,) and not halves else bits, first.columns)
-
-
-def _one_sample(x: Received, mean: Any, options: Options) -> LinearTest:
-    p = x.shape[-1]
-    if x.columns is not None and hasattr(mean, "keys"):
-        if missing := [name for name in x.columns if name not in mean.keys()]:  # noqa: SIM118
-            raise ValueError(f"`mean` lacks the columns {missing} of `x`. Give a value for each.")
-        mean = [mean[name] for name in x.columns]
-    given = receive(0 if mean is None else mean, "mean", x.columns)
-    if given.columns is not None and given.shape[0] == 1:  # a table's mean is a table of one row
-        given = given._replace(parts=tuple(part[0] for part in given.parts))
-    if given.shape[-1:] not in ((), (p,)):
-        raise ValueError(
-            f"`mean` must be one number or have shape (..., {p}), one for each column of `x`; "
-            f"got {given.shape}."
-        )
-
-    call = read_responses(x, {"mean": given}, {"mean": given.shape[:-1]}, options)
-    data, be, xp = call.data, call.data.be, call.data.be.xp
-
-    def flat(array: Array) -> Array:
-        """``(b, 1, p)``, or ``(1, 1, p)`` if the batch shares it."""
-        if array.ndim <= 1 and call.sets is None:
-            return xp.broadcast_to(array, (1, 1, p))
-        array = xp.broadcast_to(array, (*data.batch, p))
-        return flatten_batch(be, array, data.batch, 1)[:, None, :]
-
-    parts = split(be, given.parts, data.x.dtype)
-    bad = ~xp.isfinite(parts[0])
-    if be.any(bad) is False:
-        bad = None
-    else:
-        message = "`mean` holds a value that is not finite. Give a number for each column of `x`."
-        if data.nan_policy == "raise":
-            require(be, bad, lambda _: message)
-        parts, bad = tuple(xp.where(bad, 0.0, part) for part in parts), flat(bad)
-    point, plan = tuple(map(flat, parts)), None
-    if options.n_resamples:
-        arrange = partial(sign_flips, be, options.n_resamples)
-        plan = plan_for(data, arrange, options.rng, call.family_axes)
-    stored = entry_rounding(be, given, point)
-    fit = partial(_fit_one, point, stored, data.origin, bad, plan is not None)
-    return with_pvalues(call, map(fit, call.pieces()), plan, options.progress, t2=True)
-
-
-def _fit_one(
-    point: Parts, stored: Array, origin: Parts, bad: Array | None, resampled: bool, piece: Piece
-) -> Fit:
-    data = piece.data
-    be, (b, n, p), regular, bases = data.be, data.x.shape, False, None
-    point, stored = tuple(map(piece.pick, point)), piece.pick(stored)
-    if origin:
-        point = (difference(be, point, tuple(map(piece.pick, origin))),)
-    arrays, tolerance = (data.x, data.weights, point, stored), data.tolerance
-    if resampled or p >= n:
-        (root, rank), fitted, u, off = _by_factorization(be, *arrays, tolerance=tolerance)
-    else:
-        (root, rank), regular = with_fallback(be, _by_moments, _by_fit, arrays, tolerance=tolerance)
-    data.validate_rank(None if regular else rank, saturation=False)
-    if bad is not None:
-        data.invalidate(be.xp.broadcast_to(be.xp.any(piece.pick(bad), axis=(1, 2)), (b,)))
-    if regular and data.weights is None:
-        size = shared_dimensions(be, data.x, p, 1, n - 1)
-    else:
-        rank = be.xp.astype(rank, root.dtype)
-        size = Dimensions(rank, be.xp.ones_like(rank), data.count[:, 0, 0] - 1)
-    if resampled:
-        held = be.stop_gradient((data.x, point[0], fitted, u, off, stored))
-        z, rounding = _about_point(be, *held, tolerance=tolerance)
-        bases = Bases(cleared(data, z), rounding)
-    return Fit(data, "hotelling_lawley", Score(root), size, bases)
-
-
-@jit
-def _by_moments(
-    be: Backend, x: Array, weights: Array | None, point: Parts, _: Array, *, tolerance: Tolerance
-) -> Tree:
-    """The fast path: the root and the rank of the test, and flags for the fallback."""
-    known = moments(be, x, weights)
-    _upper, whitening, flags = pooled_root(be, known, tolerance, Rows(x, weights))
-    gap = difference(be, point, (known.shift,)) - known.mean
-    root = (known.count[:, 0, :] * be.squares(be.product(gap, whitening)))[:, 0]
-    return (root, be.full(x.shape[:1], x.shape[2])), flags
-
-
-def _by_fit(be: Backend, *arrays: Tree, tolerance: Tolerance) -> Tree:
-    return _by_factorization(be, *arrays, tolerance=tolerance)[0]
-
-
-def _by_factorization(
-    be: Backend,
-    x: Array,
-    weights: Array | None,
-    point: Parts,
-    stored: Array,
-    *,
-    tolerance: Tolerance,
-) -> Tree:
-    """The root and the rank; the fit, the point's coordinates, and whether it is off the span."""
-    fitted = factorize(be, x, weights, None, tolerance)
-    # Digits of the point that its first float cannot hold go to the mean.
-    rest = sum(part * fitted.scale for part in point[1:])
-    first, stored = (be.xp.broadcast_to(one, fitted.mean.shape) for one in (point[0], stored))
-    root, rank, u, off = _distance(be, first, stored, fitted.with_location(mean=fitted.mean - rest))
-    return (root, rank), fitted, u, off
-
-
-@jit
-def _distance(be: Backend, point: Array, stored: Array, fitted: Factorization) -> Tree:
-    """Working about the sample's own mean keeps the rank right however far the point is."""
-    xp, count = be.xp, fitted.count[:, 0, 0]
-    u = apply(be, point, fitted, fitted.transform)
-    leverage = be.squares(u)
-    off = fitted.off_span(be, point, leverage, stored)[:, 0] & (count > 0)
-    rank = fitted.rank + xp.astype(off & (fitted.rank >= 0), fitted.rank.dtype)
-    return xp.where(off, xp.inf, count * leverage[:, 0]), rank, u, off
-
-
-@jit
-def _about_point(
-    be: Backend,
-    x: Array,
-    point: Array,
-    fitted: Factorization,
-    u: Array,
-    off: Array,
-    stored: Array,
-    *,
-    tolerance: Tolerance,
-) -> Tree:
-    """An orthonormal basis of the rows less the point, over the length of a column of signs.
-
-    Also its `rounding_bound`, with the point's own error, which moves all rows alike.
-    """
-    xp, count = be.xp, fitted.count
-    z = apply(be, x, fitted, fitted.transform)
-    off = off[:, None, None]
-    u = xp.where(off, 0.0, u)
-    # The rows z - u have the Gram matrix I + n u u', whose inverse root is known.
-    stretch = xp.sqrt(1 + count * be.squares(u)[:, :, None])
-    z = z - ((z @ u.mT) * (count / (1 + stretch)) + 1) * (u / stretch)
-    constant = xp.astype(off, z.dtype) / xp.sqrt(count)
-    below = centred(be, point, fitted)[:, :, :1] > 0  # clusters of one variable need the sign
-    constant = xp.broadcast_to(xp.where(below, -constant, constant), (*z.shape[:2], 1))
-
-    # A far point's error is small beside its distance, by which the basis is shrunk.
-    error = (stored * fitted.scale / ROUNDING).mT * fitted.transform * (xp.sqrt(count) / stretch)
-    rounding = rounding_bound(be, fitted, tolerance) + xp.sqrt(xp.max(be.squares(error), axis=-1))
-    return xp.concat([z, constant], axis=-1) / xp.sqrt(count), rounding

@@ -17,9 +17,8 @@ from ..._core.sums import or_ones, reciprocal, weigh
 from ..._core.tolerances import precision
 from ..._inputs.datasets import DataSets, warn
 from ..._inputs.labels import Groups
-from ..._inputs.paired import group_codes
-from .design import Factor
-from .group_moments import shared_counts, too_small
+from .arguments import shared_counts
+from .untestable import too_small
 
 _FAR = 1.25
 """An inflation beyond this, either way, moves a level of 5% by about half of itself or more."""
@@ -28,7 +27,7 @@ _STANDARD_ERRORS = 3.0
 
 
 class UnequalCovarianceWarning(UserWarning):
-    """Groups differ so in size and spread that a test with one pooled covariance is far off."""
+    """Groups differ so in size and covariance that a test with one pooled covariance is far off."""
 
 
 class Residuals(NamedTuple):
@@ -61,6 +60,17 @@ def residuals_of_basis(
     return Residuals(counts, totals - of_means * reciprocal(be, counts, counts > 0))
 
 
+def inflation_check(data: DataSets, groups: Groups) -> "InflationCheck | None":
+    """None if the sizes of the groups already settle that the level holds, or in a trace."""
+    traced = data.be.is_traced(data.x, data.weights)
+    if data.x.shape[0] == 0 or traced or backend_of(groups.codes) is not HOST:
+        return None
+    counts = shared_counts(data, groups)
+    if counts is not None and nearly_balanced(tuple(counts[0].tolist())):
+        return None
+    return InflationCheck(groups)
+
+
 class InflationCheck:
     """Gathers the evidence from the pieces of a call, and then judges them as a whole."""
 
@@ -68,16 +78,6 @@ class InflationCheck:
         self.groups = groups
         self.sums = np.zeros((3, 4))  # see `_sums`
         self.least_trace = 0.0
-
-    def wanted_groups(self, data: DataSets) -> Factor | None:
-        """The groups whose residuals to look at; None if their sizes settle it, or in a trace."""
-        groups, traced = self.groups, data.be.is_traced(data.x, data.weights)
-        if data.x.shape[0] == 0 or traced or backend_of(groups.codes) is not HOST:
-            return None
-        counts = shared_counts(data, groups)
-        if counts is not None and nearly_balanced(tuple(counts[0].tolist())):
-            return None
-        return Factor(group_codes(data, groups), len(groups.classes))
 
     def add(self, data: DataSets, residuals: Residuals, rank: Array) -> None:
         """Count the evidence of some data sets."""
@@ -96,13 +96,13 @@ class InflationCheck:
         # Under a huge effect in every direction, E is rounding error.
         if not (traces > 0 and squared_traces > self.least_trace * traces):
             return
-        inflation, spread, share = np.divide(means, squared_traces)
+        inflation, for_one, per_df = np.divide(means, squared_traces)
         if not (0 < inflation <= 1 / _FAR or inflation >= _FAR):
             return
         # Given E's eigenvalues, its eigenvectors among the rows are uniform. The variance that
         # follows has the factor trace(E @ E) / trace(E)**2, which is at most 1 and 1 / trace(E).
-        variance = spread * min(traces / squared_traces, 1) - share
-        # Data sets may share their noise. What they share is missing from the spread among them.
+        variance = for_one * min(traces / squared_traces, 1) - per_df
+        # Data sets may share their noise. What they share is missing from the variance among them.
         among = squares / squared_traces / inflation**2 - 1
         variance = max(variance - among, variance * squared_traces / traces**2) / 9
         # The cube root of such a ratio is nearly normal (Wilson and Hilferty), with that variance.
@@ -128,7 +128,7 @@ def nearly_balanced(sizes: tuple[float, ...]) -> bool:
 def _factors(be: Backend, counts: Array) -> tuple[Array, Array, Array]:
     """How much more each group's residuals count in H than in E; with 1 as the mean over E's rows.
 
-    Also E's degrees of freedom v, and a `spread`: the inflation's variance with one response.
+    Also E's degrees of freedom v, and the inflation's variance with one response.
     """
     xp, several = be.xp, counts > 1
     df = xp.where(several, counts - 1, 0.0)
@@ -136,8 +136,8 @@ def _factors(be: Backend, counts: Array) -> tuple[Array, Array, Array]:
     shares = xp.where(several, n - counts, 0.0)
     total = xp.sum(shares, axis=1, keepdims=True) * df
     factors = v * shares * reciprocal(be, total, total > 0)
-    spread = xp.sum(df * (factors - 1) ** 2, axis=1, keepdims=True)
-    return factors, v, 2 * spread * reciprocal(be, (v - 1) * (v + 2), v > 1)
+    squares = xp.sum(df * (factors - 1) ** 2, axis=1, keepdims=True)
+    return factors, v, 2 * squares * reciprocal(be, (v - 1) * (v + 2), v > 1)
 
 
 @jit
@@ -145,17 +145,17 @@ def _sums(be: Backend, squares: Array, counts: Array, rank: Array) -> Array:
     """Sums over the data sets that equal_covariance=False could test, ``(3, 4)``.
 
     A data set has four terms: the trace t of E, whose eigenvalues in this basis are at most 1, and
-    t times each of the inflation, the `spread` of `_factors`, and that over v. The rows of the
+    t times each of the inflation, the variance of `_factors`, and that over v. The rows of the
     result are the sums of the terms, and of their products with the first and with the second. So
     the means that follow from them are weighted by t². `counts` and `rank` may be on the host.
     """
     xp, own = be.xp, backend_of(counts)
-    factors, v, spread = _factors(own, counts)
+    factors, v, variance = _factors(own, counts)
     untestable = too_small(own, counts, rank) | own.xp.all(factors == 0, axis=1)
     squares = xp.where(be.asarray(untestable[:, None]), 0.0, squares)
     trace = xp.sum(squares, axis=1, keepdims=True)
-    spreads = be.asarray(own.xp.concat([spread, spread * reciprocal(own, v, v > 0)], axis=1))
+    both = be.asarray(own.xp.concat([variance, variance * reciprocal(own, v, v > 0)], axis=1))
     terms = xp.concat(
-        [trace, xp.vecdot(squares, be.asarray(factors))[:, None], trace * spreads], axis=1
+        [trace, xp.vecdot(squares, be.asarray(factors))[:, None], trace * both], axis=1
     )
     return xp.concat([xp.sum(terms, axis=0, keepdims=True), terms[:, :2].mT @ terms])

@@ -5,11 +5,11 @@ from typing import Any
 from ..._inputs.checks import NanPolicy, check_choice
 from ..._inputs.dispatch import entry_point
 from ..._inputs.labels import read_host_groups, require_several
-from .arguments import Options, receive_data, receive_regressors
+from .arguments import Options, is_pooled, receive_data, receive_regressors
+from .classical import classical_test
 from .criteria import TESTS, Test
-from .groups import compare_groups
-from .hypothesis import linear_hypothesis
 from .result import LinearTest
+from .unequal import unequal_covariance_test
 
 
 @entry_point("x groups covariates strata weights")
@@ -104,7 +104,7 @@ def manova(
     SaturatedWarning
         If a data set leaves no degrees of freedom.
     UnequalCovarianceWarning
-        If the sizes and spreads of the groups show that a classical test is far off its level.
+        If the sizes and covariances of the groups show that a classical test is far off its level.
 
     Notes
     -----
@@ -171,9 +171,9 @@ def manova(
         adjacency,
         cluster_alpha,
     )
-    return compare_groups(
-        data, classes, test, options, equal_covariance, covariates, strata, labels=groups
-    )
+    if is_pooled(equal_covariance, covariates=covariates, strata=strata, test=test):
+        return classical_test(data, classes, test or "pillai", options, covariates, strata, groups)
+    return unequal_covariance_test(data, classes, options, groups)
 
 
 @entry_point("x predictors covariates strata weights")
@@ -271,4 +271,4 @@ def linear_test(
         adjacency,
         cluster_alpha,
     )
-    return linear_hypothesis(data, given, test, options, covariates=covariates, strata=strata)
+    return classical_test(data, given, test, options, covariates, strata)

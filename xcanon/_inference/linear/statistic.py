@@ -3,10 +3,10 @@
 The *effect* G is a root of H in coordinates where E is the identity: ``G.mT @ G`` has the
 eigenvalues of ``inv(E) @ H``. In the basis of the responses, H + E is the identity instead. There
 the eigenvalues of H are the squared cosines θ of the angles between the two spans, and those of E
-the squared sines. ``1 - θ`` leaves no digit of a strong effect, whose sines come from residuals.
+the squared sines. ``1 - θ`` leaves no digit of a huge effect, whose sines come from residuals.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._backend import Array, Backend, jit
 from ..._backend.spectrum import spectrum
@@ -28,44 +28,35 @@ from .criteria import Score, from_roots
 from .design import Design
 
 
-class Criterion(NamedTuple):
-    value: Array  # (b,): that of its `Score`
-    rest: Array | None = None
-    """What Pillai's trace lacks of its greatest value: the sum of the squared sines."""
-
-    def score(self, be: Backend) -> Score:
-        return Score(self.value, None if self.rest is None else odds(be, self.value, self.rest))
-
-
-def of_effect(be: Backend, effect: Array, test: str) -> tuple[Criterion, Array]:
-    """The criterion of a ``(b, q, p)`` effect, and flags for those too strong to be squared."""
+def of_effect(be: Backend, effect: Array, test: str) -> tuple[Score, Array]:
+    """The score of a ``(b, q, p)`` effect, and flags for those too large to be squared."""
     xp = be.xp
     effect = effect if effect.shape[1] <= effect.shape[2] else effect.mT
     s, trace = effect.shape[1], _total_squares(be, effect)
-    strong = ~(trace <= s * limits(be, effect, Tolerance(0.0)).one_pass)
+    huge = ~(trace <= s * limits(be, effect, Tolerance(0.0)).one_pass)
     if s == 1 and test == "pillai":
         rest = 1 / (1 + trace)
-        return Criterion(trace * rest, rest), strong
+        return Score(trace * rest, rest), huge
     if s == 1 or test == "hotelling_lawley":
-        return Criterion(xp.log1p(trace) if test == "wilks" else trace), strong
+        return Score(xp.log1p(trace) if test == "wilks" else trace), huge
     square = be.product(effect, effect.mT)
     if test == "roy":
-        square = xp.where(strong[:, None, None], 0.0, square)
-        return Criterion(be.singular_values(square)[:, 0]), strong
+        square = xp.where(huge[:, None, None], 0.0, square)
+        return Score(be.singular_values(square)[:, 0]), huge
     upper, inverse = be.cholesky(square + be.eye(s, effect.dtype))
     if test == "pillai":
         cosines = be.product(inverse.mT, effect)
-        return Criterion(_total_squares(be, cosines), _total_squares(be, inverse)), strong
+        return Score(_total_squares(be, cosines), _total_squares(be, inverse)), huge
     # Each pivot less 1, so that a weak effect keeps its digits.
     pivots = be.diagonal(square) - be.squares(xp.triu(upper, k=1), axis=-2)
-    return Criterion(xp.sum(xp.log1p(pivots), axis=-1)), strong
+    return Score(xp.sum(xp.log1p(pivots), axis=-1)), huge
 
 
 @jit
 def of_bases(
     be: Backend, z: Array, design: Design, weights: Array | None, s: Array, **options: Any
-) -> Criterion:
-    """The criterion `test` of s roots ``(b,)``. The other options are those of `split`."""
+) -> Score:
+    """The score of s roots ``(b,)``. The options are the `test` and those of `split`."""
     return be.with_derivative_of(_of_bases, _smooth, z, design, weights, s, **options)
 
 
@@ -77,7 +68,7 @@ def has_one_root(k: int, design: Design, nuisance: int) -> bool:
 def split(
     be: Backend, z: Array, design: Design, weights: Array | None, nuisance: int, groups: int
 ) -> Projection:
-    """Project the narrower of the responses' and the tested basis on the other."""
+    """The responses' basis and the tested one, as the parts of one in and out of the other."""
     if not groups:
         return project_narrower(be, *weighted(be, weights, z, design.basis[:, :, nuisance:]))
     # Absorbed groups have no basis: take the fitted values and residuals of the full model.
@@ -101,7 +92,7 @@ def _cosines(
     return cross_products(be, tested if weights is None else tested * weights, z)
 
 
-def _of_bases(be: Backend, *arrays: Any, **options: Any) -> Criterion:
+def _of_bases(be: Backend, *arrays: Any, **options: Any) -> Score:
     return values_with_fallback(be, _by_cosines, _by_residuals, arrays, **options)
 
 
@@ -114,14 +105,15 @@ def _by_cosines(
     *,
     test: str,
     **model: int,
-) -> tuple[Criterion, Array]:
+) -> tuple[Score, Array]:
+    """From the cosines alone, with flags for a huge effect."""
     cosines = _cosines(be, z, design, weights, **model)
     cosines = cosines if cosines.shape[1] <= cosines.shape[2] else cosines.mT
     rows = cosines.shape[1]
     inverse = be.cholesky(be.eye(rows, z.dtype) - be.product(cosines, cosines.mT))[1]
-    found, strong = of_effect(be, be.product(inverse.mT, cosines), test)
+    found, huge = of_effect(be, be.product(inverse.mT, cosines), test)
     # Each row beyond the number of roots has a sine of 1.
-    return found if found.rest is None else found._replace(rest=found.rest - (rows - s)), strong
+    return found if found.rest is None else found._replace(rest=found.rest - (rows - s)), huge
 
 
 def _by_residuals(
@@ -133,13 +125,14 @@ def _by_residuals(
     *,
     test: str,
     **model: int,
-) -> Criterion:
+) -> Score:
+    """With the sines from residuals, which keep their digits however small they are."""
     xp = be.xp
     cosines, sines = cosines_and_sines(be, split(be, z, design, weights, **model))
     if test != "pillai":
-        return Criterion(from_roots(be, test, odds(be, cosines * cosines, sines * sines)))
+        return Score(from_roots(be, test, odds(be, cosines * cosines, sines * sines)))
     counted = xp.astype(be.arange(sines.shape[1]), s.dtype) < s[:, None]
-    return Criterion(be.squares(cosines), be.squares(xp.where(counted, sines, 0.0)))
+    return Score(be.squares(cosines), be.squares(xp.where(counted, sines, 0.0)))
 
 
 def _smooth(
@@ -151,12 +144,12 @@ def _smooth(
     *,
     test: str,
     **model: int,
-) -> Criterion:
+) -> Score:
     """The criterion for derivatives: less accurate than its value, but smooth if roots repeat."""
     xp = be.xp
     if test == "pillai":
         trace = _total_squares(be, _cosines(be, z, design, weights, **model))
-        return Criterion(trace, s - trace)
+        return Score(trace, s - trace)
     parts = split(be, z, design, weights, **model)
     error = products(be, parts.outside, parts.outside, None) + parts.padding
     # An infinite root has no derivative, and must not spoil that of a covariate which is shared.
@@ -165,9 +158,9 @@ def _smooth(
     )
     upper, inverse = cholesky(be, xp.where(definite, error, be.eye(error.shape[-1], error.dtype)))
     if test == "wilks":
-        return Criterion(-2 * xp.sum(xp.log(xp.linalg.diagonal(upper)), axis=-1))
+        return Score(-2 * xp.sum(xp.log(xp.linalg.diagonal(upper)), axis=-1))
     effect = parts.inside @ inverse
-    return Criterion(spectrum(be, effect)[0][:, 0] if test == "roy" else _total_squares(be, effect))
+    return Score(spectrum(be, effect)[0][:, 0] if test == "roy" else _total_squares(be, effect))
 
 
 def _total_squares(be: Backend, stack: Array) -> Array:

@@ -15,7 +15,8 @@ from ..._core.moments import moments, tsqr
 from ..._core.sums import reciprocal
 from ..._core.tolerances import Tolerance, precision
 from ..angles import live_columns
-from .group_moments import mean_gaps, too_small
+from .by_moments import mean_gaps
+from .untestable import too_small
 
 RIDGE = 4.0
 """Units of rounding added to each covariance, so that a group may be constant in a direction."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..._backend import Array, Backend, jit
 from ..._core.special.tails import f_log_tail
 from ..._core.sums import reciprocal
-from .group_moments import too_small
+from .untestable import too_small
 from .wald import WaldStatistic
 
 
@@ -20,13 +20,13 @@ class WaldTest(NamedTuple):
 
 
 @jit
-def wald_test(be: Backend, found: WaldStatistic, *, regular: bool) -> WaldTest:
-    """If it is `regular`, every statistic is from the fast path, so no group is empty."""
+def wald_test(be: Backend, found: WaldStatistic, *, full_rank: bool) -> WaldTest:
+    """With `full_rank`, every statistic is from the fast path, so no group is empty."""
     xp, (value, rank, counts, dimensions, squares) = be.xp, found
     groups = counts.shape[1]
     # Each group carries some of the hypothesis's dimensions, and adds some noise to their variance.
     noise, testable = squares + dimensions * dimensions, ~too_small(be, counts, rank)
-    if regular:
+    if full_rank:
         c, df1, noise = groups, rank * (groups - 1), noise / (counts - 1)
     else:
         c = xp.sum(xp.astype(counts > 0, rank.dtype), axis=1)
@@ -38,11 +38,11 @@ def wald_test(be: Backend, found: WaldStatistic, *, regular: bool) -> WaldTest:
         scale, df2 = _law_of_two_groups(be, df1, noise)
     else:
         scale, df2 = _law_of_more_groups(be, df1, noise, dimensions, rank, c / (c + 10))
-    if groups > 2 and not regular:
+    if groups > 2 and not full_rank:
         of_two = _law_of_two_groups(be, df1, noise)
         scale, df2 = xp.where(c > 2, scale, of_two[0]), xp.where(c > 2, df2, of_two[1])
     f, testable = value * scale, testable & (df2 > 0)
-    if not regular:
+    if not full_rank:
         f, df2 = xp.where(testable, f, 1.0), xp.where(testable, df2, 1.0)
     return WaldTest(f, df1, df2, f_log_tail(be, f, df1, df2), testable)
 

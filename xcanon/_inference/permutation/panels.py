@@ -7,8 +7,9 @@ from ..._core.sums import present_rows
 from ..._core.tolerances import precision
 from ..._inputs.datasets import DataSets
 from ..linear.criteria import Dimensions, Score, log_pvalue
-from ..linear.design import Design, Terms
+from ..linear.design import Design
 from ..linear.statistic import has_one_root
+from ..linear.terms import Terms
 from .arrangements import Plan
 from .families import Family, with_laws_counted
 from .refitting import refitted, score_of

@@ -56,10 +56,10 @@ def wald_scores(
         codes = xp.reshape(xp.take(xp.reshape(labels, (-1,)), xp.reshape(entries, (-1,))), (-1, n))
         arrays = (xp.take(z, sets, axis=0).mT, weights, codes)
         if lowered:
-            statistic, regular = by_pooling(be, *arrays, groups=groups, ridge=4 * RIDGE), False
+            statistic, full_rank = by_pooling(be, *arrays, groups=groups, ridge=4 * RIDGE), False
         else:
-            statistic, regular = with_fallback(be, by_precisions, by_pooling, arrays, **options)
-        found = wald_test(be, statistic, regular=regular)
+            statistic, full_rank = with_fallback(be, by_precisions, by_pooling, arrays, **options)
+        found = wald_test(be, statistic, full_rank=full_rank)
         return xp.where(found.testable & (found.log_pvalue < 0), -found.log_pvalue, 0.0)
 
     if b == 0:
