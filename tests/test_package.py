@@ -79,8 +79,6 @@ def test_there_is_no_cycle_of_imports(folder):
 
     Imports inside functions, and those for a type checker, count too.
     """
-    if folder == "xcanon/_inference":
-        pytest.xfail("linear and permutation import from each other")
     graphs = imports_by_folder()
     assert "_core" in graphs["xcanon"]["_geometry"]
     TopologicalSorter(graphs[folder]).prepare()  # raises an error that lists the cycle

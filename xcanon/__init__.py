@@ -31,8 +31,8 @@ from ._inference.discriminant import Discriminant, discriminant
 from ._inference.experiments.model import LinearModel
 from ._inference.experiments.read_model import linear_model
 from ._inference.experiments.univariate import UnivariateTest
+from ._inference.hypothesis.inflation import UnequalCovarianceWarning
 from ._inference.linear.hotelling import hotelling
-from ._inference.linear.inflation import UnequalCovarianceWarning
 from ._inference.linear.manova import linear_test, manova
 from ._inference.linear.result import LinearTest
 from ._inference.normality import HenzeZirkler, Mardia, henze_zirkler, mardia

@@ -41,3 +41,9 @@ def test_each_data_set_of_a_batch_is_judged_alone(xp, p, reg_covar):
     alone = fit(batch[0], ridge="auto"), fit(batch[1], ridge=0)
     for found, *expected in zip(xp(fit, batch), *alone, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-9)
+
+
+def test_a_change_to_the_shrinkage_does_not_reach_the_model():
+    fitted = xc.discriminant(normal(2, 12, 10), np.arange(12) % 3)
+    fitted.shrinkage[:] = -1
+    assert (fitted.shrinkage > 0).all()

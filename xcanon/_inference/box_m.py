@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, Record, Tree, jit
+from .._backend import HOST, Array, Backend, Tree, jit
 from .._core.cholesky import cholesky
 from .._core.factor import factor
 from .._core.fast_path import fallback_alone, group_roots, with_fallback
@@ -20,18 +20,17 @@ from .._inputs.dispatch import entry_point
 from .._inputs.labels import read_host_groups, require_several
 from .._inputs.paired import broadcast_sets, group_codes
 from .._inputs.read_data import read_data
-from .._inputs.to_table import Library, fields_of, to_table
 from .angles import live_columns
-from .linear.arguments import shared_counts
-from .linear.design import flagged_data, plain_basis
-from .linear.terms import Factor
-from .linear.untestable import too_small
+from .hypothesis.design import flagged_data, plain_basis
+from .hypothesis.terms import Factor, shared_counts
+from .hypothesis.untestable import too_small
+from .outcome import Outcome
 
 _STEPS = 4
 """Steps of the digamma function's recurrence before its asymptotic series takes over."""
 
 
-class BoxM(Record):
+class BoxM(Outcome):
     """The outcome of `box_m`. Each field has the shape of the batch.
 
     Attributes
@@ -48,25 +47,6 @@ class BoxM(Record):
     pvalue: Array
     log_pvalue: Array
     rank: Array
-
-    def to_table(self, library: Library = "pandas") -> Any:
-        """A table with a row for each data set.
-
-        Parameters
-        ----------
-        library : {"pandas", "polars", "pyarrow"}
-
-        Returns
-        -------
-        table
-            Of that library, on the host.
-
-        Examples
-        --------
-        >>> xc.box_m([[1], [2], [4], [1], [5], [9]], list("aaabbb")).to_table()["rank"].tolist()
-        [1]
-        """
-        return to_table(library, fields_of(self))
 
 
 @entry_point("x groups weights")

@@ -29,8 +29,8 @@ from .._inputs.tables import Columns
 from .._inputs.to_table import Library, to_table
 from .._inputs.wider_tables import decorrelated
 from .arguments import warn_saturated
-from .linear.criteria import Dimensions, Score, log_pvalue
-from .linear.terms import side_by_side
+from .hypothesis.criteria import Dimensions, Score, log_pvalue
+from .hypothesis.terms import side_by_side
 from .variates import Tables, Variates, crossed_variates, variates
 
 _ROWS = ("x", "y", "weights")

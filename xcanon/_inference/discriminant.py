@@ -74,7 +74,7 @@ class Discriminant(Record):
     def shrinkage(self) -> Array:
         """The share by which the correlations within groups were shrunk, ``(...)``, or 0."""
         if self._shrinkage is not None:
-            return self._shrinkage
+            return copied(self._shrinkage)
         be = backend_of(self.eigenvalues)
         return mark(be, be.full(self.rank.shape, 0.0, self.eigenvalues.dtype), self.rank < 0)
 

@@ -1,61 +1,28 @@
 """Affine invariant tests of multivariate normality."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .._backend import HOST, Array, Backend, Record, Tree, jit
+from .._backend import Array, Backend, Tree, jit
 from .._core.basis import basis
-from .._core.moments import gram_of
-from .._core.regression import products
 from .._core.special.on_host import call_on_vectors
 from .._core.special.tails import chi2_log_tail
-from .._core.sums import or_ones, weigh
-from .._core.tolerances import precision
-from .._inputs.checks import NanPolicy, in_data_set, mark, read_rng, require, tolerance_for
+from .._inputs.checks import NanPolicy, mark
 from .._inputs.datasets import DataSets, SaturatedWarning, warn
 from .._inputs.dispatch import entry_point
-from .._inputs.progress import progress_bar
 from .._inputs.read_data import read_data
-from .._inputs.to_table import Library, fields_of, to_table
 from .arguments import check_resampling, cleared, warn_saturated
 from .normality_laws import (
     has_no_power,
     kurtosis_log_pvalue,
     log_normal_fails,
     log_normal_log_pvalue,
-    smoothing,
 )
-from .pair_sums import pair_sum
-
-_SAMPLES = 9999
-"""Normal samples that stand for the Henze-Zirkler law where the log-normal one fails."""
-
-
-class _Outcome(Record):
-    def to_table(self, library: Library = "pandas") -> Any:
-        """A table with a row for each data set.
-
-        Parameters
-        ----------
-        library : {"pandas", "polars", "pyarrow"}
-
-        Returns
-        -------
-        table
-            Of that library, on the host.
-
-        Examples
-        --------
-        >>> len(xc.mardia(np.random.default_rng(0).standard_normal((4, 30, 2))).to_table())
-        4
-        """
-        return to_table(library, fields_of(self))
+from .normality_simulation import fixed_log_pvalue, simulated_log_pvalues
+from .normality_statistics import henze_zirkler_excess, skewness_and_kurtosis
+from .outcome import Outcome
 
 
-class Mardia(_Outcome):
+class Mardia(Outcome):
     """The outcome of `mardia`. Each field has the shape of the batch.
 
     Attributes
@@ -81,7 +48,7 @@ class Mardia(_Outcome):
     count: Array
 
 
-class HenzeZirkler(_Outcome):
+class HenzeZirkler(Outcome):
     """The outcome of `henze_zirkler`. Each field has the shape of the batch.
 
     Attributes
@@ -167,10 +134,10 @@ def mardia(
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     be, xp = data.be, data.be.xp
     sample = _sample(data)
-    found = _moments(be, sample.z, data.weights, sample.rows, sample.rank)
+    found = skewness_and_kurtosis(be, sample.z, data.weights, sample.rows, sample.rank)
     if n_resamples:
-        sides = (False, True)
-        log_p = _simulated(data, sample, found, _moments, sides, n_resamples, rng, progress)
+        observed = data, *sample.sizes(be), found, skewness_and_kurtosis, (False, True)
+        log_p = simulated_log_pvalues(*observed, n_resamples, rng, progress)
     else:
         log_p = _moment_tails(be, found, sample.rows, sample.rank)
     fields = [found[:, 0], found[:, 1] + sample.rank**2]
@@ -247,7 +214,7 @@ def henze_zirkler(
     data = read_data(x, weights=weights, rtol=rtol, nan_policy=nan_policy)
     be = data.be
     sample = _sample(data)
-    excess = _excess(be, sample.z, data.weights, sample.rows, sample.rank)
+    excess = henze_zirkler_excess(be, sample.z, data.weights, sample.rows, sample.rank)
     powerless = has_no_power(be, sample.rows, sample.rank) & ~sample.untestable
     if be.any(powerless):
         warn(
@@ -257,8 +224,8 @@ def henze_zirkler(
         )
     tested = _as_untestable(be, sample, powerless)
     if n_resamples:
-        log_p = _simulated(data, tested, excess, _excess, (False,), n_resamples, rng, progress)
-        log_p = log_p[:, 0]
+        observed = data, *tested.sizes(be), excess, henze_zirkler_excess, (False,)
+        log_p = simulated_log_pvalues(*observed, n_resamples, rng, progress)[:, 0]
     else:
         log_p = _excess_tail(data, excess[:, 0], tested)
     log_p = mark(be, log_p, powerless)
@@ -266,11 +233,15 @@ def henze_zirkler(
 
 
 class _Sample(NamedTuple):
-    z: Array
+    z: Array  # (b, n, k): an orthonormal basis of the centred data
     rows: Array  # (b,): the count, as a float; a harmless stand-in if untestable
     rank: Array  # (b,), likewise
     true_rank: Array
     untestable: Array
+
+    def sizes(self, be: Backend) -> tuple[Array, Array]:
+        """The rows and the rank to simulate, which is 0 where there is no test."""
+        return self.rows, be.xp.where(self.untestable, 0.0, self.rank)
 
 
 def _sample(data: DataSets) -> _Sample:
@@ -299,64 +270,10 @@ def _marked(data: DataSets, sample: _Sample, fields: list[Array]) -> Tree:
 
 
 @jit
-def _moments(be: Backend, z: Array, weights: Array | None, count: Array, rank: Array) -> Array:
-    """The skewness, and the kurtosis less the squared rank, ``(b, 2)``.
-
-    That surplus comes from the variance of the leverages. Near rank n - 1 it is so small that
-    adding the squared rank would round it away.
-    """
-    xp = be.xp
-    _, n, k = z.shape
-
-    def moments(z: Array, weights: Array | None, mean_leverage: Array) -> Array:
-        w, leverage = or_ones(be, weights, z), be.squares(z)[:, :, None]
-
-        def third_moments(axis: Array) -> Array:
-            slab = gram_of(be, z, weigh(z[:, :, axis][:, :, None], weights))
-            return xp.sum(be.squares(slab), axis=-1)
-
-        if k * k <= n:
-            cubes = xp.sum(be.map_range(third_moments, k), axis=-1)
-        else:
-            cubes = pair_sum(be, lambda entry: entry * entry * entry, z, z, w)
-            cubes = cubes + products(be, w * leverage, leverage * leverage, weights)[:, 0, 0]
-        deviation = leverage - mean_leverage[:, None, None]
-        return xp.stack([cubes, products(be, deviation, deviation, weights)[:, 0, 0]], axis=-1)
-
-    return count[:, None] * be.map_blocks(moments, (z, weights, rank / count), cost=n * k // 2)
-
-
-@jit
 def _moment_tails(be: Backend, found: Array, count: Array, rank: Array) -> Array:
     skew = chi2_log_tail(be, count * found[:, 0] / 6, rank * (rank + 1) * (rank + 2) / 6)
     kurtosis = kurtosis_log_pvalue(be, found[:, 1], count, rank)
     return be.xp.stack([skew, kurtosis], axis=-1)
-
-
-@jit
-def _excess(be: Backend, z: Array, weights: Array | None, count: Array, rank: Array) -> Array:
-    """The Henze-Zirkler statistic less 1, ``(b, 1)``.
-
-    Each row paired with itself gives that 1. In many dimensions the rest is so small that adding
-    them would round it away.
-    """
-    xp = be.xp
-    beta = smoothing(count, rank)
-
-    def sums(z: Array, weights: Array | None, beta: Array, count: Array) -> Tree:
-        w, beta = or_ones(be, weights, z), beta[:, None, None]
-        z = z * xp.sqrt(beta * count[:, None, None])
-        half, ones = -be.squares(z)[:, :, None] / 2, xp.ones_like(w)
-        # The product of two of these rows is minus half their squared distance.
-        left, right = xp.concat([z, half, ones], axis=-1), xp.concat([z, ones, half], axis=-1)
-        pairs = pair_sum(be, xp.exp, left, right, w) + products(be, w, w - 1, None)[:, 0, 0]
-        return pairs, products(be, w, xp.exp(half / (1 + beta)), None)[:, 0, 0]
-
-    pairs, singles = be.map_blocks(
-        sums, (z, weights, beta, count), cost=z.shape[1] * (z.shape[2] + 2) // 2
-    )
-    singles = 2 * (1 + beta) ** (-rank / 2) * singles
-    return (pairs / count - singles + count * (1 + 2 * beta) ** (-rank / 2))[:, None]
 
 
 def _excess_tail(data: DataSets, excess: Array, sample: _Sample) -> Array:
@@ -371,101 +288,4 @@ def _excess_tail(data: DataSets, excess: Array, sample: _Sample) -> Array:
     fails = log_normal_fails(rows, sample.rank)
     if be.any(fails) is False:
         return log_p
-    return xp.where(fails, call_on_vectors(be, _fixed_tail, excess, rows, sample.rank), log_p)
-
-
-def _fixed_tail(excess: Array, rows: Array, rank: Array) -> Array:
-    """The log p-value by the fixed normal samples, where the log-normal law fails."""
-    result, fails = np.zeros_like(excess), log_normal_fails(rows, rank)
-    for n, p in np.unique(np.c_[rows[fails], rank[fails]], axis=0).astype(int).tolist():
-        mine = (rows == n) & (rank == p)
-        result[mine] = np.log(_tail(_fixed_null(n, p), excess[mine], 0.0, two_sided=False))
-    return result
-
-
-@cache
-def _fixed_null(n: int, rank: int) -> Array:
-    return _null_statistics(HOST, _excess, np.array([n, rank]), _SAMPLES, lambda _: None)[:, 0]
-
-
-def _simulated(
-    data: DataSets,
-    sample: _Sample,
-    found: Array,
-    statistics: Callable[..., Array],
-    two_sided: tuple[bool, ...],
-    n_resamples: int,
-    rng: Any,
-    progress: bool | None,
-) -> Array:
-    """Log p-values for the ``(b, s)`` statistics that were `found`, from normal samples.
-
-    The shape of those samples depends on values, so they are made outside any trace, from a seed
-    that `rng` gives. The law of an invariant statistic depends on nothing but that shape.
-    """
-    be, xp = data.be, data.be.xp
-    slack = 256 * precision(be, found).eps
-    fractional = xp.abs(sample.rows - xp.round(sample.rows)) > slack * sample.rows
-    require(
-        be,
-        data.unflatten(fractional),
-        lambda at: (
-            f"`weights` do not sum to a whole number{in_data_set(at)}, so no sample of that size "
-            "can be simulated. Use whole frequencies, or n_resamples=0."
-        ),
-    )
-    seed = read_rng(be, rng, found).normal((2,), xp.float32)
-    simulator = HOST if be.compiles else be
-    shown = False if be.is_traced(found) else progress
-
-    def pvalues(*arrays: Array) -> Array:
-        value, which, *keys = np.broadcast_arrays(*arrays)
-        table = np.stack([key.ravel() for key in keys], axis=-1)
-        laws, law_of = np.unique(table, axis=0, return_inverse=True)
-        result, wanted = np.full(value.shape, np.nan), np.flatnonzero(laws[:, 1] > 0)
-        with progress_bar(n_resamples * len(wanted), shown, "samples") as bar:
-            for law in wanted:
-                null = _null_statistics(simulator, statistics, laws[law], n_resamples, bar.update)
-                for at, both in enumerate(two_sided):
-                    mine = (law_of.reshape(value.shape) == law) & (which == at)
-                    result[mine] = _tail(null[:, at], value[mine], slack, two_sided=both)
-        return np.log(result)
-
-    rank = xp.where(sample.untestable | fractional, 0.0, sample.rank)[:, None]
-    which = xp.astype(be.arange(len(two_sided)), found.dtype)
-    return be.call_on_host(
-        pvalues, found, which, xp.round(sample.rows)[:, None], rank, seed[0], seed[1]
-    )
-
-
-def _null_statistics(
-    be: Backend,
-    statistics: Callable[..., Array],
-    law: Array,
-    n_resamples: int,
-    advance: Callable[[int], Any],
-) -> Array:
-    """The statistics of normal samples, each column sorted. `law` is n, the rank and any seed."""
-    n, rank = map(int, law[:2])
-    draws = be.draws([n, rank, *law[2:].astype(np.float32).view(np.uint32).tolist()])
-    dtype = be.float_type(64)
-    at_once = max(min(2**20 // (n * rank), 64 * be.block_size // (n * n)), 1)
-    found = []
-    with be.context():
-        for start in range(0, n_resamples, at_once):
-            b = min(at_once, n_resamples - start)
-            x = draws.normal((b, n, rank), dtype)
-            z = basis(be, x, None, tolerance=tolerance_for(be, dtype, None), follow="any").z
-            sizes = (be.full((b,), size, dtype) for size in (n, rank))
-            found.append(be.to_numpy(statistics(be, z, None, *sizes)))
-            advance(b)
-    return np.sort(np.concatenate(found), axis=0)
-
-
-def _tail(null: Array, values: Array, slack: float, *, two_sided: bool) -> Array:
-    """``(1 + hits) / (1 + samples)``, where a tie up to rounding is a hit."""
-    margin = slack * np.abs(values)
-    hits = 1 + len(null) - np.searchsorted(null, values - margin)
-    if two_sided:
-        hits = 2 * np.minimum(hits, 1 + np.searchsorted(null, values + margin, side="right"))
-    return np.minimum(hits / (1 + len(null)), 1)
+    return xp.where(fails, call_on_vectors(be, fixed_log_pvalue, excess, rows, sample.rank), log_p)

@@ -12,7 +12,7 @@ from .._core.grouping import group_sums
 from .._core.moments import mean_of, sums_and_products
 from .._core.spans import independent_columns
 from .._core.sums import or_ones, present_rows, total_weight, weigh
-from .._inference.linear.criteria import pillai_trace
+from .._inference.hypothesis.criteria import pillai_trace
 from .._inputs.arrays import as_float, receive
 from .._inputs.checks import (
     NanPolicy,

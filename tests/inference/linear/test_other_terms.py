@@ -8,10 +8,10 @@ import pytest
 from tests.support.geometry import normal
 from tests.support.inference_cases import TESTS, close, one_hot, residuals, run, uncompiled_double
 from xcanon._backend import public
+from xcanon._inference.hypothesis.terms import read_terms
 from xcanon._inference.linear.arguments import Options, read_responses
 from xcanon._inference.linear.classical import observe_terms
 from xcanon._inference.linear.driver import run_test
-from xcanon._inference.linear.terms import read_terms
 from xcanon._inputs.arrays import receive
 
 LEVELS = np.random.default_rng(0).integers(0, [3, 2], (40, 2))  # unbalanced

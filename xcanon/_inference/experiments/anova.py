@@ -5,13 +5,13 @@ from functools import partial
 
 from ..._backend import Array, map_record
 from ..._inputs.datasets import DataSets
+from ..hypothesis.criteria import criterion_for, shared_dimensions
+from ..hypothesis.terms import read_terms
 from ..linear.arguments import Options, as_responses
 from ..linear.classical import observe_terms
-from ..linear.criteria import criterion_for, shared_dimensions
 from ..linear.driver import run_test
 from ..linear.f_test import f_test
 from ..linear.result import LinearTest
-from ..linear.terms import read_terms
 from .coding import CodedDesign
 from .hypotheses import Hypothesis
 from .shared_fit import in_design_basis, scores

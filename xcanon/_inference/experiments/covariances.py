@@ -11,9 +11,9 @@ from ..._core.sums import or_ones, reciprocal
 from ..._inputs.datasets import DataSets
 from ..._inputs.labels import Groups
 from ..arguments import cleared
-from ..linear.inflation import inflation_check, nearly_balanced
-from ..linear.observed import score_terms
-from ..linear.terms import Factor, read_terms
+from ..hypothesis.inflation import inflation_check, nearly_balanced
+from ..hypothesis.observed import score_terms
+from ..hypothesis.terms import Factor, read_terms
 from .coding import CodedDesign
 from .formula import Term
 from .least_squares import fit_design

@@ -15,8 +15,8 @@ from ..._inputs.checks import NanPolicy, check_choice
 from ..._inputs.datasets import DataSets
 from ..._inputs.read_data import read_data
 from ..._inputs.tables import Columns
+from ..hypothesis.criteria import TESTS, Test
 from ..linear.arguments import Options
-from ..linear.criteria import TESTS, Test
 from ..linear.result import LinearTest
 from ..permutation.adjacency import CLUSTER_ALPHA
 from .anova import anova_by_bases, anova_by_moments

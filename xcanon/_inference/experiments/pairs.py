@@ -12,7 +12,7 @@ from ..._core.sums import reciprocal
 from ..._core.tolerances import Tolerance
 from ..._inputs.checks import mark
 from ..._inputs.datasets import DataSets
-from ..linear.criteria import Dimensions, Score, criterion_for, from_roots, shared_dimensions
+from ..hypothesis.criteria import Dimensions, Score, criterion_for, from_roots, shared_dimensions
 from ..linear.f_test import f_test
 from ..linear.result import LinearTest
 from .coding import CodedDesign

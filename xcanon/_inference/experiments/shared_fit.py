@@ -16,8 +16,8 @@ from ..._core.moments import GroupMoments, guess_mean, moments
 from ..._core.sums import over_rows, total_weight, tree_sum
 from ..._core.tolerances import Tolerance, limits
 from ..._inputs.datasets import DataSets
-from ..linear.by_moments import MomentFit, fit_by_moments
-from ..linear.statistic import of_effect
+from ..hypothesis.by_moments import MomentFit, fit_by_moments
+from ..hypothesis.statistic import of_effect
 from .coding import CodedDesign
 
 _MOST_FOR_GRAM = 16

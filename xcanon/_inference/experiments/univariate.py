@@ -13,9 +13,9 @@ from ..._core.tolerances import ROUNDING, Tolerance, precision
 from ..._inputs.datasets import DataSets
 from ..._inputs.to_table import Library, fields_of, to_table
 from ..arguments import warn_saturated
-from ..linear.design import design_of
+from ..hypothesis.design import design_of
+from ..hypothesis.terms import read_terms
 from ..linear.summary import explained_share, format_table
-from ..linear.terms import read_terms
 from .coding import CodedDesign
 from .hypotheses import Hypothesis
 from .least_squares import centre, fit_design

@@ -1,1 +1,1 @@
-"""Tests of a multivariate linear hypothesis."""
+"""The linear tests as they are called: arguments, the driver and the result."""

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import HOST, Array, backend_of, common_backend
+from ..._backend import common_backend
 from ..._inputs.arrays import Received, receive, receive_optional
 from ..._inputs.checks import Index, NanPolicy, broadcast_batches, check_rows
 from ..._inputs.datasets import DataSets
-from ..._inputs.labels import Groups
 from ..._inputs.paired import broadcast_sets
 from ..._inputs.read_data import read_data
 from ..arguments import check_resampling, read_axes
@@ -105,14 +104,6 @@ def as_responses(
     panels = None if sets is None else sets.groups
     clustering = read_clustering(options.adjacency, options.cluster_alpha, data.batch, axes, panels)
     return Responses(data, options, sets, axes, clustering, one_design)
-
-
-def shared_counts(data: DataSets, groups: Groups) -> Array | None:
-    """The groups' sizes ``(1, c)`` on the host, if the labels alone give them for all data sets."""
-    if data.weights is not None or groups.codes.ndim > 1 or backend_of(groups.codes) is not HOST:
-        return None
-    sizes = np.bincount(groups.codes, minlength=len(groups.classes))
-    return sizes[None, :].astype(f"float{data.be.xp.finfo(data.x.dtype).bits}")
 
 
 def is_pooled(equal_covariance: Any, **needing: Any) -> bool:

@@ -7,18 +7,18 @@ from ..._backend import tree_map
 from ..._inputs.arrays import Received
 from ..._inputs.labels import Groups
 from ..._inputs.paired import set_aside_unlabelled
+from ..hypothesis.criteria import criterion_for
+from ..hypothesis.inflation import InflationCheck, inflation_check
+from ..hypothesis.observed import score_terms
+from ..hypothesis.terms import Terms, read_terms
+from ..hypothesis.untestable import require_effect
 from ..permutation.arrangements import Plan, read_strata
 from ..permutation.panels import prepare
 from .arguments import Options, Responses, read_responses, receive_regressors
 from .column_sets import Piece
-from .criteria import criterion_for
 from .driver import Observed, run_test
 from .f_test import f_test
-from .inflation import InflationCheck, inflation_check
-from .observed import score_terms
 from .result import LinearTest
-from .terms import Terms, read_terms
-from .untestable import require_effect
 
 
 def classical_test(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..._backend import Array, Tree, tree_map
 from ..permutation.arrangements import Plan, permutations, plan_for, sign_flips
 from ..permutation.clusters import ClusterTally
-from ..permutation.panels import Panel, Scoring, Threshold
+from ..permutation.panels import Prepared
 from ..permutation.pvalues import resample
 from .arguments import Responses
 from .column_sets import Piece
@@ -18,7 +18,7 @@ class Observed(NamedTuple):
     """The test of one piece of the responses, with the rows in their own order."""
 
     fields: Fields
-    to_resample: tuple[Panel, Scoring, Threshold] | None  # if there is a plan
+    to_resample: Prepared | None  # if there is a plan
 
 
 def run_test(
@@ -61,7 +61,7 @@ def run_test(
 def _resampled(responses: Responses, observed: list[Observed], plan: Plan) -> list[Tree]:
     """For each piece, the fields from `permutation_pvalue` on."""
     be, prepared = responses.data.be, [one.to_resample for one in observed if one.to_resample]
-    with be.blockwise(prepared[0][0].z):
+    with be.blockwise(prepared[0].panel.z):
         clusters = None
         if responses.clustering is not None:
             log_pvalues = [one.fields.log_pvalue for one in observed]

@@ -7,7 +7,7 @@ import numpy as np
 from ..._backend import Array, Backend, Tree, backend_of, jit, tree_map
 from ..angles import vanishes
 from ..arguments import warn_saturated
-from .criteria import Dimensions, Score, cached, degrees_of_freedom, f_ratio, log_pvalue
+from ..hypothesis.criteria import Dimensions, Score, cached, degrees_of_freedom, f_ratio, log_pvalue
 from .result import Fields
 
 
@@ -45,11 +45,11 @@ def _flags(be: Backend, size: Dimensions, invalid: Array | None, *, test: str) -
 
 @cached
 def _testable(test: str, size: Dimensions) -> Tree:
-    (df1, df2), has_effect = degrees_of_freedom(test, size), size.hypothesis > 0
-    saturated = has_effect & (
+    (df1, df2), has_hypothesis = degrees_of_freedom(test, size), size.hypothesis > 0
+    saturated = has_hypothesis & (
         (size.error < size.rank) | (size.error <= 0) | ((df1 > 0) & (df2 <= 0))
     )
-    return has_effect & (size.rank > 0) & ~saturated, saturated
+    return has_hypothesis & (size.rank > 0) & ~saturated, saturated
 
 
 @jit

@@ -5,9 +5,9 @@ from typing import Any
 from ..._inputs.checks import NanPolicy, check_choice
 from ..._inputs.dispatch import entry_point
 from ..._inputs.labels import read_host_groups, require_several
+from ..hypothesis.criteria import TESTS, Test
 from .arguments import Options, is_pooled, receive_data, receive_regressors
 from .classical import classical_test
-from .criteria import TESTS, Test
 from .result import LinearTest
 from .unequal import unequal_covariance_test
 

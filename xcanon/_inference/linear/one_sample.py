@@ -21,13 +21,13 @@ from ..._inputs.checks import (
 )
 from ..._inputs.new_rows import entry_rounding
 from ..arguments import cleared
+from ..hypothesis.by_moments import fit_by_moments
+from ..hypothesis.criteria import Dimensions, Score, shared_dimensions
+from ..hypothesis.design import Bases, rounding_bound
 from ..permutation.arrangements import Plan
-from ..permutation.panels import Bases, prepare
+from ..permutation.panels import prepare
 from .arguments import Options, read_responses
-from .by_moments import fit_by_moments
 from .column_sets import Piece
-from .criteria import Dimensions, Score, shared_dimensions
-from .design import rounding_bound
 from .driver import Observed, run_test
 from .f_test import f_test
 from .result import LinearTest

@@ -12,19 +12,18 @@ from ..._inputs.datasets import SaturatedWarning, warn
 from ..._inputs.labels import Groups
 from ..._inputs.paired import group_codes
 from ..arguments import as_count, cleared
+from ..hypothesis.criteria import Dimensions
+from ..hypothesis.design import Bases, Design, flagged_data, plain_basis
+from ..hypothesis.terms import Factor, Terms
+from ..hypothesis.untestable import require_effect
+from ..hypothesis.wald import WaldStatistic, by_pooling, by_precisions
+from ..hypothesis.wald_law import wald_test
 from ..permutation.arrangements import Plan
-from ..permutation.panels import Bases
 from ..permutation.wald import prepare_wald
 from .arguments import Options, Responses, read_responses
 from .column_sets import Piece
-from .criteria import Dimensions
-from .design import Design, flagged_data, plain_basis
 from .driver import Observed, run_test
 from .result import Fields, LinearTest
-from .terms import Factor, Terms
-from .untestable import require_effect
-from .wald import WaldStatistic, by_pooling, by_precisions
-from .wald_law import wald_test
 
 
 def unequal_covariance_test(

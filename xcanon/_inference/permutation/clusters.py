@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..._backend import HOST, Array, Backend, tree_map
-from ..linear.criteria import Dimensions
+from ..hypothesis.criteria import Dimensions
 from .adjacency import Clustering
 from .families import log_pvalue_of, uneven_sizes
 from .panels import Panel, Scoring, Threshold, observed_directions

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..._backend import Array, Backend, Tree, tree_map
 from ..._inputs.checks import Index
-from ..linear.criteria import Dimensions, Score, log_pvalue
+from ..hypothesis.criteria import Dimensions, Score, log_pvalue
 
 
 class Family(NamedTuple):

@@ -6,22 +6,14 @@ from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.sums import present_rows
 from ..._core.tolerances import precision
 from ..._inputs.datasets import DataSets
-from ..linear.criteria import Dimensions, Score, log_pvalue
-from ..linear.design import Design
-from ..linear.statistic import has_one_root
-from ..linear.terms import Terms
+from ..hypothesis.criteria import Dimensions, Score, log_pvalue
+from ..hypothesis.design import Bases, Design
+from ..hypothesis.statistic import has_one_root
+from ..hypothesis.terms import Terms
 from .arrangements import Plan
 from .families import Family, with_laws_counted
 from .refitting import refitted, score_of
 from .rescoring import DIRECTION, DesignRows, project, score
-
-
-class Bases(NamedTuple):
-    """What resampling needs of an observed test."""
-
-    z: Array  # (b, n, k)
-    rounding: Array  # (b,): see `design.rounding_bound`
-    design: Design | None = None  # None for one sample, whose design is a column of ones
 
 
 class Panel(NamedTuple):
@@ -56,6 +48,14 @@ class Threshold(NamedTuple):
     refit_from: Array | None  # (b,): a fast-path score that reaches this is recomputed
 
 
+class Prepared(NamedTuple):
+    """All that `resample` needs of one observed test."""
+
+    panel: Panel
+    scoring: Scoring
+    threshold: Threshold
+
+
 def prepare(
     data: DataSets,
     bases: Bases,
@@ -64,8 +64,8 @@ def prepare(
     size: Dimensions,
     test: str,
     plan: Plan,
-) -> tuple[Panel, Scoring, Threshold]:
-    """All that `resample` needs of one observed test."""
+) -> Prepared:
+    """Lay out a classical test, and choose how to score it. One sample has no `terms`."""
     be, layout = data.be, plan.arrangements.layout
     nuisance, groups = (terms.nuisance, terms.absorbed_groups) if terms else (0, 0)
     shared, flips = terms is None or terms.shared, terms is None or not terms.intercept
@@ -86,7 +86,8 @@ def prepare(
     refits = groups > 0 or huge is not None
     listed, one_variable = layout.listed is not None, data.x.shape[-1] == 1 and not groups
     scoring = Scoring(test, nuisance, groups, refits, listed, family, one_variable)
-    return panel, scoring, _threshold(be, panel, rounding, huge, layout.identity, scoring=scoring)
+    threshold = _threshold(be, panel, rounding, huge, layout.identity, scoring=scoring)
+    return Prepared(panel, scoring, threshold)
 
 
 def lay_out(

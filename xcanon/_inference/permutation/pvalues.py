@@ -7,7 +7,7 @@ from ..._backend import Array, Backend, Tree, jit, tree_map
 from .arrangements import Arrangements, Layout
 from .clusters import ClusterTally
 from .families import least_log_pvalue, uneven_sizes
-from .panels import Panel, Scoring, Threshold
+from .panels import Panel, Prepared, Scoring, Threshold
 from .refitting import cost_per_refit, refit_where
 from .rescoring import DIRECTION, DesignRows, cost_per_score, rescore
 from .wald import cost_per_wald_score, wald_scores
@@ -38,7 +38,7 @@ class _Incomplete(NamedTuple):
 
 def resample(
     be: Backend,
-    prepared: list[tuple[Panel, Scoring, Threshold]],
+    prepared: list[Prepared],
     arrangements: Arrangements,
     progress: bool | None,
     clusters: ClusterTally | None = None,

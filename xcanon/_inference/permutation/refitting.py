@@ -10,9 +10,9 @@ from ..._backend import Array, Backend, tree_map
 from ..._core.regression import products, residual
 from ..._core.tolerances import precision
 from ..angles import Projection, cosines_and_sines, padding_rows
-from ..linear.criteria import from_roots, pillai_trace
-from ..linear.design import Design
-from ..linear.statistic import split
+from ..hypothesis.criteria import from_roots, pillai_trace
+from ..hypothesis.design import Design
+from ..hypothesis.statistic import split
 from .arrangements import Layout, among_present_rows
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..._backend import Array, Backend
 from ..._core.tolerances import precision
-from ..linear.criteria import pillai_trace
+from ..hypothesis.criteria import pillai_trace
 from .arrangements import Layout, among_present_rows
 
 DIRECTION = "direction"

@@ -4,17 +4,18 @@ from ..._backend import Array, Backend, jit
 from ..._core.fast_path import with_fallback
 from ..._core.tolerances import Tolerance
 from ..._inputs.datasets import DataSets
-from ..linear.criteria import Dimensions
-from ..linear.wald import RIDGE, by_pooling, by_precisions
-from ..linear.wald_law import wald_test
+from ..hypothesis.criteria import Dimensions
+from ..hypothesis.design import Bases
+from ..hypothesis.wald import RIDGE, by_pooling, by_precisions
+from ..hypothesis.wald_law import wald_test
 from .arrangements import Layout, Plan, among_present_rows
 from .families import Family, with_laws_counted
-from .panels import Bases, Panel, Scoring, Threshold, lay_out, slack_of
+from .panels import Panel, Prepared, Scoring, Threshold, lay_out, slack_of
 
 
 def prepare_wald(
     data: DataSets, bases: Bases, groups: int, testable: Array, size: Dimensions, plan: Plan
-) -> tuple[Panel, Scoring, Threshold]:
+) -> Prepared:
     """The counterpart of `panels.prepare`. The design of `bases` holds the codes of the groups."""
     be, layout = data.be, plan.arrangements.layout
     assert bases.design is not None and bases.design.groups is not None
@@ -30,7 +31,7 @@ def prepare_wald(
         family = with_laws_counted(be, family, panel.testable, panel.size)
         log_pvalue = family.gather(be, -score)
     scoring = Scoring("wald", 0, groups, False, layout.listed is not None, family, one_variable)
-    return panel, scoring, Threshold(score, log_pvalue, None)
+    return Prepared(panel, scoring, Threshold(score, log_pvalue, None))
 
 
 def wald_scores(

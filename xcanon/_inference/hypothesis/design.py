@@ -31,6 +31,14 @@ class Design(NamedTuple):
     """Of what the covariates and strata add to those groups."""
 
 
+class Bases(NamedTuple):
+    """What resampling needs of an observed test."""
+
+    z: Array  # (b, n, k)
+    rounding: Array  # (b,): see `rounding_bound`
+    design: Design | None = None  # None for one sample, whose design is a column of ones
+
+
 class RankedDesign(NamedTuple):
     """The design and its degrees of freedom, which are plain numbers where the shapes give them."""
 

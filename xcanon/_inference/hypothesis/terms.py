@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import Array, Backend, Tree, backend_of
+from ..._backend import HOST, Array, Backend, Tree, backend_of
 from ..._core.parts import total
 from ..._core.tolerances import Tolerance
 from ..._inputs.arrays import Received
@@ -129,6 +129,14 @@ def read_terms(
     tested = Factor(group_codes(data, groups), len(groups.classes))
     many = tested.levels - 1 > max(_MOST_INDICATORS, p, blocks.levels if blocks else 0)
     return Terms(tested, covariates, blocks, absorbed=many)
+
+
+def shared_counts(data: DataSets, groups: Groups) -> Array | None:
+    """The groups' sizes ``(1, c)`` on the host, if the labels alone give them for all data sets."""
+    if data.weights is not None or groups.codes.ndim > 1 or backend_of(groups.codes) is not HOST:
+        return None
+    sizes = np.bincount(groups.codes, minlength=len(groups.classes))
+    return sizes[None, :].astype(f"float{data.be.xp.finfo(data.x.dtype).bits}")
 
 
 def indicators(be: Backend, x: Array, term: Regressors | Factor) -> Regressors:

@@ -17,7 +17,7 @@ from ..._core.sums import or_ones, reciprocal, weigh
 from ..._core.tolerances import precision
 from ..._inputs.datasets import DataSets, warn
 from ..._inputs.labels import Groups
-from .arguments import shared_counts
+from .terms import shared_counts
 from .untestable import too_small
 
 _FAR = 1.25

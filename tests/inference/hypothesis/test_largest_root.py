@@ -16,7 +16,7 @@ from tests.support.inference_cases import (
     textbook,
 )
 from xcanon._backend import HOST
-from xcanon._inference.linear.largest_root import largest_root_log_tail
+from xcanon._inference.hypothesis.largest_root import largest_root_log_tail
 
 
 def log_tail(root, p, q, v):

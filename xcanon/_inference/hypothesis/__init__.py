@@ -1,0 +1,1 @@
+"""The formulas of a multivariate linear hypothesis: its terms, statistics and laws."""
