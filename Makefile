@@ -9,13 +9,21 @@ TORCH ?= torch==2.13.0
 # The two workers share the programs that JAX compiles, and later runs reuse them.
 JAX_CACHE := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.05
 PYTEST := -m pytest -q -n 2 --dist worksteal
+# pip would compile over four million lines to bytecode, most of which are never imported.
+INSTALL := -m pip install -q --no-compile
 
-.PHONY: demo test test-slow test-all test-torch trace-jax lint bench bench-peers docs wheel gpu cupy-on-cpu
+.PHONY: demo test-quick test test-slow test-all test-torch trace-jax lint bench bench-peers docs wheel gpu cupy-on-cpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python backends/numpy/digits.py
 
-# tests/conftest.py says which tests are slow.
+# BLAS's idle threads would spin on the other worker's core, which can double a test's CPU time.
+test-quick test test-slow test-all test-torch cupy-on-cpu: export OPENBLAS_THREAD_TIMEOUT := 4
+
+# tests/conftest.py says which tests each of these runs.
+test-quick: $(VENV)/dev.installed
+	$(BIN)/python $(PYTEST) --quick -rfE $(ARGS)
+
 test: SELECT := not slow
 test-slow: SELECT := slow
 test test-slow test-all: $(VENV)/dev.installed
@@ -25,13 +33,13 @@ test test-slow test-all: $(VENV)/dev.installed
 # compare gradients with.
 test-torch:
 	$(MAKE) VENV=$(TORCH_VENV) $(TORCH_VENV)/test.installed
-	$(TORCH_VENV)/bin/python -m pip install -q "$(TORCH)" jax
+	$(TORCH_VENV)/bin/python $(INSTALL) "$(TORCH)" jax
 	XCANON_TEST_LIBRARIES=torch $(TORCH_VENV)/bin/python $(PYTEST) $(ARGS)
 
 # In an environment of its own, whose JAX it changes. A newer PYTHON reaches newer versions.
 trace-jax:
 	$(MAKE) VENV=$(JAX_VENV) $(JAX_VENV)/formula.installed
-	$(JAX_VENV)/bin/python -m pip install -q pytest pytest-xdist
+	$(JAX_VENV)/bin/python $(INSTALL) pytest pytest-xdist
 	.ci/trace-jax $(JAX_VENV)/bin/python -n 2 $(ARGS)
 
 lint: $(VENV)/dev.installed
@@ -67,5 +75,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[$*]"
+	$(BIN)/python $(INSTALL) -e ".[$*]"
 	touch $@

@@ -1,9 +1,11 @@
-"""The `xp` fixture, which is every array library in both precisions, and which tests are slow."""
+"""The `xp` fixture, which is every array library in both precisions, and which tests run when."""
 
 import gc
+import hashlib
 import itertools
 import os
 import sys
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -17,14 +19,23 @@ from xcanon._backend import HOST
 # `make gpu` overrides this, so that it runs the programs that users get.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
+QUICK_CASES = 2
+"""The cases of each test function that `--quick` runs."""
+
 
 def pytest_addoption(parser, pluginmanager):
+    parser.addoption(
+        "--quick", action="store_true", help="a few cases of each test, on NumPy alone"
+    )
     if not pluginmanager.hasplugin("timeout"):
         parser.addini("timeout", "has no effect without pytest-timeout")
 
 
 def pytest_configure(config):
     config.pluginmanager.register(optional)
+    if config.getoption("quick"):
+        optional.hide("array_api_strict", "cupy", "dask", "distributed", "jax", "numba", "torch")
+        HOST.has_numba = False
     if not config.pluginmanager.hasplugin("timeout"):
         config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
     config.addinivalue_line(
@@ -32,6 +43,11 @@ def pytest_configure(config):
         "only(*names): narrow `xp` to these libraries, precisions or 'library-precision's",
     )
     config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-slow`")
+    config.addinivalue_line(
+        "markers",
+        "jit_sample(precision): `make test` runs this test under `jit`, in that precision",
+    )
+    config.addinivalue_line("markers", "every_case: `make test-quick` leaves out none of its cases")
 
 
 @cache
@@ -62,22 +78,33 @@ def _is_wanted(item):
     return isinstance(case, str) and (not REQUESTED or case.partition("-")[0] in REQUESTED)
 
 
-def _mark_jax_as_slow(items):
-    """JAX spends its time compiling, so only the first jitted test of each file counts as quick."""
-    sampled = set()
+def _waits_for_jax(item):
+    """JAX spends its time compiling, so `make test` takes only the tests marked as its sample."""
+    case = item.callspec.params["xp"] if "xp" in getattr(item, "fixturenames", ()) else ""
+    sample = item.get_closest_marker("jit_sample")
+    return case.startswith(("jax", "jit")) and not (sample and case == f"jit-{sample.args[0]}")
+
+
+def _few_cases_of_each(items):
+    """Cases are chosen by a hash of their names, so that their order does not matter."""
+    by_function, chosen = defaultdict(list), set()
     for item in items:
-        case = item.callspec.params["xp"] if "xp" in getattr(item, "fixturenames", ()) else ""
-        if case.startswith("jit") and item.path not in sampled:
-            sampled.add(item.path)
-        elif case.startswith(("jax", "jit")):
-            item.add_marker(pytest.mark.slow)
+        if not item.get_closest_marker("slow"):
+            by_function[item.nodeid.partition("[")[0]].append(item)
+    for cases in by_function.values():
+        cases.sort(key=lambda item: hashlib.sha256(item.nodeid.encode()).digest())
+        chosen.update(cases if cases[0].get_closest_marker("every_case") else cases[:QUICK_CASES])
+    return [item for item in items if item in chosen]
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(config, items):
     """With libraries requested, run only what tests them. `make gpu` asks for shares of those."""
     items[:] = filter(_is_wanted, items)
-    _mark_jax_as_slow(items)
+    for item in filter(_waits_for_jax, items):
+        item.add_marker(pytest.mark.slow)
+    if config.getoption("quick"):
+        items[:] = _few_cases_of_each(items)
     share, shares = map(int, os.environ.get("XCANON_TEST_SHARE", "0/1").split("/"))
     # Neighbours differ in precision, so a plain stride would give a share only one of the two.
     items[:] = [item for at, item in enumerate(items) if at // 2 % shares == share]

@@ -77,6 +77,7 @@ def check_derivatives(outputs, *arguments, step=2e-4):
         assert dot(second, u) == pytest.approx(extrapolated(curvature), rel=1e-5, abs=1e-4), at
 
 
+@pytest.mark.jit_sample("float64")
 def test_the_geometry_of_own_rows(xp):
     def outputs(z, mixing):
         x = data(z, mixing)

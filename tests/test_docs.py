@@ -32,6 +32,7 @@ TORCH_PAGES = [
 
 
 @pytest.mark.parametrize("name", MODULES)
+@pytest.mark.every_case
 def test_docstring_examples(name):
     failed, tried = doctest.testmod(importlib.import_module(name), globs={"np": np, "xc": xc})
     assert tried and not failed

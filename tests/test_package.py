@@ -17,6 +17,8 @@ import pytest
 import xcanon as xc
 from xcanon._backend import public, traceable
 
+pytestmark = pytest.mark.every_case
+
 PACKAGE = Path(xc.__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 SUBJECT = 3  # the layer of everything that is not listed
@@ -154,3 +156,14 @@ def test_importing_and_a_small_job_load_no_extra():
     extras = ARRAY_LIBRARIES - {"array_api_compat"} | {"matplotlib", "pandas", "polars", "sklearn"}
     assert "xcanon" in loaded.split()
     assert not extras & set(loaded.split())
+
+
+def test_each_subject_that_runs_on_jax_has_a_sample_in_make_test():
+    folders = {path.parent for path in Path(__file__).parent.glob("*/test_*.py")}
+    folders |= {path.parents[1] for path in Path(__file__).parent.glob("*/*/test_*.py")}
+    lacking = {
+        folder.name
+        for folder in folders
+        if not any("mark.jit_sample" in path.read_text("utf-8") for path in folder.rglob("*.py"))
+    }
+    assert lacking == {"estimators"}

@@ -89,6 +89,7 @@ def test_integers_are_not_read_in_a_default_of_half_precision(xp):
 
 
 @pytest.mark.only("jit-float32")
+@pytest.mark.jit_sample("float32")
 def test_no_product_takes_a_lowered_precision_from_jax(xp):
     import jax
 

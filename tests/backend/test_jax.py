@@ -19,6 +19,7 @@ jax = pytest.importorskip("jax")
 pytestmark = pytest.mark.only("jit-float32")
 
 
+@pytest.mark.jit_sample("float32")
 def test_a_whitener_passes_out_of_and_into_jit_and_vmap(xp):
     x = mixed_batch()
     x[0, 0, 0] = np.nan

@@ -16,6 +16,7 @@ def pvalues(x):
 
 
 @pytest.mark.only("jit")
+@pytest.mark.jit_sample("float32")
 def test_decide_has_a_derivative_and_exports(xp):
     import jax
 

@@ -243,6 +243,7 @@ def test_one_that_rounding_would_lose_still_sets_new_rows_apart(xp):
 
 
 @pytest.mark.only("numpy-float32", "jit-float32", "strict-float32", "torch-float32")
+@pytest.mark.slow
 def test_the_usual_setting_serves_wide_float32_features(xp):
     """1,030 columns take the same way as 2,048, in an eighth of the time."""
     x = xp.stored(3 * np.maximum(normal(64, 1030) + normal(1, 1030, seed=1), 0))

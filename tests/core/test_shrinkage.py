@@ -63,6 +63,7 @@ def test_each_data_set_gets_scikit_learns_share(xp, n, p, weighted):
 
 
 @pytest.mark.only("jit-float32", "jax-float64")
+@pytest.mark.jit_sample("float32")
 def test_the_share_on_jax(xp):
     assert check_a_batch(xp, 30, 5, True)[2] == 1
 

@@ -30,6 +30,7 @@ def tables(n, p):
 
 
 @uncompiled_and("jit-float32")
+@pytest.mark.jit_sample("float32")
 def test_tied_tables_and_their_affine_images_have_the_exact_form(xp):
     x, expected = tables(16, 4)
     images = [x, 0.1 * x + 0.7, affine_image(x, np.random.default_rng(0))]

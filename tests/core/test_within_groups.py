@@ -27,6 +27,7 @@ def scatters(x, weights):
     return (members * y).mT @ y
 
 
+@pytest.mark.jit_sample("float32")
 def test_moments_by_group_skip_absent_rows(xp):
     def by_group(x, weights, codes):
         be = backend_of(x)

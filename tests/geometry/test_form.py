@@ -25,6 +25,7 @@ TABLE_2_1 = np.array([[-2.0, -3, 1, 2, 3], [1, -1, 1, -1, 2]]).T
 
 
 @uncompiled_and("jit-float32")
+@pytest.mark.jit_sample("float32")
 def test_table_2_1_canonical_form(xp):
     printed = [[-0.076, -0.672, 0.230, -0.163, 0.681], [-0.601, -0.139, -0.046, 0.786, 0]]
     assert_allclose(xp(xc.canonical_form, TABLE_2_1).T, printed, rtol=0, atol=5e-4)

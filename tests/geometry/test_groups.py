@@ -62,6 +62,7 @@ PAIRS = [
 
 
 @every_library
+@pytest.mark.jit_sample("float32")
 def test_center_applies_the_projections_2_1_and_2_2(xp):
     x = normal(2, 10, 3)
     assert_near(xp(xc.center, x), (np.eye(10) - 1 / 10) @ x, xp.floor)

@@ -18,6 +18,7 @@ def scipy(x, y, covariance):
     return cdist(x, y, "mahalanobis", VI=np.linalg.inv(covariance))
 
 
+@pytest.mark.jit_sample("float32")
 def test_distances_within_x(xp):
     x = mixed_batch()
     expected = np.stack([11 * Exact(one).squared_distances for one in x])

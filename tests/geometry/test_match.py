@@ -50,6 +50,7 @@ def library(q=6, t=15, n=9, p=2):
 
 
 @every_library
+@pytest.mark.jit_sample("float32")
 def test_match_ranks_templates_by_the_residual(xp):
     queries, templates = library()
     found = xp(match, queries, templates, top=3)

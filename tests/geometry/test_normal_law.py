@@ -31,6 +31,7 @@ def by_scipy(x, new, added=0.0):
     return 2 * (law.logpdf(mean) - law.logpdf(new)), law.logpdf(new)
 
 
+@pytest.mark.jit_sample("float32")
 def test_against_scipy(xp):
     expected = [by_scipy(*pair) for pair in zip(xp.stored(X), xp.stored(NEW), strict=True)]
     assert_close(np.stack(xp(scores, X, NEW), 1), expected, rtol=20 * xp.floor)

@@ -36,6 +36,7 @@ def attributes(x, **options):
     return fitted.mean, fitted.count, fitted.rank, fitted.covariance, fitted.singular_values
 
 
+@pytest.mark.jit_sample("float32")
 def test_new_rows_get_the_fitted_coordinates(xp):
     x = mixed_batch()
     new = MIXTURES @ x

@@ -23,6 +23,7 @@ def textbook(x, groups):
 
 
 @every_library
+@pytest.mark.jit_sample("float64")
 def test_the_statistic_and_its_law(xp):
     groups = np.repeat([0, 1, 2], [5, 9, 16])
     x = xp.stored(normal(4, 30, 3) * (1 + groups[:, None] / 4) + 10 * groups[:, None])

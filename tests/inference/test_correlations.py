@@ -52,6 +52,7 @@ def test_correlations_agree_with_r(xp, name):
 
 
 @every_library
+@pytest.mark.jit_sample("float64")
 def test_sequential_tests_are_raos(xp):
     x, y, expected = halves("linnerud")
     batch = np.stack([np.c_[x, x @ [1, 2, 3]] * scale for scale in (1, [1e-6, 1, 1e6, 1], np.nan)])

@@ -38,6 +38,7 @@ def by_each_route(covariance, rows):
     )
 
 
+@pytest.mark.jit_sample("float32")
 def test_a_definite_matrix_keeps_its_rank(xp):
     covariance, rows = 0.9375 + 0.0625 * np.eye(128), normal(3, 128)
     rank, *distances = run(xp, by_each_route, covariance, rows)

@@ -50,6 +50,7 @@ def every_method(x, n, p):
 
 
 @every_library
+@pytest.mark.jit_sample("float32")
 def test_the_beta_and_f_laws(xp):
     x, n, p = np.array([0.015625, 0.25, 0.5, np.nan]), np.array([[4], [20], [90]]), np.array(2)
     expected = [getattr(law(n, p), method)(x) for law in LAWS.values() for method in METHODS]

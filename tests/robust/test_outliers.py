@@ -17,6 +17,7 @@ def squared(x, rows):
 
 
 @uncompiled_and("jit-float32")
+@pytest.mark.jit_sample("float32")
 def test_inliers_follow_the_beta_law_and_the_others_the_f_law(xp):
     x = xp.stored(normal(3, 50, 3))
     x[0, :10, 1] += 20

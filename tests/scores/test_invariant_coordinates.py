@@ -29,6 +29,7 @@ def by_definition(x):
 
 
 @uncompiled_and("jit")
+@pytest.mark.jit_sample("float32")
 def test_each_data_set_of_a_batch_meets_the_definition(xp):
     flat = np.c_[X[:, 0], 2 * X[:, 0], X[:, 1]]
     batch = np.stack([X, X[::-1] @ np.tri(3) * [1e-8, -1, 1e8], flat, 0 * X, X * np.nan])

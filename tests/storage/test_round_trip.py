@@ -144,6 +144,7 @@ def test_a_model_of_any_library_is_saved_from_it_and_read_from_its_arrays(xp):
 
 
 @pytest.mark.only("jit-float32")
+@pytest.mark.jit_sample("float32")
 def test_a_loaded_model_is_a_pytree_and_a_traced_one_is_copied_but_not_saved(xp):
     import jax
 

@@ -62,6 +62,7 @@ def hard(kind, xp):
 @pytest.mark.parametrize(
     "kind", ["plain", "offset", "collinear", "units", "singular", "dead", "dead at first"]
 )
+@pytest.mark.jit_sample("float32")
 def test_the_accuracy_is_that_of_fit(xp, kind):
     x = xp.stored(hard(kind, xp))
     exact = Exact(x)

@@ -7,6 +7,8 @@ only the tests that use it are skipped. `sys.modules` is untouched, so xcanon se
 import builtins
 import importlib.util
 import os
+import sys
+from importlib.machinery import PathFinder
 
 import pytest
 
@@ -42,6 +44,17 @@ class Missing:
     __call__ = __getitem__ = _derive
     __array__ = __float__ = __iter__ = __enter__ = __exit__ = _skip
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __pow__ = _skip
+
+
+def hide(*packages):
+    """Make this process behave as if these packages were not installed."""
+
+    class Finder(PathFinder):
+        @classmethod
+        def find_spec(cls, name, path=None, target=None):
+            return None if name in packages else super().find_spec(name, path, target)
+
+    sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
 
 
 def _package_behind(error):

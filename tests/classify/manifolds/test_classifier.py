@@ -25,6 +25,7 @@ from tests.support.manifold_problems import (
 from tests.support.obenchain import with_peak_bytes
 
 
+@pytest.mark.jit_sample("float32")
 def test_one_covariance_matches_least_squares(xp):
     for seed in range(3):
         case = problem(seed)

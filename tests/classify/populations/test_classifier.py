@@ -43,6 +43,7 @@ def stacked(x, means):
 
 
 @pytest.mark.only(*UNCOMPILED, "jit-float32", "jax-float64")
+@pytest.mark.jit_sample("float32")
 def test_a_batch_with_unequal_and_empty_cells(xp):
     means, x, covariance, *_ = map(xp.stored, problem(0, (3,)))
     counts = np.array([[1, 1, 1, 1, 1, 1], [1, 50, 2, 3, 9, 4], [0, 2, 5, 1, 7, 0]])

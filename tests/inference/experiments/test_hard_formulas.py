@@ -28,6 +28,7 @@ ORDERED = {
 
 
 @every_library
+@pytest.mark.jit_sample("float64")
 def test_a_polynomial_contrast_follows_the_order_of_a_categorical(xp):
     def linear(x):
         return xc.linear_model(x, "C(dose, contr.poly)", ORDERED["categorical"]).coefficients

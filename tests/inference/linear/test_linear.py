@@ -67,6 +67,7 @@ def test_covariates_agree_with_r(xp, name):
 
 
 @every_library
+@pytest.mark.jit_sample("float64")
 def test_a_batch_with_bad_members_agrees_with_r(xp):
     x, groups = load("iris")
     batch = np.stack([x, x * [1e-6, 1, 1e6, 1], x * 0 + 0.1, x])

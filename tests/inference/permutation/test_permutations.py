@@ -70,6 +70,7 @@ def test_covariates_are_refitted_under_each_permutation(xp, test):
 
 
 @every_library
+@pytest.mark.jit_sample("float64")
 def test_strata_missing_rows_and_min_p_agree_with_refits(xp):
     x, z = xp.stored(normal(4, 24, 2)), xp.stored(normal(24, 1, seed=1))
     groups, strata = np.arange(24) % 3, np.arange(24) // 12
