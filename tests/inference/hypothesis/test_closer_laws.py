@@ -8,8 +8,8 @@ import xcanon as xc
 from tests.support.geometry import normal
 from tests.support.inference_cases import TESTS, close, every_library, run
 from xcanon._backend import HOST
+from xcanon._inference.hypothesis import closer_laws
 from xcanon._inference.hypothesis.criteria import Dimensions, Score, degrees_of_freedom, log_pvalue
-from xcanon._inference.linear import closer_laws
 
 
 def dimensions(p, q, v, dtype=float):

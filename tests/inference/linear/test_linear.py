@@ -34,7 +34,7 @@ def assert_as_in_r(xp, result, expected, test="pillai"):
     close(xp, ours, [expected[key] for key in ("statistic", "F", "df1", "df2")], 1e-8, 3e-4)
     if (
         test == "roy"
-    ):  # R's p-value is a lower bound; inference/linear/test_largest_root.py has the exact one
+    ):  # R's p-value is a lower bound; hypothesis/test_largest_root.py has the exact one
         assert result.log_pvalue >= expected["log_p"] * (1 + 3e-4)
         return
     close(xp, result.log_pvalue, expected["log_p"], 1e-8, 3e-4)
