@@ -260,3 +260,47 @@ def test_the_usual_setting_serves_wide_float32_features(xp):
     assert_close(own, whitened(x - x.mean(axis=0), covariance), of_largest=allowed)
     assert_close(others, whitened(new - x.mean(axis=0), covariance), of_largest=allowed)
     assert_close(log_det, np.linalg.slogdet(covariance)[1], atol=0.1)
+
+
+@pytest.mark.only("numpy-float32", "jit-float32")
+def test_a_constant_far_beyond_it_keeps_its_direction(xp):
+    x = xp.stored(np.column_stack([normal(30, 2), np.full(30, 2.0**90)]))
+
+    def results(x):
+        fitted = xc.fit(x, reg_covar=1e-5)
+        return fitted.rank, fitted.whiten(x)
+
+    rank, z = xp(results, x)
+    gaps = x[:, :2] - x[:, :2].mean(axis=0)
+    assert rank == 3 and not z[:, 2].any()
+    assert_close(z[:, :2], whitened(gaps, regularised(np.cov(gaps.T), 0, 1e-5)), atol=xp.floor)
+
+
+@pytest.mark.only("numpy", "jit-float32")
+def test_pairs_beyond_the_rank_of_the_rows_do_not_exist(xp):
+    x, y = 10 * normal(40, 4), normal(40, 4, seed=1)
+    x[:, 1], x[:, 3] = 0, x[:, 0] - x[:, 2]
+
+    def results(x, y):
+        found = xc.canonical_correlations(x, y, reg_covar=1e-3)
+        return found.correlations, found.x_weights, found.y_weights
+
+    correlations, *weights = xp(results, x, y)
+    whole = regularised(np.cov(x.T, y.T), 0, 1e-3)
+    cross = whitened(whitened(whole[4:, :4], whole[:4, :4]).T, whole[4:, 4:])
+    assert_close(correlations[:2], np.linalg.svdvals(cross)[:2], atol=10 * xp.floor)
+    assert not correlations[2:].any() and not np.any(np.array(weights)[..., 2:])
+
+
+@pytest.mark.only("jit-float32")
+def test_distances_under_a_gradient_keep_their_digits_beside_far_classes(xp):
+    import jax
+
+    means = xp.stored(normal(5, 16) + np.array([0, 0, 1e4, 1e4, 1e4])[:, None])
+    rows, covariance = xp.stored(means + normal(5, 16, seed=1)), np.cov(normal(60, 16, seed=2).T)
+    model = xc.PopulationClassifier(means.astype("f4"), covariance=covariance.astype("f4"))
+    found, pull_back = jax.vjp(jax.jit(model.squared_distances), rows.astype("f4"))
+    gaps = rows[:, None] - means
+    slopes = gaps @ np.linalg.inv(covariance)
+    assert_close(found, np.sum(gaps * slopes, axis=-1), rtol=xp.floor)
+    assert_close(pull_back(np.eye(5, dtype="f4"))[0], 2 * slopes.diagonal().T, of_largest=xp.floor)

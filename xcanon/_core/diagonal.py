@@ -7,6 +7,7 @@ that has one is never constant, and the rounding of its stored numbers decides n
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend
+from .tolerances import Tolerance, precision
 
 
 class Diagonal(NamedTuple):
@@ -20,11 +21,6 @@ class Diagonal(NamedTuple):
     reg_covar: Array | None = None
     """``(1, 1 or p)``, or ``(b, 1, 1 or p)``, in the squared units of x."""
 
-    def least_length(self, be: Backend, count: Array, scale: Array | None = None) -> Array:
-        """The length of a constant column: the root of the `reg_covar` term. No derivative."""
-        length = be.xp.sqrt(self.reg_covar) * be.xp.sqrt(divisor(be, count))
-        return be.stop_gradient(length if scale is None else length * scale)
-
     def added(self, be: Backend, squares: Array, count: Array, scale: Array | None = None) -> Array:
         """What is added to the sums of squares ``(b, 1, p)``."""
         if self.reg_covar is None:
@@ -36,16 +32,19 @@ class Diagonal(NamedTuple):
         """Column lengths with `reg_covar`: their squares times ``1 + ridge`` are the diagonal."""
         if self.reg_covar is None:
             return length
-        least = self.least_length(be, count, scale)
-        return be.xp.sqrt(length * length + least * least / (1 + self.ridge))
+        return be.xp.sqrt(length * length + self._of_constant(be, count, scale))
 
     def added_length(self, be: Backend, centring: Any) -> Array:
         """The root of `added`, for a `Location` that holds the result of `length`."""
-        by_ridge = be.xp.sqrt(self.ridge) * centring.length
         if self.reg_covar is None:
-            return by_ridge
-        least = self.least_length(be, centring.count, centring.scale)
-        return be.xp.sqrt(by_ridge * by_ridge + least * least / (1 + self.ridge))
+            return be.xp.sqrt(self.ridge) * centring.length
+        least = self._of_constant(be, centring.count, centring.scale)
+        return be.xp.sqrt(self.ridge * centring.length * centring.length + least)
+
+    def _of_constant(self, be: Backend, count: Array, scale: Array | None) -> Array:
+        """The squared `length` of a constant column. No derivative."""
+        variance = self.reg_covar if scale is None else self.reg_covar * scale * scale
+        return be.stop_gradient(variance * divisor(be, count)) / (1 + self.ridge)
 
     def unless_regular(self, be: Backend, values: Array, otherwise: Array | float = 0.0) -> Array:
         """`values` ``(b, 1, p)``, with `otherwise` in the columns that have a `reg_covar`."""
@@ -61,6 +60,19 @@ class DefiniteDiagonal(Diagonal):
     """
 
     __slots__ = ()
+
+    def unless_regular(self, be: Backend, values: Array, otherwise: Array | float = 0.0) -> Array:
+        return otherwise if hasattr(otherwise, "shape") else be.xp.full_like(values, otherwise)
+
+
+def may_be_raised(be: Backend, x: Array, ridge: Any, tolerance: Tolerance) -> bool:
+    """Whether a `reg_covar` under the noise of `x` is raised above it. A large `rtol` drops it."""
+    return reg_covar_of(ridge) is not None and tolerance.rtol <= precision(be, x).eps ** 0.75
+
+
+def keeps_every_direction(be: Backend, x: Array, ridge: Any, tolerance: Tolerance) -> bool:
+    """Whether any finite data like `x` have rank p under this ridge. A trace knows that too."""
+    return isinstance(ridge, DefiniteDiagonal) and may_be_raised(be, x, ridge, tolerance)
 
 
 def as_diagonal(ridge: Any) -> Any:

@@ -9,10 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._backend import Array, Backend, RowMap
-from .cholesky_qr import without_masked
-from .diagonal import DefiniteDiagonal, Diagonal, as_diagonal, reg_covar_of
+from .diagonal import Diagonal, as_diagonal, keeps_every_direction, may_be_raised, reg_covar_of
 from .echelon import select_pivots
-from .factorization import Factorization
+from .factorization import Factorization, of_full_rank
 from .location import Located, Location, column_rounding, row_map, uncentred_length
 from .moments import gram_of, mean_of, moments, tsqr
 from .row_span import RowSpan
@@ -48,15 +47,20 @@ def locate(
     return Location(shift, scale, mean, count)
 
 
-def located_gram(be: Backend, x: Array, weights: Array | None) -> tuple[Location, Array]:
-    """`locate`, and the Gram matrix of its rows y: in one pass, if all squares are in range."""
+def located_gram(
+    be: Backend, x: Array, weights: Array | None, *, centre: bool = True
+) -> tuple[Location, Array]:
+    """`locate`, and the Gram matrix of its rows y: in one pass, if all squares are in range.
+
+    Rows whose mean is 0 already may go without `centre`.
+    """
     if not be.is_traced(x, weights):
         count, shift, mean, gram = moments(be, x, weights)
         squares, bound = be.diagonal(gram)[:, None, :], limits(be, x, Tolerance(0.0))
         in_range = (squares > bound.floor) & (squares < 1 / bound.floor)
         if not be.any(~in_range | (count * mean * mean > squares)):
             return Location(shift, None, mean, count), gram
-    location = locate(be, present_rows(be, x, weights), weights)
+    location = locate(be, present_rows(be, x, weights), weights, centre=centre)
     return location, gram_of(be, x, weights, row_map(location))
 
 
@@ -109,6 +113,11 @@ def complete(
     length = xp.linalg.vector_norm(triangle, axis=1, keepdims=True)
     if ridge is not None:
         length = ridge.length(be, length, location.count, location.scale)
+    if keeps_every_direction(be, x, ridge, tolerance):
+        found = _of_known_rank(
+            be, location._replace(length=length), rows, x, weights, triangle, ridge
+        )
+        return of_full_rank(be, found) if by_variable else found
     centring, rounding = without_constants(be, location, length, tolerance, ridge)
     varies = centring.length > 0
     added: Array = None if ridge is None else ridge.added_length(be, centring)
@@ -119,13 +128,6 @@ def complete(
             return rows
         return xp.concat([rows, added.mT * matrix], axis=1)
 
-    may_raise = reg_covar_of(ridge) is not None and tolerance.rtol <= precision(be, x).eps ** 0.75
-    if may_raise and isinstance(ridge, DefiniteDiagonal):
-        maps = _of_known_rank(be, centring, rows, x, weights, triangle, added)
-        found = without_masked(
-            be, Factorization(centring, maps, be.full(x.shape[:1], p)), tolerance
-        )
-        return found if by_variable else Factorization(centring, maps, found.rank)
     if ridge is not None:
         triangle = be.qr_r(with_ridge(triangle, be.eye(p, x.dtype)))
     largest = be.singular_values(triangle * reciprocal(be, length, varies))[:, :1, None]
@@ -140,7 +142,7 @@ def complete(
     # One QR leaves tens of eps in a null direction. Factoring again, with the directions already
     # separated, leaves only the data's own rounding.
     values, axes = be.svd(triangle * per_noise)
-    if may_raise:
+    if may_be_raised(be, x, ridge, tolerance):
         # A `reg_covar` that would be lost is raised above the noise, which moves the covariance by
         # less than its own rounding, and leaves no direction for new rows to hide in.
         rank = xp.count_nonzero(values > 1.5, axis=-1, keepdims=True)[:, :, None]
@@ -182,18 +184,21 @@ def _of_known_rank(
     x: Array,
     weights: Array | None,
     triangle: Array,
-    added: Array,
-) -> Triangular:
+    ridge: Diagonal,
+) -> Factorization:
     """Where no direction can be dropped, one more QR adds the diagonal, with no SVD or pivots.
 
     The diagonal is at least the rounding of that QR, which moves no result by more than the
-    accuracy promise allows. A column whose length has underflowed is masked.
+    accuracy promise allows, and at least so large that its square does not underflow.
     """
-    xp, (_, n, p), varies = be.xp, x.shape, centring.length > 0
-    unit = triangle * reciprocal(be, centring.length, varies)
-    largest = xp.sqrt(xp.max(be.squares(unit), axis=1))[:, None, None]  # under the norm of `unit`
-    least = 5 * ROUNDING * precision(be, x).eps * largest * centring.length
-    added = xp.where(varies, xp.maximum(added, least), 1.0)
+    xp, (b, n, p), (eps, tiny, _) = be.xp, x.shape, precision(be, x)
+    shortest = (p * tiny) ** 0.5
+    length = xp.where(centring.length < shortest, shortest, centring.length)
+    centring = centring._replace(length=length)
+    # This is under the largest singular value of the columns scaled to unit length.
+    largest = xp.sqrt(xp.max(be.squares(triangle / length), axis=1))[:, None, None]
+    added = xp.maximum(ridge.added_length(be, centring), 5 * ROUNDING * eps * largest * length)
+    added = xp.where(added < shortest, shortest, added)
     upper = be.qr_r(xp.concat([triangle, added * be.eye(p, x.dtype)], axis=1))
     upper = upper * xp.sign(be.diagonal(upper))[:, :, None]
     inverse = be.invert_upper(upper)
@@ -201,7 +206,7 @@ def _of_known_rank(
         extra = added.mT * inverse
         second = be.cholesky(gram_of(be, x, weights, rows(centring, inverse)) + extra.mT @ extra)
         upper, inverse = second[0] @ upper, inverse @ second[1]
-    return Triangular(*(xp.where(varies & varies.mT, each, 0.0) for each in (inverse, upper)))
+    return Factorization(centring, Triangular(inverse, upper), be.full((b,), p))
 
 
 def _stepwise(

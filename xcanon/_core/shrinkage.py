@@ -36,7 +36,7 @@ class Shrinkage(NamedTuple):
     """What stands in the place of a ridge for ``ridge="auto"``."""
 
     share: Array
-    """``(b, 1, 1)``; None in `AUTO`, which asks for it to be `estimated` from the rows."""
+    """``(b, 1, 1)``; None in `AUTO`, which asks for it to be estimated from the rows."""
 
     def ridge(self, be: Backend) -> Array:
         """The ridge that gives the same correlations. A share of 1 leaves eps of them."""
@@ -50,15 +50,6 @@ Ridge: TypeAlias = Array | Shrinkage | Diagonal | None
 """An array is 0-d, or ``(b, 1, 1)`` with a value for each data set."""
 
 
-def estimated(
-    be: Backend, x: Array, weights: Array | None, ridge: Shrinkage, tolerance: Tolerance
-) -> Shrinkage:
-    """The shrinkage with its share, which is estimated from these rows unless it is known."""
-    if ridge.share is not None:
-        return ridge
-    return Shrinkage(_ledoit_wolf(be, x, weights, tolerance=tolerance))
-
-
 def numeric(
     be: Backend, x: Array, weights: Array | None, ridge: Ridge, tolerance: Tolerance
 ) -> tuple[Any, Array | None]:
@@ -69,25 +60,30 @@ def numeric(
     diagonal = as_diagonal(ridge)
     if diagonal is None or not isinstance(diagonal.ridge, Shrinkage):
         return diagonal, None
-    shrinkage, reg_covar = estimated(be, x, weights, diagonal.ridge, tolerance), diagonal.reg_covar
+    shrinkage, reg_covar = diagonal.ridge, diagonal.reg_covar
+    if shrinkage.share is None:
+        shrinkage = Shrinkage(ledoit_wolf(be, x, weights, tolerance=tolerance))
     ridge = shrinkage.ridge(be)
     reg_covar = None if reg_covar is None else reg_covar * (1 + ridge)
     return diagonal._replace(ridge=ridge, reg_covar=reg_covar), shrinkage.share
 
 
 @jit
-def _ledoit_wolf(be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance) -> Array:
-    """The variance of the correlation matrix over its squared distance from I, at most 1.
+def ledoit_wolf(
+    be: Backend, x: Array, weights: Array | None, *, tolerance: Tolerance, centre: bool = True
+) -> Array:
+    """The share: the variance of the correlation matrix over its squared distance from I, up to 1.
 
-    Constant columns take no part. Wide data need only the products of their rows.
+    Constant columns take no part. Wide data need only the products of their rows. Residuals, whose
+    mean is 0, may go without `centre`.
     """
     xp, (_, n, p) = be.xp, x.shape
     if p <= n:
-        location, gram = located_gram(be, x, weights)
+        location, gram = located_gram(be, x, weights, centre=centre)
         squares = be.diagonal(gram)[:, None, :]
     else:
         x = present_rows(be, x, weights)
-        location = locate(be, x, weights)
+        location = locate(be, x, weights, centre=centre)
         y = centred(be, x, location)
         squares = be.column_sums(weigh(y * y, weights))
     varies = without_constants(be, location, safe_root(be, squares), tolerance)[0].length > 0

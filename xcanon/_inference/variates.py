@@ -14,7 +14,7 @@ from .._backend import Array, Backend, Tree, jit, tree_map
 from .._core.cholesky import cholesky
 from .._core.cholesky_qr import Sample, cholesky_qr
 from .._core.crossed import crossed_products
-from .._core.diagonal import Diagonal
+from .._core.diagonal import Diagonal, keeps_every_direction
 from .._core.factor import factor, orthonormal
 from .._core.factorization import Factorization, scalings
 from .._core.factorize import avoids_square, standardised_wide
@@ -25,8 +25,9 @@ from .._core.regression import at_most_one, products
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import with_variances_kept
 from .._core.sums import present_rows, reciprocal
-from .._core.tolerances import Tolerance
+from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._core.triangular import Triangular, amplification
+from .._core.wide_ridge import is_wide
 from .angles import Axes, leading_sign, principal_axes, project_narrower, roots, weighted
 
 _STRONG = 0.995
@@ -118,9 +119,15 @@ def _by_bases(be: Backend, *arrays: Tree, tolerances: Tree, pairs: int) -> Varia
     x, y, weights, diagonal, share = tables = Tables(*arrays)
     factors = [_factor(be, *own, tables) for own in zip((x, y), tolerances, strict=True)]
     tested = diagonal is None
-    axes, factors, odds = _of_bases(be, (x, y), weights, factors, pairs=pairs, tested=tested)
+    known = keeps_every_direction(be, x, diagonal, tolerances[0])
+    full = known and not any(is_wide(*table.shape[1:], diagonal) for table in (x, y))
+    options = {"pairs": pairs, "tested": tested, "full": full}
+    axes, factors, odds = _of_bases(be, (x, y), weights, factors, **options)
     if not tested:
-        axes = _within_ranks(be, axes, factors, tables, tolerances)
+        cosines, axes = axes.cosines, _within_ranks(be, axes, factors, tables, tolerances)
+        if known:
+            # Only the weights wait for the ranks, so a loss of the correlations never finds them.
+            axes = axes._replace(cosines=_above_rounding(be, cosines, factors))
     cosines, left, right = _in_variables(be, axes, factors, share)
     return Variates(at_most_one(be, cosines), left, right, odds, (factors[0].rank, factors[1].rank))
 
@@ -178,12 +185,19 @@ def _factor_wide(
 
 @jit
 def _of_bases(
-    be: Backend, tables: Tree, weights: Array | None, factors: Tree, *, pairs: int, tested: bool
+    be: Backend,
+    tables: Tree,
+    weights: Array | None,
+    factors: Tree,
+    *,
+    pairs: int,
+    tested: bool,
+    full: bool,
 ) -> Tree:
     """The axes; the factors, with a transform of 0 for invalid data; and if `tested`, the odds."""
     bases, cleared = zip(*map(partial(_basis, be), tables, factors, [weights] * 2), strict=True)
     cross = products(be, bases[0], bases[1], weights)
-    axes = principal_axes(be, cross, pairs, _live(be, cleared, pairs))
+    axes = principal_axes(be, cross, pairs, None if full else _live(be, cleared, pairs))
     if not tested:
         return axes, cleared, None
     unweighted = weighted(be, *be.stop_gradient((weights, *bases)))
@@ -198,6 +212,15 @@ def _noise(be: Backend, cosines: Array, factors: Tree, *, tolerances: Tree) -> A
         noise = tolerance.rtol * qr.length + column_rounding(be, qr, tolerance.coarsest())
         lengths.append(be.xp.sqrt(amplification(be, noise, qr.transform)))
     return (lengths[0] + lengths[1]) * (1 + cosines[:, 0])
+
+
+@jit
+def _above_rounding(be: Backend, cosines: Array, factors: Tree) -> Array:
+    """0 for a cosine that is within the rounding of the bases, and so within the promised error."""
+    xp, fixed = be.xp, be.stop_gradient(factors)
+    growth = [xp.max(be.squares(qr.length.mT * qr.transform), axis=1) for qr in fixed]
+    rounding = ROUNDING * precision(be, cosines).eps * (xp.sqrt(growth[0]) + xp.sqrt(growth[1]))
+    return xp.where(cosines <= rounding[:, None], 0.0, cosines)
 
 
 def _within_ranks(be: Backend, axes: Axes, factors: Tree, tables: Tables, tolerances: Tree) -> Axes:

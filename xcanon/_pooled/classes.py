@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, Tree, jit
+from .._backend import Array, Backend, RowMap, Tree, jit
 from .._core.cholesky_qr import typical_mean
 from .._core.diagonal import Diagonal
 from .._core.distances import safe_root
@@ -11,7 +11,7 @@ from .._core.factorization import Factorization, with_scale
 from .._core.factorize import factorize
 from .._core.grouping import centre_groups, of_own_group
 from .._core.location import Location
-from .._core.moments import GroupMoments, moments
+from .._core.moments import GroupMoments, moments, sums_and_products
 from .._core.parts import Parts, difference
 from .._core.rank_revealing import locate, without_constants
 from .._core.regression import column_squares
@@ -86,8 +86,11 @@ def factor_residuals(
         rows, rounding = residuals(be, classes, tolerance=tolerance)
         found = factorize(be, rows, weights, diagonal, tolerance)
         return found._replace(span=found.span._replace(noise=rounding * found.scale))
-    options: Tree = {"tolerance": tolerance, "by_variable": True}
-    options["known"] = None if known.gram is None and diagonal is not None else known
+    if known.gram is None and diagonal is not None:
+        about_means, c = RowMap(known.shift, None, known.mean), known.count.shape[1]
+        gram = sums_and_products(be, x, weights, about_means, codes, c, only="gram")[1]
+        known = known._replace(gram=gram)
+    options: Tree = {"tolerance": tolerance, "by_variable": True, "known": known}
     _, found = factor_within(be, x, weights, codes, known.count.shape[1], diagonal, **options)
     if found.scale is None and not be.is_traced(found):
         return found

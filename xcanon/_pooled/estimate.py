@@ -4,15 +4,15 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree
-from .._core.diagonal import as_diagonal, divisor, reg_covar_of
+from .._core.diagonal import as_diagonal, divisor, keeps_every_direction, reg_covar_of
 from .._core.factor import factor
 from .._core.factorization import Factorization
 from .._core.shrinkage import (
     AUTO,
     Ridge,
     Shrinkage,
-    estimated,
     has_too_few_rows,
+    ledoit_wolf,
     numeric,
     rounded_up,
 )
@@ -109,7 +109,7 @@ def _degrees_of_freedom(data: DataSets, counts: Array) -> tuple[Array, Array | N
 def _share(be: Backend, classes: Classes, tolerance: Tolerance) -> Array:
     """Ledoit and Wolf's, ``(b, 1, 1)``, for the residuals."""
     rows, _ = residuals(be, classes, tolerance=tolerance)
-    return estimated(be, rows, classes.weights, AUTO, tolerance).share
+    return ledoit_wolf(be, rows, classes.weights, tolerance=tolerance, centre=False)
 
 
 def _pool(
@@ -129,7 +129,8 @@ def _pool(
         df, share = df * (1 + diagonal.ridge[:, 0, 0]), share[:, 0, 0]
     within = factor_residuals(be, classes, diagonal, tolerance)
     null_space, rank = None, None if within.scale is None else within.rank
-    if rank is not None and be.any(rank < classes.x.shape[-1]) is not False:
+    may_lack = rank is not None and not keeps_every_direction(be, classes.x, diagonal, tolerance)
+    if may_lack and be.any(rank < classes.x.shape[-1]) is not False:
         means, _ = among(be, classes.means, classes.counts)
         null_space, extra = null_space_of(be, *be.stop_gradient((means, within)))
         rank = xp.where(rank < 0, rank, rank + extra)

@@ -85,6 +85,14 @@ class JaxBackend(Backend):
         # XLA would lift an iota out of each loop, into a kernel of its own.
         return jnp.asarray(np.arange(stop)) if _at_most(stop, 2**10) else jnp.arange(stop)
 
+    def eye(self, size: int, dtype: DType) -> Array:
+        # A constant needs no kernel.
+        return (
+            jnp.asarray(np.eye(size, dtype=dtype))
+            if _at_most(size, 128)
+            else jnp.eye(size, dtype=dtype)
+        )
+
     def on_host(self, array: Array) -> bool:
         return not self.is_traced(array) and all(at.platform == "cpu" for at in array.devices())
 
@@ -246,12 +254,12 @@ class JaxBackend(Backend):
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
         if gram.shape[-1] <= _SMALL:
             return super().cholesky(gram)
-        return linalg.each_matrix(linalg.cholesky, gram)
+        return linalg.each_matrix(partial(linalg.cholesky, self), gram)
 
     def invert_upper(self, upper: Array) -> Array:
         if upper.shape[-1] <= _SMALL:
             return super().invert_upper(upper)
-        return linalg.each_matrix(linalg.invert_upper, upper)
+        return linalg.each_matrix(partial(linalg.invert_upper, self), upper)
 
     def qr_r(self, matrix: Array) -> Array:
         return elimination.qr_r(self, matrix) if matrix.shape[-2] <= _SMALL else linalg.qr_r(matrix)

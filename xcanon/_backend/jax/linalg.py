@@ -23,14 +23,14 @@ def each_matrix(function: Callable[[Array], Tree], stack: Array) -> Tree:
     return lax.platform_dependent(stack, cpu=partial(one_at_a_time, function), default=function)
 
 
-def cholesky(gram: Array) -> tuple[Array, Array]:
+def cholesky(be: Backend, gram: Array) -> tuple[Array, Array]:
     # The transposes cost nothing: they match LAPACK's order of storage.
     upper = lax.linalg.cholesky(gram.mT, symmetrize_input=False).mT
-    return upper, invert_upper(upper)
+    return upper, invert_upper(be, upper)
 
 
-def invert_upper(upper: Array) -> Array:
-    identity = jnp.broadcast_to(jnp.eye(upper.shape[-1], dtype=upper.dtype), upper.shape)
+def invert_upper(be: Backend, upper: Array) -> Array:
+    identity = jnp.broadcast_to(be.eye(upper.shape[-1], upper.dtype), upper.shape)
     return lax.linalg.triangular_solve(upper.mT, identity.mT, lower=True).mT
 
 

@@ -29,7 +29,7 @@ def squared_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     """``(..., n, c)``. Differentiable."""
     if manifolds.screen is None:
         return _distances_by_residuals(be, x, manifolds)
-    return be.shortcut(_screened_distances, _distances_by_residuals, x, manifolds)
+    return be.shortcut(_screened_distances, _distances_by_way_of_nearest, x, manifolds)
 
 
 def nearest(be: Backend, x: Parts, manifolds: Manifolds, *, likelihood: bool) -> Array:
@@ -110,6 +110,35 @@ def first_least(be: Backend, scores: Array, rounding: Array) -> Array:
 @jit
 def _distances_by_residuals(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     return over_rows(be, lambda *x: residual_squares(be, x, manifolds)[0], *x)
+
+
+@jit
+def _distances_by_way_of_nearest(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
+    """The same, with one whitening of each row, where the manifolds are a few points.
+
+    Let z run to a row from its nearest point, and g to that point from another. No term of
+    ``|z|² + 2 z·g + |g|²`` is over four times the sum, so it does not cancel.
+    """
+    xp, (offsets, whiten, axes, *_, screen) = be.xp, manifolds
+    *batch, c, p = offsets[0].shape
+    if axes.shape[-1] or whiten is None or screen is None or c * c > 2 * p:
+        return _distances_by_residuals(be, x, manifolds)
+    whiten, screen = whiten[..., 0, :, :], be.stop_gradient(screen)
+    ends = tuple(part[..., None, :] for part in offsets)
+    gaps = difference(be, ends, tuple(part[..., None, :, :] for part in offsets))
+    gaps = xp.reshape(gaps, (*batch, c * c, p)) @ whiten
+    squares = be.squares(gaps)[..., None, :]
+
+    def rows(*x: Array) -> Array:
+        y = difference(be, be.stop_gradient(x), screen.centre)
+        nearest = xp.argmax(y @ screen.stacked.mT - screen.constant.mT, axis=-1, keepdims=True)
+        chosen = nearest == be.arange(c)
+        picks = xp.astype(chosen, whiten.dtype)
+        z = difference(be, x, tuple(picks @ part for part in offsets)) @ whiten
+        beyond = xp.reshape(2 * (z @ gaps.mT) + squares, (*z.shape[:-1], c, c))
+        return be.squares(z)[..., None] + xp.sum(xp.where(chosen[..., None], beyond, 0.0), axis=-2)
+
+    return over_rows(be, rows, *x)
 
 
 @jit
