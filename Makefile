@@ -9,8 +9,9 @@ TORCH ?= torch==2.13.0
 # The two workers share the programs that JAX compiles, and later runs reuse them.
 JAX_CACHE := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.05
 PYTEST := -m pytest -q -n 2 --dist worksteal
-# pip would compile over four million lines to bytecode, most of which are never imported.
+# pip would compile over four million lines to bytecode. Python keeps that of the few it imports.
 INSTALL := -m pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test-quick test test-slow test-all test-torch trace-jax lint bench bench-peers docs wheel gpu cupy-on-cpu
 
