@@ -118,6 +118,10 @@ class Backend:
         """Whether a derivative in one of these arrays may be asked for. They may have values."""
         return self.is_traced(*arrays)
 
+    def is_sharded(self, *arrays: Tree) -> bool:
+        """Whether one of these arrays may be split among devices."""
+        return False
+
     def any(self, flags: Array) -> bool | None:
         """Whether any flag is set, or None if that cannot be known yet."""
         return bool(self.xp.any(flags))
@@ -170,6 +174,10 @@ class Backend:
     ) -> Tree:
         """`with_derivative_of` an accurate `formula`. If that runs, it may give the value."""
         return self.with_derivative_of(function, formula, *arrays)
+
+    def without_intermediates(self, function: Callable[[], Any]) -> Any:
+        """``function()``, which a backward pass outside a trace runs again instead of keeping."""
+        return function()
 
     def stop_gradient(self, tree: Tree) -> Tree:
         """The same values, with no derivative."""

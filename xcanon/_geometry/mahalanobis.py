@@ -42,7 +42,7 @@ from .form import apart_if_absent, own_basis
 from .whitener import Whitener
 
 
-@entry_point("x weights", dask="form.by_pair")
+@entry_point("x weights", copies=5, dask="form.by_pair")
 def pairwise_mahalanobis(
     x: Any,
     y: Any = None,

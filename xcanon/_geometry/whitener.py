@@ -75,7 +75,7 @@ class Call(NamedTuple):
 @takes_dask_rows(
     "canonical_form from_canonical whiten unwhiten squared_mahalanobis log_prob "
     "centered_leverage off_span",
-    batch=lambda self: self.rank.shape,
+    batch=lambda self: self._factorization.rank.shape,
 )
 class Whitener(Record):
     """A mean and a factored covariance, and the affine maps to and from invariant coordinates.

@@ -1,6 +1,7 @@
 """Canonical correlations: the cosines of the angles between two data sets' canonical forms."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -154,11 +155,16 @@ def canonical_correlations(
     options: Tree = {"ridge": ridge, "reg_covar": reg_covar, "rtol": rtol, "nan_policy": nan_policy}
     _, _, first, second = receive_two(weights, x=x, y=y)
     plain = weights is None and nan_policy != "omit" and is_zero(ridge) and is_zero(reg_covar)
+    call: Any = _correlations
+    work = None
     if plain and _meet_several(first, second):
-        return _correlations(first, second, None, crossed=True, **options)
+        sets = math.prod(broadcast_batches(x=first.shape[:-2], y=second.shape[:-2]))
+        bases = 2 * (math.prod(first.shape) + math.prod(second.shape)) // sets
+        work = bases + 2 * (first.shape[-1] + second.shape[-1]) ** 2
+        call = partial(_correlations, crossed=True)
     if not may_share_rows((x, y, weights)):
-        return _correlations(first, second, weights, **options)
-    return in_batch_blocks(_correlations, {"x": x, "y": y, "weights": weights} | options, _ROWS)
+        return call(first, second, weights, **options)
+    return in_batch_blocks(call, {"x": x, "y": y, "weights": weights} | options, _ROWS, 2, work)
 
 
 def _meet_several(x: Received, y: Received) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from .._backend import HOST, common_backend, is_dask, public, traceable
-from .batch_blocks import in_batch_blocks, may_share_rows
+from .batch_blocks import BATCH_OF, COPIES, in_batch_blocks, may_share_rows
 from .pairing import row_label_check
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,6 +24,7 @@ def entry_point(
     every_pair: bool = False,
     dask: str | None = None,
     whole: bool = False,
+    copies: int = COPIES,
     **fixed: Any,
 ) -> Callable[[Function], Function]:
     """`public`, for a function that pairs the rows of its arguments or takes Dask arrays.
@@ -35,6 +36,8 @@ def entry_point(
     whole
         Whether the function must see its whole batch. Otherwise its data sets are independent, and
         `in_batch_blocks` may take those that share their rows a block at a time.
+    copies
+        How many copies of its expanded arguments it may make, which sets the size of those blocks.
     dask
         A key of `DASK_ROUTES`. A call with a Dask argument goes instead to
         ``route(function, arguments, **fixed)``, where `arguments` holds every parameter by name.
@@ -53,9 +56,9 @@ def entry_point(
                 bound = signature.bind(*arguments, **options)
                 bound.apply_defaults()
                 return DASK_ROUTES[dask](call, dict(bound.arguments), **fixed)
-            if not (whole or every_pair) and may_share_rows(values):
+            if not whole and may_share_rows(values):
                 bound = signature.bind(*arguments, **options)
-                return in_batch_blocks(function, dict(bound.arguments), rows)
+                return in_batch_blocks(function, dict(bound.arguments), rows, copies)
             return function(*arguments, **options)
 
         return cast(Function, call)
@@ -72,10 +75,12 @@ def takes_dask_rows(methods: str, batch: Callable[[Any], Any]) -> Callable[[Clas
     """
 
     def decorate(kind: Class) -> Class:
-        enter = entry_point(dask="rows.by_rows", whole=True, batch=batch)
-        for method in methods.split():
-            # In place of the `public` that `Record` has put on it.
-            setattr(kind, method, traceable(enter(getattr(kind, method).__wrapped__)))
+        BATCH_OF[kind] = batch
+        for name in methods.split():
+            method = getattr(kind, name).__wrapped__  # without the `public` that `Record` put on it
+            rows = list(inspect.signature(method).parameters)[1]
+            enter = entry_point(rows, dask="rows.by_rows", batch=batch)
+            setattr(kind, name, traceable(enter(method)))
         return kind
 
     return decorate

@@ -99,6 +99,9 @@ class JaxBackend(Backend):
     def is_traced(self, *arrays: Tree) -> bool:
         return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arrays))
 
+    def is_sharded(self, *arrays: Tree) -> bool:
+        return batches.is_sharded(arrays)
+
     def any(self, flags: Array) -> bool | None:
         # On the host, so that the answer is a value even while something else is being traced.
         return None if self.is_traced(flags) else bool(np.asarray(flags).any())

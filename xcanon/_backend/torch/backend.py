@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from array_api_compat import array_namespace
+from torch.utils.checkpoint import checkpoint
 
 from .. import cusolver, elimination
 from ..base import Backend, RowMap
@@ -53,6 +54,11 @@ class TorchBackend(Backend):
         recorded = torch.is_grad_enabled() and _holds_gradient((arguments, options))
         with precise_gradients() if recorded and not tracing.is_active() else nullcontext():
             return super().call(function, arguments, options)
+
+    def without_intermediates(self, function: Callable[[], Any]) -> Any:
+        if tracing.is_active() or not torch.is_grad_enabled():
+            return function()
+        return checkpoint(function, use_reentrant=False, preserve_rng_state=False)
 
     def float_type(self, bits: int | None = None) -> DType:
         # The default dtype may be a half precision.

@@ -29,7 +29,7 @@ Rule = Literal["likelihood", "distance"]
 
 @takes_dask_rows(
     "squared_distances predict nearest_points log_scores decide",
-    batch=lambda self: self.dims.shape[:-1],
+    batch=lambda self: self._dims.shape[:-1],
 )
 class ManifoldClassifier(Record):
     """Classify observations by their distance to linear manifolds (Ellison, 1965).
