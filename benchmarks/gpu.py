@@ -3,6 +3,7 @@
 backends/cupy/check.py runs them: timed on a GPU, and counted at toy sizes on the emulator.
 """
 
+import gc
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ import xcanon as xc
 
 from . import by_hand
 from .harness import TOLERANCE, Race, Workload, ms, run, same_values
+from .jobs.job import finished
 
 TOY_SCALE = 2e-4
 EMULATED = "cupy_on_cpu" in sys.modules
@@ -29,6 +31,10 @@ class Peer(NamedTuple):
     release: Callable = lambda: None  # cached memory
 
 
+def _sender(xp):
+    return lambda x: xp.from_dlpack(x.get() if EMULATED else cupy.ascontiguousarray(x))
+
+
 def _peers():
     """The libraries that can use the card. Beside the emulator, they use the CPU."""
     peers = {
@@ -40,29 +46,16 @@ def _peers():
         if EMULATED or jax.default_backend() == "gpu":
             jax.config.update("jax_enable_x64", True)
             jax.config.update("jax_default_matmul_precision", "highest")
-            send = lambda x: jax.numpy.asarray(x.get())  # noqa: E731
-            peers["JAX"] = Peer(jax.numpy, send, jax.jit, jax.block_until_ready)
+            peers["JAX"] = Peer(jax.numpy, _sender(jax.numpy), jax.jit, jax.block_until_ready)
     with suppress(ImportError):
         import torch
 
         if EMULATED or torch.cuda.is_available():
-            send = lambda x: torch.from_numpy(x.get()).to("cpu" if EMULATED else "cuda")  # noqa: E731
-            peers["PyTorch"] = Peer(torch, send, release=torch.cuda.empty_cache)
+            peers["PyTorch"] = Peer(torch, _sender(torch), release=torch.cuda.empty_cache)
     return peers
 
 
 PEERS = _peers()
-
-
-def finished(function, *arguments):
-    """The call, waiting for the card."""
-
-    def call():
-        result = function(*arguments)
-        cupy.cuda.runtime.deviceSynchronize()
-        return result
-
-    return call
 
 
 def in_library(peer, method, *arguments):
@@ -211,7 +204,8 @@ def workloads(scale=1):
 def _timed(workload):
     for peer in PEERS.values():
         peer.release()
-    result = run(workload.build())
+    gc.freeze()  # or each collection between turns takes longer than the turn
+    result = run(workload.build(), rounds=3)
     print({name: ms(time) for name, time in result.peers.items()}, flush=True)
     fastest = result.fastest, ms(result.peers[result.fastest]), f"{result.ratio:.1f}x"
     copies = f"{result.ours / result.copy:.1f}" if result.copy else ""

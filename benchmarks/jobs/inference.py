@@ -56,7 +56,9 @@ def permuted_manova(xp, x, members):
     orders = np.random.default_rng(0).permuted(np.tile(np.arange(n), (RESAMPLES, 1)), axis=1)
     scaled = members / xp.sqrt(members.sum(1))[:, None]
     observed = squares(xp, scaled @ w).sum(-1)
-    sums = xp.tensordot(w, scaled[:, orders], ([w.ndim - 2], [2]))
+    sums = (w.mT.reshape(-1, n) @ scaled[:, orders].reshape(-1, n).mT).reshape(
+        *w.mT.shape[:-1], -1, RESAMPLES
+    )
     permuted = xp.einsum("...pcr,...pcr->...r", sums, sums)
     return observed, (1 + (permuted >= observed[..., None]).sum(-1)) / (1 + RESAMPLES)
 

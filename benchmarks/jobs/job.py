@@ -14,7 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-LIBRARIES = {"numpy": "numpy", "jax": "jax.numpy", "torch": "torch"}
+LIBRARIES = {
+    "numpy": "numpy",
+    "jax": "jax.numpy",
+    "torch": "torch",
+    "cupy": "array_api_compat.cupy",
+}
 TOLERANCE = {"float64": 1e-7, "float32": 2e-2}
 """Of the whole result's length. The code by hand squares the condition number."""
 
@@ -27,6 +32,12 @@ class Shape(NamedTuple):
     def __str__(self):
         table = f"{self.n:,} x {self.p}"
         return f"{self.batch[0]:,} x ({table})" if self.batch else table
+
+    def times(self, scale):
+        """With `scale` times as many data sets or, if there is one, rows."""
+        if self.batch:
+            return self._replace(batch=(max(2, round(self.batch[0] * scale)),))
+        return self._replace(n=round(self.n * scale))
 
 
 SHAPES = {
@@ -119,8 +130,22 @@ def _parts(value):
     return value if isinstance(value, tuple) else (value,)
 
 
-def _arrays(result):
-    return [np.asarray(part, np.float64) for part in _parts(result)]
+def _arrays(result, library):
+    """In float64. Those of a GPU stay there, since they are large."""
+    xp = sys.modules["cupy"] if library == "cupy" else np
+    return [xp.asarray(part, np.float64) for part in _parts(result)]
+
+
+def finished(function, *arguments):
+    """The call, waiting for the GPU."""
+    import cupy
+
+    def call():
+        result = function(*arguments)
+        cupy.cuda.runtime.deviceSynchronize()
+        return result
+
+    return call
 
 
 class Pair:
@@ -136,6 +161,8 @@ class Pair:
 
     def _bind(self, function):
         arguments = self._arguments(function)
+        if self.library == "cupy":
+            return finished(partial(function, **arguments))
         if self.library != "jax":
             return partial(function, **arguments)
         import jax
@@ -151,7 +178,8 @@ class Pair:
 
     def check(self):
         """Raise unless the two sides give one answer."""
-        job, answers = self.job, (_arrays(self.job.view(self.ours())), _arrays(self.hand()))
+        job = self.job
+        answers = [_arrays(own, self.library) for own in (job.view(self.ours()), self.hand())]
         tolerances = np.maximum(job.tolerance, [TOLERANCE[self.dtype]] * len(answers[0]))
         for ours, hand, tolerance in zip(*answers, tolerances, strict=True):
             where = f"{job.name} on {self.shape}"

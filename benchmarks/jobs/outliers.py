@@ -18,6 +18,10 @@ def beta_tail(xp, share, a, b):
         from jax.scipy.special import betainc
 
         return betainc(b, a, 1 - share)
+    if "cupy" in xp.__name__:
+        from cupyx.scipy.special import betainc
+
+        return betainc(b, a, 1 - share)
     return xp.asarray(special.betainc(b, a, np.asarray(1 - share)))  # PyTorch has none
 
 

@@ -22,6 +22,7 @@ def parse_options(arguments):
     add = parser.add_argument
     add("only", nargs="*", help="run the jobs with one of these in their name")
     add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    add("--scale", type=float, default=1, help="so many times the data, to fill a GPU")
     add("--library", choices=LIBRARIES, default="numpy", help="JAX is jitted")
     add("--dtype", choices=["float64", "float32"], default="float64")
     add("--no-numba", action="store_true", help="as without the extra `fast`")
@@ -74,7 +75,7 @@ def best_seconds(calls, rounds, clock):
 
 def measure(job, shape, options):
     """Our speed over the hand code's, and the cell that reports it."""
-    pair = Pair(job, SHAPES[shape], options.library, options.dtype)
+    pair = Pair(job, SHAPES[shape].times(options.scale), options.library, options.dtype)
     pair.check()
     clock = time.process_time if options.cpu_time else time.perf_counter
     ours, hand = best_seconds([pair.ours, pair.hand], options.rounds, clock)
@@ -90,7 +91,12 @@ def first_call(name, shape, options):
     """Seconds, with any fit that the job needs first."""
     job = next(job for job in load_jobs(options) if job.name == name)
     clock = time.process_time if options.cpu_time else time.perf_counter
-    return seconds(lambda: Pair(job, SHAPES[shape], options.library, options.dtype).ours(), clock)
+    return seconds(
+        lambda: Pair(
+            job, SHAPES[shape].times(options.scale), options.library, options.dtype
+        ).ours(),
+        clock,
+    )
 
 
 def measure_cold(job, shape, options):
@@ -112,7 +118,11 @@ def main(arguments=None):
         f"xcanon {sys.modules['xcanon'].__version__}, {options.library} {library.__version__}, "
         f"{options.dtype}, Python {platform.python_version()}, {os.cpu_count()} cores\n"
     )
-    print(table_row("Job", *(f"{name}: {SHAPES[name]}" for name in options.shapes)))
+    print(
+        table_row(
+            "Job", *(f"{name}: {SHAPES[name].times(options.scale)}" for name in options.shapes)
+        )
+    )
     print(table_row(*["---"] * (len(options.shapes) + 1)))
     columns = {shape: [] for shape in options.shapes}
     for job in jobs:

@@ -37,7 +37,14 @@ def fit(xp, x):
 
 def orientation(xp, last_rows):
     """The rotation that makes the last p rows, last first, lower triangular."""
-    q, r = xp.linalg.qr(last_rows[..., -1 - np.arange(last_rows.shape[-1]), :].mT)
+    rows = last_rows[..., -1 - np.arange(last_rows.shape[-1]), :]
+    if "cupy" in xp.__name__ and rows.ndim > 2:  # whose QR takes one matrix at a time
+        for j in range(rows.shape[-1]):
+            row, later = rows[..., j : j + 1, :], rows[..., j + 1 :, :]
+            row /= xp.linalg.norm(row, axis=-1, keepdims=True)
+            later -= (later @ row.mT) * row
+        return rows.mT
+    q, r = xp.linalg.qr(rows.mT)
     return q * xp.sign(xp.linalg.diagonal(r))[..., None, :]
 
 

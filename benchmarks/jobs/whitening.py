@@ -1,6 +1,7 @@
 """The canonical form, whitening, fits and streams."""
 
 import numpy as np
+from array_api_compat import array_namespace
 
 import xcanon as xc
 
@@ -135,8 +136,8 @@ def mapped(fit, new):
 
 def as_by_hand(whitener):
     """The mean and the whitening matrix."""
-    mean, covariance = np.asarray(whitener.mean), np.asarray(whitener.covariance)
-    return mean[..., None, :], inverse_root(np, covariance)
+    mean, covariance = whitener.mean, whitener.covariance
+    return mean[..., None, :], inverse_root(array_namespace(mean), covariance)
 
 
 @given
