@@ -9,7 +9,7 @@ from .factorization import Factorization
 from .jvp import stepwise_jvp
 from .location import apply, squared_lengths
 from .orientation import orientation
-from .shrinkage import Ridge, numeric
+from .shrinkage import Ridge, diagonal_to_add
 from .tolerances import Tolerance, limits
 
 Orientation = Literal["any", "rows", "variables", "leverage"]
@@ -118,7 +118,7 @@ def _whitened(
     gain: float | None,
 ) -> tuple[Array, Factorization]:
     """`stepwise_basis` times the gain, with one rule for it and the fit; and that fit."""
-    diagonal, share = numeric(be, x, weights, ridge, tolerance)
+    diagonal, share = diagonal_to_add(be, x, weights, ridge, tolerance)
     qr = factor(be, x, weights, diagonal, tolerance=tolerance, by_variable=True)
     times = be.xp.sqrt(qr.df(be)) if gain is None else be.full((), gain, x.dtype)
     times = times if share is None else times * be.xp.sqrt(1 + diagonal.ridge)
@@ -143,6 +143,6 @@ def _stepwise(be: Backend, x: Array, factorization: Factorization) -> Tree:
 def _stepwise_from_pivots(be: Backend, x: Array, factorization: Factorization) -> Tree:
     """The same from the variables that add something, so that no other gets a gradient."""
     # The mean is small. Mapped on its own, it spares a gradient one array the size of x.
-    matrix, mean = factorization.root.response, factorization.mean
+    matrix, mean = factorization.root.pivot_transform, factorization.mean
     shifted = apply(be, x, factorization.location._replace(mean=be.xp.zeros_like(mean)), matrix)
     return factorization.root.place(shifted - be.product(mean, matrix))

@@ -31,11 +31,31 @@ class Sample(NamedTuple):
     """``(b, n)``: with these, each row is taken about the `known` mean of its group."""
 
 
+def one_or_two_passes(
+    be: Backend,
+    sample: Sample,
+    *,
+    tolerance: Tolerance,
+    by_variable: bool,
+    centre: bool,
+    mask: bool,
+) -> tuple[Factorization, Array]:
+    """Cholesky QR, CholeskyQR2 where that is needed, and flags for the fallback or None."""
+    qr, *flags = cholesky_qr(be, sample, tolerance=tolerance, centre=centre, mask=mask)
+    transform, loadings, needs_fallback = second_pass(
+        be, sample, qr, *flags, limits=limits(be, sample.x, tolerance), mask=mask
+    )
+    qr = qr.with_root(transform=transform, loadings=loadings)
+    if mask:
+        return without_masked(be, qr, tolerance), needs_fallback
+    return of_full_rank(be, qr) if by_variable else qr, needs_fallback
+
+
 @jit
 def cholesky_qr(
     be: Backend, sample: Sample, *, tolerance: Tolerance, centre: bool, mask: bool = False
 ) -> tuple[Factorization, Array, Array]:
-    """The QR, and flags for the data sets that need a second pass and that need the fallback.
+    """One pass: the QR, and flags for the data sets that need a second and that need the fallback.
 
     With `mask`, constant columns need no fallback. They get a `length` of 0.
     """
@@ -147,7 +167,7 @@ def constant_columns(
     total = tree_sum(be, over_rows(be, gaps, x, weights, reduces=True))[:, None, :]
     in_range = (first == 0) | (first * first > limits(be, x, Tolerance(0.0)).floor)
     constant = (total == 0) & in_range
-    return first, constant if ridge is None else ridge.unless_regular(be, constant, False)
+    return first, constant if ridge is None else ridge.unless_reg_covar(be, constant, False)
 
 
 def without_masked(be: Backend, qr: Factorization, tolerance: Tolerance) -> Factorization:
@@ -222,6 +242,6 @@ def noise_bound(be: Backend, location: Location, bound: Limits, ridge: Diagonal 
     length, rounding = location.length, bound.rounding * uncentred_length(be, location)
     if ridge is None:
         return bound.rtol * length + rounding
-    rounding = ridge.unless_regular(be, rounding, bound.computed * length)
+    rounding = ridge.unless_reg_covar(be, rounding, bound.computed * length)
     # A large ridge must not lift a constant column above its rounding.
     return (bound.rtol * length + rounding) * be.xp.sqrt(1 + ridge.ridge)

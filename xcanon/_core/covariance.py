@@ -118,7 +118,7 @@ def factorize_semidefinite(
     rank = xp.count_nonzero(xp.any(span != 0, axis=-2), axis=-1)
     found = Factorization(
         Location(zero, scale, zero, count, length),
-        Triangular(inverse, root, response=inverse, scatter_root=root),
+        Triangular(inverse, root, pivot_transform=inverse, scatter_root=root),
         rank,
         RowSpan(span, noise * length),
     )

@@ -17,7 +17,7 @@ class Diagonal(NamedTuple):
     """
 
     ridge: Any
-    """0-d, or ``(b, 1, 1)``. Until `numeric` has been applied, it may be a `Shrinkage`."""
+    """0-d, or ``(b, 1, 1)``. Before `diagonal_to_add`, it may be a `Shrinkage`."""
     reg_covar: Array | None = None
     """``(1, 1 or p)``, or ``(b, 1, 1 or p)``, in the squared units of x."""
 
@@ -46,7 +46,7 @@ class Diagonal(NamedTuple):
         variance = self.reg_covar if scale is None else self.reg_covar * scale * scale
         return be.stop_gradient(variance * divisor(be, count)) / (1 + self.ridge)
 
-    def unless_regular(self, be: Backend, values: Array, otherwise: Array | float = 0.0) -> Array:
+    def unless_reg_covar(self, be: Backend, values: Array, otherwise: Array | float = 0.0) -> Array:
         """`values` ``(b, 1, p)``, with `otherwise` in the columns that have a `reg_covar`."""
         if self.reg_covar is None:
             return values
@@ -61,7 +61,7 @@ class DefiniteDiagonal(Diagonal):
 
     __slots__ = ()
 
-    def unless_regular(self, be: Backend, values: Array, otherwise: Array | float = 0.0) -> Array:
+    def unless_reg_covar(self, be: Backend, values: Array, otherwise: Array | float = 0.0) -> Array:
         return otherwise if hasattr(otherwise, "shape") else be.xp.full_like(values, otherwise)
 
 

@@ -148,7 +148,7 @@ def of_full_rank(be: Backend, qr: Factorization) -> Factorization:
     """A triangular QR of rank p is stepwise already, and spans everything. Nothing is copied."""
     transform, loadings, length = qr.transform, qr.loadings, qr.length
     basis = be.xp.broadcast_to(be.eye(length.shape[-1], qr.mean.dtype), transform.shape)
-    root = Triangular(transform, loadings, response=transform, scatter_root=loadings)
+    root = Triangular(transform, loadings, pivot_transform=transform, scatter_root=loadings)
     return Factorization(qr.location, root, qr.rank, RowSpan(basis, length))
 
 

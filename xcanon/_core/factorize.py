@@ -9,7 +9,7 @@ from .location import Location, centred
 from .rank_revealing import locate, without_constants
 from .relations import for_any_rows
 from .row_span import RowSpan
-from .shrinkage import Ridge, numeric, with_variances_kept
+from .shrinkage import Ridge, diagonal_to_add, with_variances_kept
 from .sums import present_rows, reciprocal, weigh
 from .tolerances import Tolerance, precision, usable
 from .wide_ridge import LOST, block_cholesky, is_wide, least_ridge
@@ -22,7 +22,7 @@ def factorize(
     be: Backend, x: Array, weights: Array | None, ridge: Ridge, tolerance: Tolerance
 ) -> Factorization:
     """The mean and the factored covariance of each ``(n, p)`` data set, with any ridge."""
-    diagonal, share = numeric(be, x, weights, ridge, tolerance)
+    diagonal, share = diagonal_to_add(be, x, weights, ridge, tolerance)
     if diagonal is not None and avoids_square(be, x, weights, diagonal, tolerance):
         found = _factorize_wide(be, x, weights, diagonal, tolerance=tolerance)
     else:
@@ -36,7 +36,7 @@ def factorize(
 def avoids_square(
     be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, tolerance: Tolerance
 ) -> bool:
-    """Whether to factor these rows with no p x p matrix. The `diagonal` is `numeric`."""
+    """Whether to factor these rows with no p x p matrix. The `diagonal` holds no `Shrinkage`."""
     if not is_wide(x.shape[1], x.shape[2], diagonal):
         return False
     if diagonal.reg_covar is None or x.shape[2] > _WIDEST_SQUARE:

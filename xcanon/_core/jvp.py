@@ -26,29 +26,29 @@ def factorization_jvp(
 ) -> Factorization:
     """Keep ``G.mT @ S @ G = I``: then ``dG = -G @ Ω``, with Ω the upper half of ``G.mT @ dS @ G``.
 
-    G is the transform or, `by_variable`, the response, for which an upper triangular
-    Ω keeps each column with its variable.
+    G is the transform or, `by_variable`, the `pivot_transform`, for which an upper triangular Ω
+    keeps each column with its variable.
     """
     (x, weights, _), dx = arrays, tangents[0]
     transform = qr.transform
-    response = qr.root.response if by_variable else transform
+    g = qr.root.pivot_transform if by_variable else transform
     z, dy = be.product(centred(be, x, qr), transform), _scaled(dx, qr)
 
     # The mean of dy drops out of every sum below, since the columns of y and z sum to 0.
     cross = be.product(weigh(z, weights).mT, dy)  # (b, m, p)
-    within = be.product(cross, response)  # (b, m, m)
-    omega = _omega(be, arrays, tangents, qr, response, z, within)
+    within = be.product(cross, g)  # (b, m, m)
+    omega = _omega(be, arrays, tangents, qr, g, z, within)
     dmean, dcount = _location_jvp(be, arrays, tangents, qr, centre=centre)
 
     dloadings = cross + be.product(omega - within, qr.loadings)
-    dresponse = -be.product(response, omega)
+    dg = -be.product(g, omega)
     dlocation = Location(None, None, dmean, dcount)
     if not by_variable:
-        return Factorization(dlocation, Triangular(dresponse, dloadings), None)
+        return Factorization(dlocation, Triangular(dg, dloadings), None)
     dscatter_root = (qr.root.scatter_root @ transform) @ dloadings
-    # The transform gives the same basis as the response while the span turns.
-    dtransform = be.product(transform, be.product(cross, response - transform) - omega)
-    droot = Triangular(dtransform, dloadings, response=dresponse, scatter_root=dscatter_root)
+    # The transform gives the same basis as G while the span turns.
+    dtransform = be.product(transform, be.product(cross, g - transform) - omega)
+    droot = Triangular(dtransform, dloadings, pivot_transform=dg, scatter_root=dscatter_root)
     return Factorization(dlocation, droot, None)
 
 
@@ -59,11 +59,11 @@ def stepwise_jvp(be: Backend, arrays: Tree, tangents: Tree, rows: Array) -> Arra
     The tangents of the data stand for those of the fit, and so spare most of its products.
     """
     (data, qr, gain), (changes, _, dgain) = arrays, tangents
-    response, z = qr.root.response, rows / gain
-    moved = be.product(_scaled(changes[0], qr), response)
-    omega = _omega(be, data, changes, qr, response, z, be.product(weigh(z, data[1]).mT, moved))
+    g, z = qr.root.pivot_transform, rows / gain
+    moved = be.product(_scaled(changes[0], qr), g)
+    omega = _omega(be, data, changes, qr, g, z, be.product(weigh(z, data[1]).mT, moved))
     dmean: Array = _location_jvp(be, data, changes, qr, centre=True)[0]
-    drows = (moved + be.product(z, -omega) + be.product(-dmean, response)) * gain
+    drows = (moved + be.product(z, -omega) + be.product(-dmean, g)) * gain
     return drows + z * dgain if _may_count(be, dgain) else drows
 
 
@@ -92,13 +92,7 @@ def _location_jvp(
 
 
 def _omega(
-    be: Backend,
-    arrays: Tree,
-    tangents: Tree,
-    qr: Factorization,
-    response: Array,
-    z: Array,
-    within: Array,
+    be: Backend, arrays: Tree, tangents: Tree, qr: Factorization, g: Array, z: Array, within: Array
 ) -> Array:
     """Ω, from ``within = z.mT @ dy @ G`` under the weights."""
     xp, (x, weights, ridge), (dx, dweights, dridge) = be.xp, arrays, tangents
@@ -113,12 +107,12 @@ def _omega(
         if weights is not None:
             terms = terms + ridge.ridge * dweights * y * y
         dadded = xp.sum(terms, axis=1, keepdims=True)
-        change = change + (dadded.mT * response).mT @ response
+        change = change + (dadded.mT * g).mT @ g
     if ridge.reg_covar is not None and _may_count(be, dridge.reg_covar, dweights):
         dadded = dridge.reg_covar * divisor(be, qr.count)
         if weights is not None:
             dadded = dadded + ridge.reg_covar * xp.sum(dweights, axis=1, keepdims=True)
-        unscaled = response if qr.scale is None else qr.scale.mT * response
+        unscaled = g if qr.scale is None else qr.scale.mT * g
         change = change + (dadded.mT * unscaled).mT @ unscaled
     return upper_half(be, change)
 

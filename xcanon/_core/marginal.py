@@ -102,7 +102,7 @@ def marginal(be: Backend, whole: Factorization, missing: Array) -> Factorization
     )
     return whole._replace(
         location=location,
-        root=Triangular(transform, loadings, response=transform, scatter_root=root),
+        root=Triangular(transform, loadings, pivot_transform=transform, scatter_root=root),
         rank=xp.where(whole.rank < 0, whole.rank, xp.astype(span.rank(be), whole.rank.dtype)),
         span=whole.span._replace(basis=span.basis),
     )

@@ -43,13 +43,16 @@ def _of_relations(be: Backend, fitted: Factorization, related: Array) -> Array:
     xp, root = be.xp, fitted.root
     *batch, m, p = root.loadings.shape
     scale = with_scale(be, fitted).scale
-    response, pivot_scale = root.response, scale.mT
+    from_pivots, pivot_scale = root.pivot_transform, scale.mT
     if root.placement is not None:
-        response, pivot_scale = root.placement.mT @ response, root.placement.mT @ pivot_scale
+        from_pivots, pivot_scale = (
+            root.placement.mT @ from_pivots,
+            root.placement.mT @ pivot_scale,
+        )
     dependent = related[..., None, None] & (fitted.length > 0) & ~(root.diagonal(be) > 0)
-    slopes = xp.where(dependent, response @ root.loadings, 0.0)
+    slopes = xp.where(dependent, from_pivots @ root.loadings, 0.0)
     # A slope that is only noise would count for much, on a pivot in far smaller units.
-    noise = slopes * slopes <= be.squares(response)[..., None] * fitted.span.noise**2
+    noise = slopes * slopes <= be.squares(from_pivots)[..., None] * fitted.span.noise**2
     slopes = (slopes - be.stop_gradient(xp.where(noise, slopes, 0.0))) * pivot_scale / scale
     b = math.prod(batch)
     identity = xp.broadcast_to(be.eye(m, slopes.dtype), (b, m, m))

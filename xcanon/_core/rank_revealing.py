@@ -25,7 +25,7 @@ def rank_revealing_qr(
 ) -> Any:
     """`factor`, for finite data sets of any rank."""
     location = locate(be, x, weights, ridge, centre=options["centre"])
-    return complete(be, location, row_map, x, weights, ridge, **options)
+    return qr_of_located(be, location, row_map, x, weights, ridge, **options)
 
 
 def locate(
@@ -73,7 +73,7 @@ def without_constants(
 ) -> tuple[Location, Array]:
     """Add the column lengths, as 0 where only rounding varies. Also returns that rounding."""
     rounding = column_rounding(be, location._replace(length=length), tolerance)
-    rounding = rounding if ridge is None else ridge.unless_regular(be, rounding)
+    rounding = rounding if ridge is None else ridge.unless_reg_covar(be, rounding)
     return location._replace(length=be.xp.where(length > rounding, length, 0.0)), rounding
 
 
@@ -90,7 +90,7 @@ def noise_of(be: Backend, centring: Located, rounding: Array, largest: Array, rt
     return xp.maximum(xp.maximum(rounding, computed), rtol * largest * length)
 
 
-def complete(
+def qr_of_located(
     be: Backend,
     location: Location,
     rows: Callable[[Any, Array | None], RowMap],
@@ -134,7 +134,7 @@ def complete(
     stored = centring
     if ridge is not None:  # what counts as a constant does not depend on the ridge
         largest = largest / xp.sqrt(1 + ridge.ridge)
-        shift, mean = (ridge.unless_regular(be, part) for part in (centring.shift, centring.mean))
+        shift, mean = (ridge.unless_reg_covar(be, part) for part in (centring.shift, centring.mean))
         stored = centring._replace(shift=shift, mean=mean)
     noise = noise_of(be, stored, rounding, largest, tolerance.rtol)
     per_noise = reciprocal(be, noise, varies)
@@ -225,8 +225,12 @@ def _stepwise(
     found = select_pivots(be, variables, xp.ones_like(per_noise[:, 0, :]), cap, rank)
     is_pivot = be.arange(p)[:, None] == found.pivots[:, None, :]
     placement = xp.astype(is_pivot & (be.arange(width) < rank[:, None, None]), variables.dtype)
-    rotation, response = found.rotation, (per_noise.mT * placement) @ found.inverse.mT
+    rotation, from_pivots = found.rotation, (per_noise.mT * placement) @ found.inverse.mT
     if width == p:
-        rotation, response, placement = rotation @ placement.mT, response @ placement.mT, None
+        rotation, from_pivots, placement = (
+            rotation @ placement.mT,
+            from_pivots @ placement.mT,
+            None,
+        )
     transform, loadings = root.transform @ rotation, rotation.mT @ root.loadings
-    return Triangular(transform, loadings, response, placement, root.scatter_root)
+    return Triangular(transform, loadings, from_pivots, placement, root.scatter_root)

@@ -7,7 +7,7 @@ divided by ``1 + ridge``, so any code that takes a ridge serves.
 from typing import Any, NamedTuple, TypeAlias
 
 from .._backend import Array, Backend, RowMap, jit
-from .diagonal import Diagonal, as_diagonal
+from .diagonal import Diagonal, as_diagonal, divisor
 from .distances import safe_root
 from .factorization import Factorization
 from .location import centred, mapped_rows
@@ -27,9 +27,12 @@ def has_too_few_rows(rank: Array, df: Array) -> Array:
     return (rank > df) | ((rank > _FEW_DIMENSIONS) & (2 * rank > df))
 
 
-def rounded_up(be: Backend, df: Array) -> Array:
-    """`df` to compare with a rank: weights that sum to a whole number do so only up to rounding."""
-    return be.stop_gradient(df) * (1 + 16 * precision(be, df).eps)
+def short_of_rows(be: Backend, rank: Array | int, df: Array, *, default: bool) -> Array:
+    """`has_too_few_rows` for computed arrays. Unless shrinking by `default`, ``rank > df``."""
+    rank = rank if isinstance(rank, int) else be.xp.astype(rank, df.dtype)
+    # Weights that sum to a whole number do so only up to rounding.
+    df = be.stop_gradient(df) * (1 + 16 * precision(be, df).eps)
+    return has_too_few_rows(rank, df) if default else rank > df
 
 
 class Shrinkage(NamedTuple):
@@ -50,7 +53,7 @@ Ridge: TypeAlias = Array | Shrinkage | Diagonal | None
 """An array is 0-d, or ``(b, 1, 1)`` with a value for each data set."""
 
 
-def numeric(
+def diagonal_to_add(
     be: Backend, x: Array, weights: Array | None, ridge: Ridge, tolerance: Tolerance
 ) -> tuple[Any, Array | None]:
     """The `Diagonal` to add, or None; and the share, if the ridge was a `Shrinkage`.
@@ -66,6 +69,19 @@ def numeric(
     ridge = shrinkage.ridge(be)
     reg_covar = None if reg_covar is None else reg_covar * (1 + ridge)
     return diagonal._replace(ridge=ridge, reg_covar=reg_covar), shrinkage.share
+
+
+def pooled_diagonal(
+    be: Backend, diagonal: Diagonal, share: Array | None, count: Array, df: Array
+) -> tuple[Diagonal, Array]:
+    """The results of `diagonal_to_add`, for a covariance on `df` ``(b, 1, 1)`` degrees of freedom.
+
+    Returns the diagonal, and the divisor that turns the regularised sums into that covariance.
+    """
+    if diagonal.reg_covar is not None:  # a fit multiplies it by count - 1
+        diagonal = diagonal._replace(reg_covar=diagonal.reg_covar * (df / divisor(be, count)))
+    # The ridge acts as further rows. Shrinkage keeps the variances by counting them.
+    return diagonal, df if share is None else df * (1 + diagonal.ridge)
 
 
 @jit

@@ -20,7 +20,7 @@ class Triangular(NamedTuple):
 
     transform: Array  # (p, m)
     loadings: Array  # (m, p)
-    response: Array = None
+    pivot_transform: Array = None
     """``(p, m)``: gives the fitted rows the same z, from only the variables that add something."""
     placement: Array = None
     """``(p, m)``: 1 where a column of z belongs to a variable. None stands for the identity."""
@@ -97,10 +97,10 @@ class Triangular(NamedTuple):
     def divided(self, gain: Array) -> "Triangular":
         """The root of ``S / gain**2``."""
         transform, loadings = self.transform * gain, self.loadings / gain
-        if self.response is None:
+        if self.pivot_transform is None:
             return Triangular(transform, loadings)
-        response, scatter_root = self.response * gain, self.scatter_root / gain
-        return Triangular(transform, loadings, response, self.placement, scatter_root)
+        pivot_transform, scatter_root = self.pivot_transform * gain, self.scatter_root / gain
+        return Triangular(transform, loadings, pivot_transform, self.placement, scatter_root)
 
     def rounding_bound(self, be: Backend, length: Array) -> Array:
         """How far apart rounding in `whiten` can set equal rows, over their length, ``()``."""

@@ -296,7 +296,7 @@ def _flags(be: Backend, fitted: Factorization, of_any_rank: Callable[..., Array]
 
 def _adds_something(be: Backend, fitted: Factorization) -> Array:
     """Flags for the variables that those before them do not determine."""
-    return be.xp.any(fitted.root.response != 0, axis=-1)
+    return be.xp.any(fitted.root.pivot_transform != 0, axis=-1)
 
 
 def _in_no_relation(be: Backend, fitted: Factorization) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from .._backend import Array, Backend, Record, Tree, jit, static
 from .._backend.strides import stored_size
 from .._core.relations import factor_for_any_rows
-from .._core.shrinkage import numeric
+from .._core.shrinkage import diagonal_to_add
 from .._inputs.arrays import Received
 from .._inputs.batch_blocks import ROOM, in_batch_blocks, may_share_rows
 from .._inputs.checks import (
@@ -251,7 +251,7 @@ def _diagonal_of_both(x: DataSets, y: DataSets) -> tuple[Any, Array | None]:
         return None, None
     both = x.be.xp.concat([x.x, y.x], axis=2) if is_auto(x.ridge) else None
     tolerance = side_by_side((x.x, x.tolerance), (y.x, y.tolerance))
-    return numeric(x.be, both, x.weights, x.ridge, tolerance)
+    return diagonal_to_add(x.be, both, x.weights, x.ridge, tolerance)
 
 
 def _scores(be: Backend, found: Variates) -> Array:

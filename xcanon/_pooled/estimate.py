@@ -3,18 +3,19 @@
 import math
 from typing import NamedTuple
 
-from .._backend import Array, Backend, Tree
-from .._core.diagonal import as_diagonal, divisor, keeps_every_direction, reg_covar_of
+from .._backend import Array, Backend
+from .._core.diagonal import as_diagonal, keeps_every_direction, reg_covar_of
 from .._core.factor import factor
 from .._core.factorization import Factorization
 from .._core.shrinkage import (
     AUTO,
     Ridge,
     Shrinkage,
+    diagonal_to_add,
     has_too_few_rows,
     ledoit_wolf,
-    numeric,
-    rounded_up,
+    pooled_diagonal,
+    short_of_rows,
 )
 from .._core.sums import or_ones
 from .._core.tolerances import Tolerance, precision
@@ -47,21 +48,23 @@ def estimate(data: DataSets, classes: Classes, *, default: bool) -> Estimate:
     ridge, reg_covar, tolerance = data.ridge, reg_covar_of(data.ridge), data.tolerance
 
     def too_few_rows(rank: Array | None) -> Array:
-        size: Tree = p if rank is None else xp.astype(data.marked_rank(rank), df.dtype)
-        enough = rounded_up(be, df) if no_df is None else xp.where(no_df, 0.0, rounded_up(be, df))
-        short = has_too_few_rows(size, enough) if default else size > enough
+        free = df if no_df is None else xp.where(no_df, 0.0, df)
+        short = short_of_rows(
+            be, p if rank is None else data.marked_rank(rank), free, default=default
+        )
         return short if known is None else short & ~known
 
     # Often the shape alone rules out too few rows, and a trace then compiles only one fit.
-    ample = data.weights is None and not has_too_few_rows(min(p, n - 1), n - c)
-    if reg_covar is not None and default and not ample:  # it hides the rank, which still decides
+    enough_rows = data.weights is None and not has_too_few_rows(min(p, n - 1), n - c)
+    if reg_covar is not None and default and not enough_rows:
+        # A `reg_covar` hides the rank, which still decides.
         short = too_few_rows(rank_of_rows(data))
         if be.any(short) is not False:
             share = xp.where(short[:, None, None], _share(be, classes, tolerance), 0.0)
             ridge = as_diagonal(ridge)._replace(ridge=Shrinkage(share))
     pooled, rank = _pool(be, classes, df, ridge, tolerance)
     data.validate_rank(rank, saturation=False)
-    if ridge is None and not ample:
+    if ridge is None and not enough_rows:
         short = too_few_rows(rank)
         found = be.any(short)
         if default and found is not False:
@@ -120,13 +123,10 @@ def _pool(
     if diagonal is not None:
         if isinstance(diagonal.ridge, Shrinkage) and diagonal.ridge.share is None:
             diagonal = diagonal._replace(ridge=Shrinkage(_share(be, classes, tolerance)))
-        diagonal, share = numeric(be, classes.x, classes.weights, diagonal, tolerance)
-        if diagonal.reg_covar is not None:  # the core's divisor is n - 1
-            to_df = df / divisor(be, xp.sum(classes.counts, axis=-1))
-            diagonal = diagonal._replace(reg_covar=diagonal.reg_covar * to_df[:, None, None])
-    if share is not None:
-        # The ridge acts as further rows. Counting them in the divisor keeps the variances.
-        df, share = df * (1 + diagonal.ridge[:, 0, 0]), share[:, 0, 0]
+        diagonal, share = diagonal_to_add(be, classes.x, classes.weights, diagonal, tolerance)
+        count = xp.sum(classes.moments.count, axis=1, keepdims=True)
+        diagonal, df = pooled_diagonal(be, diagonal, share, count, df[:, None, None])
+        df, share = df[:, 0, 0], None if share is None else share[:, 0, 0]
     within = factor_residuals(be, classes, diagonal, tolerance)
     null_space, rank = None, None if within.scale is None else within.rank
     may_lack = rank is not None and not keeps_every_direction(be, classes.x, diagonal, tolerance)

@@ -84,7 +84,7 @@ def _whitener_values(model: Whitener) -> Values:
         "whitening": fit.transform,
         "loadings": fit.loadings,
         "rotation": model._rotation,
-        "pivot_whitening": fit.root.response,
+        "pivot_whitening": fit.root.pivot_transform,
         "pivots": fit.root.placement,
         "scatter_root": fit.root.scatter_root,
         "span": fit.span.basis,
@@ -104,7 +104,7 @@ def _whitener(saved: Quantities) -> Whitener:
         root = Triangular(
             transform=saved["whitening"],
             loadings=saved["loadings"],
-            response=saved["pivot_whitening"],
+            pivot_transform=saved["pivot_whitening"],
             placement=saved.get("pivots"),
             scatter_root=saved["scatter_root"],
         )

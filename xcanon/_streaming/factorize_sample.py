@@ -8,7 +8,7 @@ from .._core.diagonal import Diagonal
 from .._core.factorization import Factorization, of_full_rank, with_scale
 from .._core.jvp import factorization_jvp
 from .._core.location import Location
-from .._core.rank_revealing import complete
+from .._core.rank_revealing import qr_of_located
 from .._core.relations import for_any_rows
 from .._core.tolerances import Tolerance, limits
 from .._core.triangular import Triangular, amplification
@@ -129,7 +129,7 @@ def _of_any_rank(
 ) -> Factorization:
     centring, rows = centring_of(be, sample, stored.dtype, diagonal)
     options: dict[str, Any] = {"tolerance": Tolerance(rtol, stored), "by_variable": True}
-    return complete(be, centring, _as_they_are, rows, None, diagonal, centre=False, **options)
+    return qr_of_located(be, centring, _as_they_are, rows, None, diagonal, centre=False, **options)
 
 
 def _as_they_are(centring: Location, matrix: Array | None) -> RowMap:

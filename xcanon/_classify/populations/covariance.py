@@ -35,7 +35,7 @@ def from_maps(
     if whiten is None:
         whiten = wide[0].mT[..., :0]
     else:
-        root = Triangular(whiten, color, response=whiten, scatter_root=color)
+        root = Triangular(whiten, color, pivot_transform=whiten, scatter_root=color)
     zero = scale = length = be.full((*whiten.shape[:-2], 1, whiten.shape[-2]), 0.0, whiten.dtype)
     if wide is not None:
         scale, blocks = wide

@@ -134,6 +134,6 @@ def _with_noise(be: Backend, covariance: Factorization, means: Array) -> Factori
     noise = xp.maximum(eps**0.75 * length, ROUNDING * eps * offset) * p**0.5
     return covariance._replace(
         location=Location(0 * one, one, 0 * one, one[:, :, :1], length),
-        root=Triangular(root.mT, root, response=root.mT, scatter_root=root),
+        root=Triangular(root.mT, root, pivot_transform=root.mT, scatter_root=root),
         span=RowSpan(root.mT, noise),
     )
