@@ -74,7 +74,7 @@ def fit(
         options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
         return _fit_windows(x, window, step, ridge, reg_covar=reg_covar, **options)
     require_no_step(step)
-    if not is_auto(ridge) and is_mapped_data_set(x, weights, (ridge, reg_covar)):
+    if is_mapped_data_set(x, weights, (ridge, reg_covar)) and not is_auto(ridge):
         return fit_mapped(x, ridge, reg_covar, weights, rtol, nan_policy)
     data = read_data(
         x,

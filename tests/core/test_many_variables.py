@@ -6,7 +6,7 @@ import pytest
 import xcanon as xc
 from tests.support.compare import assert_close
 from tests.support.geometry import normal
-from xcanon._core import factor
+from xcanon._core import fallback
 
 pytestmark = pytest.mark.usefixtures("no_kernels")
 
@@ -58,7 +58,7 @@ def test_constant_columns(xp):
 def test_they_need_no_fallback(monkeypatch, ridge):
     x = with_dead_columns()
     expected = xc.whiten(x[:2, :, LIVE], ridge=ridge)
-    monkeypatch.setattr(factor, "rank_revealing_qr", None)
+    monkeypatch.setattr(fallback, "rank_revealing_qr", None)
     assert_close(xc.whiten(x, ridge=ridge)[:2, :, LIVE], expected, atol=1e-11)
 
 

@@ -89,6 +89,8 @@ def jit(function: Function) -> Function:
 
     @wraps(function)
     def call(be: Backend, *arrays: Tree, **options: Any) -> Tree:
+        if be is HOST:  # small calls feel one more frame
+            return function(be, *arrays, **options)
         return be.jit(function, *arrays, **options)
 
     return cast(Function, call)

@@ -7,7 +7,7 @@ from .._core.median import median
 from .._core.parts import Parts, difference, split, total
 from .._core.tolerances import precision
 from .._core.wide_ridge import is_wide, least_ridge
-from .arrays import Received, as_float, receive, receive_optional, working_type
+from .arrays import Received, as_float, receive, working_type
 from .checks import (
     Index,
     NanPolicy,
@@ -69,40 +69,47 @@ def read_data(
     batch, (n, p) = shape[:-2], shape[-2:]
     if n == 0 or p == 0:
         raise ValueError(f"`{name}` needs at least one row and one column; got shape {shape}.")
-    given = receive_optional(weights, "weights")
+    arrays: dict[str, Tree] = {name: data.parts}
+    if weights is not None:
+        weights = receive(weights, "weights")
+        if weights.shape[-1:] != (n,):
+            raise ValueError(
+                f"`weights` must have shape (..., {n}), one for each row of `{name}`; "
+                f"got {weights.shape}."
+            )
+        batch = broadcast_batches(**{name: batch}, weights=weights.shape[:-1])
+        arrays["weights"] = weights.parts
     takes_ridge = ridge is not _NO_OPTION
     ridge = ridge if takes_ridge else 0.0
-    arrays = {name: data.parts, "weights": given and given.parts}
-    if not (is_zero(ridge) and is_zero(reg_covar)):
+    if regularised := not (is_zero(ridge) and is_zero(reg_covar)):
         arrays |= {"ridge": ridge, "reg_covar": reg_covar}
     be = common_backend(**arrays, **beside or {})
     be, dtype = on or (be, working_type(be, data))
-    if given is not None:
-        if given.shape[-1:] != (n,):
-            raise ValueError(
-                f"`weights` must have shape (..., {n}), one for each row of `{name}`; "
-                f"got {given.shape}."
-            )
-        batch = broadcast_batches(**{name: batch}, weights=given.shape[:-1])
-    least = least_ridge(be, dtype) if fitted and is_wide(n, p) else 0.0
-    ridge, bad_ridge = read_diagonal(be, ridge, reg_covar, dtype, p, data.columns, least)
+    diagonal = bad_ridge = None
+    if regularised:
+        least = least_ridge(be, dtype) if fitted and is_wide(n, p) else 0.0
+        diagonal, bad_ridge = read_diagonal(be, ridge, reg_covar, dtype, p, data.columns, least)
     tolerance = tolerance_for(be, dtype, rtol, data)
 
     with be.context():
         parts = split(be, data.parts, dtype)
-        if given is not None:
+        if weights is not None:
             check_memory(be, parts[0], (*batch, n, p), "The weighted data", SMALLER_BATCH)
         parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
-        sets = DataSets(be, parts[0], None, ridge, tolerance, batch, (), data.columns, nan_policy)
+        sets = DataSets(
+            be, parts[0], None, diagonal, tolerance, batch, (), data.columns, nan_policy
+        )
         sets.name, sets.takes_ridge = name, takes_ridge
         if bad_ridge is not None:
             sets.invalid = be.xp.broadcast_to(bad_ridge, parts[0].shape[:1])
-        if given is not None:
-            sets.weights = flatten_batch(be, as_float(be, given, dtype), batch, 1)[:, :, None]
+        if weights is not None:
+            sets.weights = flatten_batch(be, as_float(be, weights, dtype), batch, 1)[:, :, None]
         exact = len(parts) > 1 or 0 in data.bits  # integers, or more digits than `dtype` has
-        weighted = given is not None or nan_policy == "omit"
+
+        # Missing values are looked for now, unless the fit can find them at no cost.
+        weighted = weights is not None or nan_policy == "omit"
         in_place = in_place and weighted and not exact
-        if in_place and not be.is_differentiated(parts, sets.weights, ridge):
+        if in_place and not be.is_differentiated(parts, sets.weights, diagonal):
             if nan_policy == "omit":
                 sets.omit_bad_rows()
             sets.unchecked = sets.weights is not None

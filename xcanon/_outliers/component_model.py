@@ -125,8 +125,8 @@ def _tests(be: Backend, fit: ComponentModel, given: Rows) -> Tests:
 
     tested = squares if own is None else xp.where(fitted, own, squares)
     gap = xp.where(fit.exact, 1.0, symmetrised(be, tested, fit.floor) - fit.centre)
-    spread = xp.where(fit.exact | ~(fit.squares > 0), 4.0, fit.squares)
-    t_square, df = f_statistic(be, gap * gap / (variance * spread), fitted, n - 1)
+    mean_square = xp.where(fit.exact | ~(fit.squares > 0), 4.0, fit.squares)
+    t_square, df = f_statistic(be, gap * gap / (variance * mean_square), fitted, n - 1)
     outside = xp.where(fit.exact, 0.0, t_log_tail(be, t_square, gap > 0, df))
     log_p = xp.where(fit.exact, within, either_test(be, within, outside))
 
