@@ -32,10 +32,10 @@ def with_fallback(
 ) -> tuple[Tree, bool]:
     """The results, and whether all are known to come from the fast path.
 
-    The fast path returns its results and its flags. It has no derivative, and a traced program
-    would have to compile both routes, so those cases take only the fallback.
+    The fast path returns its results and its flags. It has no derivative, and with no more rows
+    than columns it would flag every data set, so those cases take only the fallback.
     """
-    if be.is_differentiated(arrays):
+    if arrays[0].shape[1] <= arrays[0].shape[2] or be.is_differentiated(arrays):
         return fallback_alone(be, fallback, arrays, **options), False
     return _both(be, arrays, fast_path, fallback, options)
 

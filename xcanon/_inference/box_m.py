@@ -8,7 +8,7 @@ import numpy as np
 from .._backend import HOST, Array, Backend, Tree, jit
 from .._core.cholesky import cholesky
 from .._core.factor import factor
-from .._core.fast_path import fallback_alone, group_roots, with_fallback
+from .._core.fast_path import group_roots, with_fallback
 from .._core.grouping import centre_groups, of_own_group
 from .._core.moments import gram_of, moments, tsqr
 from .._core.special.tails import chi2_log_tail
@@ -21,7 +21,7 @@ from .._inputs.labels import read_host_groups, require_several
 from .._inputs.paired import broadcast_sets, group_codes
 from .._inputs.read_data import read_data
 from .angles import live_columns
-from .hypothesis.design import flagged_data, plain_basis
+from .hypothesis.column_basis import column_basis, flagged_data
 from .hypothesis.terms import Factor, shared_counts
 from .hypothesis.untestable import too_small
 from .outcome import Outcome
@@ -124,10 +124,7 @@ def box_m(
     codes = group_codes(data, labels)
     arrays = (data.x, data.weights, codes)
     options = {"groups": len(labels.classes), "tolerance": data.tolerance}
-    if p < n:
-        found, full_rank = with_fallback(be, _by_moments, _by_basis, arrays, **options)
-    else:
-        found, full_rank = fallback_alone(be, _by_basis, arrays, **options), False
+    found, full_rank = with_fallback(be, _by_moments, _by_basis, arrays, **options)
     statistic, rank, counts = found
     data.validate_rank(None if full_rank else rank, saturation=False)
 
@@ -166,7 +163,7 @@ def _by_basis(
 ) -> Tree:
     """The fallback, in a basis of the rows about their groups' means."""
     data = flagged_data(be, x, weights, tolerance)
-    z, rank, *_ = plain_basis(data, Factor(codes, groups), with_rounding=False)
+    z, rank, *_ = column_basis(be, data.x, data.weights, Factor(codes, groups), tolerance)
     rank = be.full(x.shape[:1], x.shape[2]) if rank is None else rank
     arrays = z, data.x, data.weights, codes, rank
     return _of_basis(be, *arrays, groups=groups, tolerance=tolerance)

@@ -20,9 +20,6 @@ from ..hypothesis.by_moments import MomentFit, fit_by_moments
 from ..hypothesis.statistic import of_effect
 from .coding import CodedDesign
 
-_MOST_FOR_GRAM = 16
-"""With more responses, their sums of squares alone are quicker than their Gram matrix."""
-
 
 def in_design_basis(
     route: Callable[..., Tree],
@@ -43,7 +40,7 @@ def in_design_basis(
         return route(be, x, basis, sent, tolerance=data.tolerance.coarsest(), **options)
 
     # Blocks bound the small matrices, and any copy of the rows, which a kernel does not make.
-    if route is ratios and p > _MOST_FOR_GRAM:
+    if route is ratios and not _gram_is_quicker(be, data.x):
         return be.map_blocks(of_block, (data.x,), cost=n * p // 3)
     rows = n * (p + design.rank) // (32 if be.has_kernels_for(data.x) else 4)
     return be.map_blocks(of_block, (data.x,), cost=rows + (p + design.rank) ** 2 // 4)
@@ -128,7 +125,7 @@ def single_roots(
 def traces(
     be: Backend, x: Array, basis: Array, questions: Tree, *, tolerance: Tolerance
 ) -> tuple[Tree, Array]:
-    """For each question, ``tr(H) / tr(E)`` and ``tr(E)² / tr(E²)`` of orthonormal contrasts.
+    """For each question, ``tr(H) / tr(E)`` and epsilon of its orthonormal contrasts, ``(b, 1)``.
 
     Here a question has a third part: the map from its contrasts to orthonormal ones.
     """
@@ -138,7 +135,8 @@ def traces(
         root = be.product(be.product(fit.error_root, contrasts[None, ...]), rotation[None, ...])
         among, error = (xp.sum(be.squares(part), axis=1) for part in (effect, root))
         shares = be.product(root.mT, root) / error[:, None, None]
-        found.append((among / error, 1 / xp.sum(be.squares(shares), axis=1)))
+        epsilon = 1 / (rotation.shape[0] * xp.sum(be.squares(shares), axis=1, keepdims=True))
+        found.append(((among / error)[:, None], epsilon))
     return tuple(found), fit.flags
 
 
@@ -146,7 +144,7 @@ def traces(
 def ratios(
     be: Backend, x: Array, basis: Array, questions: Tree, *, tolerance: Tolerance
 ) -> tuple[Tree, Array]:
-    """For each question, the diagonal of H over that of E, ``(b, p)``."""
+    """For each question, the diagonal of H over that of E, ``(b, p)``, and no epsilon."""
     n, bound = x.shape[1], limits(be, x[:, :, :1], tolerance)
     shift, mean, coordinates, total = _column_moments(be, x, basis)
     error = total - be.squares(coordinates, axis=-2)
@@ -155,8 +153,13 @@ def ratios(
     # The error must not be mere rounding, nor have cancelled, underflowed or overflowed.
     sound = (error > noise + total / bound.one_pass + bound.floor) & (total < 1 / bound.floor)
     effects = (_along(be, question[0], coordinates) for question in questions)
-    found = tuple(be.squares(effect, axis=-2) / error for effect in effects)
+    found = tuple((be.squares(effect, axis=-2) / error, None) for effect in effects)
     return found, ~be.xp.all(sound, axis=1)
+
+
+def _gram_is_quicker(be: Backend, x: Array) -> bool:
+    """Whether a whole Gram matrix in one pass costs less than its diagonal in three."""
+    return x.shape[2] <= (32 if be.has_kernels_for(x) else 16)
 
 
 def _column_moments(be: Backend, x: Array, basis: Array) -> Tree:
@@ -165,7 +168,7 @@ def _column_moments(be: Backend, x: Array, basis: Array) -> Tree:
     Unlike `fit_by_moments` this needs no E of full rank, so there may be more responses than rows.
     """
     xp, (_, n, p), k = be.xp, x.shape, basis.shape[2]
-    if p <= _MOST_FOR_GRAM:
+    if _gram_is_quicker(be, x):
         _, shift, mean, gram = moments(be, x, beside=basis if k else None)
         return shift[:, 0, :p], mean[:, 0, :p], gram[:, p:, :p], be.diagonal(gram)[:, :p]
     shift = guess_mean(be, x, None, total_weight(be, x, None))

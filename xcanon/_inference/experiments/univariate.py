@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, Backend, Record, Tree, backend_of, jit, static
+from ..._backend import Array, Backend, Record, Tree, backend_of, jit, static, tree_map
 from ..._core.regression import column_squares, products
 from ..._core.special.tails import f_log_tail
 from ..._core.sums import reciprocal
 from ..._core.tolerances import ROUNDING, Tolerance, precision
+from ..._inputs.checks import mark
 from ..._inputs.datasets import DataSets
 from ..._inputs.to_table import Library, fields_of, to_table
 from ..arguments import warn_saturated
@@ -110,52 +111,53 @@ def univariate_by_bases(
         df = xp.reshape(xp.astype(be.asarray(df), dtype), (-1, 1))
         rotation = None if contrasts is None else be.asarray(np.linalg.qr(contrasts)[0], dtype)
         arrays = (centred if intercept else x, residuals, noise, basis, rotation, data.weights)
-        found.append(_f_test(be, *arrays, df, error_df))
-    return _table(data, hypotheses, found)
+        found.append(_ratio_of_term(be, *arrays, df, error_df))
+    return _table(data, hypotheses, *tree_map(lambda *own: xp.stack(own, axis=1), *found))
 
 
 def univariate_by_moments(
     design: CodedDesign, hypotheses: list[Hypothesis], data: DataSets
 ) -> tuple[UnivariateTest, Array]:
     """The same by the fast path, with its flags."""
-    be, questions = data.be, [(one.comparison.directions, one.contrasts) for one in hypotheses]
-    error_df, found = data.x.shape[1] - design.rank, []
+    xp, questions = data.be.xp, [(one.comparison.directions, one.contrasts) for one in hypotheses]
+    df = np.array([[len(directions), data.x.shape[1] - design.rank] for directions, _ in questions])
     if hypotheses[0].contrasts is None:
-        shares, flags = in_design_basis(ratios, data, design, questions)
-        for (directions, _), ratio in zip(questions, shares, strict=True):
-            found.append(_of_ratio(be, ratio, None, df1=len(directions), df2=error_df))
+        found, flags = in_design_basis(ratios, data, design, questions)
     else:
-        rotated = [(*one, _to_orthonormal(one[1])) for one in questions]
-        shares, flags = in_design_basis(traces, data, design, rotated)
-        for (directions, _, rotation), (ratio, dimensions) in zip(rotated, shares, strict=True):
-            k = len(rotation)
-            found.append(
-                _of_ratio(be, ratio, dimensions / k, df1=k * len(directions), df2=k * error_df)
-            )
-    return _table(data, hypotheses, found), flags
+        rotated = [(*one, np.linalg.inv(np.linalg.qr(one[1])[1])) for one in questions]
+        found, flags = in_design_basis(traces, data, design, rotated)
+        df = df * [[len(rotation)] for *_, rotation in rotated]
+    ratio, epsilon = tree_map(lambda *own: xp.stack(own, axis=1), *found)
+    df1, df2 = df.T[:, :, None].astype(f"f{xp.finfo(ratio.dtype).bits // 8}")
+    return _table(data, hypotheses, ratio, epsilon, df1, df2), flags
+
+
+def _table(data: DataSets, hypotheses: list[Hypothesis], *arrays: Array | None) -> UnivariateTest:
+    """The record, from the arguments of `_f_tests`."""
+    fields, terms = _f_tests(data.be, *arrays), tuple(one.name for one in hypotheses)
+    names = range(data.x.shape[-1]) if data.columns is None else tuple(map(str, data.columns))
+    if repeated := hypotheses[0].contrasts is not None:
+        fields = tuple(field[:, :, 0] for field in fields)
+    return UnivariateTest(*data.finish(fields), terms=terms, _responses=None if repeated else names)
 
 
 @jit
-def _of_ratio(be: Backend, ratio: Array, epsilon: Array | None, *, df1: int, df2: int) -> Tree:
-    """The fields of one term, from its sum of squares over that of the error."""
-    f, df = ratio * (df2 / df1), np.array([[df1], [df2]], f"f{be.xp.finfo(ratio.dtype).bits // 8}")
-    law = df if epsilon is None else (df1 * epsilon, df2 * epsilon)
-    log_p = be.xp.reshape(f_log_tail(be, be.xp.reshape(f, (-1,)), *law), f.shape)
-    for_each = (be.xp.broadcast_to(be.asarray(one), f.shape) for one in df)
-    return f, *for_each, be.xp.exp(log_p), log_p, epsilon
-
-
-def _to_orthonormal(contrasts: Array) -> Array:
-    return np.linalg.inv(np.linalg.qr(contrasts)[1])
-
-
-def _table(data: DataSets, hypotheses: list[Hypothesis], found: list[Tree]) -> UnivariateTest:
-    xp, repeated = data.be.xp, hypotheses[0].contrasts is not None
-    fields = [None if own[0] is None else xp.stack(own, axis=1) for own in zip(*found, strict=True)]
-    names = range(data.x.shape[-1]) if data.columns is None else tuple(map(str, data.columns))
-    f, df1, df2, pvalue, log_pvalue, epsilon = data.finish(tuple(fields))
-    terms_tested, responses = tuple(one.name for one in hypotheses), None if repeated else names
-    return UnivariateTest(f, df1, df2, pvalue, log_pvalue, epsilon, terms_tested, responses)
+def _f_tests(
+    be: Backend,
+    ratio: Array,
+    epsilon: Array | None,
+    df1: Array,
+    df2: Array,
+    no_error: Array | None = None,
+    untested: Array | None = None,
+) -> Tree:
+    """The fields ``(b, terms, p or 1)``, from the sums of squares of the terms over the error's."""
+    xp, f = be.xp, ratio * be.asarray(df2 / df1)
+    law = (df1, df2) if epsilon is None else (be.asarray(df) * epsilon for df in (df1, df2))
+    log_p = mark(be, f_log_tail(be, f, *law), no_error, -math.inf)
+    df1, df2 = (xp.broadcast_to(be.asarray(df), f.shape) * 1 for df in (df1, df2))
+    fields = mark(be, f, no_error, math.inf), df1, df2, xp.exp(log_p), log_p, epsilon
+    return mark(be, fields, untested)
 
 
 @jit
@@ -170,7 +172,7 @@ def _rounding(
 
 
 @jit
-def _f_test(
+def _ratio_of_term(
     be: Backend,
     x: Array,
     residuals: Array,
@@ -181,7 +183,7 @@ def _f_test(
     df1: Array,
     df2: Array,
 ) -> Tree:
-    """The fields of one term: ``(b, p)``, or ``(b,)`` with orthonormal contrasts as `rotation`."""
+    """What `_f_tests` takes: ``(b, p)``, or ``(b, 1)`` summed over the contrasts `rotation`."""
     xp, epsilon = be.xp, None
     if rotation is not None:
         x, residuals = x @ rotation, residuals @ rotation
@@ -197,11 +199,5 @@ def _f_test(
         epsilon = 1 / xp.where(varies, k * xp.sum(shares * shares, axis=(1, 2))[:, None], 1.0)
 
     df1, df2 = (xp.where(tested, k * df, xp.ones_like(error)) for df in (df1, df2))
-    f = xp.where(varies, (effect / df1) / (error / df2), 1.0)
-    scale = 1.0 if epsilon is None else epsilon
-    log_p = xp.where(varies, f_log_tail(be, f, scale * df1, scale * df2), -math.inf)
-    fields = [xp.where(varies, f, math.inf), df1, df2, xp.exp(log_p), log_p]
-    tested = tested & (varies | (effect > noise))
-    if epsilon is None:
-        return (*(xp.where(tested, field, math.nan) for field in fields), None)
-    return tuple(xp.where(tested, field, math.nan)[:, 0] for field in [*fields, epsilon])
+    untested = ~(tested & (varies | (effect > noise)))
+    return xp.where(varies, effect / error, 1.0), epsilon, df1, df2, ~varies, untested

@@ -15,8 +15,9 @@ from ..._core.tolerances import Tolerance
 from ..._inputs.datasets import DataSets
 from ..arguments import cleared
 from .by_moments import among_groups, fit_by_moments
+from .column_basis import flagged_data
 from .criteria import Dimensions, Score, shared_dimensions
-from .design import Bases, design_of, flagged_data, response_basis
+from .design import Bases, design_of, response_basis
 from .inflation import Residuals, residuals_of_basis, residuals_of_moments
 from .statistic import of_bases, of_effect
 from .terms import Factor, Terms, indicators, join, width

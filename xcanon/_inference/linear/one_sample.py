@@ -22,8 +22,9 @@ from ..._inputs.checks import (
 from ..._inputs.new_rows import entry_rounding
 from ..arguments import cleared
 from ..hypothesis.by_moments import fit_by_moments
+from ..hypothesis.column_basis import rounding_bound
 from ..hypothesis.criteria import Dimensions, Score, shared_dimensions
-from ..hypothesis.design import Bases, rounding_bound
+from ..hypothesis.design import Bases
 from ..permutation.arrangements import Plan
 from ..permutation.panels import prepare
 from .arguments import Options, read_responses
@@ -86,7 +87,7 @@ def _observe(
     if origin:
         point = (difference(be, point, tuple(map(piece.pick, origin))),)
     arrays, options = (data.x, data.weights, point, stored), {"tolerance": data.tolerance}
-    if plan is not None or p >= n:
+    if plan is not None:
         (root, rank), fitted, u, off = _by_factorization(be, *arrays, **options)
     else:
         (root, rank), full_rank = with_fallback(be, _by_moments, _fallback, arrays, **options)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ..._backend import Array, Backend, Tree, jit
-from ..._core.fast_path import fallback_alone, with_fallback
+from ..._core.fast_path import with_fallback
 from ..._core.tolerances import Tolerance
 from ..._inputs.arrays import Received
 from ..._inputs.checks import mark
@@ -12,8 +12,9 @@ from ..._inputs.datasets import SaturatedWarning, warn
 from ..._inputs.labels import Groups
 from ..._inputs.paired import group_codes
 from ..arguments import as_count, cleared
+from ..hypothesis.column_basis import column_basis, flagged_data
 from ..hypothesis.criteria import Dimensions
-from ..hypothesis.design import Bases, Design, flagged_data, plain_basis
+from ..hypothesis.design import Bases, Design
 from ..hypothesis.terms import Factor, Terms
 from ..hypothesis.untestable import require_effect
 from ..hypothesis.wald import WaldStatistic, by_pooling, by_precisions
@@ -39,12 +40,9 @@ def unequal_covariance_test(
 
 def _observe(responses: Responses, groups: Factor, piece: Piece, plan: Plan | None) -> Observed:
     data, codes = piece.data, piece.repeat_unless_shared(groups.codes)
-    be, (_, n, p), arrays = data.be, data.x.shape, (data.x, data.weights, codes)
+    be, arrays = data.be, (data.x, data.weights, codes)
     options: dict[str, Any] = {"groups": groups.levels, "tolerance": data.tolerance}
-    if p < n:
-        found, full_rank = with_fallback(be, by_precisions, _by_basis, arrays, **options)
-    else:
-        found, full_rank = fallback_alone(be, _by_basis, arrays, **options), False
+    found, full_rank = with_fallback(be, by_precisions, _by_basis, arrays, **options)
     rank, count = be.xp.astype(found.rank, be.arange(0).dtype), data.count[:, 0, 0]
     data.validate_rank(None if full_rank else rank, saturation=False)
     f, df1, df2, log_p, testable = wald_test(be, found, full_rank=full_rank)
@@ -63,7 +61,7 @@ def _observe(responses: Responses, groups: Factor, piece: Piece, plan: Plan | No
             )
     if plan is None:
         return Observed(fields, None)
-    z, _, _, rounding = plain_basis(data, with_rounding=True)
+    z, *_, rounding = column_basis(be, *arrays[:2], None, data.tolerance, with_rounding=True)
     bases = Bases(cleared(data, z), rounding, Design(z[:1, :, :0], codes))
     df, testable = _hypothesis_df(be, found), ~be.xp.isnan(fields.statistic)
     size = Dimensions(found.rank, df, count - df - 1)
@@ -75,7 +73,7 @@ def _by_basis(
 ) -> WaldStatistic:
     """The fallback, in an orthonormal basis of the responses."""
     data = flagged_data(be, x, weights, tolerance)
-    z, rank, *_ = plain_basis(data, with_rounding=False)
+    z, rank, *_ = column_basis(be, data.x, data.weights, None, tolerance)
     z = z if rank is None else be.xp.where(rank[:, None, None] < 0, 0.0, z)
     # Variables that were only correlated are well-conditioned now.
     options: dict[str, Any] = {"groups": groups, "tolerance": Tolerance(0.0)}
