@@ -103,3 +103,10 @@ def test_an_exported_program_is_saved(xp, tmp_path):
 def test_a_fit_says_why_it_is_not_exported(xp):
     with pytest.raises(TypeError, match=r"torch\.export.*fitted outside"):
         exported(xc.whiten, xp.array(normal(9, 3)))
+
+
+@pytest.mark.parametrize("options", [{"ridge": 0.1}, {"reg_covar": 1e-11}], ids=str)
+def test_a_wide_fit_scores_under_vmap(xp, options):
+    model, rows = xc.fit(xp.array(normal(5, 1030)), **options), xp.array(normal(3, 1030, seed=1))
+    found, expected = torch.vmap(model.squared_mahalanobis)(rows), model.squared_mahalanobis(rows)
+    assert_same(found / expected, torch.ones_like(expected))

@@ -191,17 +191,16 @@ def test_bad_values_are_named(bad):
 
 
 def test_what_cannot_take_it_says_so():
-    x, wide = normal(9, 3), normal(6, 2050).astype(np.float32)
+    x, wide = normal(9, 3), normal(6, 1030)
+    all_but_one = np.sign(np.arange(1030.0))
     fitted = xc.fit(x, reg_covar=0.1)
     for call in (
         lambda: fitted.canonical_form(x),
         lambda: xc.outliers(fitted, x),
         lambda: xc.pairwise_mahalanobis(x, covariance=xc.fit(x), reg_covar=0.1),
         lambda: xc.canonical_correlations(x, x, reg_covar=np.ones(3)),
-        lambda: xc.whiten(wide, reg_covar=1e-7),
-        lambda: xc.canonical_correlations(x[:6].astype(np.float32), wide, reg_covar=1e-7),
-        lambda: xc.discriminant(wide, np.arange(6) % 2, ridge=0, reg_covar=1e-7),
-        lambda: xc.PopulationClassifier.from_samples(wide, [0, 1] * 3, ridge=0, reg_covar=1e-7),
+        lambda: xc.whiten(wide, reg_covar=all_but_one),
+        lambda: xc.discriminant(wide, np.arange(6) % 2, ridge=0, reg_covar=all_but_one),
     ):
         with pytest.raises(ValueError, match="`reg_covar`"):
             call()
@@ -224,7 +223,9 @@ def test_the_derivative_of_a_very_wide_fit(xp):
     def loss(t):
         return (xc.whiten(x + t * step, reg_covar=0.3 + t) * target).sum()
 
-    assert_close(jax.jit(jax.grad(loss))(0.0), (loss(1e-6) - loss(-1e-6)) / 2e-6, rtol=1e-6)
+    slope, curvature = jax.jit(jax.value_and_grad(jax.grad(loss)))(0.0)
+    assert_close(slope, (loss(1e-6) - loss(-1e-6)) / 2e-6, rtol=1e-6)
+    assert_close(curvature, (loss(1e-4) - 2 * loss(0.0) + loss(-1e-4)) / 1e-8, rtol=1e-4)
 
 
 @pytest.mark.only("float32")
@@ -245,21 +246,46 @@ def test_one_that_rounding_would_lose_still_sets_new_rows_apart(xp):
 @pytest.mark.only("numpy-float32", "jit-float32", "strict-float32", "torch-float32")
 @pytest.mark.slow
 def test_the_usual_setting_serves_wide_float32_features(xp):
-    """1,030 columns take the same way as 2,048, in an eighth of the time."""
+    """1,030 columns take the same way as 2,048, and their reference is quicker."""
     x = xp.stored(3 * np.maximum(normal(64, 1030) + normal(1, 1030, seed=1), 0))
     new = xp.stored(np.abs(normal(3, 1030, seed=2)))
 
     def results(x, new):
         fitted = xc.fit(x, reg_covar=1e-5)
-        return fitted.whiten(x), fitted.whiten(new), fitted.log_det, fitted.rank
+        z = fitted.whiten(new)
+        return fitted.whiten(x), z, fitted.unwhiten(z), fitted.log_det, fitted.rank
 
-    own, others, log_det, rank = xp(results, x, new)
+    own, others, back, log_det, rank = xp(results, x, new)
     covariance = regularised(np.cov(x.T), 0, 1e-5)
     allowed = 20 * xp.eps * 1e3  # the promise, for a κ that is larger still
     assert rank == 1030
+    assert_close(back, new, of_largest=xp.floor)
     assert_close(own, whitened(x - x.mean(axis=0), covariance), of_largest=allowed)
     assert_close(others, whitened(new - x.mean(axis=0), covariance), of_largest=allowed)
     assert_close(log_det, np.linalg.slogdet(covariance)[1], atol=0.1)
+
+
+def test_the_usual_setting_serves_whatever_takes_wide_float32_features():
+    x = np.maximum(3 * (normal(12, 2, 4100) + normal(1, 1, 4100, seed=1)), 0).astype(np.float32)
+    x, groups = x.transpose(1, 0, 2), np.arange(12) % 3
+    x[..., :200] *= np.arange(12)[:, None] < 2  # so that the first blocks are singular
+
+    def results(x):
+        options, new = {"ridge": 0, "reg_covar": 1e-5}, x[::-1, :3]
+        fitted = xc.from_dict(xc.to_dict(xc.fit(x, **options)))
+        classes = xc.PopulationClassifier.from_samples(x, groups, **options)
+        pairs = xc.canonical_correlations(x, x[::-1, :, 300:302], **options)
+        axes = xc.discriminant(x, groups, **options)
+        return (
+            fitted.whiten(new),
+            classes.squared_distances(new),
+            abs(axes.scalings),
+            pairs.correlations,
+        )
+
+    for found, expected in zip(results(x), results(x.astype(np.float64)), strict=True):
+        assert found.dtype == np.float32
+        assert_close(found, expected, of_largest=1e-3)
 
 
 @pytest.mark.only("numpy-float32", "jit-float32")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -216,6 +217,14 @@ class Backend:
         for index in range(count):
             state = step(index, state)
         return state
+
+    def scan(self, step: Callable[[Tree, Tree], Tree], state: Tree, arrays: Tree) -> Array:
+        """Run ``state, result = step(state, entries)`` along the first axis; stack the results."""
+        results = []
+        for index in range(leaves(arrays)[0].shape[0]):
+            state, result = step(state, tree_map(itemgetter((index, ...)), arrays))
+            results.append(result)
+        return self.xp.stack(results)
 
     def loop_while(
         self, unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree

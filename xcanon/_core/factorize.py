@@ -11,11 +11,8 @@ from .relations import for_any_rows
 from .row_span import RowSpan
 from .shrinkage import Ridge, diagonal_to_add, with_variances_kept
 from .sums import present_rows, reciprocal, weigh
-from .tolerances import Tolerance, precision, usable
-from .wide_ridge import LOST, block_cholesky, is_wide, least_ridge
-
-_WIDEST_SQUARE = 2048
-"""Up to this p, a `reg_covar` that a wide factor could lose gets the p x p factor instead."""
+from .tolerances import ROUNDING, Tolerance, precision, usable
+from .wide_ridge import LOST, block_cholesky, is_wide, may_be_tiny
 
 
 def factorize(
@@ -23,8 +20,10 @@ def factorize(
 ) -> Factorization:
     """The mean and the factored covariance of each ``(n, p)`` data set, with any ridge."""
     diagonal, share = diagonal_to_add(be, x, weights, ridge, tolerance)
-    if diagonal is not None and avoids_square(be, x, weights, diagonal, tolerance):
-        found = _factorize_wide(be, x, weights, diagonal, tolerance=tolerance)
+    if diagonal is not None and is_wide(x.shape[1], x.shape[2], diagonal):
+        wide = standardised_wide(be, x, weights, diagonal, tolerance=tolerance)
+        in_turn = diagonal.reg_covar is not None and may_be_tiny(be, wide[2])
+        found = _factorize_wide(be, *wide, in_turn=in_turn)
     else:
         found = factor(be, x, weights, diagonal, tolerance=tolerance, by_variable=True)
         found = with_scale(be, found)
@@ -33,38 +32,27 @@ def factorize(
     return for_any_rows(be, found, tolerance) if ridge is None else found
 
 
-def avoids_square(
-    be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, tolerance: Tolerance
-) -> bool:
-    """Whether to factor these rows with no p x p matrix. The `diagonal` holds no `Shrinkage`."""
-    if not is_wide(x.shape[1], x.shape[2], diagonal):
-        return False
-    if diagonal.reg_covar is None or x.shape[2] > _WIDEST_SQUARE:
-        return True
-    if diagonal.ridge.ndim:  # it stands for each data set's shrinkage, which is enough
-        return True
-    if be.is_traced(x, weights, diagonal):  # usual settings are safe only in float64
-        return precision(be, x).eps < 1e-10
-    x, weights, diagonal = be.stop_gradient((x, weights, diagonal))
-    return not be.any(standardised_wide(be, x, weights, diagonal, tolerance)[-1] == LOST)
-
-
 def as_plain_ridge(
-    be: Backend, centring: Location, squares: Array, diagonal: Diagonal
+    be: Backend, centring: Location, squares: Array, diagonal: Diagonal, reach: float
 ) -> tuple[Array, Array]:
     """Lengths ``(b, 1, p)`` and a ridge, such that the diagonal is ``ridge * lengths**2``.
 
     No column, with its sum of `squares`, is longer. The ridge is 0 if one has nothing added.
+    The largest eigenvalue of the correlation matrix is about `reach` or more.
     """
     xp, varies = be.xp, centring.length > 0
     added = xp.where(varies, diagonal.added(be, squares, centring.count, centring.scale), 0.0)
+    # As in the fallback, it is at least the rounding of a QR.
+    least = (5 * ROUNDING * precision(be, squares).eps) ** 2 * reach * squares
+    added = xp.where((added > 0) & (added < least), least, added)
     ratios = be.stop_gradient(added) / be.stop_gradient(squares)
     ridge = xp.min(xp.where(varies & (ratios < 1), ratios, 1.0), axis=-1, keepdims=True)
     return safe_root(be, added * reciprocal(be, ridge, ridge > 0)), ridge
 
 
+@jit
 def standardised_wide(
-    be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, *, tolerance: Tolerance
 ) -> tuple[Location, Array, Array, Array, Array]:
     """Wide data as weighted rows Y to which a multiple of I is added.
 
@@ -82,8 +70,9 @@ def standardised_wide(
     centring, rounding = without_constants(be, location, length, tolerance, diagonal)
     rank, ridge = xp.count_nonzero(centring.length[:, 0, :] > 0, axis=-1), diagonal.ridge
     if diagonal.reg_covar is not None:
-        length, ridge = as_plain_ridge(be, be.stop_gradient(centring), squares, diagonal)
-        lost = ridge < least_ridge(be, x.dtype)
+        reach = x.shape[2] / x.shape[1]
+        length, ridge = as_plain_ridge(be, be.stop_gradient(centring), squares, diagonal, reach)
+        lost = ridge == 0
         centring = centring._replace(length=xp.where(lost, 0.0, length))
         rank, ridge = xp.where(lost[:, 0, 0], LOST, rank), xp.where(lost, 1.0, ridge)
     y = y * reciprocal(be, centring.length, centring.length > 0)
@@ -92,12 +81,19 @@ def standardised_wide(
 
 @jit
 def _factorize_wide(
-    be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, *, tolerance: Tolerance
+    be: Backend,
+    centring: Location,
+    y: Array,
+    ridge: Array,
+    rounding: Array,
+    rank: Array,
+    *,
+    in_turn: bool,
 ) -> Factorization:
-    centring, y, ridge, rounding, rank = standardised_wide(be, x, weights, diagonal, tolerance)
-    # Directions that the rows do not span get coordinates of their own, where the ridge is not
-    # lost in the rounding of larger numbers.
-    rows = be.eigh(be.stop_gradient(y @ y.mT))[1].mT @ y
-    no_basis = be.full((x.shape[0], x.shape[2], 0), 0.0, x.dtype)
-    root = block_cholesky(be, rows, ridge, centring.length)
+    if not in_turn:
+        # Directions that the rows do not span get coordinates of their own, where the ridge is not
+        # lost in the rounding of larger numbers.
+        y = be.eigh(be.stop_gradient(y @ y.mT))[1].mT @ y
+    no_basis = be.full((y.shape[0], y.shape[2], 0), 0.0, y.dtype)
+    root = block_cholesky(be, y, ridge, centring.length, in_turn=in_turn)
     return Factorization(centring, root, rank, RowSpan(no_basis, rounding))

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import Array, Backend, Tree, jit, tree_map
-from .._core.cholesky import cholesky
 from .._core.cholesky_qr import Sample, cholesky_qr
 from .._core.crossed import crossed_products
 from .._core.diagonal import Diagonal, keeps_every_direction
 from .._core.factor import factor, orthonormal
 from .._core.factorization import Factorization, scalings
-from .._core.factorize import avoids_square, standardised_wide
+from .._core.factorize import standardised_wide
 from .._core.fast_path import with_fallback
 from .._core.location import apply, column_rounding
 from .._core.moments import moments
@@ -27,7 +26,7 @@ from .._core.shrinkage import with_variances_kept
 from .._core.sums import present_rows, reciprocal
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._core.triangular import Triangular, amplification
-from .._core.wide_ridge import is_wide
+from .._core.wide_ridge import block_cholesky, is_wide
 from .angles import Axes, leading_sign, principal_axes, project_narrower, roots, weighted
 
 _STRONG = 0.995
@@ -163,7 +162,7 @@ def _factor(be: Backend, x: Array, tolerance: Tolerance, tables: Tables) -> Fact
     _, _, weights, diagonal, share = tables
     if diagonal is None:
         return factor_for_any_rows(be, x, weights, tolerance)
-    if avoids_square(be, x, weights, diagonal, tolerance):
+    if is_wide(x.shape[1], x.shape[2], diagonal):
         qr = _factor_wide(be, present_rows(be, x, weights), weights, diagonal, tolerance=tolerance)
     else:
         qr = factor(be, x, weights, diagonal, tolerance=tolerance)
@@ -175,10 +174,11 @@ def _factor_wide(
     be: Backend, x: Array, weights: Array | None, diagonal: Diagonal, *, tolerance: Tolerance
 ) -> Factorization:
     """With a ridge the best weights are combinations of the rows, so n directions hold them."""
-    centring, y, ridge, _, rank = standardised_wide(be, x, weights, diagonal, tolerance)
+    centring, y, ridge, _, rank = standardised_wide(be, x, weights, diagonal, tolerance=tolerance)
     span = orthonormal(be, y.mT, Tolerance(tolerance.rtol))[0]
-    reduced, length = y @ span, centring.length
-    upper, inverse = cholesky(be, reduced.mT @ reduced + ridge * be.eye(span.shape[-1], y.dtype))
+    length, m = centring.length, span.shape[-1]
+    root = block_cholesky(be, y @ span, ridge, None, in_turn=True)  # of one block
+    upper, inverse = root.upper[:, 0, :m, :m], root.inverse[:, 0, :m, :m]
     transform = (span @ inverse) * reciprocal(be, length, length > 0).mT
     return Factorization(centring, Triangular(transform, upper @ span.mT * length), rank)
 

@@ -12,7 +12,7 @@ from .._core.parts import Parts
 from .._core.shrinkage import Ridge
 from .._core.sums import total_weight
 from .._core.tolerances import Tolerance, precision, usable
-from .._core.wide_ridge import LOST, least_ridge
+from .._core.wide_ridge import LOST
 from . import block_position as place
 from .checks import (
     Index,
@@ -110,14 +110,12 @@ class DataSets:
             self._warn_if_saturated(rank)
 
     def _require_diagonal(self, rank: Array) -> None:
-        least, bits = least_ridge(self.be, self.x.dtype), self.be.xp.finfo(self.x.dtype).bits
         require(
             self.be,
             self.unflatten(rank == LOST),
             lambda at: (
-                f"`reg_covar` is under {least:.1g} times the variance of a column{in_data_set(at)}"
-                f", and is lost in rounding for data this wide in float{bits}. Use a larger "
-                "one, a `ridge` of that size with it, or a wider dtype."
+                f"`reg_covar` adds nothing to a column that varies{in_data_set(at)}. Data this "
+                "wide need some in every column: make it positive, or give a `ridge` with it."
             ),
         )
 

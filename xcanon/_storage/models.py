@@ -24,7 +24,7 @@ from .._core.location import Location
 from .._core.parts import split, total
 from .._core.row_span import RowSpan
 from .._core.triangular import Triangular
-from .._core.wide_ridge import LowRankPlusDiagonal, block_cholesky
+from .._core.wide_ridge import LowRankPlusDiagonal, block_cholesky, may_be_tiny
 from .._geometry.whitener import Whitener
 from .._inference.discriminant import Discriminant
 from .._outliers.robust_fit import RobustFit
@@ -58,7 +58,9 @@ def _wide_root(saved: Quantities) -> LowRankPlusDiagonal:
     *batch, n, p = rows.shape
     b = math.prod(batch)
     ridge, length = reshape(saved["ridge"], (b, 1, 1)), reshape(saved["column_norms"], (b, 1, p))
-    wide = block_cholesky(be, reshape(rows, (b, n, p)), ridge, length)
+    wide = block_cholesky(
+        be, reshape(rows, (b, n, p)), ridge, length, in_turn=may_be_tiny(be, ridge)
+    )
     return tree_map(lambda array: reshape(array, (*batch, *array.shape[1:])), wide)
 
 

@@ -180,6 +180,9 @@ class JaxBackend(Backend):
             0, count, lambda at, own: meshes.varying_alike(step(at, own), own), state
         )
 
+    def scan(self, step: Callable[[Tree, Tree], Tree], state: Tree, arrays: Tree) -> Array:
+        return lax.scan(step, *meshes.varying_alike((state, arrays)))[1]
+
     def loop_while(
         self, unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree
     ) -> Tree:
