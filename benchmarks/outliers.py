@@ -50,6 +50,8 @@ def awkward(rng):
     yield "Lognormal, 200 x 5", np.exp(draw(200, 5)), None
     yield "Student's t with 3 df, 100 x 3", rng.standard_t(3, (400, 100, 3)), None
     yield "0/1 columns, 200 x 8", 1.0 * (draw(200, 8) > 1), None
+    for n, p in (50, 4), (50, 8), (100, 4):
+        yield f"Sparse: `max(z - 0.5, 0)`, {n} x {p}", np.maximum(draw(n, p) - 0.5, 0), None
     for name in ("breast_cancer", "digits"):
         yield f"scikit-learn's `{name}`", getattr(datasets, f"load_{name}")().data, None
 
@@ -102,6 +104,8 @@ def contaminated(rng):
     yield "Four parts and their total; one part times 1,000 in 20 rows", (totals, slice(20)), 100
     yield "A fifth of 25 x 5", moved(25, 5, 0.2), 95
     yield "A fifth of 100 x 20", moved(100, 20, 0.2), 80
+    sparse = np.maximum(draw(100, 8) - 0.5, 0) + 1.74 * (np.arange(100) < 10)[:, None]
+    yield "A tenth of the sparse 100 x 8", (sparse, slice(10)), 75
     yield "45% of 200 x 5", moved(200, 5, 0.45), 90
     long = normal(rng, 100_000, 10, 2) + 12 * (np.arange(100_000) < 10_000)[:, None] * np.eye(10)[0]
     yield "A tenth of 100,000 x 10", (long, slice(10_000)), 95
@@ -133,12 +137,12 @@ def outliers_found(rng):
 
 def real_data(rng):
     for name, x in real():
-        (n, p), rows = x.shape, rng.permutation(len(x))[: len(x) // 10]
-        planted, direction = x.copy(), rng.standard_normal(p)
-        planted[rows] += (
-            20 * direction / np.linalg.norm(direction) @ np.linalg.qr(x - x.mean(0))[1] / n**0.5
-        )
-        found = [percent(pvalues[rows]) for pvalues in both_pvalues(planted)]
+        (n, p), count = x.shape, len(x) // 10
+        planted = np.stack([rng.permutation(x) for _ in range(30)])
+        directions = rng.standard_normal((len(planted), 1, p))
+        directions /= np.linalg.norm(directions, axis=-1, keepdims=True)
+        planted[:, :count] += 20 * directions @ np.linalg.qr(x - x.mean(0))[1] / n**0.5
+        found = [percent(pvalues[:, :count]) for pvalues in both_pvalues(planted)]
         yield f"`{name}`, {n:,} x {p}", *map(percent, both_pvalues(x)), *found
 
 

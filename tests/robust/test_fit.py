@@ -249,15 +249,46 @@ def test_a_rare_level_stays_in(xp, rare):
     assert robust(xp, np.stack([x, x @ (np.eye(4) + 0.25) + 3])).inliers.all()
 
 
+def sparse(*shape, cut=0.5, seed=0):
+    return np.maximum(normal(*shape, seed=seed) - cut, 0)
+
+
 @uncompiled
 def test_a_sparse_column_keeps_enough_of_its_values_in_the_fit(xp):
-    """Growth drops these columns' values one at a time, or trades one for another."""
+    """In each of these, a column's few smallest values leave a gap before the next."""
     seeds = 54, 245, 310, 354, 356, 389
     x = np.stack([np.random.default_rng(seed).standard_normal((50, 4)) for seed in seeds])
     x = np.maximum(x - 0.5, 0)
     inliers = robust(xp, x).inliers
-    assert np.count_nonzero(x * inliers[:, :, None], axis=1).min() > 1
+    assert np.count_nonzero(x * inliers[:, :, None], axis=1).min() > 4
     assert all((robust(xp, x[at]).inliers == inliers[at]).all() for at in (0, 2))
+
+
+@pytest.mark.parametrize(("n", "p", "cut"), [(16, 2, 0), (50, 4, 0.5), (50, 4, 1), (50, 8, 1)])
+def test_short_sparse_tables_get_about_the_plain_test(n, p, cut):
+    x = sparse(400, n, p, cut=cut)
+    plain, default = (xc.outliers(x, robust=flag).pvalue for flag in (False, None))
+    assert np.mean(default < 0.01) < np.mean(plain < 0.01) + 0.015
+    assert (plain[default == 0] == 0).all()
+
+
+def test_a_cluster_in_a_short_sparse_table_is_still_found():
+    x = sparse(100, 50, 4)
+    x[:, :5] += 8
+    plain, default = (xc.outliers(x, robust=flag).pvalue[:, :5] for flag in (False, None))
+    assert np.mean(plain < 0.01) < 0.3 and np.mean(default < 0.01) > 0.75
+
+
+def test_outliers_that_hold_a_rare_level_are_found():
+    x = normal(40, 200, 7)
+    x[:, :, 4:] = x[:, :, 4:] > 2
+    x[:, :20, 0] += 12
+    assert np.mean(xc.outliers(x).pvalue[:, :20] < 0.01) > 0.9
+
+
+def test_zeros_beside_the_median_are_one_value_inside_a_gap():
+    x = np.r_[np.zeros(7), 0.016, 0.024, 0.18, 0.2, 0.58, 0.62, 0.95, 1.15, 2.58]
+    assert xc.robust_fit(x[:, None]).inliers.all()
 
 
 def test_codes_in_many_columns_may_touch_most_rows():

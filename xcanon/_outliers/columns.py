@@ -10,6 +10,7 @@ import math
 from .._backend import Array, Backend
 from .._core.sums import over_rows
 from .._core.tolerances import ROUNDING, precision
+from .sample import count_of, least_rows
 
 _RATIO = 10
 """The entries beyond a gap are this many times as far from the median as all the others."""
@@ -21,7 +22,22 @@ _CODES = (999, 9999, 99999, 999999, 1e30)
 """The usual codes for a missing value, of either sign. They need no entries inside their gap."""
 
 
-def far_rows(be: Backend, x: Array, present: Array | None, origin: Array | None) -> Array:
+def without_far_rows(
+    be: Backend, x: Array, weights: Array | None, origin: Array | None, present: Array
+) -> tuple[Array, Array | None]:
+    """Flags for the `present` rows with no entry beyond a gap in its column, and their weights."""
+    xp, far = be.xp, _far_rows(be, x, None if weights is None else present, origin)
+    if be.on_host(x) and be.any(far) is False:
+        return present, weights
+    weights = xp.astype(present, x.dtype) if weights is None else weights
+    lighter = xp.sum(xp.where(far, weights, -weights), axis=1, keepdims=True) < 0
+    # Codes in many columns may touch most rows, though each column has few.
+    left = count_of(be, present & ~far, x)
+    far = far & (lighter | ((left <= count_of(be, far, x)) & (left >= least_rows(x.shape[2]))))
+    return present & ~far, xp.where(far, 0.0, weights)
+
+
+def _far_rows(be: Backend, x: Array, present: Array | None, origin: Array | None) -> Array:
     """Flags ``(b, n)`` for the rows with an entry beyond a gap. `x` is measured from `origin`."""
     xp, (b, n, _) = be.xp, x.shape
     low, high = be.map_blocks(
@@ -45,13 +61,15 @@ def _limits(
         count = xp.count_nonzero(present, axis=1, keepdims=True)[:, :, None]
     entries = xp.sort(xp.reshape(xp.reshape(entries, (-1,)), entries.shape), stable=False)
     last = xp.where(count > 0, count - 1, 0)
-    places = xp.concat([last * 0, last // 4 + 1, last // 2, last - last // 4 - 1, last], axis=-1)
+    # The quartiles are rounded towards the median.
+    places = (last * be.arange(5) + be.asarray([0, 4, 0, -1, 0], last.dtype)) // 4
     quantiles = xp.take_along_axis(entries, xp.where(last > 1, places, 0), axis=-1)
     least, lower, median, upper, greatest = (quantiles[:, :, at : at + 1] for at in range(5))
 
     # Half the entries are at least as far from the median as the nearer quartile.
     reach = xp.maximum(median - least, greatest - median)
-    possible = reach > _RATIO * xp.minimum(median - lower, upper - median)
+    quartile = xp.minimum(median - lower, upper - median)
+    possible = reach > _RATIO * quartile
     if be.on_host(x) and be.any(possible) is False:
         edge = xp.full_like(median, math.inf)
     else:
@@ -59,9 +77,8 @@ def _limits(
         coded = _is_code(be, ends, median, None if origin is None else origin.mT)
         code = xp.min(xp.where(coded, xp.abs(ends - median), math.inf), axis=-1, keepdims=True)
         entries = xp.sort(xp.abs(entries - median), stable=False)
-        edge = _first_gap(
-            be, entries, count, ROUNDING * precision(be, x).eps * xp.abs(median), code
-        )
+        rounding = ROUNDING * precision(be, x).eps * xp.abs(median)
+        edge = _first_gap(be, entries, count, rounding, quartile, code)
     return (median - edge).mT, (median + edge).mT
 
 
@@ -76,7 +93,9 @@ def _is_code(be: Backend, values: Array, median: Array, origin: Array | None) ->
     return found & (xp.abs(values - median) > xp.abs(median))
 
 
-def _first_gap(be: Backend, deviations: Array, count: Array, rounding: Array, code: Array) -> Array:
+def _first_gap(
+    be: Backend, deviations: Array, count: Array, rounding: Array, quartile: Array, code: Array
+) -> Array:
     """The middle of the first gap in sorted `deviations` that has most of the column inside it.
 
     In a column that is mostly one value, the others have a size of their own. So half of those must
@@ -95,5 +114,7 @@ def _first_gap(be: Backend, deviations: Array, count: Array, rounding: Array, co
     most = (2 * inside >= count + tied) | (2 * (values - rises) >= values[:, :, -1:])
     # A heavy tail's last entry can lie far from the others, and the search finds one row anyway.
     gap = gap & ((inside < count - 1) | (outer > _RATIO**2 * inner))
+    # A column that is nearly half zeros has them beside the median, as far off as a quartile.
+    tied = xp.maximum(tied, xp.count_nonzero(deviations == quartile, axis=-1, keepdims=True))
     gap = gap & ((most & (inside - tied >= _LEAST_INSIDE)) | (outer >= code))
     return xp.min(xp.where(gap, outer / 2, math.inf), axis=-1, keepdims=True)

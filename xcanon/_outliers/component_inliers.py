@@ -14,9 +14,10 @@ from .._core.median import median
 from .._core.sums import reciprocal
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .component_model import mean_and_squares, symmetrised
-from .growth import LEVEL, Gap, first_gap
+from .growth import Gap, extreme_square, first_gap
 from .principal_axes import held_out, principal_axes
-from .search import Choice, least_rows, search
+from .sample import least_rows
+from .search import Choice, search
 
 _DIRECTIONS = 64
 _ROUNDS = 4
@@ -51,10 +52,14 @@ def _by_residuals(be: Backend, x: Array, weights: Array, *, k: int, tolerance: T
 
 def _in_blocks(be: Backend, x: Array, weights: Array, **options: Tree) -> Tree:
     cost = x.shape[1] * (x.shape[2] + _DIRECTIONS) // 4
-    return be.map_blocks(lambda *block: _grown(be, *block, **options), (x, weights), cost=cost)
+    return be.map_blocks(
+        lambda *block: _grow_by_residuals(be, *block, **options), (x, weights), cost=cost
+    )
 
 
-def _grown(be: Backend, x: Array, weights: Array, *, k: int, tolerance: Tolerance) -> Tree:
+def _grow_by_residuals(
+    be: Backend, x: Array, weights: Array, *, k: int, tolerance: Tolerance
+) -> Tree:
     xp, rtol, (y, floor) = be.xp, tolerance.rtol, _standardised(be, x, weights, tolerance)
     outlyingness = _outlyingness(be, y, weights)
     start = (outlyingness <= median(be, outlyingness, weights, more=k)) & (weights > 0)
@@ -117,12 +122,11 @@ def _not_too_large(be: Backend, values: Array, weights: Array) -> Array:
     """Flags for all but the `values` that are too large beyond reasonable doubt.
 
     From those within 2.5 robust standard deviations above the median, every value is added that a
-    t interval at level ``LEVEL / n`` holds. The t quantile is approximated from the normal one.
+    t interval at level ``0.01 / n`` holds. The t quantile is approximated from the normal one.
     """
     xp, centre = be.xp, median(be, values, weights, axis=-1)
     first = values <= centre + 2.5 * 1.4826 * median(be, xp.abs(values - centre), weights, axis=-1)
-    twice_log = 2 * xp.log((1 + _total(be, weights)) / LEVEL)
-    z_square = twice_log - xp.log(2 * math.pi * twice_log)
+    z_square = extreme_square(be, 1 + _total(be, weights))
 
     def add(_: Array, chosen: Array) -> Array:
         own = xp.where(chosen, weights, 0.0)

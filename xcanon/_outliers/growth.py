@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
-from .._backend import Array, Backend, RowMap, Tree, tree_map
-from .._core.location import mapped_rows
-from .._core.moments import moments
+from .._backend import Array, Backend, tree_map
 from .._core.tolerances import precision
+from .ellipsoid import Ellipsoid, fit_subset
+from .few_inliers import unproven
+from .sample import Sample
 
 LEVEL = 0.01
 """The chance that a normal sample has a row as far out as the first beyond a gap must be."""
@@ -16,38 +17,11 @@ CONCENTRATION_STEPS, GROWTH_STEPS = 3, 3
 _RATIO = 1.35
 """The least ratio of the distances on the two sides of a gap."""
 
-_EVIDENCE = 1.5
+_WEIGHTED_RATIO = 1.5
 """The least log ratio, times the weight beyond the gap. A heavy tail's last few rows are apart."""
-
-_MOST_LOST = 0.5
-"""Fitted rows with this much leverage between them may be nearly all that vary in a direction."""
-
-_MOST_CONFIRMATIONS = 12
-"""A bound on the steps that tied data take to settle."""
 
 _USUAL = 2.33
 """Until the last step, rows join up to this normal quantile of their law if there is no gap."""
-
-
-class Sample(NamedTuple):
-    """The rows that are searched. Its arrays after the first are ``(b, n)`` or ``(b, 1)``."""
-
-    z: Array  # (b, n, k), whitened over all of them
-    present: Array
-    distinct: Array  # 1 for one copy of each row that is present, else 0
-    weights: Array | None  # None if they equal `distinct`
-    count: Array  # of the distinct rows
-    rank: Array
-    half: Array  # the number of them that are taken to be inliers
-
-
-class Ellipsoid(NamedTuple):
-    """The fit of a subset."""
-
-    count: Array  # (b, 1)
-    mean: Array  # (b, 1, k)
-    whitening: Array  # (b, k, k)
-    ties: Array  # (b, k, k), the projector on the directions in which some subset was constant
 
 
 class Gap(NamedTuple):
@@ -58,45 +32,112 @@ class Gap(NamedTuple):
     outer: Array  # and end
 
 
-def fit_subset(be: Backend, z: Array, weights: Array, ties: Array | None) -> Ellipsoid:
-    """Distances from this fit ignore its `ties`, so that no row leaves for being a rare level."""
-    xp, floor = be.xp, precision(be, z).eps ** (2 / 3)
-    count, shift, mean, gram = moments(be, z, weights[:, :, None])
-    covariance = gram / (count - 1) + floor * be.eye(z.shape[2], z.dtype)
-    whitening = be.cholesky(covariance)[1]
-    ties = xp.zeros_like(whitening) if ties is None else ties
-    tied = be.squares(whitening) * floor + be.diagonal(ties) > 0.1 / z.shape[2]
-    found = whitening, ties
-    whitening, ties = be.if_any(tied, found, _without_ties, covariance, *found, floor=floor)
-    return Ellipsoid(count[:, :, 0], shift + mean, whitening, ties)
+class Growth(NamedTuple):
+    """The outcome of a step of growth."""
+
+    subset: Array  # (b, n), flags for the rows to fit next
+    inliers: Array  # and for those inside the first gap
+    fit: Ellipsoid
+    edge: Array  # (b, 1), the middle of that gap, or inf
+    gap: Gap
+    distances: Array  # (b, n), from the fit
 
 
-def _without_ties(
-    be: Backend, covariance: Array, whitening: Array, ties: Array, *, floor: float
-) -> Tree:
-    identity = be.eye(ties.shape[2], ties.dtype)
-    both = ties + _null_projector(be, whitening, floor) + floor**0.5 * identity
-    free = _null_projector(be, be.cholesky(both)[1], floor**0.5)
-    whitening = be.cholesky(be.product(be.product(free, covariance), free) + (identity - free))[1]
-    return be.product(free, whitening), identity - free
+class Support(NamedTuple):
+    """The half of the rows from which the inliers grow."""
+
+    rows: Array  # (b, n), flags
+    fit: Ellipsoid
+    reach: Array  # (b, 1), the distance from that fit within which they lie
 
 
-def _null_projector(be: Backend, whitening: Array, floor: float) -> Array:
-    """The projector on the directions with a variance under the `floor` that was added to each."""
+def shrink_and_grow(
+    be: Backend, sample: Sample, allowed: Array, ties: Array | None
+) -> tuple[Support, Growth]:
+    """The nearest half of the `allowed` rows, and the rows inside the first gap beyond it.
 
-    def sharpened(_: Array, matrix: Array) -> Array:  # McWeeny's step takes eigenvalues to 0 and 1
-        square = be.product(matrix, matrix)
-        return 3 * square - 2 * be.product(square, matrix)
+    The half is found by the concentration steps of Rousseeuw and Van Driessen (1999). That of
+    skewed data can be too thin to show a gap that all the allowed rows show, so theirs counts too.
+    """
 
-    return be.loop(4, sharpened, floor * be.product(whitening, whitening.mT))
+    def nearest_half(distances: Array, fit: Ellipsoid) -> Support:
+        distances = be.xp.where(allowed, distances, math.inf)
+        reach = _radius(be, _ascending(be, sample, distances), sample.half)
+        return Support(allowed & (distances <= reach), fit, reach)
+
+    def concentrate(_: Array, last: Support) -> Support:
+        return nearest_half(*_held_out_distances(be, sample, last.rows, last.fit.ties))
+
+    def grow(_: Array, last: Growth) -> Growth:
+        return _grow(be, sample, last.subset, last.fit.ties)
+
+    early = _grow(be, sample, allowed, ties)
+    support = be.loop(
+        CONCENTRATION_STEPS - 1, concentrate, nearest_half(early.distances, early.fit)
+    )
+    late = be.loop(GROWTH_STEPS, grow, early._replace(subset=support.rows, fit=support.fit))
+    grown = _where(be, _leaves_out_more(be, sample, early, late), early, late)
+    if be.on_host(sample.z) and be.any(sample.present & ~grown.inliers) is False:
+        return support, grown
+    rows = unproven(be, sample, grown.inliers, grown.fit.ties, grown.distances)
+    return support, be.if_any(rows, grown, _take_back, sample, grown, rows)
 
 
-def _distances(be: Backend, sample: Sample, inside: Array, ties: Array) -> tuple[Array, Ellipsoid]:
+def _grow(be: Backend, sample: Sample, subset: Array, ties: Array | None) -> Growth:
+    """Fit the `subset`, and find the first gap in the distances from it."""
+    xp, weights, count, rank = be.xp, sample.weights, sample.count, sample.rank
+    d, fit = _held_out_distances(be, sample, subset, ties)
+    ascending = _ascending(be, sample, d)
+    radii = _radius(be, ascending, xp.where(be.arange(2) == 0, xp.ceil(count / 10), sample.half))
+    extreme = _distance_at(be, xp.sqrt(extreme_square(be, count)), fit.count, rank)
+    gap = Gap(radii[:, :1], radii[:, 1:], extreme)
+    edge = first_gap(be, ascending if weights is None else d, weights, gap)
+    usual = xp.maximum(_distance_at(be, _USUAL, fit.count, rank), gap.inner)
+    return Growth(d <= xp.where(edge < math.inf, edge, usual), d <= edge, fit, edge, gap, d)
+
+
+def _leaves_out_more(be: Backend, sample: Sample, early: Growth, late: Growth) -> Array:
+    """Flags ``(b, 1)`` where the `early` gap does, and not for a tie that was found later."""
+    xp, dtype = be.xp, sample.z.dtype
+    gained = xp.astype(late.inliers, dtype) - xp.astype(early.inliers, dtype)
+    new_ties = xp.sum(be.diagonal(late.fit.ties - early.fit.ties), axis=1, keepdims=True)
+    return (xp.sum(sample.distinct * gained, axis=1, keepdims=True) > 0) & (new_ties < 0.5)
+
+
+def _take_back(be: Backend, sample: Sample, grown: Growth, rows: Array) -> Growth:
+    """Let the unproven `rows` in for good and seek the gap again, until there are none."""
+
+    def again(state: tuple[Growth, Array]) -> tuple[Growth, Array]:
+        xp, (last, rows) = be.xp, state
+        kept = last.inliers | rows
+        grown = _grow(be, sample, kept, last.fit.ties)
+        # A long table's other rows go by `edge` and `gap`, which must take in those that are kept.
+        reach = xp.max(xp.where(kept, grown.fit.distances(be, sample.z), 0.0), axis=1)[:, None]
+        reach = reach * (1 + precision(be, reach).eps ** 0.25)
+        gap = grown.gap._replace(inner=xp.maximum(grown.gap.inner, reach))
+        edge = xp.maximum(grown.edge, reach)
+        grown = grown._replace(inliers=grown.inliers | kept, edge=edge, gap=gap)
+        grown = _where(be, xp.any(rows, axis=1, keepdims=True), grown, last)
+        return grown, unproven(be, sample, grown.inliers, grown.fit.ties, grown.distances)
+
+    return be.loop_while(lambda state: state[1], again, (grown, rows))[0]
+
+
+def _where(be: Backend, flags: Array, flagged: Growth, other: Growth) -> Growth:
+    def chosen(*both: Array) -> Array:
+        return be.xp.where(flags if both[0].ndim == 2 else flags[:, :, None], *both)
+
+    return tree_map(chosen, flagged, other)
+
+
+def _held_out_distances(
+    be: Backend, sample: Sample, inside: Array, ties: Array | None
+) -> tuple[Array, Ellipsoid]:
     """The squared distance of each row from the other rows `inside`, and the fit of them all."""
     xp = be.xp
     own = xp.astype(inside, sample.z.dtype)
     fit = fit_subset(be, sample.z, own * sample.distinct, ties)
-    d = mapped_rows(be, sample.z, RowMap(fit.mean, matrix=fit.whitening), lengths=True)
+    d = fit.distances(be, sample.z)
     m, eps = fit.count, precision(be, d).eps
     rest = xp.maximum(1 - own * d * (m / (m - 1) ** 2), xp.full_like(m, eps))
     d = d * (1 + own * (m * m * (m - 2) / (m - 1) ** 3 - 1)) / rest
@@ -110,108 +151,12 @@ def _ascending(be: Backend, sample: Sample, distances: Array) -> Array:
     return be.xp.sort(distances, stable=False)
 
 
-def _nearest(be: Backend, ascending: Array, count: Array) -> Array:
+def _radius(be: Backend, ascending: Array, count: Array) -> Array:
     """A distance that so many rows are within. It takes in their ties, whatever the rounding."""
     xp = be.xp
     place = xp.where(count > ascending.shape[1], 1.0, xp.where(count > 1, count, 1.0)) - 1
     place = xp.astype(place, be.arange(1).dtype)
     return xp.take_along_axis(ascending, place, axis=1) * (1 + precision(be, count).eps ** (2 / 3))
-
-
-class Growth(NamedTuple):
-    """The outcome of a step of growth."""
-
-    subset: Array  # (b, n), flags for the rows to fit next
-    inliers: Array  # and for those inside the first gap
-    fit: Ellipsoid
-    edge: Array  # (b, 1), the middle of that gap, or inf
-    gap: Gap
-    lost: Array  # (b, 1), the leverage of the fitted rows beyond it
-    distances: Array  # (b, n), from the fit
-
-
-class Support(NamedTuple):
-    """The half of the rows from which the inliers grow."""
-
-    rows: Array  # (b, n), flags
-    fit: Ellipsoid
-    reach: Array  # (b, 1), the distance from that fit within which they lie
-
-
-def shrink_and_grow(
-    be: Backend, sample: Sample, allowed: Array, first: Ellipsoid
-) -> tuple[Support, Growth]:
-    """The nearest half of the `allowed` rows, and the rows inside the first gap beyond it.
-
-    The half is found by the concentration steps of Rousseeuw and Van Driessen (1999). That of
-    skewed data can be too thin to show a gap that all the allowed rows show, so theirs counts too.
-    """
-    xp = be.xp
-
-    def nearest_half(distances: Array, fit: Ellipsoid) -> Support:
-        distances = xp.where(allowed, distances, math.inf)
-        reach = _nearest(be, _ascending(be, sample, distances), sample.half)
-        return Support(allowed & (distances <= reach), fit, reach)
-
-    def concentrated(_: Array, last: Support) -> Support:
-        return nearest_half(*_distances(be, sample, last.rows, last.fit.ties))
-
-    early = _step(be, sample, allowed, first)
-    support = nearest_half(early.distances, early.fit)
-    support = be.loop(CONCENTRATION_STEPS - 1, concentrated, support)
-    grown = early._replace(subset=support.rows, fit=support.fit)
-    grown = be.loop(GROWTH_STEPS, lambda _, last: _step(be, sample, last.subset, last.fit), grown)
-    doubtful = grown.lost > _MOST_LOST
-    grown = be.if_any(doubtful, grown, _confirmed, sample, grown, doubtful)
-    signs = xp.astype(early.inliers, first.count.dtype) - xp.astype(
-        grown.inliers, first.count.dtype
-    )
-    fewer = xp.sum(sample.distinct * signs, axis=1, keepdims=True) < 0
-    later_ties = xp.sum(be.diagonal(grown.fit.ties - early.fit.ties), axis=1, keepdims=True)
-    sound = (early.lost <= _MOST_LOST) & (later_ties < 0.5)  # so its gap is not due to a rare level
-    return support, _either(be, fewer & sound, early, grown)
-
-
-def _confirmed(be: Backend, sample: Sample, grown: Growth, doubtful: Array) -> Growth:
-    """Seek the gap again from the inliers, which may have new ties.
-
-    A sparse column can lose its values one at a time, or trade one for another. To stop there would
-    leave the inliers all but constant in it, and give its other values a p-value of 0. So while a
-    step loses much, the next takes in no new row, and this goes on until the tie is known.
-    """
-
-    def again(state: Tree) -> Tree:
-        last, subset, going, steps = state
-        grown = _either(be, going, _step(be, sample, subset, last.fit), last)
-        losing = grown.lost > _MOST_LOST
-        going = going & ((steps < GROWTH_STEPS) | (losing & (steps < _MOST_CONFIRMATIONS)))
-        return grown, grown.inliers & (subset | ~losing), going, steps + 1
-
-    first = grown, grown.inliers, doubtful, be.full(doubtful.shape, 1)
-    return be.loop_while(lambda state: state[2], again, first)[0]
-
-
-def _either(be: Backend, flags: Array, flagged: Growth, other: Growth) -> Growth:
-    def chosen(*both: Array) -> Array:
-        return be.xp.where(flags if both[0].ndim == 2 else flags[:, :, None], *both)
-
-    return tree_map(chosen, flagged, other)
-
-
-def _step(be: Backend, sample: Sample, subset: Array, last: Ellipsoid) -> Growth:
-    xp, (_, _, distinct, weights, count, rank, half) = be.xp, sample
-    d, fit = _distances(be, sample, subset, last.ties)
-    ascending = _ascending(be, sample, d)
-    base, inner = (_nearest(be, ascending, rows) for rows in (xp.ceil(count / 10), half))
-    twice_log = 2 * xp.log(count / LEVEL)
-    extreme = xp.sqrt(twice_log - xp.log(2 * math.pi * twice_log))  # the quantile of LEVEL / n
-    gap = Gap(base, inner, _quantile(be, extreme, fit.count, rank))
-    edge = first_gap(be, ascending if weights is None else d, weights, gap)
-    usual = xp.maximum(_quantile(be, _USUAL, fit.count, rank), gap.inner)
-    inliers = d <= edge
-    lost = xp.astype(subset & ~inliers, d.dtype) * distinct / (1 + fit.count / d)
-    subset = d <= xp.where(edge < math.inf, edge, usual)
-    return Growth(subset, inliers, fit, edge, gap, xp.sum(lost, axis=1, keepdims=True), d)
 
 
 def first_gap(be: Backend, distances: Array, weights: Array | None, gap: Gap) -> Array:
@@ -236,12 +181,18 @@ def first_gap(be: Backend, distances: Array, weights: Array | None, gap: Gap) ->
     found = found & (outer < math.inf)
     if be.on_host(distances) and be.any(found) is False:
         return xp.full_like(base, math.inf)
-    found = found & (2 * beyond < total) & (outer > inner * xp.exp(_EVIDENCE / beyond))
+    found = found & (2 * beyond < total) & (outer > inner * xp.exp(_WEIGHTED_RATIO / beyond))
     middle = xp.min(xp.where(found, inner + outer, math.inf), axis=1, keepdims=True) / 2
     return xp.maximum((middle + base) ** 2, gap.inner)
 
 
-def _quantile(be: Backend, normal: Array | float, count: Array, rank: Array) -> Array:
+def extreme_square(be: Backend, count: Array) -> Array:
+    """About the square of the normal quantile that has a tail of ``LEVEL / count``."""
+    twice_log = 2 * be.xp.log(count / LEVEL)
+    return twice_log - be.xp.log(2 * math.pi * twice_log)
+
+
+def _distance_at(be: Backend, normal: Array | float, count: Array, rank: Array) -> Array:
     """About the squared distance of a new row that matches this quantile of the normal law.
 
     Bartlett's approximation takes the F law to χ², and Wilson and Hilferty's that to the normal.

@@ -6,28 +6,44 @@ discriminant axis of the labels. Only products with the whitened rows are needed
 """
 
 import math
+from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, has_kernels
 from .._core.moments import gram_of
+from .sample import Sample
 
 STEPS = 12
 
 _SLACK = 3.0
 """The log of the number of splits so good that normal data may be expected to give."""
 
-_ONE_SIDE = 1.2, 1.0, 0.75
-_BOTH_SIDES = 2.0, 9.0, 0.4
+
+class Direction(NamedTuple):
+    """Where a search starts, and what it looks for. `pursue` explains the last six numbers."""
+
+    place: float  # of the first row, from 0 to 1 in order of leverage; or `_SKEWNESS`
+    turned: bool  # whether the start is turned towards the axes of least kurtosis
+    centre: float
+    width: float
+    bend: float
+    damping: float
+    low: float
+    high: float
 
 
-def _one_side(place: float, flatten: bool, cut: float) -> tuple[float, ...]:
-    return place, flatten, cut, *_ONE_SIDE, -math.inf, cut
+def _one_side(place: float, turned: bool, cut: float) -> Direction:
+    """For a cluster beyond `cut` standard deviations."""
+    return Direction(place, turned, cut, 1.2, 1.0, 0.75, -math.inf, cut)
 
 
-def _both_sides(place: float) -> tuple[float, ...]:
-    return place, False, 0.0, *_BOTH_SIDES, -0.9, 0.9
+def _both_sides(place: float) -> Direction:
+    """For two opposite clusters."""
+    return Direction(place, False, 0.0, 2.0, 9.0, 0.4, -0.9, 0.9)
 
 
 _SKEWNESS = -1.0
+"""The place that stands for a start from the skewness vector."""
+
 DIRECTIONS = (
     _one_side(_SKEWNESS, False, 0.7),
     _one_side(_SKEWNESS, True, 0.5),
@@ -43,55 +59,53 @@ DIRECTIONS = (
     _one_side(0.99, False, 1.3),
     *map(_both_sides, (0.55, 0.73, 0.85, 0.95)),
 )
-"""Where each direction starts, and what it looks for. Data of rank r take the first 4 r.
-
-It starts from the skewness vector, or from the row at a `place` from 0 to 1 in the order of
-leverage, and may be turned towards the axes of least kurtosis. The other numbers are for `pursue`.
-"""
+"""Data of rank r take the first 4 r."""
 
 
-def set_aside(be: Backend, z: Array, used: Array, order: Array, rank: Array, half: Array) -> Array:
+def set_aside(be: Backend, sample: Sample) -> Array:
     """Flags ``(b, n)`` for the rows on the smaller sides of the splits.
 
-    `z` is whitened, with divisor n, over the rows that have 1 in `used` ``(b, n)``. `order` lists
-    those first, by leverage. `rank`, and the number of rows to keep, `half`, are ``(b, 1)``.
+    The sample's distinct rows must be whitened, with divisor n.
     """
-    xp, n = be.xp, be.xp.sum(used, axis=1, keepdims=True)[:, :, None]
-    table = be.asarray(DIRECTIONS[: 4 * z.shape[2]], z.dtype)
-    starts = _starts(be, z, used, order, n, rank, table)
+    xp, z, used, order = be.xp, sample.z, sample.distinct, sample.order
+    n, rank, half = sample.count[:, :, None], sample.rank, sample.half
+    table = be.asarray([list(each) for each in DIRECTIONS[: 4 * z.shape[2]]], z.dtype)
+    starts = _starts(be, sample, table)
     axes, above, below = pursue(be, z, used, starts, table[:, 2:], steps=STEPS)
 
     explained = be.squares(axes)[:, :, None] / (above + below - (above - below) ** 2)
-    real = _evidence(be, explained, above, below, n, rank[:, :, None]) > -_SLACK
+    significant = _evidence(be, explained, above, below, n, rank[:, :, None]) > -_SLACK
+    # What is set aside is the smaller side, or else the two tails.
     swapped = above + below > 0.5
     size = xp.where(swapped, 1 - above, above + below)
-    real = real & (size * n < n - half[:, :, None] + 0.5)
-    real = real & (xp.astype(be.arange(table.shape[0]), z.dtype) < 4 * rank)[:, :, None]
-    if be.on_host(z) and be.any(real) is False:
+    significant = significant & (size * n < n - half[:, :, None] + 0.5)
+    significant = (
+        significant & (xp.astype(be.arange(table.shape[0]), z.dtype) < 4 * rank)[:, :, None]
+    )
+    if be.on_host(z) and be.any(significant) is False:
         return be.full(used.shape, False)
     low, high = table[:, 6:7], table[:, 7:]
     low, high = xp.where(swapped, high, low), xp.where(swapped, math.inf, high)
     # Real data have lumps that split off too. Small, clean sides go first, while enough rows stay.
-    urgency = xp.where(real, 1 / (size * size * (1 - explained)), 0.0)
+    priority = xp.where(significant, 1 / (size * size * (1 - explained)), 0.0)
 
-    def of_rows(z: Array, axes: Array, low: Array, high: Array, urgency: Array) -> Array:
+    def of_rows(z: Array, axes: Array, low: Array, high: Array, priority: Array) -> Array:
         t = be.product(axes / xp.sqrt(be.squares(axes))[:, :, None], z.mT)
-        return xp.max(xp.astype((t > high) | (t < low), z.dtype) * urgency, axis=1)
+        return xp.max(xp.astype((t > high) | (t < low), z.dtype) * priority, axis=1)
 
-    urgency = be.map_blocks(
-        of_rows, (z, axes, low, high, urgency), cost=z.shape[1] * len(DIRECTIONS)
+    priority = be.map_blocks(
+        of_rows, (z, axes, low, high, priority), cost=z.shape[1] * len(DIRECTIONS)
     )
-    ascending = xp.sort(xp.where(used > 0, urgency, math.inf), stable=False)
+    ascending = xp.sort(xp.where(used > 0, priority, math.inf), stable=False)
     place = xp.maximum(xp.minimum(half, n[:, :, 0]), xp.ones_like(half)) - 1
-    return urgency > xp.take_along_axis(ascending, xp.astype(place, order.dtype), axis=1)
+    return priority > xp.take_along_axis(ascending, xp.astype(place, order.dtype), axis=1)
 
 
-def _starts(
-    be: Backend, z: Array, used: Array, order: Array, n: Array, rank: Array, table: Array
-) -> Array:
+def _starts(be: Backend, sample: Sample, table: Array) -> Array:
     """The first directions ``(b, directions, k)``, none of which depends on the coordinates."""
-    xp, place = be.xp, table[:, :1]
-    weights = used * (be.squares(z) - rank)
+    xp, z, order, place = be.xp, sample.z, sample.order, table[:, :1]
+    n, rank = sample.count[:, :, None], sample.rank
+    weights = sample.distinct * (be.squares(z) - rank)
     places = xp.astype(xp.where(place > 0, place * n, 0.0)[:, :, 0], order.dtype)
     rows = be.take_rows(z, xp.take_along_axis(order, places, axis=1))
     starts = xp.where(place < 0, be.product(weights[:, None, :], z), rows)
