@@ -184,7 +184,7 @@ def block_triangles(x: Array, row_map: RowMap) -> Array:
 def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> Tree:
     """All three steps in one kernel, for data sets that stay in cache side by side."""
     (sets, n, p), lanes = x.shape, LINE // x.itemsize
-    if sets < lanes or n * p > 2**13 or n > 2**11 or p > 16:
+    if sets < lanes or n * p * max(p, 8) > 2**16 or n > 2**11 or p > 16:
         return None
     # Whole fours of columns, and one more so that rows spread over the cache.
     flat, width = x.reshape(sets, n * p), 4 * math.ceil(p / 4) + 1
