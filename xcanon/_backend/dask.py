@@ -11,9 +11,12 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from dask._task_spec import Alias, DataNode, List, Task, TaskRef, convert_legacy_graph
+
+# Dask's own graphs still hold tasks as tuples (`concatenate`'s do), and it has no public converter.
+from dask._task_spec import convert_legacy_graph
 from dask.base import DaskMethodsMixin
 from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 from dask.utils import parse_bytes
 
 from .trees import Array, DType

@@ -7,6 +7,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+
+# The ufuncs under `numpy.linalg` give NaN for a bad matrix, where its functions raise for the whole
+# stack. Calling those on each matrix takes 2 times as long at 40 x 40, and 27 times at 4 x 4.
 from numpy.linalg import _umath_linalg as lapack
 
 from ..base import Backend, RowMap
@@ -28,7 +31,8 @@ class NumpyBackend(Backend):
         super().__init__(namespace, "cpu")
         self.has_numba = importlib.util.find_spec("numba") is not None
         # Freeing one large array teaches glibc to keep the blocks' temporaries, instead of
-        # returning their pages to the system after each block.
+        # returning their pages to the system after each block. Without Numba, W of 10,000 data
+        # sets of 32 x 4 otherwise takes 1.7 times as long. The array's pages are never touched.
         np.empty(2**24, np.uint8)
 
     def __reduce__(self) -> str:
@@ -104,8 +108,6 @@ class NumpyBackend(Backend):
             return left @ right
         found = self.kernel("mapped_rows", left, RowMap(matrix=right), lengths=False)
         return left @ right if found is None else found
-
-    # The generalised ufuncs under numpy.linalg give NaN for a bad matrix; the wrappers raise.
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
         if found := self.kernel("cholesky", gram):
