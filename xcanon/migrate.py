@@ -9,9 +9,9 @@ import pickle
 import sys
 from collections import namedtuple
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
+from zoneinfo import ZoneInfo
 
 import numpy as np
 
@@ -100,7 +100,7 @@ def _jax_array(make: Callable[..., Any], arguments: Any, state: Any, aval: Any) 
 
 def _time_zone_reader(owner: Any, name: str) -> Any:
     """Stands for `getattr`, which the pickle of a time zone calls."""
-    if owner is not import_module("zoneinfo").ZoneInfo or name != "_unpickle":
+    if owner is not ZoneInfo or name != "_unpickle":
         raise _untrusted("getattr")
     return owner._unpickle
 

@@ -1,11 +1,12 @@
 """Immutable records of arrays that pickle and that JAX sees as pytrees."""
 
+import copy
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from types import FunctionType
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from array_api_compat import is_array_api_obj
 
@@ -13,7 +14,7 @@ from .after_import import AfterImport
 from .calls import public
 from .printing import format_record
 from .speculation import confirm
-from .trees import BaseRecord, Tree, leaves, tree_map
+from .trees import BaseRecord, leaves, tree_map
 
 _unregistered: list[type["Record"]] = []
 _lock = threading.Lock()
@@ -31,35 +32,17 @@ def register_records() -> None:
     if "jax" not in sys.modules:
         _jax_import.watch()
         return
-    import jax
-
     from .jax import exports
 
     with _lock:
         while _unregistered:
-            jax.tree_util.register_pytree_node(_unregistered[-1], *_as_pytree(_unregistered[-1]))
             exports.register(_unregistered.pop())
 
 
+# A model may be fitted or loaded before JAX is imported, and then passed straight to a jitted
+# function, so that no code of ours runs in between. The other way is to import JAX wherever it is
+# installed, which would make `import xcanon` over three times as slow (0.8 s for 0.24 s).
 _jax_import = AfterImport("jax", register_records)
-
-
-def _as_pytree(kind: type["Record"]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The functions by which instances pass through jit and vmap."""
-    arrays = [item.name for item in fields(kind) if not item.metadata]
-    others = [item.name for item in fields(kind) if item.metadata]
-
-    def flatten(record: Any) -> tuple[list[Tree], tuple[Any, ...]]:
-        # Not from its dictionary: a record from an older pickle lacks the fields added since.
-        children = [getattr(record, name) for name in arrays]
-        return children, tuple(getattr(record, name) for name in others)
-
-    def unflatten(metadata: tuple[Any, ...], children: Any) -> Any:
-        record: Any = object.__new__(kind)
-        vars(record).update(zip([*arrays, *others], [*children, *metadata], strict=True))
-        return record
-
-    return flatten, unflatten
 
 
 def _as_public(member: Any) -> Any:
@@ -96,6 +79,20 @@ class Record(BaseRecord):
             type(self).__name__, self._shown() if has_arrays else Record._shown(self)
         )
 
+    # Models are pickled in the format of saved files, which a traced one could not go through.
+    def __copy__(self) -> Self:
+        return self._of_fields(**vars(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self._of_fields(**copy.deepcopy(vars(self), memo))
+
+    @classmethod
+    def _of_fields(cls, **values: Any) -> Self:
+        """A record with these fields, whatever its ``__init__`` takes."""
+        record = object.__new__(cls)
+        record._fill(**values)
+        return record
+
     def _shown(self) -> dict[str, Any]:
         """What the repr shows, by name: unless a subclass chooses, its public fields."""
         return {item.name: getattr(self, item.name) for item in fields(self) if item.name[0] != "_"}
@@ -109,9 +106,13 @@ AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
 def map_record(function: Callable[..., Any], record: AnyRecord, *others: AnyRecord) -> AnyRecord:
-    """`tree_map` for records. The static fields are those of the first."""
-    mapped = type(record).__new__(type(record))
+    """`tree_map` for records, and those that they hold. The static fields are the first's."""
+
+    def enter(*nodes: Any) -> Any:
+        return map_record(function, *nodes) if isinstance(nodes[0], Record) else function(*nodes)
+
+    mapped = {}
     for item in fields(record):
         values = [getattr(each, item.name) for each in (record, *others)]
-        mapped._fill(**{item.name: values[0] if item.metadata else tree_map(function, *values)})
-    return mapped
+        mapped[item.name] = values[0] if item.metadata else tree_map(enter, *values)
+    return record._of_fields(**mapped)

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._backend import Array, backend_of
 from .labels import labels_from_json, labels_to_json
-from .layouts import LAYOUTS, Entry
+from .layouts import LAYOUTS
 
 VERSION = 2
 VERSION_KEY = "xcanon_format_version"
@@ -46,7 +46,7 @@ def pack(contents: Contents, *, any_labels: bool = False) -> dict[str, Any]:
             # Checkpoint libraries take no empty arrays, and safetensors only contiguous ones.
             if value.size:
                 arrays[key] = np.array(value, _STORED_TYPES.get(kind), order="C")
-    floats = [value.dtype for key, value in contents.values.items() if _is_real(layout[key], value)]
+    floats = [contents.values[key].dtype for key in shapes if layout[key].kind == "real"]
     header = {
         "model": contents.model,
         "dtype": np.result_type(*floats).name,
@@ -56,10 +56,6 @@ def pack(contents: Contents, *, any_labels: bool = False) -> dict[str, Any]:
     # The oldest version that has all these keys, so that older readers open what they can.
     version = np.array(max(layout[key].since for key in shapes), np.int32)
     return {VERSION_KEY: version, "header": _as_bytes(json.dumps(header)), **arrays}
-
-
-def _is_real(entry: Entry, value: Any) -> bool:
-    return entry.kind == "real" and value is not None
 
 
 def _as_bytes(text: str) -> Array:

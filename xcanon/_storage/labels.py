@@ -108,14 +108,7 @@ _CODECS: dict[str | None, _Codec] = {
     ),
 }
 
-_TAGS: dict[type, str] = {
-    float: "float",
-    complex: "complex",
-    Decimal: "decimal",
-    Fraction: "fraction",
-    bytes: "bytes",
-    datetime.date: "date",
-    datetime.time: "time",
-    datetime.datetime: "datetime",
-    datetime.timedelta: "timedelta",
+_TIMES = datetime.date, datetime.time, datetime.datetime, datetime.timedelta
+_TAGS = {
+    kind: kind.__name__.lower() for kind in (float, complex, Decimal, Fraction, bytes, *_TIMES)
 }

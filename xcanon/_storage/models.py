@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import HOST, Array, Record, backend_of, map_record, tree_map
+from .._backend import HOST, Array, backend_of, map_record, tree_map
 from .._classify.manifolds.classifier import ManifoldClassifier
 from .._classify.manifolds.hotelling import Estimate
 from .._classify.manifolds.prepared import assemble
@@ -30,19 +30,13 @@ from .._inference.discriminant import Discriminant
 from .._outliers.robust_fit import RobustFit
 from .._pooled.null_space import WithinNullSpace
 from .._streaming.levels import Levels
-from .._streaming.moments import Marks, Moments
+from .._streaming.moments import Moments, Quality
 from .._streaming.sample import Sample
 from .format import Contents
 from .labels import labels_of
 from .quantities import Quantities, stacked, stacked_rows
 
 Values = dict[str, Any]
-
-
-def _record(kind: Any, **fields: Any) -> Any:
-    record = kind.__new__(kind)
-    record._fill(**fields)
-    return record
 
 
 def _wide_values(root: LowRankPlusDiagonal) -> Values:
@@ -156,8 +150,7 @@ def _manifold_classifier(saved: Quantities) -> ManifoldClassifier:
         whiten = saved["whitening"]
         noise = Noise(saved["covariance_root"], saved["log_det"], saved["repeats"], estimate)
     arrays = saved.parts("offsets"), whiten, noise and noise.root, saved["axes"], nuisance
-    return _record(
-        ManifoldClassifier,
+    return ManifoldClassifier._of_fields(
         _manifolds=assemble(be, *arrays, own_covariances=own),
         _nuisance=nuisance,
         _dims=dims,
@@ -219,8 +212,7 @@ def _population_classifier(saved: Quantities) -> PopulationClassifier:
         undetermined=saved.get("undetermined"),
     )
     covariance = from_maps(be, *maps, wide, saved.get("shrinkage"))
-    return _record(
-        PopulationClassifier,
+    return PopulationClassifier._of_fields(
         _fit=prepare_fit(be, covariance, df, null_space, means),
         _invalid=saved["invalid"],
         _labels=ClassLabels(tuple(classes["values"]), classes["dtype"]),
@@ -264,17 +256,17 @@ def _robust_fit(saved: Quantities) -> RobustFit:
 
 
 def _moments_values(model: Moments) -> Values:
-    levels, marks = model._levels.stack(HOST), model._marks
+    levels, quality = model._levels.stack(HOST), model._quality
     return {
         "counts": levels.weight[..., 0, 0],
         "mean_decays": levels.mean_decay[..., 0, 0],
         "shifts": levels.shift[..., 0, :],
         "mean_remainders": levels.mean[..., 0, :],
         "covariance_roots": levels.root,
-        "rounding": marks.rounding[..., 0, :],
+        "rounding": quality.rounding[..., 0, :],
         "updates": np.asarray(model._levels.updates % model._levels.cycle),
-        "omitted": marks.omitted,
-        "invalid": marks.invalid,
+        "omitted": quality.omitted,
+        "invalid": quality.invalid,
         "columns": labels_of(model.columns),
     }
 
@@ -290,7 +282,7 @@ def _moments(saved: Quantities) -> Moments:
     stack = Sample(weight, shift, mean, root, be.xp.zeros_like(root), decay)
     return Moments(
         Levels.of_stack(stack, saved.stored("updates"), saved.stored("counts")),
-        Marks(saved.row("rounding"), saved["omitted"], saved["invalid"]),
+        Quality(saved.row("rounding"), saved["omitted"], saved["invalid"]),
         saved.columns,
     )
 
@@ -317,21 +309,14 @@ def contents_of(model: Any) -> Contents:
         raise TypeError(f"`model` must be one of {names}; got {type(model).__name__}.")
     if hasattr(model, "compute"):  # the fit of a Dask array
         model = model.compute()
-    return Contents(kind.__name__, MODELS[kind].values(map_arrays(_to_numpy, model)))
+    return Contents(kind.__name__, MODELS[kind].values(map_record(_to_numpy, model)))
 
 
 def model_of(contents: Contents, like: Any) -> Any:
     """The model, on the library and device of `like`."""
     be, kind = backend_of(like), next(kind for kind in MODELS if kind.__name__ == contents.model)
     model = MODELS[kind].model(Quantities(be, contents))
-    return map_arrays(lambda array: be.on_device_of(like, array), model)
-
-
-def map_arrays(function: Callable[[Array], Array], model: Any) -> Any:
-    """`map_record`, which also enters the records that a model holds."""
-    if not isinstance(model, Record):
-        return function(model)
-    return map_record(lambda value: map_arrays(function, value), model)
+    return map_record(lambda array: be.on_device_of(like, array), model)
 
 
 def _to_numpy(array: Array) -> Array:

@@ -1,6 +1,5 @@
 """The public functions, and the pickles that go through them."""
 
-import copy
 import copyreg
 from collections.abc import Mapping
 from functools import partial
@@ -177,20 +176,7 @@ def _set_state(model: Any, state: dict[str, Any]) -> None:
     vars(model).update(state)
 
 
-def _copy(model: Any) -> Any:
-    twin = object.__new__(type(model))
-    vars(twin).update(vars(model))
-    return twin
-
-
-def _deep_copy(model: Any, memo: dict[int, Any]) -> Any:
-    twin = _copy(model)
-    vars(twin).update(copy.deepcopy(vars(model), memo))
-    return twin
-
-
 from_dict.__module__ = "xcanon"  # the name that pickles hold
 for _kind in MODELS:
     copyreg.pickle(_kind, _reduce)
-    # Without these, `copy` would go through the format too, which a traced model cannot.
-    _kind.__setstate__, _kind.__copy__, _kind.__deepcopy__ = _set_state, _copy, _deep_copy
+    _kind.__setstate__ = _set_state

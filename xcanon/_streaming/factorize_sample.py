@@ -12,10 +12,10 @@ from .._core.rank_revealing import qr_of_located
 from .._core.relations import for_any_rows
 from .._core.tolerances import Tolerance, limits
 from .._core.triangular import Triangular, amplification
-from .sample import Sample, change_in
+from .sample import Sample, differential_of
 
 
-def centring_of(
+def location_of(
     be: Backend,
     sample: Sample,
     dtype: DType,
@@ -23,7 +23,7 @@ def centring_of(
     *,
     scaled: bool = True,
 ) -> tuple[Location, Array]:
-    """The centring in `dtype`, and p rows with the Gram matrix of the centred rows.
+    """The location in `dtype`, and p rows with the Gram matrix of the centred rows.
 
     Unless they are `scaled`, squares may leave the range.
     """
@@ -74,7 +74,7 @@ def factorize_fixed_sample(
 ) -> Factorization:
     """The same values, with no derivative."""
     each = tree_map(lambda term: term + be.xp.zeros_like(stored[:, :, :1]), diagonal)
-    fixed = be.stop_gradient((sample._replace(change=None), each, stored))
+    fixed = be.stop_gradient((sample._replace(differential=None), each, stored))
     return be.map_entries(_factorize, fixed, rtol=rtol)
 
 
@@ -82,8 +82,8 @@ def following_sample(
     be: Backend, found: Factorization, sample: Sample, diagonal: Diagonal | None
 ) -> Factorization:
     """A fit that has a scale and no derivative, with that of its sample's moments."""
-    change = change_in(be, _scatter, found.scale, sample, diagonal)
-    found = be.custom_jvp(_as_found, _scatter_jvp, change, found)
+    differential = differential_of(be, _scatter, found.scale, sample, diagonal)
+    found = be.custom_jvp(_as_found, _scatter_jvp, differential, found)
     moved = (sample.mean - be.stop_gradient(sample.mean)) * be.stop_gradient(found.scale)
     return found.with_location(mean=found.mean + moved, count=sample.weight)
 
@@ -104,41 +104,43 @@ def _of_full_rank(
 ) -> tuple[Factorization, Array]:
     """The triangular factor, and flags for the fallback, which alone can take any range."""
     xp, (b, _, p) = be.xp, stored.shape
-    centring, rows = centring_of(be, sample, stored.dtype, diagonal, scaled=False)
+    location, rows = location_of(be, sample, stored.dtype, diagonal, scaled=False)
     bound = limits(be, rows, Tolerance(rtol))
     if diagonal is not None:
-        added = diagonal.added_length(be, centring) * be.eye(p, rows.dtype)
+        added = diagonal.added_length(be, location) * be.eye(p, rows.dtype)
         rows = xp.concat([rows, added], axis=1)
     # Most roots come from a merge or from Cholesky, and are triangular already.
     index = be.arange(p)
     triangular = diagonal is None and be.any((rows != 0) & (index[:, None] > index)) is False
     upper = rows if triangular else be.qr_r(rows)
     upper = xp.where(be.diagonal(upper)[:, :, None] < 0, -upper, upper)
-    qr = Factorization(centring, Triangular(be.invert_upper(upper), upper), be.full((b,), p))
-    length = xp.where(centring.length > bound.floor**0.5, centring.length, xp.nan)
+    qr = Factorization(location, Triangular(be.invert_upper(upper), upper), be.full((b,), p))
+    length = xp.where(location.length > bound.floor**0.5, location.length, xp.nan)
     bound = bound._replace(
         rounding=xp.where(2 * stored > bound.rounding, 2 * stored, bound.rounding)
     )
-    noise = noise_bound(be, centring._replace(length=length), bound, diagonal)
-    accepted = (amplification(be, noise, qr.transform) < 1) & (centring.count[:, 0, 0] >= 2)
+    noise = noise_bound(be, location._replace(length=length), bound, diagonal)
+    accepted = (amplification(be, noise, qr.transform) < 1) & (location.count[:, 0, 0] >= 2)
     return of_full_rank(be, qr), ~accepted
 
 
 def _of_any_rank(
     be: Backend, sample: Sample, diagonal: Diagonal | None, stored: Array, *, rtol: float
 ) -> Factorization:
-    centring, rows = centring_of(be, sample, stored.dtype, diagonal)
+    location, rows = location_of(be, sample, stored.dtype, diagonal)
     options: dict[str, Any] = {"tolerance": Tolerance(rtol, stored), "by_variable": True}
-    return qr_of_located(be, centring, _as_they_are, rows, None, diagonal, centre=False, **options)
+    return qr_of_located(be, location, _as_they_are, rows, None, diagonal, centre=False, **options)
 
 
-def _as_they_are(centring: Location, matrix: Array | None) -> RowMap:
+def _as_they_are(location: Location, matrix: Array | None) -> RowMap:
     return RowMap(matrix=matrix)
 
 
 def _scatter(be: Backend, scale: Array, sample: Sample, diagonal: Diagonal | None) -> Array:
     """S with its diagonal, on the scale of the centred rows."""
-    scaled = sample._replace(root=sample.root * scale, change=sample.change * scale * scale.mT)
+    scaled = sample._replace(
+        root=sample.root * scale, differential=sample.differential * scale * scale.mT
+    )
     scatter = scaled.covariance() * sample.weight
     if diagonal is None:
         return scatter
@@ -146,11 +148,11 @@ def _scatter(be: Backend, scale: Array, sample: Sample, diagonal: Diagonal | Non
     return scatter + added * be.eye(scale.shape[-1], scale.dtype)
 
 
-def _as_found(be: Backend, change: Array, found: Factorization) -> Factorization:
+def _as_found(be: Backend, differential: Array, found: Factorization) -> Factorization:
     """`found`. For second derivatives in a scan, JAX differentiates this in place of the rule."""
-    if not be.is_traced(change):
+    if not be.is_traced(differential):
         return found
-    zeros = _scatter_jvp(be, None, (change,), found).root._asdict()
+    zeros = _scatter_jvp(be, None, (differential,), found).root._asdict()
     moving = {name: zero for name, zero in zeros.items() if zero is not None}
     return found.with_root(
         **{name: getattr(found.root, name) + zero for name, zero in moving.items()}

@@ -32,7 +32,7 @@ from .._inputs.read_data import read_data
 from .._inputs.tables import Columns, columns_of, is_table, match_columns
 from .fit_summary import Rows, fit_summaries, joined, kept_origin, read_piece, rows_of
 from .sample import MERGES_PER_LEVEL
-from .summary import Summary, merged, of_factorization, summarise, with_tail
+from .summary import Summary, merged, of_factorization, summarise, with_last_rows
 
 _LEAST_NUMBERS = 2**16
 """Numbers worth a summary. Smaller chunks wait until they make up as many."""
@@ -149,8 +149,8 @@ class Stream:
         self.columns: Columns | None = None
         self.like: dict[str, Any] = {}  # an empty array of the chunks' library, by chunk's name
         self.widths: set[int | None] = set()  # of the floats; None for integers
-        self.exact: Any = True  # for each column, whether it has held only integers
-        self.stored: Any = 0.0  # and its coarsest rounding
+        self.only_integers: Any = True  # for each column, whether it has held only integers
+        self.rounding: Any = 0.0  # and its coarsest rounding
         self.omitted = self.invalid = False
         self.waiting: list[Rows] = []
         self.rows_waiting = 0
@@ -179,7 +179,7 @@ class Stream:
             no_rows = replace(data, x=data.x[:, :0], weights=None)
             rows = rows_of(data if oriented or afresh else no_rows)
             summary = summarise(*rows) if afresh else of_factorization(fitted, rows.origin)
-            self._add(with_tail(HOST, summary, rows.x) if oriented else summary)
+            self._add(with_last_rows(HOST, summary, rows.x) if oriented else summary)
         self.p, self.columns = given.shape[1], given.columns
         self._note(name, given)
         return whitener
@@ -218,7 +218,7 @@ class Stream:
             stop = min(start + size, n)
             block = _rows(chunk, start, stop, name)
             self._note(name, block)
-            large = stop - start >= self._enough
+            large = stop - start >= self._rows_per_summary
             arrays = [block, given and _rows(given, start, stop, "weights")]
             if not (in_place and large):
                 arrays = [given and _on_host(given) for given in arrays]
@@ -231,7 +231,7 @@ class Stream:
             yield stop - start
 
     @property
-    def _enough(self) -> int:
+    def _rows_per_summary(self) -> int:
         return max(_LEAST_NUMBERS // self.p, 4 * self.p)
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> int:
@@ -271,8 +271,8 @@ class Stream:
             self.like = {name: source.full((0,), 0.0)}
         floating = source.xp.isdtype(array.dtype, "real floating")
         self.widths.add(source.xp.finfo(array.dtype).bits if floating else None)
-        self.exact = self.exact & (np.array(block.bits) == 0)
-        self.stored = np.maximum(self.stored, stored_rounding(block))
+        self.only_integers = self.only_integers & (np.array(block.bits) == 0)
+        self.rounding = np.maximum(self.rounding, stored_rounding(block))
         self.n += block.shape[0]
 
     def _take(self, data: DataSets) -> None:
@@ -281,7 +281,7 @@ class Stream:
         if self.invalid:
             return
         rows = rows_of(data)
-        if rows.be is not HOST or rows.x.shape[1] >= self._enough:
+        if rows.be is not HOST or rows.x.shape[1] >= self._rows_per_summary:
             with rows.be.blockwise(rows.x):
                 self._flush()
                 self._add(rows.summary())
@@ -289,7 +289,9 @@ class Stream:
             # A copy, since a reader may fill the same buffer again.
             self.waiting.append(rows._replace(x=rows.x.copy()))
             self.rows_waiting += rows.x.shape[1]
-            if self.rows_waiting >= self._enough or len(self.waiting) >= max(1024, 4 * self.p):
+            if self.rows_waiting >= self._rows_per_summary or len(self.waiting) >= max(
+                1024, 4 * self.p
+            ):
                 self._flush()
 
     def _flush(self) -> None:
@@ -323,7 +325,7 @@ class Stream:
             x, count = np.zeros((1, self.p + 1, self.p)), np.zeros((1, self.p + 1, 1))
             count[0, 0] = summary.sample.weight.item() if summary else 0
             data = self._checked(x, count, dtype)
-            whitener = fit_summaries(data, [summary], self.exact, dtype)
+            whitener = fit_summaries(data, [summary], self.only_integers, dtype)
         else:
             whitener = self._fit_waiting(dtype)
         moved = partial(move, be, dtype=be.float_type(bits))
@@ -332,23 +334,27 @@ class Stream:
     def _fit_waiting(self, dtype: DType) -> Whitener:
         """Fit rows that were too few for a summary to be any smaller than they are."""
         zeros = np.zeros((1, 1, self.p))
-        origin = kept_origin(self.waiting[0].origin, self.exact) if self.waiting else (zeros,) * 2
+        origin = (
+            kept_origin(self.waiting[0].origin, self.only_integers)
+            if self.waiting
+            else (zeros,) * 2
+        )
         # Rows that took no part still count towards the shape of the results.
         absent = np.zeros((1, max(min(self.n, self.p + 1) - self.rows_waiting, 0), self.p))
         padding = [Rows(HOST, absent, absent[:, :, :1], origin)] if absent.size else []
         _, x, weights, _ = joined([*self.waiting, *padding], origin)
         data = self._checked(x, weights, dtype)
-        data.origin = split(HOST, origin, dtype) if np.any(self.exact) else ()
+        data.origin = split(HOST, origin, dtype) if np.any(self.only_integers) else ()
         return whitener_of(data)
 
     def _checked(self, x: Any, weights: Any, dtype: DType) -> DataSets:
-        """Rows as the core takes them, with the marks and the rounding of all the chunks."""
+        """Rows as the core takes them, with the flags and the rounding of all the chunks."""
         weights = None if weights is None else weights[0, :, 0]
         rows = receive(x[0].astype(dtype), "x")._replace(columns=self.columns)
         data = read_data(rows, weights=weights, **self.options)
         data = replace(
             data,
-            tolerance=data.tolerance._replace(stored=tuple(self.stored.tolist())),
+            tolerance=data.tolerance._replace(stored=tuple(self.rounding.tolist())),
             omitted=np.array([[self.omitted]]),
             invalid=np.array([self.invalid]),
         )

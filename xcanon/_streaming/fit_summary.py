@@ -16,7 +16,7 @@ from .._inputs.datasets import DataSets
 from .._inputs.read_data import read_data
 from .factorize_sample import factorize_sample
 from .sample import Sample
-from .summary import Summary, measured_from, summarise, with_tail
+from .summary import Summary, measured_from, summarise, with_last_rows
 
 
 class Rows(NamedTuple):
@@ -30,11 +30,11 @@ class Rows(NamedTuple):
     def summary(self) -> Summary | None:
         """None stands for no rows."""
         with self.be.context(), HOST.context():
-            return with_tail(self.be, summarise(*self), self.x) if self.x.shape[1] else None
+            return with_last_rows(self.be, summarise(*self), self.x) if self.x.shape[1] else None
 
 
 def read_piece(x: Any, weights: Any = None, *, nan_policy: NanPolicy, name: str = "x") -> DataSets:
-    """A piece of the rows, with the policy applied."""
+    """A piece of the rows, checked and with the `nan_policy` applied."""
     return read_data(x, weights=weights, rtol=None, nan_policy=nan_policy, fitted=False, name=name)
 
 
@@ -70,15 +70,15 @@ def joined(pieces: Sequence[Rows], origin: Parts) -> Rows:
     return Rows(HOST, np.concat(x, axis=1), weights, origin)
 
 
-def kept_origin(origin: Parts, exact: Any) -> Parts:
+def kept_origin(origin: Parts, only_integers: Any) -> Parts:
     """Floating columns keep their offset, which sets their rounding."""
-    return tuple(np.where(exact, part, 0.0) for part in origin)
+    return tuple(np.where(only_integers, part, 0.0) for part in origin)
 
 
 def fit_summaries(
-    data: DataSets, summaries: Sequence[Summary | None], exact: Any, dtype: DType
+    data: DataSets, summaries: Sequence[Summary | None], only_integers: Any, dtype: DType
 ) -> Whitener:
-    """The whitener of a summary for each data set. `data` holds the options and the marks."""
+    """The whitener of a summary for each data set. `data` holds the options and the flags."""
     p = data.x.shape[-1]
     zeros = _zeros(data.x)
     nothing = Summary((zeros, zeros), Sample(zeros[:, :, :1], zeros, zeros, zeros), zeros)
@@ -87,12 +87,16 @@ def fit_summaries(
     with HOST.context():
         for summary in summaries:
             summary = summary or nothing
-            summary = measured_from(summary, kept_origin(summary.origin, exact))
+            summary = measured_from(summary, kept_origin(summary.origin, only_integers))
             fitted = factorize_sample(HOST, summary.sample, diagonal, stored, data.tolerance.rtol)
-            fitted, rotation, tail = with_scale(HOST, fitted), None, summary.tail.astype(dtype)
+            fitted, rotation, last_rows = (
+                with_scale(HOST, fitted),
+                None,
+                summary.last_rows.astype(dtype),
+            )
             if data.ridge is None:
-                rotation = orientation_from_tail(HOST, tail, fitted, data.tolerance)
-            origin = split(HOST, summary.origin, dtype) if np.any(exact) else ()
+                rotation = orientation_from_tail(HOST, last_rows, fitted, data.tolerance)
+            origin = split(HOST, summary.origin, dtype) if np.any(only_integers) else ()
             fits.append((fitted, rotation, origin))
         fitted, rotation, origin = tree_map(lambda *arrays: np.concat(arrays), *fits)
         fitted = fitted._replace(rank=data.marked_rank(fitted.rank))

@@ -21,32 +21,32 @@ _AT_ONCE = 64
 """The most rows kept in one step."""
 
 
-def tail_of(be: Backend, x: Array, centring: Location) -> Array:
+def last_rows_of(be: Backend, x: Array, location: Location) -> Array:
     """Those of the ``(1, n, p)`` rows, in order."""
     xp, (_, n, p) = be.xp, x.shape
     first = 2 * p + 8
     stop, size = max(n - first, 0), 8 * first
     kept = [x[:, stop:, :]]
-    among = xp.mean(centred(be, kept[0], centring), axis=1, keepdims=True)
-    centring = centring._replace(mean=centring.mean + among)
-    per_deviation = reciprocal(be, centring.length, centring.length > 0) * xp.sqrt(centring.count)
+    among = xp.mean(centred(be, kept[0], location), axis=1, keepdims=True)
+    location = location._replace(mean=location.mean + among)
+    per_deviation = reciprocal(be, location.length, location.length > 0) * xp.sqrt(location.count)
     # Rows at the level of the rounding stand in for what is only rounding.
     upper = 4 * p**0.5 * precision(be, x).eps * be.eye(p, x.dtype)[None, :, :]
     transform = None
     while stop > 0:
         if transform is None:  # it gives a row the length of its least coefficients on those kept
             upper = be.qr_r(
-                xp.concat([centred(be, kept[0], centring) * per_deviation, upper], axis=1)
+                xp.concat([centred(be, kept[0], location) * per_deviation, upper], axis=1)
             )
             transform = per_deviation.mT * be.invert_upper(upper)
         start = max(stop - size, 0)
-        squares = squared_lengths(be, x[:, start:stop, :], centring, transform)
+        squares = squared_lengths(be, x[:, start:stop, :], location, transform)
         far = xp.nonzero(squares[0, :] > _MOST_SQUARES)[0] + start
         if far.shape[0] == 0:
             stop, size = start, 8 * size
             continue
         far = far[-min(_AT_ONCE, far.shape[0]) :]
-        z = apply(be, xp.take(x, xp.flip(far), axis=1), centring, transform)
+        z = apply(be, xp.take(x, xp.flip(far), axis=1), location, transform)
         far = far[-_still_far(be, z) :]
         kept.insert(0, xp.take(x, far, axis=1))
         stop, size, transform = int(far[0]), first, None

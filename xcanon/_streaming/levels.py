@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import Array, Backend, DType, backend_of, jit, tree_map
-from .sample import MERGES_PER_LEVEL, Sample, merge_samples
+from .sample import MERGES_PER_LEVEL, Sample, merge_samples, zeros
 
 LEVELS = 4
 
@@ -31,9 +31,8 @@ class Levels(NamedTuple):
     @classmethod
     def empty(cls, be: Backend, batch: tuple[int, ...], p: int, dtype: DType) -> "Levels":
         shapes = (1, 1), (1, p), (1, p), (p, p), (p, p), (1, 1)
-        zero = be.asarray(0.0, dtype)
         latest, earlier = (
-            Sample(*(be.xp.broadcast_to(zero, (*leading, *shape)) for shape in shapes))
+            Sample(*(zeros(be, (*leading, *shape), dtype) for shape in shapes))
             for leading in (batch, (*batch, LEVELS - 1))
         )
         return cls(latest, earlier, np.zeros(batch, np.int32))

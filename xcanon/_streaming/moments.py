@@ -48,16 +48,16 @@ from .levels import LEVELS, Levels
 from .sample import Sample, one_pass_sample, sample_of, translated
 
 
-class Marks(NamedTuple):
+class Quality(NamedTuple):
     """What a fit must know of how the rows arrived. Arrays, since a carry's type cannot change."""
 
     rounding: Array  # (..., 1, p): the coarsest relative rounding of each column; 0 for integers
     omitted: Array  # (...): whether any row was
     invalid: Array  # (...): whether the results are NaN
 
-    def joined(self, be: Backend, other: "Marks") -> "Marks":
+    def joined(self, be: Backend, other: "Quality") -> "Quality":
         rounding = be.stop_gradient(be.xp.maximum(self.rounding, other.rounding))
-        return Marks(rounding, self.omitted | other.omitted, self.invalid | other.invalid)
+        return Quality(rounding, self.omitted | other.omitted, self.invalid | other.invalid)
 
 
 class Moments(Record):
@@ -82,7 +82,7 @@ class Moments(Record):
     """
 
     _levels: Levels
-    _marks: Marks
+    _quality: Quality
     columns: Columns | None = static(default=None)
 
     @classmethod
@@ -123,16 +123,16 @@ class Moments(Record):
         size = (*shape, 2 * LEVELS, p, p)
         check_memory(be, be.full((), 0.0, dtype), size, "The moments", "Use `fit` on the rows.")
         flags = (be.full(shape, False, be.xp.bool) for _ in range(2))
-        marks = Marks(be.full((*shape, 1, p), 0.0, dtype), *flags)
+        quality = Quality(be.full((*shape, 1, p), 0.0, dtype), *flags)
         placed = partial(tree_map, partial(be.on_device_of, like))
-        return Moments(Levels.empty(be, shape, p, dtype).map_samples(placed), placed(marks))
+        return Moments(Levels.empty(be, shape, p, dtype).map_samples(placed), placed(quality))
 
     @property
     def count(self) -> Array:
         """The sum of the weights, after any decay, ``(...)``; NaN for an invalid data set."""
         be, (latest, earlier, _) = self._be, self._levels
         count = latest.weight[..., 0, 0] + be.xp.sum(earlier.weight, axis=(-3, -2, -1))
-        return mark(be, count, self._marks.invalid)
+        return mark(be, count, self._quality.invalid)
 
     def update(
         self, x: Any, *, decay: Any = 1.0, weights: Any = None, nan_policy: NanPolicy = "raise"
@@ -172,7 +172,7 @@ class Moments(Record):
         check_width(given, "x", self._p)
         weights = None if weights is None else receive(weights, "weights")
         beside = {"weights": weights and weights.parts, "decay": decay.parts}
-        be = common_backend(x=given.parts, moments=self._marks.invalid, **beside)
+        be = common_backend(x=given.parts, moments=self._quality.invalid, **beside)
         self._check_batch(x=given.shape[:-2], decay=decay.shape)
         self._check_batch(weights=weights.shape[:-1] if weights else ())
         if given.shape[-2] == 0 and (weights is None or weights.shape[-1:] == (0,)):
@@ -187,16 +187,16 @@ class Moments(Record):
         plain = weights is None and nan_policy != "omit" and given.shape[-2] > self._p
         data = read(fitted=plain)
         first = one_pass_sample(be, data.x, data.weights)
-        if plain and first is not None and first.doubtful is not None:
+        if plain and first is not None and first.needs_qr is not None:
             data = read(fitted=False)
         none = be.full(data.x.shape[:1], False, be.xp.bool)
         omitted = none if data.omitted is None else be.xp.any(data.omitted, axis=1)
         rounding = be.asarray(_rounding_of(given), own._dtype) + be.xp.zeros_like(data.x[:, :1, :])
-        marks = Marks(be.stop_gradient(rounding), omitted, either(none, data.invalid))
+        quality = Quality(be.stop_gradient(rounding), omitted, either(none, data.invalid))
         new = sample_of(be, data.x, data.weights, first)
         new = translated(be, new, data.origin) if data.origin else new
-        new, marks = tree_map(data.unflatten, (new, marks))
-        return own._with(be, new, marks, given.columns)
+        new, quality = tree_map(data.unflatten, (new, quality))
+        return own._with(be, new, quality, given.columns)
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of the rows of both, such as those that two devices have seen.
@@ -236,20 +236,20 @@ class Moments(Record):
         if other._p != self._p:
             raise ValueError(f"`other` has {other._p} variables, and these moments have {self._p}.")
         self._check_batch(other=other._batch)
-        be = common_backend(moments=self._marks.invalid, other=other._marks.invalid)
+        be = common_backend(moments=self._quality.invalid, other=other._quality.invalid)
         own = self._on(be)
         other = other._on(be, own._dtype)
-        new, marks = other._levels.whole(be), other._marks
+        new, quality = other._levels.whole(be), other._quality
         if self.columns and other.columns not in (None, self.columns):
             order = be.asarray(match_columns(other.columns, self.columns, "other"))
-            arrays = new[1:5], marks.rounding
-            (shift, mean, root, change), rounding = tree_map(
+            arrays = new[1:5], quality.rounding
+            (shift, mean, root, differential), rounding = tree_map(
                 lambda a: be.xp.take(a, order, axis=-1), arrays
             )
-            change = be.xp.take(change, order, axis=-2)
-            new = new._replace(shift=shift, mean=mean, root=root, change=change)
-            marks = marks._replace(rounding=rounding)
-        return own._with(be, new, marks, other.columns)
+            differential = be.xp.take(differential, order, axis=-2)
+            new = new._replace(shift=shift, mean=mean, root=root, differential=differential)
+            quality = quality._replace(rounding=rounding)
+        return own._with(be, new, quality, other.columns)
 
     def fit(self, *, ridge: Any = 0.0, reg_covar: Any = 0.0, rtol: float | None = None) -> Whitener:
         """The whitener of all the rows so far, under their weights. Rank is decided only here.
@@ -285,12 +285,12 @@ class Moments(Record):
         (1, 2)
         """
         refuse_auto(ridge, "`Moments` does not keep them")
-        be = common_backend(moments=self._marks.invalid, ridge=ridge, reg_covar=reg_covar)
+        be = common_backend(moments=self._quality.invalid, ridge=ridge, reg_covar=reg_covar)
         own, xp, batch = self._on(be), be.xp, self._batch
         diagonal, bad = read_diagonal(be, ridge, reg_covar, own._dtype, self._p, self.columns)
         rtol = tolerance_for(be, own._dtype, rtol).rtol
         sample = own._levels.whole(be).with_effective_count(be)
-        rounding, omitted, invalid = own._marks
+        rounding, omitted, invalid = own._quality
         eps = precision(be, rounding).eps
         few = sample.weight[..., 0, 0] <= 1 + 16 * eps
         # Exact columns are measured from an origin, so that an offset is not taken for rounding.
@@ -316,11 +316,11 @@ class Moments(Record):
 
     @property
     def _be(self) -> Backend:
-        return backend_of(self._marks.invalid)
+        return backend_of(self._quality.invalid)
 
     @property
     def _batch(self) -> Index:
-        return tuple(self._marks.invalid.shape)
+        return tuple(self._quality.invalid.shape)
 
     @property
     def _p(self) -> int:
@@ -356,7 +356,9 @@ class Moments(Record):
             (shift, *rest), sample = split(be, (sample.shift,), dtype), move(be, sample, dtype)
             return sample._replace(shift=shift, mean=total((sample.mean, *rest)))
 
-        return Moments(self._levels.map_samples(moved), move(be, self._marks, dtype), self.columns)
+        return Moments(
+            self._levels.map_samples(moved), move(be, self._quality, dtype), self.columns
+        )
 
     def _decayed(self, be: Backend, decay: Received) -> "Moments":
         source = backend_of(decay.parts[0])
@@ -371,8 +373,8 @@ class Moments(Record):
         kept = kept if bad is None else source.xp.where(bad, 1.0, kept)
         # Near 1, the share that is lost keeps more digits in float32 than the share that is kept.
         kept, lost = (be.asarray(share, self._dtype) for share in (kept, 1 - kept))
-        rounding, omitted, invalid = self._marks
-        marks = Marks(rounding, omitted & (kept > 0), either(invalid & (kept > 0), bad))
+        rounding, omitted, invalid = self._quality
+        quality = Quality(rounding, omitted & (kept > 0), either(invalid & (kept > 0), bad))
 
         def decayed(sample: Sample) -> Sample:
             axes = (..., *[None] * (sample.weight.ndim - len(self._batch)))
@@ -382,13 +384,15 @@ class Moments(Record):
             )
             return sample._replace(weight=weight, mean_decay=mean_decay)
 
-        return Moments(self._levels.map_samples(decayed), marks, self.columns)
+        return Moments(self._levels.map_samples(decayed), quality, self.columns)
 
-    def _with(self, be: Backend, new: Sample, marks: Marks, columns: Columns | None) -> "Moments":
-        if (batch := tuple(marks.invalid.shape)) != self._batch:
+    def _with(
+        self, be: Backend, new: Sample, quality: Quality, columns: Columns | None
+    ) -> "Moments":
+        if (batch := tuple(quality.invalid.shape)) != self._batch:
             new = broadcast_tree(be, new, batch, self._batch)
-        marks = self._marks.joined(be, marks)
-        return Moments(self._levels.add(be, new), marks, self.columns or columns)
+        quality = self._quality.joined(be, quality)
+        return Moments(self._levels.add(be, new), quality, self.columns or columns)
 
 
 def _rounding_of(given: Received) -> list[float]:

@@ -32,11 +32,10 @@ class Sample(NamedTuple):
     shift: Array  # (1, p); a point near the mean, with no derivative
     mean: Array  # (1, p)
     root: Array  # (at most p, p), with no derivative; ``root.mT @ root`` is S over the weight
-    change: Array | None = None
-    """``(p, p)``: ``C - stop_gradient(C)``, for C the matrix S over the weight.
+    differential: Array | None = None
+    """``(p, p)``: ``C - stop_gradient(C)`` for C = S / weight. It is 0, and has C's derivative.
 
-    Its value is 0, and its derivative is that of C. The root cannot supply that: it is not smooth
-    in the rows wherever later rows will raise the rank.
+    C is smooth in the rows. Its root is not, wherever later rows will raise the rank.
     """
     mean_decay: Array = None
     """``(1, 1)``: the mean, under the weights, of the factor by which decay has multiplied them."""
@@ -51,7 +50,7 @@ class Sample(NamedTuple):
 
     def covariance(self) -> Array:
         """S over the weight, formed only to be differentiated."""
-        return self.root.mT @ self.root + self.change
+        return self.root.mT @ self.root + self.differential
 
 
 def zeros(be: Backend, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -61,7 +60,7 @@ def zeros(be: Backend, shape: tuple[int, ...], dtype: DType) -> Array:
 
 class OnePassSample(NamedTuple):
     sample: Sample
-    doubtful: Array | None
+    needs_qr: Array | None
     """Flags for the data sets that need a QR, or are not finite. None if there are none."""
 
 
@@ -72,18 +71,18 @@ def one_pass_sample(be: Backend, x: Array, weights: Array | None) -> OnePassSamp
     """
     if x.shape[1] <= x.shape[2] or be.is_traced(x, weights):
         return None
-    sample, doubtful = _by_cholesky(be, *be.stop_gradient((x, weights)))
-    return OnePassSample(sample, doubtful if be.any(doubtful) else None)
+    sample, needs_qr = _by_cholesky(be, *be.stop_gradient((x, weights)))
+    return OnePassSample(sample, needs_qr if be.any(needs_qr) else None)
 
 
 def sample_of(be: Backend, x: Array, weights: Array | None, first: OnePassSample | None) -> Sample:
     """That of finite rows ``(b, n, p)``, given their `one_pass_sample`."""
     (b, _, p), rows = x.shape, be.stop_gradient((x, weights))
     found = _of_any_rows(be, *rows) if first is None else first.sample
-    if first is not None and first.doubtful is not None:
-        found = be.recompute_where(first.doubtful, found, _of_any_rows, rows)
-    change, mean_decay = zeros(be, (b, p, p), x.dtype), be.xp.ones_like(found.weight)
-    found = found._replace(change=change, mean_decay=mean_decay)
+    if first is not None and first.needs_qr is not None:
+        found = be.recompute_where(first.needs_qr, found, _of_any_rows, rows)
+    differential, mean_decay = zeros(be, (b, p, p), x.dtype), be.xp.ones_like(found.weight)
+    found = found._replace(differential=differential, mean_decay=mean_decay)
     return _with_derivative(be, found, x, weights) if be.is_differentiated(x, weights) else found
 
 
@@ -113,8 +112,8 @@ def _with_derivative(be: Backend, found: Sample, x: Array, weights: Array | None
     shares = or_ones(be, weights, x) / be.xp.where(count > 0, count, 1.0)
     plain = be.product(shares.mT, gaps)
     mean = found.mean + (plain - be.stop_gradient(plain))
-    change = change_in(be, _covariance, gaps - mean, shares)
-    return found._replace(weight=count, mean=mean, change=change)
+    differential = differential_of(be, _covariance, gaps - mean, shares)
+    return found._replace(weight=count, mean=mean, differential=differential)
 
 
 def mean_and_root(be: Backend, x: Array, weights: Array | None) -> tuple[Array, Array]:
@@ -144,7 +143,7 @@ def translated(be: Backend, sample: Sample, step: Parts) -> Sample:
 def merge_samples(be: Backend, samples: Sequence[Sample]) -> Sample:
     """The sample of all their rows: its covariance is that within them plus that of their means."""
     xp = be.xp
-    *stacked, roots, changes, decays = zip(*samples, strict=True)
+    *stacked, roots, differentials, decays = zip(*samples, strict=True)
     # The samples go along a first axis, over which a sum is quick however small p is.
     weights, shifts, means = map(xp.stack, stacked)
     weight = xp.sum(weights, axis=0)
@@ -158,13 +157,13 @@ def merge_samples(be: Backend, samples: Sequence[Sample]) -> Sample:
     within = [root * gains[at, ...] for at, root in enumerate(roots)]
     rows = xp.concat([*within, _as_rows(be, among * gains)], axis=-2)
     root = _triangle(be, be.stop_gradient(rows))
-    if changes[0] is None:
+    if differentials[0] is None:
         return Sample(weight, shift, mean, root)
     among, shares = _as_rows(be, among), _as_rows(be, shares)
-    change = change_in(be, _merged_covariance, among, shares, tuple(samples))
+    differential = differential_of(be, _merged_covariance, among, shares, tuple(samples))
     # Summed as the weights are, so that it stays exactly 1 where there has been no decay.
     mean_decay = xp.sum(weights * xp.stack(decays), axis=0) / divisor
-    return Sample(weight, shift, mean, root, change, mean_decay)
+    return Sample(weight, shift, mean, root, differential, mean_decay)
 
 
 def _as_rows(be: Backend, stacked: Array) -> Array:
@@ -172,8 +171,10 @@ def _as_rows(be: Backend, stacked: Array) -> Array:
     return be.xp.moveaxis(stacked[..., 0, :], 0, -2)
 
 
-def change_in(be: Backend, matrix_of: Callable[..., Array], rows: Array, *others: Tree) -> Array:
-    """``M - stop_gradient(M)`` for ``M = matrix_of(be, rows, *others)``: see `Sample.change`.
+def differential_of(
+    be: Backend, matrix_of: Callable[..., Array], rows: Array, *others: Tree
+) -> Array:
+    """``M - stop_gradient(M)`` for ``M = matrix_of(be, rows, *others)``: see `Sample.differential`.
 
     A custom rule would save the products, but JAX drops it from second derivatives in a scan.
     """

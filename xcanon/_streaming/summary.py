@@ -13,9 +13,9 @@ from .._core.factorization import Factorization
 from .._core.moments import guess_mean
 from .._core.parts import Parts, difference
 from .._core.sums import total_weight
-from .factorize_sample import centring_of
+from .factorize_sample import location_of
 from .gram_root import gram_root
-from .last_rows import tail_of
+from .last_rows import last_rows_of
 from .sample import Sample, mean_and_root, merge_samples, sample_of_fit, translated
 
 
@@ -24,13 +24,13 @@ class Summary(NamedTuple):
 
     origin: Parts  # (1, 1, p); a row of the data in the columns that are exact, else 0
     sample: Sample  # measured from the origin
-    tail: Array  # (1, ·, p), from the origin: the rows that may orient W
+    last_rows: Array  # (1, ·, p), from the origin: the rows that may orient W
 
 
 def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Summary:
     """Summarise finite float64 rows ``(1, n, p)`` of positive weight, measured from `origin`.
 
-    The summary has no tail yet: see `with_tail`.
+    The summary has no last rows yet: see `with_last_rows`.
     """
     count = total_weight(be, x, weights)
     shift = guess_mean(be, x, weights, count)
@@ -41,21 +41,21 @@ def summarise(be: Backend, x: Array, weights: Array | None, origin: Parts) -> Su
 
 
 def of_factorization(fitted: Factorization, origin: Parts) -> Summary:
-    """The summary of rows that were fitted on the host, with no tail."""
+    """The summary of rows that were fitted on the host, with no last rows."""
     sample = sample_of_fit(HOST, tree_map(lambda array: array.astype(np.float64), fitted))
     return Summary(origin, sample, sample.mean[:, :0])
 
 
-def with_tail(be: Backend, summary: Summary, rows: Array) -> Summary:
+def with_last_rows(be: Backend, summary: Summary, rows: Array) -> Summary:
     """The summary, with those of `rows` that may orient W."""
-    centring = tree_map(be.asarray, centring_of(HOST, summary.sample, np.float64)[0])
-    return summary._replace(tail=be.to_numpy(tail_of(be, rows, centring)))
+    location = tree_map(be.asarray, location_of(HOST, summary.sample, np.float64)[0])
+    return summary._replace(last_rows=be.to_numpy(last_rows_of(be, rows, location)))
 
 
 def measured_from(summary: Summary, origin: Parts) -> Summary:
     """The same summary about another origin."""
     step = difference(HOST, summary.origin, origin)
-    return Summary(origin, translated(HOST, summary.sample, (step,)), summary.tail + step)
+    return Summary(origin, translated(HOST, summary.sample, (step,)), summary.last_rows + step)
 
 
 def merged(*summaries: Summary | None) -> Summary | None:
@@ -65,6 +65,6 @@ def merged(*summaries: Summary | None) -> Summary | None:
         return present[0] if present else None
     with HOST.context():
         origin = present[0].origin
-        _, samples, tails = zip(*(measured_from(one, origin) for one in present), strict=True)
+        _, samples, kept = zip(*(measured_from(one, origin) for one in present), strict=True)
         whole = Summary(origin, merge_samples(HOST, samples), None)
-        return with_tail(HOST, whole, np.concat(tails, axis=1))
+        return with_last_rows(HOST, whole, np.concat(kept, axis=1))

@@ -1,11 +1,12 @@
-"""JAX: the records and named tuples in the arguments and results of a serialised function."""
+"""JAX: records as pytrees, in the arguments and results of traced and serialised functions."""
 
 import io
 import pickle
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any
 
-from jax import export
+from jax import export, tree_util
 
 _PLAIN = {("builtins", "range"), ("numpy", "dtype")}
 _PLAIN |= {("datetime", name) for name in ("date", "datetime", "time", "timedelta", "timezone")}
@@ -13,8 +14,18 @@ _PLAIN |= {("datetime", name) for name in ("date", "datetime", "time", "timedelt
 _tuples: dict[tuple[str, str], type] = {}
 
 
-def register(record: type) -> None:
-    """Name a record class that is a pytree already, and every named tuple that it could hold."""
+def register(record: Any) -> None:
+    """Make a record class a pytree, and name it and every named tuple that it could hold."""
+    arrays = [item.name for item in fields(record) if not item.metadata]
+    static = [item.name for item in fields(record) if item.metadata]
+
+    def flatten(one: Any) -> tuple[tuple[Any, ...], ...]:
+        return tuple(tuple(getattr(one, name) for name in names) for names in (arrays, static))
+
+    def unflatten(metadata: tuple[Any, ...], children: Any) -> Any:
+        return record._of_fields(**dict(zip(arrays + static, [*children, *metadata], strict=True)))
+
+    tree_util.register_pytree_node(record, flatten, unflatten)
     export.register_pytree_node_serialization(
         record,
         serialized_name=f"{record.__module__}.{record.__qualname__}",

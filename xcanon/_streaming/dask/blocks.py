@@ -197,12 +197,18 @@ def _call(
 
 
 def array_of(
-    grid: Array, chunks: tuple[Sizes, ...], tail: Index, dtype: DType, field: str | None = None
+    grid: Array,
+    chunks: tuple[Sizes, ...],
+    core_shape: Index,
+    dtype: DType,
+    field: str | None = None,
 ) -> Array:
-    """The array whose blocks are a grid's objects, or a `field` of them, with more axes `tail`."""
+    """The array whose blocks are a grid's objects, or a `field` of them. `core_shape` ends it."""
     take = partial(_take, field, dtype)
     jobs = {index: (take, [(grid, index)]) for index in np.ndindex(grid.numblocks)}
-    return graphs.assemble(field or "result", jobs, (*chunks, *((size,) for size in tail)), dtype)
+    return graphs.assemble(
+        field or "result", jobs, (*chunks, *((size,) for size in core_shape)), dtype
+    )
 
 
 def _take(field: str | None, dtype: DType, result: Any) -> Array:

@@ -34,7 +34,7 @@ class Metadata(NamedTuple):
     n: int
     p: int
     dtype: DType
-    exact: Array  # for each column, or for all: whether it holds integers
+    only_integers: Array  # for each column, or for all: whether it holds integers
     ridge: Ridge
     tolerance: Tolerance
     columns: Columns | None
@@ -88,9 +88,9 @@ def read_sets(arguments: dict[str, Any], *, needs_variance: bool, fitted: bool =
         if is_dask(weights) and blocks["x"].rows == (n,):
             weights = graphs.unsplit(weights, 1)
         blocks["weights"] = blocks_of(weights, 0, rows=True)
-    exact = np.array(outline.bits) == 0
+    only_integers = np.array(outline.bits) == 0
     meta = Metadata(
-        n, p, trial.x.dtype, exact, trial.ridge, trial.tolerance, trial.columns, options
+        n, p, trial.x.dtype, only_integers, trial.ridge, trial.tolerance, trial.columns, options
     )
     sets = LazySets(blocks, Layout.of(blocks), meta)
     if not sets.whole:
@@ -264,4 +264,4 @@ def _finish(meta: Metadata, needs_variance: bool, corner: Index, part: _Partial)
     if needs_variance:
         with place.in_block(place.Corner(corner, {})):
             data.require_two_rows()
-    return fit_summaries(data, part.summaries, meta.exact, meta.dtype)
+    return fit_summaries(data, part.summaries, meta.only_integers, meta.dtype)

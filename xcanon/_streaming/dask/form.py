@@ -73,11 +73,13 @@ def by_row(function: Callable[..., Any], arguments: dict[str, Any]) -> Array:
         blocks = {**blocks, "x": second_pass(fit), "whitener": fit.whiteners}
         options = {"symmetric": arguments["symmetric"]} if name == "whiten" else {}
         task = partial(_own_rows, name, arguments["nan_policy"], **options)
-    tail = {"canonical_form": (meta.k,), "whiten": (meta.p,), "centered_leverage": ()}[name]
-    return array_of(run(name, task, blocks, layout), layout.chunks, tail, meta.dtype)
+    core_shape = {"canonical_form": (meta.k,), "whiten": (meta.p,), "centered_leverage": ()}[name]
+    return array_of(run(name, task, blocks, layout), layout.chunks, core_shape, meta.dtype)
 
 
-def _marks(whitener: Whitener, x: Received, weights: Any, nan_policy: NanPolicy) -> DataSets:
+def _read_fitted_rows(
+    whitener: Whitener, x: Received, weights: Any, nan_policy: NanPolicy
+) -> DataSets:
     """Fitted rows, read again to learn which of them are omitted or have no weight."""
     data = read_piece(x, weights, nan_policy=nan_policy)
     failed = flatten_batch(data.be, data.be.asarray(whitener.rank < 0), data.batch, 0)
@@ -95,7 +97,7 @@ def _own_rows(
     **options: Any,
 ) -> Array:
     x = receive(x, "x")
-    data = _marks(whitener, x, weights, nan_policy)
+    data = _read_fitted_rows(whitener, x, weights, nan_policy)
     be, leverage = data.be, name == "centered_leverage"
     if leverage:  # the whitener's own would look for rows off the span, which these never are
         z, _ = _coordinates(whitener, x, "x", "omit")
@@ -119,11 +121,11 @@ def by_pair(function: Callable[..., Any], arguments: dict[str, Any]) -> Array:
     fitted = arguments.get("covariance") is None
     scaled = name == "pairwise_mahalanobis"
     sets = read_sets(arguments, needs_variance=scaled and fitted, fitted=fitted)
-    y, shared = _beside(sets, arguments)
+    y, shared = _y_and_covariance(sets, arguments)
     own = {**sets.blocks, **shared}
     batch = Layout.of({**own, **y}).batch
-    down = Layout(batch, _short(sets.layout.rows))
-    across = Layout(batch, _short(Layout.of(y).rows)) if y else down
+    down = Layout(batch, _short_spans(sets.layout.rows))
+    across = Layout(batch, _short_spans(Layout.of(y).rows)) if y else down
     assert down.rows and across.rows
     chunks = (*down.chunks, sizes_of(across.rows))
 
@@ -146,7 +148,7 @@ def by_pair(function: Callable[..., Any], arguments: dict[str, Any]) -> Array:
     return graphs.each_pair(pair, left, right if y else left, chunks, sets.meta.dtype)
 
 
-def _beside(
+def _y_and_covariance(
     sets: LazySets, arguments: dict[str, Any]
 ) -> tuple[dict[str, Blocks], dict[str, Blocks]]:
     """The blocks of `y` and of the covariance, each by its name if it was given."""
@@ -173,7 +175,7 @@ def _beside(
     return y, shared
 
 
-def _short(spans: list[Interval] | None) -> list[Interval]:
+def _short_spans(spans: list[Interval] | None) -> list[Interval]:
     assert spans is not None
     return [
         (at, min(at + _PAIR_ROWS, stop))
@@ -197,7 +199,7 @@ def _whiten_own_chunk(
     scaled: bool, nan_policy: NanPolicy, whitener: Whitener, x: Any, weights: Any = None
 ) -> _WhitenedChunk:
     x = receive(x, "x")
-    data = _marks(whitener, x, weights, nan_policy)
+    data = _read_fitted_rows(whitener, x, weights, nan_policy)
     be, (z, call) = data.be, _coordinates(whitener, x, "x", "omit")
     rows, fitted = data.x.shape[:2], call.factorization
     absent = be.full(rows, False) if data.weights is None else data.weights[:, :, 0] == 0

@@ -59,16 +59,16 @@ def by_rows(
     function = partial(call_method, method, kind, **arguments)
     layout = Layout.of(blocks)
     grid = run(method.__name__, function, blocks, layout)
-    sample = _trial(function, blocks, name, tuple(rows.shape), arguments["nan_policy"])
+    example = _for_one_row(function, blocks, name, tuple(rows.shape), arguments["nan_policy"])
 
     def lazy(value: Any, field: str | None = None) -> Any:
         value = as_array(value)
         return array_of(grid, layout.chunks, value.shape[len(layout.axes) :], value.dtype, field)
 
-    if not isinstance(sample, Record):
-        return lazy(sample)
-    names = [item.name for item in fields(sample)]
-    return type(sample)(**{field: lazy(getattr(sample, field), field) for field in names})
+    if not isinstance(example, Record):
+        return lazy(example)
+    names = [item.name for item in fields(example)]
+    return type(example)(**{field: lazy(getattr(example, field), field) for field in names})
 
 
 def call_method(method: Callable[..., Any], kind: str, /, **arguments: Any) -> Any:
@@ -76,7 +76,7 @@ def call_method(method: Callable[..., Any], kind: str, /, **arguments: Any) -> A
     return method(arguments.pop(kind), **arguments)
 
 
-def _trial(
+def _for_one_row(
     function: Callable[..., Any], blocks: dict[str, Blocks], name: str, shape: Index, policy: Any
 ) -> Any:
     """The result for one row of one data set, which checks the options and shows the dtypes."""

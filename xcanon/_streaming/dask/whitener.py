@@ -34,8 +34,8 @@ def _member(name: str, *axes: str, dtype: Any = None) -> Any:
 
     def get(self: "LazyWhitener") -> Array:
         fits, meta = self._fits, self._meta
-        tail = tuple(getattr(meta, axis) for axis in axes)
-        return array_of(fits.value, fits.batch, tail, dtype or meta.dtype, name)
+        core_shape = tuple(getattr(meta, axis) for axis in axes)
+        return array_of(fits.value, fits.batch, core_shape, dtype or meta.dtype, name)
 
     get.__doc__ = getattr(Whitener, name).__doc__
     return property(get)
@@ -104,7 +104,7 @@ class LazyWhitener(graphs.Collection, Whitener):
         name: str,
         value: Any,
         nan_policy: NanPolicy,
-        tail: Index,
+        core_shape: Index,
         dtype: Any = None,
         **options: Any,
     ) -> Array:
@@ -121,7 +121,7 @@ class LazyWhitener(graphs.Collection, Whitener):
         )
         layout = Layout.of(blocks)
         grid = run(method, task, blocks, layout)
-        return array_of(grid, layout.chunks, tail, dtype or working_type(HOST, outline))
+        return array_of(grid, layout.chunks, core_shape, dtype or working_type(HOST, outline))
 
     def _grid(self) -> Array:
         return self._fits.value
