@@ -216,3 +216,20 @@ def test_rotation_matches_its_twin(xp, p, weighted):
     np.testing.assert_array_equal(tied, flags)
     assert tied[5] and not tied[:3].any()
     assert_near(xp, rotation[:3], expected[:3], times=p)
+
+
+@pytest.mark.parametrize("with_numba", [False, True])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("n", "p", "q"), [(131, 6, 1), (21, 3, 3), (8, 4, 0)])
+def test_moments_of_a_table_that_the_batch_shares(xp, n, p, q, weighted, with_numba, monkeypatch):
+    monkeypatch.setattr(HOST, "has_numba", with_numba)
+    rows = xp.stored(np.random.default_rng(0).normal(size=(5, n, p + q)) + 1e3)
+    rows[:, :, :p], weights = rows[0, :, :p], np.arange(n) % 3 / 2 if weighted else np.ones(n)
+    gaps = rows - np.average(rows, 1, weights, keepdims=True)
+    given = np.where(weights[:, None] > 0, rows, np.nan).astype(xp.dtype)
+    x, own = np.broadcast_to(given[0, :, :p], (5, n, p)), given[:, :, p:].copy() if q else None
+    each = np.broadcast_to(weights.astype(xp.dtype)[:, None], (5, n, 1)) if weighted else None
+    found = moments(HOST, x, each, beside=own)
+    assert_near(xp, found.gram, (gaps.mT * weights) @ gaps)
+    assert_near(xp, found.shift + found.mean, (rows - gaps)[:, :1])
+    assert (found.count == weights.sum()).all()

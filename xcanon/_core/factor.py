@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from .._backend import Array, Backend, Tree, tree_map
+from .._backend import Array, Backend, Tree, leaves, tree_map
+from .._backend.strides import is_repeated
 from .cholesky_qr import (
     Sample,
     one_or_two_passes,
@@ -88,6 +89,9 @@ def _factor_batch(be: Backend, sample: Sample, **options: Any) -> Factorization:
 
     if sample.ridge is not None:
         sample = sample._replace(ridge=tree_map(for_each, sample.ridge))
+    if is_repeated(sample.x) and all(map(is_repeated, leaves(sample))):  # factor it once
+        one = _factor_block(be, tree_map(lambda array: array[:1, ...], sample), **options)
+        return tree_map(lambda array: be.xp.repeat(array, sample.x.shape[0], axis=0), one)
     return be.map_entries(_factor_block, (sample,), **options)
 
 

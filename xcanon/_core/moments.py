@@ -7,7 +7,7 @@ each row in one of `groups` groups. `beside` ``(1 or b, n, q)`` has more columns
 import math
 from typing import Any, Literal, NamedTuple
 
-from .._backend import Array, Backend, RowMap, Tree, has_kernels
+from .._backend import Array, Backend, RowMap, Tree, copied, has_kernels, tree_map
 from .._backend.strides import is_repeated
 from .grouping import group_sums, of_own_group
 from .sums import (
@@ -60,8 +60,7 @@ def moments(
 
     A negative weight gives NaN.
     """
-    plain = weights is None and codes is None and pooled
-    if plain and beside is not None and (found := _beside_shared(be, x, beside)):
+    if codes is None and pooled and (found := _of_shared(be, x, weights, beside)):
         return found
     parts = part_moments(be, x, beside, weights, codes, groups=groups, pooled=pooled)
     if parts[0].shape[1] > 1:
@@ -72,37 +71,63 @@ def moments(
     return GroupMoments(count[:, 0, ...], shift[:, 0, ...], mean[:, 0, ...], gram)
 
 
-def _beside_shared(be: Backend, x: Array, beside: Array) -> GroupMoments | None:
-    """Where the batch shares one of two tables, its moments are taken once; else None.
+def _of_shared(
+    be: Backend, x: Array, weights: Array | None, beside: Array | None
+) -> GroupMoments | None:
+    """Where the batch shares a table and any weights, its moments are taken once; else None.
 
     Its products with all the other tables of a block are then one matrix product.
     """
     xp, (b, n, _), leads = be.xp, x.shape, is_repeated(x)
     shared, own = (x, beside) if leads else (beside, x)
-    if not (leads or is_repeated(beside)) or own.shape[0] != b or own.shape[2] > shared.shape[2]:
+    if not (leads or is_repeated(beside)) or not (weights is None or is_repeated(weights)):
         return None
-    if n > SHORT * (64 if xp.finfo(x.dtype).bits == 64 else 1):  # a longer sum must go in parts
+    if be.is_differentiated(shared, weights):  # the first copy would get the derivative of all
         return None
-    one, q = moments(be, shared[:1, ...]), own.shape[2]
-    centred = be.mapped(shared[:1, ...], RowMap(one.shift, None, one.mean))[0, ...]
-    columns = xp.concat([centred, xp.ones_like(centred[:, :1]) / n], axis=1)
-
-    def of_block(own: Array, shift: Array) -> Tree:
-        y = xp.reshape((own - shift).mT, (-1, n))
-        products, y = xp.reshape(y @ columns, (-1, q, columns.shape[1])), xp.reshape(y, (-1, q, n))
-        cross, mean = products[:, :, :-1], products[:, :, -1:].mT
-        gram = (be.squares(y)[:, :, None] if q == 1 else y @ y.mT) - n * mean.mT * mean
-        return mean, cross, gram
-
-    shift = be.stop_gradient(guess_mean(be, own, None, None))
-    mean, cross, gram = be.map_blocks(of_block, (own, shift), cost=n * q // 2)
-    one = GroupMoments(*(xp.broadcast_to(part, (b, *part.shape[1:])) for part in one))
+    longest = SHORT * (64 if xp.finfo(x.dtype).bits == 64 else 1)  # a longer sum must go in parts
+    if own is not None and (own.shape[0] != b or own.shape[2] > shared.shape[2] or n > longest):
+        return None
+    shared, weights = tree_map(lambda array: array[:1, ...], (shared, weights))
+    one = moments(be, shared, weights)
+    each = GroupMoments(*(xp.broadcast_to(part, (b, *part.shape[1:])) for part in one))
+    if own is None:
+        return copied(each)
+    centred = be.mapped(shared, RowMap(one.shift, None, one.mean))
+    shares = xp.ones_like(centred[:, :, :1]) * reciprocal(be, one.count, one.count > 0)
+    columns, k = _by_roots(be, xp.concat([centred, shares], axis=2), weights), shared.shape[2]
+    shift, products = products_with_shared(be, own, weights, columns[0, ...])
+    cross, mean = products[:, :, :k], products[:, :, k : k + 1].mT
+    gram = products[:, :, k + 1 :] - one.count * mean.mT * mean
 
     def joined(of_shared: Array, of_own: Array, axis: int = 2) -> Array:
         return xp.concat([of_shared, of_own] if leads else [of_own, of_shared], axis=axis)
 
-    gram = joined(joined(one.gram, cross.mT), joined(cross, gram), axis=1)
-    return GroupMoments(one.count + 0, joined(one.shift, shift), joined(one.mean, mean), gram)
+    gram = joined(joined(each.gram, cross.mT), joined(cross, gram), axis=1)
+    return GroupMoments(each.count + 0, joined(each.shift, shift), joined(each.mean, mean), gram)
+
+
+@has_kernels
+def products_with_shared(be: Backend, x: Array, weights: Array | None, columns: Array) -> Tree:
+    """A point near each table's mean, and the products ``(b, q, k + q)`` of its rows less that.
+
+    They are with the k `columns`, which have been multiplied by the roots of the `weights`
+    ``(1, n, 1)``, and with themselves.
+    """
+    xp, (_, n, q) = be.xp, x.shape
+
+    def of_block(x: Array) -> Tree:
+        x = present_rows(be, x, weights)
+        each = tree_map(lambda array: xp.broadcast_to(array, (x.shape[0], n, 1)), weights)
+        shift = be.stop_gradient(guess_mean(be, x, each, total_weight(be, x, each)))
+        y = xp.reshape(_by_roots(be, x - shift, weights).mT, (-1, n))
+        cross, y = xp.reshape(y @ columns, (-1, q, columns.shape[1])), xp.reshape(y, (-1, q, n))
+        return shift, xp.concat([cross, be.squares(y)[..., None] if q == 1 else y @ y.mT], axis=2)
+
+    return be.map_blocks(of_block, (x,), cost=n * q // 2)
+
+
+def _by_roots(be: Backend, rows: Array, weights: Array | None) -> Array:
+    return rows if weights is None else be.xp.where(weights != 0, rows * be.xp.sqrt(weights), 0.0)
 
 
 @has_kernels

@@ -176,7 +176,7 @@ def manova(
     return unequal_covariance_test(data, classes, options, groups)
 
 
-@entry_point("x predictors covariates strata weights")
+@entry_point("x predictors covariates strata weights", copies=2)
 def linear_test(
     x: Any,
     predictors: Any,

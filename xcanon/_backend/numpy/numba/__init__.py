@@ -3,6 +3,7 @@
 Each has the name and the arguments of its twin.
 """
 
+from .beside import products_with_shared
 from .by_rows import (
     basis,
     block_triangles,
@@ -42,6 +43,7 @@ __all__ = [
     "mapped_moments",
     "mapped_rows",
     "part_moments",
+    "products_with_shared",
     "pursue",
     "qr_r",
     "rotation_by_last_rows",
