@@ -59,12 +59,13 @@ def stepwise_jvp(be: Backend, arrays: Tree, tangents: Tree, rows: Array) -> Arra
     The tangents of the data stand for those of the fit, and so spare most of its products.
     """
     (data, qr, gain), (changes, _, dgain) = arrays, tangents
-    g, z = qr.root.pivot_transform, rows / gain
-    moved = be.product(_scaled(changes[0], qr), g)
-    omega = _omega(be, data, changes, qr, g, z, be.product(weigh(z, data[1]).mT, moved))
-    dmean: Array = _location_jvp(be, data, changes, qr, centre=True)[0]
-    drows = (moved + be.product(z, -omega) + be.product(-dmean, g)) * gain
-    return drows + z * dgain if _may_count(be, dgain) else drows
+    g, weights = qr.root.pivot_transform, data[1]
+    dmean = _location_jvp(be, data, changes, qr, centre=True)[0]
+    moved = be.product(_scaled(changes[0], qr) - dmean, g * gain)
+    within = be.product(weigh(rows, weights).mT, moved) * (1 / (gain * gain))
+    omega = _omega(be, data, changes, qr, g, None if weights is None else rows / gain, within)
+    drows = moved - be.product(rows, omega)
+    return drows + rows * (dgain / gain) if _may_count(be, dgain) else drows
 
 
 def _may_count(be: Backend, *factors: Array | None) -> bool:
@@ -94,7 +95,7 @@ def _location_jvp(
 def _omega(
     be: Backend, arrays: Tree, tangents: Tree, qr: Factorization, g: Array, z: Array, within: Array
 ) -> Array:
-    """Ω, from ``within = z.mT @ dy @ G`` under the weights."""
+    """Ω, from ``within = z.mT @ dy @ G`` under the weights. Only they need z itself."""
     xp, (x, weights, ridge), (dx, dweights, dridge) = be.xp, arrays, tangents
     change = within + within.mT
     if weights is not None:

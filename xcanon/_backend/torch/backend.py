@@ -171,9 +171,11 @@ class TorchBackend(Backend):
         return left @ right if followed else product(left, right)
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
-        # The transposes cost nothing: they match LAPACK's order of storage.
-        lower, failed = torch.linalg.cholesky_ex(gram.mT)
-        upper = lower.mT
+        if gram.is_cpu and gram.shape[-1] < LARGE:  # only then is this order of storage quicker
+            upper, failed = torch.linalg.cholesky_ex(gram, upper=True)
+        else:
+            lower, failed = torch.linalg.cholesky_ex(gram.mT)
+            upper = lower.mT
         if not upper.is_cpu or self.any(failed) is not False:  # on a device, a look costs more
             upper = torch.where(failed[..., None, None] != 0, torch.nan, upper)
         return upper, self.invert_upper(upper)
@@ -182,7 +184,7 @@ class TorchBackend(Backend):
         if upper.is_cpu and upper.shape[-1] >= LARGE:
             return elimination.invert_by_halves(self, upper)
         identity = self.eye(upper.shape[-1], upper.dtype)
-        return torch.linalg.solve_triangular(upper.mT, identity, upper=False).mT
+        return torch.linalg.solve_triangular(upper, identity, upper=True, left=False)
 
     def qr_r(self, matrix: Array) -> Array:
         if self.is_differentiated(matrix):  # the derivative needs Q
