@@ -1,13 +1,12 @@
 """Ellison's rule, with a manifold learnt from each class."""
 
 from numbers import Integral, Real
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.model_selection import PredefinedSplit, check_cv
-from sklearn.utils import _safe_indexing
-from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils import _safe_indexing, check_scalar
 
 from .._backend import HOST, Array, RowMap, public, tree_map
 from .._classify.manifolds.classifier import ManifoldClassifier
@@ -22,6 +21,7 @@ from .._core.sums import reciprocal
 from .._core.wide_ridge import block_cholesky
 from .._geometry.form import rank
 from .._geometry.whitener import Whitener
+from .._inputs.checks import check_choice
 from .._inputs.dispatch import entry_point
 from .._inputs.paired import read_grouped
 from ._arguments import labelled_rows, new_rows
@@ -73,13 +73,6 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
     (1, ['up', 'down'])
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "n_components": [Interval(Integral, 0, None, closed="left"), StrOptions({"auto"})],
-        "max_components": [Interval(Integral, 0, None, closed="left")],
-        "shrinkage": [Interval(Real, 0, None, closed="left"), None],
-        "cv": ["cv_object"],
-    }
-
     def __init__(
         self,
         n_components: int | str = "auto",
@@ -118,11 +111,12 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         >>> model.dims_
         array([0, 0])
         """
-        self._validate_params()
+        self._check_options()
         x, self.classes_, codes, weights = labelled_rows(self, X, y, sample_weight)
         weights = np.ones(len(codes)) if weights is None else weights
         # The rule does not depend on their scale, and each fold needs a count above 1.
         weights = weights / min(weights[weights > 0].mean(), 1.0)
+        splitter = self._splitter(codes, weights)
         # A manifold that fills the span of the data would be nearest to every row.
         spanned = int(rank(x, weights=weights))
         most, shrinkage = max(spanned - 1, 0), self.shrinkage
@@ -131,7 +125,7 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         self.cv_scores_ = None
         if self.n_components == "auto":
             most = min(self.max_components, most)
-            self.cv_scores_ = self._accuracies(x, codes, weights, shrinkage, most)
+            self.cv_scores_ = _accuracies(x, codes, weights, splitter, shrinkage, most)
             self.n_components_ = int(np.argmax(self.cv_scores_.round(12)))
         else:
             self.n_components_ = min(int(self.n_components), most)
@@ -207,27 +201,38 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         nearest = self.squared_distances(X).argmin(axis=1)
         return self.classes_[nearest]
 
-    def _accuracies(
-        self, x: Any, codes: Array, weights: Array, shrinkage: float | None, most: int
-    ) -> Array:
-        """Held-out accuracy for the dimensions 0 to `most`, from one fit for each fold."""
+    def _check_options(self) -> None:
+        if isinstance(self.n_components, str):
+            check_choice(self.n_components, "n_components", ("auto",))
+        else:
+            check_scalar(self.n_components, "n_components", Integral, min_val=0)
+        check_scalar(self.max_components, "max_components", Integral, min_val=0)
+        share = 0 if self.shrinkage is None else check_scalar(self.shrinkage, "shrinkage", Real)
+        if not 0 <= share < np.inf:
+            raise ValueError(f"`shrinkage` must be finite and not negative; got {share}.")
+
+    def _splitter(self, codes: Array, weights: Array) -> Any:
         cv = 5 if self.cv is None else self.cv
-        if isinstance(cv, Integral):
-            if int(cv) < 2:
-                raise ValueError(f"`cv` must be at least 2 folds; got {cv}.")
-            # StratifiedKFold would refuse classes that are smaller than the number of folds.
-            order = np.lexsort((codes, weights == 0))
-            cv = PredefinedSplit(np.argsort(order) % cv)
-        hits, tried = np.zeros(most + 1), 0.0
-        for train, test in check_cv(cv, codes, classifier=True).split(x, codes):
-            if weights[train].sum() < 2:
-                continue
-            rows = _safe_indexing(x, train)
-            learnt = _learn(rows, codes[train], weights[train], shrinkage, most)
-            nearest = learnt.nearest_by_dimension(_safe_indexing(x, test))
-            hits += weights[test] @ (nearest == codes[test, None])
-            tried += weights[test].sum()
-        return hits / (tried or 1.0)
+        if not isinstance(cv, Integral):
+            return check_cv(cv, codes, classifier=True)
+        check_scalar(cv, "cv", Integral, min_val=2)
+        # StratifiedKFold would refuse classes that are smaller than the number of folds.
+        return PredefinedSplit(np.argsort(np.lexsort((codes, weights == 0))) % cv)
+
+
+def _accuracies(
+    x: Any, codes: Array, weights: Array, splitter: Any, shrinkage: float | None, most: int
+) -> Array:
+    """Held-out accuracy for the dimensions 0 to `most`, from one fit for each fold."""
+    hits, tried = np.zeros(most + 1), 0.0
+    for train, test in splitter.split(x, codes):
+        if weights[train].sum() < 2:
+            continue
+        learnt = _learn(_safe_indexing(x, train), codes[train], weights[train], shrinkage, most)
+        nearest = learnt.nearest_by_dimension(_safe_indexing(x, test))
+        hits += weights[test] @ (nearest == codes[test, None])
+        tried += weights[test].sum()
+    return hits / (tried or 1.0)
 
 
 def _within_classes(x: Any, codes: Array, weights: Array, shrinkage: float, df: float) -> Whitener:

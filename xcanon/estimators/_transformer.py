@@ -97,9 +97,9 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         x, weights = self._read(X, sample_weight, reset=True, least=2)
         if self._stream is None:
             options = {"ridge": self.ridge, "reg_covar": self.reg_covar, "rtol": self.rtol}
-            return self._hold(fit(x, weights=weights, **options))
+            return self._set_fitted(fit(x, weights=weights, **options))
         oriented = self.coordinates == "canonical"
-        return self._hold(self._stream.fit_first(x, weights, oriented=oriented))
+        return self._set_fitted(self._stream.fit_first(x, weights, oriented=oriented))
 
     @entry_point("X sample_weight")
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -130,7 +130,7 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
         if self._stream is None:
             raise ValueError(f"`ridge` was 'auto' for the rows so far, which are gone. {remedy}")
         self._stream.read_all("X", x, weights)
-        return self._hold(self._stream.finish()) if self._stream.n > 1 else self
+        return self._set_fitted(self._stream.finish()) if self._stream.n > 1 else self
 
     def transform(self, X: Any) -> Array:
         """The coordinates of the rows.
@@ -236,7 +236,7 @@ class CanonicalTransformer(TransformerMixin, BaseEstimator):
                 )
         return x, weights
 
-    def _hold(self, whitener: Whitener) -> Self:
+    def _set_fitted(self, whitener: Whitener) -> Self:
         self.whitener_, self.mean_, self.rank_ = whitener, whitener.mean, int(whitener.rank)
         self.n_samples_seen_ = float(whitener.count)
         return self
