@@ -84,7 +84,7 @@ def _is_record(node: Any) -> bool:
     return isinstance(node, BaseRecord)
 
 
-def _records(tree: Tree) -> list[BaseRecord]:
+def _records(tree: Tree) -> list[Any]:
     return list(filter(_is_record, jax.tree.leaves(tree, _is_record)))
 
 

@@ -35,24 +35,24 @@ def _in_numba(name: str, work: Callable[..., int]) -> Callable[..., Tree]:
     return kernel
 
 
-def _of_rows(x: Array, *others: Tree, **options: Any) -> int:
+def _work_of_rows(x: Array, *others: Tree, **options: Any) -> int:
     return x.size if x.shape[-1] <= MOST_VARIABLES else 0
 
 
-def _of_groups(x: Array, weights: Array | None, codes: Array, c: int) -> int:
+def _work_of_groups(x: Array, weights: Array | None, codes: Array, c: int) -> int:
     shared = len(x) < max(len(codes), 1 if weights is None else len(weights))
-    return 0 if shared else _of_rows(x)
+    return 0 if shared else _work_of_rows(x)
 
 
-def _of_moments(x: Array, beside: Array | None, *others: Tree, **_: Any) -> int:
+def _work_of_moments(x: Array, beside: Array | None, *others: Tree, **_: Any) -> int:
     p = x.shape[-1] + (0 if beside is None else beside.shape[-1])
     return 0 if p > MOST_VARIABLES else math.prod(x.shape[:2]) * p
 
 
-def _of_product(x: Array, row_map: RowMap, **options: Any) -> int:
+def _work_of_product(x: Array, row_map: RowMap, **options: Any) -> int:
     (n, p), matrix = x.shape[-2:], row_map.matrix
     if matrix is None:
-        return _of_rows(x)
+        return _work_of_rows(x)
     if x.size == 0 or not 0 < max(p, matrix.shape[-1]) <= MOST_VARIABLES or matrix.size == 0:
         return 0
     if matrix.size == p * matrix.shape[-1] and x.size < 4 * p * p:
@@ -60,13 +60,13 @@ def _of_product(x: Array, row_map: RowMap, **options: Any) -> int:
     return max(x.size, matrix.size // p * min(n, p))
 
 
-def _of_triangle(x: Array, row_map: RowMap) -> int:
+def _work_of_triangle(x: Array, row_map: RowMap) -> int:
     (_, n, p), matrix = x.shape, row_map.matrix
     square = matrix is None or matrix.shape[-1] == p
-    return _of_rows(x) // 8 if square and 8 <= p < n / 16 and n >= 512 else 0
+    return _work_of_rows(x) // 8 if square and 8 <= p < n / 16 and n >= 512 else 0
 
 
-def _of_stack(largest: int) -> Callable[..., int]:
+def _work_of_stack(largest: int) -> Callable[..., int]:
     """The work on several matrices, none with a side over `largest`."""
 
     def work(stack: Array, *others: Tree, **options: Any) -> int:
@@ -79,55 +79,57 @@ def _of_stack(largest: int) -> Callable[..., int]:
     return work
 
 
-def _of_spectra(stack: Array) -> int:
+def _work_of_spectra(stack: Array) -> int:
     """Jacobi's method takes more steps than LAPACK's, but on several matrices at once."""
-    return 4 * _of_stack(256)(stack) if min(stack.shape[-2:]) <= 32 and stack.ndim > 2 else 0
+    return 4 * _work_of_stack(256)(stack) if min(stack.shape[-2:]) <= 32 and stack.ndim > 2 else 0
 
 
-def _of_qr(stack: Array) -> int:
+def _work_of_qr(stack: Array) -> int:
     n, p = stack.shape[-2:]
-    return stack.size * n // 256 if 64 <= n <= p else _of_stack(256)(stack)
+    return stack.size * n // 256 if 64 <= n <= p else _work_of_stack(256)(stack)
 
 
-def _of_rotation(x: Array, weights: Array | None, row_map: RowMap, *others: Tree, **_: Any) -> int:
-    return _of_stack(MOST_VARIABLES)(row_map.matrix)
+def _work_of_rotation(
+    x: Array, weights: Array | None, row_map: RowMap, *others: Tree, **_: Any
+) -> int:
+    return _work_of_stack(MOST_VARIABLES)(row_map.matrix)
 
 
-def _of_screen(x: tuple[Array, ...], screen: Any, *others: Tree, **options: Any) -> int:
+def _work_of_screen(x: tuple[Array, ...], screen: Any, *others: Tree, **options: Any) -> int:
     """With more variables, BLAS's products are the faster. A vector holds up to 16 rows."""
     n, p = x[0].shape[-2:]
     return x[0].size if len(x) == 1 and len(screen.centre) <= 2 and n >= 16 and p <= 96 else 0
 
 
-def _of_tail(law: str, x: Array, *others: Tree) -> int:
+def _work_of_tail(law: str, x: Array, *others: Tree) -> int:
     """With both parameters large, the kernel's density would lose digits."""
     if law not in ("beta", "f") or 8 * np.size(x) < _WORTH_A_KERNEL:
         return 0
     return 8 * x.size if not np.any(np.minimum(*others[:2]) > 500) else 0
 
 
-_in_numba("log_tail", _of_tail)
+_in_numba("log_tail", _work_of_tail)
 _in_numba("pursue", lambda z, *_, **__: 16 * z.size)
-_in_numba("part_moments", _of_moments)
-_in_numba("mapped_moments", _of_moments)
+_in_numba("part_moments", _work_of_moments)
+_in_numba("mapped_moments", _work_of_moments)
 _in_numba("products_with_shared", lambda x, _, columns: x.size if columns.shape[1] <= 16 else 0)
-_in_numba("mapped_rows", _of_product)
-_in_numba("centred_in_groups", _of_groups)
-_in_numba("rows_within", _of_rows)
-_in_numba("window_moments", lambda x, weights: _of_rows(x) * x.shape[-1])
-_in_numba("block_triangles", _of_triangle)
-_in_numba("first_pass", _of_stack(MOST_VARIABLES))
-_in_numba("rotation_by_last_rows", _of_rotation)
-_in_numba("cholesky", _of_stack(MOST_VARIABLES))
-_in_numba("invert_upper", _of_stack(MOST_VARIABLES))
-_in_numba("qr_r", _of_qr)
+_in_numba("mapped_rows", _work_of_product)
+_in_numba("centred_in_groups", _work_of_groups)
+_in_numba("rows_within", _work_of_rows)
+_in_numba("window_moments", lambda x, weights: _work_of_rows(x) * x.shape[-1])
+_in_numba("block_triangles", _work_of_triangle)
+_in_numba("first_pass", _work_of_stack(MOST_VARIABLES))
+_in_numba("rotation_by_last_rows", _work_of_rotation)
+_in_numba("cholesky", _work_of_stack(MOST_VARIABLES))
+_in_numba("invert_upper", _work_of_stack(MOST_VARIABLES))
+_in_numba("qr_r", _work_of_qr)
 for _name in ("eigh", "svd", "singular_values"):
-    _in_numba(_name, _of_spectra)
+    _in_numba(_name, _work_of_spectra)
 for _name in ("screen_distances", "screen_nearest", "screen_nearest_class"):
-    _in_numba(_name, _of_screen)
+    _in_numba(_name, _work_of_screen)
 # An iteration calls it tens of times.
 _in_numba("spatial_ranks", lambda x, *_: x.size * x.shape[1])
-_numba_basis = _in_numba("basis", _of_rows)
+_numba_basis = _in_numba("basis", _work_of_rows)
 _numba_distances = _in_numba("distances", lambda a, b, *_, **__: a.size * b.shape[1] // 16)
 
 

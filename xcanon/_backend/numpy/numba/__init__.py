@@ -3,6 +3,8 @@
 Each has the name and the arguments of its twin.
 """
 
+# ruff: noqa: F401  (`kernels.py` looks them up by name)
+
 from .beside import products_with_shared
 from .by_rows import (
     basis,
@@ -29,30 +31,3 @@ from .screen import screen_distances, screen_nearest, screen_nearest_class
 from .spatial import spatial_ranks
 from .tails import log_tail
 from .windows import window_moments
-
-__all__ = [
-    "basis",
-    "block_triangles",
-    "centred_in_groups",
-    "cholesky",
-    "distances",
-    "eigh",
-    "first_pass",
-    "invert_upper",
-    "log_tail",
-    "mapped_moments",
-    "mapped_rows",
-    "part_moments",
-    "products_with_shared",
-    "pursue",
-    "qr_r",
-    "rotation_by_last_rows",
-    "rows_within",
-    "screen_distances",
-    "screen_nearest",
-    "screen_nearest_class",
-    "singular_values",
-    "spatial_ranks",
-    "svd",
-    "window_moments",
-]

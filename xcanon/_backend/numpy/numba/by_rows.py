@@ -12,7 +12,7 @@ from . import passes, short_sets, tiny
 from .dense import triangulate
 from .distances import between
 from .lanes import LINE
-from .work import as_input, padded, read_only, share, spans, vectors, whole
+from .work import as_input, in_threads, padded, padded_size, read_only, spans, vectors
 
 _PART = 4096
 """Rows that are summed in the data's own precision, before the core merges the sums."""
@@ -59,11 +59,11 @@ def _moments(rows: Tree, row_map: RowMap | None, c: int, pooled: bool, gram: boo
         lists = np.empty(span, np.intp), np.empty(c + 2, np.intp)
         tiles = [padded(tile + 4, size, dtype, spare=q > 0) for _ in range(2)]
         t = padded(1 if matrix is None else p + q, m, dtype)
-        square, w = padded(whole(m, dtype), m, dtype), np.ones((1, tile + 1), dtype)
+        square, w = padded(padded_size(m, dtype), m, dtype), np.ones((1, tile + 1), dtype)
         work = *lists, _columns(size, dtype), w, *tiles, t, square
         passes.moments(inputs, results, (own.start, own.stop, span), weighted, centre, work)
 
-    share(task, b * pieces, span * (size + 4))
+    in_threads(task, b * pieces, span * (size + 4))
     count, *others = (own.reshape(b, pieces, *own.shape[1:]) for own in results)
     return count[..., None], *others
 
@@ -88,9 +88,9 @@ def centred_in_groups(x: Array, weights: Array | None, codes: Array, c: int) -> 
     )
 
     def task(own: slice) -> None:
-        passes.less_own_mean(inputs, out, (own.start, own.stop, span))
+        passes.centre_in_groups(inputs, out, (own.start, own.stop, span))
 
-    share(task, b * math.ceil(n / span), span * p)
+    in_threads(task, b * math.ceil(n / span), span * p)
     return out, shift, mean, counts
 
 
@@ -118,7 +118,9 @@ def _tiny_product(left: Array, right: Array) -> Array:
     stacks = [as_input(own, (*batch, *own.shape[-2:]), left.dtype) for own in (left, right)]
     left, right = (own.reshape(-1, *own.shape[-2:]) for own in stacks)
     out = np.empty((len(left), left.shape[1], right.shape[2]), left.dtype)
-    share(lambda own: tiny.product((left[own], right[own]), out[own]), len(out), out[0].size + 16)
+    in_threads(
+        lambda own: tiny.product((left[own], right[own]), out[own]), len(out), out[0].size + 16
+    )
     return out.reshape(*batch, *out.shape[1:])
 
 
@@ -141,7 +143,7 @@ def mapped_rows(x: Array, row_map: RowMap, *, lengths: bool) -> Array:
             inputs, out, (own.start, own.stop, span), lengths, _work_to_apply(p, m, x.dtype)
         )
 
-    share(task, b * math.ceil(n / span), span * (max(p, m) + 4))
+    in_threads(task, b * math.ceil(n / span), span * (max(p, m) + 4))
     return out.reshape((*batch, n) if lengths else (*batch, n, m))
 
 
@@ -153,7 +155,7 @@ def rows_within(x: Array, *, limit: float) -> Array:
     def task(own: slice) -> None:
         passes.rows_within((stack,), out, (own.start, own.stop, span), limit)
 
-    share(task, b * math.ceil(n / span), span * p // 4 + 1)
+    in_threads(task, b * math.ceil(n / span), span * p // 4 + 1)
     return out.reshape(x.shape[:-1])
 
 
@@ -196,7 +198,7 @@ def basis(x: Array, limits: Limits, *, orient: bool, gain: float) -> Tree:
         arrays = read_only(flat[own]), out[own], needs_fallback[own]
         short_sets.short_sets(*arrays, p, limits, orient, float(gain), *work)
 
-    share(task, sets, n * p, lanes)
+    in_threads(task, sets, n * p, lanes)
     return out.reshape(x.shape), needs_fallback
 
 

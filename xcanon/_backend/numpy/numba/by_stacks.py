@@ -6,7 +6,7 @@ from ...base import Limits, RowMap
 from ...trees import Array, DType, Tree
 from . import jacobi, triangles
 from .lanes import LINE
-from .work import as_input, padded, share, vectors, whole
+from .work import as_input, in_threads, padded, padded_size, vectors
 
 
 def _flat(stack: Array) -> Array:
@@ -19,7 +19,7 @@ def _part(arrays: tuple[Array, ...], own: slice) -> tuple[Array, ...]:
 
 def _table(p: int, dtype: DType) -> Array:
     """Two squares side by side."""
-    return padded(whole(p, dtype), 2 * whole(p, dtype), dtype)
+    return padded(padded_size(p, dtype), 2 * padded_size(p, dtype), dtype)
 
 
 def _cost(p: int) -> int:
@@ -35,7 +35,7 @@ def _invert(matrix: Array, factorise: bool) -> tuple[Array, Array]:
     def task(own: slice) -> None:
         triangles.invert((stack[own],), upper[own], inverse[own], factorise, _table(p, stack.dtype))
 
-    share(task, len(stack), _cost(p))
+    in_threads(task, len(stack), _cost(p))
     return upper.reshape(matrix.shape), inverse.reshape(matrix.shape)
 
 
@@ -60,7 +60,7 @@ def first_pass(
         work = _table(p, dtype), padded(3, p, dtype), padded(p, p, dtype)
         triangles.first_pass(_part(inputs, own), _part(results, own), limits, work)
 
-    share(task, b, _cost(p))
+    in_threads(task, b, _cost(p))
     return results
 
 
@@ -87,7 +87,7 @@ def rotation_by_last_rows(
         work = _table(m, dtype), np.empty(m), y, z, t, np.zeros((m + 1, m), dtype)
         triangles.rotation_by_last_rows(_part(inputs, own), _part(results, own), limits, work)
 
-    share(task, b, 3 * _cost(p))
+    in_threads(task, b, 3 * _cost(p))
     return results
 
 
@@ -100,7 +100,7 @@ def qr_r(matrix: Array) -> Array:
         work = padded(n, p, np.float64, spare=1), np.zeros((min(n, p) + 1, n))
         triangles.qr_r((stack[own],), out[own], *work)
 
-    share(task, len(stack), (n + 8) * (p + 8) * (1 + min(n, p) // 16))
+    in_threads(task, len(stack), (n + 8) * (p + 8) * (1 + min(n, p) // 16))
     return out.reshape(*matrix.shape[:-2], *out.shape[1:])
 
 
@@ -114,7 +114,7 @@ def _spectra(matrix: Array, *, symmetric: bool, with_vectors: bool) -> tuple[Arr
         work = vectors(p, n + extra, np.float64), vectors(1, p, np.float64), np.empty(LINE // 8)
         jacobi.spectra((stack[own],), _part(results, own), symmetric, eps, work)
 
-    share(task, len(stack), (n + extra + 16) * p * p, LINE // 8)
+    in_threads(task, len(stack), (n + extra + 16) * p * p, LINE // 8)
     values, axes = (own.reshape(*matrix.shape[:-2], *own.shape[1:]) for own in results)
     return values, axes
 

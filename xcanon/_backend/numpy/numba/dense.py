@@ -13,8 +13,8 @@ from ...trees import Array
 from .compiling import NO, YES, ZERO, kernel
 from .lanes import (
     add_product,
-    count,
     entry,
+    lane_count,
     load,
     load_first,
     prefetch,
@@ -31,7 +31,7 @@ _PAIRS = bool(get_host_cpu_features().get("avx512f"))
 @kernel
 def clear(matrix: Array, rows: int) -> None:
     for i in range(rows):
-        for j in range(0, matrix.shape[1], count(matrix)):
+        for j in range(0, matrix.shape[1], lane_count(matrix)):
             store(matrix, i, j, splat(matrix, 0))
 
 
@@ -40,7 +40,7 @@ def fetch(source: Array, matrix: Array, top: int, left: int) -> None:
     """Copy a matrix of any strides into `matrix`, from row `top` and column `left` on."""
     n, p = source.shape
     if source.strides[1] == source.itemsize:
-        for j in range(0, p, count(matrix)):
+        for j in range(0, p, lane_count(matrix)):
             for i in range(n):
                 prefetch(source, i + n, j)  # the next matrix of a stack
                 store(matrix, top + i, left + j, load_first(source, i, j, p - j))
@@ -55,7 +55,7 @@ def put(matrix: Array, top: int, out: Array) -> None:
     """Fill `out` from `matrix`, from row `top` on."""
     n, p = out.shape
     for i in range(n):
-        for j in range(0, p, count(matrix)):
+        for j in range(0, p, lane_count(matrix)):
             prefetch(out, i + n, j)  # the next rows to be written
             store_first(out, i, j, load(matrix, top + i, j), p - j)
 
@@ -64,7 +64,7 @@ def put(matrix: Array, top: int, out: Array) -> None:
 def row_squares(matrix: Array, i: int, p: int) -> float:
     """The sum of squares of the first p entries of row i."""
     squares = splat(matrix, 0)
-    for j in range(0, p, count(matrix)):
+    for j in range(0, p, lane_count(matrix)):
         own = load_first(matrix, i, j, p - j)
         squares = add_product(own, own, squares)
     return total(squares)
@@ -88,7 +88,7 @@ def _two_blocks(a: Array, b: Array, i: int, j: int, stop: int) -> tuple[Any, ...
     """`block` at j and at the next vector, for half the loads."""
     s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = splat(b, 0)
     for k in range(stop):
-        left, right = load(b, k, j), load(b, k, j + count(b))
+        left, right = load(b, k, j), load(b, k, j + lane_count(b))
         a0, a1, a2, a3 = entry(a, i, k), entry(a, i + 1, k), entry(a, i + 2, k), entry(a, i + 3, k)
         s0, t0 = add_product(a0, left, s0), add_product(a0, right, t0)
         s1, t1 = add_product(a1, left, s1), add_product(a1, right, t1)
@@ -106,7 +106,7 @@ def _store_block(out: Array, i: int, j: int, sums: tuple[Any, ...], add: bool) -
 @kernel
 def multiply(y: Array, t: Array, z: Array, n: int, p: int, m: int, triangular: bool) -> None:
     """``z = y @ t``, for n rows of y and an upper `triangular` or full t of shape ``(p, m)``."""
-    j, lanes = 0, count(t)
+    j, lanes = 0, lane_count(t)
     while j < m:
         width = 2 * lanes if _PAIRS and j + lanes < m else lanes
         stop = min(j + width, p) if triangular else p
@@ -123,7 +123,7 @@ def multiply(y: Array, t: Array, z: Array, n: int, p: int, m: int, triangular: b
 @kernel
 def add_gram(z: Array, y: Array, square: Array, n: int, p: int) -> None:
     """Add ``z.T @ y``, for n rows and p columns, to the upper triangle of `square`."""
-    across, lanes = z.T, count(y)
+    across, lanes = z.T, lane_count(y)
     j = 0
     while j < p:
         paired = _PAIRS and j + lanes < p
@@ -147,7 +147,7 @@ def substitute(table: Array, p: int, factorise: bool) -> None:
 
     To `factorise`, the table holds the upper triangle of ``R.T @ R`` in place of R.
     """
-    half, lanes, across = len(table), count(table), table.T
+    half, lanes, across = len(table), lane_count(table), table.T
     for top in range(0, p, 4):
         columns = range(top - top % lanes if factorise else half, half + top + 4, lanes)
         for j in columns:
@@ -172,7 +172,7 @@ def _reflect(table: Array, n: int, left: int, reflectors: Array, first: int, sto
 
     Reflector j is 0 before entry j. Each pass also takes the products that the next one needs.
     """
-    right, zero = left + count(table), splat(table, 0)
+    right, zero = left + lane_count(table), splat(table, 0)
     next_left = next_right = zero
     for i in range(first, n):
         next_left = add_product(entry(reflectors, first, i), load(table, i, left), next_left)
@@ -219,7 +219,7 @@ def triangulate(table: Array, n: int, p: int, reflectors: Array) -> None:
     A strip of columns stays in cache while every reflection passes over it. `reflectors` is work
     space, ``(min(n, p) + 1, n)`` and 0 under its diagonal.
     """
-    width = 2 * count(table)
+    width = 2 * lane_count(table)
     for left in range(0, p, width):
         _reflect(table, n, left, reflectors, 0, min(left, n))
         for j in range(left, min(left + width, n, p)):

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...trees import Array
 from .compiling import ZERO, kernel, strided_kernel
-from .lanes import add_product, copysign, count, if_less, load, splat, sqrt, store, total
+from .lanes import add_product, copysign, if_less, lane_count, load, splat, sqrt, store, total
 
 _SWEEPS = 40
 
@@ -124,8 +124,8 @@ def spectra(
     """
     stack, (values, vectors), (a, found, peaks) = inputs[0], results, work
     sets, n, p = stack.shape
-    for first in range(0, sets, count(a)):
-        lanes = min(count(a), sets - first)
+    for first in range(0, sets, lane_count(a)):
+        lanes = min(lane_count(a), sets - first)
         for lane in range(lanes):
             peaks[lane] = _read(stack[first + lane], symmetric, a, lane)
         if symmetric:

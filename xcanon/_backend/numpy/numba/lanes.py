@@ -166,7 +166,7 @@ def entry(typing: Any, array: Any, i: Any, j: Any) -> Any:
 
 
 @intrinsic
-def count(typing: Any, like: Any) -> Any:
+def lane_count(typing: Any, like: Any) -> Any:
     """The number of lanes for the dtype of the array `like`."""
     lanes = Lanes(like.dtype).count
     return types.intp(like), lambda context, *_: context.get_constant(types.intp, lanes)

@@ -12,10 +12,10 @@ from .dense import add_gram, clear, fetch, multiply, put, row_squares
 from .lanes import (
     add_product,
     copysign,
-    count,
     entry,
     if_at_most,
     if_less,
+    lane_count,
     load,
     load_first,
     prefetch,
@@ -58,7 +58,7 @@ def _read(x: Array, rows: Array, ahead: int, columns: Array, y: Array, left: int
     """Map the `rows` of x into y, from column `left` on, and ask for those `ahead` of them."""
     p = x.shape[1]
     if x.strides[1] == x.itemsize:
-        for j in range(0, p, count(y)):
+        for j in range(0, p, lane_count(y)):
             shift, scale = load(columns, SHIFT, left + j), load(columns, SCALE, left + j)
             mean = load(columns, MEAN, left + j)
             for i in range(len(rows)):
@@ -102,7 +102,7 @@ def _column_sums(y: Array, n: int, j: int, w: Array, gain: float) -> Array:
 
 @kernel
 def _weigh(y: Array, n: int, p: int, w: Array, z: Array) -> None:
-    for j in range(0, p, count(y)):
+    for j in range(0, p, lane_count(y)):
         for i in range(n):
             store(z, i, j, load(y, i, j) * entry(w, 0, i))
 
@@ -116,7 +116,7 @@ def _centre(y: Array, n: int, p: int, w: Array, own: float, before: float, colum
     """
     share = 1 / (own + before)
     root = splat(y, math.sqrt(own * share * before))
-    for j in range(0, p, count(y)):
+    for j in range(0, p, lane_count(y)):
         origin, mean = load(columns, SHIFT, j), _column_sums(y, n, j, w, 1 / own)
         for i in range(n):
             store(y, i, j, load(y, i, j) - mean)
@@ -144,7 +144,7 @@ def _mirror(square: Array, out: Array) -> None:
 def _load_matrix(matrix: Array, t: Array) -> bool:
     """Copy the matrix to t, and say whether it is large and upper triangular."""
     fetch(matrix, t, ZERO, ZERO)
-    (p, m), lanes = matrix.shape, count(t)
+    (p, m), lanes = matrix.shape, lane_count(t)
     if p <= lanes:
         return False
     zero = under = splat(t, 0)
@@ -222,7 +222,7 @@ def moments(
                     w[0, size] = 1
                     size += weight != 0
                 else:
-                    for j in range(0, m, count(y)):
+                    for j in range(0, m, lane_count(y)):
                         sums = load(columns, REST, j) + _column_sums(tiled, size, j, w, 1.0)
                         store(columns, REST, j, sums)
                 if weighted and products:
@@ -265,7 +265,7 @@ def apply(
             _read(x[at, start:], order[:size], tile, columns, y, ZERO)
             if mapped:
                 multiply(y, t, z, size, p, m, triangular)
-            for j in range(0, offset.shape[2], count(z)):
+            for j in range(0, offset.shape[2], lane_count(z)):
                 for i in range(size):
                     store(tiled, i, j, load(tiled, i, j) + load(columns, CENTRE, j))
             if lengths:
@@ -276,7 +276,7 @@ def apply(
 
 
 @strided_kernel
-def less_own_mean(inputs: tuple[Array, ...], out: Array, parts: tuple[int, int, int]) -> None:
+def centre_in_groups(inputs: tuple[Array, ...], out: Array, parts: tuple[int, int, int]) -> None:
     """Take from each row its group's shift and mean. A row of no weight gets 0."""
     (x, weights, codes, shift, mean), (first, stop, span) = inputs, parts
     _, n, p = x.shape
@@ -287,7 +287,7 @@ def less_own_mean(inputs: tuple[Array, ...], out: Array, parts: tuple[int, int, 
         for i in range(top, min(top + span, n)):
             g = codes[at, i]
             present = weights[at, i] != 0 and 0 <= g < len(shifts)
-            for j in range(0, p if present and by_row else 0, count(x)):
+            for j in range(0, p if present and by_row else 0, lane_count(x)):
                 prefetch(rows, i + 32, j)
                 own = load_first(rows, i, j, p - j) - load_first(shifts, g, j, p - j)
                 store_first(result, i, j, own - load_first(means, g, j, p - j), p - j)
@@ -299,7 +299,7 @@ def less_own_mean(inputs: tuple[Array, ...], out: Array, parts: tuple[int, int, 
 def _is_within(x: Array, i: int, size: int, limit: float) -> bool:
     """Whether `size` numbers that lie side by side, from row i on, are all within the limit."""
     one, bound, beyond = splat(x, 1), splat(x, limit), splat(x, 0)
-    for j in range(0, size, count(x)):
+    for j in range(0, size, lane_count(x)):
         prefetch(x, i, j + 512)  # a processor may not foresee loads under a mask
         own = copysign(load_first(x, i, j, size - j), one)
         beyond += if_at_most(own, bound, splat(x, 0), one)

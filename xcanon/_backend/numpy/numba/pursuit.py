@@ -4,13 +4,13 @@ import numpy as np
 
 from ...trees import Array, Tree
 from .compiling import kernel
-from .lanes import add_product, count, entry, if_less, load, splat, sqrt, store
-from .work import padded, read_only, share, whole
+from .lanes import add_product, entry, if_less, lane_count, load, splat, sqrt, store
+from .work import in_threads, padded, padded_size, read_only
 
 
 def pursue(z: Array, used: Array, starts: Array, table: Array, *, steps: int) -> Tree:
     (b, n, k), directions = z.shape, len(table)
-    width = whole(directions, z.dtype)
+    width = padded_size(directions, z.dtype)
     settings = np.ones((6, width), z.dtype)
     settings[:, :directions] = table.T
     found = np.ones((b, k + 2, width), z.dtype)
@@ -21,7 +21,7 @@ def pursue(z: Array, used: Array, starts: Array, table: Array, *, steps: int) ->
         work = [padded(n, 1, z.dtype) for _ in range(3)]
         _pursue(z[sets], used[sets], settings, steps, found[sets], np.empty((n, k), z.dtype), *work)
 
-    share(task, b, n * (k + 8) * steps)
+    in_threads(task, b, n * (k + 8) * steps)
     found = np.ascontiguousarray(found[:, :, :directions].mT)
     return found[:, :, :k], found[:, :, k : k + 1], found[:, :, k + 1 :]
 
@@ -88,7 +88,7 @@ def _pursue(
                 n += 1
         each = splat(z, 1 / n)
 
-        for at in range(0, settings.shape[1], count(z)):
+        for at in range(0, settings.shape[1], lane_count(z)):
             centre, per_width = load(settings, 0, at), one / load(settings, 1, at)
             bend, damping = load(settings, 2, at), load(settings, 3, at)
             third, fifth = (one + bend) / splat(z, 3), bend / splat(z, 5)

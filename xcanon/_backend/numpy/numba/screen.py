@@ -15,17 +15,17 @@ from .lanes import (
     LINE,
     add_product,
     copysign,
-    count,
     entry,
     gather,
     if_less,
+    lane_count,
     load,
     prefetch,
     splat,
     sqrt,
     store,
 )
-from .work import as_input, padded, share
+from .work import as_input, in_threads, padded
 
 _SPAN = 2048
 """Rows of one data set in a part."""
@@ -52,7 +52,7 @@ def _project(
     x: Array, i: int, columns: Array, table: Array, bands: Array, y: Array, z: Array
 ) -> Any:
     """Take a vector of rows from i on to ``z = table @ y``. Returns their squared magnitudes."""
-    magnitude, lanes = splat(y, 0), count(y)
+    magnitude, lanes = splat(y, 0), lane_count(y)
     for a in range(x.shape[1]):
         prefetch(x, i + 4 * lanes, a * lanes)
         own = (gather(x, i, a) - entry(columns, ZERO, a)) - entry(columns, ZERO + 1, a)
@@ -88,7 +88,7 @@ def _screen(
     x, high, low, units, whiten, stacked, constant, reach, weight = inputs
     (squares, labels, flags), (first, stop, pieces), (gain, floor) = results, parts, limits
     columns, table, bands, y, z, found = work
-    (_, n, p), m, c, lanes = x.shape, whiten.shape[2], constant.shape[1], count(y)
+    (_, n, p), m, c, lanes = x.shape, whiten.shape[2], constant.shape[1], lane_count(y)
     linear, zero, one = m + stacked.shape[1] - c, splat(y, 0), splat(y, 1)
     for part in range(first, stop):
         at, piece = part // pieces, part % pieces
@@ -168,7 +168,7 @@ def _run(
         work = padded(3, p, dtype), table, bands, *strips
         _screen(inputs, results, (own.start, own.stop, pieces), mode, limits, work)
 
-    share(task, b * pieces, n // pieces * (p + 4 * fours))
+    in_threads(task, b * pieces, n // pieces * (p + 4 * fours))
     found = squares.T.reshape(*batch, n, c) if mode == _DISTANCES else results[1].reshape(*batch, n)
     return found, results[2].reshape(*batch, n)
 

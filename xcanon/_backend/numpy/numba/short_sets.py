@@ -11,9 +11,9 @@ from .compiling import kernel
 from .lanes import (
     add_product,
     copysign,
-    count,
     gather,
     if_less,
+    lane_count,
     load,
     load_first,
     prefetch,
@@ -39,7 +39,7 @@ def read(x: Array, first: int, columns: Array, y: Array, p: int, square: Array) 
     A vector of each passes through `square`. Read in place, data sets that lie a power of 2 apart
     would keep pushing each other out of the cache.
     """
-    size, lanes = x.shape[1], count(x)
+    size, lanes = x.shape[1], lane_count(x)
     i = a = 0
     for start in range(0, size, lanes):
         for lane in range(lanes):
@@ -52,7 +52,7 @@ def read(x: Array, first: int, columns: Array, y: Array, p: int, square: Array) 
 
 @kernel
 def write(y: Array, out: Array, first: int, p: int, square: Array) -> None:
-    size, lanes = out.shape[1], count(out)
+    size, lanes = out.shape[1], lane_count(out)
     i = a = 0
     for start in range(0, size, lanes):
         for k in range(min(lanes, size - start)):

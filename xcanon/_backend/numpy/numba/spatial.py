@@ -12,7 +12,7 @@ import numpy as np
 from ...trees import Array, Tree
 from ..threads import run_tasks
 from .compiling import kernel, strided_kernel
-from .lanes import add_product, count, entry, if_less, load, splat, sqrt, store, total
+from .lanes import add_product, entry, if_less, lane_count, load, splat, sqrt, store, total
 from .work import padded, spans
 
 _SHARE, _SIZE, _PULL = range(3)
@@ -61,7 +61,7 @@ def _add_sign(vector: Array, share: float, out: Array) -> None:
 @strided_kernel
 def _ranks(inputs: Tree, out: Array, first: int, stop: int, least: float, work: Tree) -> None:
     (x, shares, transform, anchor), (z, by_row, gap) = inputs, work
-    (sets, n, k), zero, lanes = out.shape, splat(z, 0), count(z)
+    (sets, n, k), zero, lanes = out.shape, splat(z, 0), lane_count(z)
     for at in range(sets):
         for j in range(n):
             _transformed_gap(x[at], j, anchor[at, 0], transform[at], gap)

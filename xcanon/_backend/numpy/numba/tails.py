@@ -9,7 +9,7 @@ import numpy as np
 
 from ...trees import Array
 from .compiling import kernel
-from .work import read_only, share
+from .work import in_threads, read_only
 
 _RUN = 128
 """Values that take the fraction's steps together, in loops that the compiler vectorises."""
@@ -36,7 +36,7 @@ def log_tail(law: str, x: Array, *others: Array) -> Array:
             vectors = (np.asarray(each[block], np.float64).ravel() for each in tables)
             out[block] = _of_block(law, *vectors).reshape(out[block].shape)
 
-    share(task, len(blocks), 8 * _BLOCK)
+    in_threads(task, len(blocks), 8 * _BLOCK)
     return out.reshape(shape)
 
 

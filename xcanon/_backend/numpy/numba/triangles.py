@@ -10,14 +10,14 @@ from ...trees import Array
 from . import tiny
 from .compiling import NO, YES, ZERO, kernel, strided_kernel
 from .dense import add_gram, clear, fetch, multiply, row_squares, substitute, triangulate
-from .lanes import add_product, count, load, splat, store
+from .lanes import add_product, lane_count, load, splat, store
 
 
 @kernel
 def _set_identity(table: Array, p: int) -> None:
     """Put I in the right square."""
     for a in range(p):
-        for j in range(len(table), 2 * len(table), count(table)):
+        for j in range(len(table), 2 * len(table), lane_count(table)):
             store(table, a, j, splat(table, 0))
         table[a, len(table) + a] = 1
 
@@ -49,7 +49,7 @@ def _put_inverse(table: Array, out: Array) -> None:
 @kernel
 def _sum_squares(table: Array, p: int, columns: Array) -> None:
     """Put the sums of squares of the right square's columns in row 0 of `columns`."""
-    for j in range(0, p, count(table)):
+    for j in range(0, p, lane_count(table)):
         squares = splat(table, 0)
         for b in range(j, p):
             own = load(table, b, len(table) + j)
@@ -77,12 +77,12 @@ def invert(
 
 
 @kernel
-def _close_bound(table: Array, p: int, typical: float, columns: Array, y: Array) -> float:
+def _frobenius_bound(table: Array, p: int, typical: float, columns: Array, y: Array) -> float:
     """The twin of `_core.cholesky_qr._condition`. Row 1 of `columns` has the squared lengths."""
     for a in range(p):
         columns[1, a] = math.sqrt(columns[1, a])
     for a in range(p):
-        for j in range(0, p, count(y)):
+        for j in range(0, p, lane_count(y)):
             store(y, a, j, load(table, a, len(table) + j) * load(columns, 1, j))
     clear(table, p)
     add_gram(y, y, table, p, p)
@@ -143,7 +143,7 @@ def first_pass(
             condition += columns[1, a] * columns[0, a]
         accepted = in_range and noise * (1 + ridge) < 1
         if accepted and p >= limits.many and condition > limits.one_pass:
-            condition = _close_bound(table, p, 1 / (1 + ridge), columns, y)
+            condition = _frobenius_bound(table, p, 1 / (1 + ridge), columns, y)
         needs_second[at] = accepted and condition > limits.one_pass
         needs_fallback[at] = not accepted
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from ...trees import Array, Tree
 from .compiling import kernel, strided_kernel
-from .lanes import add_product, count, entry, load, load_first, splat, store, store_first
-from .work import as_input, padded, share
+from .dense import clear
+from .lanes import add_product, entry, lane_count, load, load_first, splat, store, store_first
+from .work import as_input, in_threads, padded
 
 _RUN = 64
 _ORIGIN, _MEAN, _GAP = 0, 1, 2
@@ -17,11 +18,8 @@ _ORIGIN, _MEAN, _GAP = 0, 1, 2
 
 @kernel
 def _reset(state: Array, gram: Array) -> None:
-    for j in range(0, state.shape[1], count(state)):
-        for a in range(len(state)):
-            store(state, a, j, splat(state, 0))
-        for a in range(len(gram)):
-            store(gram, a, j, splat(gram, 0))
+    clear(state, len(state))
+    clear(gram, len(gram))
 
 
 @kernel
@@ -32,7 +30,7 @@ def _add_row(x: Array, i: int, weight: float, before: float, state: Array, gram:
             state[_ORIGIN, a] = x[i, a]
         state[_GAP, a] = (x[i, a] - state[_ORIGIN, a]) - state[_MEAN, a]
         state[_MEAN, a] += state[_GAP, a] * part
-    for j in range(0, p, count(gram)):
+    for j in range(0, p, lane_count(gram)):
         scaled = load(state, _GAP, j) * splat(gram, before * part)
         for a in range(p):
             store(gram, a, j, add_product(entry(state, _GAP, a), scaled, load(gram, a, j)))
@@ -42,7 +40,7 @@ def _add_row(x: Array, i: int, weight: float, before: float, state: Array, gram:
 def _end_run(gram: Array) -> None:
     p = len(gram) // 2
     for a in range(p):
-        for j in range(0, p, count(gram)):
+        for j in range(0, p, lane_count(gram)):
             store(gram, p + a, j, load(gram, p + a, j) + load(gram, a, j))
             store(gram, a, j, splat(gram, 0))
 
@@ -65,7 +63,7 @@ def _of_pairs(inputs: tuple[Array, Array], results: Tree, state: Array, gram: Ar
             counts[at, i, 0, 0], out = seen, grams[at, i]
             for a in range(p):
                 shifts[at, i, 0, a], means[at, i, 0, a] = state[_ORIGIN, a], state[_MEAN, a]
-                for j in range(0, p, count(gram)):
+                for j in range(0, p, lane_count(gram)):
                     store_first(out, a, j, load(gram, a, j) + load(gram, p + a, j), p - j)
 
         _reset(state, gram)
@@ -91,7 +89,7 @@ def _of_pairs(inputs: tuple[Array, Array], results: Tree, state: Array, gram: Ar
                 mean[a] += state[_GAP, a] * part
                 shift[a] = origin + mean[a]
                 mean[a] += origin - shift[a]
-            for j in range(0, p, count(gram)):
+            for j in range(0, p, lane_count(gram)):
                 scaled = load(state, _GAP, j) * splat(gram, own * part)
                 for a in range(p):
                     both = load_first(out, a, j, p - j) + (load(gram, a, j) + load(gram, p + a, j))
@@ -107,5 +105,5 @@ def window_moments(x: Array, weights: Array | None) -> Tree:
         work = padded(3, p, dtype), padded(2 * p, p, dtype)
         _of_pairs((x[own], weights[own]), tuple(part[own] for part in results), *work)
 
-    share(task, b, twice * p * p)
+    in_threads(task, b, twice * p * p)
     return results

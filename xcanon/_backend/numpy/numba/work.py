@@ -21,7 +21,7 @@ def vectors(rows: int, columns: int, dtype: DType) -> Array:
     return raw[start : start - LINE].view(dtype).reshape(rows, columns, -1)
 
 
-def whole(size: int, dtype: DType) -> int:
+def padded_size(size: int, dtype: DType) -> int:
     """`size`, rounded up to whole vectors."""
     lanes = LINE // np.dtype(dtype).itemsize
     return lanes * math.ceil(size / lanes)
@@ -42,7 +42,7 @@ def spans(length: int, cost: int, at_least: int = 1) -> list[slice]:
     return [slice(*ends) for ends in pairwise(length * at // count for at in range(count + 1))]
 
 
-def share(task: Callable[[slice], None], length: int, cost: int, at_least: int = 1) -> None:
+def in_threads(task: Callable[[slice], None], length: int, cost: int, at_least: int = 1) -> None:
     """Call `task` on the `spans` of an axis, on several threads."""
     shares = spans(length, cost, at_least)
     run_tasks(lambda index: task(shares[index]), len(shares))
