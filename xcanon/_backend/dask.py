@@ -14,6 +14,7 @@ import numpy as np
 
 # Dask's own graphs still hold tasks as tuples (`concatenate`'s do), and it has no public converter.
 from dask._task_spec import convert_legacy_graph
+from dask.array.utils import meta_from_array
 from dask.base import DaskMethodsMixin
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
@@ -61,7 +62,7 @@ def each_pair(
 
 def empty_block(array: Array) -> Array:
     """An array with no entries, of the library of the blocks."""
-    return array._meta
+    return meta_from_array(array)
 
 
 def unsplit(array: Array, axes: int) -> Array:
@@ -110,7 +111,7 @@ def read_again(array: Array, after: Array) -> Array:
     for at in np.ndindex(array.numblocks):
         layer[name, *at] = Alias((name, *at), copies.get((array.name, *at), (array.name, *at)))
     graph = HighLevelGraph.from_collections(name, layer, [array, gate])
-    return da.Array(graph, name, array.chunks, meta=array._meta)
+    return da.Array(graph, name, array.chunks, meta=empty_block(array))
 
 
 def _nothing(*finished: Any) -> None:
