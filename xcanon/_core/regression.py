@@ -31,7 +31,7 @@ def regress(
 
     The residuals are formed, since a difference of sums of squares cancels for a close fit.
     """
-    steps, y = _project_off(be, y, z, weights, passes - 1)
+    steps, y = project_off(be, y, z, weights, passes - 1)
     last = products(be, z, y, weights)
     squares = sum_products(be, lambda y, z, w: [(w, (y - z @ last) ** 2)], y, z, weights)[0]
     return sum(steps, last), squares
@@ -39,10 +39,10 @@ def regress(
 
 def residual(be: Backend, y: Array, z: Array, weights: Array | None) -> Array:
     """The part of y outside the span of z."""
-    return _project_off(be, y, z, weights, 2)[1]
+    return project_off(be, y, z, weights, 2)[1]
 
 
-def _project_off(
+def project_off(
     be: Backend, y: Array, z: Array, weights: Array | None, passes: int
 ) -> tuple[list[Array], Array]:
     """The coefficients of each pass, and the residuals.

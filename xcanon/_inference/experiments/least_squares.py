@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._backend import Array
+from ..._backend import Array, Backend
 from ..._core.factor import factor
 from ..._core.factorization import scalings
 from ..._core.location import apply
-from ..._core.regression import products
+from ..._core.regression import project_off
 from ..._core.sums import or_ones, present_rows, reciprocal
 from ..._inputs.checks import either
 from ..._inputs.datasets import DataSets
@@ -23,30 +23,31 @@ class LeastSquares(NamedTuple):
     to_coefficients: Array  # (·, q, q): from coordinates in it
     rank: Array  # (b,) or (1,)
 
-    def solve(self, data: DataSets, y: Array) -> tuple[Array, Array]:
-        """The coefficients ``(b, q, p)`` and the residuals of responses on the rows of `data`."""
-        be, xp, weights = data.be, data.be.xp, data.weights
-        mean, left = centre(data, y)
-        z, coordinates = xp.broadcast_to(self.z, (*y.shape[:2], self.z.shape[2])), 0
-        for _ in range(2):  # the second pass takes out what rounding left
-            step = products(be, z, left, weights)
-            coordinates, left = coordinates + step, left - z @ step
-        constant = be.asarray(np.eye(self.to_coefficients.shape[1], 1), y.dtype)
-        return self.to_coefficients @ coordinates + constant * mean, left
+    def project(self, data: DataSets, centred: Array) -> tuple[Array, Array]:
+        """The coordinates ``(b, q, p)`` and the residuals of centred responses."""
+        z = data.be.xp.broadcast_to(self.z, (*centred.shape[:2], self.z.shape[2]))
+        (first, second), residuals = project_off(data.be, centred, z, data.weights, passes=2)
+        return first + second, residuals
+
+    def coefficients(self, be: Backend, coordinates: Array, mean: Array) -> Array:
+        constant = be.asarray(np.eye(self.to_coefficients.shape[1], 1), mean.dtype)
+        return self.to_coefficients @ coordinates + constant * mean
 
     def errors(self, data: DataSets, contrasts: Array | None) -> tuple[Array, Array, Array]:
-        """The same for the data or their contrasts, and a constant to add to the residuals.
+        """The coefficients and residuals of the data or their contrasts, and an offset for those.
 
-        It is as large as the numbers that they come from, so that a factorization does not take
-        rounding for a dimension.
+        Once it is added they are as large as the numbers that they come from, so that a
+        factorization does not take rounding for a dimension.
         """
         be, xp = data.be, data.be.xp
         y = data.x if contrasts is None else data.x @ be.asarray(contrasts, data.x.dtype)
-        coefficients, residuals = self.solve(data, y)
-        x, y = be.stop_gradient((data.x, y))
-        stored = xp.max(xp.abs(x), axis=1 if contrasts is None else (1, 2), keepdims=True)
-        extent = xp.max(xp.abs(be.stop_gradient(centre(data, y)[1])), axis=1, keepdims=True)
-        return coefficients, residuals, stored + 8 * extent
+        mean, centred = centre(data, y)
+        coordinates, residuals = self.project(data, centred)
+        extent = xp.max(xp.abs(be.stop_gradient(centred)), axis=1, keepdims=True)
+        stored = xp.abs(be.stop_gradient(mean)) + extent
+        if contrasts is not None:
+            stored = xp.max(xp.abs(be.stop_gradient(data.x)), axis=(1, 2), keepdims=True)
+        return self.coefficients(be, coordinates, mean), residuals, stored + 8 * extent
 
 
 def mean_row(data: DataSets, table: Array) -> Array:

@@ -24,7 +24,7 @@ from .coding import CodedDesign
 from .covariances import check_covariances
 from .formula import Term
 from .hypotheses import of_terms
-from .least_squares import fit_design, least_squares, without_lost_cells
+from .least_squares import centre, fit_design, least_squares, without_lost_cells
 from .pairs import pairs_by_bases, pairs_by_moments, pairs_of
 from .univariate import UnivariateTest, univariate_by_bases, univariate_by_moments
 from .within import Within, on_one_origin
@@ -68,7 +68,8 @@ class LinearModel(Record):
         be, every = data.be, np.arange(matrix.shape[1])
         kept = self._design.independent(every, matrix)
         fit = least_squares(data, matrix[:, kept])
-        found = fit.solve(data, data.x)[0]
+        mean, centred = centre(data, data.x)
+        found = fit.coefficients(be, fit.project(data, centred)[0], mean)
         if data.origin:
             found = found + be.asarray(kept[:, None] == 0, found.dtype) * total(data.origin)
         found = be.xp.take(found, be.asarray(np.cumsum(np.isin(every, kept)) - 1), axis=1)
@@ -79,7 +80,8 @@ class LinearModel(Record):
     def residuals(self) -> Array:
         """``(..., n, p)``; 0 in a row that has no weight, and NaN in one that was omitted."""
         data = self._data()
-        return data.finish(fit_design(data, self._design).solve(data, data.x)[1], per="row")
+        fit, centred = fit_design(data, self._design), centre(data, data.x)[1]
+        return data.finish(fit.project(data, centred)[1], per="row")
 
     @property
     def df_resid(self) -> Array:

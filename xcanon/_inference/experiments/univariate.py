@@ -95,7 +95,7 @@ def univariate_by_bases(
     )
     x = data.x * reciprocal(be, largest, largest > precision(be, largest).tiny)  # for the squares
     centred = centre(data, x)[1]
-    residuals = fit.solve(data, centred)[1]
+    residuals = fit.project(data, centred)[1]
     noise = _rounding(be, x, centred, data.weights, tolerance=data.tolerance)
     error_df = data.count[:, 0, :] - xp.astype(fit.rank, dtype)[:, None]
     saturated = error_df[:, 0] <= 0
