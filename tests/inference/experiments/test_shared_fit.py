@@ -1,5 +1,7 @@
 """The one fit that a model's tables share, and a data set's independence of its neighbours."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import xcanon as xc
 from tests.support.geometry import normal
 from tests.support.inference_cases import close, every_library, one_hot
+from xcanon._inference.experiments import model as model_module
 
 from .test_model import AGE, CORNER, DATA, DAYS, A, B, N, X, results, rows_of, same
 
@@ -100,3 +103,12 @@ def test_rare_labels_of_a_long_column_are_found():
     levels, codes = np.unique(labels, return_inverse=True)
     assert model.coefficient_names[1:] == tuple(f"g[T.{level}]" for level in levels[1:])
     same(model.anova().f, [xc.manova(x, codes).f])
+
+
+@pytest.mark.parametrize("within", [None, DAYS], ids=["plain", "within"])
+@pytest.mark.parametrize("weights", [None, np.arange(N) % 3 + 1], ids=["moments", "bases"])
+def test_a_table_reads_the_responses_once(within, weights):
+    model = xc.linear_model(X, "a * b", DATA, within=within, weights=weights)
+    with mock.patch.object(model_module, "read_data", wraps=model_module.read_data) as read:
+        model.anova()
+    assert read.call_count == 1

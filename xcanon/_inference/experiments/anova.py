@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from ..._backend import Array, map_record
+from ..._backend import Array, map_record, tree_map
 from ..._inputs.datasets import DataSets
 from ..hypothesis.criteria import criterion_for, shared_dimensions
 from ..hypothesis.terms import read_terms
@@ -23,14 +23,14 @@ def anova_by_moments(
     """All terms from one fit, and flags for the data sets that it cannot answer."""
     as_responses(data, options)  # which checks `cluster_alpha`
     be, (_, n, p), count = data.be, data.x.shape, data.count[:, 0, 0]
-    questions = [(one.comparison.directions, one.contrasts) for one in hypotheses]
+    questions = [one.question for one in hypotheses]
     shapes = [(p if own is None else own.shape[1], len(tested)) for tested, own in questions]
     criteria = tuple(criterion_for(test, roots=min(shape)) for shape in shapes)
     found, flags = in_design_basis(scores, data, design, questions, tests=criteria)
     sizes = (shared_dimensions(be, data.x, *shape, n - design.rank) for shape in shapes)
     tests = [f_test(be, *one, count, None)[0] for one in zip(criteria, found, sizes, strict=True)]
-    fields = (data.unflatten(be.xp.stack(own, axis=-1)) for own in zip(*tests, strict=True))
-    return LinearTest(*fields, test=test, terms=tuple(one.name for one in hypotheses)), flags
+    fields = tree_map(lambda *own: data.unflatten(be.xp.stack(own, axis=-1)), *tests)
+    return fields.record(test=test, terms=tuple(one.name for one in hypotheses)), flags
 
 
 def anova_by_bases(

@@ -37,6 +37,11 @@ class Hypothesis(NamedTuple):
     comparison: Comparison
     contrasts: Array | None  # (p, k): of the repeated measures
 
+    @property
+    def question(self) -> tuple[Array, Array]:
+        """As `shared_fit` takes it."""
+        return self.comparison.directions, self.contrasts
+
 
 def of_terms(design: CodedDesign, within: Within | None, type: int) -> list[Hypothesis]:
     """One for each between-subject term, alone and crossed with each within-subject one."""

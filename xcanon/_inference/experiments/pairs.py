@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import Array, Backend, Tree, jit
+from ..._backend import Array, Backend, Tree, jit, tree_map
 from ..._core.factorize import factorize
 from ..._core.sums import reciprocal
 from ..._core.tolerances import Tolerance
@@ -137,8 +137,8 @@ def _table(
     invalid = None if invalid is None else xp.repeat(invalid, m)
     fields = f_test(be, criterion, score, size, count, invalid)[0]
     adjusted = data.unflatten(_holm(be, xp.reshape(fields.pvalue, (b, m))))
-    shaped = (xp.reshape(field, (*data.batch, m)) for field in fields)
-    return LinearTest(*shaped, adjusted_pvalue=adjusted, test=test, terms=pairs.names)
+    fields = tree_map(lambda field: xp.reshape(field, (*data.batch, m)), fields)
+    return fields.record(adjusted_pvalue=adjusted, test=test, terms=pairs.names)
 
 
 def _in_metric_of(

@@ -119,7 +119,7 @@ def univariate_by_moments(
     design: CodedDesign, hypotheses: list[Hypothesis], data: DataSets
 ) -> tuple[UnivariateTest, Array]:
     """The same by the fast path, with its flags."""
-    xp, questions = data.be.xp, [(one.comparison.directions, one.contrasts) for one in hypotheses]
+    xp, questions = data.be.xp, [one.question for one in hypotheses]
     df = np.array([[len(directions), data.x.shape[1] - design.rank] for directions, _ in questions])
     if hypotheses[0].contrasts is None:
         found, flags = in_design_basis(ratios, data, design, questions)
@@ -138,7 +138,8 @@ def _table(data: DataSets, hypotheses: list[Hypothesis], *arrays: Array | None) 
     names = range(data.x.shape[-1]) if data.columns is None else tuple(map(str, data.columns))
     if repeated := hypotheses[0].contrasts is not None:
         fields = tuple(field[:, :, 0] for field in fields)
-    return UnivariateTest(*data.finish(fields), terms=terms, _responses=None if repeated else names)
+    arguments = *data.finish(fields), terms, None if repeated else names
+    return UnivariateTest(*arguments)
 
 
 @jit

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from ..._backend import Array, Tree, tree_map
+from ..._backend import Array, Backend, Tree, tree_map
+from ..._inputs.checks import Index
 from ..permutation.arrangements import Plan, permutations, plan_for, sign_flips
 from ..permutation.clusters import ClusterTally
 from ..permutation.panels import Prepared
@@ -48,14 +49,18 @@ def run_test(
         counted = [()] * len(observed) if plan is None else _resampled(responses, observed, plan)
 
     pieces = [
-        tuple(None if field is None else be.xp.reshape(field, batch) for field in one.fields + more)
+        tree_map(partial(_reshaped, be, batch), (one.fields, more))
         for batch, one, more in zip(batches, observed, counted, strict=True)
     ]
-    fields = pieces[0] if sets is None else tree_map(sets.join, *pieces)
-    constant = tree_map(
-        lambda p: be.without_derivative(p, fields[0], "a permutation p-value"), fields[8:]
+    fields, of_resamples = pieces[0] if sets is None else tree_map(sets.join, *pieces)
+    of_resamples = tree_map(
+        lambda p: be.without_derivative(p, fields.statistic, "a permutation p-value"), of_resamples
     )
-    return LinearTest(*fields[:8], *constant, test=test, _sets=sets and sets.labels())
+    return fields.record(*of_resamples, test=test, _sets=sets and sets.labels())
+
+
+def _reshaped(be: Backend, batch: Index, field: Array) -> Array:
+    return be.xp.reshape(field, batch)
 
 
 def _resampled(responses: Responses, observed: list[Observed], plan: Plan) -> list[Tree]:

@@ -86,11 +86,13 @@ def _observe(
     point, stored = tuple(map(piece.pick, point)), piece.pick(stored)
     if origin:
         point = (difference(be, point, tuple(map(piece.pick, origin))),)
-    arrays, options = (data.x, data.weights, point, stored), {"tolerance": data.tolerance}
+    arrays, tolerance = (data.x, data.weights, point, stored), data.tolerance
     if plan is not None:
-        (root, rank), fitted, u, off = _by_factorization(be, *arrays, **options)
+        (root, rank), fitted, u, off = _by_factorization(be, *arrays, tolerance=tolerance)
     else:
-        (root, rank), full_rank = with_fallback(be, _by_moments, _fallback, arrays, **options)
+        (root, rank), full_rank = with_fallback(
+            be, _by_moments, _fallback, arrays, tolerance=tolerance
+        )
     data.validate_rank(None if full_rank else rank, saturation=False)
     if bad is not None:
         data.invalidate(be.xp.broadcast_to(be.xp.any(piece.pick(bad), axis=(1, 2)), (b,)))
@@ -103,7 +105,7 @@ def _observe(
     if plan is None:
         return Observed(fields, None)
     held = be.stop_gradient((data.x, point[0], fitted, u, off, stored))
-    z, rounding = _about_point(be, *held, **options)
+    z, rounding = _about_point(be, *held, tolerance=tolerance)
     bases = Bases(cleared(data, z), rounding)
     return Observed(fields, prepare(data, bases, None, testable, size, _CRITERION, plan))
 

@@ -120,7 +120,7 @@ class LinearTest(Record):
 
 
 class Fields(NamedTuple):
-    """The first fields of a `LinearTest`, which need no resampling. Each is ``(b,)``."""
+    """The first fields of a `LinearTest`, which need no resampling."""
 
     statistic: Array
     f: Array
@@ -134,3 +134,7 @@ class Fields(NamedTuple):
     def blanked(self, be: Backend, untested: Array | None, invalid: Array | None) -> "Fields":
         """Data sets that are `untested` keep only their rank and count, and `invalid` ones none."""
         return Fields._make([*mark(be, self[:6], untested), *mark(be, self[6:], invalid)])
+
+    def record(self, *of_resamples: Array | None, **others: Any) -> LinearTest:
+        """With the record's further fields."""
+        return LinearTest(*self, *of_resamples, **others)

@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
     identity: Array  # (n,): the observed arrangement
     strata: Array | None = None  # (n,)
-    listed: Array | None = None
+    n_enumerated: Array | None = None
     """The number of arrangements if all are used; any after them are the identity. If they are
     random, None, or 0 where a trace had to leave that open."""
 
@@ -84,8 +84,10 @@ class Arrangements:
                     shown.update(min(size, self.total - shown.n))
         # Random arrangements are joined by the observed one.
         total = be.asarray(self.total + 1, layout.identity.dtype)
-        if layout.listed is not None:
-            total = xp.where(layout.listed > 0, xp.astype(layout.listed, total.dtype), total)
+        if layout.n_enumerated is not None:
+            total = xp.where(
+                layout.n_enumerated > 0, xp.astype(layout.n_enumerated, total.dtype), total
+            )
         return state, total, scored
 
     def in_steps(self, be: Backend, size: int) -> Iterator[Array]:
@@ -151,7 +153,7 @@ def plan_for(
     # Padding must not stop an enumeration. Random draws keep it, so as not to depend on the batch.
     if copies is None and (used := _without_padding(be, data.weights)) is not None:
         plan = over(used)
-        if plan.arrangements.layout.listed is not None:
+        if plan.arrangements.layout.n_enumerated is not None:
             return plan
     return over(copies)
 
@@ -270,7 +272,7 @@ def sign_flips(
             flipped = np.arange(start, start + count)[:, None] >> np.arange(n) & 1
             return be.asarray(np.arange(n) + n * flipped)
 
-        return Arrangements(2**n, Layout(identity, listed=be.asarray(2**n)), bits)
+        return Arrangements(2**n, Layout(identity, n_enumerated=be.asarray(2**n)), bits)
 
     def draw(draws: Draws, _: Any, count: int) -> Array:
         return be.xp.where(draws.normal((count, n), be.xp.float32) < 0, identity + n, identity)

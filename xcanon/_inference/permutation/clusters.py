@@ -16,7 +16,7 @@ from ..._backend import HOST, Array, Backend, tree_map
 from ..hypothesis.criteria import Dimensions
 from .adjacency import Clustering
 from .families import log_pvalue_of, uneven_sizes
-from .panels import Panel, Scoring, Threshold, observed_directions
+from .panels import Prepared, observed_directions
 
 
 class ClusterTally:
@@ -26,7 +26,7 @@ class ClusterTally:
         self,
         be: Backend,
         clustering: Clustering,
-        prepared: Sequence[tuple[Panel, Scoring, Threshold]],
+        prepared: Sequence[Prepared],
         log_pvalues: Sequence[Array],
     ) -> None:
         """`log_pvalues` are the observed ones, ``(b,)`` for each panel."""
@@ -58,7 +58,9 @@ class ClusterTally:
         )
         positive = None
         if self.signed:
-            observed = [observed_directions(be, one[0], one[1].nuisance) > 0 for one in prepared]
+            observed = [
+                observed_directions(be, one.panel, one.scoring.nuisance) > 0 for one in prepared
+            ]
             positive = self._by_family(list(map(be.to_numpy, observed))).ravel()[self.places]
         self.labels = _components(clustering.neighbours, self.places, positive, inside.size)
         self.masses = np.bincount(self.labels, -self._by_family(lowered).ravel()[self.places])
@@ -123,15 +125,15 @@ class ClusterTally:
         return [one.scatter(HOST, part) for one, part in zip(self.families, parts, strict=True)]
 
 
-def _require_common_arrangements(
-    be: Backend, prepared: Sequence[tuple[Panel, Scoring, Threshold]]
-) -> None:
+def _require_common_arrangements(be: Backend, prepared: Sequence[Prepared]) -> None:
     if be.is_traced([(panel, threshold) for panel, _, threshold in prepared], be.arange(1) + 0):
         raise TypeError(
             "`adjacency` needs values to find clusters in, and this call is traced. "
             "Call it outside jit and vmap."
         )
-    if not prepared[0][1].may_enumerate or all(one[0].table.absent is None for one in prepared):
+    if not prepared[0].scoring.may_enumerate or all(
+        one.panel.table.absent is None for one in prepared
+    ):
         return
     parts: list[Any] = [
         (scoring.family, be.xp.astype(panel.testable, panel.z.dtype), panel.table.absent)

@@ -84,8 +84,8 @@ def prepare(
     if plan.family_axes is not None:
         family = with_laws_counted(be, Family(data.batch, plan.family_axes), panel.testable, size)
     refits = groups > 0 or huge is not None
-    listed, one_variable = layout.listed is not None, data.x.shape[-1] == 1 and not groups
-    scoring = Scoring(test, nuisance, groups, refits, listed, family, one_variable)
+    enumerated, one_variable = layout.n_enumerated is not None, data.x.shape[-1] == 1 and not groups
+    scoring = Scoring(test, nuisance, groups, refits, enumerated, family, one_variable)
     threshold = _threshold(be, panel, rounding, huge, layout.identity, scoring=scoring)
     return Prepared(panel, scoring, threshold)
 

@@ -143,7 +143,7 @@ def _count(
     if scoring.may_enumerate and absent is not None:
         # Of all arrangements, those that leave the absent rows alone are all of the others'.
         moved = xp.astype(orders != layout.identity, scores.dtype)
-        unused = (xp.astype(absent, scores.dtype) @ moved.mT > 0) & (layout.listed != 0)
+        unused = (xp.astype(absent, scores.dtype) @ moved.mT > 0) & (layout.n_enumerated != 0)
         scores, skipped = xp.where(unused, _SKIPPED, scores), xp.count_nonzero(unused, axis=-1)
     if scoring.family is not None:
         least = least_log_pvalue(
@@ -258,7 +258,7 @@ def _pvalues(
             if uneven is not None:
                 members = family.scatter(be, xp.broadcast_to(uneven, tally.family_hits.shape))
                 bound = xp.where(members * single < 1, members * single, 1.0)
-                corrected = xp.where((members > 0) & (layout.listed != 0), bound, corrected)
+                corrected = xp.where((members > 0) & (layout.n_enumerated != 0), bound, corrected)
         results.append(
             tree_map(
                 lambda p, kept=panel.testable: xp.where(kept, p, math.nan), (single, corrected)

@@ -30,7 +30,9 @@ def prepare_wald(
         family = Family(data.batch, plan.family_axes)
         family = with_laws_counted(be, family, panel.testable, panel.size)
         log_pvalue = family.gather(be, -score)
-    scoring = Scoring("wald", 0, groups, False, layout.listed is not None, family, one_variable)
+    scoring = Scoring(
+        "wald", 0, groups, False, layout.n_enumerated is not None, family, one_variable
+    )
     return Prepared(panel, scoring, Threshold(score, log_pvalue, None))
 
 
