@@ -4,6 +4,10 @@ The *effect* G is a root of H in coordinates where E is the identity: ``G.mT @ G
 eigenvalues of ``inv(E) @ H``. In the basis of the responses, H + E is the identity instead. There
 the eigenvalues of H are the squared cosines θ of the angles between the two spans, and those of E
 the squared sines. ``1 - θ`` leaves no digit of a huge effect, whose sines come from residuals.
+
+`of_effect` is the formula, and both moments and cosines lead to it. It squares G, so a huge effect
+takes its roots from singular values instead. Those have no derivative where they repeat, which is
+why `_smooth` states the criteria once more.
 """
 
 from typing import Any
