@@ -111,6 +111,19 @@ def test_a_ridge_is_sized_from_the_training_rows_alone(p, options, meant, folds)
         assert_close(result.distances, distances, of_largest=1e-9)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"ridge": 0.02}, {"ridge": 3.0}, {"ridge": 0.5, "reg_covar": 2.0}, {"reg_covar": 1.0}],
+)
+@pytest.mark.only("numpy", "strict", "torch", "jax-float64", "cupy")
+def test_leaving_out_a_row_takes_its_part_out_of_the_ridge(xp, options):
+    """Heavy tails give single rows a large part in it."""
+    x = xp.stored(np.random.default_rng(0).standard_t(2, (12, N, P)))
+    expected = [by_formula(one, GROUPS, np.arange(N), **options)[0] for one in x]
+    found = xp(scored, x, fields=("predictions",), folds="loo", **options)[0]
+    assert (found == expected).all()
+
+
 def test_a_share_of_one_leaves_the_variances(xp):
     pytest.importorskip("sklearn")
     x = xp.stored(np.random.default_rng(0).normal(size=(N, 40)))

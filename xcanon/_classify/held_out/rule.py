@@ -4,11 +4,12 @@ In coordinates z where that scatter is I, let U have the rows ``sqrt(count) * me
 classes. The pooled scatter is ``I - U'U``, and its inverse is ``I + L'L``, where ``L = V'U`` and
 ``V V'`` is the inverse of the c x c matrix ``I - U U'``. So new labels cost no new factorisation.
 
-Squared distances are ``(..., m, c, r)``: held-out rows, classes, and arrangements of the labels.
+Squared distances have the classes on their last axis but one. With r arrangements of the labels
+they are ``(t, m, c, r)``, for m held-out rows.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._backend import Array, Backend, Tree, jit
 from ..._core.distances import safe_root
@@ -64,23 +65,42 @@ def within_coordinates(be: Backend, z: Array, metric: Metric) -> Array:
     return be.xp.concat([z, be.product(z, metric.further)], axis=-1)
 
 
-def _to_each(be: Backend, rows: Array, means: Array) -> Array:
-    """Squared distances by differences, with an axis for one arrangement."""
-    found = be.map_range(lambda j: be.squares(rows - means[:, j, None, :]), means.shape[1])
-    return found[..., None]
+def _to_each(be: Backend, z: Array, metric: Metric) -> Tree:
+    """Squared distances ``(t, c, m)`` from the means: in all, and where there is no variance.
+
+    Only along the c further axes can they cancel, so only those are taken by differences.
+    """
+    xp, c = be.xp, metric.means.shape[1]
+    axes = xp.concat([metric.further, metric.null, metric.means.mT], axis=2)
+    rows, means = axes.mT @ z.mT, be.product(metric.means, axes)
+    plain = be.squares(z)[:, None, :] - 2 * rows[:, 2 * c :, :]
+    plain = plain + be.squares(metric.means)[..., None]
+
+    def along(start: int, sums: Array) -> Array:
+        def add(at: Any, sums: Array) -> Array:
+            return sums + (rows[:, start + at, None, :] - means[:, :, start + at, None]) ** 2
+
+        return be.loop(c, add, sums)
+
+    return along(0, xp.where(plain > 0, plain, 0.0)), along(c, xp.zeros_like(plain))
 
 
 @jit
-def nearest(be: Backend, z: Array, metric: Metric, members: Array, held: Array | None) -> Array:
-    """The class ``(t, m)`` of each row of `z`. Rows that were fitted give up the weight `held`."""
-    means, counts = within_coordinates(be, metric.means, metric), metric.counts[:, None, :, :]
-    squares = _to_each(be, within_coordinates(be, z, metric), means)
+def class_scores(
+    be: Backend, z: Array, metric: Metric, members: Array, held: Array | None
+) -> tuple[Array, Array | None]:
+    """The `scores` ``(t, c, m)`` of the rows of `z`. Fitted rows give up the weight `held`.
+
+    For those, the last result of `left_out` comes second.
+    """
+    z, metric, held = be.stop_gradient((z, metric, held))
+    (squares, decisive), counts, rest = _to_each(be, z, metric), metric.counts, None
     if held is not None:
-        gaps = be.product(members, _to_each(be, means, means)[..., 0])[..., None]
-        squares, counts = left_out(be, squares, gaps, members[..., None], counts, held[..., None])
+        members = be.eye(counts.shape[1], z.dtype) @ members.mT  # in the order of `squares`
+        gaps = _to_each(be, metric.means, metric)[0] @ members
+        squares, counts, rest = left_out(be, squares, gaps, members, counts, held.mT)
     # As in the classifier, the counts play no part in the directions that have no variance.
-    decisive = _to_each(be, be.product(z, metric.null), be.product(metric.means, metric.null))
-    return be.xp.argmin(scores(be, squares + decisive / counts, counts)[..., 0], axis=-1)
+    return scores(be, squares + decisive / counts, counts), rest
 
 
 def scores(be: Backend, squares: Array, counts: Array) -> Array:
@@ -93,19 +113,20 @@ def scores(be: Backend, squares: Array, counts: Array) -> Array:
 
 def left_out(
     be: Backend, squares: Array, gaps: Array, members: Array, counts: Array, held: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
     """The squared distances and counts, had each row been left out (Sherman and Morrison).
 
-    `gaps` are the squared distances from the mean of the row's own class to the others.
+    `gaps` are the squared distances from the mean of the row's own class to the others. Last comes
+    the share of the scatter that is left in the row's direction.
     """
     xp, least = be.xp, _MARGIN * precision(be, squares).eps
     own = xp.sum(members * squares, axis=-2, keepdims=True)
     size = xp.sum(members * counts, axis=-2, keepdims=True)
     stretch = size * reciprocal(be, size - held, size > held)
     rest = 1 - held * stretch * own
-    products = (squares + own - gaps) / 2
-    squares = squares + products * products * (held * stretch / xp.where(rest > least, rest, least))
-    return squares * (1 + members * (stretch * stretch - 1)), counts - members * held
+    rest, products = xp.where(rest > least, rest, least), (squares + own - gaps) / 2
+    squares = squares + products * products * (held * stretch / rest)
+    return squares * (1 + members * (stretch * stretch - 1)), counts - members * held, rest
 
 
 @jit
