@@ -138,7 +138,7 @@ def _table(data: DataSets, hypotheses: list[Hypothesis], *arrays: Array | None) 
     names = range(data.x.shape[-1]) if data.columns is None else tuple(map(str, data.columns))
     if repeated := hypotheses[0].contrasts is not None:
         fields = tuple(field[:, :, 0] for field in fields)
-    arguments = *data.finish(fields), terms, None if repeated else names
+    arguments: Any = *data.finish(fields), terms, None if repeated else names
     return UnivariateTest(*arguments)
 
 

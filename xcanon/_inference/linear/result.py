@@ -135,6 +135,6 @@ class Fields(NamedTuple):
         """Data sets that are `untested` keep only their rank and count, and `invalid` ones none."""
         return Fields._make([*mark(be, self[:6], untested), *mark(be, self[6:], invalid)])
 
-    def record(self, *of_resamples: Array | None, **others: Any) -> LinearTest:
+    def record(self, *of_resamples: Any, **others: Any) -> LinearTest:
         """With the record's further fields."""
         return LinearTest(*self, *of_resamples, **others)
