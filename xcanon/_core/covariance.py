@@ -1,6 +1,7 @@
 """The `Factorization` of a given covariance. It works on correlations, so units do not matter."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, jit, tree_map
@@ -12,13 +13,13 @@ from .location import Location
 from .rank_revealing import rank_revealing_qr
 from .relations import for_any_rows
 from .row_span import RowSpan
-from .sums import reciprocal
+from .sums import reciprocal, sum_of_squares
 from .tolerances import HALF_PRECISION, ROUNDING, Tolerance, precision
 from .triangular import Triangular
 
 
 class Correlation(NamedTuple):
-    matrix: Array  # (..., p, p), symmetric; the identity where `finite` is false
+    matrix: Array  # (..., p, p), symmetric to rounding; the identity where `finite` is false
     deviations: Array  # (..., 1, p), the standard deviations; they have no derivative
     finite: Array  # (...)
     symmetric: Array  # (...)
@@ -28,19 +29,36 @@ class Correlation(NamedTuple):
 @jit
 def correlation(be: Backend, covariance: Array, *, tolerance: Tolerance) -> Correlation:
     """Take a covariance apart, and say what is wrong with it."""
-    xp = be.xp
-    finite = xp.all(xp.isfinite(covariance), axis=(-2, -1))
-    identity = be.eye(covariance.shape[-1], covariance.dtype)
-    covariance = xp.where(finite[..., None, None], covariance, identity)
+    if covariance.ndim == 2 or not be.on_host(covariance):
+        return _correlation(be, covariance, tolerance)
+    of_block = partial(_correlation, be, tolerance=tolerance)
+    return be.map_blocks(of_block, (covariance,), cost=math.prod(covariance.shape[1:]))
+
+
+def _correlation(be: Backend, covariance: Array, tolerance: Tolerance) -> Correlation:
+    """On the host, a look at the flags costs less than the passes that it spares."""
+    xp, on_host = be.xp, be.on_host(covariance)
+
+    def surely_all(flags: Array) -> bool:
+        return on_host and be.any(~flags) is False
+
+    finite = symmetric = signed = be.full(covariance.shape[:-2], True)
+    if not surely_all(entries := xp.isfinite(covariance)):
+        finite = xp.all(entries, axis=(-2, -1))
+        identity = be.eye(covariance.shape[-1], covariance.dtype)
+        covariance = xp.where(finite[..., None, None], covariance, identity)
     variance = xp.linalg.diagonal(covariance)[..., None, :]
     varies = variance > 0
     deviations = be.stop_gradient(xp.sqrt(xp.where(varies, variance, 0.0)))
     scale = reciprocal(be, deviations, varies)
     matrix = covariance * scale * scale.mT
-    allowed = _rounding(be, covariance, tolerance) ** 0.5
-    symmetric = xp.all(xp.abs(matrix - matrix.mT) <= allowed, axis=(-2, -1))
-    signed = xp.all((varies & varies.mT) | (covariance == 0), axis=(-2, -1))
-    return Correlation((matrix + matrix.mT) / 2, deviations, finite, symmetric, signed)
+    if not surely_all(varies):
+        signed = xp.all((varies & varies.mT) | (covariance == 0), axis=(-2, -1))
+    if be.is_differentiated(matrix) or not (on_host and surely_all(covariance == covariance.mT)):
+        allowed = _rounding(be, covariance, tolerance) ** 0.5
+        symmetric = xp.all(xp.abs(matrix - matrix.mT) <= allowed, axis=(-2, -1))
+        matrix = (matrix + matrix.mT) / 2
+    return Correlation(matrix, deviations, finite, symmetric, signed)
 
 
 def _rounding(be: Backend, matrix: Array, tolerance: Tolerance) -> float:
@@ -85,8 +103,7 @@ def factorize_if_full_rank(
         return None
     upper, inverse = cholesky(be, matrix)
     # These bound the largest eigenvalue, and one over the least.
-    largest = xp.sqrt(xp.sum(be.squares(matrix), axis=-1))
-    reach = xp.sum(be.squares(inverse), axis=-1)
+    largest, reach = xp.sqrt(sum_of_squares(be, matrix)), sum_of_squares(be, inverse)
     if be.any(~(largest * reach * _least_share(be, matrix, tolerance) < 1)):
         return None
     return _from_cholesky(be, upper, inverse, parts.deviations)

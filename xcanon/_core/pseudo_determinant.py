@@ -11,10 +11,13 @@ import math
 from .._backend import Array, Backend, jit
 from .factorization import Factorization, with_scale
 from .spans import independent_columns
+from .sums import row_sums
 
 
 def log_pseudo_det(be: Backend, fitted: Factorization) -> Array:
     """Its logarithm ``()``, for a stepwise fit. At full rank that is `log_det`."""
+    if be.any(fitted.rank < fitted.mean.shape[-1]) is False:
+        return _summed_logs(be, fitted, fitted.root.diagonal(be))
     of_pivots, related = _of_pivots(be, fitted)
     if fitted.span.is_everything:
         return of_pivots
@@ -27,16 +30,20 @@ def _of_pivots(be: Backend, fitted: Factorization) -> tuple[Array, Array]:
     """The log determinant of the pivots' covariance, and flags for the fits with a relation."""
     xp, diagonal = be.xp, fitted.root.diagonal(be)
     is_pivot = diagonal > 0
-    logs = xp.log(xp.where(is_pivot, diagonal, 1.0))
+    others = xp.astype((fitted.length > 0) & ~is_pivot, diagonal.dtype)
+    related = (fitted.rank >= 0) & (row_sums(be, others[..., 0, :]) > 0)
+    return _summed_logs(be, fitted, xp.where(is_pivot, diagonal, 1.0), is_pivot), related
+
+
+@jit
+def _summed_logs(
+    be: Backend, fitted: Factorization, diagonal: Array, counted: Array = None
+) -> Array:
+    """Those of the variances that the root's `diagonal` gives, for the `counted` variables."""
+    xp = be.xp
+    logs = xp.log(diagonal) - xp.log(fitted.df(be)) / 2
     logs = logs if fitted.scale is None else logs - xp.log(fitted.scale)
-
-    def summed(row: Array) -> Array:  # a product is quicker than a sum along a short axis
-        ones = be.full(row.shape[-1:], 1.0, diagonal.dtype)
-        return xp.astype(row[..., 0, :], diagonal.dtype, copy=False) @ ones
-
-    related = (fitted.rank >= 0) & (summed((fitted.length > 0) & ~is_pivot) > 0)
-    logs = 2 * logs - xp.log(fitted.df(be))
-    return summed(xp.where(is_pivot, logs, 0.0)), related
+    return 2 * row_sums(be, (logs if counted is None else xp.where(counted, logs, 0.0))[..., 0, :])
 
 
 def _of_relations(be: Backend, fitted: Factorization, related: Array) -> Array:

@@ -77,6 +77,17 @@ def sum_products(be: Backend, factors: Callable[..., Tree], x: Array, *others: T
     return tree_map(lambda own: tree_sum(be, own), terms)
 
 
+def row_sums(be: Backend, rows: Array) -> Array:
+    """Sums along a short last axis, where a product is the quicker."""
+    return rows @ be.full(rows.shape[-1:], 1.0, rows.dtype)
+
+
+def sum_of_squares(be: Backend, matrix: Array) -> Array:
+    """Of all the entries of each matrix."""
+    *batch, m, p = matrix.shape
+    return be.squares(be.xp.reshape(matrix, (*batch, m * p)))
+
+
 def or_ones(be: Backend, weights: Array | None, rows: Array) -> Array:
     """The weights of `rows` as a column, all 1 if there are none."""
     return be.full((*rows.shape[:-1], 1), 1.0, rows.dtype) if weights is None else weights

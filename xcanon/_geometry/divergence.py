@@ -7,13 +7,14 @@ need only the first law in the whitened coordinates of the second.
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from .._backend import Array, Backend, DType, common_backend, jit, public, tree_map
+from .._backend import Array, Backend, DType, RowMap, common_backend, jit, public, tree_map
 from .._core.distances import safe_root
 from .._core.factor import factor
 from .._core.factorization import Factorization
-from .._core.location import unscaled
+from .._core.location import mapped_rows, unscaled
 from .._core.parts import Parts, difference, split, total
 from .._core.pseudo_determinant import log_pseudo_det
+from .._core.sums import row_sums, sum_of_squares
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._core.triangular import Triangular
 from .._inputs.checks import (
@@ -143,7 +144,9 @@ def _law_of(be: Backend, dtype: DType, whitener: Whitener, *, with_log_det: bool
     with own.context():
         log_det = log_pseudo_det(own, fitted) if with_log_det else None
         fitted = fitted._replace(root=Triangular(*fitted.root.matrices(own)))
-        unit = unscaled(own.xp.ones_like(fitted.mean) / own.xp.sqrt(fitted.df(own)), fitted)
+        unit = unscaled(
+            own.xp.broadcast_to(1 / own.xp.sqrt(fitted.df(own)), fitted.mean.shape), fitted
+        )
         rest = unit, fitted.loadings, fitted.span.noise, fitted.length > 0, fitted.rank, log_det
         mean = (*whitener._origin, fitted.shift, unscaled(fitted.mean, fitted))
     moves = own is not be or fitted.mean.dtype != dtype
@@ -157,9 +160,9 @@ def _frechet(be: Backend, a: _Law, b: _Law) -> Array:
     xp, first, second = be.xp, a.loadings * a.unit, b.loadings * b.unit
     cross = be.product(first, second.mT)
     values = be.singular_values(xp.where(xp.isfinite(cross), cross, 0.0))
-    traces = _sum_of_squares(be, first) + _sum_of_squares(be, second)
+    traces = sum_of_squares(be, first) + sum_of_squares(be, second)
     gap = difference(be, a.mean, b.mean)
-    return _sum_of_squares(be, gap) + _not_negative(be, traces - 2 * xp.sum(values, axis=-1))
+    return sum_of_squares(be, gap) + _not_negative(be, traces - 2 * xp.sum(values, axis=-1))
 
 
 def _invariant(be: Backend, a: _Law, b: _Law, *, kind: Kind, batch: Index) -> Array:
@@ -175,8 +178,9 @@ def _invariant(be: Backend, a: _Law, b: _Law, *, kind: Kind, batch: Index) -> Ar
         return xp.any(as_they_are.off_span(be, y, be.squares(z), noise), axis=-1)
 
     ratio = a.unit / b.unit
-    loadings = a.loadings * ratio
-    root = be.product(loadings, fitted.transform)
+    if singular or kind != "kl":
+        loadings = a.loadings * ratio
+        root = be.product(loadings, fitted.transform)
     if singular:
         apart = apart | leave_span(loadings, root, a.noise * ratio)
     if kind == "riemann":
@@ -187,15 +191,18 @@ def _invariant(be: Backend, a: _Law, b: _Law, *, kind: Kind, batch: Index) -> Ar
     if singular:
         rounding = ROUNDING * precision(be, gap).eps * xp.abs(total(a.mean)) / b.unit
         apart = apart | leave_span(gap, shift, a.noise * ratio + rounding)
-    terms = root, shift, xp.astype(b.rank, root.dtype), a.log_det - b.log_det
-    result = _kl(be, *terms) if kind == "kl" else _bhattacharyya(be, *terms, batch=batch)
-    return mark(be, result, apart, math.inf)
+    terms = shift, xp.astype(b.rank, shift.dtype), a.log_det - b.log_det
+    if kind == "bhattacharyya":
+        return mark(be, _bhattacharyya(be, root, *terms, batch=batch), apart, math.inf)
+    to_root = RowMap(scale=ratio, matrix=fitted.transform)  # only the lengths of its rows count
+    squares = be.squares(root) if singular else mapped_rows(be, a.loadings, to_root, lengths=True)
+    return mark(be, _kl(be, squares, *terms), apart, math.inf)
 
 
 @jit
-def _kl(be: Backend, root: Array, shift: Array, rank: Array, log_ratio: Array) -> Array:
-    of_covariances = _not_negative(be, _sum_of_squares(be, root) - rank - log_ratio)
-    return (_sum_of_squares(be, shift) + of_covariances) / 2
+def _kl(be: Backend, squares: Array, shift: Array, rank: Array, log_ratio: Array) -> Array:
+    of_covariances = _not_negative(be, row_sums(be, squares) - rank - log_ratio)
+    return (sum_of_squares(be, shift) + of_covariances) / 2
 
 
 def _bhattacharyya(
@@ -222,11 +229,6 @@ def _riemann(be: Backend, root: Array, rank: Array) -> Array:
     distance = 2 * safe_root(be, be.squares(xp.log(xp.where(counted & (values > 0), values, 1.0))))
     in_range = xp.all(finite, axis=(-2, -1)) & xp.all((values > 0) | ~counted, axis=-1)
     return xp.where(in_range, distance, math.inf)
-
-
-def _sum_of_squares(be: Backend, matrix: Array) -> Array:
-    *batch, m, p = matrix.shape
-    return be.squares(be.xp.reshape(matrix, (*batch, m * p)))
 
 
 def _not_negative(be: Backend, value: Array) -> Array:

@@ -55,7 +55,9 @@ def read_moments(
     )
     parts = tuple(xp.where(finite, part, 0.0)[..., None, :] + fitted.shift for part in parts)
     count = xp.broadcast_to(xp.where(enough, count, math.inf), batch)[..., None, None]
-    fitted, shift = fitted.with_count(be, count), be.stop_gradient(total(parts))
+    if be.is_differentiated(count) or be.any(count < math.inf) is not False:
+        fitted = fitted.with_count(be, count)
+    shift = be.stop_gradient(total(parts))
     fitted = fitted.with_location(shift=shift, mean=difference(be, parts, (shift,)) * fitted.scale)
     rank = fitted.rank if invalid is None else xp.where(invalid, -1, fitted.rank)
     return fitted._replace(rank=rank), covariance.columns
