@@ -182,3 +182,12 @@ def test_the_detector_is_robust_unless_it_is_for_new_rows(dtype):
         assert OutlierDetector(1e-4, novelty=True, robust=robust).fit(x).predict(new) == label
     x[:8] = 1e30
     assert OutlierDetector(1e-4).fit_predict(x).tolist() == [-1] * 8 + [1] * 42
+
+
+@pytest.mark.parametrize(("m", "p"), [(3, 5), (40, 5), (90, 70), (1200, 70)])
+def test_distances_and_drops_whether_or_not_the_whitened_rows_are_stored(m, p):
+    x, new = normal(200, p), normal(m, p, seed=1)
+    precision, y = np.linalg.inv(np.cov(x.T)), new - x.mean(0)
+    found = xc.outliers(x, new)
+    np.testing.assert_allclose(found.squared_mahalanobis, np.sum(y @ precision * y, axis=1))
+    np.testing.assert_allclose(found.drop, (y @ precision) ** 2 / np.diag(precision), atol=1e-10)

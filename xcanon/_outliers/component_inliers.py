@@ -92,10 +92,8 @@ def _standardised(be: Backend, x: Array, weights: Array, tolerance: Tolerance) -
     rounding = max(ROUNDING * eps, *tolerance.stored) * xp.abs(centre)
     y = xp.where(weights > 0, x.mT - centre, 0.0)
     apart = xp.where(xp.abs(y) > rounding, weights, 0.0)
-    step, weight_apart = (
-        median(be, xp.abs(y), apart, axis=-1),
-        xp.sum(apart, axis=-1, keepdims=True),
-    )
+    step = median(be, xp.abs(y), apart, axis=-1)
+    weight_apart = xp.sum(apart, axis=-1, keepdims=True)
     per_step = reciprocal(be, step, weight_apart > 0)
     y = xp.clip(y * per_step, -(eps**-0.5), eps**-0.5)
     tied = 2 * weight_apart <= xp.sum(weights, axis=-1, keepdims=True)
@@ -106,16 +104,16 @@ def _standardised(be: Backend, x: Array, weights: Array, tolerance: Tolerance) -
 def _outlyingness(be: Backend, y: Array, weights: Array) -> Array:
     """Each row's largest robust z-score, along the directions from the median to some rows.
 
-    Those rows are spread evenly over the order of the rows' lengths.
+    Those rows are evenly spaced in the order of the rows' lengths.
     """
     xp, count = be.xp, min(y.shape[1], _DIRECTIONS)
     order = xp.argsort(xp.where(weights > 0, -be.squares(y), math.inf), axis=1, stable=False)
     present = xp.astype(xp.count_nonzero(weights, axis=1, keepdims=True), order.dtype)
     places = xp.astype(be.arange(count), order.dtype) * present // count
     projected = be.take_rows(y, xp.take_along_axis(order, places, axis=1)) @ y.mT
-    gaps = xp.abs(projected - median(be, projected, weights[:, None, :], axis=-1))
-    scale = median(be, gaps, weights[:, None, :], axis=-1)
-    return xp.max(gaps * reciprocal(be, scale, scale > 0), axis=1)
+    deviations = xp.abs(projected - median(be, projected, weights[:, None, :], axis=-1))
+    scale = median(be, deviations, weights[:, None, :], axis=-1)
+    return xp.max(deviations * reciprocal(be, scale, scale > 0), axis=1)
 
 
 def _not_too_large(be: Backend, values: Array, weights: Array) -> Array:

@@ -16,7 +16,7 @@ from .._core.special.tails import f_log_tail
 from .._core.sums import reciprocal
 from .._core.tolerances import Tolerance, precision
 from .blame import overflowed_drops
-from .principal_axes import Axes, held_out, principal_axes, through
+from .principal_axes import Axes, held_out, linear_map, principal_axes
 from .residuals import either_test, f_statistic, t_log_tail
 from .rows import Rows, Tests
 
@@ -102,34 +102,32 @@ def fit_components(
 @jit
 def _tests(be: Backend, fit: ComponentModel, given: Rows) -> Tests:
     xp, axes, location, (count, rank) = be.xp, fit.axes, fit.location, fit.sizes(be)
-    rows, fitted, own, unit = (
-        given.x,
-        given.fitted(be),
-        given.held_out,
-        _in_deviations(be, location),
-    )
+    rows, fitted, unit = given.x, given.fitted(be), _in_deviations(be, location)
     # This takes the rows to differences from their mean, in standard deviations.
     scale = unit if location.scale is None else location.scale * unit
-    gaps = RowMap(location.shift, scale, location.mean * unit + axes.mean)
+    centring = RowMap(location.shift, scale, location.mean * unit + axes.mean)
     roots = safe_root(be, axes.precisions)
-    distance = through(be, rows, gaps, lambda y: axes.scores(y) * roots, lengths=True)
-    squares = through(be, rows, gaps, axes.residuals, lengths=True)
+    distance = linear_map(be, rows, centring, lambda y: axes.scores(y) * roots, lengths=True)
+    squares = linear_map(be, rows, centring, axes.residuals, lengths=True)
     overflow = ~xp.isfinite(distance + squares)  # a sum of terms that overflowed is NaN
     distance, squares = (xp.where(xp.isnan(each), math.inf, each) for each in (distance, squares))
     testable = (rank > 0) & ~fit.saturated(be)
     n, k = xp.where(testable, count, 4.0), xp.where(testable, rank, 1.0)
     variance = xp.where(fitted, 1 - 1 / n, 1 + 1 / n)  # of a row less the mean
 
+    # Within the components, the F law.
     f, df = f_statistic(be, distance / ((n - 1) * variance), fitted, n - k)
     within = f_log_tail(be, f / k, k, df)
 
-    tested = squares if own is None else xp.where(fitted, own, squares)
-    gap = xp.where(fit.exact, 1.0, symmetrised(be, tested, fit.floor) - fit.centre)
+    # From them, a t test of Q among the held-out ones.
+    tested = squares if given.held_out is None else xp.where(fitted, given.held_out, squares)
+    excess = xp.where(fit.exact, 1.0, symmetrised(be, tested, fit.floor) - fit.centre)
     mean_square = xp.where(fit.exact | ~(fit.squares > 0), 4.0, fit.squares)
-    t_square, df = f_statistic(be, gap * gap / (variance * mean_square), fitted, n - 1)
-    outside = xp.where(fit.exact, 0.0, t_log_tail(be, t_square, gap > 0, df))
+    t_square, df = f_statistic(be, excess * excess / (variance * mean_square), fitted, n - 1)
+    outside = xp.where(fit.exact, 0.0, t_log_tail(be, t_square, excess > 0, df))
     log_p = xp.where(fit.exact, within, either_test(be, within, outside))
 
+    # A new row may break an exact relation, or move a constant.
     varies, off = location.length > 0, xp.zeros_like(overflow)
     off = (
         be.if_any(fit.exact, off, _breaks_relation, fit, given.stored, distance, squares) & ~fitted
@@ -148,9 +146,9 @@ def _tests(be: Backend, fit: ComponentModel, given: Rows) -> Tests:
 
     # Where the fitted rows have no residual, only a row that is off the span has one to explain.
     weight = (others / fit.mean_square)[:, :, None]
-    drop = _drops(be, rows, gaps, axes, varies, xp.where(fit.exact[:, :, None], 0.0, weight))
+    drop = _drops(be, rows, centring, axes, varies, xp.where(fit.exact[:, :, None], 0.0, weight))
     if be.any(off & fit.exact) is not False:
-        of_those = be.if_any(off & fit.exact, drop, _drops, rows, gaps, axes, varies, weight)
+        of_those = be.if_any(off & fit.exact, drop, _drops, rows, centring, axes, varies, weight)
         drop = xp.where(off[:, :, None], of_those, drop)
     overflow = overflow | ~xp.isfinite((distance + squares) * (1 + weight[:, :, 0]))
     drop = be.if_any(overflow, drop, overflowed_drops, drop, overflow, rows, location)
@@ -168,7 +166,7 @@ def _breaks_relation(
 
 
 def _drops(
-    be: Backend, rows: Array, gaps: RowMap, axes: Axes, varies: Array, weight: Array
+    be: Backend, rows: Array, centring: RowMap, axes: Axes, varies: Array, weight: Array
 ) -> Array:
     """The drops of the distance within the components, plus `weight` times Q."""
     shares = (axes.axes * axes.axes).mT
@@ -179,4 +177,4 @@ def _drops(
         within = (axes.scores(y) * axes.precisions) @ axes.axes.mT
         return (within + weight * axes.residuals(y)) * gain
 
-    return through(be, rows, gaps, root_of_drop, lengths=False) ** 2
+    return linear_map(be, rows, centring, root_of_drop, lengths=False) ** 2

@@ -1,21 +1,28 @@
-"""The model with all the variables: each row's distance, its p-value, and the drops."""
+"""The model with all the variables: each row's distance, its p-value, and the drops.
+
+`_distances`, `_log_pvalue` and `_drops` hold the formulas. The rest is for rows that are
+incomplete, off the span, or so far out that the formulas would lose their digits.
+"""
 
 import math
 from typing import NamedTuple
 
-from .._backend import Array, Backend, jit
+from .._backend import Array, Backend, Tree, jit
 from .._core.factorization import Factorization
 from .._core.location import Location, apply, squared_lengths
 from .._core.marginal import free_axes, in_incomplete_rows, marginal, missing_units
 from .._core.redundancy import share_in_relations
 from .._core.regression import column_squares
 from .._core.spans import off_axes
-from .._core.special.tails import beta_log_tail, chi2_log_tail
-from .._core.sums import present_rows
+from .._core.special.tails import beta_log_tail, chi2_log_tail, f_log_tail
+from .._core.sums import present_rows, reciprocal
 from .._inference.angles import vanishes
 from .blame import blamed_off_span, overflowed_drops
 from .residuals import with_dropped_directions
 from .rows import Rows, Tests
+
+_SHORT_ROW = 64
+"""The most variables that the engine's kernels take. They need not store the rows."""
 
 
 class FullModel(NamedTuple):
@@ -25,26 +32,27 @@ class FullModel(NamedTuple):
     transform: Array  # (b, p, m)
     rank: Array  # (b,)
     singular: Factorization | None
-    """All of it, which can be as large as the data; None if every rank is known to be full."""
+    """The factorization, which can be as large as the data; None if every rank is full."""
     inflation: Array | None = None
     """`variance_inflation`, if it is known already. It goes with this `transform`."""
 
-    def test(self, be: Backend, rows: Rows, *, dropped: bool, known: bool = False) -> Tests:
+    def test(self, be: Backend, rows: Rows, *, dropped: bool, known_moments: bool = False) -> Tests:
         """Test the rows, also in any directions that `rtol` has `dropped`.
 
-        With `known`, a count may be infinite.
+        With `known_moments`, a count may be infinite.
         """
         if rows.missing is not None:
-            whole, options = rows._replace(missing=None), {"dropped": dropped, "known": known}
+            whole = rows._replace(missing=None)
+            options = {"dropped": dropped, "known_moments": known_moments}
             usual, cost = self.test(be, whole, **options), 2 * rows.x.shape[-1] ** 2
             return in_incomplete_rows(
                 be, usual, _on_observed, rows.missing, whole, self, cost=cost, **options
             )
-        distance, near = _distances(be, self, rows)
+        z, distance, near = _distances(be, self, rows)
         rest = None
         if near is not None and be.any(near) is not False:  # rare, so kept out of compiled steps
             rest = _accurate_rest(be, self, rows, distance, near)
-        tests = _tests(be, self, rows, distance, rest, known=known)
+        tests = _tests(be, self, rows, z, distance, rest, known_moments=known_moments)
         if not dropped or self.singular is None:
             return tests
         return with_dropped_directions(be, tests, rows.x, rows.fitted(be), self.singular)
@@ -82,16 +90,24 @@ def _saturated(be: Backend, model: FullModel, *, new: bool) -> Array:
 
 
 @jit
-def _distances(be: Backend, model: FullModel, rows: Rows) -> tuple[Array, Array | None]:
-    """Each row's squared distance, and flags for the fitted rows near the greatest possible."""
+def _distances(be: Backend, model: FullModel, rows: Rows) -> Tree:
+    """The whitened rows, their squared distances, and flags for those near the greatest possible.
+
+    Many short rows are quicker to multiply again for their drops than to store, and give None.
+    """
     xp, df = be.xp, model.location.df(be)[:, :, 0]
-    distance = df * squared_lengths(be, rows.x, model.location, model.transform)
+    _, n, p = rows.x.shape
+    if not be.compiles and isinstance(n, int) and n > (p if p <= _SHORT_ROW else 16 * p):
+        z, distance = None, df * squared_lengths(be, rows.x, model.location, model.transform)
+    else:
+        z = apply(be, rows.x, model.location, model.transform)
+        distance = df * be.squares(z)
     if not rows.all_fitted:  # a sum of terms that overflowed is NaN
         distance = xp.where(xp.isnan(distance) & (model.rank[:, None] > 0), math.inf, distance)
     if not rows.own:
-        return distance, None
+        return z, distance, None
     near = _share(be, model, rows, distance) > 1 - min(0.01, 1 / (model.transform.shape[2] + 2))
-    return distance, near if rows.weights is None else near & (rows.weights[:, :, 0] == 1)
+    return z, distance, near if rows.weights is None else near & (rows.weights[:, :, 0] == 1)
 
 
 def _share(be: Backend, model: FullModel, rows: Rows, distance: Array) -> Array:
@@ -103,21 +119,27 @@ def _share(be: Backend, model: FullModel, rows: Rows, distance: Array) -> Array:
 
 @jit
 def _tests(
-    be: Backend, model: FullModel, rows: Rows, distance: Array, rest: Array | None, *, known: bool
+    be: Backend,
+    model: FullModel,
+    rows: Rows,
+    z: Array | None,
+    distance: Array,
+    rest: Array | None,
+    *,
+    known_moments: bool,
 ) -> Tests:
-    xp, x, df = be.xp, rows.x, model.location.df(be)
-    log_p, redundant = (
-        _log_pvalue(be, model, rows, distance, rest, known=known),
-        _redundant(be, model),
-    )
-    drop = _drops(be, x, model, df, redundant)
+    xp, x = be.xp, rows.x
+    log_p = _log_pvalue(be, model, rows, distance, rest, known_moments=known_moments)
+    redundant = _redundant(be, model)
+    drop = _drops(be, x, z, model, redundant)
     if not rows.all_fitted:
         overflow = xp.isinf(distance)
         drop = be.if_any(overflow, drop, overflowed_drops, drop, overflow, x, model.location)
     if model.singular is None or rows.all_fitted:
         return Tests(distance, xp.exp(log_p), log_p, xp.zeros_like(log_p, dtype=xp.bool), drop)
 
-    new, leverage = ~rows.fitted(be), distance / df[:, :, 0]
+    # A new row may break a linear relation of the fitted ones.
+    new, leverage = ~rows.fitted(be), distance / model.location.df(be)[:, :, 0]
     off = model.singular.off_span(be, x, leverage, rows.stored) & new
     log_p = xp.where(model.saturated(be, new=True) & new, math.nan, xp.where(off, -math.inf, log_p))
     if be.any(off) is not False:
@@ -129,32 +151,33 @@ def _tests(
 
 
 def _log_pvalue(
-    be: Backend, model: FullModel, rows: Rows, distance: Array, rest: Array | None, *, known: bool
+    be: Backend,
+    model: FullModel,
+    rows: Rows,
+    distance: Array,
+    rest: Array | None,
+    *,
+    known_moments: bool,
 ) -> Array:
-    """By the Beta law of a row's share of the greatest distance in a fit that holds it.
+    """By the Beta law for the fit's own rows, the F law for new ones, or χ² at an infinite count.
 
-    For a new row that is the F law. Where the count is infinite, the distance is χ².
-    `rest` is 1 less the share, if that is known more exactly.
+    `rest` is 1 less an own row's `_share`, if that is known more exactly.
     """
     xp, (count, rank) = be.xp, model.sizes(be)
-    n = xp.where(xp.isinf(count), rank + 2, count) if known else count
+    n = xp.where(xp.isinf(count), rank + 2, count) if known_moments else count
+    to_odds = n / (n + 1) / model.location.df(be)[:, :, 0]
     if rows.own:
         share, df = _share(be, model, rows, distance), n - 1
         rest = 1 - share if rest is None else rest
-    if not rows.all_fitted:
-        odds = distance * (n / (n + 1) / model.location.df(be)[:, :, 0])
-        new_rest = 1 / (1 + odds)
-        new_share = xp.where(odds < math.inf, odds * new_rest, 1.0)
-        del odds
-        if rows.own:
-            fitted = rows.fitted(be)
-            share, rest = xp.where(fitted, share, new_share), xp.where(fitted, rest, new_rest)
-            df = xp.where(fitted, df, n)
-        else:
-            share, rest, df = new_share, new_rest, n
-        del new_share, new_rest
-    log_p = beta_log_tail(be, share, rank / 2, (df - rank) / 2, rest=rest)
-    if not known:
+        if not rows.all_fitted:  # a row's F law is its Beta law in a fit that took it in
+            fitted, odds = rows.fitted(be), distance * to_odds
+            rest, df = xp.where(fitted, rest, 1 / (1 + odds)), xp.where(fitted, df, n)
+            share = xp.where(fitted, share, xp.where(odds < math.inf, odds * rest, 1.0))
+            del odds
+        return beta_log_tail(be, share, rank / 2, (df - rank) / 2, rest=rest)
+    to_f = to_odds * (n - rank) * reciprocal(be, rank, rank > 0)
+    log_p = f_log_tail(be, distance * to_f, rank, n - rank)
+    if not known_moments:
         return log_p
     exact = xp.isinf(count) & (rank > 0)
     return xp.where(exact, chi2_log_tail(be, distance, xp.where(exact, rank, 1.0)), log_p)
@@ -238,7 +261,9 @@ def variance_inflation(be: Backend, fit: Factorization | FullModel) -> Array:
 
 
 @jit
-def _drops(be: Backend, x: Array, model: FullModel, df: Array, redundant: Array | None) -> Array:
+def _drops(
+    be: Backend, x: Array, z: Array | None, model: FullModel, redundant: Array | None
+) -> Array:
     """``(inv(C) @ y)[j] ** 2 / inv(C)[j, j]``, for the covariance C."""
     xp, location, transform = be.xp, model.location, model.transform
     inflation = variance_inflation(be, model) if model.inflation is None else model.inflation
@@ -246,10 +271,12 @@ def _drops(be: Backend, x: Array, model: FullModel, df: Array, redundant: Array 
     if model.singular is not None:
         free = inflation > 0 if redundant is None else (inflation > 0) & (redundant == 0)
         inflation, length = xp.where(free, inflation, 1.0), xp.where(free, length, 0.0)
-    gain = xp.sqrt(df / inflation) * length
-    if isinstance(x.shape[1], int) and x.shape[1] > x.shape[2]:  # one product with the rows
+    gain = xp.sqrt(location.df(be) / inflation) * length
+    if z is None:
         roots = apply(be, x, location, be.product(transform, transform.mT * gain))
+    elif isinstance(z.shape[1], int) and z.shape[1] > z.shape[2]:
+        roots = be.product(z, transform.mT * gain)
     else:  # XLA would copy the matrix to transpose it
-        roots = be.product(transform, apply(be, x, location, transform).mT).mT * gain
+        roots = be.product(transform, z.mT).mT * gain
     roots **= 2
     return roots

@@ -23,16 +23,16 @@ class Axes(NamedTuple):
     axes: Array  # (b, p, k), orthonormal
     precisions: Array  # (b, 1, k): one over the variance of each score
 
-    def scores(self, gaps: Array) -> Array:
+    def scores(self, centred: Array) -> Array:
         """Those ``(b, n, k)`` of rows y less the mean."""
-        return (gaps * self.per_deviation) @ self.axes
+        return (centred * self.per_deviation) @ self.axes
 
-    def residuals(self, gaps: Array) -> Array:
+    def residuals(self, centred: Array) -> Array:
         """What the components leave of the same rows, once they are standardised."""
-        return gaps * self.per_deviation - self.scores(gaps) @ self.axes.mT
+        return centred * self.per_deviation - self.scores(centred) @ self.axes.mT
 
 
-def through(
+def linear_map(
     be: Backend, x: Array, first: RowMap, linear: Callable[[Array], Array], *, lengths: bool
 ) -> Array:
     """A `linear` function of the rows under a map with no matrix, or its squared `lengths`.
@@ -84,8 +84,8 @@ def held_out(
     That is the fit without the row's fold, or the whole fit for a row with no weight.
     """
     xp, centre = be.xp, RowMap(whole.mean)
-    scores = through(be, y, centre, whole.scores, lengths=False)
-    squares = through(be, y, centre, whole.residuals, lengths=True)
+    scores = linear_map(be, y, centre, whole.scores, lengths=False)
+    squares = linear_map(be, y, centre, whole.residuals, lengths=True)
     distance = (scores * scores) @ (1 + whole.precisions).mT
     folds = _folds(be, be.stop_gradient(distance[:, :, 0] + squares), weights > 0)
     # Eigenvalues of a Gram matrix are known only to the rounding of the largest.
@@ -158,9 +158,7 @@ def _by_rows(
 def _leading(be: Backend, gram: Array, k: int) -> Tree:
     """The k largest eigenvalues of each semidefinite matrix, descending, and their vectors."""
     xp, stack = be.xp, be.xp.reshape(gram, (-1, *gram.shape[-2:]))
-    if be.is_differentiated(
-        stack
-    ):  # the derivative of `eigh` divides by the gaps of repeated values
+    if be.is_differentiated(stack):  # that of `eigh` divides by the gaps of repeated values
         squares, axes = spectrum(be, stack)
         found = safe_root(be, squares), axes
     else:

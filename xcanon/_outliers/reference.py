@@ -1,4 +1,8 @@
-"""The model by which `outliers` judges rows, and the way from its arguments to the tests."""
+"""The model by which `outliers` judges rows, and the way from its arguments to the tests.
+
+`fit_rows` reads `x`, chooses the inliers and fits them. `of_own_rows` then tests the rows of `x`,
+or `against_reference` new ones. `against_whitener` needs no fit.
+"""
 
 import math
 from dataclasses import replace
@@ -6,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, backend_of, tree_map
 from .._core.factorize import factorize
-from .._core.parts import Parts, difference, total
+from .._core.parts import Parts, difference
 from .._core.sums import or_ones, present_rows
 from .._core.tolerances import Tolerance
 from .._geometry.whitener import Whitener
@@ -28,8 +32,8 @@ from .._inputs.tables import as_rows
 from .component_inliers import component_inliers
 from .component_model import ComponentModel, fit_components
 from .full_model import FullModel, full_model, variance_inflation
+from .robust_fit import FOR_WIDE_DATA, choose_rows, only_inliers, warn_of_too_few
 from .rows import OwnRows, Rows, Tests
-from .search import Choice, search
 
 
 class Reference(NamedTuple):
@@ -68,21 +72,21 @@ def fit_rows(
     new: Received | None,
     *,
     robust: bool,
-    insist: bool = False,
+    asked: bool = False,
     n_components: Any,
     **options: Any,
 ) -> Fitted:
-    """Fit `x`, for its own rows or for `new` ones. To `insist` is to warn if none are searched."""
+    """Fit `x`, for its own rows or `new` ones. A search that the user `asked` for may warn."""
     full = n_components is None
     data = read_data(
         given, beside={"new": new and new.parts}, fitted=full, robust=robust, **options
     )
     if not full:
-        return _fit_components(data, n_components, robust=robust, insist=insist)
+        return _fit_components(data, n_components, robust=robust, asked=asked)
     be, (_, n, p) = data.be, data.x.shape
     if data.weights is not None or n == 1:
         data.require_two_rows()
-    kept = restricted(data, choose_rows(data, insist=insist).inliers) if robust else data
+    kept = only_inliers(data, choose_rows(data, asked=asked).inliers) if robust else data
     arrays = kept.x, kept.weights, data.invalid
     if be.compiles:  # its parts are compiled, and an eager call may look at the rank between them
         model = _fit_full(be, *arrays, tolerance=data.tolerance)
@@ -91,7 +95,7 @@ def fit_rows(
     if model.singular is not None:
         data.validate_rank(model.rank, saturation=False)
     if data.weights is not None or n <= p + 1 or model.singular is not None:
-        _warn_saturated(be, model.saturated(be, new=new is not None), _FOR_WIDE_DATA)
+        _warn_saturated(be, model.saturated(be, new=new is not None), FOR_WIDE_DATA)
     return Fitted(data, kept.weights, model, dropped=options["rtol"] is not None)
 
 
@@ -104,36 +108,6 @@ def _fit_full(
     return full_model(be, whole)
 
 
-def choose_rows(data: DataSets, *, insist: bool, **options: Any) -> Choice:
-    """Search data that were read with ``robust=True``."""
-    be, weights = data.be, None if data.weights is None else data.weights[:, :, 0]
-    if data.invalid is not None:
-        weights = be.xp.where(
-            data.invalid[:, None], 0.0, or_ones(be, data.weights, data.x)[:, :, 0]
-        )
-    origin = total(data.origin) if data.origin else None
-    choice = search(be, data.x, weights, origin, tolerance=data.tolerance, **options)
-    if insist:
-        _warn_unsearched(be, choice)
-    return choice
-
-
-def restricted(data: DataSets, inliers: Array) -> DataSets:
-    """`data` with the other rows absent. On the host, it is `data` itself if there are none."""
-    be, inliers = data.be, inliers[:, :, None]
-    if be.on_host(data.x):
-        left_out = ~inliers if data.weights is None else ~inliers & (data.weights > 0)
-        if be.any(left_out) is False:
-            return data
-    weights = be.xp.where(inliers, or_ones(be, data.weights, data.x), 0.0)
-    # The engine skips absent rows, but a derivative would meet their squares.
-    x = present_rows(be, data.x, weights) if be.is_differentiated(data.x, weights) else data.x
-    return replace(data, x=x, weights=weights)
-
-
-_FOR_WIDE_DATA = "fewer variables, or model wide data by a few `n_components`"
-
-
 def _warn_saturated(be: Backend, flags: Array, remedy: str) -> None:
     if be.any(flags):
         warn(
@@ -143,17 +117,7 @@ def _warn_saturated(be: Backend, flags: Array, remedy: str) -> None:
         )
 
 
-def _warn_unsearched(be: Backend, choice: Choice) -> None:
-    if choice.too_few is not None and be.any(choice.too_few):
-        warn(
-            "There are too few rows to search for outliers, which takes 2 distinct rows for each "
-            "dimension and 4 more. So outliers may hide one another: the fit leaves out only rows "
-            f"with an entry that is far out in its column. Use more rows or {_FOR_WIDE_DATA}.",
-            UserWarning,
-        )
-
-
-def _fit_components(data: DataSets, n_components: Any, *, robust: bool, insist: bool) -> Fitted:
+def _fit_components(data: DataSets, n_components: Any, *, robust: bool, asked: bool) -> Fitted:
     be, (_, n, p), tolerance = data.be, data.x.shape, data.tolerance
     k = read_count(n_components, "n_components")
     if k > min(p, n - 3):
@@ -166,9 +130,9 @@ def _fit_components(data: DataSets, n_components: Any, *, robust: bool, insist: 
     if robust:
         x, weights = be.stop_gradient(_usable(data))
         choice = component_inliers(be, x, weights, k, tolerance)
-        if insist:
-            _warn_unsearched(be, choice)
-        kept = restricted(data, choice.inliers)
+        if asked:
+            warn_of_too_few(be, choice)
+        kept = only_inliers(data, choice.inliers)
         kept = replace(kept, x=present_rows(be, kept.x, kept.weights))
     model, held_out = fit_components(be, *_usable(kept), k=k, tolerance=tolerance)
     _warn_saturated(be, model.saturated(be), "fewer `n_components`")
@@ -220,21 +184,23 @@ def against_whitener(whitener: Whitener, new: Any, nan_policy: RowPolicy) -> Tes
         new, missing = split_missing(receive(as_rows(new), "new", whitener.columns))
     rows, x, whole, _ = call = whitener._call(new, "new", policy_for_fit(nan_policy))
     be, batch = rows.be, rows.model.batch
-    regular, inflation = whitener._once(_kept, call)
-    if regular is not None:
+    all_full, inflation = whitener._once(_for_tests, call)
+    if all_full is not None:
         model = FullModel(whole.location, whole.transform, whole.rank, None, inflation)
         model = flatten_tree(be, model, batch, batch)
     else:
         model = full_model(be, *flatten_tree(be, (whole, inflation), batch, batch))
-        _warn_saturated(be, model.saturated(be, new=True), _FOR_WIDE_DATA)
-    return _of_new(rows.lacking(missing), x, model, known=whitener._from_moments, dropped=True)
+        _warn_saturated(be, model.saturated(be, new=True), FOR_WIDE_DATA)
+    return _of_new(
+        rows.lacking(missing), x, model, known_moments=whitener._from_moments, dropped=True
+    )
 
 
-def _kept(be: Backend, whole: Any) -> tuple[tuple[()] | None, Array]:
-    """What a whitener keeps: ``()`` if every fit has full rank and rows to spare; the inflation."""
+def _for_tests(be: Backend, whole: Any) -> tuple[tuple[()] | None, Array]:
+    """A whitener caches ``()`` if all fits have full rank and rows to spare; and the inflation."""
     p = whole.mean.shape[-1]
-    regular = be.any((whole.rank != p) | (whole.count[..., 0, 0] <= p)) is False
-    return () if regular else None, variance_inflation(be, whole)
+    all_full = be.any((whole.rank != p) | (whole.count[..., 0, 0] <= p)) is False
+    return () if all_full else None, variance_inflation(be, whole)
 
 
 def _of_new(rows: NewRows, x: Array, model: FullModel | ComponentModel, **options: bool) -> Tests:

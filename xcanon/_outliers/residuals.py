@@ -33,22 +33,6 @@ def f_statistic(be: Backend, share: Array, fitted: Array, df: Array) -> tuple[Ar
     return df * share / xp.where(fitted, xp.where(share < 1 - eps, 1 - share, eps), 1.0), df
 
 
-def drops(be: Backend, gradient: Array, diagonal: Array, free: Array) -> Array:
-    """How far ``y @ A @ y`` falls as each `free` entry moves to its best value.
-
-    `gradient` is ``y @ A``, and `diagonal` is that of A.
-    """
-    free = free & (diagonal > 0)
-    return squares_in_order(be, gradient * safe_root(be, reciprocal(be, diagonal, free)))
-
-
-def squares_in_order(be: Backend, roots: Array) -> Array:
-    """``roots ** 2``. If several in a row overflow, only the largest is inf, and is blamed."""
-    xp, size, squares = be.xp, be.xp.abs(roots), roots * roots
-    lesser = xp.isinf(squares) & (size < xp.max(size, axis=-1, keepdims=True))
-    return xp.where(lesser, precision(be, roots).largest, squares)
-
-
 def with_dropped_directions(
     be: Backend, tests: Tests, rows: Array, fitted: Array, fit: Factorization
 ) -> Tests:
@@ -96,7 +80,11 @@ def _with_dropped(
     gradient = (fit.count - 1) * (fit.coordinates(be, rows) @ transform.mT) + weight * residual
     diagonal = (fit.count - 1) * be.squares(transform)[:, None, :]
     diagonal = diagonal + weight * (1 - be.squares(fit.span.basis)[:, None, :])
-    drop = xp.where(judged[:, :, None], drops(be, gradient, diagonal, varies), tests.drop)
+    roots = xp.abs(gradient) * safe_root(be, reciprocal(be, diagonal, varies & (diagonal > 0)))
+    # If several in a row overflow, only the largest is inf, and is blamed.
+    lesser = xp.isinf(roots * roots) & (roots < xp.max(roots, axis=-1, keepdims=True))
+    drop = xp.where(lesser, precision(be, roots).largest, roots * roots)
+    drop = xp.where(judged[:, :, None], drop, tests.drop)
     return tests._replace(pvalue=xp.exp(log_p), log_pvalue=log_p, drop=drop)
 
 

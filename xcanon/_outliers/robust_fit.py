@@ -1,14 +1,20 @@
 """A fit of all the rows but the outliers."""
 
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from .._backend import Array, Record, public
+from .._backend import Array, Backend, Record, public
+from .._core.parts import total
+from .._core.sums import or_ones, present_rows
 from .._geometry.whitener import Whitener, whitener_of
 from .._inputs.checks import NanPolicy
+from .._inputs.datasets import DataSets, warn
 from .._inputs.dispatch import entry_point
 from .._inputs.read_data import read_data
-from .reference import choose_rows, restricted
+from .search import Choice, search
+
+FOR_WIDE_DATA = "fewer variables, or model wide data by a few `n_components`"
 
 
 class RobustFit(Record):
@@ -100,20 +106,55 @@ def robust_fit(
     """
     fraction = _check_fraction(support_fraction)
     options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
-    return fit_inliers(x, insist=True, fraction=fraction, **options)
+    return fit_inliers(x, asked=True, fraction=fraction, **options)
 
 
 @public
-def fit_inliers(
-    x: Any, *, insist: bool, fraction: float | None = None, **options: Any
-) -> RobustFit:
-    """`robust_fit`, which warns of too few rows only if the caller did `insist` on a search."""
+def fit_inliers(x: Any, *, asked: bool, fraction: float | None = None, **options: Any) -> RobustFit:
+    """`robust_fit`, which warns of too few rows only if the user `asked` for a search."""
     defaults: dict[str, Any] = {"weights": None, "rtol": None, "nan_policy": "raise"}
     data = read_data(x, robust=True, **defaults | options)
     data.require_two_rows()
-    inliers, support, _ = choose_rows(data, insist=insist, fraction=fraction, with_support=True)
-    whitener = whitener_of(restricted(data, inliers))
+    inliers, support, _ = choose_rows(data, asked=asked, fraction=fraction, with_support=True)
+    whitener = whitener_of(only_inliers(data, inliers))
     return RobustFit(data.unflatten(support), data.unflatten(inliers), whitener)
+
+
+def choose_rows(data: DataSets, *, asked: bool, **options: Any) -> Choice:
+    """Search data that were read with ``robust=True``."""
+    be, weights = data.be, None if data.weights is None else data.weights[:, :, 0]
+    if data.invalid is not None:
+        weights = be.xp.where(
+            data.invalid[:, None], 0.0, or_ones(be, data.weights, data.x)[:, :, 0]
+        )
+    origin = total(data.origin) if data.origin else None
+    choice = search(be, data.x, weights, origin, tolerance=data.tolerance, **options)
+    if asked:
+        warn_of_too_few(be, choice)
+    return choice
+
+
+def only_inliers(data: DataSets, inliers: Array) -> DataSets:
+    """`data` with the outliers absent. On the host, it is `data` itself if there are none."""
+    be, inliers = data.be, inliers[:, :, None]
+    if be.on_host(data.x):
+        left_out = ~inliers if data.weights is None else ~inliers & (data.weights > 0)
+        if be.any(left_out) is False:
+            return data
+    weights = be.xp.where(inliers, or_ones(be, data.weights, data.x), 0.0)
+    # The engine skips absent rows, but a derivative would meet their squares.
+    x = present_rows(be, data.x, weights) if be.is_differentiated(data.x, weights) else data.x
+    return replace(data, x=x, weights=weights)
+
+
+def warn_of_too_few(be: Backend, choice: Choice) -> None:
+    if choice.too_few is not None and be.any(choice.too_few):
+        warn(
+            "There are too few rows to search for outliers, which takes 2 distinct rows for each "
+            "dimension and 4 more. So outliers may hide one another: the fit leaves out only rows "
+            f"with an entry that is far out in its column. Use more rows or {FOR_WIDE_DATA}.",
+            UserWarning,
+        )
 
 
 def _check_fraction(value: Any) -> float | None:
