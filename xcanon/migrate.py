@@ -102,7 +102,7 @@ def _time_zone_reader(owner: Any, name: str) -> Any:
     """Stands for `getattr`, which the pickle of a time zone calls."""
     if owner is not ZoneInfo or name != "_unpickle":
         raise _untrusted("getattr")
-    return owner._unpickle
+    return getattr(owner, name)
 
 
 def _untrusted(path: str) -> MigrationError:
