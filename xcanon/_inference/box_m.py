@@ -8,7 +8,8 @@ import numpy as np
 from .._backend import HOST, Array, Backend, Tree, jit
 from .._core.cholesky import cholesky
 from .._core.factor import factor
-from .._core.fast_path import group_roots, with_fallback
+from .._core.fast_path import with_fallback
+from .._core.group_roots import group_roots
 from .._core.grouping import centre_groups, of_own_group
 from .._core.moments import gram_of, moments, tsqr
 from .._core.special.tails import chi2_log_tail

@@ -10,7 +10,7 @@ The rows are read once, or twice if they are ill-conditioned. There is no deriva
 from typing import NamedTuple
 
 from ..._backend import Array, Backend
-from ..._core.fast_path import Rows, pooled_root
+from ..._core.group_roots import Rows, pooled_root
 from ..._core.moments import GroupMoments, moments
 from ..._core.tolerances import Tolerance
 from .terms import Factor

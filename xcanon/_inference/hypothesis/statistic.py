@@ -15,7 +15,7 @@ from typing import Any
 from ..._backend import Array, Backend, jit
 from ..._backend.spectrum import spectrum
 from ..._core.cholesky import cholesky
-from ..._core.fast_path import values_with_fallback
+from ..._core.fast_path import with_fallback
 from ..._core.grouping import group_means
 from ..._core.regression import products, residual
 from ..._core.tolerances import Tolerance, limits
@@ -97,7 +97,7 @@ def _cosines(
 
 
 def _of_bases(be: Backend, *arrays: Any, **options: Any) -> Score:
-    return values_with_fallback(be, _by_cosines, _by_residuals, arrays, **options)
+    return with_fallback(be, _by_cosines, _by_residuals, arrays, values_only=True, **options)[0]
 
 
 def _by_cosines(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..._backend import Array, Backend, jit
 from ..._core.cholesky import cholesky
-from ..._core.fast_path import group_roots, pooled_root
+from ..._core.group_roots import group_roots, pooled_root
 from ..._core.grouping import centre_groups
 from ..._core.moments import moments, tsqr
 from ..._core.sums import reciprocal
