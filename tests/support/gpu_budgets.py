@@ -70,6 +70,18 @@ def _correlations(a):
     return xc.canonical_correlations(a.x[..., :half], a.x[..., half:])
 
 
+def _each_with_each(a):
+    return xc.canonical_correlations(a.x[:, None, :, :2], a.y[:3, :, :2])
+
+
+def _in_windows(function, a):
+    return function(a.x[..., :4], window=a.x.shape[1] // 2)
+
+
+def _decoded(a, **options):
+    return xc.cross_validate(a.x[..., :4], a.groups, **options)
+
+
 JOBS = dict(_geometry()) | {
     "rank": Job(GEOMETRY, lambda a: xc.rank(a.x)),
     "whiten, auto": Job(OTHER, lambda a: xc.whiten(a.x, ridge="auto")),
@@ -91,4 +103,11 @@ JOBS = dict(_geometry()) | {
     "affine_map": Job(OTHER, lambda a: xc.affine_map(a.x, a.y), 2),
     "invariant_coordinates": Job(OTHER, lambda a: xc.invariant_coordinates(a.x)),
     "Moments: two updates, fit": Job(OTHER, _streamed, 2),
+    "linear_test, one table": Job(OTHER, lambda a: xc.linear_test(a.x[0], a.design)),
+    "canonical_correlations, each with each": Job(Budget(110, 3, 2.5), _each_with_each),
+    # These hold a matrix for each row, or the rows for each fold, until they fill a block.
+    "fit, windows": Job(Budget(115, 2, 25), partial(_in_windows, xc.fit)),
+    "outliers, windows": Job(Budget(155, 2, 15), partial(_in_windows, xc.outliers)),
+    "cross_validate": Job(Budget(225, 2, 33), _decoded),
+    "cross_validate, loo": Job(Budget(175, 2, 10), partial(_decoded, folds="loo")),
 }
