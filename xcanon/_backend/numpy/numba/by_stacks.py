@@ -57,7 +57,9 @@ def first_pass(
     results = *factors, np.empty(b, bool), np.empty(b, bool)
 
     def task(own: slice) -> None:
-        work = _table(p, dtype), padded(3, p, dtype), padded(p, p, dtype)
+        small = p if p <= triangles.MOST_IN_LANES else 1
+        lanes = vectors(small, small, dtype), vectors(small, small + 1, dtype)
+        work = _table(p, dtype), padded(3, p, dtype), padded(p, p, dtype), *lanes
         triangles.first_pass(_part(inputs, own), _part(results, own), limits, work)
 
     in_threads(task, b, _cost(p))

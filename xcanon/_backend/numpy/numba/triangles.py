@@ -11,6 +11,10 @@ from . import tiny
 from .compiling import NO, YES, ZERO, kernel, strided_kernel
 from .dense import add_gram, clear, fetch, multiply, row_squares, substitute, triangulate
 from .lanes import add_product, lane_count, load, splat, store
+from .short_sets import eliminate
+
+MOST_IN_LANES = 16
+"""Up to this p, `first_pass` factors several matrices at once, each in a lane of its own."""
 
 
 @kernel
@@ -95,17 +99,46 @@ def _frobenius_bound(table: Array, p: int, typical: float, columns: Array, y: Ar
 
 
 @kernel
+def _factorise_in_lanes(inputs: tuple[Array, ...], first: int, lower: Array, t: Array) -> None:
+    """Factor the Gram matrices from `first` on, one in each lane, with their ridges."""
+    gram, counts, _, _, ridges, reg_covar = inputs
+    p = gram.shape[1]
+    for lane in range(lane_count(t)):
+        at = min(first + lane, len(gram) - 1)
+        df = counts[at, 0, 0] - 1 if counts[at, 0, 0] > 1 else 1
+        for a in range(p):
+            squares = gram[at, a, a]
+            lower[a, a, lane] = squares + (ridges[at, 0, 0] * squares + reg_covar[at, 0, a] * df)
+            for b in range(a + 1, p):
+                lower[b, a, lane] = gram[at, a, b]
+    for a in range(p):
+        for b in range(a, p):
+            store(t, a, b, splat(t, 1 if a == b else 0))
+    eliminate(lower, t, p)
+    for a in range(p):  # the spare column of `t` takes the squared length of each row
+        size = splat(t, 0)
+        for b in range(a, p):
+            size = add_product(load(t, a, b), load(t, a, b), size)
+        store(t, a, p, size)
+        store(lower, a, a, splat(t, 1) / load(lower, a, a))
+
+
+@kernel
+def _put_lane(
+    lower: Array, t: Array, lane: int, upper: Array, inverse: Array, columns: Array
+) -> None:
+    """The results of `_factorise` for one lane. The other triangles hold zeros."""
+    p = len(upper)
+    for a in range(p):
+        columns[0, a] = t[a, p, lane]
+        for b in range(p):
+            upper[a, b], inverse[a, b] = lower[b, a, lane], t[a, b, lane]
+
+
+@kernel
 def _factorise(gram: Array, upper: Array, inverse: Array, table: Array, columns: Array) -> None:
     """`tiny.cholesky` for any size, with the squared lengths of the inverse's rows in `columns`."""
     p = len(gram)
-    if p <= tiny.MOST_COLUMNS:
-        tiny.cholesky(gram, upper, inverse)
-        for a in range(p):
-            squares = inverse[a, a] * inverse[a, a]
-            for b in range(a + 1, p):
-                squares += inverse[a, b] * inverse[a, b]
-            columns[0, a] = squares
-        return
     _start(gram, table)
     for a in range(p):
         table[a, a] = upper[a, a]
@@ -122,7 +155,7 @@ def first_pass(
     """The twin of `_core.cholesky_qr.first_pass`."""
     gram, counts, shift, mean, ridges, reg_covar = inputs
     loadings, transform, length, needs_second, needs_fallback = results
-    (table, columns, y), p = work, gram.shape[1]
+    (table, columns, y, lower, t), p = work, gram.shape[1]
     for at in range(len(gram)):
         weight, ridge, in_range = counts[at, 0, 0], ridges[at, 0, 0], True
         for a in range(p):
@@ -136,7 +169,13 @@ def first_pass(
             location = shift[at, 0, a] + mean[at, 0, a]
             rounding = limits.rounding * math.sqrt(squares + weight * location * location)
             columns[2, a] = limits.rtol * own + (limits.computed * own if least > 0 else rounding)
-        _factorise(gram[at], loadings[at], transform[at], table, columns)
+        if p <= MOST_IN_LANES:
+            lane = at & (t.shape[2] - 1)
+            if lane == 0:
+                _factorise_in_lanes(inputs, at, lower, t)
+            _put_lane(lower, t, lane, loadings[at], transform[at], columns)
+        else:
+            _factorise(gram[at], loadings[at], transform[at], table, columns)
         noise, condition = 0.0, 2.0 - p
         for a in range(p):
             noise += columns[2, a] * columns[0, a] * columns[2, a]
