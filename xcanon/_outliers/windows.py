@@ -59,7 +59,9 @@ def _tests(
     """Those of one row for each fit, and the fits' counts."""
     parts, stored, missing = following
     rows = Rows(difference(be, parts, origin), stored, missing=missing)
-    return full_model(be, fits).test(be, rows, dropped=dropped), fits.count[:, 0, 0]
+    # A window's transform can be squared without overflow, which spares a scaled copy of each.
+    inflation = be.squares(fits.transform)[:, None, :] * be.stop_gradient(fits.length) ** 2
+    return full_model(be, fits, inflation).test(be, rows, dropped=dropped), fits.count[:, 0, 0]
 
 
 _TESTS = {dropped: partial(_tests, dropped=dropped) for dropped in (False, True)}

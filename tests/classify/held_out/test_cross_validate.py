@@ -124,6 +124,21 @@ def test_leaving_out_a_row_takes_its_part_out_of_the_ridge(xp, options):
     assert (found == expected).all()
 
 
+@pytest.mark.only("jax-float64")
+@pytest.mark.parametrize("options", [{"n_resamples": 19, "rng": 0}, {"folds": "loo", "ridge": 0.3}])
+def test_vmap_gives_what_a_batch_gives(xp, options):
+    import jax
+
+    def found(x):
+        result = xc.cross_validate(x, GROUPS, **options)
+        return result.predictions, result.distances, result.permutation_pvalue
+
+    x = table()
+    for own, expected in zip(xp(jax.jit(jax.vmap(found)), x), found(x), strict=True):
+        if expected is not None:
+            assert_close(own, expected, rtol=1e-9, atol=1e-12)
+
+
 def test_a_share_of_one_leaves_the_variances(xp):
     pytest.importorskip("sklearn")
     x = xp.stored(np.random.default_rng(0).normal(size=(N, 40)))
