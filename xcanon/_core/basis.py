@@ -7,7 +7,7 @@ from .blocks import over_data_sets
 from .factor import factor
 from .factorization import Factorization
 from .jvp import stepwise_jvp
-from .location import apply, squared_lengths
+from .location import apply, composed, squared_lengths
 from .orientation import orientation
 from .shrinkage import Ridge, diagonal_to_add
 from .tolerances import Tolerance, limits
@@ -49,7 +49,7 @@ def basis(
         qr = factor(be, x, weights, ridge, tolerance=tolerance)
         if follow == "rows":  # W is Q, rotated so that its last rows are triangular
             rotation = orientation(be, x, weights, qr, tolerance=tolerance)
-            z = apply(be, x, qr, be.product(qr.transform, rotation))
+            z = apply(be, x, qr, composed(be, qr.transform, rotation))
         elif follow == "leverage":
             z = squared_lengths(be, x, qr, qr.transform)[:, :, None]
         else:

@@ -54,6 +54,11 @@ def unscaled(y: Array, location: Located) -> Array:
     return y if location.scale is None else y / location.scale
 
 
+def composed(be: Backend, first: Array, second: Array) -> Array:
+    """The product of two matrices, for `apply`. XLA would redo `be.product` for each row."""
+    return first @ second if be.compiles else be.product(first, second)
+
+
 @jit
 def apply(be: Backend, x: Array, location: Located, matrix: Array) -> Array:
     """``y @ matrix`` for the rows of `x`."""

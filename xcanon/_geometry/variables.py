@@ -10,7 +10,7 @@ from .._core.basis import stepwise_basis
 from .._core.blocks import over_data_sets
 from .._core.factor import factor
 from .._core.factorization import Factorization
-from .._core.location import apply
+from .._core.location import apply, composed
 from .._core.redundancy import share_in_relations
 from .._core.regression import at_most_one
 from .._core.sums import reciprocal
@@ -322,4 +322,4 @@ def _after_the_others(be: Backend, x: Array, fitted: Factorization) -> Tree:
     share = reciprocal(be, squares * lengths, kept)
     if x.shape[2] > x.shape[1]:  # wide data get no p x p array
         return apply(be, x, fitted, fitted.transform) @ directions.mT, kept, share
-    return apply(be, x, fitted, be.product(fitted.transform, directions.mT)), kept, share
+    return apply(be, x, fitted, composed(be, fitted.transform, directions.mT)), kept, share

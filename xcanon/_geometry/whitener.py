@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .._backend import Array, Backend, Record, Tree, backend_of, copied, static, tree_map
 from .._core.factorization import Factorization
 from .._core.factorize import factorize
-from .._core.location import apply, unapply, uncentred
+from .._core.location import apply, composed, unapply, uncentred
 from .._core.orientation import orientation
 from .._core.parts import Parts, difference, total
 from .._core.pseudo_determinant import log_pseudo_det
@@ -215,7 +215,9 @@ class Whitener(Record):
         be, fitted, rotation = call.be, call.factorization, call.new.moved(self._rotation)
         if are_few(call.rows, rotation):
             return call.new.finish(fitted.coordinates(be, call.rows) @ rotation)
-        return call.new.finish(apply(be, call.rows, fitted, be.product(fitted.transform, rotation)))
+        return call.new.finish(
+            apply(be, call.rows, fitted, composed(be, fitted.transform, rotation))
+        )
 
     def from_canonical(self, w: Any, *, nan_policy: NanPolicy = "raise") -> Array:
         """The rows in the fitted span that have these canonical coordinates.
@@ -242,7 +244,7 @@ class Whitener(Record):
         if are_few(call.rows, back):
             return call.finish_from_origin(uncentred((call.rows @ back) @ fitted.loadings, fitted))
         return call.finish_from_origin(
-            unapply(be, call.rows, fitted, be.product(back, fitted.loadings))
+            unapply(be, call.rows, fitted, composed(be, back, fitted.loadings))
         )
 
     def whiten(

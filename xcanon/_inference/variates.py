@@ -119,8 +119,8 @@ def _by_bases(be: Backend, *arrays: Tree, tolerances: Tree, pairs: int) -> Varia
     factors = [_factor(be, *own, tables) for own in zip((x, y), tolerances, strict=True)]
     tested = diagonal is None
     known = keeps_every_direction(be, x, diagonal, tolerances[0])
-    full = known and not any(is_wide(*table.shape[1:], diagonal) for table in (x, y))
-    options = {"pairs": pairs, "tested": tested, "full": full}
+    full = known and not is_wide(x.shape[1], max(x.shape[2], y.shape[2]), diagonal)
+    options: Tree = {"pairs": pairs, "tested": tested, "full": full}
     axes, factors, odds = _of_bases(be, (x, y), weights, factors, **options)
     if not tested:
         cosines, axes = axes.cosines, _within_ranks(be, axes, factors, tables, tolerances)

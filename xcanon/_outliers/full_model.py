@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, jit
 from .._core.factorization import Factorization
-from .._core.location import Location, apply, squared_lengths
+from .._core.location import Location, apply, composed, squared_lengths
 from .._core.marginal import free_axes, in_incomplete_rows, marginal, missing_units
 from .._core.redundancy import share_in_relations
 from .._core.regression import column_squares
@@ -273,7 +273,7 @@ def _drops(
         inflation, length = xp.where(free, inflation, 1.0), xp.where(free, length, 0.0)
     gain = xp.sqrt(location.df(be) / inflation) * length
     if z is None:
-        roots = apply(be, x, location, be.product(transform, transform.mT * gain))
+        roots = apply(be, x, location, composed(be, transform, transform.mT * gain))
     elif isinstance(z.shape[1], int) and z.shape[1] > z.shape[2]:
         roots = be.product(z, transform.mT * gain)
     else:  # XLA would copy the matrix to transpose it

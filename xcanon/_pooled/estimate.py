@@ -129,8 +129,8 @@ def _pool(
         df, share = df[:, 0, 0], None if share is None else share[:, 0, 0]
     within = factor_residuals(be, classes, diagonal, tolerance)
     null_space, rank = None, None if within.scale is None else within.rank
-    may_lack = rank is not None and not keeps_every_direction(be, classes.x, diagonal, tolerance)
-    if may_lack and be.any(rank < classes.x.shape[-1]) is not False:
+    known = keeps_every_direction(be, classes.x, diagonal, tolerance)
+    if rank is not None and not known and be.any(rank < classes.x.shape[-1]) is not False:
         means, _ = among(be, classes.means, classes.counts)
         null_space, extra = null_space_of(be, *be.stop_gradient((means, within)))
         rank = xp.where(rank < 0, rank, rank + extra)

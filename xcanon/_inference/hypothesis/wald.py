@@ -108,7 +108,7 @@ def by_pooling(
     untestable = too_small(be, counts[:, :, 0], rank)
     variances = xp.where(untestable[:, None, None, None], identity, variances)
     margins = be.stop_gradient(variances) - (least + _CONSTANT * eps * size * identity)
-    singular = ~xp.all(xp.isfinite(be.diagonal(be.cholesky(margins)[1])), axis=(1, 2))
+    singular = ~xp.all(be.diagonal(be.cholesky(margins)[0]) > 0, axis=(1, 2))
     none = xp.zeros_like(margins)
     constant = size * be.recompute_where(singular, none, _negative_projector, (margins,))
     rounding = least + eps * (ridge * size * identity + _CONSTANT * constant)
