@@ -191,3 +191,12 @@ def test_bad_input_and_few_rows():
     assert xc.rank_scores(X[:1]).shape == (1, 0)
     with pytest.warns(xc.SaturatedWarning):
         assert_close(xc.rank_scores(X[:3], kind="sign"), xc.helmert(3) * 1.5**0.5, atol=1e-9)
+
+
+def test_a_batch_of_several_blocks_gives_what_its_parts_do():
+    rng = np.random.default_rng(0)
+    x, weights = rng.standard_normal((500, 60, 5)), rng.integers(0, 3, (500, 60))
+    x[-1, :, 4], x[-2, :, 0] = x[-1, :, 0], 7
+    found = xc.rank_scores(x, kind="sign", weights=weights)[-3:]
+    alone = xc.rank_scores(x[-3:], kind="sign", weights=weights[-3:])
+    np.testing.assert_allclose(found, alone, atol=1e-9)

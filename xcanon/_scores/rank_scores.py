@@ -1,5 +1,6 @@
 """Rank scores that do not depend on units or coordinates."""
 
+from functools import partial
 from typing import Any
 
 from .._backend import Array, Backend, Tree, jit
@@ -96,16 +97,24 @@ def rank_scores(
     be = data.be
     # The first whitening only sets the rank and the start, so it needs no derivative.
     x, weights = be.stop_gradient((data.x, data.weights))
-    qr = factor(be, pull_in_far_rows(be, x, weights), weights, tolerance=data.tolerance)
+    cost = x.shape[1] * x.shape[2] // 2
+    x = be.map_blocks(partial(pull_in_far_rows, be), (x, weights), cost=cost)
+    qr = factor(be, x, weights, tolerance=data.tolerance)
+    del x
     data.validate_rank(qr.rank)
-    rows, shares, start = _prepare(be, data.x, data.weights, qr)
-    rows = by_column(be, rows) if kind == "sign" else rows
-
-    found = standardise(be, *be.stop_gradient((rows, shares, start)), kind=kind)
-    _warn_unless_converged(data, found.converged, kind)
-    scores = _oriented_scores(be, rows, shares, found, qr.rank, kind=kind)
+    arrays = data.x, data.weights, qr
+    scores, converged = be.map_blocks(partial(_scores, be, kind=kind), arrays, cost=cost)
+    _warn_unless_converged(data, converged, kind)
     scores = scores if scores.shape[1] > 1 else scores[:, :, :0]
-    return data.finish(scores, per="row", invalid=~found.converged)
+    return data.finish(scores, per="row", invalid=~converged)
+
+
+def _scores(be: Backend, x: Array, weights: Array | None, qr: Factorization, *, kind: Kind) -> Tree:
+    """The scores, and flags for the data sets whose iteration converged."""
+    rows, shares, start = _prepare(be, x, weights, qr)
+    rows = by_column(be, rows) if kind == "sign" else rows
+    found = standardise(be, *be.stop_gradient((rows, shares, start)), kind=kind)
+    return _oriented_scores(be, rows, shares, found, qr.rank, kind=kind), found.converged
 
 
 @jit

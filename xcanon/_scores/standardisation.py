@@ -11,7 +11,7 @@ from .._core.tolerances import precision
 from .spatial import Coordinates, Kind, mean_size, polar, shortest, spatial_scores
 
 MOST_STEPS = {"rank": 500, "sign": 5000}
-"""Most data sets take 10 to 60. A step for signs is far cheaper, and small samples need more."""
+"""Most data sets take 10 to 40. A step for signs is far cheaper, and small samples need more."""
 
 
 class Iteration(NamedTuple):
@@ -90,7 +90,7 @@ def _step(be: Backend, x: Array, shares: Array, state: Iteration, *, kind: Kind)
         rows = _anchored(be, x, at)
         mean_error = slack = xp.zeros_like(state.accuracy)
     error = shape_error(be, scores, shares, used)
-    whitening = be.cholesky(error + be.eye(error.shape[1], x.dtype))[1]
+    whitening = be.cholesky(_lengthened(be, error, used) + be.eye(error.shape[1], x.dtype))[1]
 
     # Where there is no solution the transform grows singular, until rounding makes up one.
     growth = xp.where((rows.size == 0) | (shares == 0), 0.0, rows.bound / rows.size)
@@ -108,6 +108,13 @@ def _step(be: Backend, x: Array, shares: Array, state: Iteration, *, kind: Kind)
         running=sound & ~converged & (state.steps + 1 < MOST_STEPS[kind]),
         steps=state.steps + 1,
     )
+
+
+def _lengthened(be: Backend, error: Array, used: Array) -> Array:
+    """Near the solution, a step of Tyler's removes only r / (r + 2) of the error, at rank r."""
+    xp, rank = be.xp, be.xp.sum(used, axis=2, keepdims=True)
+    near = xp.sum(be.squares(error), axis=1)[:, None, None] < 0.1
+    return xp.where(near, error * (1 + 2 / xp.where(rank > 3, rank, 3.0)), error)
 
 
 def _move_centre(
