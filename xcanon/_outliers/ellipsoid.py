@@ -20,6 +20,10 @@ class Ellipsoid(NamedTuple):
     ties: Array  # (b, k, k), the projector on the ties of this subset and of earlier ones
     nullity: Array  # (b, k), which sums to the number of this subset's own ties
 
+    def mean(self) -> Array:
+        steps: Tree = self.whitening
+        return steps.shift + steps.mean
+
     def distances(self, be: Backend, z: Array) -> Array:
         """The squared distances ``(b, n)`` of rows from the mean."""
         return mapped_rows(be, z, self.whitening, lengths=True)

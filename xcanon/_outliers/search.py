@@ -128,8 +128,8 @@ def _clusters(be: Backend, sample: Sample, *, whitened: bool) -> tuple[Array, Ar
 
 def _distances_of_all(be: Backend, rows: Ranked, whole: Factorization, fit: Ellipsoid) -> Array:
     """The squared distances of a long table's rows from a fit of its whitened sample."""
-    root, (shift, _, mean, matrix, _) = be.xp.sqrt(whole.count), fit.whitening
-    mean = whole.mean + be.product(shift + mean, whole.loadings) / root
+    root, matrix = be.xp.sqrt(whole.count), fit.whitening.matrix
+    mean = whole.mean + be.product(fit.mean(), whole.loadings) / root
     matrix = be.product(whole.transform * root, matrix)
     distances = squared_lengths(be, rows.x, whole.location._replace(mean=mean), matrix)
     return be.xp.where(rows.present, distances, math.inf)
