@@ -80,7 +80,7 @@ def _of_shared(
     """
     xp, (b, n, _), leads = be.xp, x.shape, is_repeated(x)
     shared, own = (x, beside) if leads else (beside, x)
-    if not (leads or is_repeated(beside)) or not (weights is None or is_repeated(weights)):
+    if shared is None or not is_repeated(shared) or not (weights is None or is_repeated(weights)):
         return None
     if be.is_differentiated(shared, weights):  # the first copy would get the derivative of all
         return None

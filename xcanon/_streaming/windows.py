@@ -191,11 +191,11 @@ def _of_pairs(
                 return GroupMoments(*_rows_at(be, known, length * pair + own))
             return GroupMoments(*(xp.reshape(part, (-1, *part.shape[2:])) for part in known))
 
-        *fixed, diagonal = be.stop_gradient((x, weights, ridge))
-        of_columns = partial(moments_of, weights=fixed[1])
-        fits, flags = by_cholesky(be, fixed[0], of_columns, wanted, diagonal, tolerance)
+        fixed, fixed_weights, diagonal = be.stop_gradient((x, weights, ridge))
+        of_columns = partial(moments_of, weights=fixed_weights)
+        fits, flags = by_cholesky(be, fixed, of_columns, wanted, diagonal, tolerance)
         if be.any(flags) is not False:
-            fits = _fall_back(be, flags, fits, pair, own, *fixed, diagonal, tolerance)
+            fits = _fall_back(be, flags, fits, pair, own, fixed, fixed_weights, diagonal, tolerance)
         if differentiable:
             fits = _following_moments(be, fits, x, partial(moments_of, weights=weights), ridge)
             fits = for_any_rows(be, fits, tolerance) if ridge is None else fits
