@@ -14,6 +14,7 @@ from ..linear.f_test import f_test
 from ..linear.result import LinearTest
 from .coding import CodedDesign
 from .hypotheses import Hypothesis
+from .least_squares import contrasted
 from .shared_fit import in_design_basis, scores
 
 
@@ -39,7 +40,7 @@ def anova_by_bases(
     """A linear test of its own for each term."""
     tests = []
     for _, (_, tables_for, intercept), contrasts in hypotheses:
-        own = replace(data) if contrasts is None else _contrasted(data, contrasts, intercept)
+        own = replace(data) if contrasts is None else contrasted(data, contrasts, intercept)
         responses, tables = as_responses(own, options), tables_for(data)._asdict()
         terms = read_terms(own, tables, design.rtol, intercept=intercept)
         columns = [part for table in tables.values() if table.shape[-1] for part in table.parts]
@@ -47,14 +48,3 @@ def anova_by_bases(
         tests.append(run_test(test, responses, observe, columns if intercept else None))
     table = map_record(lambda *own: data.be.xp.stack(own, axis=-1), *tests)
     return replace(table, terms=tuple(one.name for one in hypotheses))
-
-
-def _contrasted(data: DataSets, contrasts: Array, intercept: bool) -> DataSets:
-    """Contrasts of the repeated measures, which are as coarse as any of them."""
-    be, xp = data.be, data.be.xp
-    y = data.x @ be.asarray(contrasts, data.x.dtype)
-    if intercept:  # a shift as large as `x`, so that its rounding is not taken for a dimension
-        y = y + xp.max(xp.abs(be.stop_gradient(data.x)), axis=(1, 2), keepdims=True)
-    return replace(
-        data, x=data.without_absent(y), tolerance=data.tolerance.coarsest(), columns=None
-    )

@@ -66,6 +66,17 @@ def centre(data: DataSets, y: Array) -> tuple[Array, Array]:
     return mean, present_rows(be, y - mean, data.weights)
 
 
+def contrasted(data: DataSets, contrasts: Array, shifted: bool) -> DataSets:
+    """Contrasts of the repeated measures, which are as coarse as any of them."""
+    be, xp = data.be, data.be.xp
+    y = data.x @ be.asarray(contrasts, data.x.dtype)
+    if shifted:  # by as much as `x`, so that its rounding is not taken for a dimension
+        y = y + xp.max(xp.abs(be.stop_gradient(data.x)), axis=(1, 2), keepdims=True)
+    return replace(
+        data, x=data.without_absent(y), tolerance=data.tolerance.coarsest(), columns=None
+    )
+
+
 def least_squares(data: DataSets, matrix: Array) -> LeastSquares:
     """Factor a ``(n, q)`` design that is on the host, under the weights of the data."""
     be, weights = data.be, data.weights
