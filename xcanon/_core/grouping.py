@@ -5,8 +5,8 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, Tree, has_kernels
-from .sums import or_ones, present_rows, reciprocal, sum_products, weigh
+from .._backend import Array, Backend, DType, Tree, has_kernels
+from .sums import present_rows, reciprocal, sum_products, weigh
 
 _FEW, _MOST = 32, 256
 """Groups are summed by a product with their indicators if they are few, or if they are no more
@@ -25,6 +25,15 @@ def group_sums(
         return [(be.xp.broadcast_to(members, (*rows.shape[:2], c)), rows)]
 
     return sum_products(be, factors, rows, codes[:, :, None], weights)[0]
+
+
+def group_counts(be: Backend, weights: Array | None, codes: Array, c: int, dtype: DType) -> Array:
+    """The weight of each group, ``(1 or b, c, 1)``."""
+    if weights is None and be.compiles and c <= _FEW:  # one kernel, where a sum takes several
+        members = codes[:, None, :] == be.arange(c)[:, None]
+        return be.xp.astype(be.xp.count_nonzero(members, axis=-1, keepdims=True), dtype)
+    each = be.full((*codes.shape, 1), 1.0, dtype) if weights is None else weights
+    return group_sums(be, each, codes, c)
 
 
 def _sums_by_sorting(be: Backend, rows: Array, codes: Array, c: int) -> Array:
@@ -59,8 +68,7 @@ def of_own_group(be: Backend, values: Array, codes: Array) -> Array:
 
 def group_means(be: Backend, rows: Array, weights: Array | None, codes: Array, c: int) -> Array:
     """For each row, the mean of its group. For rows with no large offset, such as a basis."""
-    ones = be.full((*codes.shape, 1), 1.0, rows.dtype)
-    counts = group_sums(be, ones if weights is None else weights, codes, c)
+    counts = group_counts(be, weights, codes, c, rows.dtype)
     means = group_sums(be, weigh(rows, weights), codes, c) * reciprocal(be, counts, counts > 0)
     return of_own_group(be, means, codes)
 
@@ -82,7 +90,7 @@ def centre_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c:
 @has_kernels
 def centred_in_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c: int) -> Tree:
     """The fields of `Centred`."""
-    counts = group_sums(be, or_ones(be, weights, x), codes, c)
+    counts = be.xp.broadcast_to(group_counts(be, weights, codes, c, x.dtype), (x.shape[0], c, 1))
     # Shares, since a sum of the rows themselves could overflow.
     share = of_own_group(be, reciprocal(be, counts, counts > 0), codes)
     share = weigh(share, weights)

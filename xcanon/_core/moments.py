@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from .._backend import Array, Backend, RowMap, Tree, copied, has_kernels, tree_map
 from .._backend.strides import is_repeated
-from .grouping import group_sums, of_own_group
+from .grouping import group_counts, group_sums, of_own_group
 from .sums import (
     SHORT,
     or_ones,
@@ -162,8 +162,7 @@ def _moments_of_groups(
     be: Backend, x: Array, weights: Array | None, codes: Array, c: int, pooled: bool
 ) -> Tree:
     """Products are taken about a first guess at each mean, and then moved to the mean itself."""
-    ones = be.full((*codes.shape, 1), 1.0, x.dtype) if weights is None else weights
-    count = group_sums(be, ones, codes, c)
+    count = group_counts(be, weights, codes, c, x.dtype)
     share = reciprocal(be, count, count > 0)
     # Shares of the rows are summed, since the rows' own sum could overflow.
     shares = weigh(of_own_group(be, share, codes), weights)

@@ -173,6 +173,7 @@ class TorchBackend(Backend):
     def cholesky(self, gram: Array) -> tuple[Array, Array]:
         if gram.is_cpu and gram.shape[-1] < LARGE:  # only then is this order of storage quicker
             upper, failed = torch.linalg.cholesky_ex(gram, upper=True)
+            upper = upper.contiguous()
         else:
             lower, failed = torch.linalg.cholesky_ex(gram.mT)
             upper = lower.mT
@@ -184,7 +185,8 @@ class TorchBackend(Backend):
         if upper.is_cpu and upper.shape[-1] >= LARGE:
             return elimination.invert_by_halves(self, upper)
         identity = self.eye(upper.shape[-1], upper.dtype)
-        return torch.linalg.solve_triangular(upper, identity, upper=True, left=False)
+        # From the right it takes half the time. An exported program saves only contiguous tensors.
+        return torch.linalg.solve_triangular(upper, identity, upper=True, left=False).contiguous()
 
     def qr_r(self, matrix: Array) -> Array:
         if self.is_differentiated(matrix):  # the derivative needs Q

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..._backend import Array, Backend, Tree, jit
-from ..._core.grouping import group_sums, of_own_group
+from ..._core.grouping import group_counts, group_sums, of_own_group
 from ..._core.sums import present_rows
 from ..._inputs.datasets import DataSets
 from ..angles import live_columns
@@ -106,8 +106,7 @@ def _one_way(
 ) -> RankedDesign:
     """The model of groups alone. Helmert's contrasts compare each with all those before it."""
     xp, dtype = be.xp, like.dtype
-    ones = be.full((*codes.shape, 1), 1.0, dtype)
-    counts = group_sums(be, ones if weights is None else weights, codes, groups).mT
+    counts = group_counts(be, weights, codes, groups, dtype).mT
     own, before = counts[:, :, 1:], xp.cumulative_sum(counts, axis=-1)[:, :, :-1]
     live = (own > 0) & (before > 0)
     length = xp.sqrt(xp.where(live, own * before * (own + before), 1.0))
