@@ -49,7 +49,7 @@ def check_covariances(
                 gain = xp.abs(counts - 1) * reciprocal(be, left, left > 0.01)
                 squares = group_sums(be, lengths, *codes)[:, :, 0] * gain
                 whole = xp.sum(squares, axis=1)
-                scale = xp.astype(rank, y.dtype) * reciprocal(be, whole, (whole > 0) & (rank > 0))
+                scale = rank * reciprocal(be, whole, (whole > 0) & (rank > 0))
                 check.add(data, Residuals(counts, squares * scale[:, None]), rank)
                 check.warn_if_far_off()
 
@@ -58,7 +58,8 @@ def _leverages(data: DataSets, table: Array) -> tuple[Array, Array]:
     """The centred leverages ``(·, n, 1)`` of a table on the rows of the data, and its rank."""
     be, rows, tolerance = data.be, data.without_absent(table), data.tolerance.coarsest()
     found, rank, _ = basis(be, rows, data.weights, tolerance=tolerance, follow="leverage")
-    return found, be.full(table.shape[:1], table.shape[2]) if rank is None else rank
+    rank = be.full(table.shape[:1], table.shape[2]) if rank is None else rank
+    return found, be.xp.astype(rank, found.dtype)
 
 
 def _uneven_cells(
