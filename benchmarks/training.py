@@ -228,6 +228,7 @@ WORKLOADS += [
         ("a whitening layer", 512, 128, False),
         ("a whitening layer", 1024, 256, False),
         ("a whitening layer", 512, 128, True),
+        ("a whitening layer", 64, 2048, False),
         ("deep CCA", 512, 128, False),
         ("a few-shot episode", 400, 64, False),
         ("a few-shot episode", 100, 64, True),

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 import xcanon as xc
+from tests.support.compare import assert_close
 from tests.support.geometry import normal
 
 X = normal(12, 3) @ [[1.0, 0.5, 0], [0, 1, 2], [0, 0, 1]] * [1e-3, 1, 1e3]
@@ -197,3 +198,22 @@ def test_whiteners_that_cannot_serve_are_refused():
 def test_moments_are_exact_by_default_in_either_precision(xp):
     count = xp(lambda *given: xc.Whitener.from_moments(*given).count, np.zeros(2), np.eye(2))
     assert count == np.inf
+
+
+def test_a_large_stack_is_checked_throughout():
+    covariances = np.tile(np.eye(8) + 1, (3000, 1, 1))
+    covariances[1500, 0, 1] += 1e-12  # only rounding
+    assert_close(
+        xc.Whitener.from_moments(np.zeros(8), covariances).log_det,
+        np.full(3000, np.log(9)),
+        atol=1e-11,
+    )
+    for entry, value, cause in [
+        ((0, 1), 0.5, "symmetric"),
+        ((2, 2), np.nan, "NaN"),
+        ((3, 3), 0, "semidefinite"),
+    ]:
+        wrong = covariances.copy()
+        wrong[2999][entry] = value
+        with pytest.raises(ValueError, match=rf"covariance\[2999\].*{cause}"):
+            xc.Whitener.from_moments(np.zeros(8), wrong)
