@@ -70,13 +70,8 @@ def affine_map(
     ----------
     source : array, shape (..., n, p)
     target : array, shape (..., n, q)
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    rtol : float, optional
-        The relative singular value under which a direction is dropped. See `canonical_form`.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
-        A row that is left out of either data set is left out of both.
+    weights, rtol, nan_policy
+        As for `canonical_form`. A row that is left out of either data set is left out of both.
 
     Returns
     -------
@@ -158,13 +153,8 @@ def equivalent(
     ----------
     x : array, shape (..., n, p)
     y : array, shape (..., n, q)
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    rtol : float, optional
-        The relative singular value under which a direction is dropped. See `canonical_form`.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
-        A row that is left out of either data set is left out of both.
+    weights, rtol, nan_policy
+        As for `canonical_form`. A row that is left out of either data set is left out of both.
 
     Returns
     -------

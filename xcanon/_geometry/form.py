@@ -140,12 +140,8 @@ def projection(
     ----------
     x : array, shape (..., n, p)
         Individuals in rows. Leading axes are independent data sets.
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    rtol : float, optional
-        The relative singular value under which a direction is dropped; by default ``eps ** 0.75``.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or fit without those rows.
+    weights, rtol, nan_policy
+        As for `canonical_form`.
 
     Returns
     -------
@@ -190,12 +186,8 @@ def squared_distances(
     ----------
     x : array, shape (..., n, p)
         Individuals in rows. Leading axes are independent data sets.
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    rtol : float, optional
-        The relative singular value under which a direction is dropped; by default ``eps ** 0.75``.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or fit without those rows.
+    weights, rtol, nan_policy
+        As for `canonical_form`.
 
     Returns
     -------
@@ -241,12 +233,8 @@ def centered_leverage(
     ----------
     x : array, shape (..., n, p)
         Individuals in rows. Leading axes are independent data sets.
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    rtol : float, optional
-        The relative singular value under which a direction is dropped; by default ``eps ** 0.75``.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or fit without those rows.
+    weights, rtol, nan_policy
+        As for `canonical_form`.
 
     Returns
     -------
@@ -280,10 +268,8 @@ def rank(
     ----------
     x : array, shape (..., n, p)
         Individuals in rows. Leading axes are independent data sets.
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    rtol : float, optional
-        The relative singular value under which a direction is dropped; by default ``eps ** 0.75``.
+    weights, rtol
+        As for `canonical_form`.
     nan_policy : {"raise", "propagate", "omit"}
         For NaN and infinity: raise, give that data set -1, or fit without those rows.
 
@@ -337,12 +323,8 @@ def whiten(
         ridge. It tames constant and nearly constant columns, which a ridge does not.
     symmetric : bool
         Give the symmetric (ZCA-cor) coordinates, which favour no order of the variables.
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    rtol : float, optional
-        The relative singular value under which a direction is dropped; by default ``eps ** 0.75``.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or fit without those rows.
+    weights, rtol, nan_policy
+        As for `canonical_form`.
 
     Returns
     -------

@@ -93,10 +93,8 @@ def center(
         Of any sortable kind. With `n_groups`, integer codes from 0 of shape ``(..., n)``.
     n_groups : int, optional
         The number of groups, for codes that are traced or differ between data sets.
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+    weights, nan_policy
+        As for `canonical_form`.
 
     Returns
     -------
@@ -149,10 +147,8 @@ def scatter(
         Of any sortable kind. With `n_groups`, integer codes from 0 of shape ``(..., n)``.
     n_groups : int, optional
         The number of groups, for codes that are traced or differ between data sets.
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+    weights, nan_policy
+        As for `canonical_form`.
 
     Returns
     -------
@@ -209,12 +205,8 @@ def group_distances(
         Of any sortable kind. With `n_groups`, integer codes from 0 of shape ``(..., n)``.
     n_groups : int, optional
         The number of groups, for codes that are traced or differ between data sets.
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    rtol : float, optional
-        The relative singular value under which a direction is dropped. See `canonical_form`.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+    weights, rtol, nan_policy
+        As for `canonical_form`.
 
     Returns
     -------

@@ -88,12 +88,8 @@ def stepwise(
     order : list or array, shape (p,), optional
         Every column once, by position or by a table's names. By default, left to right. If it is
         traced and is no permutation of 0 to p - 1, the results are NaN.
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    rtol : float, optional
-        The relative singular value under which a direction is dropped. See `canonical_form`.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+    weights, rtol, nan_policy
+        As for `canonical_form`.
 
     Returns
     -------
@@ -148,12 +144,8 @@ def contributions(
     ----------
     x : array, shape (..., n, p)
         Individuals in rows. Leading axes are independent data sets.
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    rtol : float, optional
-        The relative singular value under which a direction is dropped. See `canonical_form`.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+    weights, rtol, nan_policy
+        As for `canonical_form`.
 
     Returns
     -------
@@ -200,12 +192,8 @@ def block_form(
         Individuals in rows. Columns in no set are ignored, whatever they hold.
     column_sets : list of lists
         Each holds positions or a table's names, or is a mask. No column may be listed twice.
-    weights : array, shape (..., n), optional
-        Frequencies, not negative. A row of weight 0 is absent, whatever it holds.
-    rtol : float, optional
-        The relative singular value under which a direction is dropped. See `canonical_form`.
-    nan_policy : {"raise", "propagate", "omit"}
-        For NaN and infinity: raise, give that data set NaN, or leave those rows out.
+    weights, rtol, nan_policy
+        As for `canonical_form`.
 
     Returns
     -------

@@ -8,15 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import (
-    HOST,
-    DType,
-    backend_of,
-    common_backend,
-    map_record,
-    public,
-    tree_map,
-)
+from .._backend import HOST, DType, backend_of, common_backend, map_record, public, tree_map
 from .._core.parts import split
 from .._geometry.whitener import Whitener, whitener_of
 from .._inputs import block_position as place
@@ -73,15 +65,8 @@ def fit_chunks(
 
     Notes
     -----
-    Two chunks with counts a and b, means that differ by the row d, and sums of squares and products
-    A and B, have together ``A + B + a * b / (a + b) * d.mT @ d``. Each matrix is held as a square
-    root and the sum is taken by QR, so the condition number is never squared. The invariance is
-    that of `fit`.
-
-    References
-    ----------
-    R. L. Obenchain (1969), *A linearly invariant canonical form for multivariate data*, (2.4)
-    to (2.7).
+    Chunks are joined by the formula of `Moments.merge`, which never squares the condition number.
+    The invariance is that of `fit`.
 
     Examples
     --------
