@@ -4,12 +4,13 @@ from typing import Literal, NamedTuple
 
 from .._backend import Array, Backend, Tree, copied
 from .blocks import over_data_sets
+from .diagonal import Diagonal
 from .factor import factor
 from .factorization import Factorization
 from .jvp import stepwise_jvp
 from .location import apply, composed, squared_lengths
 from .orientation import orientation
-from .shrinkage import Ridge, diagonal_to_add
+from .shrinkage import diagonal_to_add, with_variances_kept
 from .tolerances import Tolerance, limits
 
 Orientation = Literal["any", "rows", "variables", "leverage"]
@@ -28,7 +29,7 @@ def basis(
     be: Backend,
     x: Array,
     weights: Array | None,
-    ridge: Ridge = None,
+    ridge: Diagonal | None = None,
     *,
     tolerance: Tolerance,
     follow: Orientation,
@@ -37,17 +38,20 @@ def basis(
 ) -> Basis:
     """Orthonormalise the centred columns: to W if `follow` is "rows", stepwise if "variables".
 
-    A basis other than W is multiplied by `gain`, or with None given unit variance.
-    With "leverage", only the sum of squares of
-    each row is returned, and the basis itself need not be stored.
+    A basis other than W is multiplied by `gain`, or with None given unit variance. With "leverage",
+    only the sum of squares of each row is returned, and the basis itself need not be stored.
     """
 
     def formula(x: Array, weights: Array | None) -> Basis:
+        diagonal, share = diagonal_to_add(be, x, weights, ridge, tolerance)
+        qr = factor(
+            be, x, weights, diagonal, tolerance=tolerance, by_variable=follow == "variables"
+        )
+        if share is not None and follow != "variables":
+            qr = with_variances_kept(be, qr, diagonal.ridge)
         if follow == "variables":
-            z, qr = _whitened(be, x, weights, ridge, tolerance, gain)
-            return Basis(z, qr.rank, qr.rounding_bound(be) if with_rounding_bound else None)
-        qr = factor(be, x, weights, ridge, tolerance=tolerance)
-        if follow == "rows":  # W is Q, rotated so that its last rows are triangular
+            z = _whitened(be, (x, weights, diagonal), qr, gain, shrunk=share is not None)
+        elif follow == "rows":  # W is Q, rotated so that its last rows are triangular
             rotation = orientation(be, x, weights, qr, tolerance=tolerance)
             z = apply(be, x, qr, composed(be, qr.transform, rotation))
         elif follow == "leverage":
@@ -56,11 +60,14 @@ def basis(
             z = apply(be, x, qr, _times(be, qr.transform, qr, gain))
         return Basis(z, qr.rank, qr.rounding_bound(be) if with_rounding_bound else None)
 
-    fused = _in_one_kernel(be, x, weights, ridge, tolerance, follow, gain, with_rounding_bound)
+    (b, n, p), fused = x.shape, None
+    if n > p and b > 0:  # a kernel may fuse the steps, and flag the data sets that it leaves
+        wanted = {"orient": follow == "rows", "lengths": follow == "leverage", "gain": gain}
+        wanted |= {"same_bits": with_rounding_bound}  # for rows that are equal
+        fused = be.kernel("basis", x, weights, ridge, limits=limits(be, x, tolerance), **wanted)
     if fused is None:
         return over_data_sets(be, formula, x, weights)
     z, needs_fallback = fused
-    b, _, p = x.shape
     if not be.any(needs_fallback):
         return Basis(z, None if weights is None else be.full((b,), p), None)
     start = Basis(z, be.full((b,), p), be.full((b,), 0.0, x.dtype) if with_rounding_bound else None)
@@ -71,29 +78,6 @@ def basis(
             lambda be, *data: over_data_sets(be, formula, *data),
             (x, weights),
         )
-
-
-def _in_one_kernel(
-    be: Backend,
-    x: Array,
-    weights: Array | None,
-    ridge: Ridge,
-    tolerance: Tolerance,
-    follow: Orientation,
-    gain: float | None = 1.0,
-    same_bits: bool = False,
-) -> Tree:
-    """`Basis.z` by a kernel that fuses the steps, and flags for the data sets that it leaves.
-
-    With `same_bits`, equal rows must get equal bits. None if no kernel serves.
-    """
-    b, n, p = x.shape
-    if n <= p or b == 0:
-        return None
-    wanted = {"orient": follow == "rows", "lengths": follow == "leverage", "same_bits": same_bits}
-    return be.kernel(
-        "basis", x, weights, ridge, limits=limits(be, x, tolerance), gain=gain, **wanted
-    )
 
 
 def ranks(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) -> Array:
@@ -110,21 +94,15 @@ def _times(be: Backend, matrix: Array, qr: Factorization, gain: float | None) ->
 
 
 def _whitened(
-    be: Backend,
-    x: Array,
-    weights: Array | None,
-    ridge: Ridge,
-    tolerance: Tolerance,
-    gain: float | None,
-) -> tuple[Array, Factorization]:
-    """`stepwise_basis` times the gain, with one rule for it and the fit; and that fit."""
-    diagonal, share = diagonal_to_add(be, x, weights, ridge, tolerance)
-    qr = factor(be, x, weights, diagonal, tolerance=tolerance, by_variable=True)
+    be: Backend, data: Tree, qr: Factorization, gain: float | None, *, shrunk: bool
+) -> Array:
+    """`stepwise_basis` times the gain, with one rule for it and the fit to `data`."""
+    x, _, diagonal = data
     times = be.xp.sqrt(qr.df(be)) if gain is None else be.full((), gain, x.dtype)
-    times = times if share is None else times * be.xp.sqrt(1 + diagonal.ridge)
-    z = be.custom_jvp(_own_rows, stepwise_jvp, (x, weights, diagonal), qr, times)
+    times = times * be.xp.sqrt(1 + diagonal.ridge) if shrunk else times
+    z = be.custom_jvp(_own_rows, stepwise_jvp, data, qr, times)
     # The rule keeps its result, and the caller may write to theirs.
-    return qr.root.place(copied(z) if be.is_differentiated(z) else z), qr
+    return qr.root.place(copied(z) if be.is_differentiated(z) else z)
 
 
 def _own_rows(be: Backend, data: Tree, qr: Factorization, gain: Array) -> Array:

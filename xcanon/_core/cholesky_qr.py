@@ -6,10 +6,10 @@ about ``eps * κ²``. CholeskyQR2 does the same again to Q, which brings that do
 A column that is exactly constant can be masked: it gets a row and a column of zeros in R.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._backend import Array, Backend, Limits, RowMap, Tree, has_kernels, jit
-from .diagonal import Diagonal, as_diagonal
+from .diagonal import Diagonal
 from .factorization import Factorization, of_full_rank
 from .location import Location, column_rounding, uncentred_length
 from .moments import GroupMoments, gram_of, moments, sums_and_products
@@ -225,16 +225,15 @@ def cholesky_qr2(
     transform, loadings = be.product(first.transform, inverse), be.product(upper, first.loadings)
     # The second pass is accurate only if the first left Q nearly orthonormal.
     error = be.squares(xp.reshape(gram - identity, (b, p * p)))
-    full = amplification(be, noise_bound(be, first.location, bound, ridge), transform) < 1
+    full = has_full_rank(be, first.location, transform, bound, ridge)
     return transform, loadings, ~((error < 0.25) & full)
 
 
 def has_full_rank(
-    be: Backend, x: Array, qr: Factorization, tolerance: Tolerance, ridge: Any = None
+    be: Backend, location: Location, transform: Array, bound: Limits, ridge: Diagonal | None = None
 ) -> Array:
     """True only where the rank-revealing QR would keep every direction too."""
-    noise = noise_bound(be, qr.location, limits(be, x, tolerance), as_diagonal(ridge))
-    return amplification(be, noise, qr.transform) < 1
+    return amplification(be, noise_bound(be, location, bound, ridge), transform) < 1
 
 
 def noise_bound(be: Backend, location: Location, bound: Limits, ridge: Diagonal | None) -> Array:

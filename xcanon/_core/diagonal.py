@@ -11,7 +11,7 @@ from .tolerances import Tolerance, precision
 
 
 class Diagonal(NamedTuple):
-    """Both terms. Wherever a `Diagonal` is taken, a bare ridge stands for one with no `reg_covar`.
+    """Both terms. A call with neither has None in its place.
 
     Methods take the `count` and the `scale` of a `Location`, and work on the scale of its rows y.
     """
@@ -65,24 +65,20 @@ class DefiniteDiagonal(Diagonal):
         return otherwise if hasattr(otherwise, "shape") else be.xp.full_like(values, otherwise)
 
 
-def may_be_raised(be: Backend, x: Array, ridge: Any, tolerance: Tolerance) -> bool:
+def may_be_raised(be: Backend, x: Array, ridge: Diagonal | None, tolerance: Tolerance) -> bool:
     """Whether a `reg_covar` under the noise of `x` is raised above it. A large `rtol` drops it."""
     return reg_covar_of(ridge) is not None and tolerance.rtol <= precision(be, x).eps ** 0.75
 
 
-def keeps_every_direction(be: Backend, x: Array, ridge: Any, tolerance: Tolerance) -> bool:
+def keeps_every_direction(
+    be: Backend, x: Array, ridge: Diagonal | None, tolerance: Tolerance
+) -> bool:
     """Whether any finite data like `x` have rank p under this ridge. A trace knows that too."""
     return isinstance(ridge, DefiniteDiagonal) and may_be_raised(be, x, ridge, tolerance)
 
 
-def as_diagonal(ridge: Any) -> Any:
-    """A `Diagonal` for a ridge of any kind. None, for no regularisation, stays None."""
-    return ridge if ridge is None or isinstance(ridge, Diagonal) else Diagonal(ridge)
-
-
-def reg_covar_of(ridge: Any) -> Array | None:
-    """The `reg_covar` of a ridge of any kind."""
-    return ridge.reg_covar if isinstance(ridge, Diagonal) else None
+def reg_covar_of(ridge: Diagonal | None) -> Array | None:
+    return None if ridge is None else ridge.reg_covar
 
 
 def divisor(be: Backend, count: Array) -> Array:

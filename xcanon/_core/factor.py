@@ -4,17 +4,13 @@ from typing import Any
 
 from .._backend import Array, Backend, Tree, leaves, tree_map
 from .._backend.strides import is_repeated
-from .cholesky_qr import (
-    Sample,
-    one_or_two_passes,
-)
+from .cholesky_qr import Sample, one_or_two_passes
 from .diagonal import DefiniteDiagonal, Diagonal
 from .factorization import Factorization, scalings
 from .fallback import fallback_where_finite, refactor_flagged
 from .grouping import centre_groups, of_own_group
 from .jvp import factorization_jvp
 from .moments import GroupMoments, moments
-from .shrinkage import Ridge, diagonal_to_add, with_variances_kept
 from .sums import present_rows
 from .tolerances import MANY_VARIABLES, Tolerance
 
@@ -23,25 +19,23 @@ def factor(
     be: Backend,
     x: Array,
     weights: Array | None = None,
-    ridge: Ridge = None,
+    ridge: Diagonal | None = None,
     *,
     tolerance: Tolerance,
     by_variable: bool = False,
     centre: bool = True,
     known: GroupMoments | None = None,
 ) -> Factorization:
-    """The QR factorisation of each data set.
+    """The QR factorisation of each data set. Any `ridge` is a result of `diagonal_to_add`.
 
     `by_variable` makes column j of Q what variable j adds to those before it, and finds the span
     of the rows, so that the fit serves new rows too. Without `centre`, the columns are taken as
     they stand. If the `moments` of the rows are `known`, well-conditioned data are not read again.
     Differentiable at constant rank.
     """
-    diagonal, share = diagonal_to_add(be, x, weights, ridge, tolerance)
     options = {"tolerance": tolerance, "by_variable": by_variable, "centre": centre}
-    sample = Sample(x, weights, diagonal, be.stop_gradient(known))
-    qr = be.custom_jvp(_factor_batch, _tangent, sample, **options)
-    return qr if share is None else with_variances_kept(be, qr, diagonal.ridge)
+    sample = Sample(x, weights, ridge, be.stop_gradient(known))
+    return be.custom_jvp(_factor_batch, _tangent, sample, **options)
 
 
 def factor_within(

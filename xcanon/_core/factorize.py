@@ -9,14 +9,14 @@ from .location import Location, centred
 from .rank_revealing import locate, without_constants
 from .relations import for_any_rows
 from .row_span import RowSpan
-from .shrinkage import Ridge, diagonal_to_add, with_variances_kept
+from .shrinkage import diagonal_to_add, with_variances_kept
 from .sums import present_rows, reciprocal, weigh
 from .tolerances import ROUNDING, Tolerance, precision, usable
 from .wide_ridge import LOST, block_cholesky, is_wide, may_be_tiny
 
 
 def factorize(
-    be: Backend, x: Array, weights: Array | None, ridge: Ridge, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, ridge: Diagonal | None, tolerance: Tolerance
 ) -> Factorization:
     """The mean and the factored covariance of each ``(n, p)`` data set, with any ridge."""
     diagonal, share = diagonal_to_add(be, x, weights, ridge, tolerance)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._backend import Array, Backend, RowMap
-from .diagonal import Diagonal, as_diagonal, keeps_every_direction, may_be_raised, reg_covar_of
+from .diagonal import Diagonal, keeps_every_direction, may_be_raised, reg_covar_of
 from .echelon import select_pivots
 from .factorization import Factorization, of_full_rank
 from .location import Located, Location, column_rounding, row_map, uncentred_length
@@ -29,7 +29,12 @@ def rank_revealing_qr(
 
 
 def locate(
-    be: Backend, x: Array, weights: Array | None, ridge: Any = None, *, centre: bool = True
+    be: Backend,
+    x: Array,
+    weights: Array | None,
+    ridge: Diagonal | None = None,
+    *,
+    centre: bool = True,
 ) -> Location:
     """The mean of finite data, and a scale at which no square overflows."""
     xp = be.xp
@@ -106,8 +111,7 @@ def qr_of_located(
 
     ``rows(location, None)`` takes `x` to y or, without `centre`, to any rows with its Gram matrix.
     """
-    xp, ridge = be.xp, as_diagonal(ridge)
-    n, p = x.shape[1:]
+    xp, (_, n, p) = be.xp, x.shape
     width = p if ridge is not None else max(min(p, n - centre), 1)
     triangle = tsqr(be, x, weights, rows(location, None))
     length = xp.linalg.vector_norm(triangle, axis=1, keepdims=True)

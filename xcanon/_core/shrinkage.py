@@ -4,10 +4,10 @@ With share s, S becomes ``(1 - s) * S + s * diag(S)``. That is S with the ridge 
 divided by ``1 + ridge``, so any code that takes a ridge serves.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, RowMap, jit
-from .diagonal import Diagonal, as_diagonal, divisor
+from .diagonal import Diagonal, divisor
 from .distances import safe_root
 from .factorization import Factorization
 from .location import centred, mapped_rows
@@ -49,18 +49,14 @@ class Shrinkage(NamedTuple):
 
 AUTO = Shrinkage(None)
 
-Ridge: TypeAlias = Array | Shrinkage | Diagonal | None
-"""An array is 0-d, or ``(b, 1, 1)`` with a value for each data set."""
-
 
 def diagonal_to_add(
-    be: Backend, x: Array, weights: Array | None, ridge: Ridge, tolerance: Tolerance
+    be: Backend, x: Array, weights: Array | None, diagonal: Diagonal | None, tolerance: Tolerance
 ) -> tuple[Any, Array | None]:
     """The `Diagonal` to add, or None; and the share, if the ridge was a `Shrinkage`.
 
     With a share, the caller divides the sum by ``1 + ridge``. `reg_covar` allows for that.
     """
-    diagonal = as_diagonal(ridge)
     if diagonal is None or not isinstance(diagonal.ridge, Shrinkage):
         return diagonal, None
     shrinkage, reg_covar = diagonal.ridge, diagonal.reg_covar

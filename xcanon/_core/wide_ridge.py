@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Tree, jit, tree_map
 from .cholesky import cholesky, upper_half
-from .diagonal import reg_covar_of
+from .diagonal import Diagonal, reg_covar_of
 from .location import Location, centred, uncentred
 from .sums import reciprocal
 from .tolerances import precision
@@ -102,7 +102,7 @@ class LowRankPlusDiagonal(NamedTuple):
         return be.xp.sqrt(values * values + self.ridge[..., 0])
 
 
-def is_wide(n: int, p: int, ridge: Any = None) -> bool:
+def is_wide(n: int, p: int, ridge: Diagonal | None = None) -> bool:
     """Whether a p x p matrix would be out of proportion to the data.
 
     A `reg_covar` is often far under the variances, and then the blocks must be taken in turn.

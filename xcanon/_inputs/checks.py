@@ -9,10 +9,10 @@ import numpy as np
 
 from .._backend import Array, Backend, Draws, DType, Tree, backend_of, tree_map
 from .._core.diagonal import Diagonal
-from .._core.shrinkage import AUTO, Ridge
+from .._core.shrinkage import Shrinkage
 from .._core.tolerances import Tolerance
 from . import block_position as place
-from .arrays import Received, as_float, receive, stored_rounding
+from .arrays import Received, stored_rounding
 from .tables import Columns
 
 NanPolicy: TypeAlias = Literal["raise", "propagate", "omit"]
@@ -190,46 +190,15 @@ def tolerance_for(be: Backend, dtype: DType, rtol: Any, *stored: Received) -> To
 
 def is_auto(ridge: Any) -> bool:
     """Whether a ridge, as it was given or as it was checked, is to be estimated from the rows."""
-    ridge = ridge.ridge if isinstance(ridge, Diagonal) else ridge
-    return ridge == "auto" if isinstance(ridge, str) else type(ridge) is type(AUTO)
+    if isinstance(ridge, Diagonal):
+        return isinstance(ridge.ridge, Shrinkage)
+    return isinstance(ridge, str) and ridge == "auto"
 
 
 def refuse_auto(ridge: Any, reason: str, remedy: str = "Give `ridge` as a number.") -> None:
     """Raise for ``ridge="auto"`` in a call that lacks the rows to estimate it from."""
     if is_auto(ridge):
         raise ValueError(f"ridge='auto' is estimated from all the rows, but {reason}. {remedy}")
-
-
-def check_ridge(be: Backend, ridge: Any, dtype: DType, least: float = 0.0) -> tuple[Ridge, Array]:
-    """The ridge as a 0-d array, `AUTO`, or None for 0; and under a trace, a flag for a bad one."""
-    if is_auto(ridge):
-        return AUTO, None
-    if isinstance(ridge, str):
-        raise ValueError(f"`ridge` must be a number or 'auto'; got {ridge!r}.")
-    if isinstance(ridge, int | float) and ridge == 0:
-        return None, None
-    received = receive(ridge, "ridge")
-    if received.shape:
-        raise ValueError(f"`ridge` must be one number; got shape {received.shape}.")
-    given = received.parts[0]
-    source = backend_of(given)
-    if not source.is_differentiated(given) and source.any(given != 0) is False:
-        return None, None
-
-    def message(_: Index) -> str:
-        value = float(source.to_numpy(given))
-        if 0 < value < least:
-            return (
-                f"`ridge` is {value:g}, which is lost in rounding for data this wide in "
-                f"float{be.xp.finfo(dtype).bits}. "
-                f"Use at least {least:.1g}, a wider dtype, or no ridge."
-            )
-        return f"`ridge` must be finite and not negative; got {value:g}."
-
-    value = as_float(source, received, source.float_type(64))
-    bad = require(source, ~((value >= least) & source.xp.isfinite(value)), message)
-    ridge = as_float(be, received, dtype)
-    return (ridge if bad is None else be.xp.where(bad, 1.0, ridge)), bad
 
 
 def read_rng(be: Backend, rng: Any, *arrays: Tree) -> Draws:

@@ -12,20 +12,13 @@ from .._core.covariance import (
     factorize_semidefinite,
     made_stepwise,
 )
-from .._core.diagonal import Diagonal, as_diagonal
+from .._core.diagonal import Diagonal
 from .._core.distances import safe_root
 from .._core.factorization import Factorization
 from .._core.tolerances import Tolerance, precision
 from . import block_position as place
 from .arrays import Received, as_float, receive, working_type
-from .checks import (
-    Index,
-    either,
-    narrower,
-    refuse_auto,
-    require,
-    tolerance_for,
-)
+from .checks import Index, either, narrower, refuse_auto, require, tolerance_for
 from .diagonal import read_diagonal
 from .new_rows import move
 from .tables import (
@@ -154,10 +147,10 @@ def at_own_precision(
         matrices = as_float(be, given, dtype)
         ridge = read_diagonal(be, ridge, reg_covar, dtype, given.shape[-1], given.columns)[0]
         if not isinstance(given, ReceivedRoot):
-            return Given(be, _with_diagonal(be, matrices, as_diagonal(ridge)), tolerance)
+            return Given(be, _with_diagonal(be, matrices, ridge), tolerance)
         if ridge is not None:  # it acts as p more rows
             squares, two = be.squares(matrices, -2)[..., None, :], be.full((), 2.0, dtype)
-            lengths = safe_root(be, as_diagonal(ridge).added(be, squares, count=two))
+            lengths = safe_root(be, ridge.added(be, squares, count=two))
             matrices = be.xp.concat([matrices, be.eye(given.shape[-1], dtype) * lengths], axis=-2)
         return GivenRoot(be, matrices, Tolerance(0.0))  # the fit has decided the rank
 

@@ -7,23 +7,14 @@ from typing import Literal, TypeAlias
 
 from .._backend import Array, Backend, DType, Tree, jit, tree_map
 from .._backend.torch.entry import is_internal
+from .._core.diagonal import Diagonal
 from .._core.moments import rows_within
 from .._core.parts import Parts
-from .._core.shrinkage import Ridge
 from .._core.sums import total_weight
 from .._core.tolerances import Tolerance, precision, usable
 from .._core.wide_ridge import LOST
 from . import block_position as place
-from .checks import (
-    Index,
-    NanPolicy,
-    either,
-    flatten_tree,
-    in_data_set,
-    mark,
-    not_finite,
-    require,
-)
+from .checks import Index, NanPolicy, either, flatten_tree, in_data_set, mark, not_finite, require
 from .tables import Columns
 
 Unit: TypeAlias = Literal["data set", "row", "pair"]
@@ -57,7 +48,7 @@ class DataSets:
     be: Backend
     x: Array  # (b, n, p), less the origin
     weights: Array | None  # (b, n, 1); 0 for rows that are absent or omitted
-    ridge: Ridge
+    ridge: Diagonal | None
     tolerance: Tolerance
     batch: Index
     origin: Parts  # (b, 1, p); empty for floating data

@@ -4,9 +4,9 @@ from typing import Any
 
 from .._backend import Array, Backend, DType, backend_of
 from .._core.diagonal import DefiniteDiagonal, Diagonal
-from .._core.shrinkage import Ridge
+from .._core.shrinkage import AUTO
 from .arrays import as_float, receive
-from .checks import Index, check_ridge, either, require
+from .checks import Index, either, is_auto, require
 from .tables import Columns, index_of
 
 
@@ -23,8 +23,8 @@ def read_diagonal(
     p: int | None,
     columns: Columns | None = None,
     least: float = 0.0,
-) -> tuple[Ridge, Array | None]:
-    """The checked ridge, in a `Diagonal` if there is a `reg_covar`; and under a trace, a flag.
+) -> tuple[Diagonal | None, Array | None]:
+    """The checked options, or None if both are 0; and under a trace, a flag for bad ones.
 
     Parameters
     ----------
@@ -33,15 +33,45 @@ def read_diagonal(
     least
         The smallest ridge that may stand alone.
     """
-    if is_zero(ridge) and is_zero(reg_covar):
-        return None, None
     variances, positive, bad = _read_reg_covar(be, reg_covar, dtype, p, columns)
-    if variances is None:
-        return check_ridge(be, ridge, dtype, least)
-    ridge, bad_ridge = check_ridge(be, ridge, dtype)
+    ridge, bad_ridge = _read_ridge(be, ridge, dtype, least if variances is None else 0.0)
+    if ridge is None and variances is None:
+        return None, None
     ridge = be.full((), 0.0, dtype) if ridge is None else ridge
     kind = DefiniteDiagonal if positive else Diagonal
     return kind(ridge, variances), either(bad, bad_ridge)
+
+
+def _read_ridge(be: Backend, ridge: Any, dtype: DType, least: float) -> tuple[Any, Array | None]:
+    """The ridge as a 0-d array, `AUTO`, or None for 0; and under a trace, a flag for a bad one."""
+    if is_auto(ridge):
+        return AUTO, None
+    if isinstance(ridge, str):
+        raise ValueError(f"`ridge` must be a number or 'auto'; got {ridge!r}.")
+    if is_zero(ridge):
+        return None, None
+    received = receive(ridge, "ridge")
+    if received.shape:
+        raise ValueError(f"`ridge` must be one number; got shape {received.shape}.")
+    given = received.parts[0]
+    source = backend_of(given)
+    if not source.is_differentiated(given) and source.any(given != 0) is False:
+        return None, None
+
+    def message(_: Index) -> str:
+        value = float(source.to_numpy(given))
+        if 0 < value < least:
+            return (
+                f"`ridge` is {value:g}, which is lost in rounding for data this wide in "
+                f"float{be.xp.finfo(dtype).bits}. "
+                f"Use at least {least:.1g}, a wider dtype, or no ridge."
+            )
+        return f"`ridge` must be finite and not negative; got {value:g}."
+
+    value = as_float(source, received, source.float_type(64))
+    bad = require(source, ~((value >= least) & source.xp.isfinite(value)), message)
+    ridge = as_float(be, received, dtype)
+    return (ridge if bad is None else be.xp.where(bad, 1.0, ridge)), bad
 
 
 def _read_reg_covar(

@@ -4,12 +4,11 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend
-from .._core.diagonal import as_diagonal, keeps_every_direction, reg_covar_of
+from .._core.diagonal import Diagonal, keeps_every_direction, reg_covar_of
 from .._core.factor import factor
 from .._core.factorization import Factorization
 from .._core.shrinkage import (
     AUTO,
-    Ridge,
     Shrinkage,
     diagonal_to_add,
     has_too_few_rows,
@@ -45,7 +44,7 @@ def estimate(data: DataSets, classes: Classes, *, default: bool) -> Estimate:
     """The pooled covariance. By `default`, it is shrunk in the data sets that have too few rows."""
     be, xp, (_, n, p), c = data.be, data.be.xp, data.x.shape, classes.counts.shape[-1]
     df, known, no_df = _degrees_of_freedom(data, classes.counts)
-    ridge, reg_covar, tolerance = data.ridge, reg_covar_of(data.ridge), data.tolerance
+    ridge, tolerance = data.ridge, data.tolerance
 
     def too_few_rows(rank: Array | None) -> Array:
         free = df if no_df is None else xp.where(no_df, 0.0, df)
@@ -56,19 +55,19 @@ def estimate(data: DataSets, classes: Classes, *, default: bool) -> Estimate:
 
     # Often the shape alone rules out too few rows, and a trace then compiles only one fit.
     enough_rows = data.weights is None and not has_too_few_rows(min(p, n - 1), n - c)
-    if reg_covar is not None and default and not enough_rows:
+    if ridge is not None and ridge.reg_covar is not None and default and not enough_rows:
         # A `reg_covar` hides the rank, which still decides.
         short = too_few_rows(rank_of_rows(data))
         if be.any(short) is not False:
             share = xp.where(short[:, None, None], _share(be, classes, tolerance), 0.0)
-            ridge = as_diagonal(ridge)._replace(ridge=Shrinkage(share))
+            ridge = ridge._replace(ridge=Shrinkage(share))
     pooled, rank = _pool(be, classes, df, ridge, tolerance)
     data.validate_rank(rank, saturation=False)
     if ridge is None and not enough_rows:
         short = too_few_rows(rank)
         found = be.any(short)
         if default and found is not False:
-            shrunk, _ = _pool(be, classes, df, AUTO, tolerance)
+            shrunk, _ = _pool(be, classes, df, Diagonal(AUTO), tolerance)
             pooled = shrunk if be.any(~short) is False else merged(be, short, shrunk, pooled)
         elif found and be.any(short if no_df is None else short & ~no_df):
             warn_separable("Leave `ridge` out or set it to 'auto', or use")
@@ -116,10 +115,10 @@ def _share(be: Backend, classes: Classes, tolerance: Tolerance) -> Array:
 
 
 def _pool(
-    be: Backend, classes: Classes, df: Array, ridge: Ridge, tolerance: Tolerance
+    be: Backend, classes: Classes, df: Array, diagonal: Diagonal | None, tolerance: Tolerance
 ) -> tuple[Pooled, Array | None]:
     """The sums of squares and products of the residuals, over `df`; and the rank, or None for p."""
-    xp, diagonal, share = be.xp, as_diagonal(ridge), None
+    xp, share = be.xp, None
     if diagonal is not None:
         if isinstance(diagonal.ridge, Shrinkage) and diagonal.ridge.share is None:
             diagonal = diagonal._replace(ridge=Shrinkage(_share(be, classes, tolerance)))

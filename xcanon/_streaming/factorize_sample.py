@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._backend import Array, Backend, DType, RowMap, Tree, copied, jit, tree_map
-from .._core.cholesky_qr import noise_bound
+from .._core.cholesky_qr import has_full_rank
 from .._core.diagonal import Diagonal
 from .._core.factorization import Factorization, of_full_rank, with_scale
 from .._core.jvp import factorization_jvp
@@ -11,7 +11,7 @@ from .._core.location import Location
 from .._core.rank_revealing import qr_of_located
 from .._core.relations import for_any_rows
 from .._core.tolerances import Tolerance, limits
-from .._core.triangular import Triangular, amplification
+from .._core.triangular import Triangular
 from .sample import Sample, differential_of
 
 
@@ -119,9 +119,8 @@ def _of_full_rank(
     bound = bound._replace(
         rounding=xp.where(2 * stored > bound.rounding, 2 * stored, bound.rounding)
     )
-    noise = noise_bound(be, location._replace(length=length), bound, diagonal)
-    accepted = (amplification(be, noise, qr.transform) < 1) & (location.count[:, 0, 0] >= 2)
-    return of_full_rank(be, qr), ~accepted
+    full = has_full_rank(be, location._replace(length=length), qr.transform, bound, diagonal)
+    return of_full_rank(be, qr), ~(full & (location.count[:, 0, 0] >= 2))
 
 
 def _of_any_rank(

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import HOST, Array, Backend, DType, tree_map
-from .._core.diagonal import as_diagonal
 from .._core.factorization import with_scale
 from .._core.orientation import orientation_from_tail
 from .._core.parts import Parts, difference, split
@@ -82,13 +81,13 @@ def fit_summaries(
     p = data.x.shape[-1]
     zeros = _zeros(data.x)
     nothing = Summary((zeros, zeros), Sample(zeros[:, :, :1], zeros, zeros, zeros), zeros)
-    diagonal, stored = as_diagonal(data.ridge), np.full(zeros.shape, data.tolerance.stored, dtype)
+    stored = np.full(zeros.shape, data.tolerance.stored, dtype)
     fits = []
     with HOST.context():
         for summary in summaries:
             summary = summary or nothing
             summary = measured_from(summary, kept_origin(summary.origin, only_integers))
-            fitted = factorize_sample(HOST, summary.sample, diagonal, stored, data.tolerance.rtol)
+            fitted = factorize_sample(HOST, summary.sample, data.ridge, stored, data.tolerance.rtol)
             fitted, rotation, last_rows = (
                 with_scale(HOST, fitted),
                 None,

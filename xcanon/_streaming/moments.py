@@ -7,17 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import (
-    Array,
-    Backend,
-    DType,
-    Record,
-    backend_of,
-    common_backend,
-    static,
-    tree_map,
-)
-from .._core.diagonal import as_diagonal
+from .._backend import Array, Backend, DType, Record, backend_of, common_backend, static, tree_map
 from .._core.factorization import with_scale
 from .._core.parts import split, total
 from .._core.tolerances import ROUNDING, precision
@@ -297,7 +287,7 @@ class Moments(Record):
         origin = be.stop_gradient(xp.where(rounding < ROUNDING * eps, sample.shift, 0.0))
         sample = sample._replace(shift=sample.shift - origin)
         sample, rounding = flatten_tree(be, (sample, rounding), batch, batch)
-        fitted = factorize_sample(be, sample, as_diagonal(diagonal), rounding, rtol)
+        fitted = factorize_sample(be, sample, diagonal, rounding, rtol)
         if fitted.scale is not None:  # otherwise there are rows enough, and no need to look
             require(
                 be,

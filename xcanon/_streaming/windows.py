@@ -10,13 +10,12 @@ from functools import cache, partial
 from typing import Any
 
 from .._backend import Array, Backend, Tree, copied, tree_map
-from .._core.diagonal import Diagonal, as_diagonal
+from .._core.diagonal import Diagonal
 from .._core.factorization import Factorization, with_scale
 from .._core.factorize import factorize
 from .._core.moments import GroupMoments
 from .._core.parts import difference
 from .._core.relations import for_any_rows
-from .._core.shrinkage import Ridge
 from .._core.tolerances import Tolerance
 from .._core.windows import Series, Windows, by_cholesky, window_moments
 from .factorize_sample import factorize_fixed_sample, following_sample
@@ -32,7 +31,7 @@ _RUN = 16
 def over_windows(
     be: Backend,
     series: Series,
-    ridge: Ridge,
+    ridge: Diagonal | None,
     tolerance: Tolerance,
     windows: Windows,
     use: Callable[..., Tree] | None = None,
@@ -43,7 +42,7 @@ def over_windows(
     With `use`, the result is ``use(be, fits, origin, rows)``, a block of windows at a time. `rows`
     has the row after each window, ``(·, 1, ...)``, from each array ``(b, n, ...)`` of `following`.
     """
-    arrays, (b, _, p) = (series, as_diagonal(ridge), following), series.parts[0].shape
+    arrays, (b, _, p) = (series, ridge, following), series.parts[0].shape
     options: Tree = {"tolerance": tolerance, "windows": windows, "use": use}
     if windows.length <= max(_OVERLAP * windows.step, p) or b == 0:
         return _each_from_rows(be, *arrays, **options)

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..._backend import HOST, Array, DType, backend_of, is_dask, public
 from ..._backend import dask as graphs
+from ..._core.diagonal import Diagonal
 from ..._core.parts import Parts
-from ..._core.shrinkage import Ridge
 from ..._core.tolerances import Tolerance
 from ..._geometry.whitener import Whitener, whitener_of
 from ..._inputs import block_position as place
@@ -35,7 +35,7 @@ class Metadata(NamedTuple):
     p: int
     dtype: DType
     only_integers: Array  # for each column, or for all: whether it holds integers
-    ridge: Ridge
+    ridge: Diagonal | None
     tolerance: Tolerance
     columns: Columns | None
     options: dict[str, Any]  # ridge, reg_covar, rtol and nan_policy, as they were given

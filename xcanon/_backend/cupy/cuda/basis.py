@@ -19,8 +19,8 @@ from .teams import TeamProgram, by_value, launch, stack
 
 
 def basis(x: Array, weights: Array | None, ridge: Any, *, same_bits: bool, **options: Any) -> Tree:
-    """The kernel of `_in_one_kernel`. Equal rows get equal bits, and rows of no weight get 0."""
-    shrinks = isinstance(ridge, tuple) and (len(ridge) == 1 or isinstance(ridge[0], tuple))
+    """The fused steps of `basis`. Equal rows get equal bits, and rows of no weight get 0."""
+    shrinks = ridge is not None and isinstance(ridge[0], tuple)
     if x.shape[1] > SHORT or shrinks:
         return None
     kernels = PROGRAM.load_for(x, x.shape[2])

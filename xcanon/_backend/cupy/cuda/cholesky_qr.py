@@ -16,8 +16,8 @@ HEADERS = ("triangles.cuh", "passes.cuh")
 
 
 def diagonal_of(ridge: Any, dtype: DType) -> Any:
-    """The kernels' `Diagonal`, for the core's, a bare ridge or None."""
-    terms = ridge if isinstance(ridge, tuple) else (ridge, None)
+    """The kernels' `Diagonal`, for the core's or None."""
+    terms = ridge or (None, None)
     return struct(*(stack(term if term is None else cupy.asarray(term, dtype)) for term in terms))
 
 
