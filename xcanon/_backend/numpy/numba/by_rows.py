@@ -160,7 +160,7 @@ def rows_within(x: Array, *, limit: float) -> Array:
 
 
 def block_triangles(x: Array, row_map: RowMap) -> Array:
-    """A block of rows is reduced under the triangle of those before."""
+    """Each block is reduced under the triangle of those before. NumPy's QR would hold the GIL."""
     (sets, n, p), block = x.shape, max(256, 4 * x.shape[2])
     steps = _map_inputs(x, row_map)[1:]
     parts = spans(n, p, 2 * block)

@@ -7,7 +7,6 @@ import math
 
 from ...base import Limits
 from ...trees import Array
-from . import tiny
 from .compiling import NO, YES, ZERO, kernel, strided_kernel
 from .dense import add_gram, clear, fetch, multiply, row_squares, substitute, triangulate
 from .lanes import add_product, lane_count, load, splat, store
@@ -68,11 +67,6 @@ def invert(
     """The inverse of each triangle or, to `factorise`, of each Cholesky factor."""
     stack = inputs[0]
     for at in range(len(stack)):
-        if factorise and stack.shape[1] <= tiny.MOST_COLUMNS:
-            for a in range(stack.shape[1]):
-                upper[at, a, a] = stack[at, a, a]
-            tiny.cholesky(stack[at], upper[at], inverse[at])
-            continue
         _start(stack[at], table)
         substitute(table, stack.shape[1], factorise)
         if factorise:
@@ -137,7 +131,10 @@ def _put_lane(
 
 @kernel
 def _factorise(gram: Array, upper: Array, inverse: Array, table: Array, columns: Array) -> None:
-    """`tiny.cholesky` for any size, with the squared lengths of the inverse's rows in `columns`."""
+    """R, its inverse, and in `columns` the squared lengths of the inverse's rows.
+
+    The diagonal of the Gram matrix is read from that of `upper`.
+    """
     p = len(gram)
     _start(gram, table)
     for a in range(p):
