@@ -8,7 +8,7 @@ from tests.support.geometry import close
 from tests.support.population_problems import definite
 from xcanon._backend import HOST
 
-numba_kernels = pytest.importorskip("xcanon._backend.numpy.numba", exc_type=ImportError)
+numba_screen = pytest.importorskip("xcanon._backend.numpy.numba.screen", exc_type=ImportError)
 pytestmark = pytest.mark.only("numpy")
 
 SHAPES = [(1200, 19, 3), (3, 2500, 9), (1, 1700, 41)]
@@ -16,8 +16,8 @@ SHAPES = [(1200, 19, 3), (3, 2500, 9), (1, 1700, 41)]
 
 @pytest.fixture(autouse=True)
 def _the_kernel_is_used(monkeypatch):
-    calls, run = [], numba_kernels.screen._run
-    monkeypatch.setattr(numba_kernels.screen, "_run", lambda *a: calls.append(1) or run(*a))
+    calls, run = [], numba_screen._run
+    monkeypatch.setattr(numba_screen, "_run", lambda *a: calls.append(1) or run(*a))
     yield
     assert calls
 

@@ -9,7 +9,8 @@ from xcanon._backend import HOST
 from xcanon._core.special.tails import portable_log_tail
 from xcanon._outliers.splits import DIRECTIONS, pursue
 
-kernels = pytest.importorskip("xcanon._backend.numpy.numba")
+pursuit = pytest.importorskip("xcanon._backend.numpy.numba.pursuit")
+tails = pytest.importorskip("xcanon._backend.numpy.numba.tails")
 pytestmark = pytest.mark.slow
 
 
@@ -22,7 +23,7 @@ def test_pursuit_matches_its_twin(monkeypatch, dtype, tolerance, n, k, direction
     z, used, starts, table = (np.asarray(each, dtype) for each in given)
     arrays = z, used, starts, table[:, 2:]
     for ours, twin in zip(
-        kernels.pursue(*arrays, steps=3), pursue(HOST, *arrays, steps=3), strict=True
+        pursuit.pursue(*arrays, steps=3), pursue(HOST, *arrays, steps=3), strict=True
     ):
         np.testing.assert_allclose(ours, twin, atol=tolerance)
 
@@ -39,5 +40,5 @@ def test_the_tails_match_their_twins(a, b):
         f = x / (1 - x) * b / a
         for law, arrays in [("beta", (x, first, second, 1 - x)), ("f", (f, 2 * first, 2 * second))]:
             twin = portable_log_tail(HOST, law, *np.broadcast_arrays(*arrays))
-            found = kernels.log_tail(law, *arrays)
+            found = tails.log_tail(law, *arrays)
             np.testing.assert_allclose(found, twin, rtol=1e-10, atol=1e-280)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,13 @@ MOST_VARIABLES = 768
 KERNELS: dict[str, Callable[..., Tree]] = {}
 
 
-def _in_numba(name: str, work: Callable[..., int]) -> Callable[..., Tree]:
+def _in_numba(module: str, name: str, work: Callable[..., int]) -> Callable[..., Tree]:
     """Register a Numba kernel. `work` gives the size of a job, or 0 for one to leave."""
 
     def kernel(be: Any, *arrays: Tree, **options: Any) -> Tree:
         if not be.has_numba or work(*arrays, **options) < _WORTH_A_KERNEL:
             return None
-        from . import numba
-
-        return getattr(numba, name)(*arrays, **options)
+        return getattr(import_module(f"{__package__}.numba.{module}"), name)(*arrays, **options)
 
     KERNELS[name] = kernel
     return kernel
@@ -108,29 +107,33 @@ def _work_of_tail(law: str, x: Array, *others: Tree) -> int:
     return 8 * x.size if not np.any(np.minimum(*others[:2]) > 500) else 0
 
 
-_in_numba("log_tail", _work_of_tail)
-_in_numba("pursue", lambda z, *_, **__: 16 * z.size)
-_in_numba("part_moments", _work_of_moments)
-_in_numba("mapped_moments", _work_of_moments)
-_in_numba("products_with_shared", lambda x, _, columns: x.size if columns.shape[1] <= 16 else 0)
-_in_numba("mapped_rows", _work_of_product)
-_in_numba("centred_in_groups", _work_of_groups)
-_in_numba("rows_within", _work_of_rows)
-_in_numba("window_moments", lambda x, weights: _work_of_rows(x) * x.shape[-1])
-_in_numba("block_triangles", _work_of_triangle)
-_in_numba("first_pass", _work_of_stack(MOST_VARIABLES))
-_in_numba("rotation_by_last_rows", _work_of_rotation)
-_in_numba("cholesky", _work_of_stack(MOST_VARIABLES))
-_in_numba("invert_upper", _work_of_stack(MOST_VARIABLES))
-_in_numba("qr_r", _work_of_qr)
+_in_numba("tails", "log_tail", _work_of_tail)
+_in_numba("pursuit", "pursue", lambda z, *_, **__: 16 * z.size)
+_in_numba("by_rows", "part_moments", _work_of_moments)
+_in_numba("by_rows", "mapped_moments", _work_of_moments)
+_in_numba(
+    "beside", "products_with_shared", lambda x, _, columns: x.size if columns.shape[1] <= 16 else 0
+)
+_in_numba("by_rows", "mapped_rows", _work_of_product)
+_in_numba("by_rows", "centred_in_groups", _work_of_groups)
+_in_numba("by_rows", "rows_within", _work_of_rows)
+_in_numba("windows", "window_moments", lambda x, weights: _work_of_rows(x) * x.shape[-1])
+_in_numba("by_rows", "block_triangles", _work_of_triangle)
+_in_numba("by_stacks", "first_pass", _work_of_stack(MOST_VARIABLES))
+_in_numba("by_stacks", "rotation_by_last_rows", _work_of_rotation)
+_in_numba("by_stacks", "cholesky", _work_of_stack(MOST_VARIABLES))
+_in_numba("by_stacks", "invert_upper", _work_of_stack(MOST_VARIABLES))
+_in_numba("by_stacks", "qr_r", _work_of_qr)
 for _name in ("eigh", "svd", "singular_values"):
-    _in_numba(_name, _work_of_spectra)
+    _in_numba("by_stacks", _name, _work_of_spectra)
 for _name in ("screen_distances", "screen_nearest", "screen_nearest_class"):
-    _in_numba(_name, _work_of_screen)
+    _in_numba("screen", _name, _work_of_screen)
 # An iteration calls it tens of times.
-_in_numba("spatial_ranks", lambda x, *_: x.size * x.shape[1])
-_numba_basis = _in_numba("basis", _work_of_rows)
-_numba_distances = _in_numba("distances", lambda a, b, *_, **__: a.size * b.shape[1] // 16)
+_in_numba("spatial", "spatial_ranks", lambda x, *_: x.size * x.shape[1])
+_numba_basis = _in_numba("by_rows", "basis", _work_of_rows)
+_numba_distances = _in_numba(
+    "by_rows", "distances", lambda a, b, *_, **__: a.size * b.shape[1] // 16
+)
 
 
 def _basis(
