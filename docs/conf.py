@@ -21,6 +21,7 @@ from sphinx.application import Sphinx
 from sphinx.ext.autodoc.mock import mock
 
 import xcanon
+from xcanon._backend import Record
 
 project = "xcanon"
 release = xcanon.__version__
@@ -77,6 +78,7 @@ def write_reference(app: Sphinx) -> None:
             page = f"{heading(name)}.. currentmodule:: {prefix}\n\n"
             if inspect.isclass(exported[name]):
                 page += f".. autoclass:: {name}\n   :members:\n"
+                page += "   :inherited-members:\n" if issubclass(exported[name], Record) else ""
                 files.append(f"{prefix}.{name}-class")  # some file systems ignore case
             else:
                 page += f".. autofunction:: {name}\n"

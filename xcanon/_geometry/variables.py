@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .._backend import Array, Backend, Record, Tree, jit, static
+from .._backend import Array, Backend, Tree, jit, static
 from .._core.basis import stepwise_basis
 from .._core.blocks import over_data_sets
 from .._core.factor import factor
@@ -22,11 +22,11 @@ from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
 from .._inputs.read_data import read_data
 from .._inputs.tables import Columns
-from .._inputs.to_table import Library, as_text, fields_of, to_table
+from .._inputs.to_table import Tabular, as_text, fields_of
 from .form import own_basis
 
 
-class Contributions(Record):
+class Contributions(Tabular):
     """What each variable adds to some of the others. Made by `stepwise` and `contributions`.
 
     Attributes
@@ -47,24 +47,11 @@ class Contributions(Record):
     share: Array
     columns: Columns | None = static()
 
-    def to_table(self, library: Library = "pandas") -> Any:
-        """A "pandas", "polars" or "pyarrow" table of `kept` and `share`, a row per variable.
+    def _columns(self) -> dict[str, Array]:
+        return fields_of(self, without=["axes"])
 
-        Parameters
-        ----------
-        library : {"pandas", "polars", "pyarrow"}
-
-        Returns
-        -------
-        table
-            With the columns `variable`, `kept` and `share`, after any that index the batch.
-
-        Examples
-        --------
-        >>> xc.stepwise([[0, 0], [1, 2], [3, 6]]).to_table()["kept"].tolist()
-        [True, False]
-        """
-        return to_table(library, fields_of(self, without=["axes"]), variable=as_text(self.columns))
+    def _axes(self) -> dict[str, Any]:
+        return {"variable": as_text(self.columns)}
 
 
 @entry_point("x weights")

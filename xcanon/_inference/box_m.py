@@ -21,17 +21,17 @@ from .._inputs.dispatch import entry_point
 from .._inputs.labels import read_host_groups, require_several
 from .._inputs.paired import broadcast_sets, group_codes
 from .._inputs.read_data import read_data
+from .._inputs.to_table import Tabular
 from .angles import live_columns
 from .hypothesis.column_basis import column_basis, flagged_data
 from .hypothesis.terms import Factor, shared_counts
 from .hypothesis.untestable import too_small
-from .outcome import Outcome
 
 _STEPS = 4
 """Steps of the digamma function's recurrence before its asymptotic series takes over."""
 
 
-class BoxM(Outcome):
+class BoxM(Tabular):
     """The outcome of `box_m`. Each field has the shape of the batch.
 
     Attributes

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Backend, Record, Tree, jit, static
+from .._backend import Array, Backend, Tree, jit, static
 from .._backend.strides import stored_size
 from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import diagonal_to_add
@@ -27,7 +27,7 @@ from .._inputs.dispatch import entry_point
 from .._inputs.paired import aligned, broadcast_sets, read_second, receive_two
 from .._inputs.read_data import read_data
 from .._inputs.tables import Columns
-from .._inputs.to_table import Library, to_table
+from .._inputs.to_table import Tabular
 from .._inputs.wider_tables import decorrelated
 from .arguments import warn_saturated
 from .hypothesis.criteria import Dimensions, Score, log_pvalue
@@ -37,7 +37,7 @@ from .variates import Tables, Variates, crossed_variates, variates
 _ROWS = ("x", "y", "weights")
 
 
-class CanonicalCorrelations(Record):
+class CanonicalCorrelations(Tabular):
     """The outcome of `canonical_correlations`, with ``m = min(p_x, p_y, n - 1)`` pairs of variates.
 
     Pairs beyond the smaller rank of the two data sets do not exist, with a ridge either: they have
@@ -73,26 +73,12 @@ class CanonicalCorrelations(Record):
     x_columns: Columns | None = static(default=None)
     y_columns: Columns | None = static(default=None)
 
-    def to_table(self, library: Library = "pandas") -> Any:
-        """A table with a row for each pair of variates.
-
-        Parameters
-        ----------
-        library : {"pandas", "polars", "pyarrow"}
-
-        Returns
-        -------
-        table
-            Of that library, on the host.
-
-        Examples
-        --------
-        >>> x = np.random.default_rng(0).standard_normal((20, 5))
-        >>> len(xc.canonical_correlations(x[:, :2], x[:, 2:]).to_table())
-        2
-        """
+    def _columns(self) -> dict[str, Array]:
         tests = {"pvalue": self.pvalues, "log_pvalue": self.log_pvalues}
-        return to_table(library, {"correlation": self.correlations, **tests}, pair=None)
+        return {"correlation": self.correlations, **tests}
+
+    def _axes(self) -> dict[str, Any]:
+        return {"pair": None}
 
 
 @entry_point(" ".join(_ROWS), whole=True)

@@ -10,6 +10,7 @@ from .._inputs.checks import NanPolicy, mark
 from .._inputs.datasets import DataSets, SaturatedWarning, warn
 from .._inputs.dispatch import entry_point
 from .._inputs.read_data import read_data
+from .._inputs.to_table import Tabular
 from .arguments import check_resampling, cleared, warn_saturated
 from .normality_laws import (
     has_no_power,
@@ -19,10 +20,9 @@ from .normality_laws import (
 )
 from .normality_simulation import fixed_log_pvalue, simulated_log_pvalues
 from .normality_statistics import henze_zirkler_excess, skewness_and_kurtosis
-from .outcome import Outcome
 
 
-class Mardia(Outcome):
+class Mardia(Tabular):
     """The outcome of `mardia`. Each field has the shape of the batch.
 
     Attributes
@@ -48,7 +48,7 @@ class Mardia(Outcome):
     count: Array
 
 
-class HenzeZirkler(Outcome):
+class HenzeZirkler(Tabular):
     """The outcome of `henze_zirkler`. Each field has the shape of the batch.
 
     Attributes

@@ -6,11 +6,45 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from .._backend import Array, backend_of
+from .._backend import Array, Record, backend_of
 from .checks import check_choice
 from .tables import axis_labels
 
 Library: TypeAlias = Literal["pandas", "polars", "pyarrow"]
+
+
+class Tabular(Record):
+    """The base of the records that have a row of a table for each entry of their fields."""
+
+    def to_table(self, library: Library = "pandas") -> Any:
+        """A table with a row for each data set, and each column set, term, pair or variable in it.
+
+        It has the fields that hold one number for each row, after the columns that name the rows.
+        A column set is given by the names of a table's columns, or else by its position.
+
+        Parameters
+        ----------
+        library : {"pandas", "polars", "pyarrow"}
+
+        Returns
+        -------
+        table
+            Of that library, on the host.
+
+        Examples
+        --------
+        >>> xc.manova([[1], [2], [6], [8]], list("aabb")).to_table()["df2"].tolist()
+        [2.0]
+        >>> xc.stepwise([[0, 0], [1, 2], [3, 6]]).to_table()["kept"].tolist()
+        [True, False]
+        """
+        return to_table(library, self._columns(), **self._axes())
+
+    def _columns(self) -> dict[str, Array]:
+        return fields_of(self)
+
+    def _axes(self) -> dict[str, Any]:
+        return {}
 
 
 class RowIndex:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ..._backend import Array, Record, backend_of, static
-from ..._inputs.to_table import Library, fields_of, to_table
+from ..._backend import Array, backend_of, static
+from ..._inputs.to_table import Tabular, fields_of
 from ..populations.class_labels import ClassLabels
 
 
-class CrossValidation(Record):
+class CrossValidation(Tabular):
     """How well the population classifier does on rows that it was not fitted to.
 
     With `column_sets`, the batch axes end with one for the sets.
@@ -49,23 +49,8 @@ class CrossValidation(Record):
         """
         return self._labels.at(backend_of(self._positions), self._positions + 0)
 
-    def to_table(self, library: Library = "pandas") -> Any:
-        """A table of the accuracy and its p-values, with a row for each data set and column set.
+    def _columns(self) -> dict[str, Array]:
+        return fields_of(self, without=("confusion", "distances"))
 
-        Parameters
-        ----------
-        library : {"pandas", "polars", "pyarrow"}
-
-        Returns
-        -------
-        table
-            Of that library, on the host.
-
-        Examples
-        --------
-        >>> xc.cross_validate([[1], [2], [3], [7], [8], [9]], list("aaabbb"), folds=3).to_table()
-           accuracy
-        0       1.0
-        """
-        axes = {} if self._sets is None else {"column_set": self._sets}
-        return to_table(library, fields_of(self, without=("confusion", "distances")), **axes)
+    def _axes(self) -> dict[str, Any]:
+        return {} if self._sets is None else {"column_set": self._sets}

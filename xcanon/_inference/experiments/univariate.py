@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, Backend, Record, Tree, backend_of, jit, static, tree_map
+from ..._backend import Array, Backend, Tree, backend_of, jit, static, tree_map
 from ..._core.regression import column_squares, products
 from ..._core.special.tails import f_log_tail
 from ..._core.sums import reciprocal
 from ..._core.tolerances import ROUNDING, Tolerance, precision
 from ..._inputs.checks import mark
 from ..._inputs.datasets import DataSets
-from ..._inputs.to_table import Library, fields_of, to_table
+from ..._inputs.to_table import Tabular, fields_of
 from ..arguments import warn_saturated
 from ..hypothesis.design import design_of
 from ..hypothesis.terms import read_terms
@@ -23,7 +23,7 @@ from .least_squares import centre, fit_design
 from .shared_fit import in_design_basis, ratios, traces
 
 
-class UnivariateTest(Record):
+class UnivariateTest(Tabular):
     """The outcome of `LinearModel.univariate`. It prints as a table.
 
     Each array has the shape of the batch, and then ``(terms, p)``; with `within`, ``(terms,)``.
@@ -52,26 +52,6 @@ class UnivariateTest(Record):
     def partial_eta_squared(self) -> Array:
         """The effect size: the term's sum of squares, over that and the error's together."""
         return explained_share(backend_of(self.f), self.f, self.df1, self.df2)
-
-    def to_table(self, library: Library = "pandas") -> Any:
-        """A table with a row for each data set, term and response.
-
-        Parameters
-        ----------
-        library : {"pandas", "polars", "pyarrow"}
-
-        Returns
-        -------
-        table
-            Of that library, on the host.
-
-        Examples
-        --------
-        >>> model = xc.linear_model([[1], [2], [6], [8]], "g", {"g": list("aabb")})
-        >>> model.univariate().to_table()["f"].round(1).tolist()
-        [24.2]
-        """
-        return to_table(library, self._columns(), **self._axes())
 
     def _columns(self) -> dict[str, Array]:
         return fields_of(self) | {"partial_eta_squared": self.partial_eta_squared}

@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from ..._backend import Array, Backend, Record, backend_of, static
+from ..._backend import Array, Backend, backend_of, static
 from ..._inputs.checks import mark
-from ..._inputs.to_table import Library, fields_of, to_table
+from ..._inputs.to_table import Tabular, fields_of
 from .summary import explained_share, format_table, term_labels
 
 
-class LinearTest(Record):
+class LinearTest(Tabular):
     """The outcome of `manova`, `linear_test`, `hotelling`, or of the tests of a `LinearModel`.
 
     Each field has the shape of the batch, with a last axis for the `column_sets` or the `terms` if
@@ -83,27 +83,6 @@ class LinearTest(Record):
         s = xp.where(regular, xp.minimum(rank, self.df1 / rank), 1.0)
         share = -xp.expm1(xp.log(xp.where(regular, self.statistic, 1.0)) / s)
         return xp.where(regular, share, 1 - be.stop_gradient(self.statistic))
-
-    def to_table(self, library: Library = "pandas") -> Any:
-        """A table with a row for each data set, and each column set or term.
-
-        A set is given by the names of a table's columns, or else by its position.
-
-        Parameters
-        ----------
-        library : {"pandas", "polars", "pyarrow"}
-
-        Returns
-        -------
-        table
-            Of that library, on the host.
-
-        Examples
-        --------
-        >>> xc.manova([[1], [2], [6], [8]], list("aabb")).to_table()["df2"].tolist()
-        [2.0]
-        """
-        return to_table(library, self._columns(), **self._axes())
 
     def _columns(self) -> dict[str, Array]:
         return fields_of(self) | {"partial_eta_squared": self.partial_eta_squared}
