@@ -10,7 +10,6 @@ from typing import Any
 from ..._backend import Array, Backend, Tree, jit
 from ..._core.factorization import Factorization
 from ..._core.factorize import factorize
-from ..._core.fast_path import with_fallback
 from ..._core.location import apply, centred
 from ..._core.parts import Parts, difference, split
 from ..._core.tolerances import ROUNDING, Tolerance
@@ -21,7 +20,6 @@ from ..._inputs.checks import (
 )
 from ..._inputs.new_rows import entry_rounding
 from ..arguments import cleared
-from ..hypothesis.by_moments import fit_by_moments
 from ..hypothesis.column_basis import rounding_bound
 from ..hypothesis.criteria import Dimensions, Score, shared_dimensions
 from ..hypothesis.design import Bases
@@ -82,17 +80,13 @@ def _observe(
 ) -> Observed:
     """`stored` is the rounding of the point's entries; `bad` flags those that are not finite."""
     data = piece.data
-    be, (b, n, p), full_rank = data.be, data.x.shape, False
+    be, (b, n, p) = data.be, data.x.shape
     point, stored = tuple(map(piece.pick, point)), piece.pick(stored)
     if origin:
         point = (difference(be, point, tuple(map(piece.pick, origin))),)
-    arrays, tolerance = (data.x, data.weights, point, stored), data.tolerance
-    if plan is not None:
-        (root, rank), fitted, u, off = _by_factorization(be, *arrays, tolerance=tolerance)
-    else:
-        (root, rank), full_rank = with_fallback(
-            be, _by_moments, _fallback, arrays, tolerance=tolerance
-        )
+    fitted = factorize(be, data.x, data.weights, None, data.tolerance)
+    root, rank, u, off = _distance(be, point, stored, fitted)
+    full_rank = plan is None and be.any(rank != p) is False
     data.validate_rank(None if full_rank else rank, saturation=False)
     if bad is not None:
         data.invalidate(be.xp.broadcast_to(be.xp.any(piece.pick(bad), axis=(1, 2)), (b,)))
@@ -105,49 +99,21 @@ def _observe(
     if plan is None:
         return Observed(fields, None)
     held = be.stop_gradient((data.x, point[0], fitted, u, off, stored))
-    z, rounding = _about_point(be, *held, tolerance=tolerance)
+    z, rounding = _about_point(be, *held, tolerance=data.tolerance)
     bases = Bases(cleared(data, z), rounding)
     return Observed(fields, prepare(data, bases, None, testable, size, _CRITERION, plan))
 
 
 @jit
-def _by_moments(
-    be: Backend, x: Array, weights: Array | None, point: Parts, _: Array, *, tolerance: Tolerance
-) -> Tree:
-    """The fast path: the root and the rank of the test, and flags for the fallback."""
-    fit = fit_by_moments(be, x, weights, tolerance)
-    count, shift, mean, _gram = fit.moments
-    gap = difference(be, point, (shift,)) - mean
-    root = (count[:, 0, :] * be.squares(be.product(gap, fit.whitening)))[:, 0]
-    return (root, be.full(x.shape[:1], x.shape[2])), fit.flags
+def _distance(be: Backend, parts: Parts, stored: Array, fitted: Factorization) -> Tree:
+    """The test's root and rank, the point's coordinates u, and whether it is off the span.
 
-
-def _fallback(be: Backend, *arrays: Tree, tolerance: Tolerance) -> Tree:
-    return _by_factorization(be, *arrays, tolerance=tolerance)[0]
-
-
-def _by_factorization(
-    be: Backend,
-    x: Array,
-    weights: Array | None,
-    point: Parts,
-    stored: Array,
-    *,
-    tolerance: Tolerance,
-) -> Tree:
-    """The root and the rank; the fit, the point's coordinates u, and whether it is off the span."""
-    fitted = factorize(be, x, weights, None, tolerance)
-    # Digits of the point that its first float cannot hold go to the mean.
-    rest = sum(part * fitted.scale for part in point[1:])
-    first, stored = (be.xp.broadcast_to(one, fitted.mean.shape) for one in (point[0], stored))
-    root, rank, u, off = _distance(be, first, stored, fitted.with_location(mean=fitted.mean - rest))
-    return (root, rank), fitted, u, off
-
-
-@jit
-def _distance(be: Backend, point: Array, stored: Array, fitted: Factorization) -> Tree:
-    """Working about the sample's own mean keeps the rank right however far the point is."""
+    Working about the sample's own mean keeps the rank right however far the point is.
+    """
     xp, count = be.xp, fitted.count[:, 0, 0]
+    point, stored = (xp.broadcast_to(one, fitted.mean.shape) for one in (parts[0], stored))
+    for part in parts[1:]:  # digits of the point that its first float cannot hold go to the mean
+        fitted = fitted.with_location(mean=fitted.mean - part * fitted.scale)
     u = apply(be, point, fitted, fitted.transform)
     leverage = be.squares(u)
     off = fitted.off_span(be, point, leverage, stored)[:, 0] & (count > 0)
