@@ -21,6 +21,7 @@ from ..by_class import parts_of, receive_by_class
 from . import marginal, nearest, rules
 from .arguments import Description, read_constraints, read_spans
 from .hotelling import Estimate, estimate_of
+from .marginal import on_observed
 from .prepared import Manifolds, assemble, nesting, orthonormal_axes
 from .rules import Confusion, Decision, Noise
 
@@ -216,7 +217,7 @@ class ManifoldClassifier(Record):
         """
         rows, manifolds = self._read(x, nan_policy, self._dims.shape[-1])
         squares = nearest.squared_distances(rows.be, rows.parts, manifolds)
-        return rows.finish(marginal.squared_distances(rows, manifolds, squares))
+        return rows.finish(on_observed(rows, manifolds, squares, marginal.squared_distances))
 
     def predict(
         self, x: Any, rule: Rule = "likelihood", *, nan_policy: RowPolicy = "raise"
@@ -328,7 +329,7 @@ class ManifoldClassifier(Record):
         unknown = (labels < 0) | (labels >= c)
         labels = xp.where(unknown, 0, labels)
         points = nearest.nearest_points(be, rows.parts, labels, manifolds)
-        points = marginal.nearest_points(rows, manifolds, points, labels)
+        points = on_observed(rows, manifolds, points, marginal.nearest_points, labels)
         return rows.finish(mark(be, points, unknown))
 
     def log_scores(
@@ -550,7 +551,7 @@ def set_estimate(classifier: ManifoldClassifier, estimate: Estimate | None) -> N
 
 def _nearest(rows: NewRows, manifolds: Manifolds, *, likelihood: bool) -> Array:
     labels = nearest.nearest(rows.be, rows.parts, manifolds, likelihood=likelihood)
-    return marginal.nearest(rows, manifolds, labels, likelihood=likelihood)
+    return on_observed(rows, manifolds, labels, marginal.nearest, likelihood=likelihood)
 
 
 def _read_indices(be: Backend, given: Received, c: int) -> Array:

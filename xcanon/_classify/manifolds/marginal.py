@@ -67,20 +67,16 @@ def _seen(be: Backend, missing: Array, manifolds: Manifolds) -> _Observed:
     return seen._replace(axes=span_of(be, seen.observed(be, axes.mT).mT, least))
 
 
-def _recomputed(
-    rows: NewRows,
-    manifolds: Manifolds,
-    results: Tree,
-    function: Tree,
-    *more: Array,
-    **options: bool,
+def on_observed(
+    rows: NewRows, manifolds: Manifolds, usual: Tree, rule: Tree, *more: Array, **options: bool
 ) -> Tree:
+    """The `usual` results, with those of incomplete rows recomputed by one of the rules below."""
     if rows.missing is None:
-        return results
+        return usual
     (c, p, r), whiten = manifolds.axes.shape[-3:], manifolds.whiten
     cost = c * p * (r + 1) + (0 if whiten is None else whiten.shape[-3] * p * p)
     arrays = rows.missing, (rows.parts, *more), manifolds._replace(screen=None)
-    return in_incomplete_rows(rows.be, results, function, *arrays, cost=cost, **options)
+    return in_incomplete_rows(rows.be, usual, rule, *arrays, cost=cost, **options)
 
 
 def terms(
@@ -89,32 +85,14 @@ def terms(
     """The `usual` terms, which may need broadcasting, with those of incomplete rows recomputed."""
     xp, off = rows.be.xp, usual.off
     usual = Terms(*(xp.astype(term, off.dtype) + xp.zeros_like(off) for term in usual))
-    return _recomputed(rows, manifolds, usual, _terms, about_origin=about_origin)
-
-
-def squared_distances(rows: NewRows, manifolds: Manifolds, usual: Array) -> Array:
-    """The `usual` squared distances, with those of incomplete rows recomputed."""
-    return _recomputed(rows, manifolds, usual, _squared_distances)
-
-
-def nearest(rows: NewRows, manifolds: Manifolds, usual: Array, *, likelihood: bool) -> Array:
-    """The same for the index of the best manifold."""
-    return _recomputed(rows, manifolds, usual, _nearest, likelihood=likelihood)
-
-
-def nearest_points(rows: NewRows, manifolds: Manifolds, usual: Array, labels: Array) -> Array:
-    """The same for the nearest points, which have every variable."""
-    return _recomputed(rows, manifolds, usual, _nearest_points, labels)
+    return on_observed(rows, manifolds, usual, _terms, about_origin=about_origin)
 
 
 def _terms(
     be: Backend, missing: Array, rows: tuple[Parts], manifolds: Manifolds, *, about_origin: bool
 ) -> Terms:
-    xp, seen, gaps = (
-        be.xp,
-        _seen(be, missing, manifolds),
-        difference(be, rows[0], manifolds.offsets),
-    )
+    xp, seen = be.xp, _seen(be, missing, manifolds)
+    gaps = difference(be, rows[0], manifolds.offsets)
     along, off = seen.split(be, seen.whitened(be, gaps))
     if about_origin:
         along, _ = seen.split(be, seen.whitened(be, total(rows[0])))
@@ -124,11 +102,11 @@ def _terms(
     return Terms(*((term + zero)[:, None, :] for term in found))
 
 
-def _squared_distances(be: Backend, missing: Array, rows: Tree, manifolds: Manifolds) -> Array:
+def squared_distances(be: Backend, missing: Array, rows: Tree, manifolds: Manifolds) -> Array:
     return _terms(be, missing, rows, manifolds, about_origin=False).off
 
 
-def _nearest(
+def nearest(
     be: Backend, missing: Array, rows: Tree, manifolds: Manifolds, *, likelihood: bool
 ) -> Array:
     xp, (rows, manifolds) = be.xp, be.stop_gradient((rows, manifolds))
@@ -142,7 +120,7 @@ def _nearest(
     return first_least(be, scores, rounding)[:, None]
 
 
-def _nearest_points(be: Backend, missing: Array, rows: Tree, manifolds: Manifolds) -> Array:
+def nearest_points(be: Backend, missing: Array, rows: Tree, manifolds: Manifolds) -> Array:
     (x, labels), seen, points = rows, _seen(be, missing, manifolds), total(manifolds.offsets)
     if seen.axes is not None:
         along, _ = seen.split(be, seen.whitened(be, difference(be, x, manifolds.offsets)))

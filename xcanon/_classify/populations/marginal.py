@@ -4,7 +4,6 @@ Each such row gets a classifier of its own, to which the usual rules are applied
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from ..._backend import Array, Backend, Tree
 from ..._core.factorization import Factorization
@@ -23,23 +22,11 @@ from ..._core.tolerances import ROUNDING, precision
 from ..._core.triangular import Triangular
 from ..._inputs.new_rows import NewRows
 from ..._pooled.classes import among
-from ..._pooled.null_space import WithinNullSpace, null_space_of, uncorrelated, with_derivative
+from ..._pooled.null_space import null_space_of, uncorrelated, with_derivative
 from ..manifolds.prepared import assemble, centre_of
 from .covariance import from_maps
-from .designs import Means
 from .fit import Populations, prepare_fit
 from .scores import Problem
-
-
-class _Whole(NamedTuple):
-    """A `Problem` in all the variables, without the screen, which is of no use here."""
-
-    covariance: Factorization
-    df: Array | None
-    null_space: WithinNullSpace | None
-    means: Means
-    share: Array
-    error: Parts | None
 
 
 def on_observed(
@@ -56,7 +43,8 @@ def on_observed(
     regular = problem.one_metric and fit.null_space is None and no_relation
     cost = p * (p + c) * (1 if problem.one_metric else c)
     share = problem.share if rows.missing.ndim == 3 else problem.share[None]
-    model = _Whole(*fit[:4], share, problem.error), priors
+    whole = Populations._make((*fit[:4], None))  # the screen is of no use here
+    model = Problem(whole, share, problem.error), priors
     arrays = rows.missing, rows.parts, model
     return in_incomplete_rows(be, usual, _by_rule, *arrays, cost=cost, rule=rule, regular=regular)
 
@@ -68,9 +56,9 @@ def _by_rule(
     return rule(be, *(_projected if regular else _refitted)(be, missing, x, problem), *priors)
 
 
-def _projected(be: Backend, missing: Array, x: Parts, problem: _Whole) -> tuple[Parts, Problem]:
+def _projected(be: Backend, missing: Array, x: Parts, problem: Problem) -> tuple[Parts, Problem]:
     """The row and the means, whitened, less their parts along the missing variables."""
-    xp, (covariance, df, _, means, share, _) = be.xp, problem
+    xp, (covariance, df, _, means, _) = be.xp, problem.fit
     free, _ = free_axes(be, covariance.whiten_differences(be, missing_units(be, missing, x[0])))
     centre = centre_of(be, means.fitted)
     gaps = xp.concat([difference(be, rows, centre) for rows in (x, means.fitted)], axis=1)
@@ -81,12 +69,12 @@ def _projected(be: Backend, missing: Array, x: Parts, problem: _Whole) -> tuple[
     white = from_maps(be, none[:, 0, ...], none[:, 0, ...].mT, None, covariance.shrinkage)
     white = white._replace(rank=covariance.rank - free.rank(be))
     fit = Populations(white, df, None, means._replace(fitted=offsets), points)
-    return (z[:, :1, :],), Problem(fit, share, None)
+    return (z[:, :1, :],), Problem(fit, problem.share, None)
 
 
-def _refitted(be: Backend, missing: Array, x: Parts, problem: _Whole) -> tuple[Parts, Problem]:
+def _refitted(be: Backend, missing: Array, x: Parts, problem: Problem) -> tuple[Parts, Problem]:
     """The row and the problem with 0 in the missing variables, and the covariance refactored."""
-    xp, (covariance, df, null_space, means, *_) = be.xp, problem
+    xp, (covariance, df, null_space, means, _) = be.xp, problem.fit
 
     def masked(parts: Parts) -> Parts:
         return tuple(xp.where(missing, 0.0, part) for part in parts)
