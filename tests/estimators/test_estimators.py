@@ -307,3 +307,10 @@ def test_masked_entries_are_refused_as_missing(kind):
     x[3, 1] = np.ma.masked
     with pytest.raises(ValueError, match=r"masked entry at \(3, 1\)"):
         kind().fit(x, y)
+
+
+@pytest.mark.parametrize("option", ["n_components", "max_components", "shrinkage"])
+def test_an_option_of_the_wrong_type_is_a_type_error_and_a_value_error(option):
+    with pytest.raises(TypeError, match=option) as caught:
+        NearestManifoldClassifier(**{option: [1]}).fit(X, Y)
+    assert isinstance(caught.value, ValueError)

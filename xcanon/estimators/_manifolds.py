@@ -30,6 +30,10 @@ _SHRINKAGE = 0.001
 """The default, where there are rows enough."""
 
 
+class _OptionTypeError(TypeError, ValueError):
+    """An option has the wrong type. The error of scikit-learn's own estimators is both, too."""
+
+
 class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
     """Classify by the distance to a linear manifold fitted to each class.
 
@@ -111,7 +115,10 @@ class NearestManifoldClassifier(ClassifierMixin, BaseEstimator):
         >>> model.dims_
         array([0, 0])
         """
-        self._check_options()
+        try:
+            self._check_options()
+        except TypeError as error:
+            raise _OptionTypeError(*error.args) from None
         x, self.classes_, codes, weights = labelled_rows(self, X, y, sample_weight)
         weights = np.ones(len(codes)) if weights is None else weights
         # The rule does not depend on their scale, and each fold needs a count above 1.
