@@ -155,7 +155,8 @@ def test_the_second_pass_costs_no_wait_and_touches_only_what_needs_it(xp, order,
     x[1, :, 1] = x[1, :, 0] + 0.005 * clean[1, :, 1]
 
     def within(x, codes):
-        qr = factor_within(backend_of(x), x, None, codes, 2, tolerance=Tolerance(xp.eps**0.75))[1]
+        be, tolerance = backend_of(x), Tolerance(xp.eps**0.75)
+        qr = factor_within(be, x, None, codes, moments(be, x, None, codes, 2), tolerance=tolerance)
         return qr.transform, qr.loadings
 
     (transform, loadings), y = xp(within, x, codes), xp.stored(x[1])

@@ -46,7 +46,8 @@ def pooled_root(x, weights, codes):
     be = backend_of(x)
     with be.context():
         tolerance = Tolerance(float(be.xp.finfo(x.dtype).eps) ** 0.75)
-        qr = factor_within(be, x, weights, codes, 3, tolerance=tolerance, by_variable=True)[1]
+        known = moments(be, x, weights, codes, 3)
+        qr = factor_within(be, x, weights, codes, known, tolerance=tolerance)
         return qr.loadings if qr.scale is None else qr.loadings / qr.scale, qr.rank
 
 

@@ -8,10 +8,9 @@ from .cholesky_qr import Sample, one_or_two_passes
 from .diagonal import DefiniteDiagonal, Diagonal
 from .factorization import Factorization, scalings
 from .fallback import fallback_where_finite, refactor_flagged
-from .grouping import centre_groups, of_own_group
+from .grouping import of_own_group
 from .jvp import factorization_jvp
-from .moments import GroupMoments, moments
-from .sums import present_rows
+from .moments import GroupMoments
 from .tolerances import MANY_VARIABLES, Tolerance
 
 
@@ -43,27 +42,20 @@ def factor_within(
     x: Array,
     weights: Array | None,
     codes: Array,
-    groups: int,
+    known: GroupMoments,
     ridge: Diagonal | None = None,
     *,
     tolerance: Tolerance,
-    by_variable: bool = False,
-    known: GroupMoments | None = None,
-) -> tuple[GroupMoments, Factorization]:
-    """The groups' pooled `moments`, and `factor` of the rows less their own group's mean.
+) -> Factorization:
+    """`factor`, by variable, of the rows less their group's mean, given their pooled `moments`.
 
     The fit's count is that of all the rows. Its location only sets the size of their rounding.
-    Data with too few rows for any fast path get no Gram matrix.
+    Data with too few rows for any fast path need no Gram matrix.
     """
-    if known is None and _too_few_rows(x, ridge, centre=True):
-        found = centre_groups(be, present_rows(be, x, weights), weights, codes, groups)
-        count = be.xp.broadcast_to(found.counts, (x.shape[0], groups, 1))
-        known = GroupMoments(count, found.shift, found.mean, None)
-    known = known or moments(be, x, weights, codes, groups)
-    options = {"tolerance": tolerance, "by_variable": by_variable, "centre": True}
+    options = {"tolerance": tolerance, "by_variable": True, "centre": True}
     fixed = known._replace(count=be.stop_gradient(known.count), gram=be.stop_gradient(known.gram))
     sample = Sample(x, weights, ridge, fixed, be.xp.broadcast_to(codes, x.shape[:2]))
-    return known, be.custom_jvp(_factor_batch, _tangent, sample, **options)
+    return be.custom_jvp(_factor_batch, _tangent, sample, **options)
 
 
 def _tangent(be: Backend, arrays: Tree, tangents: Tree, qr: Factorization, **options: Any) -> Tree:
@@ -89,15 +81,11 @@ def _factor_batch(be: Backend, sample: Sample, **options: Any) -> Factorization:
     return be.map_entries(_factor_block, (sample,), **options)
 
 
-def _too_few_rows(x: Array, ridge: Diagonal | None, centre: bool) -> bool:
-    """Whether the Gram matrix is surely singular. It may then be huge."""
-    return ridge is None and x.shape[1] - centre < x.shape[2]
-
-
 def _factor_block(be: Backend, sample: Sample, **options: Any) -> Factorization:
     """Cholesky QR; then CholeskyQR2 or the rank-revealing QR, for the data sets that need it."""
     x, centre = sample.x, options["centre"]
-    if _too_few_rows(x, sample.ridge, centre):
+    if sample.ridge is None and x.shape[1] - centre < x.shape[2]:
+        # The Gram matrix is surely singular, and may be huge.
         return fallback_where_finite(be, sample, **options)
 
     # A trace masks constant columns from the start. An eager call looks for them only on failure.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, RowMap, Tree, jit
+from .._backend import Array, Backend, RowMap, jit
 from .._core.cholesky_qr import typical_mean
 from .._core.diagonal import Diagonal
 from .._core.distances import safe_root
@@ -90,8 +90,7 @@ def factor_residuals(
         about_means, c = RowMap(known.shift, None, known.mean), known.count.shape[1]
         gram = sums_and_products(be, x, weights, about_means, codes, c, only="gram")[1]
         known = known._replace(gram=gram)
-    options: Tree = {"tolerance": tolerance, "by_variable": True, "known": known}
-    _, found = factor_within(be, x, weights, codes, known.count.shape[1], diagonal, **options)
+    found = factor_within(be, x, weights, codes, known, diagonal, tolerance=tolerance)
     if found.scale is None and not be.is_traced(found):
         return found
     found = with_scale(be, found)
