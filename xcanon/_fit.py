@@ -10,7 +10,7 @@ from ._inputs.datasets import SaturatedWarning, warn
 from ._inputs.dispatch import entry_point, is_mapped_data_set
 from ._inputs.read_data import read_data
 from ._inputs.windows import read_windowed, require_no_step, windows_without_fit
-from ._streaming.fit_chunks import fit_mapped
+from ._streaming.fit_chunks import Stream
 from ._streaming.windows import over_windows
 
 
@@ -75,7 +75,9 @@ def fit(
         return _fit_windows(x, window, step, ridge, reg_covar=reg_covar, **options)
     require_no_step(step)
     if is_mapped_data_set(x, weights, (ridge, reg_covar)) and not is_auto(ridge):
-        return fit_mapped(x, ridge, reg_covar, weights, rtol, nan_policy)
+        stream = Stream(nan_policy, ridge, rtol, "x", reg_covar)
+        stream.read_all("x", x, weights)
+        return stream.finish()
     data = read_data(
         x,
         weights=weights,

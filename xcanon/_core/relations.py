@@ -5,8 +5,6 @@ right angles once each column is divided by its noise. So its coordinates change
 and as the noise changes, although those of rows inside the span do not.
 """
 
-from typing import Any
-
 from .._backend import Array, Backend, Tree
 from .cholesky import cholesky
 from .factor import factor
@@ -27,10 +25,10 @@ def for_any_rows(be: Backend, fitted: Factorization, tolerance: Tolerance) -> Fa
 
 
 def factor_for_any_rows(
-    be: Backend, x: Array, weights: Array | None, tolerance: Tolerance, *, centre: bool = True
-) -> Any:
+    be: Backend, x: Array, weights: Array | None, tolerance: Tolerance
+) -> Factorization:
     """`factor`, for a caller that hands out the transform. Only its derivative needs the span."""
-    qr = factor(be, x, weights, tolerance=tolerance, by_variable=be.differentiable, centre=centre)
+    qr = factor(be, x, weights, tolerance=tolerance, by_variable=be.differentiable)
     return for_any_rows(be, qr, tolerance)
 
 

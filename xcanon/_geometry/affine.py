@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -130,9 +129,8 @@ def _affine_map(
 ) -> AffineMap:
     offset = _mean(centre, target_sets.origin) - data.be.product(_mean(qr, data.origin), matrix)
     fields = data.finish((matrix.mT, offset[:, 0, :], residual, qr.rank == data.x.shape[2]))
-    return replace(
-        AffineMap(*fields), source_columns=data.columns, target_columns=target_sets.columns
-    )
+    fields = (*fields, data.columns, target_sets.columns)
+    return AffineMap(*fields)
 
 
 @entry_point("x y weights")

@@ -13,12 +13,7 @@ from .._core.parts import Parts, difference, total
 from .._core.pseudo_determinant import log_pseudo_det
 from .._core.symmetric import symmetric_maps, with_maps
 from .._core.triangular import are_few
-from .._inputs.checks import (
-    NanPolicy,
-    check_memory,
-    mark,
-    require,
-)
+from .._inputs.checks import NanPolicy, check_memory, mark, require
 from .._inputs.datasets import DataSets
 from .._inputs.diagonal import is_zero
 from .._inputs.dispatch import takes_dask_rows
@@ -488,10 +483,6 @@ class Whitener(Record):
         elif be.is_differentiated(call.rows):
             found = copied(found)  # autograd refuses tensors that were made in inference mode
         return call.new.moved(found)
-
-    def _call(self, value: Any, name: str, nan_policy: NanPolicy) -> Call:
-        """Read rows of the variables, for a function that does not take a single row."""
-        return self._read(value, name, nan_policy, allow_vector=False)
 
     def _read(
         self,

@@ -5,17 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import (
-    Array,
-    Backend,
-    Record,
-    Tree,
-    backend_of,
-    copied,
-    jit,
-    static,
-    tree_map,
-)
+from .._backend import Array, Backend, Record, Tree, backend_of, copied, jit, static, tree_map
+from .._core.basis import ranks
 from .._core.location import Location, apply
 from .._core.parts import Parts, difference
 from .._geometry.groups import class_names
@@ -27,7 +18,7 @@ from .._inputs.new_rows import Model, read_new_rows
 from .._inputs.paired import read_grouped
 from .._inputs.tables import Columns
 from .._pooled.classes import among, by_class
-from .._pooled.estimate import Estimate, estimate, rank_of_rows, warn_separable
+from .._pooled.estimate import Estimate, estimate, warn_separable
 from .angles import leading_sign, principal_axes
 
 
@@ -184,7 +175,8 @@ def discriminant(
     be, (b, n, p), c = data.be, data.x.shape, len(labels.classes)
     classes = by_class(be, data.x, data.weights, labels.codes, c)
     found = estimate(data, classes, default=ridge is None)
-    rank, present = found.rank if data.ridge is None else rank_of_rows(data), None
+    rank = found.rank if data.ridge is None else ranks(be, data.x, data.weights, data.tolerance)
+    present = None
     if data.weights is not None or n_groups is not None:
         data.require_two_rows()
         present = classes.counts > 0

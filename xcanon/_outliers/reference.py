@@ -182,7 +182,8 @@ def against_whitener(whitener: Whitener, new: Any, nan_policy: RowPolicy) -> Tes
     missing = None
     if nan_policy == "marginalize":
         new, missing = split_missing(receive(as_rows(new), "new", whitener.columns))
-    rows, x, whole, _ = call = whitener._call(new, "new", policy_for_fit(nan_policy))
+    call = whitener._read(new, "new", policy_for_fit(nan_policy), allow_vector=False)
+    rows, x, whole, _ = call
     be, batch = rows.be, rows.model.batch
     all_full, inflation = whitener._once(_for_tests, call)
     if all_full is not None:

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, Backend
+from .._core.basis import ranks
 from .._core.diagonal import Diagonal, keeps_every_direction, reg_covar_of
-from .._core.factor import factor
 from .._core.factorization import Factorization
 from .._core.shrinkage import (
     AUTO,
@@ -57,7 +57,7 @@ def estimate(data: DataSets, classes: Classes, *, default: bool) -> Estimate:
     enough_rows = data.weights is None and not has_too_few_rows(min(p, n - 1), n - c)
     if ridge is not None and ridge.reg_covar is not None and default and not enough_rows:
         # A `reg_covar` hides the rank, which still decides.
-        short = too_few_rows(rank_of_rows(data))
+        short = too_few_rows(ranks(be, data.x, data.weights, tolerance))
         if be.any(short) is not False:
             share = xp.where(short[:, None, None], _share(be, classes, tolerance), 0.0)
             ridge = ridge._replace(ridge=Shrinkage(share))
@@ -74,12 +74,6 @@ def estimate(data: DataSets, classes: Classes, *, default: bool) -> Estimate:
     if known is not None:
         pooled = pooled._replace(df=xp.where(known, math.inf, pooled.df))
     return Estimate(pooled, df, rank if ridge is None else None, no_df)
-
-
-def rank_of_rows(data: DataSets) -> Array:
-    """The rank ``(b,)`` without any ridge."""
-    x, weights = data.be.stop_gradient((data.x, data.weights))
-    return factor(data.be, x, weights, tolerance=data.tolerance).rank
 
 
 def warn_separable(remedy: str) -> None:

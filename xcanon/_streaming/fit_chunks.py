@@ -89,15 +89,6 @@ def fit_chunks(
     return stream.finish()
 
 
-def fit_mapped(
-    x: Any, ridge: Any, reg_covar: Any, weights: Any, rtol: Any, nan_policy: NanPolicy
-) -> Whitener:
-    """`fit` of one data set on disk."""
-    stream = Stream(nan_policy, ridge, rtol, "x", reg_covar)
-    stream.read_all("x", x, weights)
-    return stream.finish()
-
-
 def _numbered(chunks: Any, weights: Any) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(chunks, str | bytes) or not isinstance(chunks, Iterable):
         raise TypeError(

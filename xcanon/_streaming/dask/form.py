@@ -111,7 +111,7 @@ def _coordinates(
     whitener: Whitener, rows: Received, name: str, nan_policy: NanPolicy
 ) -> tuple[Array, Call]:
     """Rows in the fit's orthonormal basis, and the call that read them."""
-    call = whitener._call(rows, name, nan_policy)
+    call = whitener._read(rows, name, nan_policy, allow_vector=False)
     return call.factorization.coordinates(call.be, call.rows), call
 
 
