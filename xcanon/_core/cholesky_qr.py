@@ -14,7 +14,7 @@ from .factorization import Factorization, of_full_rank
 from .location import Location, column_rounding, uncentred_length
 from .moments import GroupMoments, gram_of, moments, sums_and_products
 from .row_span import RowSpan
-from .sums import over_rows, total_weight, tree_sum
+from .sums import over_rows, sum_of_squares, total_weight, tree_sum
 from .tolerances import Tolerance, limits
 from .triangular import Triangular, amplification
 
@@ -144,9 +144,8 @@ def _condition(be: Backend, root: Array, typical: Array | float) -> Array:
     This is its distance from a `typical` diagonal, in which the sampling noise of the p eigenvalues
     adds in squares. Where that is small, so is their mean, which sets the rounding of a row.
     """
-    b, p, _ = root.shape
-    gap = be.product(root, root.mT) - be.eye(p, root.dtype) * typical
-    return 1 + be.xp.sqrt(be.squares(be.xp.reshape(gap, (b, p * p))))
+    gap = be.product(root, root.mT) - be.eye(root.shape[1], root.dtype) * typical
+    return 1 + be.xp.sqrt(sum_of_squares(be, gap))
 
 
 def constant_columns(
@@ -210,7 +209,7 @@ def cholesky_qr2(
     be: Backend, sample: Sample, first: Factorization, *, bound: Limits, mask: bool
 ) -> tuple[Array, Array, Array]:
     """The second pass: a better transform and loadings, and flags for the fallback."""
-    xp, (x, weights, ridge, known, codes), (b, p, _) = be.xp, sample, first.transform.shape
+    xp, (x, weights, ridge, known, codes), p = be.xp, sample, first.transform.shape[1]
     centre, identity = first if codes is None else known, be.eye(p, x.dtype)
     assert centre is not None
     to_basis = RowMap(centre.shift, None, centre.mean, first.transform)
@@ -224,7 +223,7 @@ def cholesky_qr2(
     upper, inverse = be.cholesky(gram)
     transform, loadings = be.product(first.transform, inverse), be.product(upper, first.loadings)
     # The second pass is accurate only if the first left Q nearly orthonormal.
-    error = be.squares(xp.reshape(gram - identity, (b, p * p)))
+    error = sum_of_squares(be, gram - identity)
     full = has_full_rank(be, first.location, transform, bound, ridge)
     return transform, loadings, ~((error < 0.25) & full)
 

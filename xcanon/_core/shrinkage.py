@@ -12,7 +12,8 @@ from .distances import safe_root
 from .factorization import Factorization
 from .location import centred, mapped_rows
 from .rank_revealing import locate, located_gram, without_constants
-from .sums import or_ones, present_rows, reciprocal, sum_products, weigh
+from .regression import products
+from .sums import or_ones, present_rows, reciprocal, weigh
 from .tolerances import Tolerance, precision
 
 LEAST_SHARE = 1e-4
@@ -106,20 +107,17 @@ def ledoit_wolf(
         terms = (gram * per_square) * (gram * per_square.mT) * (1 - be.eye(p, x.dtype))
         distance = xp.sum(xp.reshape(terms, (x.shape[0], 1, p * p)), axis=-1, keepdims=True)
     else:
-        products, column = (y * per_square) @ y.mT, or_ones(be, weights, x)
-        distance = xp.sum((products * column) * (products * column.mT), axis=(1, 2), keepdims=True)
+        inner, column = (y * per_square) @ y.mT, or_ones(be, weights, x)
+        distance = xp.sum((inner * column) * (inner * column.mT), axis=(1, 2), keepdims=True)
         distance = distance - variables
 
     unit = safe_root(be, per_square)
     scale = unit if location.scale is None else location.scale * unit
     lengths = mapped_rows(be, x, RowMap(location.shift, scale, location.mean * unit), lengths=True)
     lengths = present_rows(be, lengths[:, :, None], weights)
-    variance = sum_products(
-        be, lambda own, weights: [(weigh(own, weights), own)], lengths, weights
-    )[0]
-    variance = variance - (distance + variables) * reciprocal(
-        be, location.count, location.count > 0
-    )
+    variance = products(be, lengths, lengths, weights)
+    per_row = reciprocal(be, location.count, location.count > 0)
+    variance = variance - (distance + variables) * per_row
     partial = (variance < distance) & (distance > 0)
     share = xp.where(partial, variance * reciprocal(be, distance, partial), 1.0)
     return xp.where((share > LEAST_SHARE) & (variables > 1), share, LEAST_SHARE)

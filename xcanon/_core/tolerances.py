@@ -52,6 +52,11 @@ def usable(be: Backend, x: Array) -> Array:
     return be.xp.abs(x) <= precision(be, x).largest
 
 
+def at_most_one_row(be: Backend, count: Array) -> Array:
+    """Flags for the counts that give no variance. Weights sum to 1 only up to rounding."""
+    return count <= 1 + 16 * precision(be, count).eps
+
+
 def limits(be: Backend, x: Array, tolerance: Tolerance) -> Limits:
     """The thresholds of the fast path for data like `x`."""
     return _limits(precision(be, x), x.shape[-1], tolerance)

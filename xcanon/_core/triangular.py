@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend
 from .location import Location, apply, squared_lengths, unapply, uncentred
+from .sums import sum_of_squares
 from .tolerances import precision
 
 
@@ -122,5 +123,4 @@ def are_few(rows: Array, matrix: Array) -> bool:
 
 def amplification(be: Backend, length: Array, transform: Array) -> Array:
     """The squared Frobenius norm ``()`` of the map to z from columns divided by `length`."""
-    *batch, p, m = transform.shape
-    return be.squares(be.xp.reshape(length.mT * transform, (*batch, p * m)))
+    return sum_of_squares(be, length.mT * transform)

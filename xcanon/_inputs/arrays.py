@@ -229,3 +229,9 @@ def stored_rounding(received: Received) -> tuple[float, ...]:
     """The level under which a direction is lost in the stored numbers, for `Tolerance`."""
     # Half precision is only stored, never computed in, so it needs no margin.
     return tuple(eps if eps > HALF_PRECISION else ROUNDING * eps for eps in received.eps)
+
+
+def rounding_levels(received: Received, eps: float) -> list[float]:
+    """`stored_rounding`, but at least that of `eps`, so that only integers have none."""
+    levels = zip(stored_rounding(received), received.bits, strict=True)
+    return [max(level, ROUNDING * eps) if bits else 0.0 for level, bits in levels]

@@ -11,7 +11,7 @@ from .._core.diagonal import Diagonal
 from .._core.moments import rows_within
 from .._core.parts import Parts
 from .._core.sums import total_weight
-from .._core.tolerances import Tolerance, precision, usable
+from .._core.tolerances import Tolerance, at_most_one_row, precision, usable
 from .._core.wide_ridge import LOST
 from . import block_position as place
 from .checks import Index, NanPolicy, either, flatten_tree, in_data_set, mark, not_finite, require
@@ -138,9 +138,7 @@ class DataSets:
                     f"`{self.name}` has 1 row, and a variance needs at least 2. Add rows."
                 )
             return count - 1
-        # Weights that were scaled to sum to 1 do so only up to rounding.
-        few = count[:, 0, 0] <= 1 + 16 * precision(be, count).eps
-        incomplete = self.incomplete()
+        few, incomplete = at_most_one_row(be, count[:, 0, 0]), self.incomplete()
         require(
             be,
             self.unflatten(few if incomplete is None else few & ~incomplete),

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from .._backend import HOST, Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.moments import finite_rows
 from .._core.parts import Parts, split
-from .._core.tolerances import ROUNDING, precision
-from .arrays import Received, receive, stored_rounding, working_type
+from .._core.tolerances import precision
+from .arrays import Received, receive, rounding_levels, working_type
 from .checks import (
     Index,
     NanPolicy,
@@ -223,10 +223,7 @@ def _without_bad_rows(
 
 def entry_rounding(be: Backend, rows: Received, parts: Parts) -> Array:
     """How far rounding may have moved each entry, in the dtype in which it arrived."""
-    levels = [
-        max(level, ROUNDING * precision(be, parts[0]).eps) if bits else 0.0
-        for level, bits in zip(stored_rounding(rows), rows.bits, strict=True)
-    ]
+    levels = rounding_levels(rows, precision(be, parts[0]).eps)
     return be.asarray(levels, parts[0].dtype) * be.xp.abs(be.stop_gradient(parts[0]))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._backend import Array
 from .._core.parts import split
-from .._core.tolerances import precision, usable
+from .._core.tolerances import at_most_one_row, usable
 from .._core.windows import Series, Windows
 from .arrays import Received
 from .checks import NanPolicy, check_nan_policy, check_rows, either, flatten_batch
@@ -48,7 +48,7 @@ def _series(data: DataSets, x: Received) -> Series:
 def windows_without_fit(data: DataSets, windows: Windows, count: Array) -> Array:
     """Flags ``(b, windows)`` for those that get no result, from the `count` of each."""
     be, xp, (length, step, number) = data.be, data.be.xp, windows
-    flags = count <= 1 + 16 * precision(be, count).eps
+    flags = at_most_one_row(be, count)
     if data.nan_policy == "propagate" and data.omitted is not None:
         seen = xp.cumulative_sum(xp.astype(data.omitted, xp.int32), axis=1, include_initial=True)
         starts = step * be.arange(number)

@@ -10,9 +10,9 @@ import numpy as np
 from .._backend import Array, Backend, DType, Record, backend_of, common_backend, static, tree_map
 from .._core.factorization import with_scale
 from .._core.parts import split, total
-from .._core.tolerances import ROUNDING, precision
+from .._core.tolerances import ROUNDING, at_most_one_row, precision
 from .._geometry.whitener import Whitener
-from .._inputs.arrays import Received, as_float, receive, stored_rounding, working_type
+from .._inputs.arrays import Received, as_float, receive, rounding_levels, working_type
 from .._inputs.checks import (
     Index,
     NanPolicy,
@@ -181,7 +181,8 @@ class Moments(Record):
             data = read(fitted=False)
         none = be.full(data.x.shape[:1], False, be.xp.bool)
         omitted = none if data.omitted is None else be.xp.any(data.omitted, axis=1)
-        rounding = be.asarray(_rounding_of(given), own._dtype) + be.xp.zeros_like(data.x[:, :1, :])
+        rounding = be.asarray(rounding_levels(given, math.ulp(1.0)), own._dtype)
+        rounding = rounding + be.xp.zeros_like(data.x[:, :1, :])
         quality = Quality(be.stop_gradient(rounding), omitted, either(none, data.invalid))
         new = sample_of(be, data.x, data.weights, first)
         new = translated(be, new, data.origin) if data.origin else new
@@ -281,8 +282,7 @@ class Moments(Record):
         rtol = tolerance_for(be, own._dtype, rtol).rtol
         sample = own._levels.whole(be).with_effective_count(be)
         rounding, omitted, invalid = own._quality
-        eps = precision(be, rounding).eps
-        few = sample.weight[..., 0, 0] <= 1 + 16 * eps
+        few, eps = at_most_one_row(be, sample.weight[..., 0, 0]), precision(be, rounding).eps
         # Exact columns are measured from an origin, so that an offset is not taken for rounding.
         origin = be.stop_gradient(xp.where(rounding < ROUNDING * eps, sample.shift, 0.0))
         sample = sample._replace(shift=sample.shift - origin)
@@ -383,10 +383,3 @@ class Moments(Record):
             new = broadcast_tree(be, new, batch, self._batch)
         quality = self._quality.joined(be, quality)
         return Moments(self._levels.add(be, new), quality, self.columns or columns)
-
-
-def _rounding_of(given: Received) -> list[float]:
-    """`stored_rounding`, but with that of float64 too, so that only integers have none."""
-    least = ROUNDING * math.ulp(1.0)
-    levels = zip(stored_rounding(given), given.bits, strict=True)
-    return [max(level, least) if bits else 0.0 for level, bits in levels]
