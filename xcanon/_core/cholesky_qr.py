@@ -62,29 +62,48 @@ def cholesky_qr(
     xp, (x, weights, ridge, known, codes) = be.xp, sample
     b, _, p = x.shape
     if not centre:
-        count, gram = total_weight(be, x, weights), gram_of(be, x, weights)
-        shift = mean = be.full((b, 1, p), 0.0, x.dtype)
-    else:
-        count, shift, mean, gram = known or moments(be, x, weights)
+        zero = be.full((b, 1, p), 0.0, x.dtype)
+        known = GroupMoments(total_weight(be, x, weights), zero, zero, gram_of(be, x, weights))
+    known = known or moments(be, x, weights)
     if codes is not None:
-        count, shift = typical_mean(be, count, shift)
-        mean = xp.zeros_like(shift)
-    bound = limits(be, x, tolerance)
-    if mask:  # a constant column stands in as one of unit length, at right angles to the others
-        first, constant = constant_columns(be, x, weights, ridge)
+        count, shift = typical_mean(be, known.count, known.shift)
+        known = GroupMoments(count, shift, xp.zeros_like(shift), known.gram)
+    if not mask:
+        return qr_of_moments(be, known, None, ridge, tolerance)
+    first, constant = constant_columns(be, x, weights, ridge)
+    qr, needs_second, needs_fallback = qr_of_moments(be, known, constant, ridge, tolerance)
+    return zero_where_constant(be, qr, constant, first), needs_second, needs_fallback
+
+
+def qr_of_moments(
+    be: Backend,
+    known: GroupMoments,
+    constant: Array | None,
+    ridge: Diagonal | None,
+    tolerance: Tolerance,
+) -> tuple[Factorization, Array, Array]:
+    """`first_pass` as a fit. A `constant` column stands in as one of unit length, uncorrelated."""
+    xp, (count, shift, mean, gram), (b, p, _) = be.xp, known, known.gram.shape
+    if constant is not None:
         shift, mean = (xp.where(constant, 0.0, part) for part in (shift, mean))
-        gram = xp.where(constant | constant.mT, be.eye(p, x.dtype), gram)
+        gram = xp.where(constant | constant.mT, be.eye(p, gram.dtype), gram)
     loadings, transform, length, needs_second, needs_fallback = first_pass(
-        be, gram, count, shift, mean, ridge, limits=bound
+        be, gram, count, shift, mean, ridge, limits=limits(be, gram, tolerance)
     )
-    if mask:
-        shift = xp.where(constant, first, shift)
-        loadings, transform, length = (
-            xp.where(constant, 0.0, part) for part in (loadings, transform, length)
-        )
     location = Location(shift, None, mean, count, length)
     qr = Factorization(location, Triangular(transform, loadings), be.full((b,), p))
     return qr, needs_second, needs_fallback
+
+
+def zero_where_constant(
+    be: Backend, qr: Factorization, constant: Array, values: Array
+) -> Factorization:
+    """Put the constant columns, with their `values`, back in place of those stand-ins."""
+    transform, loadings, length = (
+        be.xp.where(constant, 0.0, part) for part in (*qr.root[:2], qr.length)
+    )
+    qr = qr.with_location(shift=be.xp.where(constant, values, qr.shift), length=length)
+    return qr.with_root(transform=transform, loadings=loadings)
 
 
 def typical_mean(be: Backend, count: Array, means: Array) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ that has one is never constant, and the rounding of its stored numbers decides n
 
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend
+from .._backend import Array, Backend, tree_map
 from .tolerances import Tolerance, precision
 
 
@@ -20,6 +20,12 @@ class Diagonal(NamedTuple):
     """0-d, or ``(b, 1, 1)``. Before `diagonal_to_add`, it may be a `Shrinkage`."""
     reg_covar: Array | None = None
     """``(1, 1 or p)``, or ``(b, 1, 1 or p)``, in the squared units of x."""
+
+    def for_each(self, be: Backend, b: int) -> "Diagonal":
+        """With terms ``(b, 1, ·)``, which can be cut into blocks along with the data sets."""
+        return tree_map(
+            lambda term: be.xp.broadcast_to(term, (b, 1, *(term.shape[-1:] or (1,)))), self
+        )
 
     def added(self, be: Backend, squares: Array, count: Array, scale: Array | None = None) -> Array:
         """What is added to the sums of squares ``(b, 1, p)``."""

@@ -68,13 +68,9 @@ def _tangent(be: Backend, arrays: Tree, tangents: Tree, qr: Factorization, **opt
 
 def _factor_batch(be: Backend, sample: Sample, **options: Any) -> Factorization:
     """A back end may cut the batch into blocks, so each data set gets a ridge of its own."""
-
-    def for_each(term: Array) -> Array:
-        term = be.asarray(term, sample.x.dtype)
-        return be.xp.broadcast_to(term, (sample.x.shape[0], 1, term.shape[-1] if term.ndim else 1))
-
     if sample.ridge is not None:
-        sample = sample._replace(ridge=tree_map(for_each, sample.ridge))
+        ridge = tree_map(lambda term: be.asarray(term, sample.x.dtype), sample.ridge)
+        sample = sample._replace(ridge=ridge.for_each(be, sample.x.shape[0]))
     if is_repeated(sample.x) and all(map(is_repeated, leaves(sample))):  # factor it once
         one = _factor_block(be, tree_map(lambda array: array[:1, ...], sample), **options)
         return tree_map(lambda array: be.xp.repeat(array, sample.x.shape[0], axis=0), one)

@@ -57,7 +57,7 @@ def _moments(
     if with_gram:
         return moments(be, x, weights, codes, c)
     _, shift, mean, counts = centre_groups(be, present_rows(be, x, weights), weights, codes, c)
-    return GroupMoments(be.xp.broadcast_to(counts, (x.shape[0], c, 1)), shift, mean, None)
+    return GroupMoments(counts, shift, mean, None)
 
 
 def among(be: Backend, means: Parts, counts: Array) -> tuple[Array, Parts]:
