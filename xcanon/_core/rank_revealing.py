@@ -41,8 +41,8 @@ def locate(
     peaks = over_rows(be, lambda x: xp.max(xp.abs(x), axis=1, keepdims=True), x, reduces=True)
     peak = xp.max(peaks, axis=1, keepdims=True)
     count = total_weight(be, x, weights)
-    if reg_covar_of(ridge) is not None:
-        peak = xp.maximum(peak, xp.sqrt(ridge.reg_covar))
+    if (reg_covar := reg_covar_of(ridge)) is not None:
+        peak = xp.maximum(peak, xp.sqrt(reg_covar))
     scale = 1 / xp.where(peak > precision(be, x).tiny, peak, 1.0)
     shift = mean = xp.zeros_like(scale)
     scale = be.stop_gradient(scale)
