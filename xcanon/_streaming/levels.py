@@ -31,8 +31,9 @@ class Levels(NamedTuple):
     @classmethod
     def empty(cls, be: Backend, batch: tuple[int, ...], p: int, dtype: DType) -> "Levels":
         shapes = (1, 1), (1, p), (1, p), (p, p), (p, p), (1, 1)
+        zero = zeros(be, (), dtype)  # one for all, since each is a launch on a GPU
         latest, earlier = (
-            Sample(*(zeros(be, (*leading, *shape), dtype) for shape in shapes))
+            Sample(*(be.xp.broadcast_to(zero, (*leading, *shape)) for shape in shapes))
             for leading in (batch, (*batch, LEVELS - 1))
         )
         return cls(latest, earlier, np.zeros(batch, np.int32))
