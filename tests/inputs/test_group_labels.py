@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import xcanon as xc
 from tests.support.compare import assert_close
+from xcanon._inputs.labels import read_host_groups
 
 N = 30
 X = np.random.default_rng(0).standard_normal((N, 2))
@@ -111,6 +112,17 @@ def test_labels_that_look_alike_are_named(xp, typo):
     declared = pl.Series(labels, dtype=pl.Categorical)
     for categorical in (pd.Categorical(labels), pd.Series(labels, dtype="category"), declared):
         assert len(xc.scatter(X, categorical).classes) == 4
+
+
+@pytest.mark.parametrize("dtype", ["U9", ">U3", "S3"])
+@pytest.mark.parametrize("common", [["a"], ["s3", "s1", "s2"], ["ab", "bb", "aa"]], ids="-".join)
+def test_a_long_column_of_text_is_coded_as_by_sorting(common, dtype):
+    labels = np.resize(np.array(common, dtype), 2000)[::2]
+    for rare in labels[1], "s1x":
+        labels[1] = rare
+        found, (classes, codes) = read_host_groups(labels, 1000), np.unique_inverse(labels)
+        assert_array_equal(found.classes, classes)
+        assert_array_equal(found.codes, codes)
 
 
 def test_small_integers_keep_their_dtype_and_order():

@@ -153,7 +153,7 @@ def _distinct(labels: Array) -> tuple[Array, Array]:
         codes = np.fromiter(map(position.__getitem__, labels), int, len(labels))
         return np.fromiter(position, object, len(position)), codes
     if (
-        labels.dtype.kind in "iu"
+        labels.dtype.kind in "biu"
         and len(labels)
         and 0 <= labels.min() <= labels.max() < len(labels)
     ):
@@ -168,7 +168,7 @@ def _distinct(labels: Array) -> tuple[Array, Array]:
 def _distinct_text(labels: Array) -> tuple[Array, Array]:
     """Text is slow to sort, so each label is looked up among those of a sample."""
     distinct = np.unique(labels[:: (len(labels) // _SAMPLE) | 1])
-    codes: Array = np.searchsorted(distinct, labels)
+    codes = _guess_codes(distinct, labels)
     missed = []
     for start in range(0, len(labels), _BLOCK):
         own = labels[start : start + _BLOCK]
@@ -179,6 +179,17 @@ def _distinct_text(labels: Array) -> tuple[Array, Array]:
         distinct = np.unique(np.concatenate([distinct, *missed]))
         codes = np.searchsorted(distinct, labels)
     return distinct, codes
+
+
+def _guess_codes(distinct: Array, labels: Array) -> Array:
+    """Right for the labels that are among `distinct`. Often one byte tells those apart."""
+    known = distinct[:, None].view(np.uint8)
+    telling = np.diff(np.sort(known, axis=0), axis=0).all(axis=0)
+    if not telling.any():
+        return np.searchsorted(distinct, labels)
+    position, at = np.zeros(256, int), telling.argmax()
+    position[known[:, at]] = np.arange(len(distinct))
+    return position.take(labels[:, None].view(np.uint8)[:, at])
 
 
 def _warn_if_alike(classes: Array, name: str) -> None:
