@@ -21,7 +21,8 @@ def group_sums(
         return _sums_by_sorting(be, weigh(rows, weights), codes, c)
 
     def factors(rows: Array, codes: Array, weights: Array | None) -> Tree:
-        members = weigh(be.xp.astype(codes == be.arange(c), rows.dtype), weights)
+        # With the rows along the last axis, the comparison's inner loop is the long one.
+        members = weigh(be.xp.astype(codes.mT == be.arange(c)[:, None], rows.dtype).mT, weights)
         return [(be.xp.broadcast_to(members, (*rows.shape[:2], c)), rows)]
 
     return sum_products(be, factors, rows, codes[:, :, None], weights)[0]
