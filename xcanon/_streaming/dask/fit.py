@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import HOST, Array, DType, backend_of, is_dask, public
+from ..._backend import HOST, Array, DType, RowMap, backend_of, is_dask, public
 from ..._backend import dask as graphs
 from ..._core.diagonal import Diagonal
+from ..._core.moments import sums_and_products
 from ..._core.parts import Parts
 from ..._core.tolerances import Tolerance
 from ..._geometry.whitener import Whitener, whitener_of
@@ -169,9 +170,12 @@ class _Fingerprint(NamedTuple):
 def _sums(rows: Rows, shift: Array) -> Array:
     """The mean of the rows about `shift`, and a fixed random combination that shows their order."""
     be, n = rows.be, rows.x.shape[1]
-    factors = np.stack([np.full(n, 1 / n), np.random.default_rng(0).uniform(-1, 1, n) / n**0.5])
+    factors = np.full((2, 1, n, 1), 1 / n)
+    factors[1] = np.random.default_rng(0).uniform(-1, 1, (n, 1)) / n**0.5
     with be.context():
-        return be.to_numpy(be.asarray(factors) @ (rows.x - be.asarray(shift)))
+        about = RowMap(be.asarray(shift))
+        sums = [sums_and_products(be, rows.x, be.asarray(f), about, only="sums") for f in factors]
+        return np.concat([be.to_numpy(own) for own, _ in sums], axis=1)
 
 
 def _unchanged(nan_policy: NanPolicy, x: Array, first: "_Partial", weights: Any = None) -> Array:
