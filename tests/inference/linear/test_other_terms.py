@@ -9,7 +9,7 @@ from tests.support.geometry import normal
 from tests.support.inference_cases import TESTS, close, one_hot, residuals, run, uncompiled_double
 from xcanon._backend import public
 from xcanon._inference.hypothesis.terms import read_terms
-from xcanon._inference.linear.arguments import Options, read_responses
+from xcanon._inference.linear.arguments import Options, Resampling, read_responses
 from xcanon._inference.linear.classical import observe_terms
 from xcanon._inference.linear.driver import run_test
 from xcanon._inputs.arrays import receive
@@ -21,7 +21,7 @@ CELLS = one_hot(LEVELS @ [2, 1])  # spans the intercept, A and B too
 
 @public
 def a_after_b(x, test="pillai", weights=None, n_resamples=0):
-    options = Options(n_resamples=n_resamples, rng=n_resamples or None, weights=weights)
+    options = Options(Resampling(n_resamples, rng=n_resamples or None), weights=weights)
     responses = read_responses(receive(x, "x"), {}, {}, options)
     tables = {"covariates": B, "predictors": A, "other_terms": CELLS}
     terms = read_terms(responses.data, {k: receive(v, k) for k, v in tables.items()}, None)

@@ -7,7 +7,7 @@ from ..._backend import Array, map_record, tree_map
 from ..._inputs.datasets import DataSets
 from ..hypothesis.criteria import criterion_for, shared_dimensions
 from ..hypothesis.terms import read_terms
-from ..linear.arguments import Options, as_responses
+from ..linear.arguments import Resampling, as_responses
 from ..linear.classical import observe_terms
 from ..linear.driver import run_test
 from ..linear.f_test import f_test
@@ -19,7 +19,11 @@ from .shared_fit import in_design_basis, scores
 
 
 def anova_by_moments(
-    design: CodedDesign, hypotheses: list[Hypothesis], test: str, options: Options, data: DataSets
+    design: CodedDesign,
+    hypotheses: list[Hypothesis],
+    test: str,
+    options: Resampling,
+    data: DataSets,
 ) -> tuple[LinearTest, Array]:
     """All terms from one fit, and flags for the data sets that it cannot answer."""
     as_responses(data, options)  # which checks `cluster_alpha`
@@ -35,7 +39,11 @@ def anova_by_moments(
 
 
 def anova_by_bases(
-    design: CodedDesign, hypotheses: list[Hypothesis], test: str, options: Options, data: DataSets
+    design: CodedDesign,
+    hypotheses: list[Hypothesis],
+    test: str,
+    options: Resampling,
+    data: DataSets,
 ) -> LinearTest:
     """A linear test of its own for each term."""
     tests = []

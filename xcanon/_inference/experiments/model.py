@@ -16,7 +16,7 @@ from ..._inputs.datasets import DataSets
 from ..._inputs.read_data import read_data
 from ..._inputs.tables import Columns
 from ..hypothesis.criteria import TESTS, Test
-from ..linear.arguments import Options
+from ..linear.arguments import Resampling
 from ..linear.result import LinearTest
 from ..permutation.adjacency import CLUSTER_ALPHA
 from .anova import anova_by_bases, anova_by_moments
@@ -154,17 +154,10 @@ class LinearModel(Record):
         """
         check_choice(test, "test", TESTS)
         hypotheses = of_terms(self._design, self._within, type)
-        options = Options(
-            n_resamples=n_resamples,
-            family_axis=family_axis,
-            adjacency=adjacency,
-            cluster_alpha=cluster_alpha,
-            rng=rng,
-            progress=progress,
-        )
-        arguments = self._design, hypotheses, test, options
+        resampling = Resampling(n_resamples, rng, progress, family_axis, adjacency, cluster_alpha)
+        arguments = self._design, hypotheses, test, resampling
         return self._table(
-            None if options.n_resamples else partial(anova_by_moments, *arguments),
+            None if resampling.n_resamples else partial(anova_by_moments, *arguments),
             partial(anova_by_bases, *arguments),
             needs_every_cell=self._averages_over_levels(type),
         )

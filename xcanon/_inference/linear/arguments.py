@@ -18,17 +18,13 @@ from .column_sets import ColumnSets, Piece
 
 
 @dataclass
-class Options:
-    """The keywords that every linear test takes."""
+class Resampling:
+    """The keywords of a permutation test."""
 
-    column_sets: Any = None
     n_resamples: int = 0
-    family_axis: Any = None
     rng: Any = None
     progress: bool | None = None
-    weights: Any = None
-    rtol: float | None = None
-    nan_policy: NanPolicy = "raise"
+    family_axis: Any = None
     adjacency: Any = None
     cluster_alpha: float = CLUSTER_ALPHA
 
@@ -37,11 +33,22 @@ class Options:
         self.n_resamples = check_resampling(self.n_resamples, self.progress, **needing)
 
 
+@dataclass
+class Options:
+    """The keywords that every linear test takes."""
+
+    resampling: Resampling
+    column_sets: Any = None
+    weights: Any = None
+    rtol: float | None = None
+    nan_policy: NanPolicy = "raise"
+
+
 class Responses(NamedTuple):
     """The responses of a call, and how they form families for `fwer_pvalue`."""
 
     data: DataSets
-    options: Options
+    resampling: Resampling
     sets: ColumnSets | None
     family_axes: Index | None
     clustering: Clustering | None
@@ -88,15 +95,15 @@ def read_responses(
         rtol=options.rtol,
         nan_policy=options.nan_policy,
         beside=others,
-        in_place=sets is None and not options.n_resamples,
+        in_place=sets is None and not options.resampling.n_resamples,
     )
     data = broadcast_sets(data, broadcast_batches(x=data.batch, **batches))
     one_design = not any(batches.values()) and (weights is None or len(weights.shape) == 1)
-    return as_responses(data, options, sets, one_design)
+    return as_responses(data, options.resampling, sets, one_design)
 
 
 def as_responses(
-    data: DataSets, options: Options, sets: ColumnSets | None = None, one_design: bool = False
+    data: DataSets, options: Resampling, sets: ColumnSets | None = None, one_design: bool = False
 ) -> Responses:
     """The same for data that have been read."""
     axes = None if options.family_axis is None else read_axes(options.family_axis, data.batch)

@@ -34,7 +34,7 @@ def run_test(
     Resamples permute the rows of the `design`, given as ``(..., n, ·)`` arrays, within any
     `strata`. With no design, they change the signs of the responses' rows.
     """
-    data, sets, options, plan = responses.data, responses.sets, responses.options, None
+    data, sets, options, plan = responses.data, responses.sets, responses.resampling, None
     be, batches, observed = data.be, [], []
     if options.n_resamples:
         arrange = partial(sign_flips, be, options.n_resamples)
@@ -71,4 +71,4 @@ def _resampled(responses: Responses, observed: list[Observed], plan: Plan) -> li
         if responses.clustering is not None:
             log_pvalues = [one.fields.log_pvalue for one in observed]
             clusters = ClusterTally(be, responses.clustering, prepared, log_pvalues)
-        return resample(be, prepared, plan.arrangements, responses.options.progress, clusters)
+        return resample(be, prepared, plan.arrangements, responses.resampling.progress, clusters)

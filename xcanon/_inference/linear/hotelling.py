@@ -15,7 +15,7 @@ from ..._inputs.checks import (
 from ..._inputs.dispatch import entry_point
 from ..._inputs.labels import Groups
 from ..._inputs.paired import refuse_missing
-from .arguments import Options, is_pooled, receive_data
+from .arguments import Options, Resampling, is_pooled, receive_data
 from .classical import classical_test
 from .column_sets import in_any_set, read_unordered_sets
 from .one_sample import one_sample_test
@@ -120,18 +120,8 @@ def hotelling(
     116.3 0.92
     """
     first = receive_data(x, "x")
-    options = Options(
-        column_sets,
-        n_resamples,
-        family_axis,
-        rng,
-        progress,
-        weights,
-        rtol,
-        nan_policy,
-        adjacency,
-        cluster_alpha,
-    )
+    resampling = Resampling(n_resamples, rng, progress, family_axis, adjacency, cluster_alpha)
+    options = Options(resampling, column_sets, weights, rtol, nan_policy)
     if y is None:
         if covariates is not None or strata is not None:
             raise ValueError(

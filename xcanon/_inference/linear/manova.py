@@ -6,7 +6,7 @@ from ..._inputs.checks import NanPolicy, check_choice
 from ..._inputs.dispatch import entry_point
 from ..._inputs.labels import read_host_groups, require_several
 from ..hypothesis.criteria import TESTS, Test
-from .arguments import Options, is_pooled, receive_data, receive_regressors
+from .arguments import Options, Resampling, is_pooled, receive_data, receive_regressors
 from .classical import classical_test
 from .result import LinearTest
 from .unequal import unequal_covariance_test
@@ -159,18 +159,8 @@ def manova(
     data = receive_data(x, "x")
     classes = read_host_groups(groups, data.shape[-2], n_groups, allow_missing=True)
     require_several(classes)
-    options = Options(
-        column_sets,
-        n_resamples,
-        family_axis,
-        rng,
-        progress,
-        weights,
-        rtol,
-        nan_policy,
-        adjacency,
-        cluster_alpha,
-    )
+    resampling = Resampling(n_resamples, rng, progress, family_axis, adjacency, cluster_alpha)
+    options = Options(resampling, column_sets, weights, rtol, nan_policy)
     if is_pooled(equal_covariance, covariates=covariates, strata=strata, test=test):
         return classical_test(data, classes, test or "pillai", options, covariates, strata, groups)
     return unequal_covariance_test(data, classes, options, groups)
@@ -259,16 +249,6 @@ def linear_test(
     given = receive_regressors(predictors, "predictors", data.shape[-2])
     if given.shape[-1] == 0:
         raise ValueError("`predictors` has no columns, so there is nothing to test. Give it one.")
-    options = Options(
-        column_sets,
-        n_resamples,
-        family_axis,
-        rng,
-        progress,
-        weights,
-        rtol,
-        nan_policy,
-        adjacency,
-        cluster_alpha,
-    )
+    resampling = Resampling(n_resamples, rng, progress, family_axis, adjacency, cluster_alpha)
+    options = Options(resampling, column_sets, weights, rtol, nan_policy)
     return classical_test(data, given, test, options, covariates, strata)
