@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..base import Backend
+from ..cusolver import small_square
 from ..trees import Array, Tree
 from .batches import BATCHED_SIDE, one_at_a_time
 
@@ -76,9 +77,7 @@ def _slices(matrix: Array) -> Array:
 
 def singular_values(be: Backend, matrix: Array) -> Array:
     # JAX sets aside a square of each side, even for the values alone.
-    if matrix.shape[-2] != matrix.shape[-1]:
-        matrix = be.qr_r(matrix if matrix.shape[-2] > matrix.shape[-1] else matrix.mT)
-    return each_matrix(jnp.linalg.svdvals, matrix)
+    return each_matrix(jnp.linalg.svdvals, small_square(be, matrix))
 
 
 def svd(be: Backend, matrix: Array) -> tuple[Array, Array]:

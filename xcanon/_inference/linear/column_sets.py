@@ -34,9 +34,9 @@ class Piece:
         wide = xp.broadcast_to(array[:, None, ...], (tables, len(self.columns), *array.shape[1:]))
         return xp.reshape(wide, (tables * len(self.columns), *array.shape[1:]))
 
-    def repeat_unless_shared(self, value: Any) -> Any:
-        """The same, but leave a plain number, or an array that the whole batch shares, as it is."""
-        return value if isinstance(value, int) or value.shape[0] == 1 else self.repeat(value)
+    def repeat_unless_shared(self, array: Array) -> Array:
+        """The same, but leave an array that the whole batch shares as it is."""
+        return array if array.shape[0] == 1 else self.repeat(array)
 
     def pick(self, table: Array) -> Array:
         """The column sets of ``(b, m, p)`` tables."""

@@ -4,7 +4,7 @@ An arrangement is ``(n,)`` integers that give each row of the data a row of a *t
 design or, for sign flips, of the design followed by its negative.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,12 +76,14 @@ class Arrangements:
         """
         xp, layout, scored = be.xp, self.layout, 0
         if be.is_traced(scored_arrays, layout):
-            state, scored = self.fold(be, step, state, size)
+            state, scored = self._fold(be, step, state, size)
         else:
             with progress_bar(self.total, progress, "resamples") as shown:
-                for orders in self.in_steps(be, size):
-                    state, scored = step(orders, state), scored + size
-                    shown.update(min(size, self.total - shown.n))
+                for start in range(0, self.total, self.at_once):
+                    block = self._block(be, self.draws, start, size)
+                    for at in range(-(-min(self.at_once, self.total - start) // size)):
+                        state, scored = step(block[at, ...], state), scored + size
+                        shown.update(min(size, self.total - shown.n))
         # Random arrangements are joined by the observed one.
         total = be.asarray(self.total + 1, layout.identity.dtype)
         if layout.n_enumerated is not None:
@@ -90,14 +92,7 @@ class Arrangements:
             )
         return state, total, scored
 
-    def in_steps(self, be: Backend, size: int) -> Iterator[Array]:
-        """All of them, ``(size, n)`` at a time."""
-        for start in range(0, self.total, self.at_once):
-            block = self._block(be, self.draws, start, size)
-            for at in range(-(-min(self.at_once, self.total - start) // size)):
-                yield block[at, ...]
-
-    def fold(
+    def _fold(
         self, be: Backend, step: Callable[[Array, Tree], Tree], state: Tree, size: int
     ) -> tuple[Tree, int]:
         """Run ``state = step(orders, state)`` as a compiled loop, and count the arrangements.
