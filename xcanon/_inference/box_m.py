@@ -71,14 +71,8 @@ def box_m(
         Leading axes are independent data sets.
     groups : labels, shape (n,)
         Of any sortable kind. With `n_groups`, integer codes ``(..., n)``, which may be traced.
-    n_groups : int, optional
-        The number of classes, if `groups` holds codes.
-    weights : array, shape (..., n), optional
-        Frequencies: a row counts as often as its weight says.
-    rtol : float, optional
-        The ratio of singular values under which a direction counts as zero.
-    nan_policy : {"raise", "propagate", "omit"}
-        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
+    n_groups, weights, rtol, nan_policy
+        As for `manova`.
 
     Returns
     -------

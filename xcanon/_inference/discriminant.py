@@ -132,14 +132,8 @@ def discriminant(
     reg_covar : float or array, shape (p,)
         A variance in the units of the data, added to each variance within groups after any ridge.
         What is said here of a ridge holds for it too, except that units then matter.
-    n_groups : int, optional
-        The number of classes, if `groups` holds codes.
-    weights : array, shape (..., n), optional
-        Frequencies: a row counts as often as its weight says.
-    rtol : float, optional
-        The ratio of singular values under which a direction counts as zero.
-    nan_policy : {"raise", "propagate", "omit"}
-        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
+    n_groups, weights, rtol, nan_policy
+        As for `manova`.
 
     Returns
     -------

@@ -165,17 +165,8 @@ def henze_zirkler(
         The number of normal samples that give the p-value. With 0 it comes from the usual
         log-normal approximation. That fails for ``n < 50`` with ``rank >= 6 + n / 4``, where the
         law is that of a fixed set of 9,999 normal samples, and no p-value is under 1e-4.
-    rng : seed, numpy.random.Generator or JAX key, optional
-        One seed gives the same draws on every library. Needed under a JAX trace.
-    progress : bool, optional
-        Whether to show a progress bar. By default long runs show one on a terminal.
-    weights : array, shape (..., n), optional
-        Frequencies: a row counts as often as its weight says. To be simulated they must sum to a
-        whole number; under a trace others give NaN p-values.
-    rtol : float, optional
-        The ratio of singular values under which a direction counts as zero.
-    nan_policy : {"raise", "propagate", "omit"}
-        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
+    rng, progress, weights, rtol, nan_policy
+        As for `mardia`.
 
     Returns
     -------

@@ -41,7 +41,6 @@ class Law(Record, ABC):
         Returns
         -------
         array
-            Of the shape of `x`, broadcast with `n` and `p`.
 
         Examples
         --------
@@ -60,7 +59,6 @@ class Law(Record, ABC):
         Returns
         -------
         array
-            Of the shape of `x`, broadcast with `n` and `p`.
 
         Examples
         --------
@@ -79,7 +77,6 @@ class Law(Record, ABC):
         Returns
         -------
         array
-            Of the shape of `x`, broadcast with `n` and `p`.
 
         Examples
         --------
@@ -98,7 +95,6 @@ class Law(Record, ABC):
         Returns
         -------
         array
-            Of the shape of `x`, broadcast with `n` and `p`.
 
         Examples
         --------
@@ -117,7 +113,6 @@ class Law(Record, ABC):
         Returns
         -------
         array
-            Of the shape of `x`, broadcast with `n` and `p`.
 
         Examples
         --------
@@ -136,7 +131,6 @@ class Law(Record, ABC):
         Returns
         -------
         array
-            Of the shape of `q`, broadcast with `n` and `p`.
 
         Examples
         --------
@@ -155,7 +149,6 @@ class Law(Record, ABC):
         Returns
         -------
         array
-            Of the shape of `q`, broadcast with `n` and `p`.
 
         Examples
         --------
@@ -263,19 +256,12 @@ def squared_distance(n: Any, p: Any) -> Law:
     Parameters
     ----------
     n, p : numbers, or arrays that broadcast
-        The number of rows and their rank, with ``n > p + 1``. Under a trace, other values give NaN.
+        As for `centered_leverage`.
 
     Returns
     -------
     Law
-
-    Notes
-    -----
-    The law is exact for rows from one normal population, whatever its mean and covariance.
-
-    References
-    ----------
-    Obenchain (1969). *A linearly invariant canonical form for multivariate data*, section 4.
+        Exact for rows from one normal population (Obenchain 1969, section 4).
 
     Examples
     --------
@@ -294,19 +280,12 @@ def new_centered_leverage(n: Any, p: Any) -> Law:
     Parameters
     ----------
     n, p : numbers, or arrays that broadcast
-        The number of rows and their rank, with ``n > p + 1``. Under a trace, other values give NaN.
+        As for `centered_leverage`.
 
     Returns
     -------
     Law
-
-    Notes
-    -----
-    The law is exact for rows from one normal population, whatever its mean and covariance.
-
-    References
-    ----------
-    Obenchain (1969). *A linearly invariant canonical form for multivariate data*, section 4.
+        Exact for rows from one normal population (Obenchain 1969, section 4).
 
     Examples
     --------

@@ -216,12 +216,8 @@ def log_ratio_dispersion(
         The canonical form, or any data that have it, with ``n > p + 1``.
     row_variances : array, shape (..., n)
         Finite and positive.
-    weights : array, shape (..., n), optional
-        Frequencies: a row counts as often as its weight says.
-    rtol : float, optional
-        The ratio of singular values under which a direction counts as zero.
-    nan_policy : {"raise", "propagate", "omit"}
-        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
+    weights, rtol, nan_policy
+        As for `log_ratio_location`.
 
     Returns
     -------

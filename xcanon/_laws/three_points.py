@@ -25,8 +25,8 @@ class ThreePoints(Record):
 
     The first two observations are standard normal. The defaults give (4.17); a `shift` gives
     (4.19) to (4.21), and a `variance` (4.24) to (4.26), all corrected to have mass 1. The two may
-    be combined. Each method works elementwise, and is 0 outside ``0 <= w <= sqrt(2/3)`` and
-    ``s2 >= 0``.
+    be combined. Each method works elementwise on arguments that broadcast with the two, and is 0
+    outside ``0 <= w <= sqrt(2/3)`` and ``s2 >= 0``.
 
     Parameters
     ----------
@@ -58,7 +58,6 @@ class ThreePoints(Record):
         Returns
         -------
         array
-            Of the shape to which the arguments, `shift` and `variance` broadcast.
 
         Examples
         --------
@@ -77,7 +76,6 @@ class ThreePoints(Record):
         Returns
         -------
         array
-            Of the shape to which the arguments, `shift` and `variance` broadcast.
 
         Examples
         --------
@@ -96,7 +94,6 @@ class ThreePoints(Record):
         Returns
         -------
         array
-            Of the shape to which the arguments, `shift` and `variance` broadcast.
 
         Examples
         --------

@@ -36,7 +36,8 @@ class ManifoldClassifier(Record):
     """Classify observations by their distance to linear manifolds (Ellison, 1965).
 
     Manifold j is ``offsets[j] + span(bases[j], nuisance)``. Leading axes of all arguments
-    broadcast. Under a JAX trace, arguments that would be an error give NaN, or index -1.
+    broadcast. Under a JAX trace, arguments that would be an error give NaN, or index -1. A method
+    may be given one observation ``(p,)``, whose results then have no axis for rows.
 
     Parameters
     ----------
@@ -123,14 +124,10 @@ class ManifoldClassifier(Record):
             Rows may be zero or dependent, provided that they do not contradict each other.
         values : array, shape (..., c, m), or list of c arrays of shape (m_j,), optional
             By default 0.
-        covariance : array, shape (..., p, p), or Whitener, optional
-            Symmetric positive definite. With no covariance, distances are Euclidean.
-        class_covariances : array, shape (..., c, p, p), optional
-            One for each manifold, in place of `covariance`.
-        nuisance : array, shape (..., p, q), optional
-            Directions added to every manifold.
         rtol : float, optional
             Rows count as dependent under this ratio of singular values.
+        covariance, class_covariances, nuisance
+            As for `ManifoldClassifier`.
 
         Returns
         -------
@@ -195,7 +192,6 @@ class ManifoldClassifier(Record):
         Parameters
         ----------
         x : array, shape (..., n, p) or (p,)
-            The results for one observation ``(p,)`` have no axis for rows.
         nan_policy : {"raise", "propagate", "omit", "marginalize"}
             Unless it is "raise", a row that is not finite gets NaN.
             With "marginalize" it is instead scored on its finite entries, if it has any.
@@ -227,7 +223,6 @@ class ManifoldClassifier(Record):
         Parameters
         ----------
         x : array, shape (..., n, p) or (p,)
-            The results for one observation ``(p,)`` have no axis for rows.
         rule : {"likelihood", "distance"}
             With `class_covariances`, "likelihood" adds the log determinant of each class's
             covariance to its squared distance. With one covariance the two rules agree.
@@ -285,7 +280,6 @@ class ManifoldClassifier(Record):
         Parameters
         ----------
         x : array, shape (..., n, p) or (p,)
-            The results for one observation ``(p,)`` have no axis for rows.
         labels : array of int, shape (..., n), optional
             The manifold of each row; by default ``predict(x)``. A label of -1 or -2 gives NaN.
         nan_policy : {"raise", "propagate", "omit", "marginalize"}
@@ -344,14 +338,12 @@ class ManifoldClassifier(Record):
         Parameters
         ----------
         x : array, shape (..., n, p) or (p,)
-            The results for one observation ``(p,)`` have no axis for rows.
         spread : float, or array of shape (..., c)
             λ >= 0: the variance of the mean along the manifold, over that of the noise.
         priors : array, shape (..., c), optional
             ξ >= 0: the chances of the classes, scaled here to sum to 1. By default equal.
-        nan_policy : {"raise", "propagate", "omit", "marginalize"}
-            Unless it is "raise", a row that is not finite gets NaN.
-            With "marginalize" it is instead scored on its finite entries, if it has any.
+        nan_policy
+            As for `squared_distances`.
 
         Returns
         -------
@@ -390,7 +382,6 @@ class ManifoldClassifier(Record):
         Parameters
         ----------
         x : array, shape (..., n, p) or (p,)
-            The results for one observation ``(p,)`` have no axis for rows.
         alpha : float
             The chance of rejecting the true manifold.
         nan_policy : {"raise", "propagate", "omit", "marginalize"}

@@ -263,7 +263,6 @@ class PopulationClassifier(Record):
         Parameters
         ----------
         x : array, shape (..., n, p) or (p,)
-            The results for one observation ``(p,)`` have no axis for rows.
         count : float
             The number of individuals that each row is the mean of.
         error_covariance : array, shape (..., p, p), optional
@@ -305,16 +304,13 @@ class PopulationClassifier(Record):
         Parameters
         ----------
         x : array, shape (..., n, p) or (p,)
-            The results for one observation ``(p,)`` have no axis for rows.
-        count : float
-            The number of individuals that each row is the mean of.
-        error_covariance : array, shape (..., p, p), optional
-            Of measurement error in each row; it may be singular.
         nan_policy : {"raise", "propagate", "omit", "marginalize"}
             Unless it is "raise", a row that is not finite gets a value that is no class: -1 for
             integers (or one less than the least class, if that is negative), NaN for floats, NaT
             for times, and otherwise None.
             With "marginalize" it is instead scored on its finite entries, if it has any.
+        count, error_covariance
+            As for `squared_distances`.
 
         Returns
         -------
@@ -357,16 +353,10 @@ class PopulationClassifier(Record):
         Parameters
         ----------
         x : array, shape (..., n, p) or (p,)
-            The results for one observation ``(p,)`` have no axis for rows.
         priors : array, shape (..., c), optional
             The frequencies of the classes among new rows, on any scale; by default equal.
-        count : float
-            The number of individuals that each row is the mean of.
-        error_covariance : array, shape (..., p, p), optional
-            Of measurement error in each row; it may be singular.
-        nan_policy : {"raise", "propagate", "omit", "marginalize"}
-            Unless it is "raise", a row that is not finite gets NaN.
-            With "marginalize" it is instead scored on its finite entries, if it has any.
+        count, error_covariance, nan_policy
+            As for `squared_distances`.
 
         Returns
         -------
@@ -408,16 +398,13 @@ class PopulationClassifier(Record):
         Parameters
         ----------
         x : array, shape (..., n, p) or (p,)
-            The results for one observation ``(p,)`` have no axis for rows.
         max_nodes : int, optional
             The worst case is exponential in n, so the search of each data set stops after this many
             partial labellings; by default after a fixed amount of work, which takes some seconds.
-        count : float
-            The number of individuals that each row is the mean of.
-        error_covariance : array, shape (..., p, p), optional
-            Of measurement error in each row; it may be singular.
         nan_policy : {"raise", "propagate", "omit"}
             Unless it is "raise", a row that is not finite takes no part.
+        count, error_covariance
+            As for `squared_distances`.
 
         Returns
         -------
@@ -474,10 +461,8 @@ class PopulationClassifier(Record):
 
         Parameters
         ----------
-        count : float
-            The number of individuals that each row is the mean of.
-        error_covariance : array, shape (..., p, p), optional
-            Of measurement error in each row; it may be singular.
+        count, error_covariance
+            As for `squared_distances`.
 
         Returns
         -------

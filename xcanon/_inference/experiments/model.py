@@ -115,14 +115,8 @@ class LinearModel(Record):
             within-subject term, changes of the sign of each subject's residuals.
         family_axis : int or tuple of int, optional
             Batch axes along which data sets form one family, for each term apart.
-        adjacency : "grid" or sparse matrix, optional
-            Which members of a family are neighbours, for `cluster_pvalue`.
-        cluster_alpha : float
-            The p-value up to which a member joins a cluster.
-        rng : seed, numpy.random.Generator or JAX key, optional
-            One seed gives the same draws on every library. Needed under a JAX trace.
-        progress : bool, optional
-            Whether to show a progress bar. By default long runs show one on a terminal.
+        adjacency, cluster_alpha, rng, progress
+            As for `manova`.
 
         Returns
         -------

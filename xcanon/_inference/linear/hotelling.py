@@ -66,25 +66,10 @@ def hotelling(
         Numeric variables to adjust two samples for: the rows of `x`, then those of `y`.
     strata : labels, shape (n + m,), optional
         Blocks that two samples are adjusted for, and within which rows are permuted.
-    column_sets : list of lists, optional
-        Sets of columns, each tested as a data set of its own. The results get a last axis for them.
-    family_axis : int or tuple of int, optional
-        Batch axes along which data sets form one family for `fwer_pvalue`.
-    adjacency : "grid" or SciPy sparse matrix, optional
-        The neighbours among a family's members, for a cluster test: those one step apart along one
-        axis, or the nonzero entries of a matrix over the members in C order. Not under a trace.
-    cluster_alpha : float
-        Neighbours with a `pvalue` of at most this form a cluster.
-    rng : seed, numpy.random.Generator or JAX key, optional
-        One seed gives the same draws on every library. Needed under a JAX trace.
-    progress : bool, optional
-        Whether to show a progress bar. By default long runs show one on a terminal.
     weights : array, shape (..., n) or (..., n + m), optional
         Frequencies: a row counts as often as its weight says.
-    rtol : float, optional
-        The ratio of singular values under which a direction counts as zero.
-    nan_policy : {"raise", "propagate", "omit"}
-        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
+    column_sets, family_axis, adjacency, cluster_alpha, rng, progress, rtol, nan_policy
+        As for `manova`.
 
     Returns
     -------

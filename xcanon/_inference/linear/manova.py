@@ -196,30 +196,13 @@ def linear_test(
     covariates : array, shape (..., n, k) or (n,), optional
         Numeric variables to adjust for. An intercept is always fitted.
     test : {"pillai", "wilks", "hotelling_lawley", "roy"}
-    column_sets : list of lists, optional
-        Sets of columns, each tested as a data set of its own. The results get a last axis for them.
     n_resamples : int
         Permutations of the residuals on the covariates, shared by the batch. If there are no more
         distinct ones than that, all are used once.
     strata : labels, shape (n,), optional
         Blocks that the test is adjusted for, and within which rows are permuted.
-    family_axis : int or tuple of int, optional
-        Batch axes along which data sets form one family for `fwer_pvalue`.
-    adjacency : "grid" or SciPy sparse matrix, optional
-        The neighbours among a family's members, for a cluster test: those one step apart along one
-        axis, or the nonzero entries of a matrix over the members in C order. Not under a trace.
-    cluster_alpha : float
-        Neighbours with a `pvalue` of at most this form a cluster.
-    rng : seed, numpy.random.Generator or JAX key, optional
-        One seed gives the same draws on every library. Needed under a JAX trace.
-    progress : bool, optional
-        Whether to show a progress bar. By default long runs show one on a terminal.
-    weights : array, shape (..., n), optional
-        Frequencies: a row counts as often as its weight says.
-    rtol : float, optional
-        The ratio of singular values under which a direction counts as zero.
-    nan_policy : {"raise", "propagate", "omit"}
-        Whether a value that is not finite is an error, gives its data set NaN, or drops its row.
+    column_sets, family_axis, adjacency, cluster_alpha, rng, progress, weights, rtol, nan_policy
+        As for `manova`.
 
     Returns
     -------
