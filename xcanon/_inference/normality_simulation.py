@@ -12,9 +12,7 @@ from .._core.tolerances import precision
 from .._inputs.checks import in_data_set, read_rng, require, tolerance_for
 from .._inputs.datasets import DataSets
 from .._inputs.progress import progress_bar
-from .normality_laws import (
-    log_normal_fails,
-)
+from .normality_laws import log_normal_fails
 from .normality_statistics import henze_zirkler_excess
 
 _SAMPLES = 9999

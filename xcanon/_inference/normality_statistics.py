@@ -4,9 +4,7 @@ from .._backend import Array, Backend, Tree, jit
 from .._core.moments import gram_of
 from .._core.regression import products
 from .._core.sums import or_ones, weigh
-from .normality_laws import (
-    smoothing,
-)
+from .normality_laws import smoothing
 from .pair_sums import pair_sum
 
 

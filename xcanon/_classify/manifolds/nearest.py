@@ -14,15 +14,7 @@ from ..._core.parts import Parts, difference, total
 from ..._core.spans import off_axes
 from ..._core.sums import over_rows
 from ..._core.tolerances import precision
-from .prepared import (
-    Manifolds,
-    Screen,
-    first_flag,
-    of_manifold,
-    offset_of,
-    screen_of,
-    unit_lengths,
-)
+from .prepared import Manifolds, Screen, first_flag, of_manifold, offset_of, screen_of, unit_lengths
 
 
 def squared_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
@@ -65,11 +57,11 @@ def residual_squares(
     """
 
     def to_manifold(j: int) -> tuple[Array, Array]:
-        whiten = None if manifolds.whiten is None else of_manifold(be, manifolds.whiten, j, -3)
-        y = difference(be, x, offset_of(be, manifolds.offsets, j))
+        whiten = None if manifolds.whiten is None else of_manifold(manifolds.whiten, j, -3)
+        y = difference(be, x, offset_of(manifolds.offsets, j))
         y = y if unit is None else y / unit
         z = y if whiten is None else y @ whiten
-        residual = off_axes(z, of_manifold(be, manifolds.axes, j, -3))
+        residual = off_axes(z, of_manifold(manifolds.axes, j, -3))
         y, whiten = be.stop_gradient((y, whiten))
         return be.squares(residual), _magnitude(be, y, unit_lengths(be, whiten))
 
@@ -148,8 +140,8 @@ def squares_along(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
 
     def rows(*x: Array) -> Array:
         def along(j: int) -> Array:
-            y = difference(be, x, offset_of(be, manifolds.offsets, j))
-            return be.squares(y @ of_manifold(be, dual, j, -3))
+            y = difference(be, x, offset_of(manifolds.offsets, j))
+            return be.squares(y @ of_manifold(dual, j, -3))
 
         return be.map_range(along, dual.shape[-3])
 

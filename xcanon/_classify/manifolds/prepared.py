@@ -145,14 +145,14 @@ def screen_of(
     return Screen(centre, whiten, stacked, constant, reach)
 
 
-def of_manifold(be: Backend, array: Array, index: int, axis: int) -> Array:
+def of_manifold(array: Array, index: int, axis: int) -> Array:
     """One manifold's entry along a negative `axis`, which has length 1 if all share it."""
     return array[(..., index if array.shape[axis] > 1 else 0, *[slice(None)] * (-1 - axis))]
 
 
-def offset_of(be: Backend, offsets: Parts, index: int) -> Parts:
+def offset_of(offsets: Parts, index: int) -> Parts:
     """One manifold's offset, as a row ``(..., 1, p)``."""
-    return tuple(of_manifold(be, part, index, -2)[..., None, :] for part in offsets)
+    return tuple(of_manifold(part, index, -2)[..., None, :] for part in offsets)
 
 
 def first_flag(be: Backend, flags: Array) -> Array:
@@ -181,11 +181,11 @@ def nesting(
     allowed = max(ROUNDING * precision(be, spans).eps, *tolerance.stored, tolerance.rtol)
 
     def inside(j: int) -> Array:
-        outer = of_manifold(be, spans, j, -3)
+        outer = of_manifold(spans, j, -3)
         leak = off_axes(spans.mT, outer[..., None, :, :])
-        gap = difference(be, offsets, offset_of(be, offsets, j)) / unit
+        gap = difference(be, offsets, offset_of(offsets, j)) / unit
         # Each variable answers for its own rounding, so that a large one hides no gap in another.
-        both = rounding_bound + of_manifold(be, rounding_bound, j, -2)[..., None, :]
+        both = rounding_bound + of_manifold(rounding_bound, j, -2)[..., None, :]
         moved = xp.where(gap == 0, 0.0, both) / unit
         slack = moved + (moved @ xp.abs(outer)) @ xp.abs(outer).mT
         slack = slack + allowed * xp.max(xp.abs(gap), axis=-1, keepdims=True)

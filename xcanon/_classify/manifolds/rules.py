@@ -324,7 +324,7 @@ def _count_decisions(
     shape = (b * n, p) if root.ndim == 3 else (b, n, p)
 
     def about(j: int) -> Array:
-        noise = draws[:, j, :] @ of_manifold(be, root, j, -3)
+        noise = draws[:, j, :] @ of_manifold(root, j, -3)
         # The noise stays a part of its own, so that a large mean does not round it away.
         x = (*(part[:, j, :][:, None, :] for part in means), noise)
         x = tree_map(lambda part: xp.reshape(xp.broadcast_to(part, (b, n, p)), shape), x)

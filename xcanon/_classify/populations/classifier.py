@@ -183,13 +183,11 @@ class PopulationClassifier(Record):
         >>> xc.PopulationClassifier.from_samples(x, groups).predict([[3.0], [6.0]]).tolist()
         ['low', 'high']
         """
-        options = {
-            "weights": weights,
-            "rtol": rtol,
-            "nan_policy": policy_for_fit(nan_policy),
-            "reg_covar": reg_covar,
-        }
-        fields = arguments.from_rows(x, groups, covariance, design, ridge, n_groups, **options)
+        nan_policy = policy_for_fit(nan_policy)
+        options = {"weights": weights, "nan_policy": nan_policy, "reg_covar": reg_covar}
+        fields = arguments.from_rows(
+            x, groups, covariance, design, ridge, n_groups, rtol, **options
+        )
         return cls.__new__(cls)._hold(fields)
 
     def _hold(self, fields: arguments.Fields) -> Self:

@@ -8,13 +8,7 @@ from collections.abc import Callable
 from ..._backend import Array, Backend, Tree
 from ..._core.factorization import Factorization
 from ..._core.location import Location
-from ..._core.marginal import (
-    column_lengths,
-    free_axes,
-    in_incomplete_rows,
-    marginal,
-    missing_units,
-)
+from ..._core.marginal import column_lengths, free_axes, in_incomplete_rows, marginal, missing_units
 from ..._core.parts import Parts, difference, total
 from ..._core.row_span import RowSpan
 from ..._core.spans import off_axes

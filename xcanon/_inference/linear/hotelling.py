@@ -7,11 +7,7 @@ import numpy as np
 from ..._backend import common_backend
 from ..._core.parts import split, total
 from ..._inputs.arrays import Received, receive, receive_optional, working_type
-from ..._inputs.checks import (
-    NanPolicy,
-    broadcast_batches,
-    broadcast_tree,
-)
+from ..._inputs.checks import NanPolicy, broadcast_batches, broadcast_tree
 from ..._inputs.dispatch import entry_point
 from ..._inputs.labels import Groups
 from ..._inputs.paired import refuse_missing

@@ -14,10 +14,7 @@ from ..._core.location import apply, centred
 from ..._core.parts import Parts, difference, split
 from ..._core.tolerances import ROUNDING, Tolerance
 from ..._inputs.arrays import Received, receive
-from ..._inputs.checks import (
-    flatten_batch,
-    require,
-)
+from ..._inputs.checks import flatten_batch, require
 from ..._inputs.new_rows import entry_rounding
 from ..arguments import cleared
 from ..hypothesis.column_basis import rounding_bound
