@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -138,24 +139,25 @@ class DataSets:
                     f"`{self.name}` has 1 row, and a variance needs at least 2. Add rows."
                 )
             return count - 1
-        few, incomplete = at_most_one_row(be, count[:, 0, 0]), self.incomplete()
-        require(
-            be,
-            self.unflatten(few if incomplete is None else few & ~incomplete),
+        few = at_most_one_row(be, count[:, 0, 0])
+        self.refuse(
+            few,
             lambda index: (
                 f"The rows' `weights` sum to at most 1{in_data_set(index)}, and a variance "
                 "divides by their sum less 1. Weights are frequencies: scale them to sum "
                 "to Kish's effective count, as `w * w.sum() / (w**2).sum()`."
             ),
         )
-        self.invalidate(few)
         return xp.where(few[:, None, None], 1.0, count - 1)
 
-    def incomplete(self) -> Array | None:
-        """Flags ``(b,)`` for the data sets that had missing values, or have no results already.
+    def refuse(self, flags: Array, message: Callable[[Index], str]) -> None:
+        """Raise for the flagged data sets ``(b,)``. Those that are `incomplete` get NaN instead."""
+        refused = flags if (incomplete := self.incomplete()) is None else flags & ~incomplete
+        require(self.be, self.unflatten(refused), message)
+        self.invalidate(flags)
 
-        If one of these is short of rows it gets NaN. In any other data set that is an error.
-        """
+    def incomplete(self) -> Array | None:
+        """Flags ``(b,)`` for the data sets that had missing values, or have no results already."""
         omitted = None if self.omitted is None else self.be.xp.any(self.omitted, axis=1)
         return either(self.invalid, omitted)
 

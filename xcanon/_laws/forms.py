@@ -283,14 +283,11 @@ def _basis_and_rank(data: DataSets, *, by_shape: bool) -> tuple[Array, Array]:
     data.validate_rank(rank, saturation=False)
     rank = xp.astype(be.full((b,), p) if rank is None else rank, z.dtype)
     count = data.count[:, 0, 0]
-    few = count <= rank + 1
-    incomplete = data.incomplete()
-    require(
-        be,
-        few if incomplete is None else few & ~incomplete,
-        lambda at: too_few_rows(be.to_numpy(count)[at], be.to_numpy(rank)[at]),
+    data.refuse(
+        count <= rank + 1,
+        lambda at: too_few_rows(*(be.to_numpy(data.unflatten(one))[at] for one in (count, rank))),
     )
-    data.invalidate(few | (rank == 0))
+    data.invalidate(rank == 0)
     return data.without_absent(z), rank
 
 

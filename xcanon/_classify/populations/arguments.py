@@ -302,10 +302,5 @@ def from_rows(
 
 
 def _refuse(data: DataSets, flags: Array | None, message: str) -> None:
-    """Raise for the flagged data sets; give no results to those that `nan_policy` has caused."""
-    if flags is None or data.be.any(flags) is False:
-        return
-    incomplete = data.incomplete()
-    refused = data.unflatten(flags if incomplete is None else flags & ~incomplete)
-    require(data.be, refused, lambda at: message.format(where=in_data_set(at)))
-    data.invalidate(flags)
+    if flags is not None and data.be.any(flags) is not False:
+        data.refuse(flags, lambda at: message.format(where=in_data_set(at)))

@@ -1,5 +1,7 @@
 """Permutations of the Wald test. Its law depends on the labels, so a score is ``-log p``."""
 
+from typing import Any
+
 from ..._backend import Array, Backend, jit
 from ..._core.fast_path import with_fallback
 from ..._core.tolerances import Tolerance
@@ -47,7 +49,8 @@ def wald_scores(
     xp, z, absent = be.xp, panel.z, panel.table.absent
     (b, _, n), r = z.shape, orders.shape[0]
     assert panel.design is not None and panel.design.groups is not None
-    labels, options = panel.design.groups, {"groups": groups, "tolerance": Tolerance(0.0)}
+    labels = panel.design.groups
+    options: dict[str, Any] = {"groups": groups, "tolerance": Tolerance(0.0)}
 
     def scores(places: Array) -> Array:
         sets, order, weights = places // r, xp.take(orders, places % r, axis=0), None
