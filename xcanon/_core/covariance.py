@@ -1,7 +1,6 @@
 """The `Factorization` of a given covariance. It works on correlations, so units do not matter."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, jit, tree_map
@@ -28,15 +27,10 @@ class Correlation(NamedTuple):
 
 @jit
 def correlation(be: Backend, covariance: Array, *, tolerance: Tolerance) -> Correlation:
-    """Take a covariance apart, and say what is wrong with it."""
-    if covariance.ndim == 2 or not be.on_host(covariance):
-        return _correlation(be, covariance, tolerance)
-    of_block = partial(_correlation, be, tolerance=tolerance)
-    return be.map_blocks(of_block, (covariance,), cost=math.prod(covariance.shape[1:]))
+    """Take a covariance apart, and say what is wrong with it.
 
-
-def _correlation(be: Backend, covariance: Array, tolerance: Tolerance) -> Correlation:
-    """On the host, a look at the flags costs less than the passes that it spares."""
+    On the host, a look at the flags costs less than the passes that it spares.
+    """
     xp, on_host = be.xp, be.on_host(covariance)
 
     def surely_all(flags: Array) -> bool:
