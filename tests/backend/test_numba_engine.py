@@ -13,6 +13,7 @@ from xcanon._core.grouping import centre_groups
 from xcanon._core.location import mapped_rows
 from xcanon._core.moments import moments, rows_within, sums_and_products
 from xcanon._core.orientation import rotation_by_last_rows
+from xcanon._core.shared import Shared
 from xcanon._core.tolerances import Tolerance, limits
 
 pytest.importorskip("numba")
@@ -220,16 +221,16 @@ def test_rotation_matches_its_twin(xp, p, weighted):
 
 @pytest.mark.parametrize("with_numba", [False, True])
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize(("n", "p", "q"), [(131, 6, 1), (21, 3, 3), (8, 4, 0)])
+@pytest.mark.parametrize(("n", "p", "q"), [(131, 6, 1), (21, 3, 3), (40, 1, 5)])
 def test_moments_of_a_table_that_the_batch_shares(xp, n, p, q, weighted, with_numba, monkeypatch):
     monkeypatch.setattr(HOST, "has_numba", with_numba)
     rows = xp.stored(np.random.default_rng(0).normal(size=(5, n, p + q)) + 1e3)
     rows[:, :, :p], weights = rows[0, :, :p], np.arange(n) % 3 / 2 if weighted else np.ones(n)
     gaps = rows - np.average(rows, 1, weights, keepdims=True)
     given = np.where(weights[:, None] > 0, rows, np.nan).astype(xp.dtype)
-    x, own = np.broadcast_to(given[0, :, :p], (5, n, p)), given[:, :, p:].copy() if q else None
+    x, own = given[:1, :, :p], given[:, :, p:].copy()
     each = np.broadcast_to(weights.astype(xp.dtype)[:, None], (5, n, 1)) if weighted else None
-    found = moments(HOST, x, each, beside=own)
+    found = moments(HOST, Shared((x, own), np.zeros(5, bool)), each)
     assert_near(xp, found.gram, (gaps.mT * weights) @ gaps)
     assert_near(xp, found.shift + found.mean, (rows - gaps)[:, :1])
     assert (found.count == weights.sum()).all()

@@ -2,6 +2,7 @@
 
 Both are called as ``function(backend, x, *others, **options)``. The rows x are ``(b, n, p)``. Each
 other array runs along the batch too, or has a first axis of length 1 if the batch shares it.
+If the rows are `Shared`, so is what the fast path gets, and the fallback gets plain arrays.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 
 from .._backend import Backend, Tree, copied, tree_map
 from .blocks import over_data_sets
+from .shared import Shared, expanded, recompute_rows
 from .sums import SHORT
 
 Route = Callable[..., Tree]
@@ -32,6 +34,11 @@ def with_fallback(
     _, n, p = arrays[0].shape
     if not values_only and (n <= p or be.is_differentiated(arrays)):
         return fallback_alone(be, fallback, arrays, **options), False
+    if isinstance(arrays[0], Shared):
+        found, flags = fast_path(be, *arrays, **options)
+        if be.any(flags) is False:
+            return found, True
+        return recompute_rows(be, flags, copied(found), fallback, arrays, **options), False
     (own, shared), fixed = _own_and_shared(arrays), tuple(options.items())
     found, flags = be.map_entries(_of_blocks, (own,), (shared,), route=fast_path, options=fixed)
     if be.any(flags) is False:
@@ -42,6 +49,7 @@ def with_fallback(
 
 def fallback_alone(be: Backend, fallback: Route, arrays: Tree, **options: Any) -> Tree:
     """The results of the fallback for all data sets, a block of them at a time."""
+    arrays = expanded(be, arrays)
     return _of_blocks(be, *_own_and_shared(arrays), route=fallback, options=tuple(options.items()))
 
 

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend
+from .._backend import Array, Backend, Tree
 from .cholesky_qr import Sample, first_pass, second_pass, typical_mean
 from .factorization import Factorization
 from .location import Location
 from .moments import GroupMoments
+from .shared import is_shared, recompute_rows
 from .tolerances import Tolerance, limits
 from .triangular import Triangular
 
@@ -44,6 +45,11 @@ def pooled_root(
     if rows is None or be.is_traced(second) or (be.on_host(gram) and not be.any(second)):
         return upper, inverse, second | fallback
     x, weights, codes, beside = rows
+    if is_shared(rows):
+        if not be.any(second):
+            return upper, inverse, fallback
+        found = upper, inverse, fallback
+        return recompute_rows(be, second, found, _from_rows, (known, rows), tolerance=tolerance)
     if beside is not None:
         if not be.any(second):  # which spares the copy
             return upper, inverse, fallback
@@ -56,6 +62,10 @@ def pooled_root(
     )
     inverse, upper, flags = second_pass(be, *arrays, second, fallback, limits=bound, mask=False)
     return upper, inverse, fallback if flags is None else flags
+
+
+def _from_rows(be: Backend, known: GroupMoments, rows: Rows, *, tolerance: Tolerance) -> Tree:
+    return pooled_root(be, known, tolerance, rows)
 
 
 def group_roots(

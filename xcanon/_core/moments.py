@@ -2,14 +2,27 @@
 
 `weights` are ``(b, n, 1)``, and a row of weight 0 may hold anything. `codes` ``(1 or b, n)`` put
 each row in one of `groups` groups. `beside` ``(1 or b, n, q)`` has more columns, after those of x.
+`moments` also takes `Shared` rows, whose data sets must all have the same weights and codes.
 """
 
 import math
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from .._backend import Array, Backend, RowMap, Tree, copied, has_kernels, tree_map
-from .._backend.strides import is_repeated
+from .blocks import over_data_sets
 from .grouping import group_counts, group_sums, of_own_group
+from .shared import (
+    Samples,
+    Shared,
+    beside_each_other,
+    crossed_products,
+    flat,
+    for_pairs,
+    for_tables,
+    unflat,
+)
 from .sums import (
     SHORT,
     or_ones,
@@ -60,8 +73,9 @@ def moments(
 
     A negative weight gives NaN.
     """
-    if codes is None and pooled and (found := _of_shared(be, x, weights, beside)):
-        return found
+    if isinstance(x, Shared) or isinstance(beside, Shared):
+        x = x if beside is None else beside_each_other(x, beside)
+        return _of_shared(be, x, weights, codes, groups, pooled)
     parts = part_moments(be, x, beside, weights, codes, groups=groups, pooled=pooled)
     if parts[0].shape[1] > 1:
         count, shift, mean, gram = merged(be, *parts)
@@ -72,38 +86,79 @@ def moments(
 
 
 def _of_shared(
-    be: Backend, x: Array, weights: Array | None, beside: Array | None
-) -> GroupMoments | None:
-    """Where the batch shares a table and any weights, its moments are taken once; else None.
+    be: Backend, x: Shared, weights: Array | None, codes: Array | None, groups: int, pooled: bool
+) -> GroupMoments:
+    xp, batch, sizes = be.xp, x.outline.shape, [math.prod(own.shape) for own in x.tables]
+    if isinstance(x, Samples):
+        each = [_of_tables(be, (table,), None) for table in x.tables]
+    elif x.size < max(2 * max(sizes), groups * sum(sizes)):  # a plain pass costs less
 
-    Its products with all the other tables of a block are then one matrix product.
+        def of_block(last: Array, first: Tree, weights: Array | None) -> GroupMoments:
+            rows = xp.concat(first, axis=2) if first[1:] else first[0]
+            return moments(be, rows, weights, codes, groups, beside=last, pooled=pooled)
+
+        rows = for_pairs(be, x.tables, batch)
+        return over_data_sets(be, of_block, rows[-1], rows[:-1], weights)
+    elif codes is None:
+        each = [_of_tables(be, x.tables, weights)]
+    else:
+        present = 1.0 if weights is None else weights[:1, ...]
+        members = (xp.astype(codes[:, :, None] == at, x.dtype) * present for at in range(groups))
+        each = [_of_tables(be, x.tables, own) for own in members]
+
+    def of_groups(parts: list[Array], axis: int) -> Array:
+        parts = xp.broadcast_arrays(*parts)
+        return for_pairs(be, xp.concat(parts, axis=axis) if parts[1:] else parts[0], batch)
+
+    count, shift, mean = (of_groups([own[at] for own in each], -2) for at in range(3))
+    if not pooled:
+        gram = of_groups([own.gram[..., None, :, :] for own in each], -3)
+    else:
+        gram = for_pairs(be, sum((own.gram for own in each[1:]), each[0].gram), batch)
+    return GroupMoments(copied(count), shift, mean, gram)
+
+
+def _of_tables(be: Backend, tables: tuple[Array, ...], weights: Array | None) -> GroupMoments:
+    """The moments of tables side by side, with the batch axes that they broadcast to.
+
+    The largest table's products with all the others are one matrix product.
     """
-    xp, (b, n, _), leads = be.xp, x.shape, is_repeated(x)
-    shared, own = (x, beside) if leads else (beside, x)
-    if shared is None or not is_repeated(shared) or not (weights is None or is_repeated(weights)):
-        return None
-    if be.is_differentiated(shared, weights):  # the first copy would get the derivative of all
-        return None
-    longest = SHORT * (64 if xp.finfo(x.dtype).bits == 64 else 1)  # a longer sum must go in parts
-    if own is not None and (own.shape[0] != b or own.shape[2] > shared.shape[2] or n > longest):
-        return None
-    shared, weights = tree_map(lambda array: array[:1, ...], (shared, weights))
-    one = moments(be, shared, weights)
-    each = GroupMoments(*(xp.broadcast_to(part, (b, *part.shape[1:])) for part in one))
-    if own is None:
-        return copied(each)
-    centred = be.mapped(shared, RowMap(one.shift, None, one.mean))
-    shares = xp.ones_like(centred[:, :, :1]) * reciprocal(be, one.count, one.count > 0)
-    columns, k = _by_roots(be, xp.concat([centred, shares], axis=2), weights), shared.shape[2]
-    shift, products = products_with_shared(be, own, weights, columns[0, ...])
-    cross, mean = products[:, :, :k], products[:, :, k : k + 1].mT
-    gram = products[:, :, k + 1 :] - one.count * mean.mT * mean
+    xp, at = be.xp, max(range(len(tables)), key=lambda at: math.prod(tables[at].shape))
+    table, others = tables[at], tables[:at] + tables[at + 1 :]
+    rows, weights = flat(be, table), None if weights is None else weights[:1, ...]
+    if not others:
+        return unflat(be, moments(be, rows, for_tables(be, weights, rows.shape[:1])), table)
 
-    def joined(of_shared: Array, of_own: Array, axis: int = 2) -> Array:
-        return xp.concat([of_shared, of_own] if leads else [of_own, of_shared], axis=axis)
+    def centred(rows: Array, known: GroupMoments) -> Array:
+        return _by_roots(be, (rows - known.shift) - known.mean, weights)
 
-    gram = joined(joined(each.gram, cross.mT), joined(cross, gram), axis=1)
-    return GroupMoments(each.count + 0, joined(each.shift, shift), joined(each.mean, mean), gram)
+    def joined(arrays: Any, axis: int = -1) -> Array:
+        batch = np.broadcast_shapes(*(array.shape[:-2] for array in arrays))
+        return xp.concat([xp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in arrays], axis=axis)
+
+    rest = _of_tables(be, others, weights)
+    columns, (n, k) = centred(joined(others), rest), (rows.shape[1], rest.mean.shape[-1])
+    longest = SHORT * (64 if xp.finfo(rows.dtype).bits == 64 else 1)  # a longer sum goes in parts
+    if math.prod(columns.shape) == n * k and n <= longest:
+        count = xp.reshape(rest.count, (1, 1, 1))
+        shares = _by_roots(
+            be, reciprocal(be, count, count > 0) + be.full((n, 1), 0.0, rows.dtype), weights
+        )
+        columns = xp.concat([flat(be, columns), shares], axis=2)[0, ...]
+        shift, found = unflat(be, products_with_shared(be, rows, weights, columns), table)
+        cross, mean = found[..., :k], found[..., k : k + 1].mT
+        gram = found[..., k + 1 :] - rest.count * mean.mT * mean
+    else:
+        _, shift, mean, gram = own = _of_tables(be, (table,), weights)
+        cross = crossed_products(be, centred(table, own), columns)
+    start = sum(other.shape[-1] for other in others[:at])
+
+    def in_place(of_others: Array, of_table: Array) -> Array:
+        return joined([of_others[..., :start], of_table, of_others[..., start:]])
+
+    above = in_place(rest.gram, cross.mT)
+    gram = joined([above[..., :start, :], in_place(cross, gram), above[..., start:, :]], -2)
+    return GroupMoments(rest.count, in_place(rest.shift, shift), in_place(rest.mean, mean), gram)
 
 
 @has_kernels

@@ -12,6 +12,7 @@ from .factor import factor
 from .factorization import Factorization
 from .location import Location
 from .moments import GroupMoments, moments, sums_and_products
+from .shared import Shared, expanded, recompute_rows
 from .tolerances import Tolerance, limits
 
 _CLOSE = 1 / 16
@@ -55,12 +56,19 @@ def regress_by_moments(
     if unsound:
         return None
     if inaccurate:
+        x, y = expanded(be, (x, y))
         own = known.of_columns(slice(x.shape[2]))
         qr = factor(be, x, weights, tolerance=tolerances[0], known=own)
         if qr.scale is not None:  # it took the fallback
             return None
         found = _on_basis(be, known, qr, found.responses)
-    return _refined(be, x, y, weights, known, found) if close or inaccurate else found
+    if not (close or inaccurate):
+        return found
+    arrays = x, y, weights, known, found
+    if not isinstance(x, Shared):
+        return Regression(*found[:2], *_refined(be, *arrays))
+    flags = be.xp.any(found.squares < _CLOSE * found.responses.length**2, axis=(1, 2))
+    return Regression(*found[:2], *recompute_rows(be, flags, found[2:], _refined, arrays))
 
 
 @jit
@@ -96,8 +104,8 @@ def _on_basis(
 @jit
 def _refined(
     be: Backend, x: Array, y: Array, weights: Array | None, known: GroupMoments, found: Regression
-) -> Regression:
-    """Form the residuals in one more pass, and regress them too."""
+) -> Tree:
+    """Better coefficients and squares: form the residuals in one more pass, and regress them."""
     xp, (b, p, q), transform = be.xp, found.coefficients.shape, found.predictors.transform
     of_x = xp.concat([transform, -be.product(transform, found.coefficients)], axis=2)
     of_y = xp.broadcast_to(be.eye(p + q, x.dtype)[p:, :], (b, q, p + q))
@@ -106,4 +114,4 @@ def _refined(
     step = gram[:, :p, p:]
     squares = (be.diagonal(gram)[:, p:] - be.squares(step, -2))[:, None, :]
     squares = xp.where(squares > 0, squares, 0.0)
-    return found._replace(coefficients=found.coefficients + step, squares=squares)
+    return found.coefficients + step, squares

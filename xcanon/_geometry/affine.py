@@ -13,6 +13,7 @@ from .._core.moments import GroupMoments
 from .._core.parts import total
 from .._core.regression import as_target, at_most_one, regress
 from .._core.regression_by_moments import Regression, joint_moments, regress_by_moments, swapped
+from .._core.shared import is_shared
 from .._core.spans import complement_map, independent_columns
 from .._core.sums import present_rows, reciprocal
 from .._core.tolerances import ROUNDING, Tolerance, precision
@@ -50,7 +51,7 @@ class AffineMap(Record):
     target_columns: Columns | None = static(default=None)
 
 
-@entry_point("source target weights")
+@entry_point("source target weights", matrices=4)
 def affine_map(
     source: Any,
     target: Any,
@@ -106,7 +107,7 @@ def affine_map(
         return _affine_map(data, target_sets, matrix, residual, qr, centre)
 
     # Moments do not serve singular or wide data, or derivatives. These take a basis of the rows.
-    data, target_sets = read() if data.unchecked else (data, target_sets)
+    data, target_sets = read() if data.unchecked or is_shared(data.x) else (data, target_sets)
     qr = _factorize(data)
     matrix, residual, centre = _least_squares(
         be, data.x, target_sets.x, data.weights, qr, tolerance=target_sets.tolerance
@@ -133,7 +134,7 @@ def _affine_map(
     return AffineMap(*fields)
 
 
-@entry_point("x y weights")
+@entry_point("x y weights", matrices=6)
 def equivalent(
     x: Any,
     y: Any,
@@ -186,7 +187,7 @@ def equivalent(
         same = _explains(be, one, other, *forward[2:]) & _explains(be, other, one, *back[2:])
         return first.finish(same)
 
-    first, second = read(widest=True) if first.unchecked else (first, second)
+    first, second = read(widest=True) if first.unchecked or is_shared(first.x) else (first, second)
     sides = []
     for data in (first, second):
         rows, qr = be.stop_gradient((data.x, _factorize(data)))

@@ -1,19 +1,14 @@
 """Canonical correlations: the cosines of the angles between two data sets' canonical forms."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .._backend import Array, Backend, Tree, jit, static
-from .._backend.strides import stored_size
-from .._core.relations import factor_for_any_rows
 from .._core.shrinkage import diagonal_to_add
 from .._inputs.arrays import Received
-from .._inputs.batch_blocks import ROOM, in_batch_blocks, may_share_rows
 from .._inputs.checks import (
-    Index,
     NanPolicy,
     RidgeOption,
     broadcast_batches,
@@ -22,9 +17,9 @@ from .._inputs.checks import (
     mark,
 )
 from .._inputs.datasets import DataSets
-from .._inputs.diagonal import is_zero, read_diagonal
+from .._inputs.diagonal import read_diagonal
 from .._inputs.dispatch import entry_point
-from .._inputs.paired import aligned, broadcast_sets, read_second, receive_two
+from .._inputs.paired import aligned, broadcast_sets, may_share, read_second, receive_two
 from .._inputs.read_data import read_data
 from .._inputs.tables import Columns
 from .._inputs.to_table import Tabular
@@ -32,9 +27,7 @@ from .._inputs.wider_tables import decorrelated
 from .arguments import warn_saturated
 from .hypothesis.criteria import Dimensions, Score, log_pvalue
 from .hypothesis.terms import side_by_side
-from .variates import Tables, Variates, crossed_variates, variates
-
-_ROWS = ("x", "y", "weights")
+from .variates import Tables, Variates, variates
 
 
 class CanonicalCorrelations(Tabular):
@@ -81,7 +74,7 @@ class CanonicalCorrelations(Tabular):
         return {"pair": None}
 
 
-@entry_point(" ".join(_ROWS), whole=True)
+@entry_point("x y weights", copies=2, matrices=2)
 def canonical_correlations(
     x: Any,
     y: Any,
@@ -138,60 +131,30 @@ def canonical_correlations(
     >>> xc.canonical_correlations(x, y).correlations.round(2)
     array([0.95, 0.42])
     """
-    options: Tree = {"ridge": ridge, "reg_covar": reg_covar, "rtol": rtol, "nan_policy": nan_policy}
-    _, _, first, second = receive_two(weights, x=x, y=y)
-    plain = weights is None and nan_policy != "omit" and is_zero(ridge) and is_zero(reg_covar)
-    call: Any = _correlations
-    work = None
-    if plain and _meet_several(first, second):
-        sets = math.prod(broadcast_batches(x=first.shape[:-2], y=second.shape[:-2]))
-        bases = 2 * (math.prod(first.shape) + math.prod(second.shape)) // sets
-        work = bases + 2 * (first.shape[-1] + second.shape[-1]) ** 2
-        call = partial(_correlations, crossed=True)
-    if not may_share_rows((x, y, weights)):
-        return call(first, second, weights, **options)
-    return in_batch_blocks(call, {"x": x, "y": y, "weights": weights} | options, _ROWS, 2, work)
-
-
-def _meet_several(x: Received, y: Received) -> bool:
-    """Whether each table meets several others, has rows to spare, and is no large view."""
-    sizes = [math.prod(table.shape[:-2]) for table in (x, y)]
-    if not all(isinstance(size, int) for size in (*x.shape, *y.shape)):
-        return False
-    held = all(math.prod(t.shape) <= max(ROOM // 8, 2 * stored_size(t.parts[0])) for t in (x, y))
-    whole = math.prod(broadcast_batches(x=x.shape[:-2], y=y.shape[:-2]))
-    return held and whole > max(sizes) and x.shape[-1] + y.shape[-1] < x.shape[-2]
-
-
-def _correlations(
-    x: Any, y: Any, weights: Any, *, nan_policy: NanPolicy, crossed: bool = False, **options: Any
-) -> CanonicalCorrelations:
+    options: Tree = {"ridge": ridge, "reg_covar": reg_covar, "rtol": rtol}
     be, dtype, first, second = receive_two(weights, x=x, y=y)
-    rtol, reg_covar = options["rtol"], options["reg_covar"]
     read_diagonal(be, 0.0, reg_covar, dtype, None)  # with two tables, it must be one number
     data = read_data(first, weights=weights, nan_policy=nan_policy, on=(be, dtype), **options)
     batch = broadcast_batches(x=data.batch, y=second.shape[:-2])
-    data = data if crossed else broadcast_sets(data, batch)
+    shared = not is_auto(ridge) and may_share(data, batch, weights, second)
+    data = broadcast_sets(data, batch, shared=shared)
     n, widths = first.shape[-2], (first.shape[-1], second.shape[-1])
     b, pairs = math.prod(batch), min(*widths, n - 1)
     remedy = "Select fewer variables, or pass a part of the batch at a time."
     check_memory(be, data.x, (*batch, sum(widths), pairs), "The weights", remedy)
-    to_new = share = None
+    to_new = None
     if data.ridge is None:  # a ridge is not invariant, and has no small directions to lose
         (second,), to_new = decorrelated(data, [second], rtol)
     other = _read_y(data, second, options)
     data.require_two_rows()
-    if crossed:
-        found, data, regular = _each_with_each(data, other, batch, pairs)
-    else:
-        other = broadcast_sets(other, batch)
-        tables = Tables(data.x, other.x, data.weights, *_diagonal_of_both(data, other))
-        tolerances, share = (data.tolerance, other.tolerance), tables.share
-        found, regular = variates(be, tables, tolerances=tolerances, pairs=pairs)
-        if not regular:
-            data.validate_rank(found.ranks[0], saturation=False)
-            other.validate_rank(found.ranks[1], saturation=False)
-            data.invalidate(other.invalid)
+    other = broadcast_sets(other, batch, shared=shared)
+    tables = Tables(data.x, other.x, data.weights, *_diagonal_of_both(data, other))
+    tolerances, share = (data.tolerance, other.tolerance), tables.share
+    found, regular = variates(be, tables, tolerances=tolerances, pairs=pairs)
+    if not regular:
+        data.validate_rank(found.ranks[0], saturation=False)
+        other.validate_rank(found.ranks[1], saturation=False)
+        data.invalidate(other.invalid)
     ranks = found.ranks
 
     if found.odds is None:
@@ -214,21 +177,6 @@ def _read_y(data: DataSets, y: Received, options: dict[str, Any]) -> DataSets:
         return aligned(data, read_second(data, y, "y", **options))
     on = data.be, data.x.dtype
     return read_data(y, weights=None, nan_policy=data.nan_policy, name="y", on=on, **options)
-
-
-def _each_with_each(x: DataSets, y: DataSets, batch: Index, pairs: int) -> Tree:
-    """Factor each table once: the variates, the marks of the pairs, and if all are regular."""
-    be, factors = x.be, []
-    for data in (x, y):
-        factors.append(factor_for_any_rows(be, data.x, None, data.tolerance))
-        data.validate_rank(factors[-1].rank, saturation=False)
-    batches = tuple((1,) * (len(batch) - len(data.batch)) + data.batch for data in (x, y))
-    found = crossed_variates(be, (x.x, y.x), factors, batches=batches, pairs=pairs)
-    marks = x.broadcast(batch)
-    marks.invalidate(y.broadcast(batch).invalid)
-    marks.x = be.xp.broadcast_to(x.x[:1, :, :1], (math.prod(batch), x.x.shape[1], 1))  # its shape
-    short = (found.ranks[0] < x.x.shape[2]) | (found.ranks[1] < y.x.shape[2])
-    return found, marks, be.any(short | be.xp.isinf(found.odds[:, 0])) is False
 
 
 def _diagonal_of_both(x: DataSets, y: DataSets) -> tuple[Any, Array | None]:

@@ -8,11 +8,8 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .._backend import Array, Backend, Tree, jit, tree_map
 from .._core.cholesky_qr import Sample, cholesky_qr
-from .._core.crossed import crossed_products
 from .._core.diagonal import Diagonal, keeps_every_direction
 from .._core.factor import factor, orthonormal
 from .._core.factorization import Factorization, scalings
@@ -22,8 +19,17 @@ from .._core.location import apply, column_rounding
 from .._core.moments import moments
 from .._core.regression import at_most_one, products
 from .._core.relations import factor_for_any_rows
+from .._core.shared import (
+    Shared,
+    crossed_products,
+    flat,
+    for_pairs,
+    for_tables,
+    recompute_rows,
+    unflat,
+)
 from .._core.shrinkage import with_variances_kept
-from .._core.sums import present_rows, reciprocal
+from .._core.sums import present_rows, reciprocal, weigh
 from .._core.tolerances import ROUNDING, Tolerance, precision
 from .._core.triangular import Triangular, amplification
 from .._core.wide_ridge import block_cholesky, is_wide
@@ -54,48 +60,20 @@ def variates(be: Backend, tables: Tables, **options: Any) -> tuple[Variates, boo
 
     `tolerances` holds one for each table.
     """
-    if tables.x.shape[2] + tables.y.shape[2] >= tables.x.shape[1]:
+    x, y = tables[:2]
+    if isinstance(x, Shared):
+        # Where each table meets several others, its basis costs little, and needs no fallback.
+        several = all(math.prod(own.tables[0].shape[:-2]) < x.shape[0] for own in (x, y))
+        if several or be.is_differentiated(tuple(tables)):
+            found = _by_bases(be, *tables, **options)
+            short = (found.ranks[0] < x.shape[2]) | (found.ranks[1] < y.shape[2])
+            perfect = found.odds is not None and be.xp.isinf(found.odds[:, 0])
+            return found, x.shape[2] + y.shape[2] < x.shape[1] and be.any(short | perfect) is False
+    if x.shape[2] + y.shape[2] >= x.shape[1]:
         return _by_bases(be, *tables, **options), False
     diagonal = tree_map(lambda term: term[(*[None] * (3 - term.ndim), ...)], tables.diagonal)
     arrays = tuple(tables._replace(diagonal=diagonal))
     return with_fallback(be, _by_moments, _by_bases, arrays, **options)
-
-
-def crossed_variates(
-    be: Backend, tables: Tree, factors: Tree, *, batches: Tree, pairs: int
-) -> Variates:
-    """Those of two tables whose `batches`, of equal length, broadcast. Neither is expanded.
-
-    Each table has its `factors` already, and more rows than the two have columns.
-    """
-    xp, batch = be.xp, np.broadcast_shapes(*batches)
-    bases, factors = zip(*map(partial(_basis, be), tables, factors, (None, None)), strict=True)
-    places = tuple(
-        xp.reshape(xp.broadcast_to(xp.reshape(be.arange(math.prod(own)), own), batch), (-1,))
-        for own in batches
-    )
-    full = all(be.any(qr.rank < qr.length.shape[2]) is False for qr in factors)
-    factors = tuple(map(partial(_taken, be), factors, places))
-    cross = crossed_products(be, bases[0], bases[1], batches)
-    axes = principal_axes(be, cross, pairs, None if full else _live(be, factors, pairs))
-    cosines = be.stop_gradient(axes.cosines)
-    odds, strong = cosines**2 / (1 - cosines**2), cosines[:, 0] > _STRONG
-    odds = be.recompute_where(strong, odds, _odds_of_pairs, places, be.stop_gradient(bases))
-    cosines, left, right = _in_variables(be, axes, factors, None)
-    return Variates(at_most_one(be, cosines), left, right, odds, (factors[0].rank, factors[1].rank))
-
-
-def _taken(be: Backend, arrays: Tree, places: Array) -> Tree:
-    return tree_map(lambda array: be.xp.take(array, places, axis=0), arrays)
-
-
-def _odds_of_pairs(be: Backend, first: Array, second: Array, x: Array, y: Array) -> Array:
-    def of_block(first: Array, second: Array) -> Array:
-        return roots(be, project_narrower(be, _taken(be, x, first), _taken(be, y, second)))
-
-    return be.map_blocks(
-        of_block, (first, second), cost=x.shape[1] * (x.shape[2] + y.shape[2]) // 4
-    )
 
 
 def _basis(be: Backend, x: Array, qr: Factorization, weights: Array | None) -> Tree:
@@ -116,12 +94,13 @@ def _live(be: Backend, factors: Tree, pairs: int) -> Tree:
 def _by_bases(be: Backend, *arrays: Tree, tolerances: Tree, pairs: int) -> Variates:
     """For any data. Differentiable."""
     x, y, weights, diagonal, share = tables = Tables(*arrays)
-    factors = [_factor(be, *own, tables) for own in zip((x, y), tolerances, strict=True)]
+    factors = tuple(_factor(be, *own, tables) for own in zip((x, y), tolerances, strict=True))
     tested = diagonal is None
     known = keeps_every_direction(be, x, diagonal, tolerances[0])
     full = known and not is_wide(x.shape[1], max(x.shape[2], y.shape[2]), diagonal)
     options: Tree = {"pairs": pairs, "tested": tested, "full": full}
-    axes, factors, odds = _of_bases(be, (x, y), weights, factors, **options)
+    of_bases = _of_shared_bases if isinstance(x, Shared) else _of_bases
+    axes, factors, odds = of_bases(be, (x, y), weights, factors, **options)
     if not tested:
         cosines, axes = axes.cosines, _within_ranks(be, axes, factors, tables, tolerances)
         if known:
@@ -160,6 +139,8 @@ def _by_moments(be: Backend, *arrays: Tree, tolerances: Tree, pairs: int) -> tup
 
 def _factor(be: Backend, x: Array, tolerance: Tolerance, tables: Tables) -> Factorization:
     _, _, weights, diagonal, share = tables
+    if isinstance(x, Shared):
+        x, weights = flat(be, x.tables[0]), for_tables(be, weights, x.tables[0].shape[:-2])
     if diagonal is None:
         return factor_for_any_rows(be, x, weights, tolerance)
     if is_wide(x.shape[1], x.shape[2], diagonal):
@@ -200,8 +181,36 @@ def _of_bases(
     axes = principal_axes(be, cross, pairs, None if full else _live(be, cleared, pairs))
     if not tested:
         return axes, cleared, None
-    unweighted = weighted(be, *be.stop_gradient((weights, *bases)))
-    return axes, cleared, roots(be, project_narrower(be, *unweighted))
+    return axes, cleared, _odds(be, *be.stop_gradient((*bases, weights)))
+
+
+def _of_shared_bases(
+    be: Backend, tables: Tree, weights: Array | None, factors: Tree, *, pairs: int, **known: bool
+) -> Tree:
+    """The same from the factors of `Shared` tables. The odds of a weak pair need no rows."""
+    outline, weights = tables[0].outline, None if weights is None else weights[:1, ...]
+    full = all(be.any(qr.rank < qr.transform.shape[1]) is False for qr in factors)
+    (x, first), (y, second) = (
+        unflat(be, _basis(be, flat(be, own.tables[0]), qr, weights), own.tables[0])
+        for own, qr in zip(tables, factors, strict=True)
+    )
+    cross, *factors = for_pairs(
+        be, (crossed_products(be, weigh(x, weights), y), first, second), outline.shape
+    )
+    axes = principal_axes(
+        be, cross, pairs, None if full and known["tested"] else _live(be, factors, pairs)
+    )
+    if not known["tested"]:
+        return axes, tuple(factors), None
+    cosines, rows = be.stop_gradient(
+        (axes.cosines, (Shared((x,), outline), Shared((y,), outline), weights))
+    )
+    odds = cosines**2 / (1 - cosines**2)
+    return axes, tuple(factors), recompute_rows(be, cosines[:, 0] > _STRONG, odds, _odds, rows)
+
+
+def _odds(be: Backend, x: Array, y: Array, weights: Array | None) -> Array:
+    return roots(be, project_narrower(be, *weighted(be, weights, x, y)))
 
 
 @jit
@@ -232,8 +241,8 @@ def _within_ranks(be: Backend, axes: Axes, factors: Tree, tables: Tables, tolera
     if be.any(needs_fallback) is False:
         return axes
     arrays = be.stop_gradient(tables[:3])
-    most = be.recompute_where(
-        needs_fallback, be.full((b,), m), _smaller_rank, arrays, tolerances=tolerances
+    most = recompute_rows(
+        be, needs_fallback, be.full((b,), m), _smaller_rank, arrays, tolerances=tolerances
     )
     kept = (be.arange(m) < most[:, None])[:, None, :]
     left, right = (xp.where(kept, one, 0.0) for one in (axes.left, axes.right))

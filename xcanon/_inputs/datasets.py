@@ -11,6 +11,7 @@ from .._backend.torch.entry import is_internal
 from .._core.diagonal import Diagonal
 from .._core.moments import rows_within
 from .._core.parts import Parts
+from .._core.shared import expanded
 from .._core.sums import total_weight
 from .._core.tolerances import Tolerance, at_most_one_row, precision, usable
 from .._core.wide_ridge import LOST
@@ -90,12 +91,13 @@ class DataSets:
         if weighted and not be.any(_short_of_rows_or_rank(be, self.weights, rank, p=p)):
             return
         if self.unchecked and rank is not None and be.any(rank < 0):
+            self.x = expanded(be, self.x)
             self.x, self.unchecked = self.apply_nan_policy((self.x,), self.x)[0], False
         if needs_variance and (self.weights is not None or self.x.shape[1] == 1):
             self.require_two_rows()
         if rank is not None and be.any(rank < 0) is not False:
             if self.nan_policy == "raise" and not be.is_traced(rank):
-                self._require_finite(self.x, None)
+                self._require_finite(expanded(be, self.x), None)
             self._require_diagonal(rank)
             self.propagate(rank < 0)
         if saturation and self.ridge is None:

@@ -25,6 +25,7 @@ def entry_point(
     dask: str | None = None,
     whole: bool = False,
     copies: int = COPIES,
+    matrices: int = 0,
     **fixed: Any,
 ) -> Callable[[Function], Function]:
     """`public`, for a function that pairs the rows of its arguments or takes Dask arrays.
@@ -38,6 +39,9 @@ def entry_point(
         `in_batch_blocks` may take those that share their rows a block at a time.
     copies
         How many copies of its expanded arguments it may make, which sets the size of those blocks.
+    matrices
+        For a function that can keep its tables `Shared`: how many square matrices, as wide as all
+        the tables, it then holds for each data set.
     dask
         A key of `DASK_ROUTES`. A call with a Dask argument goes instead to
         ``route(function, arguments, **fixed)``, where `arguments` holds every parameter by name.
@@ -58,7 +62,7 @@ def entry_point(
                 return DASK_ROUTES[dask](call, dict(bound.arguments), **fixed)
             if not whole and may_share_rows(values):
                 bound = signature.bind(*arguments, **options)
-                return in_batch_blocks(function, dict(bound.arguments), rows, copies)
+                return in_batch_blocks(function, dict(bound.arguments), rows, copies, matrices)
             return function(*arguments, **options)
 
         return cast(Function, call)

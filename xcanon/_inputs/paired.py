@@ -6,6 +6,7 @@ from typing import Any
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend, tree_map
 from .._core.parts import split
+from .._core.shared import Shared, before_expanding, for_tables
 from .._core.sums import or_ones
 from .._core.tolerances import usable
 from .arrays import Received, receive, working_type
@@ -26,8 +27,44 @@ from .labels import Groups, no_label, read_groups
 from .read_data import read_data, require_range
 
 
-def broadcast_sets(data: DataSets, batch: Index) -> DataSets:
-    """Broadcast the data sets, with their weights and flags, to a larger batch."""
+def may_share(data: DataSets, batch: Index, weights: Any, *others: Received) -> bool:
+    """Whether `data` and the `others` on its rows can stay `Shared`, and would gain by it."""
+    if not batch:
+        return False
+    shapes = [(*data.batch, *data.x.shape[1:]), *(table.shape for table in others)]
+    if not all(isinstance(size, int) and size for shape in shapes for size in shape):
+        return False
+    b, sizes = math.prod(batch), [math.prod(shape) // shape[-2] for shape in shapes]
+    width = sum(shape[-1] for shape in shapes)
+    if b * width == sum(sizes) or (weights is None and b * width < 2 * max(sizes)):
+        return False
+    return same_weights(data, weights) and not data.be.is_sharded(
+        data.x, *(table.parts for table in others if backend_of(table.parts[0]) is data.be)
+    )
+
+
+def same_weights(data: DataSets, weights: Any) -> bool:
+    """Whether all data sets surely have the same weights. A missing value may change its own."""
+    if weights is None:
+        return data.nan_policy != "omit"
+    one = len(receive(weights, "weights").shape) == 1
+    return one and data.nan_policy == "raise" and not data.be.is_traced(data.weights)
+
+
+def broadcast_sets(data: DataSets, batch: Index, *, shared: bool = False) -> DataSets:
+    """Broadcast the data sets, with their weights and flags, to a larger batch.
+
+    If they `may_share`, the rows can be `shared` in place of being expanded.
+    """
+    if isinstance(data.x, Shared):
+        return data
+    if shared:
+        be, own = data.be, (1,) * (len(batch) - len(data.batch)) + data.batch
+        x = Shared((be.xp.reshape(data.x, (*own, *data.x.shape[1:])),), be.full(batch, False))
+        origin = flatten_tree(be, tree_map(data.unflatten, data.origin), data.batch, batch)
+        marks = replace(data, weights=None, omitted=None).broadcast(batch)
+        return replace(marks, x=x, origin=origin, weights=for_tables(be, data.weights, x.shape[:1]))
+    before_expanding()
     if batch == data.batch:
         return data
     shape = (*batch, *data.x.shape[1:])
@@ -109,6 +146,7 @@ def read_pair(
     Both get the dtype of the first. With `widest` they get the wider dtype of the two, and each
     has its rank judged at the precision in which it arrived. Unless they must be `searched` for
     NaN, plain tables are left `unchecked`, for a caller that reads them again if it meets any.
+    Only such a caller may get `Shared` rows.
     """
     be, dtype, *given = receive_two(options["weights"], **arguments)
     if widest:
@@ -122,13 +160,13 @@ def read_pair(
         or any(backend_of(one.parts[0]).is_differentiated(one.parts) for one in given)
     )
     first = read_data(given[0], name=name, fitted=unchecked, on=(be, dtype), **options)
-    first = broadcast_sets(
-        first, broadcast_batches(**{name: first.batch, other: given[1].shape[:-2]})
-    )
+    batch = broadcast_batches(**{name: first.batch, other: given[1].shape[:-2]})
+    shared = not searched and may_share(first, batch, options["weights"], given[1])
+    shared = shared and not be.is_differentiated(first.x, first.weights, given[1].parts)
+    first = broadcast_sets(first, batch, shared=shared)
     if unchecked:
-        second = broadcast_sets(
-            read_data(given[1], name=other, on=(be, dtype), **options), first.batch
-        )
+        second = read_data(given[1], name=other, on=(be, dtype), **options)
+        second = broadcast_sets(second, batch, shared=shared)
         first.unchecked = True
     else:
         second = aligned(first, read_second(first, given[1], other, options["rtol"]))
@@ -145,10 +183,16 @@ def read_second(data: DataSets, given: Received, name: str, rtol: Any, **options
     be, xp, dtype = data.be, data.be.xp, data.x.dtype
     shared, parts = math.prod(given.shape[:-2]) == 1, split(be, given.parts, dtype)
     require_range(data, given, name)
-    shape = given.shape if shared else (*data.batch, *given.shape[-2:])
+    unexpanded, shape = isinstance(data.x, Shared), given.shape
+    if unexpanded and not shared:
+        shape = (1,) * (len(data.batch) + 2 - len(shape)) + shape
+    elif not shared:
+        shape = (*data.batch, *shape[-2:])
     parts = tuple(xp.broadcast_to(part, shape) for part in parts)
     present = None
-    if data.weights is not None:
+    if data.weights is not None and unexpanded:
+        present = data.weights[0, :, 0] > 0
+    elif data.weights is not None:
         present = data.weights[:, :, 0] > 0
         present = xp.any(present, axis=0) if shared else data.unflatten(present)
     table = Received(parts, tuple(bits and xp.finfo(dtype).bits for bits in given.bits))
@@ -156,14 +200,17 @@ def read_second(data: DataSets, given: Received, name: str, rtol: Any, **options
     if second.omitted is not None:
         if data.nan_policy == "raise":
             refuse_missing(be, parts[0], second.unflatten(second.omitted)[..., None], name, given)
-        set_aside(data, second.omitted)
+        set_aside(data, second.omitted if shared else second.broadcast(data.batch).omitted)
+    if unexpanded and not shared:
+        second = broadcast_sets(second, data.batch, shared=True)
     return replace(second, tolerance=tolerance_for(be, dtype, rtol, given), columns=given.columns)
 
 
 def aligned(data: DataSets, second: DataSets) -> DataSets:
     """A second table for each of the data sets, with their weights and flags."""
-    second = broadcast_sets(replace(second, weights=None, omitted=None), data.batch)
-    x = data.without_absent(second.x)
+    shared, second = isinstance(data.x, Shared), replace(second, weights=None, omitted=None)
+    second = broadcast_sets(second, data.batch, shared=shared)
+    x = second.x if shared else data.without_absent(second.x)
     return replace(second, x=x, weights=data.weights, omitted=data.omitted, invalid=data.invalid)
 
 

@@ -1,10 +1,12 @@
 """From the arguments of a fit to `DataSets`."""
 
+import math
 from typing import Any
 
 from .._backend import Array, Backend, DType, Tree, backend_of, common_backend
 from .._core.median import median
 from .._core.parts import Parts, difference, split, total
+from .._core.shared import before_expanding
 from .._core.tolerances import precision
 from .._core.wide_ridge import is_wide, least_ridge
 from .arrays import Received, as_float, receive, working_type
@@ -94,6 +96,8 @@ def read_data(
     with be.context():
         parts = split(be, data.parts, dtype)
         if weights is not None:
+            if math.prod(batch) > math.prod(shape[:-2]):
+                before_expanding()
             check_memory(be, parts[0], (*batch, n, p), "The weighted data", SMALLER_BATCH)
         parts = tuple(flatten_batch(be, part, batch, 2) for part in parts)
         sets = DataSets(

@@ -13,7 +13,7 @@ from ..._backend import Array, Backend
 from ..._core.group_roots import Rows, pooled_root
 from ..._core.moments import GroupMoments, moments
 from ..._core.tolerances import Tolerance
-from .terms import Factor
+from .terms import Factor, for_batch
 
 
 class MomentFit(NamedTuple):
@@ -45,7 +45,7 @@ def fit_by_moments(
     codes, levels = within or (None, 1)
     rows = Rows(x, weights, codes)
     if k:
-        rows = Rows(be.xp.broadcast_to(design, (*x.shape[:2], k)), weights, codes, beside=x)
+        rows = Rows(for_batch(be, design, x.shape[0]), weights, codes, beside=x)
     known = moments(be, rows.x, weights, codes, levels, beside=rows.beside, pooled=pooled)
     summed = known if pooled else known._replace(gram=be.xp.sum(known.gram, axis=1))
     upper, inverse, flags = pooled_root(be, summed, tolerance, rows)

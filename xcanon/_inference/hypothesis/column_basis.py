@@ -106,7 +106,8 @@ def flagged_data(be: Backend, x: Array, weights: Array | None, tolerance: Tolera
 
     A data set with a weight that is refused gets NaN for its rows, and so the rank -1.
     """
-    if weights is not None and not be.is_differentiated(x, weights):
+    # Rows with a derivative have been checked. But a compiler also traces an eager call's fallback.
+    if weights is not None and (be.compiles or not be.is_differentiated(x, weights)):
         sound = (weights >= 0) & usable(be, weights * weights.shape[1])
         sound = be.all_in_each(sound)[:, None, None]
         weights = be.xp.where(sound, weights, 1.0)

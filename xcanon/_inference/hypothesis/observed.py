@@ -20,7 +20,7 @@ from .criteria import Dimensions, Score, shared_dimensions
 from .design import Bases, design_of, response_basis
 from .inflation import Residuals, residuals_of_basis, residuals_of_moments
 from .statistic import of_bases, of_effect
-from .terms import Factor, Terms, indicators, join, width
+from .terms import Factor, Terms, for_batch, indicators, join, width
 
 
 class Scored(NamedTuple):
@@ -94,7 +94,7 @@ def _by_moments(
         fit = fit_by_moments(be, x, weights, tolerance, design.values, terms.strata)
         hypothesis_root = fit.coordinates[:, start : start + width(tested), :]
         if by_group:
-            columns = xp.broadcast_to(design.values, (b, n, width(design)))
+            columns = for_batch(be, design.values, b)
             of_groups = moments(be, columns, weights, *groups, beside=x, pooled=False)
     score, huge = of_effect(be, be.product(hypothesis_root, fit.whitening), test)
 

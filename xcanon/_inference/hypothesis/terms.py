@@ -11,6 +11,7 @@ import numpy as np
 
 from ..._backend import HOST, Array, Backend, Tree, backend_of
 from ..._core.parts import total
+from ..._core.shared import Shared, beside_each_other
 from ..._core.tolerances import Tolerance
 from ..._inputs.arrays import Received
 from ..._inputs.checks import check_memory, tolerance_for
@@ -150,7 +151,7 @@ def indicators(be: Backend, x: Array, term: Regressors | Factor) -> Regressors:
 
 
 def for_batch(be: Backend, values: Array, b: int) -> Array:
-    return be.xp.broadcast_to(values, (b, *values.shape[1:]))
+    return values if values.shape[0] == b else be.xp.broadcast_to(values, (b, *values.shape[1:]))
 
 
 def width(term: Regressors | None) -> int:
@@ -162,9 +163,12 @@ def join(be: Backend, *terms: Regressors | None) -> Regressors:
     given = [term for term in terms if term is not None]
     if len(given) == 1:
         return given[0]
+    tolerance = side_by_side(*((term.values, term.tolerance) for term in given))
+    if any(isinstance(term.values, Shared) for term in given):
+        return Regressors(beside_each_other(*(term.values for term in given)), tolerance)
     (b,) = np.broadcast_shapes(*(term.values.shape[:1] for term in given))
     values = be.xp.concat([for_batch(be, term.values, b) for term in given], axis=-1)
-    return Regressors(values, side_by_side(*((term.values, term.tolerance) for term in given)))
+    return Regressors(values, tolerance)
 
 
 def side_by_side(*tables: tuple[Array, Tolerance]) -> Tolerance:

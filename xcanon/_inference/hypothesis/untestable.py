@@ -1,6 +1,9 @@
 """Designs and data sets that leave nothing to test."""
 
+from dataclasses import replace
+
 from ..._backend import Array, Backend
+from ..._core.shared import expanded
 from ..._inputs.checks import either
 from ..._inputs.datasets import DataSets
 from .design import design_of
@@ -26,6 +29,7 @@ def require_effect(data: DataSets, terms: Terms) -> None:
             if isinstance(term, Regressors) and term.missing is not None:
                 rows = rows & ~term.missing
         rows = xp.astype(xp.any(rows, axis=0, keepdims=True), data.x.dtype)[:, :, None]
+    data = replace(data, x=expanded(be, data.x))
     df = design_of(data, terms, rows, with_rounding=False).hypothesis_df
     if isinstance(df, int) or be.any(df > 0) is not False:
         return

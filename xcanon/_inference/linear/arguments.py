@@ -1,16 +1,17 @@
 """The arguments that `manova`, `linear_test` and `hotelling` share."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._backend import common_backend
+from ..._core.shared import Samples
 from ..._inputs.arrays import Received, receive, receive_optional
 from ..._inputs.checks import Index, NanPolicy, broadcast_batches, check_rows
 from ..._inputs.datasets import DataSets
-from ..._inputs.paired import broadcast_sets
+from ..._inputs.paired import broadcast_sets, may_share
 from ..._inputs.read_data import read_data
 from ..arguments import check_resampling, read_axes
 from ..permutation.adjacency import CLUSTER_ALPHA, Clustering, read_clustering
@@ -42,6 +43,11 @@ class Options:
     weights: Any = None
     rtol: float | None = None
     nan_policy: NanPolicy = "raise"
+
+    @property
+    def by_moments(self) -> bool:
+        """Whether the test needs nothing of ordinary rows but their moments."""
+        return self.column_sets is None and not self.resampling.n_resamples
 
 
 class Responses(NamedTuple):
@@ -83,9 +89,22 @@ def receive_regressors(value: Any, name: str, n: int) -> Received:
 
 
 def read_responses(
-    x: Received, others: dict[str, Any], batches: dict[str, Index], options: Options
+    x: Received,
+    others: dict[str, Any],
+    batches: dict[str, Index],
+    options: Options,
+    tables: Sequence[Received] = (),
 ) -> Responses:
-    """Read `x` beside the arguments `others`, whose leading axes are `batches`."""
+    """Read `x` beside the arguments `others`, whose leading axes are `batches`.
+
+    The rows may come as `Samples`. Others stay `Shared`, if they and the design's `tables` gain.
+    """
+    if isinstance(samples := x.parts[0], Samples):
+        first = x._replace(parts=samples.tables[:1])
+        data = read_data(first, weights=None, rtol=options.rtol, nan_policy=options.nan_policy)
+        return as_responses(
+            replace(data.broadcast(samples.outline.shape), x=samples), options.resampling
+        )
     be = common_backend(x=x.parts, **others, weights=options.weights)
     sets = None if options.column_sets is None else ColumnSets(be, options.column_sets, x)
     weights = receive_optional(options.weights, "weights")
@@ -95,9 +114,12 @@ def read_responses(
         rtol=options.rtol,
         nan_policy=options.nan_policy,
         beside=others,
-        in_place=sets is None and not options.resampling.n_resamples,
+        in_place=options.by_moments,
     )
-    data = broadcast_sets(data, broadcast_batches(x=data.batch, **batches))
+    batch = broadcast_batches(x=data.batch, **batches)
+    shared = bool(tables) and options.by_moments and may_share(data, batch, weights, *tables)
+    shared = shared and not be.is_differentiated(data.x, data.weights, *(t.parts for t in tables))
+    data = broadcast_sets(data, batch, shared=shared)
     one_design = not any(batches.values()) and (weights is None or len(weights.shape) == 1)
     return as_responses(data, options.resampling, sets, one_design)
 

@@ -20,6 +20,8 @@ from .driver import Observed, run_test
 from .f_test import f_test
 from .result import LinearTest
 
+_MOST_SHARED_GROUPS = 4
+
 
 def classical_test(
     x: Received,
@@ -50,7 +52,11 @@ def classical_test(
         design.insert(0, groups.codes[..., None])
         batches["groups"] = tuple(groups.codes.shape[:-1])
     blocks, unlabelled = read_strata(strata, n)
-    responses = read_responses(x, {"groups": labels, "strata": strata, **tables}, batches, options)
+    # Labels that differ among the data sets, or have many levels, need the rows of each.
+    few = groups is None or (groups.codes.ndim == 1 and len(groups.classes) <= _MOST_SHARED_GROUPS)
+    shared = list(tables.values()) if few and strata is None else []
+    others = {"groups": labels, "strata": strata, **tables}
+    responses = read_responses(x, others, batches, options, shared)
     set_aside_unlabelled(responses.data, unlabelled, "strata")
     terms = read_terms(responses.data, tables, options.rtol, groups, blocks)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..._backend import common_backend
 from ..._core.parts import split, total
+from ..._core.shared import Samples, before_expanding
 from ..._inputs.arrays import Received, receive, receive_optional, working_type
 from ..._inputs.checks import NanPolicy, broadcast_batches, broadcast_tree
 from ..._inputs.dispatch import entry_point
@@ -19,7 +20,7 @@ from .result import LinearTest
 from .unequal import unequal_covariance_test
 
 
-@entry_point("x+y covariates strata weights")
+@entry_point("x+y covariates strata weights", matrices=3)
 def hotelling(
     x: Any,
     y: Any = None,
@@ -121,7 +122,8 @@ def hotelling(
             "other than 0, add it to `y`."
         )
     second = receive_data(receive(y, "y", first.columns), "y")
-    both, n = _stacked(first, second, options), first.shape[-2]
+    plain = options.by_moments and covariates is None and strata is None and weights is None
+    both, n = _stacked(first, second, options, plain and nan_policy != "omit"), first.shape[-2]
     groups = Groups((np.arange(both.shape[-2]) >= n).astype(int), np.arange(2), None)
     try:
         if is_pooled(equal_covariance, covariates=covariates, strata=strata):
@@ -144,8 +146,8 @@ def _refuse_missing_in_second(first: Received, second: Received, options: Option
     refuse_missing(be, split(be, second.parts, working_type(be, first))[0], counted, "y", second)
 
 
-def _stacked(first: Received, second: Received, options: Options) -> Received:
-    """The rows of both samples, as one table."""
+def _stacked(first: Received, second: Received, options: Options, may_share: bool) -> Received:
+    """The rows of both samples, as one table. If they `may_share`, neither is expanded."""
     (n, p), m = first.shape[-2:], second.shape[-2]
     if second.shape[-1] != p:
         raise ValueError(
@@ -170,11 +172,20 @@ def _stacked(first: Received, second: Received, options: Options) -> Received:
     samples = [tuple(map(be.asarray, parts)) for parts in samples] if halves else floats
     if options.column_sets is not None:
         options.column_sets = read_unordered_sets(options.column_sets, first)
+    # A column is as coarse as its coarser sample, and exact only if both are.
+    widths = np.broadcast_arrays(first.bits, second.bits)
+    bits = tuple(min(filter(None, map(int, pair)), default=0) for pair in zip(*widths, strict=True))
+    bits = bits * p if bits == (16,) and not halves else bits
+    if first.shape[:-2] != second.shape[:-2]:
+        whole = all(isinstance(size, int) and size for size in batch) and all(bits) and not halves
+        tables = tuple(part for parts in samples for part in parts)
+        whole = whole and not (be.is_differentiated(tables) or be.is_sharded(tables))
+        if may_share and whole and len(tables) == 2:
+            tables = tuple(own[(*[None] * (len(batch) + 2 - own.ndim), ...)] for own in tables)
+            return Received((Samples(tables, be.full(batch, False)),), bits, first.columns)
+    before_expanding()
     samples = [broadcast_tree(be, parts, parts[0].shape[:-2], batch) for parts in samples]
     depth = max(map(len, samples))
     padded = [(*own, *(xp.zeros_like(own[0]) for _ in range(depth - len(own)))) for own in samples]
     parts = tuple(xp.concat(pair, axis=-2) for pair in zip(*padded, strict=True))
-    # A column is as coarse as its coarser sample, and exact only if both are.
-    widths = np.broadcast_arrays(first.bits, second.bits)
-    bits = tuple(min(filter(None, map(int, pair)), default=0) for pair in zip(*widths, strict=True))
-    return Received(parts, bits * p if bits == (16,) and not halves else bits, first.columns)
+    return Received(parts, bits, first.columns)

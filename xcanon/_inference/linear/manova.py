@@ -12,7 +12,7 @@ from .result import LinearTest
 from .unequal import unequal_covariance_test
 
 
-@entry_point("x groups covariates strata weights")
+@entry_point("x groups covariates strata weights", matrices=20)
 def manova(
     x: Any,
     groups: Any,
@@ -166,7 +166,7 @@ def manova(
     return unequal_covariance_test(data, classes, options, groups)
 
 
-@entry_point("x predictors covariates strata weights", copies=2)
+@entry_point("x predictors covariates strata weights", copies=2, matrices=5)
 def linear_test(
     x: Any,
     predictors: Any,
