@@ -144,18 +144,3 @@ def test_pytorch_takes_a_huge_stack_of_eigenproblems_in_parts(xp, as_on_cuda):
     values, _ = xp(lambda stack: backend_of(stack).eigh(stack), root @ root.mT)
     close(values, np.linalg.eigvalsh(root @ root.mT), 1e-12)
     assert [sizes[0] for _, sizes, _ in as_on_cuda] == [16384, 16384, 7232]
-
-
-@pytest.mark.only("cupy-float64")
-@pytest.mark.parametrize("name", ["max", "min", "sum", "any", "all"])
-@pytest.mark.parametrize("axis", [1, (-2, -1)], ids=str)
-def test_cupy_reduces_a_long_axis_in_two_stages(xp, name, axis):
-    x = normal(2, 20_011, 3)
-    x[1, 0, 0], x[0, -1, 1] = 9, -9
-    x = {"any": x > 8, "all": x > -8}.get(name, x)
-
-    def reduce(x):
-        return getattr(backend_of(x).xp, name)(x, axis=axis, keepdims=True)
-
-    np.testing.assert_allclose(xp(reduce, x), getattr(x, name)(axis, keepdims=True), 1e-12)
-    assert counted(lambda: xp(reduce, x)).kernels[f"cupy_{name}"] == 2

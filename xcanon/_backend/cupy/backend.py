@@ -13,13 +13,10 @@ from .. import cusolver, elimination, speculation
 from ..base import Backend, RowMap
 from ..trees import Array, DType, Tree
 from . import recording
-from .cuda import cholesky, householder, jacobi, mapping
+from .cuda import along_axis, cholesky, householder, jacobi, mapping
 from .cuda.teams import LARGEST
 from .kernels import KERNELS
-from .namespace import accurate_sum
 
-# Unlike a product and a sum, this makes no temporary array.
-_sum_of_squares = cupy.ReductionKernel("T x", "T y", "x * x", "a + b", "y = a", "0", "sum_squares")
 _note = cupy.ElementwiseKernel("T flag", "raw bool seen", "if (flag) seen[0] = true", "note_flags")
 
 
@@ -66,7 +63,7 @@ class CupyBackend(Backend):
     def loop_while(
         self, unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree
     ) -> Tree:
-        while self.to_numpy(cupy.any(unfinished(state))):  # here a flag is no surprise
+        while self.to_numpy(self.xp.any(unfinished(state))):  # here a flag is no surprise
             state = step(state)
         return state
 
@@ -83,10 +80,11 @@ class CupyBackend(Backend):
         return old
 
     def squares(self, array: Array, axis: int = -1) -> Array:
-        return _sum_of_squares(array, axis=axis)
+        found = along_axis.reduce("squares", array, axis)
+        return super().squares(array, axis) if found is None else found
 
     def column_sums(self, rows: Array) -> Array:
-        return accurate_sum(rows, axis=-2, keepdims=True)
+        return self.xp.sum(rows, axis=-2, keepdims=True)
 
     def product(self, left: Array, right: Array) -> Array:
         # CuPy's own copies each operand that is a view, and cuBLAS pads small ones to large tiles.

@@ -3,23 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
-import cupy
-
 from ..trees import Array, Tree
-from .cuda import basis, cholesky_qr, distances, mapping, moments, nearest, pursuit, rotation, tails
-from .namespace import accurate_sum
-
-_all_within = cupy.ReductionKernel(
-    "T x, T limit", "bool y", "abs(x) <= limit", "a && b", "y = a", "true", "all_within"
+from .cuda import (
+    along_axis,
+    basis,
+    cholesky_qr,
+    distances,
+    mapping,
+    moments,
+    nearest,
+    pursuit,
+    rotation,
+    tails,
 )
 
 
-def _rows_within(x: Array, *, limit: float) -> Array:
-    return _all_within(x, x.dtype.type(limit), axis=-1)
+def _rows_within(x: Array, *, limit: float) -> Array | None:
+    return along_axis.reduce("within", x, -1, limit=limit)
 
 
 def _tree_sum(terms: Array) -> Array | None:
-    return accurate_sum(terms, axis=1) if terms.shape[1] > 1 and terms.dtype.kind == "f" else None
+    return along_axis.reduce("sum", terms, 1) if terms.shape[1] > 1 else None
 
 
 def _without_backend(kernel: Callable[..., Tree]) -> Callable[..., Tree]:

@@ -1,7 +1,5 @@
-"""CuPy's Array API namespace, with reductions along a long axis that fill the card."""
+"""CuPy's Array API namespace, with quicker reductions, sorts and gathers."""
 
-import builtins
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,39 +7,31 @@ import array_api_compat.cupy as standard
 import cupy
 
 from ..trees import Array
-
-_LONG, _FEW = 2**14, 2**12
-"""CuPy gives each result of a reduction at most one thread block, however many terms it has."""
+from .cuda import along_axis
 
 
-def _in_two_stages(reduce: Callable[..., Array]) -> Callable[..., Array]:
-    """`reduce`, which first folds a long axis of n terms into about sqrt(n) results."""
+def _reduction(name: str) -> Callable[..., Array]:
+    def reduce(x: Array, /, *, axis: Any = None, keepdims: bool = False, **others: Any) -> Array:
+        found = None if others else along_axis.reduce(name, x, axis, keepdims)
+        if found is None:
+            return getattr(standard, name)(x, axis=axis, keepdims=keepdims, **others)
+        return found
 
-    def staged(x: Array, /, *, axis: Any = None, **options: Any) -> Array:
-        if axis is not None and x.size >= _LONG and (axes := _as_tuple(axis)):
-            longest = builtins.max(axes, key=x.shape.__getitem__)
-            n, terms = x.shape[longest], math.prod(x.shape[each] for each in axes)
-            if n >= _LONG and x.size < _FEW * terms:
-                rows, run = cupy.moveaxis(x, longest, 0), math.isqrt(n)
-                runs = rows[n % run :].reshape(run, n // run, *rows.shape[1:])
-                folded = reduce(runs, axis=0, **options | {"keepdims": False})
-                x = cupy.moveaxis(cupy.concatenate([rows[: n % run], folded]), 0, longest)
-        return reduce(x, axis=axis, **options)
-
-    return staged
+    return reduce
 
 
-def _as_tuple(axis: int | tuple[int, ...]) -> tuple[int, ...]:
-    return axis if isinstance(axis, tuple) else (axis,)
+def _sorting(name: str) -> Callable[..., Array]:
+    def sort(x: Array, /, *, axis: int = -1, stable: bool = True) -> Array:
+        found = along_axis.sort(x, axis, order=name == "argsort")
+        return getattr(standard, name)(x, axis=axis, stable=stable) if found is None else found
+
+    return sort
 
 
-max, min, sum, any, all = map(_in_two_stages, (cupy.max, cupy.min, cupy.sum, cupy.any, cupy.all))
-
-accurate_sum = _in_two_stages(
-    cupy.ReductionKernel("T x", "T y", "x", "a + b", "y = a", "0", "accurate_sum", "double")
+max, min, sum, any, all, count_nonzero = map(
+    _reduction, ("max", "min", "sum", "any", "all", "count_nonzero")
 )
-"""A sum of floating-point numbers that is taken in float64. It is no part of the standard."""
-
+sort, argsort = map(_sorting, ("sort", "argsort"))
 
 _take_in_rows = cupy.ElementwiseKernel(
     "raw T x, I index, int64 length, int64 taken",

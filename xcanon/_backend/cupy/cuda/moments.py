@@ -8,7 +8,7 @@ import numpy as np
 
 from ...base import RowMap
 from ...trees import Array, DType, Tree
-from ..namespace import accurate_sum
+from .. import namespace
 from .runtime import Kernels, blocks_for
 from .teams import TeamProgram, launch, stack, struct
 
@@ -117,7 +117,7 @@ def _mapped_moments(
 def _summed(terms: Array | None, axes: tuple[int, ...]) -> Array | None:
     if terms is None or all(terms.shape[axis] == 1 for axis in axes):
         return terms
-    return accurate_sum(terms, axis=axes, keepdims=True)
+    return namespace.sum(terms, axis=axes, keepdims=True)
 
 
 def _probe(kernels: Kernels, dtype: DType, width: int) -> Iterator[tuple[Array, Array]]:

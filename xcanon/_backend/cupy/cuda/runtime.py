@@ -47,7 +47,7 @@ class Program:
     headers: ClassVar[tuple[str, ...]] = ("common.cuh",)
 
     def source(self, dtype: DType, width: int = 0) -> str:
-        real = "double" if dtype == np.float64 else "float"
+        real = {"f": "float", "d": "double", "l": "long long", "?": "bool"}[np.dtype(dtype).char]
         texts = [
             files(__package__).joinpath(name).read_text(encoding="utf-8")
             for name in (*self.headers, *self.uses, self.file)
@@ -70,7 +70,7 @@ def passes_probe(
     what: str, probe: Callable[[], Iterable[tuple[Array, Array]]], dtype: DType
 ) -> bool:
     """Whether each result of `probe` matches the NumPy array beside it. If not, it warns."""
-    tolerance = float(np.finfo(dtype).eps) ** 0.5
+    tolerance = float(np.finfo(np.result_type(dtype, np.float32)).eps) ** 0.5
     try:
         pairs = [(found.get(), right) for found, right in probe()]
     except MemoryError:  # no fault of the kernels, so the next call tries again
