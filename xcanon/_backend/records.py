@@ -29,7 +29,7 @@ def register_records() -> None:
     """Tell JAX of every record class: now if the user has imported JAX, or else when they do."""
     if not _unregistered:
         return
-    if sys.modules.get("jax") is None:
+    if "jax" not in sys.modules:
         _jax_import.watch()
         return
     from .jax import exports

@@ -17,8 +17,7 @@ KERNEL basis(Stack x, Stack weights, Diagonal diagonal, Index sets, Index n, Ind
     RunningMean running;
     ROLLED for (Index top = 0; top < n; top += TILE) {
         real y[TILE + 1], w[TILE + 1];
-        column.load_from(y, w, top, n);
-        running.centre(y, w);
+        column.load_from(y, w, top, n, [&] { running.centre(y, w); });
         tile.add_products(gram, y, w, p, j);
     }
     const Centring centring{running.shift, 1, running.mean};
@@ -29,8 +28,7 @@ KERNEL basis(Stack x, Stack weights, Diagonal diagonal, Index sets, Index n, Ind
         UNROLLED for (int a = 0; a < WIDTH; a++) gram[a] = 0;
         ROLLED for (Index top = 0; top < n; top += TILE) {
             real z[TILE], w[TILE];
-            column.load_from(z, w, top, n);
-            UNROLLED for (int i = 0; i < TILE; i++) z[i] = w[i] == 0 ? 0 : centring(z[i]);
+            column.load_from(z, w, top, n, [&] { centring.apply(z, w); });
             tile.multiply(z, p, j, [&](int a) { return square.transform[a][j]; });
             tile.add_products(gram, z, w, p, j);
         }

@@ -8,7 +8,7 @@ KERNEL cholesky(Stack grams, Index count, Index size, real* upper, real* inverse
     Square& square = squares[team.place];
 
     real gram[WIDTH];
-    load_column(gram, grams[team.task], p, j);
+    load_column(gram, grams[team.task], p, p, j);
     square.eliminate<false>(gram, p, j, RowsOfR{team.own(upper, p * p, p), p, j});
     square.store(team.own(inverse, p * p, p), p, j);
 }

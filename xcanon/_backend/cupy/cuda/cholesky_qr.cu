@@ -16,7 +16,7 @@ KERNEL first_pass(Stack grams, Location location, Diagonal diagonal, Index sets,
     Square& square = squares[team.place];
 
     real gram[WIDTH];
-    load_column(gram, grams[team.task], p, j);
+    load_column(gram, grams[team.task], p, p, j);
     Variable variable = variable_of(location, diagonal, team.task, p, j);
     variable.first_pass(square, gram, limits, RowsOfR{team.own(loadings, p * p, p), p, j});
     square.store(team.own(transform, p * p, p), p, j);
@@ -39,7 +39,7 @@ KERNEL second_pass(Stack grams, Location location, Diagonal diagonal, Index sets
     Square& square = squares[team.place];
 
     real gram[WIDTH];
-    load_column(gram, grams[team.task], p, j);
+    load_column(gram, grams[team.task], p, p, j);
     square.load({transform + team.task * p * p, p, 1}, p, j);
     Variable variable = variable_of(location, diagonal, team.task, p, j);
     variable.length = j < p ? length[team.task * p + j] : 0;

@@ -7,10 +7,9 @@ KERNEL mapped_rows(Stack x, RowMap map, Index sets, Index n, Index p, Index k, I
     const Team team(sets * parts);
     const Index set = team.task / parts, first = team.task % parts * height;
     const int j = team.j;
-    const Matrix entries = map.matrix[set];
 
     real matrix[WIDTH];
-    UNROLLED for (int a = 0; a < WIDTH; a++) matrix[a] = a < p && j < k ? entries(a, j) : 0;
+    load_column(matrix, map.matrix[set], p, k, j);
     tiles[team.place].map_rows(Column(x[set], p, j), map.centring(set, 0, p, j), matrix, first, height,
                                team.wanted ? n : 0, p, k, j, lengths, out + set * n * (lengths ? 1 : k),
                                j < k ? map.offset[set].at_or(0, j, 0) : 0);

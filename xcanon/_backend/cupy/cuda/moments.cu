@@ -32,16 +32,17 @@ struct Members {
         return scanned - LANES + bit;
     }
 
-    template <int SIZE>
-    DEVICE void load(const Column& column, real (&x)[SIZE], real (&w)[SIZE]) {
+    template <int SIZE, class Prepare>
+    DEVICE void load(const Column& column, real (&x)[SIZE], real (&w)[SIZE], Prepare prepare) {
         if (!codes.data) {
-            column.load_from(x, w, scanned, stop);
+            column.load_from(x, w, scanned, stop, prepare);
             scanned += TILE;
             return;
         }
         Index rows[TILE];
         UNROLLED for (int i = 0; i < TILE; i++) rows[i] = next();
         column.load(x, w, [&](int i) { return rows[i]; });
+        prepare();
     }
 };
 
@@ -52,9 +53,19 @@ struct Gram {
     bool stored = false;
     real column[WIDTH] = {};
 
+    // Add a column that lies in memory. Its loads go out together, and so share their wait.
+    DEVICE void add_stored(const real* other) {
+        UNROLLED for (int first = 0; first < WIDTH; first += LANES) {
+            real found[LANES];
+            load_run<LANES>(found, other + first * p, p, p - first);
+            UNROLLED for (int a = 0; a < LANES; a++) column[first + a] += found[a];
+        }
+    }
+
     DEVICE void put_by() {
+        if (out && stored) add_stored(out);
         UNROLLED for (int a = 0; a < WIDTH; a++) {
-            if (out && a < p) out[a * p] = stored ? out[a * p] + column[a] : column[a];
+            if (out && a < p) out[a * p] = column[a];
             column[a] = 0;
         }
         stored = true;
@@ -107,8 +118,7 @@ KERNEL part_moments(Table table, Sizes sizes, real* count, real* shift, real* me
         RunningMean running;
         ROLLED for (Members members = share.members(table, sizes, group); any_beside(members.any_left());) {
             real x[TILE + 1], w[TILE + 1];
-            members.load(column, x, w);
-            running.centre(x, w);
+            members.load(column, x, w, [&] { running.centre(x, w); });
             gram.add(tiles[team.place], x, w, j);
         }
         if (team.wanted) store(running, share.at * sizes.groups + group, p, j, count, shift, mean);
@@ -134,14 +144,12 @@ KERNEL merged_moments(const real* counts, const real* shifts, const real* means,
     ROLLED for (Index top = first; top < first + sizes.height; top += TILE) {
         const Index stop = min(first + sizes.height, sizes.n);
         real x[TILE + 1], rest[TILE + 1], w[TILE + 1];
-        rests.load_from(rest, w, top, stop);
-        column.load_from(x, w, top, stop);
+        rests.load_from(rest, w, top, stop, [] {});
+        column.load_from(x, w, top, stop, [] {});
         running.centre(x, w, [&](int i, real entry) { return entry + rest[i]; });
         gram.add(tiles[team.place], x, w, j);
-        ROLLED for (Index part = top; j < p && part < min(top + TILE, stop); part++) {
-            const real* own = part_grams + (start + part * step) * p * p + j;
-            UNROLLED for (int a = 0; a < WIDTH; a++) if (a < p) gram.column[a] += own[a * p];
-        }
+        ROLLED for (Index part = top; j < p && part < min(top + TILE, stop); part++)
+            gram.add_stored(part_grams + (start + part * step) * p * p + j);
     }
     if (team.wanted) store(running, team.task, p, j, count, shift, mean);
     gram.put_by();
@@ -159,6 +167,8 @@ KERNEL mapped_moments(Table table, Sizes sizes, RowMap map, Index m, const bool*
     const Column column = share.column(table, sizes, j);
     const Matrix matrix = map.matrix[share.set];
     Tile& tile = tiles[team.place];
+    __shared__ real entries[WIDTH][THREADS];  // each lane's column of the matrix
+    for (int a = 0; matrix.data && a < WIDTH; a++) entries[a][threadIdx.x] = a < p && j < m ? matrix(a, j) : 0;
 
     Gram gram{team.own(grams, m * m, m), (int)m};
     ROLLED for (Index group = share.first_group; group < share.first_group + share.groups; group++) {
@@ -166,9 +176,8 @@ KERNEL mapped_moments(Table table, Sizes sizes, RowMap map, Index m, const bool*
         double total = 0;
         ROLLED for (Members members = share.members(table, sizes, group); any_beside(members.any_left());) {
             real x[TILE], w[TILE], sum = 0;
-            members.load(column, x, w);
-            UNROLLED for (int i = 0; i < TILE; i++) x[i] = w[i] == 0 ? 0 : centring(x[i]);
-            if (matrix.data) tile.multiply(x, p, j, [&](int a) { return a < p && j < m ? matrix(a, j) : 0; });
+            members.load(column, x, w, [&] { centring.apply(x, w); });
+            if (matrix.data) tile.multiply(x, p, j, [&](int a) { return entries[a][threadIdx.x]; });
             UNROLLED for (int i = 0; i < TILE; i++) sum += w[i] * x[i];
             total += sum;
             if (grams) gram.add(tile, x, w, j);

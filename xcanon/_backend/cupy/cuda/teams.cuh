@@ -84,9 +84,15 @@ DEVICE real team_reduce(real value, Combine combine) {
 DEVICE real team_sum(real value) { return team_reduce(value, [](real a, real b) { return a + b; }); }
 DEVICE real team_max(real value) { return team_reduce(value, [](real a, real b) { return max(a, b); }); }
 
-// Column j of a matrix of p x p, with zeros beyond it.
-DEVICE void load_column(real (&column)[WIDTH], Matrix matrix, int p, int j) {
-    UNROLLED for (int i = 0; i < WIDTH; i++) column[i] = i < p && j < p ? matrix(i, j) : 0;
+// The `count` entries that lie `step` apart from `at` on, and then zeros.
+template <int COUNT, int SIZE>
+DEVICE void load_run(real (&x)[SIZE], const real* at, Index step, int count) {
+    UNROLLED for (int i = 0; i < COUNT; i++, at += step) x[i] = i < count ? *at : 0;
+}
+
+// Column j of a matrix of p x k, with zeros beyond it.
+DEVICE void load_column(real (&column)[WIDTH], Matrix matrix, int p, int k, int j) {
+    load_run<WIDTH>(column, matrix.data + j * matrix.column_step, matrix.row_step, j < k ? p : 0);
 }
 
 // Call `use(i, line[i])` for i up to `length`, rounded up to whole packs.

@@ -22,9 +22,21 @@ struct Column {
         UNROLLED for (int i = 0; i < TILE; i++) if (w[i] == 0) x[i] = 0;
     }
 
-    template <int SIZE>
-    DEVICE void load_from(real (&x)[SIZE], real (&w)[SIZE], Index top, Index stop) const {
-        load(x, w, [&](int i) { return top + i < stop ? top + i : -1; });
+    // Load the tile from row `top` on, and then call `prepare`. That is compiled twice: most tiles
+    // are whole and have no weights, and for them most of its instructions fall away.
+    template <int SIZE, class Prepare>
+    DEVICE void load_from(real (&x)[SIZE], real (&w)[SIZE], Index top, Index stop, Prepare prepare) const {
+        const int rows = max(min(stop - top, (Index)TILE), (Index)0);
+        if (rows == TILE && !weights.data) {
+            load_run<TILE>(x, values + top * step, step, values ? TILE : 0);
+            UNROLLED for (int i = 0; i < TILE; i++) w[i] = 1;
+            return prepare();
+        }
+        load_run<TILE>(x, values + top * step, step, values ? rows : 0);
+        if (weights.data) load_run<TILE>(w, weights.data + top * weights.row_step, weights.row_step, rows);
+        else UNROLLED for (int i = 0; i < TILE; i++) w[i] = i < rows;
+        UNROLLED for (int i = 0; i < TILE; i++) if (w[i] == 0) x[i] = 0;
+        prepare();
     }
 };
 
@@ -32,7 +44,10 @@ struct Column {
 struct Centring {
     real shift = 0, scale = 1, mean = 0;
 
-    DEVICE real operator()(real x) const { return (x - shift) * scale - mean; }
+    // A row of no weight stays 0.
+    DEVICE void apply(real (&x)[TILE], const real (&w)[TILE]) const {
+        UNROLLED for (int i = 0; i < TILE; i++) x[i] = w[i] == 0 ? 0 : (x[i] - shift) * scale - mean;
+    }
 };
 
 struct RowMap {
@@ -133,11 +148,12 @@ struct alignas(16) Tile {
                          int height, Index stop, int p, int k, int j, bool lengths, real* out, real offset = 0) {
         ROLLED for (Index top = first; top < first + height; top += TILE) {
             real x[TILE], w[TILE];
-            column.load_from(x, w, top, stop);
-            UNROLLED for (int i = 0; i < TILE; i++) x[i] = w[i] == 0 ? 0 : centring(x[i]);
+            column.load_from(x, w, top, stop, [&] { centring.apply(x, w); });
             multiply(x, p, j, [&](int a) { return matrix[a]; });
             if (!lengths) {
-                UNROLLED for (int i = 0; i < TILE; i++) if (top + i < stop && j < k) out[(top + i) * k + j] = x[i] + offset;
+                const int count = j < k ? max(min(stop - top, (Index)TILE), (Index)0) : 0;
+                real* at = out + top * k + j;
+                UNROLLED for (int i = 0; i < TILE; i++, at += k) if (i < count) *at = x[i] + offset;
                 continue;
             }
             UNROLLED for (int i = 0; i < TILE; i++) x[i] = j < k ? x[i] + offset : 0;
