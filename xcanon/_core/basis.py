@@ -55,7 +55,11 @@ def basis(
             rotation = orientation(be, x, weights, qr, tolerance=tolerance)
             z = apply(be, x, qr, composed(be, qr.transform, rotation))
         elif follow == "leverage":
-            z = squared_lengths(be, x, qr, qr.transform)[:, :, None]
+            arrays = x, qr.location, qr.transform
+            if be.is_traced(x):  # XLA stores the rows that it squares, so it gets them in blocks
+                z = be.shortcut(_lengths_in_blocks, squared_lengths, *arrays)[:, :, None]
+            else:
+                z = squared_lengths(be, *arrays)[:, :, None]
         else:
             z = apply(be, x, qr, _times(be, qr.transform, qr, gain))
         return Basis(z, qr.rank, qr.rounding_bound(be) if with_rounding_bound else None)
@@ -87,6 +91,10 @@ def ranks(be: Backend, x: Array, weights: Array | None, tolerance: Tolerance) ->
         return factor(be, x, weights, tolerance=tolerance).rank
 
     return over_data_sets(be, of_block, *be.stop_gradient((x, weights)))
+
+
+def _lengths_in_blocks(be: Backend, *arrays: Tree) -> Array:
+    return be.map_entries(squared_lengths, arrays)
 
 
 def _times(be: Backend, matrix: Array, qr: Factorization, gain: float | None) -> Array:

@@ -215,13 +215,17 @@ class DataSets:
         if self.weights is not None or not be.on_host(x) or be.any(~finite):
             self.omitted, self.weights = _bad_rows(be, self.weights, finite, dtype=x.dtype)
 
-    def apply_nan_policy(self, parts: Parts, given: Array) -> Parts:
-        """Apply the policy now, and return the data with zeros in the rows that take no part."""
+    def apply_nan_policy(self, parts: Parts, given: Array, *, in_place: bool = False) -> Parts:
+        """Apply the policy now, and return the data with zeros in the rows that take no part.
+
+        For data that are read `in_place`, a trace makes that copy only under a derivative.
+        """
         be, xp, x = self.be, self.be.xp, self.be.stop_gradient(parts[0])
         if self.weights is None and self.nan_policy != "omit" and be.is_traced(parts[0]):
-            whole = be.all_in_each(usable(be, x))
-            self.propagate(~whole)
-            return tuple(xp.where(whole[:, None, None], part, 0.0) for part in parts)
+            self.propagate(~be.all_in_each(usable(be, x)))
+            if in_place:
+                return be.shortcut(_as_given, _cleared, parts)
+            return _cleared(be, parts)
         finite = rows_within(be, x, limit=precision(be, x).largest)
         if self.weights is None and be.any(~finite) is False:
             return parts
@@ -266,6 +270,16 @@ class DataSets:
             bad if counted is None else bad & self.unflatten(counted),
             lambda at: not_finite(be, x, at, self.name, self.columns, given),
         )
+
+
+def _as_given(be: Backend, parts: Parts) -> Parts:
+    return parts
+
+
+def _cleared(be: Backend, parts: Parts) -> Parts:
+    """Zeros for the data sets that are not finite, which would put NaN in a gradient."""
+    whole = be.all_in_each(usable(be, be.stop_gradient(parts[0])))
+    return tuple(be.xp.where(whole[:, None, None], part, 0.0) for part in parts)
 
 
 @jit

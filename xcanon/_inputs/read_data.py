@@ -112,13 +112,14 @@ def read_data(
 
         # Missing values are looked for now, unless the fit can find them at no cost.
         weighted = weights is not None or nan_policy == "omit"
-        in_place = in_place and weighted and not exact
-        if in_place and not be.is_differentiated(parts, sets.weights, diagonal):
+        in_place = in_place and not exact
+        if in_place and weighted and not be.is_differentiated(parts, sets.weights, diagonal):
             if nan_policy == "omit":
                 sets.omit_bad_rows()
             sets.unchecked = sets.weights is not None
         elif weighted or exact or robust or not fitted or be.is_differentiated(parts):
-            parts = sets.apply_nan_policy(parts, data.parts[0])
+            alone = not (regularised or beside)  # NaN would reach another argument's derivative
+            parts = sets.apply_nan_policy(parts, data.parts[0], in_place=in_place and alone)
         if len(parts) > len(data.parts):
             require_range(sets, data, name)
         sets.x = parts[0]

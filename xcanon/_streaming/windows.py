@@ -205,7 +205,7 @@ def _of_pairs(
 
     if every and use is None:  # the moments are smaller than the result, which blocks would copy
         return of_block(rows, following, offsets)
-    return be.map_blocks(of_block, (rows, following, offsets), cost=twice * (p + 4) ** 2 // 32)
+    return be.map_blocks(of_block, (rows, following, offsets), cost=twice * (p + 4) ** 2 // 20)
 
 
 def _following_moments(
