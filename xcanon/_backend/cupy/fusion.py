@@ -2,99 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
-import numpy as np
 
-from ..trees import Array, DType
+from ..trees import Array
+from .replay import Script
+from .steps import MOST_INPUTS, Fused, Step, Value, Views, instances, replaced
 
 C_TYPES = {"?": "bool", "b": "signed char", "h": "short", "i": "int", "l": "long long"}
 C_TYPES |= {"q": "long long", "f": "float", "d": "double"}
 
-_MOST_INPUTS, _MOST_DEPTH = 12, 64
-"""A formula is stored once it is this large, since a kernel's arguments must fit in 4 KB."""
 _CHEAP = 16
 """Operations that may be repeated for each entry of a larger array, since memory is the slower."""
 _SMALL = 2**13
 """Entries of an array of constants that a plan keeps."""
-
-
-@dataclass(eq=False)
-class Value:
-    """An array in a record: a formula, a view, or else an argument or the result of a `Step`."""
-
-    shape: tuple[int, ...]
-    dtype: DType
-    operands: tuple[Any, ...] = ()
-    """Values, and NumPy scalars."""
-    formula: str | None = None
-    """In C, with a field for each operand."""
-    view: Callable[[Array], Array] | None = None
-    after: int = 0
-    """The number of steps that were recorded before it."""
-    inputs: frozenset[Any] = field(init=False)
-    depth: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        values = [operand for operand in self.operands if isinstance(operand, Value)]
-        reads = [value.inputs if value.is_inlined else {value} for value in values]
-        self.inputs = frozenset(
-            (self, each) if self.view else each for own in reads for each in own
-        )
-        self.depth = 1 + max((value.depth for value in values if value.is_inlined), default=0)
-
-    @property
-    def is_inlined(self) -> bool:
-        """Whether the kernels that need it may work it out for themselves."""
-        if self.formula is None:
-            return self.view is not None
-        return len(self.inputs) <= _MOST_INPUTS and self.depth <= _MOST_DEPTH
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def base(self) -> "Value":
-        """What it is a view of, or itself."""
-        return self.operands[0].base if self.view else self
-
-
-class Step(NamedTuple):
-    """``function(*arguments, **options)``, where values stand for arrays."""
-
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-    results: tuple[Value, ...]
-    fresh: bool = False
-    """Whether the results share no memory with the arguments."""
-
-    @property
-    def reads(self) -> list[Value]:
-        return instances(Value, (self.arguments, self.options))
-
-
-def replaced(kind: Any, function: Callable[[Any], Any], nest: Any) -> Any:
-    """Nested tuples, lists and dictionaries, with `function` applied to each item of this kind."""
-    if isinstance(nest, kind):
-        return function(nest)
-    if isinstance(nest, dict):
-        return {key: replaced(kind, function, item) for key, item in nest.items()}
-    if not isinstance(nest, tuple | list):
-        return nest
-    items = [replaced(kind, function, item) for item in nest]
-    return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
-
-
-def instances(kind: Any, nest: Any) -> list[Any]:
-    """The items that `replaced` would replace, in order."""
-    found: list[Any] = []
-    replaced(kind, found.append, nest)
-    return found
 
 
 class Plan:
@@ -103,10 +26,12 @@ class Plan:
     def __init__(self, inputs: list[Value], steps: list[Step], outputs: Any) -> None:
         self.inputs, self.steps = inputs, list[Step]()
         self.constants: dict[Value, Array] = {}
+        self._replay: Callable[..., Any] | None = None
         needed = _needed(steps, instances(Value, outputs))
         for step in needed.values():
             if not step.reads and all(value.size <= _SMALL for value in step.results):
-                _run(step, self.constants)
+                arrays = instances(cupy.ndarray, step.function(*step.arguments, **step.options))
+                self.constants.update(zip(step.results, arrays, strict=True))
         if self.constants:  # a later call may come on another stream
             cupy.cuda.get_current_stream().synchronize()
         self.outputs = replaced(Value, partial(self._own, after=len(steps)), outputs)
@@ -132,13 +57,16 @@ class Plan:
 
     def __call__(self, arrays: Iterable[Array]) -> Any:
         """The outputs for these inputs, or None if a step did not do as it was recorded to."""
-        held = self.constants | dict(zip(self.inputs, arrays, strict=True))
+        if self._replay:
+            return self._replay(*arrays)
+        script = Script(dict(zip(self.inputs, arrays, strict=True)), self.constants)
         for step, done_with in zip(self.steps, self._last_uses, strict=True):
-            if not _run(step, held):
+            if not script.run(step):
                 return None
             for value in done_with:
-                del held[value]
-        return replaced(Value, held.__getitem__, replaced(np.ndarray, np.copy, self.outputs))
+                del script.held[value]
+        self._replay, outputs = script.finish(self.outputs)
+        return outputs
 
     def _own(self, value: Value, after: int) -> Value:
         """The caller may write to a result, so it gets a copy of a constant."""
@@ -165,7 +93,7 @@ class Plan:
         together, inputs = [value], value.inputs
         for other in self._wanted:
             waits = other.after <= now and other is not value and other not in self._stored
-            fits = len(inputs | other.inputs) + len(together) <= 3 * _MOST_INPUTS
+            fits = len(inputs | other.inputs) + len(together) <= 3 * MOST_INPUTS
             if waits and fits and _long_axes(other.shape) == _long_axes(value.shape):
                 together.append(other)
                 inputs |= other.inputs
@@ -208,23 +136,12 @@ def _reuse_memory(steps: list[Step], last_uses: list[list[Value]]) -> None:
     spare = {value for step in steps if step.fresh for value in step.results}
     spare -= {value for step in steps if not step.fresh for value in step.reads}
     for step, done_with in zip(steps, last_uses, strict=True):
-        if not isinstance(launch := step.function, _Launch):
+        if not isinstance(launch := step.function, Fused):
             continue
         for at, value in enumerate(step.arguments):
             last = isinstance(value, Value) and value in done_with and step.reads.count(value) == 1
             if last and value in spare and value.size == math.prod(launch.shape):
                 launch.spare.append(at)
-
-
-def _run(step: Step, held: dict[Value, Array]) -> bool:
-    arguments, options = replaced(Value, held.__getitem__, (step.arguments, step.options))
-    arrays = instances(cupy.ndarray, step.function(*arguments, **options))
-    held.update(zip(step.results, arrays, strict=False))
-    return [array.shape for array in arrays] == [value.shape for value in step.results]
-
-
-Views = tuple[Value, ...]
-"""The views through which a kernel sees a value, the first to be taken first."""
 
 
 class _Source:
@@ -275,35 +192,8 @@ class _Source:
             ", ".join(f"{value.dtype} {prefix}{at}" for at, value in enumerate(values))
             for prefix, values in (("in", arguments), ("out", results))
         )
-        launch = _Launch(compiled(inputs, outputs, "\n".join(lines)), self.shape, views, [*results])
+        launch = Fused(compiled(inputs, outputs, "\n".join(lines)), self.shape, views)
         return Step(launch, arguments, {}, tuple(results), fresh=True)
-
-
-@dataclass
-class _Launch:
-    kernel: Any
-    shape: tuple[int, ...]
-    views: tuple[Views, ...]
-    results: list[Value]
-    spare: list[int] = field(default_factory=list)
-    """The places of the arguments that it may write over."""
-
-    def __call__(self, *arrays: Array) -> list[Array]:
-        seen, out = list(map(_seen_through, arrays, self.views)), []
-        spare = [seen[at] for at in self.spare if seen[at].shape == self.shape]
-        spare = [array for array in spare if array.flags.c_contiguous]
-        for value in self.results:
-            fits = next((at for at, each in enumerate(spare) if each.dtype == value.dtype), None)
-            out.append(cupy.empty(self.shape, value.dtype) if fits is None else spare.pop(fits))
-        self.kernel(*seen, *out)
-        return [array.reshape(value.shape) for array, value in zip(out, self.results, strict=True)]
-
-
-def _seen_through(array: Array, views: Views) -> Array:
-    for each in views:
-        shape = each.operands[0].shape
-        array = each.view(array if array.shape == shape else cupy.broadcast_to(array, shape))  # type: ignore[misc]
-    return array
 
 
 @cache

@@ -18,9 +18,10 @@ import cupy
 import numpy as np
 
 from ..base import Backend
-from ..trees import Array, Tree, leaves, tree_map
+from ..trees import Array, Tree, leaves
 from .cuda.runtime import passes_probe
-from .fusion import C_TYPES, Plan, Step, Value, instances, replaced
+from .fusion import C_TYPES, Plan
+from .steps import Step, Value, instances, replaced
 
 # Elementwise functions in C, by their names in the standard. Operands have a common type.
 _OF_FLOATS = {
@@ -284,22 +285,34 @@ def _memory(*key: Any) -> _Memory:
     return _Memory()
 
 
-def _described(leaf: Any) -> Any:
-    """What a record depends on. It takes numbers, and small arrays on the host, for constants."""
-    if isinstance(leaf, cupy.ndarray):
-        return leaf.shape, leaf.strides, leaf.dtype
-    if isinstance(leaf, np.ndarray) and leaf.size <= 2**12:
-        return leaf.shape, leaf.dtype, leaf.tobytes()
-    if isinstance(leaf, _NUMBERS):
-        return type(leaf), leaf
-    raise TypeError(f"a record cannot depend on a {type(leaf)}")
+def _described(tree: Tree, arrays: list[Array]) -> tuple[Any, ...]:
+    """What a record depends on. It takes numbers, and small arrays on the host, for constants.
+
+    The arrays on the device are added to `arrays`.
+    """
+    key: list[Any] = [type(tree)]  # named tuples of different classes compare equal
+    for node in tree:
+        if node is None:
+            key += (None,)
+        elif isinstance(node, cupy.ndarray):
+            arrays += (node,)
+            key += node.shape, node.strides, node.dtype, node.data.device_id
+        elif isinstance(node, tuple):
+            key += (_described(node, arrays),)
+        elif isinstance(node, np.ndarray) and node.size <= 2**12:
+            key += node.dtype.str, node.shape, node.tobytes()
+        elif isinstance(node, _NUMBERS):
+            key += ((type(node), node),)
+        else:
+            raise TypeError(f"a record cannot depend on a {type(node)}")
+    return tuple(key)
 
 
 def jit(be: Backend, function: Callable[..., Tree], arrays: Tree, options: dict[str, Any]) -> Tree:
     """``function(be, *arrays, **options)``, by its plan if it has one."""
+    given: list[Array] = []
     try:
-        kinds = _classes(arrays), tree_map(_described, arrays)
-        memory = _memory(function, be.device.id, kinds, *options.items())
+        memory = _memory(function, be.device.id, _described(arrays, given), *options.items())
     except TypeError:  # an argument or an option that cannot be part of a key
         return function(be, *arrays, **options)
     if memory.record is None and not memory.unsuitable:
@@ -309,16 +322,11 @@ def jit(be: Backend, function: Callable[..., Tree], arrays: Tree, options: dict[
     kind: Any = type(be)
     if not memory.unsuitable and _fusion_works(kind, be.xp, be.device.id):
         memory.plan = memory.plan or Plan(*memory.record)
-        found = memory.plan(instances(cupy.ndarray, arrays))
+        found = memory.plan(given)
         if found is not None and not any(map(be.any, found[1])):
             return found[0]
         del found
     return function(be, *arrays, **options)
-
-
-def _classes(tree: Tree) -> Tree:
-    """Named tuples of different classes compare equal, so a key needs these too."""
-    return (type(tree), *map(_classes, tree)) if isinstance(tree, tuple) else None
 
 
 def _record(be: Backend, function: Callable[..., Tree], arrays: Tree, options: Any) -> Tree:

@@ -13,7 +13,7 @@ import cupy
 import numpy as np
 
 from ...trees import Array, DType
-from .runtime import Kernels, Program, blocks_for
+from .runtime import Kernels, Program, blocks_for, empty
 from .teams import by_value
 
 _THREADS = 256
@@ -75,10 +75,8 @@ def _reduce(
     if (launch := _plan(x.shape, x.strides, x.itemsize, axis, keepdims)) is None:
         return None
     blocks, arguments, parts, shape = launch
-    out = cupy.empty(shape if parts == 1 else (*shape, parts), _result_type(name, x.dtype))
-    kernels.launch(
-        name + "_along", blocks, _THREADS, x.data.ptr, *arguments, np.float64(limit), out
-    )
+    out = empty(shape if parts == 1 else (*shape, parts), _result_type(name, x.dtype))
+    kernels.launch(name + "_along", blocks, _THREADS, x, *arguments, np.float64(limit), out)
     return out if parts == 1 else reduce(_OF_PARTS.get(name, name), out, -1)
 
 
@@ -144,14 +142,16 @@ def _merged(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _sort(kernels: Kernels, x: Array, axis: int, order: bool) -> Array | None:
-    x = cupy.moveaxis(x, axis, -1)
+    if axis not in (-1, x.ndim - 1):
+        out = _sort(kernels, cupy.moveaxis(x, axis, -1), -1, order)
+        return None if out is None else cupy.moveaxis(out, -1, axis)
     if (lines := _lines(x.shape, x.strides, x.itemsize, (x.ndim - 1,))) is None:
         return None
-    out = cupy.empty(x.shape, np.int64 if order else x.dtype)
+    out = empty(x.shape, np.int64 if order else x.dtype)
     results = (None, out) if order else (out, None)
-    given = x.data.ptr, by_value(lines, np.int64)
+    given = x, by_value(lines, np.int64)
     kernels.launch("sort_along", blocks_for(x.size, _THREADS), _THREADS, *given, *results)
-    return cupy.moveaxis(out, -1, axis)
+    return out
 
 
 def _probe(kernels: Kernels, dtype: DType, width: int) -> Iterator[tuple[Array, Array]]:

@@ -14,7 +14,7 @@ from ...base import Limits
 from ...trees import Array, DType, Tree
 from . import cholesky_qr, rotation
 from .moments import SHORT
-from .runtime import Kernels
+from .runtime import Kernels, empty
 from .teams import TeamProgram, by_value, launch, stack
 
 
@@ -39,7 +39,7 @@ def _run(
     lengths: bool = False,
 ) -> Tree:
     sets, n, p = x.shape
-    results = cupy.empty((sets, n, 1 if lengths else p), x.dtype), cupy.empty(sets, bool)
+    results = empty((sets, n, 1 if lengths else p), x.dtype), empty(sets, bool)
     given = stack(x), stack(weights), cholesky_qr.diagonal_of(ridge, x.dtype)
     options = by_value(limits, x.dtype), orient, lengths, x.dtype.type(gain or 0)
     launch(kernels, "basis", sets, *given, sets, n, p, *options, *results)

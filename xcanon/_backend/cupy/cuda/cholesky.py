@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 
 from ...trees import Array, DType
-from .runtime import Kernels
+from .runtime import Kernels, empty
 from .teams import TeamProgram, launch, stack
 
 
@@ -15,7 +15,7 @@ def cholesky(kernels: Kernels, gram: Array) -> tuple[Array, Array]:
     """`Backend.cholesky`, in one launch."""
     count, results = (
         math.prod(gram.shape[:-2]),
-        [cupy.empty(gram.shape, gram.dtype) for _ in range(2)],
+        [empty(gram.shape, gram.dtype) for _ in range(2)],
     )
     launch(kernels, "cholesky", count, stack(gram), count, gram.shape[-1], *results)
     return results[0], results[1]
@@ -23,7 +23,7 @@ def cholesky(kernels: Kernels, gram: Array) -> tuple[Array, Array]:
 
 def invert_upper(kernels: Kernels, upper: Array) -> Array:
     """`Backend.invert_upper`, in one launch."""
-    count, inverse = math.prod(upper.shape[:-2]), cupy.empty(upper.shape, upper.dtype)
+    count, inverse = math.prod(upper.shape[:-2]), empty(upper.shape, upper.dtype)
     launch(kernels, "invert_upper", count, stack(upper), count, upper.shape[-1], inverse)
     return inverse
 

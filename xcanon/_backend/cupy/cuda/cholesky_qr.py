@@ -9,7 +9,7 @@ import numpy as np
 from ...base import Limits, RowMap
 from ...trees import Array, DType, Tree
 from . import moments
-from .runtime import Kernels
+from .runtime import Kernels, empty
 from .teams import TeamProgram, by_value, launch, stack, struct
 
 HEADERS = ("triangles.cuh", "passes.cuh")
@@ -35,8 +35,8 @@ def first_pass(gram: Array, *others: Tree, limits: Limits) -> Tree:
 
 def _first_pass(kernels: Kernels, gram: Array, location: Tree, ridge: Any, limits: Limits) -> Tree:
     sets, p, _ = gram.shape
-    results = [cupy.empty((sets, rows, p), gram.dtype) for rows in (p, p, 1)]
-    results += [cupy.empty(sets, bool) for _ in range(2)]
+    results = [empty((sets, rows, p), gram.dtype) for rows in (p, p, 1)]
+    results += [empty(sets, bool) for _ in range(2)]
     _launch(kernels, "first_pass", gram, location, ridge, limits, results)
     return tuple(results)
 

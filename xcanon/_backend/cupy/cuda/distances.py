@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from ...trees import Array, DType
-from .runtime import Kernels, Program, blocks_for, contiguous
+from .runtime import Kernels, Program, blocks_for, contiguous, empty
 
 _THREADS, _HEIGHT, _BREADTH = 256, 64, 128
 
@@ -19,7 +19,7 @@ def distances(a: Array, b: Array, slack_a: Array, slack_b: Array, *, root: bool)
 
 def _run(kernels: Kernels, a: Array, b: Array, slack_a: Array, slack_b: Array, root: bool) -> Array:
     (sets, n, k), m = a.shape, b.shape[1]
-    out = cupy.empty((sets, n, m), a.dtype)
+    out = empty((sets, n, m), a.dtype)
     if min(n, m) < 32 or n * m < 2048:
         name, blocks = "by_entry", blocks_for(out.size, _THREADS)
     else:

@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 
 from ...trees import Array, DType
-from .runtime import Kernels, blocks_for
+from .runtime import Kernels, blocks_for, empty
 from .teams import TeamProgram, launch, stack
 
 
@@ -16,12 +16,12 @@ def qr_r(kernels: Kernels, matrix: Array) -> Array:
     *batch, n, p = matrix.shape
     count = math.prod(batch)
     if n <= kernels.width:
-        upper = cupy.empty((*batch, min(n, p), p), matrix.dtype)
+        upper = empty((*batch, min(n, p), p), matrix.dtype)
         launch(kernels, "short_qr", count, stack(matrix), count, n, p, upper)
         return upper
     # Rounding grows with the length of a panel, and the number of launches with their count.
     panels = blocks_for(n, max(256, 16 * kernels.width))
-    upper = cupy.empty((*batch, panels * p, p), matrix.dtype)
+    upper = empty((*batch, panels * p, p), matrix.dtype)
     sizes = count, n, p, panels, blocks_for(n, panels)
     launch(kernels, "tall_qr", count * panels, stack(matrix), *sizes, upper)
     return upper if panels == 1 else qr_r(kernels, upper)

@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 
 from ...trees import Array, DType
-from .runtime import Kernels
+from .runtime import Kernels, empty
 from .teams import TeamProgram, launch, stack
 
 
@@ -16,8 +16,8 @@ def decompose(
 ) -> tuple[Array, Array]:
     """`Backend.eigh` or `Backend.svd`, by `name`, in one launch. Both sides must fit a team."""
     *batch, n, p = matrix.shape
-    count, values = math.prod(batch), cupy.empty((*batch, min(n, p)), matrix.dtype)
-    vectors = cupy.empty((*batch, p, min(n, p)), matrix.dtype) if with_vectors else None
+    count, values = math.prod(batch), empty((*batch, min(n, p)), matrix.dtype)
+    vectors = empty((*batch, p, min(n, p)), matrix.dtype) if with_vectors else None
     launch(kernels, name, count, stack(matrix), count, n, p, values, vectors)
     return values, vectors
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...base import RowMap
 from ...trees import Array, DType
-from .runtime import Kernels, blocks_for
+from .runtime import Kernels, blocks_for, empty
 from .teams import TeamProgram, launch, stack, struct
 
 _HEIGHT = 128
@@ -32,7 +32,7 @@ def mapped_rows(x: Array, row_map: RowMap, *, lengths: bool) -> Array | None:
 def _run(kernels: Kernels, x: Array, row_map: RowMap, lengths: bool) -> Array:
     batch = np.broadcast_shapes(*(part.shape[:-2] for part in (x, *row_map) if part is not None))
     sets, (n, p), k = math.prod(batch), x.shape[-2:], row_map.matrix.shape[-1]  # type: ignore[union-attr]
-    out = cupy.empty((*batch, n) if lengths else (*batch, n, k), x.dtype)
+    out = empty((*batch, n) if lengths else (*batch, n, k), x.dtype)
     rows, *steps = (stack(part, batch) for part in (x, *row_map))
     parts = blocks_for(n, _HEIGHT)
     sizes = sets, n, p, k, parts, min(n, _HEIGHT), lengths

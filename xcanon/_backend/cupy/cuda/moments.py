@@ -9,7 +9,7 @@ import numpy as np
 from ...base import RowMap
 from ...trees import Array, DType, Tree
 from .. import namespace
-from .runtime import Kernels, blocks_for
+from .runtime import Kernels, blocks_for, empty
 from .teams import TeamProgram, launch, stack, struct
 
 SHORT = 1024
@@ -68,7 +68,7 @@ def _part_moments(kernels: Kernels, table: Table, pooled: bool) -> Tree:
 
     def results(parts: int, grams: int) -> list[Array]:
         shapes = (c, 1), (c, p), (c, p), (grams, p, p)
-        return [cupy.empty((sets, parts, *shape), table.x.dtype) for shape in shapes]
+        return [empty((sets, parts, *shape), table.x.dtype) for shape in shapes]
 
     parts, grams, arguments = table.shares(pooled)
     found = results(parts, grams)
@@ -105,8 +105,8 @@ def _mapped_moments(
     sets, dtype = len(table.x), table.x.dtype
     m = table.columns if row_map.matrix is None else row_map.matrix.shape[-1]
     parts, grams, arguments = table.shares(pooled)
-    sums = None if only == "gram" else cupy.empty((sets, parts, table.groups, m), dtype)
-    gram = None if only == "sums" else cupy.empty((sets, parts, grams, m, m), dtype)
+    sums = None if only == "gram" else empty((sets, parts, table.groups, m), dtype)
+    gram = None if only == "sums" else empty((sets, parts, grams, m, m), dtype)
     steps = struct(*map(stack, row_map))
     launch(
         kernels, "mapped_moments", sets * parts * grams, *arguments, steps, m, wanted, sums, gram

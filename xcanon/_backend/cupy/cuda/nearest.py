@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from ...trees import Array, DType
-from .runtime import Kernels, Program, blocks_for, contiguous
+from .runtime import Kernels, Program, blocks_for, contiguous, empty
 
 _THREADS = 128
 _WARPS = 4096
@@ -32,9 +32,9 @@ def _run(kernels: Kernels, x: Array, manifolds: Any) -> Array:
     (c, p, r), n, screen = manifolds.axes.shape[-3:], x.shape[-2], manifolds.screen
     sets, info = x.size // (n * p), np.finfo(x.dtype)
     whiten, axes, log_det = contiguous(manifolds.whiten, manifolds.axes, manifolds.log_det)
-    labels, per_unit, metrics = cupy.empty(x.shape[:-1], np.int64), None, 0
+    labels, per_unit, metrics = empty(x.shape[:-1], np.int64), None, 0
     if whiten is not None:
-        per_unit, metrics = cupy.empty(whiten.shape[:-1], x.dtype), whiten.shape[-3]
+        per_unit, metrics = empty(whiten.shape[:-1], x.dtype), whiten.shape[-3]
         blocks = blocks_for(per_unit.size, _THREADS)
         kernels.launch("row_lengths", blocks, _THREADS, whiten, per_unit.size, p, per_unit)
     if screen is not None:
@@ -49,7 +49,7 @@ def _run(kernels: Kernels, x: Array, manifolds: Any) -> Array:
     warps = max(1, min(_WARPS, blocks_for(sets * n, 32), x.size // (4 * each)))
     sizes = (sets, n, p, c, r, metrics, screen is not None)
     model = [*_two_parts(manifolds.offsets), whiten, per_unit, axes, log_det]
-    scratch = cupy.empty((warps, each), x.dtype)
+    scratch = empty((warps, each), x.dtype)
     kernels.launch("by_residuals", warps, 32, x, *sizes, *model, info.eps, scratch, labels)
     return labels
 

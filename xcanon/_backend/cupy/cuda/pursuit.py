@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from ...trees import Array, DType, Tree
-from .runtime import Kernels, Program, contiguous
+from .runtime import Kernels, Program, contiguous, empty
 
 
 def pursue(z: Array, used: Array, starts: Array, table: Array, *, steps: int) -> Tree:
@@ -17,8 +17,8 @@ def pursue(z: Array, used: Array, starts: Array, table: Array, *, steps: int) ->
 
 def _run(kernels: Kernels, z: Array, used: Array, starts: Array, table: Array, steps: int) -> Tree:
     (b, n, k), directions = z.shape, len(table)
-    work = cupy.empty((b, directions, 2, n), z.dtype)
-    found = starts.copy(), *(cupy.empty((b, directions, 1), z.dtype) for _ in range(2))
+    work = empty((b, directions, 2, n), z.dtype)
+    found = starts.copy(), *(empty((b, directions, 1), z.dtype) for _ in range(2))
     arrays = contiguous(z, used, table)
     kernels.launch("pursue", b * directions, 32, *arrays, n, k, directions, steps, work, *found)
     return found

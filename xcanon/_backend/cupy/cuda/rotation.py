@@ -8,7 +8,7 @@ import numpy as np
 from ...base import Limits, RowMap
 from ...trees import Array, DType, Tree
 from . import cholesky_qr
-from .runtime import Kernels
+from .runtime import Kernels, empty
 from .teams import TeamProgram, by_value, launch, stack, struct
 
 HEADERS = ("tiles.cuh", *cholesky_qr.HEADERS, "reflections.cuh", "orientation.cuh")
@@ -35,7 +35,7 @@ def _run(
     limits: Limits,
 ) -> Tree:
     sets, _, p = x.shape
-    results = cupy.empty((sets, p, p), x.dtype), cupy.empty(sets, bool)
+    results = empty((sets, p, p), x.dtype), empty(sets, bool)
     ranks = stack(rank.astype(np.int64, copy=False)[:, None, None])
     given = stack(x), stack(weights), struct(*map(stack, to_basis)), stack(count), stack(length)
     thresholds = by_value(limits, x.dtype)

@@ -1,11 +1,13 @@
 """Compiles a file of CUDA kernels, and checks it against NumPy before its first use on a device."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.resources import files
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import cupy
 import numpy as np
@@ -15,25 +17,80 @@ from ...trees import Array, DType
 OPTIONS = ("--std=c++17",)
 
 
-@dataclass(frozen=True)
+_tape: ContextVar[list[Any] | None] = ContextVar("tape", default=None)
+
+
+@contextmanager
+def taping() -> Iterator[list[Any]]:
+    """A list that collects each array from `empty` and each `Launch`, in order.
+
+    A replay repeats these in place of a launcher that made no other array. So a launcher may
+    write to its arguments, and to an array from `empty`, only by `Kernels.launch`.
+    """
+    tape: list[Any] = []
+    token = _tape.set(tape)
+    try:
+        yield tape
+    finally:
+        _tape.reset(token)
+
+
+def empty(shape: int | tuple[int, ...], dtype: DType) -> Array:
+    """An array for a kernel to fill."""
+    array = cupy.empty(shape, dtype)
+    if (tape := _tape.get()) is not None:
+        tape.append(array)
+    return array
+
+
+def by_value(fields: Sequence[float], dtype: DType) -> Array:
+    """A struct of numbers of one type. CuPy passes a host array of one element by value."""
+    array = np.array(fields, dtype)
+    return array.view(f"V{array.nbytes}")
+
+
+class Struct(tuple[Any, ...]):
+    """A kernel's argument that is made of 64-bit words. An array stands for its address."""
+
+    def packed(self) -> Array:
+        words = [
+            word.data.ptr if type(word) is not int and isinstance(word, cupy.ndarray) else word
+            for word in self
+        ]
+        return by_value(words, np.int64)
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    blocks: int
+    threads: int
+    arguments: list[Any]
+
+
 class Kernels:
     """The compiled kernels of one file."""
 
-    module: Any
-    width: int = 0
+    def __init__(self, module: Any, width: int = 0) -> None:
+        self.width, self._function = width, cache(module.get_function)
 
     def launch(self, name: str, blocks: int, threads: int, *arguments: Any) -> None:
-        """Arrays must be contiguous. An int arrives as ``long long``, and None as ``nullptr``."""
-        if blocks:
-            self.module.get_function(name)((blocks,), (threads,), tuple(map(_argument, arguments)))
+        """An array arrives as its address, an int as ``long long``, and None as ``nullptr``.
+
+        Never pass an address as an int, which a replay would take for a constant.
+        """
+        if not blocks:
+            return
+        # Some versions of CuPy turn None into a pointer that is not null.
+        given = [np.int64(v or 0) if v is None or isinstance(v, int) else v for v in arguments]
+        kernel = self._function(name)
+        kernel(
+            (blocks,), (threads,), tuple([v.packed() if type(v) is Struct else v for v in given])
+        )
+        if (tape := _tape.get()) is not None:
+            tape.append(Launch(kernel, blocks, threads, given))
 
 
-def _argument(value: Any) -> Any:
-    # Some versions of CuPy turn None into a pointer that is not null.
-    return np.int64(value or 0) if value is None or isinstance(value, int) else value
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     """A file in this folder. It is compiled after its headers, for one dtype and one `WIDTH`."""
 

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from ...trees import Array, DType
-from .runtime import Kernels, Program, blocks_for
+from .runtime import Kernels, Program, blocks_for, empty
 
 LAWS = ("beta", "f", "chi2", "chi2_below", "normal")
 _THREADS = 128
@@ -21,7 +21,7 @@ def log_tail(law: str, x: Array, *others: Array | float) -> Array | None:
 
 
 def _run(kernels: Kernels, law: str, x: Array, *others: Array | float) -> Array:
-    out = cupy.empty(np.broadcast_shapes(x.shape, *map(np.shape, others)), x.dtype)
+    out = empty(np.broadcast_shapes(x.shape, *map(np.shape, others)), x.dtype)
     values = [x, *others, 0.0, 0.0, 0.0][:4]
     arguments = [part for value in values for part in _argument(value, out)]
     blocks = blocks_for(out.size, _THREADS)

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
-import numpy as np
 
-from ...trees import Array, DType
-from .runtime import Kernels, Program, blocks_for
+from ...trees import Array
+from .runtime import Kernels, Program, Struct, blocks_for
+from .runtime import by_value as by_value
 
 LARGEST = 64
 """The most columns that a team can hold."""
@@ -16,7 +16,7 @@ LARGEST = 64
 _THREADS = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TeamProgram(Program):
     """A file that is compiled for teams of several widths."""
 
@@ -30,18 +30,12 @@ class TeamProgram(Program):
         return self.load(array.dtype, next(width for width in self.widths if width >= columns))
 
 
-class Struct(NamedTuple):
-    """A kernel's argument that is made of 64-bit words."""
-
-    words: tuple[int, ...]
-    arrays: tuple[Array, ...] = ()
-    """Those that it points to, which must outlive the launch."""
-
-
 def struct(*fields: Struct | int) -> Struct:
     """A struct with these fields, in order."""
-    parts = [field if isinstance(field, Struct) else Struct((field,)) for field in fields]
-    return Struct(*(sum(each, ()) for each in zip(*parts, strict=True)))
+    words: list[Any] = []
+    for field in fields:
+        words += field if isinstance(field, Struct) else (field,)
+    return Struct(words)
 
 
 def stack(array: Array | None, batch: tuple[int, ...] | None = None) -> Struct:
@@ -53,27 +47,18 @@ def stack(array: Array | None, batch: tuple[int, ...] | None = None) -> Struct:
     if array is None:
         return Struct((0, 1, 0, 0, 0, 0))
     array = cupy.asarray(array)  # on the current device
-    if batch is not None and len(batch) > 1 and array.ndim > 2:
+    if batch is not None and len(batch) > 1 and array.ndim > 2 and array.shape[:-2] != batch:
         array = cupy.broadcast_to(array, (*batch, *array.shape[-2:]))
     if array.ndim > 4:
         array = array.reshape(math.prod(array.shape[:-3]), *array.shape[-3:])
     pairs = zip(array.strides, array.shape, strict=True)
     steps = [step // array.itemsize if size > 1 else 0 for step, size in pairs]
     if array.ndim == 4:
-        return Struct((array.data.ptr, array.shape[1], *steps), (array,))
+        return Struct((array, array.shape[1], *steps))
     *_, outer, rows, columns = 0, 0, 0, *steps
-    return Struct((array.data.ptr, 1, outer, 0, rows, columns), (array,))
+    return Struct((array, 1, outer, 0, rows, columns))
 
 
 def launch(kernels: Kernels, name: str, teams: int, *arguments: Any) -> None:
     """`Kernels.launch` for this many teams."""
-    values = (
-        by_value(value.words, np.int64) if isinstance(value, Struct) else value
-        for value in arguments
-    )
-    kernels.launch(name, blocks_for(teams * kernels.width, _THREADS), _THREADS, *values)
-
-
-def by_value(fields: tuple[float, ...], dtype: DType) -> Array:
-    """A struct of numbers of one type. CuPy passes a host array of one element by value."""
-    return np.array(fields, dtype).view(f"V{len(fields) * np.dtype(dtype).itemsize}")
+    kernels.launch(name, blocks_for(teams * kernels.width, _THREADS), _THREADS, *arguments)
