@@ -127,7 +127,7 @@ def _lines(
     if len(along) > 1 or len(others) > 3:
         return None
     sizes, steps = zip(*[(1, 0)] * (3 - len(others)), *others, strict=True)
-    return _Lines(math.prod(sizes), *sizes[1:], *steps, *(along or [(1, 0)])[0])
+    return _Lines._make((math.prod(sizes), *sizes[1:], *steps, *(along or [(1, 0)])[0]))
 
 
 def _merged(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:

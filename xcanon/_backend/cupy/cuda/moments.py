@@ -8,7 +8,7 @@ import numpy as np
 
 from ...base import RowMap
 from ...trees import Array, DType, Tree
-from .. import namespace
+from . import along_axis
 from .runtime import Kernels, blocks_for, empty
 from .teams import TeamProgram, launch, stack, struct
 
@@ -117,7 +117,8 @@ def _mapped_moments(
 def _summed(terms: Array | None, axes: tuple[int, ...]) -> Array | None:
     if terms is None or all(terms.shape[axis] == 1 for axis in axes):
         return terms
-    return namespace.sum(terms, axis=axes, keepdims=True)
+    total = along_axis.reduce("sum", terms, axes, keepdims=True)
+    return terms.sum(axes, keepdims=True) if total is None else total
 
 
 def _probe(kernels: Kernels, dtype: DType, width: int) -> Iterator[tuple[Array, Array]]:
