@@ -100,3 +100,13 @@ def test_the_pvalue_is_exact_and_f_stays_the_bound(xp):
     close(xp, result.log_pvalue, [by_powers(root, 5, 2, 57) for root in roots], 1e-8)
     close(xp, result.f, roots * 54 / 5)
     assert (result.df1.tolist(), result.df2.tolist()) == ([5, 5], [54, 54])
+
+
+@pytest.mark.parametrize("size", [(4, 2, 34), (7, 5, 12), (3, 1, 10**6)])
+def test_a_large_batch_gets_the_tails_that_its_parts_get(size):
+    roots = np.exp(np.random.default_rng(0).normal(np.log(5 / size[2]), 2, 5000))
+    roots[:4] = 0, np.inf, np.nan, -1
+    with np.errstate(all="ignore"):
+        whole = log_tail(roots, *size)
+        parts = [log_tail(own, *size) for own in np.split(roots, 5)]
+    np.testing.assert_allclose(whole, np.concatenate(parts), rtol=1e-10, atol=1e-10)

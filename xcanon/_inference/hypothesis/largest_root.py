@@ -14,6 +14,8 @@ Jacobi polynomials that make the φ orthonormal in ``t = logit x``, and take for
 that is free of cancellation, and so a far tail keeps its digits.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,15 +27,61 @@ from ..._core.special.tails import beta_log_tail
 _SMALL = 1e-5
 """Smaller tails come from two terms of the determinant's series, and others from its value."""
 
+_PANELS, _NODES = 128, 8
+"""Many roots of one law are interpolated in their logarithm, in panels of so many nodes."""
+
 
 def largest_root_log_tail(be: Backend, root: Array, p: Array, q: Array, v: Array) -> Array:
     """``log P(largest root of inv(E) @ H > root)``. NaN unless ``v >= p >= 1`` and ``q >= 1``."""
     if be is not HOST and backend_of(p) is HOST and np.size(p) == 1:  # they need not travel
         shared = np.array([p, q, v], float).ravel()
-        return call_on_vectors(
-            be, lambda root: _log_tail(*np.broadcast_arrays(root, *shared)), root
-        )
-    return call_on_vectors(be, _log_tail, root, *map(be.asarray, (p, q, v)))
+        return call_on_vectors(be, partial(_of_one_law, shared), root)
+    return call_on_vectors(be, _of_any_laws, root, *map(be.asarray, (p, q, v)))
+
+
+def _of_any_laws(root: Array, *dimensions: Array) -> Array:
+    if len(root) and all(own.min() == own.max() for own in dimensions):
+        return _of_one_law([own[0] for own in dimensions], root)
+    return _log_tail(root, *dimensions)
+
+
+def _of_one_law(dimensions: Array, root: Array) -> Array:
+    def exact(root: Array) -> Array:
+        return _log_tail(*np.broadcast_arrays(root, *dimensions))
+
+    if len(root) < 4 * _PANELS * _NODES:
+        return exact(root)
+    result = np.minimum(_interpolated(lambda t: exact(np.exp(t)), np.log(root)), 0)
+    left = np.flatnonzero(np.isnan(result))
+    result[left] = exact(root[left])
+    return result
+
+
+def _interpolated(function: Callable[[Array], Array], t: Array) -> Array:
+    """``function(t)`` by a polynomial on each panel, or NaN where that is not accurate.
+
+    The nodes are Chebyshev's, so the error is largest at a panel's ends, where it is checked.
+    """
+    finite = np.isfinite(t)
+    low, high = t.min(where=finite, initial=np.inf), t.max(where=finite, initial=-np.inf)
+    if not low < high:
+        return np.full_like(t, np.nan)
+    width = (high - low) / (_PANELS - 1)
+    nodes = np.r_[np.polynomial.chebyshev.chebpts1(_NODES), -1, 1] / 2
+    points = low + width * (nodes[:, None] + np.arange(_PANELS))
+    values, powers = function(points.ravel()).reshape(points.shape), np.vander(nodes, _NODES)
+    table = np.linalg.solve(powers[:-2], values[:-2])
+    accurate = np.abs(powers[-2:] @ table - values[-2:]) < 1e-12 * (1 - values[-2:])
+    table[:, ~accurate.all(axis=0)] = np.nan
+    place = (t - low) / width
+    panel = np.rint(place)
+    place -= panel  # NaN where t is not finite
+    panel = panel.astype(int)
+    result = np.zeros_like(t)
+    for coefficients in table:
+        result *= place
+        result += coefficients.take(panel, mode="clip")
+    return result
 
 
 def _log_tail(root: Array, p: Array, q: Array, v: Array) -> Array:
@@ -44,7 +92,7 @@ def _log_tail(root: Array, p: Array, q: Array, v: Array) -> Array:
     for s in np.unique(counts[valid]).astype(int).tolist():
         chosen = np.flatnonzero(valid & (counts == s))
         for at in np.array_split(chosen, min(1 + len(chosen) * s * s // 2**18, len(chosen))):
-            result[at] = _log_tail_of(s, root[at], np.abs(p - q)[at], (v - p)[at])
+            result[at] = _log_tail_of(s, root[at], np.abs(p[at] - q[at]), v[at] - p[at])
     return result
 
 
