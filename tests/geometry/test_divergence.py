@@ -79,6 +79,12 @@ def test_equal_fits_are_at_zero_and_never_under_it(xp):
     assert (found >= 0).all() and (found < 100 * xp.floor).all()
 
 
+def test_the_kl_divergence_of_close_fits_keeps_its_digits():
+    x, y = (rows.astype(np.float32) for rows in (X, X + 1e-3 * Y))
+    expected = [by_mpmath(*pair)[0] for pair in zip(x, y, strict=True)]
+    np.testing.assert_allclose(xc.divergence(xc.fit(x), xc.fit(y)), expected, rtol=2e-3)
+
+
 def test_singular_fits_that_share_a_span_are_compared_within_it(xp):
     embedding = np.array([[1, 2, 0, 0], [0, 0, 0, 1.0]]), np.array([[1, 0, 1, 1], [0, 1, 1, -2.0]])
     embedding = np.stack([*embedding, np.eye(2, 4)])

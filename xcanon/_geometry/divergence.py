@@ -7,11 +7,11 @@ need only the first law in the whitened coordinates of the second.
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from .._backend import Array, Backend, DType, RowMap, common_backend, jit, public, tree_map
+from .._backend import Array, Backend, DType, common_backend, jit, public, tree_map
 from .._core.distances import safe_root
 from .._core.factor import factor
 from .._core.factorization import Factorization
-from .._core.location import mapped_rows, unscaled
+from .._core.location import Location, unscaled
 from .._core.parts import Parts, difference, split, total
 from .._core.pseudo_determinant import log_pseudo_det
 from .._core.sums import row_sums, sum_of_squares
@@ -63,6 +63,10 @@ def divergence(a: Whitener, b: Whitener, *, kind: Kind = "kl") -> Array:
     within the span, and are inf if the spans differ. The first two are also inf if the means differ
     outside it. "frechet" depends on the units, and is finite at any rank.
 
+    For close laws the terms cancel, which leaves an error of about p times the machine epsilon;
+    for "frechet", the trace of A times it. "riemann" is free of that, and so is "kl" in an eager
+    call on fits of full rank whose variables are in one order.
+
     Examples
     --------
     >>> a = xc.Whitener.from_moments([0.0], [[1.0]])
@@ -81,15 +85,24 @@ def divergence(a: Whitener, b: Whitener, *, kind: Kind = "kl") -> Array:
     check_memory(a._be, first.mean, (*batch, max(sizes), p), "The roots", remedy)
 
     with be.context():
-        with_log_det = kind in ("kl", "bhattacharyya")
-        law, other = (_law_of(be, dtype, one, with_log_det=with_log_det) for one in (a, b))
+        law, other = (_law_of(be, dtype, one) for one in (a, b))
         if order is not None:
             law = law.reordered(be, order)
         if kind == "frechet":
-            result = _frechet(be, law, other)
+            return _frechet(be, law, other)
+        singular = be.any((law.rank < p) | (other.rank < p)) is not False
+        if kind == "kl" and not singular and order is None:
+            return _kl_of_triangles(be, law, other)
+        whitened = _in_coordinates_of(be, law, other, singular=singular, means=kind != "riemann")
+        if kind == "riemann":
+            result = _riemann(be, whitened.root, other.rank)
         else:
-            result = _invariant(be, law, other, kind=kind, batch=batch)
-        return mark(be, result, (law.rank < 0) | (other.rank < 0))
+            log_ratio = _log_det(be, dtype, a) - _log_det(be, dtype, b)
+            terms = whitened.root, whitened.shift, other.rank, log_ratio
+            result = _kl(be, *terms) if kind == "kl" else _bhattacharyya(be, *terms, batch=batch)
+        if not singular:
+            return result
+        return _unless_failed(be, mark(be, result, whitened.apart, math.inf), law, other)
 
 
 def _fit_of(whitener: Any, name: str) -> Factorization:
@@ -128,30 +141,43 @@ class _Law(NamedTuple):
     noise: Array  # (1, p), like the loadings: what is under it counts as 0
     varies: Array  # (1, p), flags
     rank: Array  # ()
-    log_det: Array  # (), within the span; None where the divergence has no need of it
     fitted: Factorization
 
     def reordered(self, be: Backend, order: list[int]) -> "_Law":
         """With the variables in another order, in all but `fitted`."""
         fields = self.mean, self.unit, self.loadings, self.noise, self.varies
         fields = tree_map(lambda array: be.xp.take(array, be.asarray(order), axis=-1), fields)
-        return _Law._make((*fields, self.rank, self.log_det, None))
+        return _Law._make((*fields, self.rank, None))
 
 
-def _law_of(be: Backend, dtype: DType, whitener: Whitener, *, with_log_det: bool) -> _Law:
+def _law_of(be: Backend, dtype: DType, whitener: Whitener) -> _Law:
     """The law on the library of the call."""
     own, fitted = whitener._be, whitener._factorization
     with own.context():
-        log_det = log_pseudo_det(own, fitted) if with_log_det else None
         fitted = fitted._replace(root=Triangular(*fitted.root.matrices(own)))
-        unit = unscaled(
-            own.xp.broadcast_to(1 / own.xp.sqrt(fitted.df(own)), fitted.mean.shape), fitted
-        )
-        rest = unit, fitted.loadings, fitted.span.noise, fitted.length > 0, fitted.rank, log_det
-        mean = (*whitener._origin, fitted.shift, unscaled(fitted.mean, fitted))
+        mean, unit, varies = _in_units(own, fitted.location)
+    rest = unit, fitted.loadings, fitted.span.noise, varies, fitted.rank, fitted
     moves = own is not be or fitted.mean.dtype != dtype
-    moved = move(be, (*rest, fitted), dtype) if moves else (*rest, fitted)
-    return _Law(split(be, mean, dtype), *moved)
+    mean = split(be, (*whitener._origin, fitted.shift, mean), dtype)
+    return _Law(mean, *(move(be, rest, dtype) if moves else rest))
+
+
+@jit
+def _in_units(be: Backend, location: Location) -> tuple[Array, Array, Array]:
+    """The mean less the shift; and the `unit` and `varies` of a law."""
+    unit = be.xp.broadcast_to(1 / be.xp.sqrt(location.df(be)), location.mean.shape)
+    return unscaled(location.mean, location), unscaled(unit, location), location.length > 0
+
+
+def _log_det(be: Backend, dtype: DType, whitener: Whitener) -> Array:
+    """That of the covariance within its span, on the library of the call."""
+    with whitener._be.context():
+        found = log_pseudo_det(whitener._be, whitener._factorization)
+    return found if whitener._be is be and found.dtype == dtype else move(be, found, dtype)
+
+
+def _unless_failed(be: Backend, result: Array, a: _Law, b: _Law) -> Array:
+    return mark(be, result, (a.rank < 0) | (b.rank < 0))
 
 
 @jit
@@ -162,47 +188,64 @@ def _frechet(be: Backend, a: _Law, b: _Law) -> Array:
     values = be.singular_values(xp.where(xp.isfinite(cross), cross, 0.0))
     traces = sum_of_squares(be, first) + sum_of_squares(be, second)
     gap = difference(be, a.mean, b.mean)
-    return sum_of_squares(be, gap) + _not_negative(be, traces - 2 * xp.sum(values, axis=-1))
+    result = sum_of_squares(be, gap) + _not_negative(be, traces - 2 * xp.sum(values, axis=-1))
+    return _unless_failed(be, result, a, b)
 
 
-def _invariant(be: Backend, a: _Law, b: _Law, *, kind: Kind, batch: Index) -> Array:
-    xp, fitted = be.xp, b.fitted
-    singular = be.any(b.rank < b.unit.shape[-1]) is not False
-    apart = a.rank != b.rank
-    if singular:
-        apart = apart | xp.any(a.varies != b.varies, axis=(-2, -1))
+class _Whitened(NamedTuple):
+    """One law in the whitened coordinates of another."""
+
+    root: Array
+    shift: Array  # its mean; None if that was not asked for
+    apart: Array  # flags for laws that lie in different spans; None if neither may be singular
+
+
+@jit
+def _in_coordinates_of(be: Backend, a: _Law, b: _Law, *, singular: bool, means: bool) -> _Whitened:
+    xp, fitted, ratio = be.xp, b.fitted, a.unit / b.unit
+    loadings = a.loadings * ratio
+    root, shift = be.product(loadings, fitted.transform), None
+    if means:
+        gap = difference(be, a.mean, b.mean) / b.unit
+        shift = be.product(gap, fitted.transform)
+    if not singular:
+        return _Whitened(root, shift, None)
 
     def leave_span(y: Array, z: Array, noise: Array) -> Array:
         """Whether any of these differences, scaled as the loadings of `b`, is off its span."""
         as_they_are = fitted.with_location(shift=None, scale=None, mean=None)
         return xp.any(as_they_are.off_span(be, y, be.squares(z), noise), axis=-1)
 
-    ratio = a.unit / b.unit
-    if singular or kind != "kl":
-        loadings = a.loadings * ratio
-        root = be.product(loadings, fitted.transform)
-    if singular:
-        apart = apart | leave_span(loadings, root, a.noise * ratio)
-    if kind == "riemann":
-        return mark(be, _riemann(be, root, b.rank), apart, math.inf)
-
-    gap = difference(be, a.mean, b.mean) / b.unit
-    shift = be.product(gap, fitted.transform)
-    if singular:
+    apart = (a.rank != b.rank) | xp.any(a.varies != b.varies, axis=(-2, -1))
+    apart = apart | leave_span(loadings, root, a.noise * ratio)
+    if means:
         rounding = ROUNDING * precision(be, gap).eps * xp.abs(total(a.mean)) / b.unit
         apart = apart | leave_span(gap, shift, a.noise * ratio + rounding)
-    terms = shift, xp.astype(b.rank, shift.dtype), a.log_det - b.log_det
-    if kind == "bhattacharyya":
-        return mark(be, _bhattacharyya(be, root, *terms, batch=batch), apart, math.inf)
-    to_root = RowMap(scale=ratio, matrix=fitted.transform)  # only the lengths of its rows count
-    squares = be.squares(root) if singular else mapped_rows(be, a.loadings, to_root, lengths=True)
-    return mark(be, _kl(be, squares, *terms), apart, math.inf)
+    return _Whitened(root, shift, apart)
 
 
 @jit
-def _kl(be: Backend, squares: Array, shift: Array, rank: Array, log_ratio: Array) -> Array:
-    of_covariances = _not_negative(be, row_sums(be, squares) - rank - log_ratio)
-    return (sum_of_squares(be, shift) + of_covariances) / 2
+def _kl(be: Backend, root: Array, shift: Array, rank: Array, log_ratio: Array) -> Array:
+    of_covariances = sum_of_squares(be, root) - be.xp.astype(rank, root.dtype) - log_ratio
+    return (sum_of_squares(be, shift) + _not_negative(be, of_covariances)) / 2
+
+
+@jit
+def _kl_of_triangles(be: Backend, a: _Law, b: _Law) -> Array:
+    """For triangular roots of full rank. No terms cancel, so close laws keep their digits.
+
+    With d the diagonal of the whitened root R, the covariances' part is the sum of squares of
+    ``R - I`` and twice the sum of ``d - 1 - log(d)``.
+    """
+    xp, transform = be.xp, b.fitted.transform
+    root, shift, _ = _in_coordinates_of(be, a, b, singular=False, means=True)
+    d = be.diagonal(root)[..., None, :]
+    of_a, of_b = be.diagonal(a.loadings)[..., None, :], be.diagonal(transform)[..., None, :]
+    far = xp.abs(d - 1) > 0.5  # it may have left the range, though its factors have not
+    logs = xp.log(xp.where(far, of_a * a.unit, d)) + xp.log(xp.where(far, of_b / b.unit, 1.0))
+    terms = shift * shift + 2 * ((d - 1) - logs)
+    gaps = sum_of_squares(be, root - be.eye(root.shape[-1], root.dtype))
+    return (gaps + row_sums(be, terms[..., 0, :])) / 2
 
 
 def _bhattacharyya(
@@ -214,8 +257,16 @@ def _bhattacharyya(
     identity = xp.broadcast_to(be.eye(m, root.dtype), (root.shape[0], m, m))
     stacked = xp.concat([root, identity], axis=1)
     both = factor(be, stacked, tolerance=Tolerance(0.0), by_variable=True, centre=False)
-    both = both.with_location(count=be.full(both.count.shape, math.inf, root.dtype))
-    log_det = xp.where(both.rank == m, both.log_det(be), math.inf)
+    return _of_sum(be, both, shift, rank, log_ratio, batch=batch)
+
+
+@jit
+def _of_sum(
+    be: Backend, both: Factorization, shift: Array, rank: Array, log_ratio: Array, *, batch: Index
+) -> Array:
+    xp, rank = be.xp, be.xp.astype(rank, shift.dtype)
+    both = both.with_location(count=be.full(both.count.shape, math.inf, shift.dtype))
+    log_det = xp.where(both.rank == shift.shape[-1], both.log_det(be), math.inf)
     of_means = xp.reshape(both.leverage(be, shift), batch)
     of_covariances = 2 * (xp.reshape(log_det, batch) - rank * math.log(2)) - log_ratio
     return (of_means + _not_negative(be, of_covariances)) / 4
