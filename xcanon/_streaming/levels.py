@@ -25,7 +25,7 @@ class Levels(NamedTuple):
     """``(...)``, int32. It counts to twice the `cycle`, and then goes back by one cycle.
 
     So it tells which levels are still empty. It stays on the host, where it is free to read, until
-    a trace takes it in.
+    a trace takes it in. Until then it is one number, broadcast, since the batch may be huge.
     """
 
     @classmethod
@@ -36,7 +36,7 @@ class Levels(NamedTuple):
             Sample(*(be.xp.broadcast_to(zero, (*leading, *shape)) for shape in shapes))
             for leading in (batch, (*batch, LEVELS - 1))
         )
-        return cls(latest, earlier, np.zeros(batch, np.int32))
+        return cls(latest, earlier, np.broadcast_to(np.int32(0), batch))
 
     @classmethod
     def of_stack(cls, stack: Sample, updates: Array, counts: Array) -> "Levels":
@@ -62,13 +62,13 @@ class Levels(NamedTuple):
 
     def whole(self, be: Backend) -> Sample:
         """The sample of all the levels."""
-        if backend_of(self.updates).any(self.updates >= MERGES_PER_LEVEL) is False:
+        if backend_of(self.updates).any(_once(self.updates) >= MERGES_PER_LEVEL) is False:
             return self.latest
         return _whole(be, self.latest, self.earlier)
 
     def add(self, be: Backend, new: Sample) -> "Levels":
         """The levels with one more sample, which has their batch shape."""
-        source, (latest, earlier, updates) = backend_of(self.updates), self
+        source, (latest, earlier, _), updates = backend_of(self.updates), self, _once(self.updates)
         just_emptied = source.any(updates % MERGES_PER_LEVEL != 0) is False
         if just_emptied and new.root.shape == latest.root.shape:
             latest = new
@@ -76,12 +76,20 @@ class Levels(NamedTuple):
             latest = _merged(be, (latest, new))
         updates, due = _advance(source, updates, below=earlier.weight.shape[-3])
         if source.any(due) is not False:
-            due = be.asarray(due)
+            due = be.xp.broadcast_to(be.asarray(due), earlier.weight.shape[:-2])
             latest, earlier = be.if_any(due, (latest, earlier), _carry, latest, earlier, due)
+        if updates.shape != self.updates.shape:
+            updates = np.broadcast_to(updates, self.updates.shape)
         return Levels(latest, earlier, updates)
 
 
 _merged = jit(merge_samples)
+
+
+def _once(updates: Array) -> Array:
+    """The counts, or just one if they are known to be one and the same."""
+    repeats = isinstance(updates, np.ndarray) and updates.size > 1 and not any(updates.strides)
+    return np.asarray(updates.flat[0]) if repeats else updates
 
 
 @jit

@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Backend, DType, Record, backend_of, common_backend, static, tree_map
+from .._backend import (
+    Array,
+    Backend,
+    DType,
+    Record,
+    backend_of,
+    common_backend,
+    jit,
+    static,
+    tree_map,
+)
 from .._core.factorization import with_scale
 from .._core.parts import split, total
 from .._core.tolerances import ROUNDING, at_most_one_row, precision
@@ -45,9 +55,23 @@ class Quality(NamedTuple):
     omitted: Array  # (...): whether any row was
     invalid: Array  # (...): whether the results are NaN
 
-    def joined(self, be: Backend, other: "Quality") -> "Quality":
-        rounding = be.stop_gradient(be.xp.maximum(self.rounding, other.rounding))
-        return Quality(rounding, self.omitted | other.omitted, self.invalid | other.invalid)
+
+@jit
+def _joined(be: Backend, one: Quality, other: Quality) -> Quality:
+    rounding = be.stop_gradient(be.xp.maximum(one.rounding, other.rounding))
+    return Quality(rounding, one.omitted | other.omitted, one.invalid | other.invalid)
+
+
+@jit
+def _from_origin(be: Backend, sample: Sample, rounding: Array) -> tuple[Sample, Array, Array]:
+    """The sample to fit, its origin, and flags for too few rows.
+
+    Exact columns are measured from an origin, so that an offset is not taken for rounding.
+    """
+    sample, exact = sample.with_effective_count(be), ROUNDING * precision(be, rounding).eps
+    origin = be.stop_gradient(be.xp.where(rounding < exact, sample.shift, 0.0))
+    few = at_most_one_row(be, sample.weight[..., 0, 0])
+    return sample._replace(shift=sample.shift - origin), origin, few
 
 
 class Moments(Record):
@@ -280,12 +304,8 @@ class Moments(Record):
         own, xp, batch = self._on(be), be.xp, self._batch
         diagonal, bad = read_diagonal(be, ridge, reg_covar, own._dtype, self._p, self.columns)
         rtol = tolerance_for(be, own._dtype, rtol).rtol
-        sample = own._levels.whole(be).with_effective_count(be)
         rounding, omitted, invalid = own._quality
-        few, eps = at_most_one_row(be, sample.weight[..., 0, 0]), precision(be, rounding).eps
-        # Exact columns are measured from an origin, so that an offset is not taken for rounding.
-        origin = be.stop_gradient(xp.where(rounding < ROUNDING * eps, sample.shift, 0.0))
-        sample = sample._replace(shift=sample.shift - origin)
+        sample, origin, few = _from_origin(be, own._levels.whole(be), rounding)
         sample, rounding = flatten_tree(be, (sample, rounding), batch, batch)
         fitted = factorize_sample(be, sample, diagonal, rounding, rtol)
         if fitted.scale is not None:  # otherwise there are rows enough, and no need to look
@@ -381,5 +401,5 @@ class Moments(Record):
     ) -> "Moments":
         if (batch := tuple(quality.invalid.shape)) != self._batch:
             new = broadcast_tree(be, new, batch, self._batch)
-        quality = self._quality.joined(be, quality)
+        quality = _joined(be, self._quality, quality)
         return Moments(self._levels.add(be, new), quality, self.columns or columns)

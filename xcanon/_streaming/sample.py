@@ -9,14 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._backend import Array, Backend, DType, RowMap, Tree, jit
-from .._core.cholesky_qr import first_pass
+from .._core.cholesky_qr import Sample as Rows
+from .._core.cholesky_qr import one_or_two_passes
 from .._core.factor import factor
 from .._core.factorization import Factorization, with_scale
-from .._core.moments import moments, tsqr
+from .._core.moments import tsqr
 from .._core.parts import Parts, difference, total
 from .._core.rank_revealing import locate
 from .._core.sums import or_ones, present_rows, total_weight
-from .._core.tolerances import Tolerance, limits
+from .._core.tolerances import Tolerance
 
 MERGES_PER_LEVEL = 32
 """Merges in a row before their result moves up a level, so that rounding does not pile up."""
@@ -65,14 +66,18 @@ class OnePassSample(NamedTuple):
 
 
 def one_pass_sample(be: Backend, x: Array, weights: Array | None) -> OnePassSample | None:
-    """What one pass over rows ``(b, n, p)`` gives, where it is worth trying.
+    """What Cholesky QR of rows ``(b, n, p)`` gives, where it is worth trying.
 
     A trace would have to compile the route by QR as well, so it takes only that.
     """
     if x.shape[1] <= x.shape[2] or be.is_traced(x, weights):
         return None
-    sample, needs_qr = _by_cholesky(be, *be.stop_gradient((x, weights)))
-    return OnePassSample(sample, needs_qr if be.any(needs_qr) else None)
+    rows = Rows(*be.stop_gradient((x, weights)), None)
+    qr, needs_qr = one_or_two_passes(
+        be, rows, tolerance=Tolerance(0.0), by_variable=False, centre=True, mask=False
+    )
+    sample = Sample(qr.count, qr.shift, qr.mean, qr.loadings / be.xp.sqrt(qr.count))
+    return OnePassSample(sample, needs_qr if needs_qr is not None and be.any(needs_qr) else None)
 
 
 def sample_of(be: Backend, x: Array, weights: Array | None, first: OnePassSample | None) -> Sample:
@@ -84,14 +89,6 @@ def sample_of(be: Backend, x: Array, weights: Array | None, first: OnePassSample
     differential, mean_decay = zeros(be, (b, p, p), x.dtype), be.xp.ones_like(found.weight)
     found = found._replace(differential=differential, mean_decay=mean_decay)
     return _with_derivative(be, found, x, weights) if be.is_differentiated(x, weights) else found
-
-
-@jit
-def _by_cholesky(be: Backend, x: Array, weights: Array | None) -> tuple[Sample, Array]:
-    count, shift, mean, gram = moments(be, x, weights)
-    bound = limits(be, x, Tolerance(0.0))
-    root, _, _, inaccurate, singular = first_pass(be, gram, count, shift, mean, None, limits=bound)
-    return Sample(count, shift, mean, root / be.xp.sqrt(count)), inaccurate | singular
 
 
 @jit
