@@ -12,6 +12,9 @@ _FEW, _MOST = 32, 256
 """Groups are summed by a product with their indicators if they are few, or if they are no more
 than the variables and at most `_MOST`."""
 
+_CHOSEN = 6
+"""Among so few groups a row's own is chosen by comparisons, which fuse with what follows."""
+
 
 def group_sums(
     be: Backend, rows: Array, codes: Array, c: int, weights: Array | None = None
@@ -91,6 +94,8 @@ def centre_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c:
 @has_kernels
 def centred_in_groups(be: Backend, x: Array, weights: Array | None, codes: Array, c: int) -> Tree:
     """The fields of `Centred`."""
+    if not be.on_host(x) and (found := _centred_on_device(be, x, weights, codes, c)):
+        return found
     counts = be.xp.broadcast_to(group_counts(be, weights, codes, c, x.dtype), (x.shape[0], c, 1))
     # Shares, since a sum of the rows themselves could overflow.
     share = of_own_group(be, reciprocal(be, counts, counts > 0), codes)
@@ -103,3 +108,21 @@ def centred_in_groups(be: Backend, x: Array, weights: Array | None, codes: Array
     mean = group_sums(be, y * share, codes, c)
     y = y - of_own_group(be, be.optimization_barrier(mean), codes)
     return present_rows(be, y, weights), shift, mean, counts
+
+
+def _centred_on_device(be: Backend, x: Array, weights: Array | None, codes: Array, c: int) -> Tree:
+    """In two passes, by a kernel for the moments, whose shift is a constant column's own value."""
+    found = be.kernel("part_moments", x, None, weights, codes, groups=c, pooled=True)
+    if found is None or found[0].shape[1] > 1:
+        return None
+    counts, shift, mean = (part[:, 0, ...] for part in found[:3])
+
+    def of_own(values: Array) -> Array:
+        if c > _CHOSEN:
+            return of_own_group(be, values, codes)
+        own = values[:, :1, :]
+        for at in range(1, c):
+            own = be.xp.where(codes[:, :, None] == at, values[:, at : at + 1, :], own)
+        return own
+
+    return present_rows(be, (x - of_own(shift)) - of_own(mean), weights), shift, mean, counts
