@@ -92,15 +92,20 @@ def factorize_if_full_rank(
 
     A trace gets None, and so compiles only that route.
     """
-    xp, matrix = be.xp, parts.matrix
-    if be.is_traced(matrix):
+    if be.is_traced(parts.matrix):
         return None
+    found, doubtful = _if_full_rank(be, parts, tolerance=tolerance)
+    return None if be.any(doubtful) else found
+
+
+@jit
+def _if_full_rank(be: Backend, parts: Correlation, *, tolerance: Tolerance) -> Tree:
+    matrix = parts.matrix
     upper, inverse = cholesky(be, matrix)
     # These bound the largest eigenvalue, and one over the least.
-    largest, reach = xp.sqrt(sum_of_squares(be, matrix)), sum_of_squares(be, inverse)
-    if be.any(~(largest * reach * _least_share(be, matrix, tolerance) < 1)):
-        return None
-    return _from_cholesky(be, upper, inverse, parts.deviations)
+    largest, reach = be.xp.sqrt(sum_of_squares(be, matrix)), sum_of_squares(be, inverse)
+    doubtful = ~(largest * reach * _least_share(be, matrix, tolerance) < 1)
+    return _from_cholesky(be, upper, inverse, parts.deviations), doubtful
 
 
 def _from_cholesky(be: Backend, upper: Array, inverse: Array, deviations: Array) -> Factorization:

@@ -20,7 +20,10 @@ _BLOCK = 1024
 
 class Groups(NamedTuple):
     codes: Array
-    """``(n,)``, or ``(..., n)`` with `n_groups`: each row's position in `classes`."""
+    """``(n,)``, or ``(..., n)`` with `n_groups`: each row's position in `classes`.
+
+    They may be the user's own array, so whatever keeps them takes a copy.
+    """
     classes: Array
     """``(c,)``, sorted, always NumPy."""
     missing: Array | None
@@ -152,17 +155,24 @@ def _distinct(labels: Array) -> tuple[Array, Array]:
         position = {label: at for at, label in enumerate(dict.fromkeys(labels))}
         codes = np.fromiter(map(position.__getitem__, labels), int, len(labels))
         return np.fromiter(position, object, len(position)), codes
-    if (
-        labels.dtype.kind in "biu"
-        and len(labels)
-        and 0 <= labels.min() <= labels.max() < len(labels)
-    ):
-        codes = labels.astype(int, copy=False)  # small integers are counted, which needs no sort
-        seen = np.bincount(codes) > 0
-        return np.flatnonzero(seen).astype(labels.dtype), (seen.cumsum() - 1)[codes]
+    if labels.dtype.kind in "biu" and len(labels):
+        largest = labels.max()
+        if labels.min() >= 0 and largest < len(labels):
+            return _distinct_small(labels, int(largest))
     if labels.dtype.kind in "SU" and len(labels) > 4 * _SAMPLE:
         return _distinct_text(labels)
     return np.unique(labels, return_inverse=True)
+
+
+def _distinct_small(labels: Array, largest: int) -> tuple[Array, Array]:
+    """Small integers are counted, which needs no sort. If none is skipped, they are the codes."""
+    codes = labels.astype(int, copy=False)
+    seen = np.bincount(codes[:_BLOCK], minlength=largest + 1) > 0
+    if len(codes) > _BLOCK and not seen.all():
+        seen = np.bincount(codes) > 0
+    distinct = np.flatnonzero(seen).astype(labels.dtype)
+    is_own_code = len(distinct) == len(seen) and len(codes) > _BLOCK and codes.flags.carray
+    return distinct, codes if is_own_code else (seen.cumsum() - 1)[codes]
 
 
 def _distinct_text(labels: Array) -> tuple[Array, Array]:

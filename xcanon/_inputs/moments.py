@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from .._backend import common_backend
+from .._backend import Array, Backend, Tree, common_backend, jit
 from .._core.factorization import Factorization
-from .._core.parts import difference, split, total
+from .._core.location import Location
+from .._core.parts import Parts, difference, split, total
 from .arrays import as_float, receive, working_type
 from .checks import broadcast_batches, broadcast_tree, either, require
 from .covariance import (
@@ -47,17 +48,24 @@ def read_moments(
     fitted = broadcast_tree(be, fitted, own_batch, batch)
 
     parts, count = split(be, mean.parts, dtype), as_float(be, count, dtype)
-    finite, enough = xp.isfinite(parts[0]), count > 1
+    shift, mean, count, finite, few, counted = _located(be, parts, count, fitted.location)
     invalid = either(
         invalid,
-        require_finite(be, xp.all(finite, axis=-1), "mean"),
-        require(be, ~enough, lambda _: "`count` must be more than 1, or inf for exact moments."),
+        require_finite(be, finite, "mean"),
+        require(be, few, lambda _: "`count` must be more than 1, or inf for exact moments."),
     )
-    parts = tuple(xp.where(finite, part, 0.0)[..., None, :] + fitted.shift for part in parts)
-    count = xp.broadcast_to(xp.where(enough, count, math.inf), batch)[..., None, None]
-    if be.is_differentiated(count) or be.any(count < math.inf) is not False:
-        fitted = fitted.with_count(be, count)
-    shift = be.stop_gradient(total(parts))
-    fitted = fitted.with_location(shift=shift, mean=difference(be, parts, (shift,)) * fitted.scale)
+    fitted = fitted.with_location(shift=shift, mean=mean)
+    if be.is_differentiated(count) or be.any(counted) is not False:
+        fitted = fitted.with_count(be, xp.broadcast_to(count, batch)[..., None, None])
     rank = fitted.rank if invalid is None else xp.where(invalid, -1, fitted.rank)
     return fitted._replace(rank=rank), covariance.columns
+
+
+@jit
+def _located(be: Backend, parts: Parts, count: Array, location: Location) -> Tree:
+    """The shift, mean and count; then flags for finite means, counts too low, and finite counts."""
+    xp, finite, enough = be.xp, be.xp.isfinite(parts[0]), count > 1
+    parts = tuple(xp.where(finite, part, 0.0)[..., None, :] + location.shift for part in parts)
+    shift, count = be.stop_gradient(total(parts)), xp.where(enough, count, math.inf)
+    mean = difference(be, parts, (shift,)) * location.scale
+    return shift, mean, count, xp.all(finite, axis=-1), ~enough, count < math.inf

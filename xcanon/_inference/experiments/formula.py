@@ -52,7 +52,7 @@ def read_factor(labels: Any, name: str, *, allow_missing: bool = False) -> Varia
         order = np.argsort([place[level] for level in groups.classes])
         codes, levels = np.argsort(order)[codes], tuple(levels[at] for at in order)
     return Variable(
-        codes if groups.missing is None else np.where(groups.missing, -1, codes), levels
+        codes.copy() if groups.missing is None else np.where(groups.missing, -1, codes), levels
     )
 
 

@@ -130,8 +130,11 @@ class ColumnSets:
 
     def join(self, *results: Array) -> Array:
         """One result for each piece, ``(..., s)``, as one in the order of the sets."""
-        order = np.argsort(np.concatenate(self.groups))
-        return self.be.xp.take(self.be.xp.concat(results, axis=-1), self.be.asarray(order), axis=-1)
+        be, positions = self.be, np.concatenate(self.groups)
+        joined = be.xp.concat(results, axis=-1)
+        if (np.diff(positions) > 0).all():
+            return joined
+        return be.xp.take(joined, be.asarray(np.argsort(positions)), axis=-1)
 
 
 def in_any_set(sets: list[list[int]], p: int) -> Array:
