@@ -79,7 +79,7 @@ def spanning_columns(be: Backend, gram: Array, rank: int) -> Array:
     def step(j: int, lower: Array) -> Array:
         left = diagonal - be.squares(lower)
         at = xp.argmax(left, axis=1, keepdims=True)
-        pivot = xp.take_along_axis(left, at, axis=1)[:, :, None]
+        pivot = xp.max(left, axis=1)[:, None, None]
         column = be.take_rows(gram, at).mT - lower @ be.take_rows(lower, at).mT
         return xp.where((slots == j) & (pivot > 0), column / xp.sqrt(pivot), lower)
 

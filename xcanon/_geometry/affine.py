@@ -294,8 +294,15 @@ class _Columns(NamedTuple):
 def _noise(data: DataSets, qr: Factorization, rtol: float | None) -> _Columns:
     # The largest singular value of unit columns is at most sqrt(p).
     relative = _rtol(data, rtol) * math.sqrt(min(data.x.shape[1:]))
-    noise = column_rounding(data.be, qr, data.tolerance) + relative * qr.length
+    noise = _column_noise(data.be, qr.location, tolerance=data.tolerance, relative=relative)
     return _Columns(qr.transform, qr.length, noise)
+
+
+@jit
+def _column_noise(
+    be: Backend, location: Located, *, tolerance: Tolerance, relative: float
+) -> Array:
+    return column_rounding(be, location, tolerance) + relative * location.length
 
 
 @jit

@@ -6,12 +6,16 @@ mean 0 in any coordinates. For signs, the step also moves the centre towards the
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, jit
+from .._backend import Array, Backend, jit, tree_map
+from .._core.location import composed
 from .._core.tolerances import precision
 from .spatial import Coordinates, Kind, mean_size, polar, shortest, spatial_scores
 
 MOST_STEPS = {"rank": 500, "sign": 5000}
 """Most data sets take 10 to 40. A step for signs is far cheaper, and small samples need more."""
+
+_SMALL_BATCH = 2**20
+"""On a GPU, a step on so few numbers costs no more than its launches."""
 
 
 class Iteration(NamedTuple):
@@ -67,11 +71,35 @@ def standardise(be: Backend, x: Array, shares: Array, at: Coordinates, *, kind: 
         running=running,
         steps=be.full((b,), 0, at.anchor.dtype),
     )
+    if not (be.compiles or be.on_host(x)):
+        return _in_step(be, x, shares, start, kind=kind)
 
     def step(state: Iteration) -> Iteration:
         return be.recompute_where(state.running, state, _step, (x, shares, state), kind=kind)
 
     return be.loop_while(lambda state: state.running, step, start)
+
+
+def _in_step(be: Backend, x: Array, shares: Array, state: Iteration, *, kind: Kind) -> Iteration:
+    """For a GPU: the batch keeps its shape, so that a step can be replayed, until few are left."""
+    b, n, p = x.shape
+    few = b // 4 if b * n * p * (n if kind == "rank" else 1) > _SMALL_BATCH else 0
+    state = be.loop_while(
+        lambda state: be.xp.count_nonzero(state.running) > few if few else state.running,
+        lambda state: _step_where_running(be, x, shares, state, kind=kind),
+        state,
+    )
+    return be.recompute_where(state.running, state, _in_step, (x, shares, state), kind=kind)
+
+
+@jit
+def _step_where_running(
+    be: Backend, x: Array, shares: Array, state: Iteration, *, kind: Kind
+) -> Iteration:
+    def chosen(new: Array, old: Array) -> Array:
+        return be.xp.where(state.running[(..., *[None] * (new.ndim - 1))], new, old)
+
+    return tree_map(chosen, _step(be, x, shares, state, kind=kind), state)
 
 
 def _step(be: Backend, x: Array, shares: Array, state: Iteration, *, kind: Kind) -> Iteration:
@@ -82,7 +110,10 @@ def _step(be: Backend, x: Array, shares: Array, state: Iteration, *, kind: Kind)
         anchor = shortest(be, rows.y - at.offset, shares)
         changed = anchor != at.anchor
         at = Coordinates(at.transform, anchor, at.offset - be.take_rows(rows.y, anchor))
-        rows = be.if_any(changed, rows, _anchored, x, at)
+        if be.compiles or be.on_host(x):
+            rows = be.if_any(changed, rows, _anchored, x, at)
+        else:  # a look at the flags would cost a wait
+            rows = _anchored(be, x, at)
         at, scores, mean_error, slack = _move_centre(be, rows, shares, at, state.pinned)
     else:
         scores = spatial_scores(be, x, shares, at, kind)
@@ -101,7 +132,9 @@ def _step(be: Backend, x: Array, shares: Array, state: Iteration, *, kind: Kind)
     pin = met & (slack > accuracy) & ~state.pinned
     converged = met & ~pin
     return Iteration(
-        Coordinates(at.transform @ whitening, at.anchor, at.offset @ whitening),
+        Coordinates(
+            composed(be, at.transform, whitening), at.anchor, composed(be, at.offset, whitening)
+        ),
         pinned=state.pinned | pin,
         accuracy=accuracy,
         converged=converged,
