@@ -19,6 +19,16 @@ def _jax() -> Backend:
     return JaxBackend()
 
 
+@cache
+def _cupy(device: int) -> Backend:
+    import cupy
+
+    from .cupy import namespace
+    from .cupy.backend import CupyBackend
+
+    return CupyBackend(namespace, cupy.cuda.Device(device))
+
+
 def is_dask(value: Any) -> bool:
     """Whether this is a Dask array. Those have no back end: each of their blocks has."""
     return "dask.array" in sys.modules and compat.is_dask_array(value)
@@ -28,6 +38,8 @@ def backend_of(value: Any) -> Backend:
     """The back end of an array. Anything that is no library's array belongs to the host."""
     if isinstance(value, np.ndarray) or not compat.is_array_api_obj(value):
         return HOST
+    if compat.is_cupy_array(value):
+        return _cupy(value.data.device_id)
     if compat.is_jax_array(value):
         return _jax()
     if is_dask(value):
@@ -37,11 +49,6 @@ def backend_of(value: Any) -> Backend:
             "their kin, and as rows through the methods of whiteners and classifiers."
         )
     xp, device = compat.array_namespace(value), compat.device(value)
-    if compat.is_cupy_array(value):
-        from .cupy import namespace
-        from .cupy.backend import CupyBackend
-
-        return CupyBackend(namespace, device)
     if compat.is_torch_array(value):
         from .torch.backend import TorchBackend
 

@@ -16,8 +16,8 @@ from array_api_compat import is_array_api_obj
 
 from .trees import Array
 
-Note = Callable[[Array, Array], Any]
-"""Sets its second argument, a 0-d flag on the device, if any of its first is set."""
+Note = Callable[[Array, Array | None], Array]
+"""Whether any of some flags is set, as a 0-d flag on the device. It adds to one that it is given."""
 
 _found_none: set[Callable[..., Any]] = set()
 
@@ -37,13 +37,10 @@ class _Checks:
         if not self.assumes_none or (
             self.unread is not None and self.unread.device != flags.device
         ):
-            found = bool(flags.any())
+            found = bool(note(flags, None))
             self.found |= found
             return found
-        if self.unread is None:
-            self.unread = flags.any()
-        elif flags.size:
-            note(flags, self.unread)
+        self.unread = note(flags, self.unread)
         return False
 
     def guessed_wrongly(self) -> bool:
@@ -58,7 +55,7 @@ _current: ContextVar[_Checks | None] = ContextVar("checks", default=None)
 def any_flag(flags: Array, note: Note) -> bool:
     """`Backend.any`."""
     checks = _current.get()
-    return bool(flags.any()) if checks is None else checks.any(flags, note)
+    return bool(note(flags, None)) if checks is None else checks.any(flags, note)
 
 
 def confirm() -> None:

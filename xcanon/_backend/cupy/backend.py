@@ -1,7 +1,7 @@
 """CuPy: CUDA kernels, and factorisations that take a whole stack at once."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,20 +12,32 @@ import numpy as np
 from .. import cusolver, elimination, speculation
 from ..base import Backend, RowMap
 from ..trees import Array, DType, Tree
-from . import recording
-from .cuda import along_axis, cholesky, householder, jacobi, mapping
+from . import namespace, recording
+from .cuda import along_axis, cholesky, householder, jacobi
 from .cuda.teams import LARGEST
 from .kernels import KERNELS
 
 _note = cupy.ElementwiseKernel("T flag", "raw bool seen", "if (flag) seen[0] = true", "note_flags")
 
 
+def _noted(flags: Array, seen: Array | None) -> Array:
+    """`speculation.Note`."""
+    if seen is None:
+        return namespace.any(flags if flags.ndim else flags[None])
+    if flags.size:
+        _note(flags, seen)
+    return seen
+
+
 class CupyBackend(Backend):
     block_size = 2**28
     kernels = KERNELS
 
+    def context(self) -> AbstractContextManager[Any]:
+        return self.device if cupyx.geterr()["linalg"] == "ignore" else self._quiet()
+
     @contextmanager
-    def context(self) -> Iterator[None]:
+    def _quiet(self) -> Iterator[None]:
         with self.device, cupyx.errstate(linalg="ignore"):
             yield
 
@@ -35,7 +47,7 @@ class CupyBackend(Backend):
 
     def asarray(self, value: Any, dtype: DType = None) -> Array:
         with self.device:
-            return self.xp.asarray(value, dtype=dtype)
+            return cupy.asarray(value, dtype)
 
     def overwrite(self, array: Array, flags: Array, value: float) -> Array:
         cupy.copyto(array, array.dtype.type(value), where=flags)
@@ -57,8 +69,12 @@ class CupyBackend(Backend):
     def jit(self, function: Callable[..., Tree], *arrays: Tree, **options: Any) -> Tree:
         return recording.jit(self, function, arrays, options)
 
+    def kernel(self, name: str, *arrays: Tree, **options: Any) -> Tree:
+        # A replay spares the host the launcher's work.
+        return self.jit(Backend.kernel, name, *arrays, **options) if name in self.kernels else None
+
     def any(self, flags: Array) -> bool:
-        return speculation.any_flag(flags, _note)
+        return speculation.any_flag(flags, _noted)
 
     def loop_while(
         self, unfinished: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree
@@ -88,7 +104,7 @@ class CupyBackend(Backend):
 
     def product(self, left: Array, right: Array) -> Array:
         # CuPy's own copies each operand that is a view, and cuBLAS pads small ones to large tiles.
-        found = mapping.mapped_rows(left, RowMap(matrix=right), lengths=False)
+        found = self.kernel("mapped_rows", left, RowMap(matrix=right), lengths=False)
         return left @ right if found is None else found
 
     def cholesky(self, gram: Array) -> tuple[Array, Array]:

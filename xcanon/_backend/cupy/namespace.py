@@ -48,6 +48,11 @@ def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
     return standard.take_along_axis(x, indices, axis=axis)
 
 
+def reshape(x: Array, /, shape: tuple[int, ...]) -> Array:
+    """The standard's, without three layers of Python: a call reshapes dozens of arrays."""
+    return x.reshape(shape)
+
+
 def __getattr__(name: str) -> Any:
     if name.startswith("__") and not name.startswith("__array"):
         raise AttributeError(name)

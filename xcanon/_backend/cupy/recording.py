@@ -176,10 +176,17 @@ class Recorder(Backend):
         for name in ("context", "float_type", "on_host", "has_kernels_for"):
             setattr(self, name, getattr(real, name))
         for name in (
-            *("asarray", "kernel", "special", "squares", "column_sums", "product", "cholesky"),
+            *("asarray", "special", "squares", "column_sums", "cholesky"),
             *("invert_upper", "qr_r", "svd", "singular_values", "eigh"),
         ):
             setattr(self, name, partial(self.step, getattr(real, name)))
+        self.kernels = {name: partial(Recorder._kernel, name=name) for name in real.kernels}  # type: ignore[misc]
+
+    def _kernel(self, *arrays: Tree, name: str, **options: Any) -> Tree:
+        return self.step(self.real.kernels[name], self.real, *arrays, **options)
+
+    def product(self, left: Array, right: Array) -> Array:
+        return type(self.real).product(self, left, right)
 
     def recorded(self, array: Array, *operands: Any, **source: Any) -> Recorded:
         value = Value(array.shape, array.dtype, _values(operands), after=len(self.steps), **source)
@@ -280,13 +287,13 @@ class _Memory:
     unsuitable = False
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=2048)
 def _memory(*key: Any) -> _Memory:
     return _Memory()
 
 
 def _described(tree: Tree, arrays: list[Array]) -> tuple[Any, ...]:
-    """What a record depends on. It takes numbers, and small arrays on the host, for constants.
+    """What a record depends on. It takes numbers, text and small arrays on the host, for constants.
 
     The arrays on the device are added to `arrays`.
     """
@@ -301,7 +308,7 @@ def _described(tree: Tree, arrays: list[Array]) -> tuple[Any, ...]:
             key += (_described(node, arrays),)
         elif isinstance(node, np.ndarray) and node.size <= 2**12:
             key += node.dtype.str, node.shape, node.tobytes()
-        elif isinstance(node, _NUMBERS):
+        elif isinstance(node, (*_NUMBERS, str)):
             key += ((type(node), node),)
         else:
             raise TypeError(f"a record cannot depend on a {type(node)}")
