@@ -16,7 +16,8 @@ pytestmark = pytest.mark.only("cupy")
 def replayed(xp, function, *arrays, **options):
     """The result for these arrays, from a record that was made on others."""
     be = backend_of(xp.array(0.0))
-    be.jit(function, *(xp.array(np.ones_like(array)) for array in arrays), **options)
+    for _ in range(2):  # the first call is recorded, and the second writes the replay
+        be.jit(function, *(xp.array(np.ones_like(array)) for array in arrays), **options)
     return xp.host(be.jit(function, *map(xp.array, arrays), **options))
 
 
@@ -110,6 +111,20 @@ def test_a_kernel_writes_over_an_operand_only_if_nothing_else_needs_it(xp):
         assert_allclose(found, right, rtol=4 * xp.eps)
     sent = xp.array(x)
     assert counted(lambda: backend_of(sent).jit(residuals, sent, keep=False)).peak == sent.nbytes
+
+
+@pytest.mark.parametrize("view", [lambda a: a, lambda a: a[:, ::-1][:, ::-1]])
+def test_arguments_that_shared_memory_once_need_not_again(xp, view):
+    def product(be, a, b):
+        return be.product(a[:, 1:], b.mT), be.xp.sum(b[:, ::-2], axis=1)
+
+    a, b = xp.stored(normal(2, 4, 3)), xp.stored(normal(2, 4, 3, seed=1))
+    sent = xp.array(a)
+    for _ in range(3):
+        backend_of(sent).jit(product, sent, view(sent))
+    found = xp.host(backend_of(sent).jit(product, xp.array(a), view(xp.array(b))))
+    assert_allclose(found[0], a[:, 1:] @ b.mT, atol=xp.floor)
+    assert_allclose(found[1], b[:, ::-2].sum(axis=1), atol=xp.floor)
 
 
 def test_a_result_may_be_written_to(xp):

@@ -5,6 +5,7 @@ and with accesses out of bounds caught.
 """
 
 import dataclasses
+import functools
 from unittest import mock
 
 import numpy as np
@@ -201,6 +202,7 @@ def test_the_nearest_manifold_matches_its_twin(xp, order, portable, sizes, covar
 def test_a_kernel_that_fails_its_probe_gives_way_with_one_warning(
     xp, monkeypatch, old, new, message
 ):
+    from xcanon._backend.cupy import recording
     from xcanon._backend.cupy.cuda import distances
 
     @dataclasses.dataclass(frozen=True)
@@ -208,6 +210,7 @@ def test_a_kernel_that_fails_its_probe_gives_way_with_one_warning(
         def source(self, *arguments):
             return super().source(*arguments).replace(old, new)
 
+    monkeypatch.setattr(recording, "_memory", functools.cache(recording._memory.__wrapped__))
     monkeypatch.setattr(distances, "PROGRAM", Broken("distances.cu", distances.PROGRAM.probe))
     x = xp.stored(np.random.default_rng(8).standard_normal((30, 3)))
     with pytest.warns(RuntimeWarning, match=f"distances.cu {message}"):

@@ -17,7 +17,7 @@ from array_api_compat import is_array_api_obj
 from .trees import Array
 
 Note = Callable[[Array, Array | None], Array]
-"""Whether any of some flags is set, as a 0-d flag on the device. It adds to one that it is given."""
+"""Whether any flag is set, as a 0-d flag on the device. It adds to one that it is given."""
 
 _found_none: set[Callable[..., Any]] = set()
 

@@ -12,6 +12,10 @@ from .sums import over_rows
 from .tolerances import ROUNDING, Tolerance, precision
 
 
+def _df(be: Backend, count: Array) -> Array:
+    return be.xp.where((count > 1) & (count < math.inf), count - 1, 1.0)
+
+
 class Location(NamedTuple):
     """The map from rows x to centred rows y, and the size of y."""
 
@@ -23,7 +27,7 @@ class Location(NamedTuple):
 
     def df(self, be: Backend) -> Array:
         """The divisor ``(1, 1)`` that turns sums of squares and products into the covariance."""
-        return be.xp.where((self.count > 1) & (self.count < math.inf), self.count - 1, 1.0)
+        return be.jit(_df, self.count)
 
     def centre(self) -> Array:
         """The mean ``(1, p)``, in the units of x."""

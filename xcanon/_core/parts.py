@@ -14,8 +14,12 @@ Parts: TypeAlias = tuple[Array, ...]
 
 def split(be: Backend, arrays: Parts, dtype: DType) -> Parts:
     """The same sum in floats of `dtype` on `be`, from its own or NumPy's real arrays."""
-    if be is HOST and len(arrays) == 1 and arrays[0].dtype == dtype:  # small calls feel the rest
-        return (be.asarray(arrays[0]),)
+    if (
+        len(arrays) == 1
+        and (be is HOST or be is backend_of(arrays[0]))
+        and arrays[0].dtype == dtype
+    ):
+        return (be.asarray(arrays[0], dtype),)  # small calls feel the rest
     info = be.xp.finfo(dtype)
     digits = 1 - round(math.log2(float(info.eps)))
     parts = []

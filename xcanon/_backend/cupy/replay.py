@@ -39,7 +39,7 @@ class Script:
     """The function as it is written. Its text holds only names that are made here, and sizes."""
 
     def __init__(self, inputs: dict[Value, Array], constants: dict[Value, Array]) -> None:
-        self.scope = {"empty": cupy.empty, "array": np.array, "int64": np.int64}
+        self.scope = {"empty": cupy.ndarray, "array": np.array, "int64": np.int64}
         self.lines: list[str] = []
         self.variables = 0
         self.held = {value: _Held(each, self._constant(each)) for value, each in constants.items()}

@@ -31,6 +31,8 @@ def _run(kernels: Kernels, law: str, x: Array, *others: Array | float) -> Array:
 
 def _argument(value: Array | float, out: Array) -> tuple[Any, ...]:
     """The kernel's description of a value that broadcasts to `out`."""
+    if isinstance(value, np.ndarray) and value.size == 1:  # a copy would make the host wait
+        value = out.dtype.type(value.item())
     if np.isscalar(value):
         return None, np.float64(value), 1, 1  # type: ignore[arg-type]
     array = cupy.asarray(value)
