@@ -55,7 +55,7 @@ class Value:
 class Step(NamedTuple):
     """``function(*arguments, **options)``, where values stand for arrays."""
 
-    function: Callable[..., Any]
+    function: Any  # a callable, or a `Fused`
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     results: tuple[Value, ...]
