@@ -1,7 +1,7 @@
 """The only layer that names array libraries."""
 
 from .base import Backend, Draws, Limits, RowMap
-from .calls import has_kernels, jit, public, traceable
+from .calls import has_kernels, jit, public, replayed, traceable
 from .lookup import HOST, backend_of, common_backend, is_dask
 from .records import Record, map_record, static
 from .trees import Array, DType, Tree, copied, leaves, tree_map
@@ -25,6 +25,7 @@ __all__ = [
     "leaves",
     "map_record",
     "public",
+    "replayed",
     "static",
     "traceable",
     "tree_map",

@@ -96,6 +96,18 @@ def jit(function: Function) -> Function:
     return cast(Function, call)
 
 
+def replayed(function: Function) -> Function:
+    """`jit` for CuPy alone: for steps too small to compile, or that hold a rare fallback."""
+
+    @wraps(function)
+    def call(be: Backend, *arrays: Tree, **options: Any) -> Tree:
+        if be is HOST or be.compiles:
+            return function(be, *arrays, **options)
+        return be.jit(function, *arrays, **options)
+
+    return cast(Function, call)
+
+
 def has_kernels(twin: Function) -> Function:
     """Let a back end's kernel of the same name stand in for ``twin(backend, *arrays)``."""
 

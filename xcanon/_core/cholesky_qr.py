@@ -8,7 +8,7 @@ A column that is exactly constant can be masked: it gets a row and a column of z
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, Limits, RowMap, Tree, has_kernels, jit
+from .._backend import Array, Backend, Limits, RowMap, Tree, has_kernels, jit, replayed
 from .diagonal import Diagonal
 from .factorization import Factorization, of_full_rank
 from .location import Location, column_rounding, uncentred_length
@@ -31,6 +31,7 @@ class Sample(NamedTuple):
     """``(b, n)``: with these, each row is taken about the `known` mean of its group."""
 
 
+@replayed
 def one_or_two_passes(
     be: Backend,
     sample: Sample,

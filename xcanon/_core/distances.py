@@ -1,11 +1,12 @@
 """Euclidean distances between whitened rows: symmetric, never negative, 0 between equal rows."""
 
-from .._backend import Array, Backend, jit
+from .._backend import Array, Backend, jit, replayed
 
 _STRIDE = 8
 """Columns added per step of the loop, which a compiler then fuses into one pass."""
 
 
+@replayed
 def distances(
     be: Backend, a: Array, b: Array, rounding_bound: Array | None, *, root: bool = False
 ) -> Array:

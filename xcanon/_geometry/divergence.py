@@ -7,7 +7,7 @@ need only the first law in the whitened coordinates of the second.
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from .._backend import Array, Backend, DType, common_backend, jit, public, tree_map
+from .._backend import Array, Backend, DType, common_backend, jit, public, replayed, tree_map
 from .._core.distances import safe_root
 from .._core.factor import factor
 from .._core.factorization import Factorization
@@ -90,7 +90,7 @@ def divergence(a: Whitener, b: Whitener, *, kind: Kind = "kl") -> Array:
             law = law.reordered(be, order)
         if kind == "frechet":
             return _frechet(be, law, other)
-        singular = be.any((law.rank < p) | (other.rank < p)) is not False
+        singular = be.any(_is_singular(be, law.rank, other.rank, p=p)) is not False
         if kind == "kl" and not singular and order is None:
             return _kl_of_triangles(be, law, other)
         whitened = _in_coordinates_of(be, law, other, singular=singular, means=kind != "riemann")
@@ -167,6 +167,11 @@ def _in_units(be: Backend, location: Location) -> tuple[Array, Array, Array]:
     """The mean less the shift; and the `unit` and `varies` of a law."""
     unit = be.xp.broadcast_to(1 / be.xp.sqrt(location.df(be)), location.mean.shape)
     return unscaled(location.mean, location), unscaled(unit, location), location.length > 0
+
+
+@replayed
+def _is_singular(be: Backend, rank: Array, other: Array, *, p: int) -> Array:
+    return (rank < p) | (other < p)
 
 
 def _log_det(be: Backend, dtype: DType, whitener: Whitener) -> Array:
@@ -248,6 +253,7 @@ def _kl_of_triangles(be: Backend, a: _Law, b: _Law) -> Array:
     return (gaps + row_sums(be, terms[..., 0, :])) / 2
 
 
+@replayed
 def _bhattacharyya(
     be: Backend, root: Array, shift: Array, rank: Array, log_ratio: Array, *, batch: Index
 ) -> Array:

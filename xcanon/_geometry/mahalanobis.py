@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, Tree, backend_of, tree_map
+from .._backend import Array, Backend, Tree, backend_of, replayed, tree_map
 from .._core.distances import distances
 from .._core.factorization import Factorization
 from .._core.factorize import factorize
@@ -189,9 +189,27 @@ def _to_new_rows(data: DataSets, new: _Rows, batch: Index, *, root: bool) -> Arr
     data.validate_rank(fitted.rank)
     own = data.unflatten(data.without_absent(fitted.coordinates(be, data.x)))
     fitted = tree_map(data.unflatten, fitted)
-    z = fitted.coordinates(be, new.x)
-    off = fitted.off_span(be, new.x, be.squares(z), new.rounding)
-    own, bound = flatten_tree(be, (own * gain, fitted.rounding_bound(be)), data.batch, batch)
+    return _from_own_rows(
+        be, fitted, own, gain, new.x, new.rounding, batches=(data.batch, batch), root=root
+    )
+
+
+@replayed
+def _from_own_rows(
+    be: Backend,
+    fitted: Factorization,
+    own: Array,
+    gain: Array,
+    new: Array,
+    rounding: Array,
+    *,
+    batches: tuple[Index, Index],
+    root: bool,
+) -> Array:
+    """Distances from the fit's `own` coordinates. The batches are the fit's and the result's."""
+    z, batch = fitted.coordinates(be, new), batches[1]
+    off = fitted.off_span(be, new, be.squares(z), rounding)
+    own, bound = flatten_tree(be, (own * gain, fitted.rounding_bound(be)), *batches)
     result = distances(be, own, flatten_batch(be, z * gain, batch, 2), bound, root=root)
     return mark(be, result, flatten_batch(be, off, batch, 1)[:, None, :], math.inf)
 

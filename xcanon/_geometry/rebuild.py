@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Backend, Tree, common_backend, jit, public
+from .._backend import Array, Backend, Tree, common_backend, jit, public, replayed
 from .._core.factor import factor
 from .._core.location import apply
 from .._core.moments import mean_of
@@ -156,14 +156,21 @@ def _without_absent_columns(d2: Received, weights: Any) -> Received:
     given = receive_optional(weights, "weights")
     be, n = common_backend(d2=d2.parts, weights=given and given.parts), d2.shape[-1]
     xp, dtype = be.xp, working_type(be, d2)
-    values = as_float(be, d2, dtype)
-    others = be.arange(n)[:, None] != be.arange(n)
-    absent = ~xp.any(xp.isfinite(values) & (others | (n == 1)), axis=-1)
+    shares = None
     if given is not None and given.shape[-1:] == (n,):
         broadcast_batches(d2=d2.shape[:-2], weights=given.shape[:-1])
-        absent = absent | ~(as_float(be, given, dtype) > 0)
-    keep = ~absent[..., None, :] | absent[..., :, None]
-    return Received((xp.where(keep, values, 0.0),), (xp.finfo(dtype).bits,))
+        shares = as_float(be, given, dtype)
+    values = _cleared_columns(be, as_float(be, d2, dtype), shares)
+    return Received((values,), (xp.finfo(dtype).bits,))
+
+
+@replayed
+def _cleared_columns(be: Backend, values: Array, weights: Array | None) -> Array:
+    xp, n = be.xp, values.shape[-1]
+    others = be.arange(n)[:, None] != be.arange(n)
+    absent = ~xp.any(xp.isfinite(values) & (others | (n == 1)), axis=-1)
+    absent = absent if weights is None else absent | ~(weights > 0)
+    return xp.where(~absent[..., None, :] | absent[..., :, None], values, 0.0)
 
 
 @jit

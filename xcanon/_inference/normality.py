@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .._backend import Array, Backend, Tree, jit
+from .._backend import Array, Backend, Tree, jit, replayed
 from .._core.basis import basis
 from .._core.special.on_host import call_on_vectors
 from .._core.special.tails import chi2_log_tail
@@ -236,19 +236,26 @@ class _Sample(NamedTuple):
 
 
 def _sample(data: DataSets) -> _Sample:
-    be, xp = data.be, data.be.xp
-    b, _, p = data.x.shape
+    be, (b, _, p) = data.be, data.x.shape
     z, rank, _ = basis(be, data.x, data.weights, tolerance=data.tolerance, follow="any")
     data.validate_rank(rank, saturation=False)
     rank = data.marked_rank(be.full((b,), p) if rank is None else rank)
-    count, dimensions = data.count[:, 0, 0], xp.astype(rank, z.dtype)
-    saturated = (rank > 0) & (dimensions > count - 1.5)
+    sample, saturated = _with_sizes(be, cleared(data, data.without_absent(z)), data.count, rank)
     warn_saturated(be, saturated)
+    return sample
+
+
+@replayed
+def _with_sizes(be: Backend, z: Array, count: Array, rank: Array) -> tuple[_Sample, Array]:
+    """The sample, and flags for the data sets that are saturated."""
+    count, dimensions = count[:, 0, 0], be.xp.astype(rank, z.dtype)
+    saturated = (rank > 0) & (dimensions > count - 1.5)
     untestable = saturated | (rank <= 0)
-    z = cleared(data, data.without_absent(z))
-    return _as_untestable(be, _Sample(z, count, dimensions, rank, untestable), untestable)
+    sample = _Sample(z, count, dimensions, rank, untestable)
+    return _as_untestable(be, sample, untestable), saturated
 
 
+@replayed
 def _as_untestable(be: Backend, sample: _Sample, flags: Array) -> _Sample:
     """Mark data sets as untestable, and give them sizes at which every law is finite."""
     rows, rank = be.xp.where(flags, 3.0, sample.rows), be.xp.where(flags, 1.0, sample.rank)
@@ -256,7 +263,7 @@ def _as_untestable(be: Backend, sample: _Sample, flags: Array) -> _Sample:
 
 
 def _marked(data: DataSets, sample: _Sample, fields: list[Array]) -> Tree:
-    marked = [mark(data.be, field, sample.untestable) for field in fields]
+    marked = mark(data.be, tuple(fields), sample.untestable)
     return data.finish((*marked, sample.true_rank, data.count[:, 0, 0]))
 
 

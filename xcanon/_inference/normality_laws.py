@@ -5,7 +5,7 @@ A law is chosen by the count n and the rank p, never by the data. Arrays have on
 
 import math
 
-from .._backend import Array, Backend
+from .._backend import Array, Backend, replayed
 from .._core.special.tails import chi2_log_cdf, chi2_log_tail, normal_log_tail
 from .._core.tolerances import precision
 
@@ -75,6 +75,7 @@ def log_normal_fails(n: Array, p: Array) -> Array:
     return (n < 50) & (p >= 6 + n / 4)
 
 
+@replayed
 def has_no_power(be: Backend, n: Array, p: Array) -> Array:
     """Flags for the sizes at which the Henze-Zirkler statistic barely depends on the law.
 

@@ -14,7 +14,7 @@ from .._backend import (
     Record,
     backend_of,
     common_backend,
-    jit,
+    replayed,
     static,
     tree_map,
 )
@@ -56,13 +56,13 @@ class Quality(NamedTuple):
     invalid: Array  # (...): whether the results are NaN
 
 
-@jit
+@replayed
 def _joined(be: Backend, one: Quality, other: Quality) -> Quality:
     rounding = be.stop_gradient(be.xp.maximum(one.rounding, other.rounding))
     return Quality(rounding, one.omitted | other.omitted, one.invalid | other.invalid)
 
 
-@jit
+@replayed
 def _from_origin(be: Backend, sample: Sample, rounding: Array) -> tuple[Sample, Array, Array]:
     """The sample to fit, its origin, and flags for too few rows.
 

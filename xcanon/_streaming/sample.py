@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .._backend import Array, Backend, DType, RowMap, Tree, jit
+from .._backend import Array, Backend, DType, RowMap, Tree, jit, replayed
 from .._core.cholesky_qr import Sample as Rows
 from .._core.cholesky_qr import one_or_two_passes
 from .._core.factor import factor
@@ -72,12 +72,17 @@ def one_pass_sample(be: Backend, x: Array, weights: Array | None) -> OnePassSamp
     """
     if x.shape[1] <= x.shape[2] or be.is_traced(x, weights):
         return None
-    rows = Rows(*be.stop_gradient((x, weights)), None)
-    qr, needs_qr = one_or_two_passes(
-        be, rows, tolerance=Tolerance(0.0), by_variable=False, centre=True, mask=False
-    )
-    sample = Sample(qr.count, qr.shift, qr.mean, qr.loadings / be.xp.sqrt(qr.count))
+    sample, needs_qr = _by_cholesky(be, *be.stop_gradient((x, weights)))
     return OnePassSample(sample, needs_qr if needs_qr is not None and be.any(needs_qr) else None)
+
+
+@replayed
+def _by_cholesky(be: Backend, x: Array, weights: Array | None) -> tuple[Sample, Array | None]:
+    options = {"by_variable": False, "centre": True, "mask": False}
+    qr, needs_qr = one_or_two_passes(
+        be, Rows(x, weights, None), tolerance=Tolerance(0.0), **options
+    )
+    return Sample(qr.count, qr.shift, qr.mean, qr.loadings / be.xp.sqrt(qr.count)), needs_qr
 
 
 def sample_of(be: Backend, x: Array, weights: Array | None, first: OnePassSample | None) -> Sample:
