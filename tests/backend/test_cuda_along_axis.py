@@ -1,4 +1,4 @@
-"""CuPy's reductions and short sorts, against NumPy's."""
+"""CuPy's reductions, short sorts and gathers, against NumPy's."""
 
 import numpy as np
 import pytest
@@ -65,3 +65,16 @@ def test_a_long_line_is_shared_out_and_a_short_sort_is_one_launch(xp):
     be = backend_of(x)
     assert counted(lambda: be.xp.max(x, axis=1)).kernels == {"max_along": 2}
     assert counted(lambda: be.xp.sort(x, axis=-1)).launches == 1
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_take_along_axis(xp, axis, view):
+    x = samples((3, 7, 5))[0]
+    for shape in view(x).shape, (1, 1, 1):
+        indices = np.random.default_rng(0).integers(-3, 3, shape).repeat(2, axis)
+
+        def take(x, indices):
+            return backend_of(x).xp.take_along_axis(view(x), indices, axis=axis)
+
+        assert_array_equal(xp(take, x, indices), np.take_along_axis(view(x), indices, axis))

@@ -1,5 +1,6 @@
 """CuPy's Array API namespace, with quicker reductions, sorts and gathers."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -33,24 +34,23 @@ max, min, sum, any, all, count_nonzero = map(
 )
 sort, argsort = map(_sorting, ("sort", "argsort"))
 
-_take_in_rows = cupy.ElementwiseKernel(
-    "raw T x, I index, int64 length, int64 taken",
+_take_along = cupy.ElementwiseKernel(
+    "raw T x, I index, int64 length, int64 taken, int64 inner",
     "T y",
-    "y = x[i / taken * length + (index % length + length) % length]",
-    "take_in_rows",
+    """const long long place = (index % length + length) % length;
+    y = x[(i / (taken * inner) * length + place) * inner + i % inner]""",
+    "take_along",
 )
 
 
 def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
-    """Along the last axis this is one launch, where CuPy's takes two for each axis."""
-    if axis in (-1, x.ndim - 1) and x.shape[:-1] == indices.shape[:-1] and x.size:
-        return _take_in_rows(x, indices, x.shape[-1], indices.shape[-1])
-    return standard.take_along_axis(x, indices, axis=axis)
-
-
-def reshape(x: Array, /, shape: tuple[int, ...]) -> Array:
-    """The standard's, without three layers of Python: a call reshapes dozens of arrays."""
-    return x.reshape(shape)
+    """One launch, where CuPy's takes two for each axis. That serves where x must be broadcast."""
+    axis %= x.ndim
+    shape = (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :])
+    if not x.size or cupy.broadcast_shapes(indices.shape, shape) != shape:
+        return standard.take_along_axis(x, indices, axis=axis)
+    sizes = x.shape[axis], shape[axis], math.prod(shape[axis + 1 :])
+    return _take_along(x, indices, *sizes, cupy.empty(shape, x.dtype))
 
 
 def __getattr__(name: str) -> Any:
