@@ -53,6 +53,11 @@ def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
     return _take_along(x, indices, *sizes, cupy.empty(shape, x.dtype))
 
 
+def reshape(x: Array, /, shape: tuple[int, ...]) -> Array:
+    """The standard's, without three layers of Python: a call reshapes dozens of arrays."""
+    return x.reshape(shape)
+
+
 def __getattr__(name: str) -> Any:
     if name.startswith("__") and not name.startswith("__array"):
         raise AttributeError(name)
