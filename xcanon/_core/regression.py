@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, RowMap
+from .._backend import Array, Backend, RowMap, replayed
 from .location import Location, centred, mapped_rows
 from .rank_revealing import locate, located_gram, without_constants
 from .sums import present_rows, sum_products, weigh
@@ -19,6 +19,7 @@ def column_squares(be: Backend, rows: Array, weights: Array | None) -> Array:
     return sum_products(be, lambda x, w: [(w, x * x)], rows, weights)[0]
 
 
+@replayed
 def at_most_one(be: Backend, share: Array) -> Array:
     """Remove what rounding adds beyond 1, as a constant, so that derivatives are left alone."""
     return share - be.stop_gradient(be.xp.where(share > 1, share - 1, 0.0))

@@ -6,13 +6,14 @@ It has no derivative.
 
 from typing import NamedTuple
 
-from .._backend import Array, Backend, RowMap, Tree, jit
+from .._backend import Array, Backend, RowMap, Tree, jit, replayed
 from .cholesky_qr import Sample, cholesky_qr, noise_bound
 from .factor import factor
 from .factorization import Factorization
-from .location import Location
+from .location import Location, apply, centred
 from .moments import GroupMoments, moments, sums_and_products
 from .shared import Shared, expanded, recompute_rows
+from .sums import present_rows, sum_products, weigh
 from .tolerances import Tolerance, limits
 
 _CLOSE = 1 / 16
@@ -92,6 +93,7 @@ def _from_gram(
     return found, xp.stack([*flags, xp.any(found.squares < _CLOSE * total)])
 
 
+@replayed
 def _on_basis(
     be: Backend, known: GroupMoments, qr: Factorization, responses: Location
 ) -> Regression:
@@ -107,11 +109,19 @@ def _refined(
 ) -> Tree:
     """Better coefficients and squares: form the residuals in one more pass, and regress them."""
     xp, (b, p, q), transform = be.xp, found.coefficients.shape, found.predictors.transform
-    of_x = xp.concat([transform, -be.product(transform, found.coefficients)], axis=2)
-    of_y = xp.broadcast_to(be.eye(p + q, x.dtype)[p:, :], (b, q, p + q))
-    to_basis_and_residuals = RowMap(known.shift, None, known.mean, xp.concat([of_x, of_y], axis=1))
-    gram = sums_and_products(be, x, weights, to_basis_and_residuals, beside=y, only="gram")[1]
-    step = gram[:, :p, p:]
-    squares = (be.diagonal(gram)[:, p:] - be.squares(step, -2))[:, None, :]
+    if be.has_kernels_for(y) and not (be.has_kernels_for(known.gram) or be.on_host(x)):
+        # Side by side they are too wide for a GPU's kernels, so each table is taken alone.
+        z = present_rows(be, apply(be, x, found.predictors.location, transform), weights)
+        left = centred(be, y, found.responses) - be.product(z, found.coefficients)
+        left = present_rows(be, left, weights)
+        step = sum_products(be, lambda z, r, w: [(z, weigh(r, w))], z, left, weights)[0]
+        whole = be.squares(weigh(left, None if weights is None else xp.sqrt(weights)), -2)
+    else:
+        of_x = xp.concat([transform, -be.product(transform, found.coefficients)], axis=2)
+        of_y = xp.broadcast_to(be.eye(p + q, x.dtype)[p:, :], (b, q, p + q))
+        to_both = RowMap(known.shift, None, known.mean, xp.concat([of_x, of_y], axis=1))
+        gram = sums_and_products(be, x, weights, to_both, beside=y, only="gram")[1]
+        step, whole = gram[:, :p, p:], be.diagonal(gram)[:, p:]
+    squares = (whole - be.squares(step, -2))[:, None, :]
     squares = xp.where(squares > 0, squares, 0.0)
     return found.coefficients + step, squares

@@ -9,16 +9,22 @@ Rows are ``(n, p)`` with one set of manifolds, or ``(b, n, p)`` with a set for e
 
 from collections.abc import Callable
 
-from ..._backend import Array, Backend, Tree, has_kernels, jit
+from ..._backend import Array, Backend, RowMap, Tree, has_kernels, jit
+from ..._core.location import mapped_rows
 from ..._core.parts import Parts, difference, total
 from ..._core.spans import off_axes
 from ..._core.sums import over_rows
 from ..._core.tolerances import precision
 from .prepared import Manifolds, Screen, first_flag, of_manifold, offset_of, screen_of, unit_lengths
 
+_FEW = 8
+"""On a GPU, a pass for each of so few manifolds costs less than a screen and its fallback."""
+
 
 def squared_distances(be: Backend, x: Parts, manifolds: Manifolds) -> Array:
     """``(..., n, c)``. Differentiable."""
+    if _suits_maps(be, x, manifolds):
+        return _by_maps(be, x[0], manifolds._replace(screen=None), None)
     if manifolds.screen is None:
         return _distances_by_residuals(be, x, manifolds)
     return be.shortcut(_screened_distances, _distances_by_way_of_nearest, x, manifolds)
@@ -40,6 +46,8 @@ def nearest(be: Backend, x: Parts, manifolds: Manifolds, *, likelihood: bool) ->
 def squares_with_prior(be: Backend, x: Parts, manifolds: Manifolds, share: Array) -> Array:
     """`squared_distances`, plus a `share` ``(..., c)`` of `squares_along`. Differentiable."""
     model = manifolds._replace(screen=None), share
+    if _suits_maps(be, x, manifolds):
+        return _by_maps(be, x[0], *model)
     if manifolds.screen is None:
         return _with_prior_by_residuals(be, x, model)
     return be.shortcut(_screened_with_prior, _with_prior_by_residuals, x, model)
@@ -157,6 +165,33 @@ def _with_prior_by_residuals(be: Backend, x: Parts, model: tuple[Manifolds, Arra
 def _magnitude(be: Backend, y: Array, whitened_units: Array | None) -> Array:
     """The size of the terms that whitening adds up for each row, which sets its rounding."""
     return be.xp.sqrt(be.squares(y if whitened_units is None else y * whitened_units))
+
+
+def _suits_maps(be: Backend, x: Parts, manifolds: Manifolds) -> bool:
+    few = manifolds.axes.shape[-3] <= _FEW and len(x) == 1 and len(manifolds.offsets) <= 2
+    return (
+        few and manifolds.whiten is not None and be.has_kernels_for(x[0]) and not be.on_host(x[0])
+    )
+
+
+@jit
+def _by_maps(be: Backend, x: Array, manifolds: Manifolds, share: Array | None) -> Array:
+    """The squared length of each row under one map for each manifold, which a kernel fuses.
+
+    The map whitens, and then removes the part along the axes, or all of it but a `share`.
+    """
+    (offsets, maps, axes, *_), xp = manifolds, be.xp
+    if axes.shape[-1]:
+        along = be.product(maps, axes)
+        along = along if share is None else along * (1 - xp.sqrt(share))[..., None, None]
+        maps = maps - be.product(along, axes.mT)
+
+    def to_manifold(j: int) -> Array:
+        shift, *rest = offset_of(offsets, j)
+        row_map = RowMap(shift, None, rest[0] if rest else None, of_manifold(maps, j, -3))
+        return mapped_rows(be, x, row_map, lengths=True)
+
+    return be.map_range(to_manifold, axes.shape[-3])
 
 
 # The screen
