@@ -298,3 +298,13 @@ def test_other_objects_are_refused_by_the_name_of_their_column(value):
     x.at[3, "q"] = value
     with pytest.raises(TypeError, match="Column 'q' of `x`"):
         xc.whiten(x)
+
+
+@pytest.mark.parametrize("late", [2, 3, 5])
+def test_long_integer_labels_whose_last_class_comes_late(late):
+    """They serve as their own codes only if no integer is skipped."""
+    groups = np.r_[np.arange(2000) % 3, late, late]
+    x = np.arange(2002.0)[:, None]
+    found = xc.scatter(x, groups)
+    assert found.classes == tuple(np.unique(groups).tolist())
+    np.testing.assert_allclose(found.means[:, 0], [x[groups == g].mean() for g in found.classes])

@@ -7,11 +7,21 @@ need only the first law in the whitened coordinates of the second.
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from .._backend import Array, Backend, DType, common_backend, jit, public, replayed, tree_map
+from .._backend import (
+    Array,
+    Backend,
+    DType,
+    RowMap,
+    common_backend,
+    jit,
+    public,
+    replayed,
+    tree_map,
+)
 from .._core.distances import safe_root
 from .._core.factor import factor
 from .._core.factorization import Factorization
-from .._core.location import Location, unscaled
+from .._core.location import Location, mapped_rows, unscaled
 from .._core.parts import Parts, difference, split, total
 from .._core.pseudo_determinant import log_pseudo_det
 from .._core.sums import row_sums, sum_of_squares
@@ -235,22 +245,26 @@ def _kl(be: Backend, root: Array, shift: Array, rank: Array, log_ratio: Array) -
     return (sum_of_squares(be, shift) + _not_negative(be, of_covariances)) / 2
 
 
-@jit
+@replayed
 def _kl_of_triangles(be: Backend, a: _Law, b: _Law) -> Array:
     """For triangular roots of full rank. No terms cancel, so close laws keep their digits.
 
-    With d the diagonal of the whitened root R, the covariances' part is the sum of squares of
-    ``R - I`` and twice the sum of ``d - 1 - log(d)``.
+    The whitened root has the diagonal d. The covariances' part is the sum of the squares of its
+    other entries, and of ``d² - 1 - 2 log(d)``.
     """
-    xp, transform = be.xp, b.fitted.transform
-    root, shift, _ = _in_coordinates_of(be, a, b, singular=False, means=True)
-    d = be.diagonal(root)[..., None, :]
-    of_a, of_b = be.diagonal(a.loadings)[..., None, :], be.diagonal(transform)[..., None, :]
-    far = xp.abs(d - 1) > 0.5  # it may have left the range, though its factors have not
-    logs = xp.log(xp.where(far, of_a * a.unit, d)) + xp.log(xp.where(far, of_b / b.unit, 1.0))
-    terms = shift * shift + 2 * ((d - 1) - logs)
-    gaps = sum_of_squares(be, root - be.eye(root.shape[-1], root.dtype))
-    return (gaps + row_sums(be, terms[..., 0, :])) / 2
+    xp, transform, ratio = be.xp, b.fitted.transform, a.unit / b.unit
+    root = mapped_rows(be, a.loadings, RowMap(scale=ratio, matrix=transform), lengths=False)
+    shift = be.product(difference(be, a.mean, b.mean) / b.unit, transform)
+    *batch, _, p = root.shape
+    entries = xp.reshape(root, (*batch, 1, p * p))
+    d, others = entries[..., :: p + 1], xp.reshape(entries[..., 1:], (*batch, p - 1, p + 1))
+    logs, excess = xp.log(d), d - 1
+    far = ~(xp.abs(logs) < 64)
+    if be.any(far) is not False:  # d may have left the range, though its factors have not
+        of_a, of_b = (be.diagonal(own)[..., None, :] for own in (a.loadings, transform))
+        logs = xp.log(xp.where(far, of_a * a.unit, d)) + xp.log(xp.where(far, of_b / b.unit, 1.0))
+    terms = shift * shift + excess * excess + 2 * (excess - logs)
+    return (row_sums(be, terms[..., 0, :]) + row_sums(be, be.squares(others[..., :p]))) / 2
 
 
 @replayed

@@ -40,7 +40,7 @@ def largest_root_log_tail(be: Backend, root: Array, p: Array, q: Array, v: Array
 
 
 def _of_any_laws(root: Array, *dimensions: Array) -> Array:
-    if len(root) and all(own.min() == own.max() for own in dimensions):
+    if len(root) > _PANELS and all(own.min() == own.max() for own in dimensions):
         return _of_one_law([own[0] for own in dimensions], root)
     return _log_tail(root, *dimensions)
 
