@@ -330,3 +330,19 @@ def test_distances_under_a_gradient_keep_their_digits_beside_far_classes(xp):
     slopes = gaps @ np.linalg.inv(covariance)
     assert_close(found, np.sum(gaps * slopes, axis=-1), rtol=xp.floor)
     assert_close(pull_back(np.eye(5, dtype="f4"))[0], 2 * slopes.diagonal().T, of_largest=xp.floor)
+
+
+@pytest.mark.only("numpy-float32", "torch-float32")
+@pytest.mark.parametrize("p", [260, 1030])
+def test_rows_of_low_rank_come_out_white(xp, p):
+    """The first 12 columns are nearly dependent, which a plain triangular inverse amplifies."""
+    loadings = 10 * normal(12, p, seed=1)
+    loadings[:, 11] = loadings[:, :11].sum(axis=1) + 0.01 * loadings[:, 11]
+    z = xp(xc.whiten, normal(64, 12) @ loadings, reg_covar=1e-4)
+    assert_close(np.linalg.svd(z / 63**0.5, compute_uv=False)[:12], np.ones(12), atol=1e-3)
+
+
+def test_one_that_underflows_beside_wide_data_is_not_refused():
+    x = (1e25 * normal(5, 1030)).astype(np.float32)
+    found = xc.fit(x, reg_covar=1e-5).squared_mahalanobis(x)
+    assert_close(found, np.full(5, 16 / 5), rtol=0.01)

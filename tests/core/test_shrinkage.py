@@ -100,6 +100,15 @@ def test_a_share_of_one_only_standardises(xp, power):
     close(xp(xc.whiten, x * size, ridge="auto"), expected, xp.floor)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_dead_columns_add_no_rank_under_a_share_of_one(seed):
+    x = np.linalg.qr(np.c_[np.ones(60), normal(60, 11, seed=seed)]).Q + 1e-3 * normal(60, 12)
+    x[:, [0, 1, 2, 8]] = 0
+    fitted, sd = xc.fit(x, ridge="auto"), x.std(axis=0, ddof=1)
+    assert (fitted.shrinkage, fitted.rank) == (1, 8)
+    close(fitted.whiten(x), (x - x.mean(axis=0)) / np.where(sd > 0, sd, 1), 1e-12)
+
+
 @uncompiled
 @pytest.mark.parametrize("ridge", ["auto", 1e6])
 def test_rounding_is_no_variable_at_any_ridge(xp, ridge):

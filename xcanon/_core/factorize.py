@@ -44,7 +44,8 @@ def as_plain_ridge(
     added = xp.where(varies, diagonal.added(be, squares, centring.count, centring.scale), 0.0)
     # As in the fallback, it is at least the rounding of a QR.
     least = (5 * ROUNDING * precision(be, squares).eps) ** 2 * reach * squares
-    added = xp.where((added > 0) & (added < least), least, added)
+    positive = diagonal.unless_reg_covar(be, added > 0, True)  # even if it has underflowed
+    added = xp.where(positive & varies & (added < least), least, added)
     ratios = be.stop_gradient(added) / be.stop_gradient(squares)
     ridge = xp.min(xp.where(varies & (ratios < 1), ratios, 1.0), axis=-1, keepdims=True)
     return safe_root(be, added * reciprocal(be, ridge, ridge > 0)), ridge

@@ -17,7 +17,7 @@ from .moments import gram_of, mean_of, moments, tsqr
 from .row_span import RowSpan
 from .sums import SHORT, over_rows, present_rows, reciprocal, total_weight
 from .tolerances import ROUNDING, Tolerance, limits, precision
-from .triangular import Triangular
+from .triangular import Triangular, right_inverse
 
 
 def rank_revealing_qr(
@@ -162,6 +162,8 @@ def qr_of_located(
     values, span = values[:, None, :width], (axes @ correction)[:, :, :width]
     span = xp.where(varies.mT, span, 0.0)
     kept = values > 1
+    if ridge is not None:  # beside a huge one, the SVD's rounding could count a constant column
+        kept = kept & (be.arange(p) < xp.count_nonzero(varies, axis=-1, keepdims=True))
     root = (span * values * noise.mT).mT
     transform = per_noise.mT * span * reciprocal(be, values, kept)
 
@@ -205,7 +207,7 @@ def _of_known_rank(
     added = xp.where(added < shortest, shortest, added)
     upper = be.qr_r(xp.concat([triangle, added * be.eye(p, x.dtype)], axis=1))
     upper = upper * xp.sign(be.diagonal(upper))[:, :, None]
-    inverse = be.invert_upper(upper)
+    inverse = right_inverse(be, upper)
     if not isinstance(n, int) or n > SHORT:  # the rounding of a QR grows with many sorted rows
         extra = added.mT * inverse
         second = be.cholesky(gram_of(be, x, weights, rows(centring, inverse)) + extra.mT @ extra)

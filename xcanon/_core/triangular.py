@@ -116,6 +116,17 @@ class Triangular(NamedTuple):
         return be.singular_values(root / xp.sqrt(squares))
 
 
+def right_inverse(be: Backend, upper: Array) -> Array:
+    """The inverse of a QR's triangle, such that ``y @ inverse`` is as orthonormal as κ allows.
+
+    That takes a small ``upper @ inverse - I``, which `invert_upper` does not promise: it can be
+    ``eps * κ²``. One Newton step brings it down to ``eps * κ``.
+    """
+    inverse = be.invert_upper(upper)
+    residual = be.eye(upper.shape[-1], upper.dtype) - be.product(upper, inverse)
+    return inverse + be.product(inverse, residual)
+
+
 def are_few(rows: Array, matrix: Array) -> bool:
     """Whether a step is cheaper on the rows than on the matrix that they are multiplied by."""
     return not isinstance(rows.shape[-2], int) or rows.shape[-2] < min(matrix.shape[-2:])

@@ -161,7 +161,7 @@ def _in_turn_jvp(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tre
     (columns, ridge), (dcolumns, dridge), (basis, upper, inverse) = arrays, tangents, result
     # A change of the ridge is one of the scale of Y, and one of R in proportion.
     growth = dridge / (2 * ridge)
-    moved = _substitute(be, dcolumns - growth * columns, columns, inverse, basis)
+    moved = _substitute(be, dcolumns - growth * columns, columns, upper, inverse, basis)
     within = basis.mT @ moved
     omega = upper_half(be, within + within.mT)
     above = _sum_before(be, basis @ basis.mT) @ moved + _sum_before(be, basis @ moved.mT) @ basis
@@ -169,15 +169,21 @@ def _in_turn_jvp(be: Backend, arrays: Tree, tangents: Tree, result: Tree) -> Tre
     return dbasis, omega @ upper + growth * upper, -(inverse @ omega) - growth * inverse
 
 
-def _substitute(be: Backend, blocks: Array, columns: Array, inverse: Array, basis: Array) -> Array:
-    """Solve ``z @ R = blocks`` in turn, where R is ``basis.mT @ columns`` above its diagonal."""
+def _substitute(be: Backend, *arrays: Array) -> Array:
+    """Solve ``z @ R = blocks`` in turn, where R is ``basis.mT @ columns`` above its diagonal.
+
+    The arrays are the blocks, the columns, R's diagonal blocks, their inverses, and the basis.
+    """
 
     def step(before: Array, own: Tree) -> Tree:
-        z = (own[0] - before @ own[1]) @ own[2]
-        return before + z @ own[3].mT, z
+        block, columns, upper, inverse, basis = own
+        rest = block - before @ columns
+        z = rest @ inverse
+        z = z + (rest - z @ upper) @ inverse  # later blocks would amplify the inverse's rounding
+        return before + z @ basis.mT, z
 
-    start = be.xp.zeros_like(blocks[..., 0, :, :1] * basis[..., 0, :, :1].mT)
-    return _over_blocks(be, step, start, (blocks, columns, inverse, basis))
+    start = be.xp.zeros_like(arrays[0][..., 0, :, :1] * arrays[-1][..., 0, :, :1].mT)
+    return _over_blocks(be, step, start, arrays)
 
 
 def _over_blocks(be: Backend, step: Callable[..., Tree], state: Array, arrays: Tree) -> Array:
@@ -198,7 +204,7 @@ def _solve(be: Backend, x: Array, location: Location, factor: LowRankPlusDiagona
     y = centred(be, x, location) * reciprocal(be, factor.length, factor.length > 0)
     blocks = _in_blocks(be, y, factor.upper.shape[-1])
     if factor.basis is not None:
-        z = _substitute(be, blocks, factor.columns, factor.inverse, factor.basis)
+        z = _substitute(be, blocks, factor.columns, factor.upper, factor.inverse, factor.basis)
         return _joined(be, z, y.shape[-1])
     residual = blocks - _sum_before(be, blocks @ factor.columns.mT) @ factor.gain
     return _joined(be, residual @ factor.inverse, y.shape[-1])
@@ -210,7 +216,7 @@ def _solve_transposed(be: Backend, z: Array, factor: LowRankPlusDiagonal) -> Arr
     xp, length = be.xp, factor.length
     blocks = _in_blocks(be, z, factor.upper.shape[-1])
     if factor.basis is not None:
-        arrays = blocks, factor.basis, factor.inverse.mT, factor.columns
+        arrays = blocks, factor.basis, factor.upper.mT, factor.inverse.mT, factor.columns
         y = xp.flip(_substitute(be, *(xp.flip(array, axis=-3) for array in arrays)), axis=-3)
     else:
         blocks = blocks @ factor.inverse.mT
