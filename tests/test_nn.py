@@ -54,6 +54,14 @@ def test_training_uses_the_batch_and_evaluation_all_rows_under_their_decay(xp, d
     assert_close(xp.host(layer(new[0])), expected[0], atol=xp.floor)
 
 
+def test_a_layer_that_is_far_wider_than_its_batch(xp):
+    rows, eps = xp.stored(np.maximum(normal(8, 150), 0)), 0.01
+    layer = Whitening(150, eps=eps).to(xp.array(rows))
+    expected = zca(rows, rows.mean(axis=0), np.cov(rows.T) + eps * np.eye(150))
+    for training in (True, False):
+        assert_close(xp.host(layer.train(training)(xp.array(rows))), expected, atol=xp.floor)
+
+
 def test_an_untrained_layer_returns_its_input(xp):
     rows = xp.array(features(3))
     assert_close(xp.host(Whitening(P).to(rows).eval()(rows)), xp.host(rows), atol=1e-6)

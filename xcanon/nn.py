@@ -15,7 +15,9 @@ from ._backend.torch import backend, tracing  # noqa: E402, F401  (`backend` def
 from ._core.factorization import Factorization, of_full_rank  # noqa: E402
 from ._core.location import Location  # noqa: E402
 from ._core.triangular import Triangular  # noqa: E402
+from ._core.wide_ridge import is_wide  # noqa: E402
 from ._fit import fit  # noqa: E402
+from ._geometry.form import whiten  # noqa: E402
 from ._geometry.whitener import Whitener  # noqa: E402
 from ._streaming.sample import Sample, merge_samples  # noqa: E402
 
@@ -153,6 +155,8 @@ def _train(
             strict=True,
         ):
             buffer.copy_(value)
+    if is_wide(*rows.shape):  # then `whiten` may need no SVD of a square matrix
+        return whiten(rows, reg_covar=eps, symmetric=True)
     return batch.whiten(rows, symmetric=True)
 
 

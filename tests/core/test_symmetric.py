@@ -133,3 +133,39 @@ def test_an_evaluation_pass_does_not_cut_later_gradients(xp):
             fitted.whiten(new, symmetric=True)
         fitted.whiten(new, symmetric=True).square().sum().backward()
     assert x.grad.abs().sum() > 0 and new.grad.abs().sum() > 0
+
+
+def by_svd(x, reg_covar):
+    """The polar factor of the standardised rows above the added diagonal."""
+    n, p = x.shape
+    root = np.vstack([(x - x.mean(axis=0)) / (n - 1) ** 0.5, reg_covar**0.5 * np.eye(p)])
+    left, _, right = np.linalg.svd(root / np.linalg.norm(root, axis=0), full_matrices=False)
+    return left[:n] @ right * (n - 1) ** 0.5
+
+
+@pytest.mark.only("numpy", "jit-float32", "strict-float64", "torch", "cupy-float32")
+def test_a_few_wide_rows_keep_their_digits_beside_a_tiny_reg_covar(xp):
+    x = xp.stored(kinds(6, 140))
+    for one, own in zip(x, xp(xc.whiten, x, reg_covar=1e-5, symmetric=True), strict=True):
+        assert_close(own, by_svd(one, 1e-5), of_largest=max(xp.floor, 1e-10))
+
+
+@pytest.mark.only("jit-float64")
+def test_the_derivative_for_a_few_wide_rows(xp):
+    import jax
+
+    x, step, target = kinds(4, 140)[1], normal(4, 140, seed=2), normal(4, 140, seed=3)
+
+    def loss(x):
+        return (xc.whiten(x, reg_covar=0.3, symmetric=True) * target).sum()
+
+    ahead, behind = (np.sum(by_svd(x + t * step, 0.3) * target) for t in (1e-5, -1e-5))
+    assert_close(np.sum(jax.jit(jax.grad(loss))(x) * step), (ahead - behind) / 2e-5, rtol=1e-6)
+
+
+def test_a_few_wide_rows_need_no_square_matrix():
+    x = normal(4, 200_000).astype(np.float32)
+    z = xc.whiten(x, reg_covar=1e6, symmetric=True)  # so large that C is nearly I
+    assert_close(z, (x - x.mean(axis=0)) / 1e3, of_largest=0.05)
+    z = xc.whiten(x, reg_covar=1e-5, symmetric=True).astype(float)
+    assert_close(z @ z.T / 3, np.eye(4) - 1 / 4, atol=1e-4)

@@ -9,6 +9,7 @@ from .._core.distances import distances
 from .._core.factorize import factorize
 from .._core.symmetric import symmetric_maps, with_maps
 from .._core.wide_ridge import is_wide
+from .._core.wide_symmetric import suits, whiten_wide
 from .._inputs.checks import NanPolicy, RidgeOption, check_memory
 from .._inputs.datasets import DataSets
 from .._inputs.dispatch import entry_point
@@ -368,6 +369,10 @@ def whiten(
 
 def _symmetric(data: DataSets) -> Array:
     be, p = data.be, data.x.shape[2]
+    if data.weights is None and data.ridge and suits(be, data.x, data.ridge, data.tolerance):
+        z, rank = whiten_wide(be, data.x, data.ridge, tolerance=data.tolerance)
+        data.validate_rank(rank, needs_variance=True)
+        return z
     check_memory(be, data.x, (*data.batch, p, p), "The symmetric root", "Use `symmetric=False`.")
     fitted = factorize(be, data.x, data.weights, data.ridge, data.tolerance)
     data.validate_rank(fitted.rank, needs_variance=True)
