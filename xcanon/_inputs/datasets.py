@@ -92,7 +92,7 @@ class DataSets:
             return
         if self.unchecked and rank is not None and be.any(rank < 0):
             self.x = expanded(be, self.x)
-            self.x, self.unchecked = self.apply_nan_policy((self.x,), self.x)[0], False
+            self.x, self.unchecked = self.apply_nan_policy((self.x,), None)[0], False
         if needs_variance and (self.weights is not None or self.x.shape[1] == 1):
             self.require_two_rows()
         if rank is not None and be.any(rank < 0) is not False:
