@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Corner(NamedTuple):
@@ -11,6 +11,8 @@ class Corner(NamedTuple):
     rows: Mapping[str, int]
     """The first row of each argument, by name."""
     warns: bool = False
+    checks: list[Any] | None = None
+    """Where the blocks leave a check that judges the whole batch, to warn after the last."""
 
 
 _corner: ContextVar[Corner | None] = ContextVar("corner", default=None)

@@ -6,7 +6,7 @@ degree of freedom they agree if the covariances or the sizes of the groups are e
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ..._core.grouping import group_sums
 from ..._core.moments import GroupMoments
 from ..._core.sums import or_ones, reciprocal, weigh
 from ..._core.tolerances import precision
+from ..._inputs.block_position import corner
 from ..._inputs.datasets import DataSets, warn
 from ..._inputs.labels import Groups
 from .terms import shared_counts
@@ -68,7 +69,10 @@ def inflation_check(data: DataSets, groups: Groups) -> "InflationCheck | None":
     counts = shared_counts(data, groups)
     if counts is not None and nearly_balanced(tuple(counts[0].tolist())):
         return None
-    return InflationCheck(groups)
+    if (checks := corner().checks) is None:
+        return InflationCheck(groups)
+    checks[:] = checks or [InflationCheck(groups)]  # one for all the blocks of the batch
+    return cast(InflationCheck, checks[0])
 
 
 class InflationCheck:
@@ -92,6 +96,8 @@ class InflationCheck:
 
     def warn_if_far_off(self) -> None:
         """Warn if the mean inflation is far from 1, and more so than chance allows."""
+        if corner().checks:  # more blocks may follow
+            return
         traces, (squared_traces, *means), squares = self.sums[0, 0], self.sums[1], self.sums[2, 1]
         # Under a huge effect in every direction, E is rounding error.
         if not (traces > 0 and squared_traces > self.least_trace * traces):
