@@ -111,7 +111,7 @@ def as_on_cuda(xp, monkeypatch):
     """PyTorch takes CUDA's routes. Lists the shapes that reach each of its factorisations."""
     import torch
 
-    monkeypatch.setattr("xcanon._backend.torch.TorchBackend.on_cuda", True)
+    monkeypatch.setattr("xcanon._backend.torch.backend.TorchBackend.on_cuda", True)
     calls = []
     for name in ("qr", "svd", "svdvals", "eigh"):
         routine = getattr(torch.linalg, name)
