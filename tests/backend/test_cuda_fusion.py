@@ -149,6 +149,19 @@ def test_flags_take_their_branch_when_set(xp):
     assert_array_equal(replayed(xp, guarded, np.array([1.0, -2, 30])), [2, 3, 300])
 
 
+def test_a_flag_in_the_first_call_only_delays_the_replay(xp):
+    def halved(be, x):
+        return (guarded(be, x) - 1) / 2
+
+    clean = xp.array(np.array([1.0, 2, 3]))
+    be = backend_of(clean)
+    be.jit(halved, -clean)
+    before = counted(lambda: be.jit(halved, clean))
+    for _ in range(40):
+        assert_array_equal(xp.host(be.jit(halved, clean)), [0.5, 1, 1.5])
+    assert counted(lambda: be.jit(halved, clean))[0] < before[0]
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -52,6 +52,9 @@ _FILLED = {"zeros_like": 0, "ones_like": 1}
 _NUMBERS = (bool, int, float, np.generic)
 _PLAIN = (*_NUMBERS, str, np.ndarray)
 
+_RECORD_EVERY = 32
+"""A record may fail for its data alone, so it is tried again after this many calls."""
+
 
 class Recorded:
     """An array, and its place in a record."""
@@ -284,7 +287,8 @@ class _Memory:
 
     record: Tree = None
     plan: Plan | None = None
-    unsuitable = False
+    misses = 0
+    """The calls so far that found no record."""
 
 
 @lru_cache(maxsize=2048)
@@ -322,12 +326,13 @@ def jit(be: Backend, function: Callable[..., Tree], arrays: Tree, options: dict[
         memory = _memory(function, be.device.id, _described(arrays, given), *options.items())
     except TypeError:  # an argument or an option that cannot be part of a key
         return function(be, *arrays, **options)
-    if memory.record is None and not memory.unsuitable:
-        memory.record, result = _record(be, function, arrays, options)
-        memory.unsuitable = memory.record is None
-        return result
     kind: Any = type(be)
-    if not memory.unsuitable and _fusion_works(kind, be.xp, be.device.id):
+    if memory.record is None:
+        memory.misses += 1
+        if memory.misses % _RECORD_EVERY == 1:
+            memory.record, result = _record(be, function, arrays, options)
+            return result
+    elif _fusion_works(kind, be.xp, be.device.id):
         memory.plan = memory.plan or Plan(*memory.record)
         found = memory.plan(given)
         if found is not None and not any(map(be.any, found[1])):
