@@ -120,6 +120,17 @@ def test_a_huge_effect_keeps_its_digits(xp):
     close(xp, found.permutation_pvalue, 0.01)
 
 
+@pytest.mark.only(*UNCOMPILED)
+@pytest.mark.parametrize("row", [0, 20])
+def test_one_far_entry_leaves_the_other_groups_their_digits(xp, row):
+    """T tends to a limit as the entry grows, and is within 1e-4 of it at 1e5."""
+    x, groups = samples(1, (12, 20, 15), 3)
+    x[0, row, 0] = 1e5
+    expected = textbook(x[0], groups)[0]
+    x[0, row, 0] = 1e30 if xp.double else 1e12
+    close(xp, run(xp, wald, x, groups, n_groups=3).statistic, expected, 1e-4, 2e-4)
+
+
 def test_groups_that_differ_where_none_varies():
     (x,), groups = samples(1, (12, 20), 2)
     assert wald(np.c_[x, groups], groups).pvalue < 1e-50

@@ -54,8 +54,9 @@ def fit_by_moments(
 
 
 def mean_gaps(known: GroupMoments) -> Array:
-    """Each group's mean less the first one's, ``(b, c, p)``. An offset costs no digits."""
-    return (known.shift - known.shift[:, :1, :]) + (known.mean - known.mean[:, :1, :])
+    """Each later group's mean less the first's, ``(b, c - 1, p)``. An offset costs no digits."""
+    shift, mean = known.shift, known.mean
+    return (shift[:, 1:, :] - shift[:, :1, :]) + (mean[:, 1:, :] - mean[:, :1, :])
 
 
 def among_groups(be: Backend, known: GroupMoments) -> Array:
@@ -63,7 +64,7 @@ def among_groups(be: Backend, known: GroupMoments) -> Array:
 
     The rows ``sqrt(n_j) (m_j - m)`` of all c groups are one. A reflection makes the first zero.
     """
-    xp, gaps, roots = be.xp, mean_gaps(known)[:, 1:, :], be.xp.sqrt(known.count)
+    xp, gaps, roots = be.xp, mean_gaps(known), be.xp.sqrt(known.count)
     whole = xp.sqrt(be.column_sums(known.count))
     shares = known.count[:, 1:, :] / (whole * (whole + roots[:, :1, :]))
     return roots[:, 1:, :] * (gaps - be.product(shares.mT, gaps))

@@ -42,13 +42,13 @@ def by_precisions(
     """The fast path, and flags where a covariance that it inverts is not well-conditioned."""
     xp, (b, _, p) = be.xp, x.shape
     known = moments(be, x, weights, codes, groups, pooled=False)
-    counts, gaps = known.count, mean_gaps(known)
+    counts, shift, mean = known.count, known.shift, known.mean
     divisors = (counts * (counts - 1))[..., None]
     if groups == 2:  # T needs only the inverse of V_1 + V_2, and A_2 is I - A_1
         first, second = (known.gram[:, j, ...] / divisors[:, j, ...] for j in (0, 1))
         known = known._replace(count=1 / (counts - 1), gram=first + second)
         root, flags = pooled_root(be, known, tolerance)[1:]
-        value = be.squares(be.product(gaps[:, 1:, :], root))[:, 0]
+        value = be.squares(be.product(mean_gaps(known), root))[:, 0]
         part = _traces(be, be.product(first, be.product(root, root.mT))[:, None, ...])
         traces = [xp.concat(pair, axis=1) for pair in zip(part, _of_rest(p, *part), strict=True)]
         flags = flags | xp.any(counts[:, :, 0] <= 1, axis=1)
@@ -59,7 +59,13 @@ def by_precisions(
         root = be.cholesky(xp.sum(precisions, axis=1))[1]
         stacked = xp.reshape(precisions, (b, groups * p, p))
         shares = be.product(stacked, be.product(root, root.mT))  # the transposes of the A_j
-        gaps = (gaps - be.product(xp.reshape(gaps, (b, 1, groups * p)), shares))[:, :, None, :]
+
+        def less_common(means: Array) -> Array:
+            return means - be.product(xp.reshape(means, (b, 1, groups * p)), shares)
+
+        # The first step takes off any offset. No one group's mean could serve for that: a far row
+        # would move it, and the gaps among the other groups would be lost.
+        gaps = less_common(less_common(shift) + mean)[:, :, None, :]
         value = _dot(be, be.product(gaps, precisions)[:, :, 0, :], gaps[:, :, 0, :])
         del precisions, stacked
         traces = _of_rest(p, *_traces(be, xp.reshape(shares, (b, groups, p, p))))
