@@ -74,6 +74,16 @@ def test_ill_conditioned_fits_keep_their_digits(xp):
     assert_close(np.stack(xp(between, x, y), 1), expected, rtol=10 * xp.eps**0.45)
 
 
+@pytest.mark.parametrize("far", [1e8, 1e20])
+def test_one_far_entry_costs_no_digits_in_either_order(xp, far):
+    x, y = Y.copy(), normal(3, 20, 4, seed=3)
+    x[0, 0, 0] = x[1, 0, 2] = far
+    x, y = xp.stored(x), xp.stored(y)
+    expected = np.array([by_mpmath(*pair)[:2] for pair in zip(y, x, strict=True)])
+    assert_close(np.stack(xp(between, y, x)[:2], 1), expected, rtol=20 * xp.floor)
+    assert_close(xp(between, x, y)[1], expected[:, 1], rtol=20 * xp.floor)
+
+
 def test_equal_fits_are_at_zero_and_never_under_it(xp):
     found = np.stack(xp(between, X, X))
     assert (found >= 0).all() and (found < 100 * xp.floor).all()

@@ -40,6 +40,9 @@ from .whitener import Whitener
 
 Kind: TypeAlias = Literal["kl", "bhattacharyya", "riemann", "frechet"]
 
+_WIDER = 100
+"""The ratio of two laws' standard deviations from which one is too wide to whiten by the other."""
+
 
 @public
 def divergence(a: Whitener, b: Whitener, *, kind: Kind = "kl") -> Array:
@@ -108,8 +111,10 @@ def divergence(a: Whitener, b: Whitener, *, kind: Kind = "kl") -> Array:
             result = _riemann(be, whitened.root, other.rank)
         else:
             log_ratio = _log_det(be, dtype, a) - _log_det(be, dtype, b)
-            terms = whitened.root, whitened.shift, other.rank, log_ratio
-            result = _kl(be, *terms) if kind == "kl" else _bhattacharyya(be, *terms, batch=batch)
+            if kind == "kl":
+                result = _kl(be, whitened.root, whitened.shift, other.rank, log_ratio)
+            else:
+                result = _bhattacharyya(be, law, other, whitened, log_ratio, batch=batch)
         if not singular:
             return result
         return _unless_failed(be, mark(be, result, whitened.apart, math.inf), law, other)
@@ -259,8 +264,10 @@ def _kl_of_triangles(be: Backend, a: _Law, b: _Law) -> Array:
     entries = xp.reshape(root, (*batch, 1, p * p))
     d, others = entries[..., :: p + 1], xp.reshape(entries[..., 1:], (*batch, p - 1, p + 1))
     logs, excess = xp.log(d), d - 1
-    far = ~(xp.abs(logs) < 64)
-    if be.any(far) is not False:  # d may have left the range, though its factors have not
+    # Its factors give an extreme d better. Their product may have left the range, or been lost in
+    # the rounding that the fallback of `factor` leaves under the diagonal.
+    far = ~(xp.abs(logs) < 6)
+    if be.any(far) is not False:
         of_a, of_b = (be.diagonal(own)[..., None, :] for own in (a.loadings, transform))
         logs = xp.log(xp.where(far, of_a * a.unit, d)) + xp.log(xp.where(far, of_b / b.unit, 1.0))
     terms = shift * shift + excess * excess + 2 * (excess - logs)
@@ -269,15 +276,27 @@ def _kl_of_triangles(be: Backend, a: _Law, b: _Law) -> Array:
 
 @replayed
 def _bhattacharyya(
-    be: Backend, root: Array, shift: Array, rank: Array, log_ratio: Array, *, batch: Index
+    be: Backend, a: _Law, b: _Law, whitened: _Whitened, log_ratio: Array, *, batch: Index
 ) -> Array:
-    """The two roots, one above the other, are a root of the sum of the covariances."""
-    xp, m = be.xp, root.shape[-1]
-    root, shift = (flatten_batch(be, array, batch, 2) for array in (root, shift))
-    identity = xp.broadcast_to(be.eye(m, root.dtype), (root.shape[0], m, m))
-    stacked = xp.concat([root, identity], axis=1)
+    """The two roots, one above the other, are a root of the sum of the covariances.
+
+    Whitening keeps that sum well-conditioned, unless `a` is far wider in some variable. It would
+    mix that variable into the others and drown them, so such laws of full rank stay as they are.
+    """
+    xp, (root, shift, _), p = be.xp, whitened, b.loadings.shape[-1]
+    other = be.eye(root.shape[-1], root.dtype)
+    if root.shape[-2:] == (p, p):
+        wider = ~(sum_of_squares(be, root) < _WIDER**2 * p) & (a.rank == p) & (b.rank == p)
+        if be.any(wider) is not False:
+            each = wider[..., None, None]
+            root = xp.where(each, a.loadings * (a.unit / b.unit), root)
+            other = xp.where(each, b.loadings, other)
+            shift = xp.where(each, difference(be, a.mean, b.mean) / b.unit, shift)
+            log_ratio = log_ratio + 4 * xp.sum(xp.log(be.diagonal(other)), axis=-1)
+    root, other, shift = (flatten_batch(be, array, batch, 2) for array in (root, other, shift))
+    stacked = xp.concat([root, other], axis=1)
     both = factor(be, stacked, tolerance=Tolerance(0.0), by_variable=True, centre=False)
-    return _of_sum(be, both, shift, rank, log_ratio, batch=batch)
+    return _of_sum(be, both, shift, b.rank, log_ratio, batch=batch)
 
 
 @jit
