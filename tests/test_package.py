@@ -25,6 +25,7 @@ SUBJECT = 3  # the layer of everything that is not listed
 LAYERS = {"_backend": 0, "_core": 1, "_inputs": 2, "_storage": 4, "__init__": 5}
 LAYERS |= {"estimators": 6, "plot": 6, "nn": 6, "migrate": 7}
 ARRAY_LIBRARIES = {"array_api_compat", "cupy", "cupyx", "dask", "jax", "llvmlite", "numba", "torch"}
+IMPORTERS = ("import_module", "resolve_name", "__import__")
 
 
 def imports(path):
@@ -36,6 +37,12 @@ def imports(path):
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(IMPORTERS):
+            # A computed name counts as the package that holds the module.
+            name = ast.unparse(node.args[0]).replace("{__package__}", package)
+            known = re.fullmatch(r"f?'(\w[\w.]*?)(\.{\w+})?'", name)
+            assert known, f"{path} hides an import from these tests: {name}"
+            yield known[1]
 
 
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.relative_to(PACKAGE).as_posix())
@@ -79,17 +86,11 @@ def imports_by_folder():
 def test_there_is_no_cycle_of_imports(folder):
     """A cycle of modules would be one among the entries of the nearest folder that holds them all.
 
-    Imports inside functions, and those for a type checker, count too.
+    Imports inside functions, by `import_module` and for a type checker count too.
     """
     graphs = imports_by_folder()
     assert "_core" in graphs["xcanon"]["_geometry"]
     TopologicalSorter(graphs[folder]).prepare()  # raises an error that lists the cycle
-
-
-def test_no_module_of_the_package_is_imported_by_a_computed_name():
-    """That would hide it from the tests above."""
-    pattern = r"""(import_module|resolve_name|__import__)\(\s*f?["'](xcanon|\.)"""
-    assert [path for path in SOURCES if re.search(pattern, path.read_text(encoding="utf-8"))] == []
 
 
 def test_all_lists_the_public_names():
