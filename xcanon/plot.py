@@ -219,7 +219,7 @@ def outliers(
     else:
         searched = is_robust(robust, new=new is not None)
         whitener = (
-            fit_inliers(x, asked=False, **options).whitener if searched else fit(x, **options)
+            fit_inliers(x, warns=False, **options).whitener if searched else fit(x, **options)
         )
         limit = squared_limit(leverage_law(whitener, new=new is not None), alpha)
         label = "Squared Mahalanobis distance"

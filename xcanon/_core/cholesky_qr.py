@@ -19,7 +19,7 @@ from .tolerances import Tolerance, limits
 from .triangular import Triangular, amplification
 
 
-class Sample(NamedTuple):
+class FactorInput(NamedTuple):
     """What is factored. Each array runs along the batch."""
 
     x: Array
@@ -34,7 +34,7 @@ class Sample(NamedTuple):
 @replayed
 def one_or_two_passes(
     be: Backend,
-    sample: Sample,
+    sample: FactorInput,
     *,
     tolerance: Tolerance,
     by_variable: bool,
@@ -54,7 +54,7 @@ def one_or_two_passes(
 
 @jit
 def cholesky_qr(
-    be: Backend, sample: Sample, *, tolerance: Tolerance, centre: bool, mask: bool = False
+    be: Backend, sample: FactorInput, *, tolerance: Tolerance, centre: bool, mask: bool = False
 ) -> tuple[Factorization, Array, Array]:
     """One pass: the QR, and flags for the data sets that need a second and that need the fallback.
 
@@ -101,7 +101,7 @@ def zero_where_constant(
 ) -> Factorization:
     """Put the constant columns, with their `values`, back in place of those stand-ins."""
     transform, loadings, length = (
-        be.xp.where(constant, 0.0, part) for part in (*qr.root[:2], qr.length)
+        be.xp.where(constant, 0.0, part) for part in (qr.transform, qr.loadings, qr.length)
     )
     qr = qr.with_location(shift=be.xp.where(constant, values, qr.shift), length=length)
     return qr.with_root(transform=transform, loadings=loadings)
@@ -205,7 +205,7 @@ def without_masked(be: Backend, qr: Factorization, tolerance: Tolerance) -> Fact
 @has_kernels
 def second_pass(
     be: Backend,
-    sample: Sample,
+    sample: FactorInput,
     first: Factorization,
     needs_second: Array,
     needs_fallback: Array,
@@ -226,7 +226,7 @@ def second_pass(
 
 
 def cholesky_qr2(
-    be: Backend, sample: Sample, first: Factorization, *, bound: Limits, mask: bool
+    be: Backend, sample: FactorInput, first: Factorization, *, bound: Limits, mask: bool
 ) -> tuple[Array, Array, Array]:
     """The second pass: a better transform and loadings, and flags for the fallback."""
     xp, (x, weights, ridge, known, codes), p = be.xp, sample, first.transform.shape[1]

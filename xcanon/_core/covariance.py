@@ -6,11 +6,11 @@ from typing import NamedTuple
 from .._backend import Array, Backend, Tree, jit, tree_map
 from .cholesky import cholesky
 from .factor import factor
-from .factorization import Factorization, of_full_rank, with_scale
+from .factorization import Factorization, of_full_rank, with_explicit_scale
 from .jvp import factorization_jvp, inverse_root_jvp
 from .location import Location
 from .rank_revealing import rank_revealing_qr
-from .relations import for_any_rows
+from .relations import with_derivatives_off_span
 from .row_span import RowSpan
 from .sums import reciprocal, sum_of_squares
 from .tolerances import HALF_PRECISION, ROUNDING, Tolerance, precision
@@ -77,11 +77,11 @@ def factorize_definite(
     The others get the factorisation of the identity.
     """
     xp, p = be.xp, parts.matrix.shape[-1]
-    _, trial = be.cholesky(be.stop_gradient(parts.matrix))
-    rounding = _rounding(be, trial, _as_it_stands(tolerance))
-    definite = xp.sum(trial * trial, axis=(-2, -1)) * rounding < 1
+    _, inverse = be.cholesky(be.stop_gradient(parts.matrix))
+    rounding = _rounding(be, inverse, _as_it_stands(tolerance))
+    definite = xp.sum(inverse * inverse, axis=(-2, -1)) * rounding < 1
     usable = definite[..., None, None]
-    upper, inverse = cholesky(be, xp.where(usable, parts.matrix, be.eye(p, trial.dtype)))
+    upper, inverse = cholesky(be, xp.where(usable, parts.matrix, be.eye(p, inverse.dtype)))
     return _from_cholesky(be, upper, inverse, xp.where(usable, parts.deviations, 1.0)), definite
 
 
@@ -163,7 +163,7 @@ def factorize_root(
     else:
         noise = be.stop_gradient(xp.reshape(noise, (math.prod(batch), 1, p)))
         found = be.custom_jvp(_with_noise, _with_noise_jvp, root, noise, rtol=tolerance.rtol)
-    found = for_any_rows(be, with_scale(be, found), tolerance)
+    found = with_derivatives_off_span(be, with_explicit_scale(be, found), tolerance)
     found = found.with_location(count=be.full(found.count.shape, math.inf, root.dtype))
     return tree_map(lambda array: xp.reshape(array, (*batch, *array.shape[1:])), found)
 

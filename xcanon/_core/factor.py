@@ -4,7 +4,7 @@ from typing import Any
 
 from .._backend import Array, Backend, Tree, leaves, tree_map
 from .._backend.strides import is_repeated
-from .cholesky_qr import Sample, one_or_two_passes
+from .cholesky_qr import FactorInput, one_or_two_passes
 from .diagonal import DefiniteDiagonal, Diagonal
 from .factorization import Factorization, scalings
 from .fallback import fallback_where_finite, refactor_flagged
@@ -33,7 +33,7 @@ def factor(
     Differentiable at constant rank.
     """
     options = {"tolerance": tolerance, "by_variable": by_variable, "centre": centre}
-    sample = Sample(x, weights, ridge, be.stop_gradient(known))
+    sample = FactorInput(x, weights, ridge, be.stop_gradient(known))
     return be.custom_jvp(_factor_batch, _tangent, sample, **options)
 
 
@@ -54,7 +54,7 @@ def factor_within(
     """
     options = {"tolerance": tolerance, "by_variable": True, "centre": True}
     fixed = known._replace(count=be.stop_gradient(known.count), gram=be.stop_gradient(known.gram))
-    sample = Sample(x, weights, ridge, fixed, be.xp.broadcast_to(codes, x.shape[:2]))
+    sample = FactorInput(x, weights, ridge, fixed, be.xp.broadcast_to(codes, x.shape[:2]))
     return be.custom_jvp(_factor_batch, _tangent, sample, **options)
 
 
@@ -66,7 +66,7 @@ def _tangent(be: Backend, arrays: Tree, tangents: Tree, qr: Factorization, **opt
     return factorization_jvp(be, (x, weights, ridge), change, qr, **options)
 
 
-def _factor_batch(be: Backend, sample: Sample, **options: Any) -> Factorization:
+def _factor_batch(be: Backend, sample: FactorInput, **options: Any) -> Factorization:
     """A back end may cut the batch into blocks, so each data set gets a ridge of its own."""
     if sample.ridge is not None:
         ridge = tree_map(lambda term: be.asarray(term, sample.x.dtype), sample.ridge)
@@ -77,7 +77,7 @@ def _factor_batch(be: Backend, sample: Sample, **options: Any) -> Factorization:
     return be.map_entries(_factor_block, (sample,), **options)
 
 
-def _factor_block(be: Backend, sample: Sample, **options: Any) -> Factorization:
+def _factor_block(be: Backend, sample: FactorInput, **options: Any) -> Factorization:
     """Cholesky QR; then CholeskyQR2 or the rank-revealing QR, for the data sets that need it."""
     x, centre = sample.x, options["centre"]
     if sample.ridge is None and x.shape[1] - centre < x.shape[2]:

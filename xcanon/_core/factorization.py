@@ -10,16 +10,16 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from .._backend import Array, Backend, jit
-from .location import (
-    Location,
-    unscaled,
-)
+from .location import Location, unscaled
 from .row_span import RowSpan, off_span
 from .sums import reciprocal
 from .triangular import Triangular
 
 Root: TypeAlias = Any
-"""A `Triangular` or a `LowRankPlusDiagonal`. They have the same methods."""
+"""A `Triangular` or a `LowRankPlusDiagonal`, which have the same methods.
+
+A batch of pooled covariances that needs both has a `MixedRoot`.
+"""
 
 
 class _Parts(NamedTuple):
@@ -152,7 +152,7 @@ def of_full_rank(be: Backend, qr: Factorization) -> Factorization:
     return Factorization(qr.location, root, qr.rank, RowSpan(basis, length))
 
 
-def with_scale(be: Backend, qr: Factorization) -> Factorization:
+def with_explicit_scale(be: Backend, qr: Factorization) -> Factorization:
     """The same, with a scale of 1 written out, so that it can be merged with any other."""
     return qr.with_location(scale=be.xp.ones_like(qr.mean)) if qr.scale is None else qr
 

@@ -4,10 +4,10 @@ from .._backend import Array, Backend, jit
 from .diagonal import Diagonal
 from .distances import safe_root
 from .factor import factor
-from .factorization import Factorization, with_scale
+from .factorization import Factorization, with_explicit_scale
 from .location import Location, centred
 from .rank_revealing import locate, without_constants
-from .relations import for_any_rows
+from .relations import with_derivatives_off_span
 from .row_span import RowSpan
 from .shrinkage import diagonal_to_add, with_variances_kept
 from .sums import present_rows, reciprocal, weigh
@@ -18,7 +18,10 @@ from .wide_ridge import LOST, block_cholesky, is_wide, may_be_tiny
 def factorize(
     be: Backend, x: Array, weights: Array | None, ridge: Diagonal | None, tolerance: Tolerance
 ) -> Factorization:
-    """The mean and the factored covariance of each ``(n, p)`` data set, with any ridge."""
+    """The mean and the factored covariance of each ``(n, p)`` data set, with any ridge.
+
+    This is `factor`, and beyond it ``ridge="auto"``, and a root in blocks for wide data.
+    """
     diagonal, share = diagonal_to_add(be, x, weights, ridge, tolerance)
     if diagonal is not None and is_wide(x.shape[1], x.shape[2], diagonal):
         wide = standardised_wide(be, x, weights, diagonal, tolerance=tolerance)
@@ -26,10 +29,10 @@ def factorize(
         found = _factorize_wide(be, *wide, in_turn=in_turn)
     else:
         found = factor(be, x, weights, diagonal, tolerance=tolerance, by_variable=True)
-        found = with_scale(be, found)
+        found = with_explicit_scale(be, found)
     if share is not None:
         return with_variances_kept(be, found, diagonal.ridge)._replace(shrinkage=share[:, 0, 0])
-    return for_any_rows(be, found, tolerance) if ridge is None else found
+    return with_derivatives_off_span(be, found, tolerance) if ridge is None else found
 
 
 def as_plain_ridge(

@@ -4,8 +4,8 @@ from typing import Any
 
 from .._backend import Array, Backend, RowMap, Tree, copied, jit, tree_map
 from .blocks import in_blocks
-from .cholesky_qr import Sample, constant_columns, one_or_two_passes, typical_mean
-from .factorization import Factorization, with_scale
+from .cholesky_qr import FactorInput, constant_columns, one_or_two_passes, typical_mean
+from .factorization import Factorization, with_explicit_scale
 from .grouping import centre_groups
 from .rank_revealing import locate, qr_of_located, rank_revealing_qr
 from .sums import over_rows, present_rows
@@ -13,7 +13,13 @@ from .tolerances import usable
 
 
 def refactor_flagged(
-    be: Backend, sample: Sample, qr: Factorization, flags: Array, *, may_mask: bool, **options: Any
+    be: Backend,
+    sample: FactorInput,
+    qr: Factorization,
+    flags: Array,
+    *,
+    may_mask: bool,
+    **options: Any,
 ) -> Factorization:
     """The fit `qr`, with the flagged data sets factored again by the cheapest step that serves."""
     qr = _own_copy(be, qr)
@@ -21,18 +27,19 @@ def refactor_flagged(
         return be.recompute_where(flags, qr, fallback_where_finite, (sample,), **options)
     qr, flags = _mark_not_finite(be, sample, qr, flags)
     if may_mask:
-        again = flags & be.xp.any(constant_columns(be, *sample[:3])[1], axis=(1, 2))
+        _, constant = constant_columns(be, sample.x, sample.weights, sample.ridge)
+        again = flags & be.xp.any(constant, axis=(1, 2))
         qr, flags = be.recompute_where(
             again, (qr, flags), _with_constants_masked, (sample,), **options
         )
     return be.recompute_where(flags, qr, _fallback_in_blocks, (sample,), **options)
 
 
-def _fallback_in_blocks(be: Backend, sample: Sample, **options: Any) -> Factorization:
-    return in_blocks(be, lambda *block: _fallback(be, Sample(*block), **options), *sample)
+def _fallback_in_blocks(be: Backend, sample: FactorInput, **options: Any) -> Factorization:
+    return in_blocks(be, lambda *block: _fallback(be, FactorInput(*block), **options), *sample)
 
 
-def _with_constants_masked(be: Backend, sample: Sample, **options: Any) -> Tree:
+def _with_constants_masked(be: Backend, sample: FactorInput, **options: Any) -> Tree:
     qr, needs_fallback = one_or_two_passes(be, sample, mask=True, **options)
     return _own_copy(be, qr), needs_fallback
 
@@ -41,10 +48,10 @@ def _own_copy(be: Backend, qr: Factorization) -> Factorization:
     """The fit with memory of its own in each field, so that some data sets can be overwritten."""
     pivot_transform, scatter_root = copied((qr.root.pivot_transform, qr.root.scatter_root))
     qr = qr.with_root(pivot_transform=pivot_transform, scatter_root=scatter_root)
-    return with_scale(be, qr._replace(location=copied(qr.location), span=copied(qr.span)))
+    return with_explicit_scale(be, qr._replace(location=copied(qr.location), span=copied(qr.span)))
 
 
-def _finite_sets(be: Backend, sample: Sample) -> Array:
+def _finite_sets(be: Backend, sample: FactorInput) -> Array:
     n = sample.x.shape[1]
 
     def of_block(x: Array, weights: Array | None) -> Array:
@@ -57,7 +64,9 @@ def _finite_sets(be: Backend, sample: Sample) -> Array:
 
 
 @jit
-def _mark_not_finite(be: Backend, sample: Sample, qr: Factorization, needs_fallback: Array) -> Tree:
+def _mark_not_finite(
+    be: Backend, sample: FactorInput, qr: Factorization, needs_fallback: Array
+) -> Tree:
     """Give rank -1 to the data sets that the fallback cannot help, and clear their flags."""
     finite = _finite_sets(be, sample)
     rank = be.xp.where(needs_fallback & ~finite, -1, qr.rank)
@@ -65,15 +74,16 @@ def _mark_not_finite(be: Backend, sample: Sample, qr: Factorization, needs_fallb
 
 
 @jit
-def fallback_where_finite(be: Backend, sample: Sample, **options: Any) -> Factorization:
+def fallback_where_finite(be: Backend, sample: FactorInput, **options: Any) -> Factorization:
     """The rank-revealing QR of every data set. One that is not finite gets the rank -1."""
     finite = _finite_sets(be, sample)
-    x, weights = tree_map(lambda own: be.xp.where(finite[:, None, None], own, 0.0), sample[:2])
+    given = sample.x, sample.weights
+    x, weights = tree_map(lambda own: be.xp.where(finite[:, None, None], own, 0.0), given)
     qr = _fallback(be, sample._replace(x=x, weights=weights), **options)
     return qr._replace(rank=be.xp.where(finite, qr.rank, -1))
 
 
-def _fallback(be: Backend, sample: Sample, **options: Any) -> Factorization:
+def _fallback(be: Backend, sample: FactorInput, **options: Any) -> Factorization:
     x, weights, ridge, known, codes = sample
     x = present_rows(be, x, weights)
     if codes is None or known is None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree
-from .cholesky_qr import Sample, first_pass, second_pass, typical_mean
+from .cholesky_qr import FactorInput, first_pass, second_pass, typical_mean
 from .factorization import Factorization
 from .location import Location
 from .moments import GroupMoments
@@ -19,7 +19,7 @@ averages out, while `Limits.one_pass` allows for the worst single row.
 """
 
 
-class Rows(NamedTuple):
+class MomentInput(NamedTuple):
     """The arguments that gave some `moments`."""
 
     x: Array
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
 
 
 def pooled_root(
-    be: Backend, known: GroupMoments, tolerance: Tolerance, rows: Rows | None = None
+    be: Backend, known: GroupMoments, tolerance: Tolerance, rows: MomentInput | None = None
 ) -> tuple[Array, Array, Array]:
     """R of the pooled Gram matrix and its inverse, and flags where those are not accurate.
 
@@ -57,14 +57,16 @@ def pooled_root(
     codes = None if shift is known.shift or codes is None else xp.broadcast_to(codes, x.shape[:2])
     location, rank = Location(shift, None, mean, count, length), be.full(x.shape[:1], x.shape[2])
     arrays = (
-        Sample(x, weights, None, known, codes),
+        FactorInput(x, weights, None, known, codes),
         Factorization(location, Triangular(inverse, upper), rank),
     )
     inverse, upper, flags = second_pass(be, *arrays, second, fallback, limits=bound, mask=False)
     return upper, inverse, fallback if flags is None else flags
 
 
-def _from_rows(be: Backend, known: GroupMoments, rows: Rows, *, tolerance: Tolerance) -> Tree:
+def _from_rows(
+    be: Backend, known: GroupMoments, rows: MomentInput, *, tolerance: Tolerance
+) -> Tree:
     return pooled_root(be, known, tolerance, rows)
 
 
@@ -73,7 +75,8 @@ def group_roots(
 ) -> tuple[Array, Array, Array]:
     """One pass for each group's own Gram matrix, ``(b, c, p, p)``, with flags for any group."""
     xp, (b, c, p) = be.xp, known.shift.shape
-    count, shift, mean = (xp.reshape(part, (b * c, 1, part.shape[2])) for part in known[:3])
+    rows = known.count, known.shift, known.mean
+    count, shift, mean = (xp.reshape(row, (b * c, 1, row.shape[2])) for row in rows)
     gram, bound = xp.reshape(known.gram, (b * c, p, p)), limits(be, known.gram, tolerance)
     bound = bound._replace(one_pass=_GROUP_SLACK * bound.one_pass)
     upper, inverse, _, second, fallback = first_pass(

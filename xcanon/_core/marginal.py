@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .._backend import Array, Backend, Tree, tree_map
 from .cholesky import cholesky
 from .distances import safe_root
-from .factorization import Factorization, with_scale
+from .factorization import Factorization, with_explicit_scale
 from .sums import reciprocal
 from .triangular import Triangular
 
@@ -94,7 +94,7 @@ def marginal(be: Backend, whole: Factorization, missing: Array) -> Factorization
         lost = turn @ turn.mT / 2
         transform, loadings = transform - transform @ lost, loadings + lost @ loadings
     location = whole.location._replace(
-        scale=xp.where(missing, 0.0, with_scale(be, whole).scale),
+        scale=xp.where(missing, 0.0, with_explicit_scale(be, whole).scale),
         mean=xp.where(missing, 0.0, whole.mean),
         length=xp.where(missing, 0.0, whole.length),
     )

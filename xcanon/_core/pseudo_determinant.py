@@ -9,7 +9,7 @@ some variables are in a linear relation.
 import math
 
 from .._backend import Array, Backend, jit
-from .factorization import Factorization, with_scale
+from .factorization import Factorization, with_explicit_scale
 from .spans import independent_columns
 from .sums import row_sums
 
@@ -49,7 +49,7 @@ def _summed_logs(
 def _of_relations(be: Backend, fitted: Factorization, related: Array) -> Array:
     xp, root = be.xp, fitted.root
     *batch, m, p = root.loadings.shape
-    scale = with_scale(be, fitted).scale
+    scale = with_explicit_scale(be, fitted).scale
     from_pivots, pivot_scale = root.pivot_transform, scale.mT
     if root.placement is not None:
         from_pivots, pivot_scale = (

@@ -7,7 +7,7 @@ It has no derivative.
 from typing import NamedTuple
 
 from .._backend import Array, Backend, RowMap, Tree, jit, replayed
-from .cholesky_qr import Sample, cholesky_qr, noise_bound
+from .cholesky_qr import FactorInput, cholesky_qr, noise_bound
 from .factor import factor
 from .factorization import Factorization
 from .location import Location, apply, centred
@@ -78,7 +78,7 @@ def _from_gram(
 ) -> tuple[Regression, Array]:
     """With three flags, each for the whole batch."""
     xp, p, bound = be.xp, x.shape[2], limits(be, y, tolerances[1])
-    sample = Sample(x, weights, None, known.of_columns(slice(p)))
+    sample = FactorInput(x, weights, None, known.of_columns(slice(p)))
     qr, inaccurate, singular = cholesky_qr(be, sample, tolerance=tolerances[0], centre=True)
     count, shift, mean, gram = known.of_columns(slice(p, None))
     total = be.diagonal(gram)[:, None, :]

@@ -16,7 +16,9 @@ from .sums import reciprocal
 from .tolerances import Tolerance
 
 
-def for_any_rows(be: Backend, fitted: Factorization, tolerance: Tolerance) -> Factorization:
+def with_derivatives_off_span(
+    be: Backend, fitted: Factorization, tolerance: Tolerance
+) -> Factorization:
     """The same values, with derivatives that hold for rows off the span too."""
     if not be.differentiable:
         return fitted
@@ -29,7 +31,7 @@ def factor_for_any_rows(
 ) -> Factorization:
     """`factor`, for a caller that hands out the transform. Only its derivative needs the span."""
     qr = factor(be, x, weights, tolerance=tolerance, by_variable=be.differentiable)
-    return for_any_rows(be, qr, tolerance)
+    return with_derivatives_off_span(be, qr, tolerance)
 
 
 def _as_found(be: Backend, fitted: Factorization, *, tolerance: Tolerance) -> Tree:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Record, Tree, jit, static
 from .._core.factor import factor
-from .._core.factorization import Factorization, with_scale
+from .._core.factorization import Factorization, with_explicit_scale
 from .._core.location import Located, apply, centred, column_rounding, unscaled
 from .._core.moments import GroupMoments
 from .._core.parts import total
@@ -218,7 +218,7 @@ def _matrix_and_residual(be: Backend, found: Regression) -> tuple[Array, Array]:
 
 def _factorize(data: DataSets) -> Factorization:
     qr = factor(data.be, data.x, data.weights, tolerance=data.tolerance)
-    return with_scale(data.be, qr)
+    return with_explicit_scale(data.be, qr)
 
 
 def _mean(location: Located, origin: Tree) -> Array:
@@ -322,7 +322,7 @@ def _same_span(be: Backend, first: Tree, second: Tree, weights: Array | None) ->
 def _explains(
     be: Backend, source: _Columns, target: _Columns, coefficients: Array, squares: Array
 ) -> Array:
-    """Judge variable by variable, so that one ill-determined direction excuses no other."""
+    """Judge variable by variable, so that one ill-determined direction loosens no other test."""
     xp, (_, p, m) = be.xp, source.transform.shape
     # The source's noise reaches the target through the coefficients. For wide data, R of its QR has
     # the same lengths without a p x q array.

@@ -126,9 +126,7 @@ def _fit_of(whitener: Any, name: str) -> Factorization:
             f"`{name}` must be a Whitener; got {type(whitener).__name__}. Make one with `fit` "
             "from rows, or with `Whitener.from_moments` from a mean and a covariance."
         )
-    if whitener._factorization is None:
-        raise TypeError(f"`{name}` is the whitener of a Dask array. Pass its `.compute()`.")
-    return whitener._factorization
+    return whitener._as_argument(name)
 
 
 def _order_of_variables(a: Whitener, b: Whitener) -> list[int] | None:

@@ -441,18 +441,23 @@ class Whitener(Record):
                 "invariance. Use `whiten` and `unwhiten`, or fit without them."
             )
 
+    def _as_argument(self, name: str) -> Factorization:
+        """The factorisation, for a call that takes this whitener as its argument `name`."""
+        if self._factorization is None:
+            raise TypeError(f"`{name}` is the whitener of a Dask array. Pass its `.compute()`.")
+        return self._factorization
+
     def _as_covariance(
         self, ridge: Any = 0.0, rtol: Any = None, reg_covar: Any = 0.0
     ) -> Factorization:
         """The factorisation, for a call that takes this whitener as its `covariance`."""
-        if self._factorization is None:
-            raise TypeError("`covariance` is the whitener of a Dask array. Pass its `.compute()`.")
+        fitted = self._as_argument("covariance")
         if rtol is not None or not (is_zero(ridge) and is_zero(reg_covar)):
             raise ValueError(
                 "`covariance` is a Whitener, which is factored already. Give `ridge` and `rtol` "
                 "to `fit` instead, and `reg_covar` too."
             )
-        return self._factorization
+        return fitted
 
     def _covariance_root(self) -> Array:
         """R ``(..., p, p)`` such that ``R.mT @ R`` is the covariance."""

@@ -216,7 +216,7 @@ def _by_qr(
         held_x, held_y, held = be.stop_gradient((x, y, members))
         full = factor(be, held_x, held, tolerance=tolerance).rank >= rank
         upper = be.qr_r(xp.concat([tsqr(be, held_y, held), padding + floor * identity], axis=1))
-        # In these coordinates the covariance is near the identity, and carries the derivative.
+        # In these coordinates the covariance is near the identity. Only it is differentiated.
         gram = gram_of(be, be.product(y, be.invert_upper(upper)), members) + padding
         near = cholesky(be, xp.where(full[:, None, None], gram, identity))[0]
         return xp.where(full[:, None, None], be.product(near, upper), identity), full

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, Tree, jit, tree_map
-from .._core.cholesky_qr import Sample, cholesky_qr
+from .._core.cholesky_qr import FactorInput, cholesky_qr
 from .._core.diagonal import Diagonal, keeps_every_direction
 from .._core.factor import factor, orthonormal
 from .._core.factorization import Factorization, scalings
@@ -117,7 +117,7 @@ def _by_moments(be: Backend, *arrays: Tree, tolerances: Tree, pairs: int) -> tup
     both, p = moments(be, x, weights, beside=y), x.shape[2]
 
     def of_table(rows: Array, columns: slice, tolerance: Tolerance) -> Tree:
-        sample = Sample(rows, weights, diagonal, both.of_columns(columns))
+        sample = FactorInput(rows, weights, diagonal, both.of_columns(columns))
         qr, needs_second, needs_fallback = cholesky_qr(be, sample, tolerance=tolerance, centre=True)
         qr = qr if share is None else with_variances_kept(be, qr, diagonal.ridge)
         return qr, needs_second | needs_fallback

@@ -32,6 +32,15 @@ SMALLER_BATCH = "Pass a part of the batch at a time, or `fit` once and map block
 _NO_OPTION = object()
 
 
+def receive_data(value: Any, name: str) -> Received:
+    """Require ``(..., n, p)``, with at least one row and one column."""
+    data = receive(value, name)
+    check_rows(data, name)
+    if 0 in data.shape[-2:]:
+        raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
+    return data
+
+
 def read_data(
     x: Any,
     *,
@@ -65,12 +74,9 @@ def read_data(
         The library and the dtype to work in, if another argument has set them.
     """
     check_nan_policy(nan_policy)
-    data = receive(x, name)
-    check_rows(data, name)
+    data = receive_data(x, name)
     shape = data.shape
     batch, (n, p) = shape[:-2], shape[-2:]
-    if n == 0 or p == 0:
-        raise ValueError(f"`{name}` needs at least one row and one column; got shape {shape}.")
     arrays: dict[str, Tree] = {name: data.parts}
     if weights is not None:
         weights = receive(weights, "weights")

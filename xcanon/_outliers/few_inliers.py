@@ -11,7 +11,7 @@ from .._backend import Array, Backend
 from .._core.location import mapped_rows
 from .._core.moments import gram_of
 from .ellipsoid import fit_subset, least_variance
-from .sample import Sample
+from .sample import SearchSample
 
 _LEAST_EVIDENCE = 75.0
 """What a row needs to stay out. Simulations of sparse and of contaminated data chose it."""
@@ -33,7 +33,9 @@ class Evidence(NamedTuple):
     varying: Array  # about how many inliers make their variance in the row's direction
 
 
-def unproven(be: Backend, sample: Sample, inliers: Array, ties: Array, distances: Array) -> Array:
+def unproven(
+    be: Backend, sample: SearchSample, inliers: Array, ties: Array, distances: Array
+) -> Array:
     """Flags for the rows that are left out on too little evidence.
 
     Only those within twice the distance of the nearest are flagged. Once they are back in the fit,
@@ -49,7 +51,7 @@ def unproven(be: Backend, sample: Sample, inliers: Array, ties: Array, distances
     return flags & ~(distances > 4 * nearest)
 
 
-def _evidence(be: Backend, sample: Sample, inliers: Array, ignored: Array | None) -> Evidence:
+def _evidence(be: Backend, sample: SearchSample, inliers: Array, ignored: Array | None) -> Evidence:
     """``k (k - 1) log(1 + (d - rank) / n)``, for each row's squared distance d, is the weight.
 
     If the n inliers have an excess kurtosis g in the row's direction, then about

@@ -7,7 +7,7 @@ from .._backend import Array, Backend, tree_map
 from .._core.tolerances import precision
 from .ellipsoid import Ellipsoid, fit_subset
 from .few_inliers import unproven
-from .sample import Sample
+from .sample import SearchSample
 
 LEVEL = 0.01
 """The chance that a normal sample has a row as far out as the first beyond a gap must be."""
@@ -52,7 +52,7 @@ class Support(NamedTuple):
 
 
 def shrink_and_grow(
-    be: Backend, sample: Sample, allowed: Array, ties: Array | None
+    be: Backend, sample: SearchSample, allowed: Array, ties: Array | None
 ) -> tuple[Support, Growth]:
     """The nearest half of the `allowed` rows, and the rows inside the first gap beyond it.
 
@@ -83,7 +83,7 @@ def shrink_and_grow(
     return support, be.if_any(rows, grown, _take_back, sample, grown, rows)
 
 
-def _grow(be: Backend, sample: Sample, subset: Array, ties: Array | None) -> Growth:
+def _grow(be: Backend, sample: SearchSample, subset: Array, ties: Array | None) -> Growth:
     """Fit the `subset`, and find the first gap in the distances from it."""
     xp, weights, count, rank = be.xp, sample.weights, sample.count, sample.rank
     d, fit = _held_out_distances(be, sample, subset, ties)
@@ -96,7 +96,7 @@ def _grow(be: Backend, sample: Sample, subset: Array, ties: Array | None) -> Gro
     return Growth(d <= xp.where(edge < math.inf, edge, usual), d <= edge, fit, edge, gap, d)
 
 
-def _leaves_out_more(be: Backend, sample: Sample, early: Growth, late: Growth) -> Array:
+def _leaves_out_more(be: Backend, sample: SearchSample, early: Growth, late: Growth) -> Array:
     """Flags ``(b, 1)`` where the `early` gap does, and not for a tie that was found later."""
     xp, dtype = be.xp, sample.z.dtype
     gained = xp.astype(late.inliers, dtype) - xp.astype(early.inliers, dtype)
@@ -104,7 +104,7 @@ def _leaves_out_more(be: Backend, sample: Sample, early: Growth, late: Growth) -
     return (xp.sum(sample.distinct * gained, axis=1, keepdims=True) > 0) & (new_ties < 0.5)
 
 
-def _take_back(be: Backend, sample: Sample, grown: Growth, rows: Array) -> Growth:
+def _take_back(be: Backend, sample: SearchSample, grown: Growth, rows: Array) -> Growth:
     """Let the unproven `rows` in for good and seek the gap again, until there are none."""
 
     def again(state: tuple[Growth, Array]) -> tuple[Growth, Array]:
@@ -131,7 +131,7 @@ def _where(be: Backend, flags: Array, flagged: Growth, other: Growth) -> Growth:
 
 
 def _held_out_distances(
-    be: Backend, sample: Sample, inside: Array, ties: Array | None
+    be: Backend, sample: SearchSample, inside: Array, ties: Array | None
 ) -> tuple[Array, Ellipsoid]:
     """The squared distance of each row from the other rows `inside`, and the fit of them all."""
     xp = be.xp
@@ -144,7 +144,7 @@ def _held_out_distances(
     return d if sample.weights is None else xp.where(sample.present, d, math.inf), fit
 
 
-def _ascending(be: Backend, sample: Sample, distances: Array) -> Array:
+def _ascending(be: Backend, sample: SearchSample, distances: Array) -> Array:
     """Those of the distinct rows."""
     if sample.weights is not None:
         distances = be.xp.where(sample.distinct > 0, distances, math.inf)

@@ -187,12 +187,12 @@ def outliers(
     >>> found.residual_pvalue < 1e-6, int(found.drop.argmax())
     (array([ True]), 42)
     """
-    asked = robust is not None  # and is not just the default
+    explicit = robust is not None
     robust, policy = is_robust(robust, new=new is not None), policy_for_fit(nan_policy)
     check_options(n_components, nan_policy)
     index = row_index(x if new is None else new)
     if window is not None:
-        _check_window(x, new, asked and robust, n_components)
+        _check_window(x, new, explicit and robust, n_components)
         given = receive(x, "x")
         tests = against_windows(given, window, weights, rtol, nan_policy)
         return Outliers(columns=given.columns, _index=index, **tests._asdict())
@@ -203,7 +203,9 @@ def outliers(
     given = receive(x, "x")
     new = None if new is None else receive(as_rows(new), "new", given.columns)
     options = {"weights": weights, "rtol": rtol, "nan_policy": policy}
-    fitted = fit_rows(given, new, robust=robust, asked=asked, n_components=n_components, **options)
+    fitted = fit_rows(
+        given, new, robust=robust, warns=explicit, n_components=n_components, **options
+    )
     if new is None:
         tests, inliers = of_own_rows(fitted, given)
     else:
@@ -257,8 +259,7 @@ def _check_whitener(
             "`x` is a Whitener, and so fitted already. For a `robust` fit, pass "
             "`robust_fit(x).whitener`."
         )
-    if whitener._factorization is None:
-        raise TypeError("`x` is the whitener of a Dask array. Pass its `.compute()`.")
+    whitener._as_argument("x")
     if whitener._has_ridge:
         raise ValueError(
             "`x` was fitted with a `ridge` or `reg_covar`, under which distances have no known "

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._backend import Array, Backend, backend_of, tree_map
+from .._core.factorization import Factorization
 from .._core.factorize import factorize
 from .._core.parts import Parts, difference
 from .._core.sums import or_ones, present_rows
@@ -45,7 +46,7 @@ class Reference(NamedTuple):
     dropped: bool  # whether `rtol` may have dropped more than rounding
 
 
-class Fitted(NamedTuple):
+class FittedRows(NamedTuple):
     """The rows of `x`, and their model."""
 
     data: DataSets
@@ -72,21 +73,21 @@ def fit_rows(
     new: Received | None,
     *,
     robust: bool,
-    asked: bool = False,
+    warns: bool = False,
     n_components: Any,
     **options: Any,
-) -> Fitted:
-    """Fit `x`, for its own rows or `new` ones. A search that the user `asked` for may warn."""
+) -> FittedRows:
+    """Fit `x`, for its own rows or `new` ones. Only a search that was asked for `warns`."""
     full = n_components is None
     data = read_data(
         given, beside={"new": new and new.parts}, fitted=full, robust=robust, **options
     )
     if not full:
-        return _fit_components(data, n_components, robust=robust, asked=asked)
+        return _fit_components(data, n_components, robust=robust, warns=warns)
     be, (_, n, p) = data.be, data.x.shape
     if data.weights is not None or n == 1:
         data.require_two_rows()
-    kept = only_inliers(data, choose_rows(data, asked=asked).inliers) if robust else data
+    kept = only_inliers(data, choose_rows(data, warns=warns).inliers) if robust else data
     arrays = kept.x, kept.weights, data.invalid
     if be.compiles:  # its parts are compiled, and an eager call may look at the rank between them
         model = _fit_full(be, *arrays, tolerance=data.tolerance)
@@ -96,7 +97,7 @@ def fit_rows(
         data.validate_rank(model.rank, saturation=False)
     if data.weights is not None or n <= p + 1 or model.singular is not None:
         _warn_saturated(be, model.saturated(be, new=new is not None), FOR_WIDE_DATA)
-    return Fitted(data, kept.weights, model, dropped=options["rtol"] is not None)
+    return FittedRows(data, kept.weights, model, dropped=options["rtol"] is not None)
 
 
 def _fit_full(
@@ -117,7 +118,7 @@ def _warn_saturated(be: Backend, flags: Array, remedy: str) -> None:
         )
 
 
-def _fit_components(data: DataSets, n_components: Any, *, robust: bool, asked: bool) -> Fitted:
+def _fit_components(data: DataSets, n_components: Any, *, robust: bool, warns: bool) -> FittedRows:
     be, (_, n, p), tolerance = data.be, data.x.shape, data.tolerance
     k = read_count(n_components, "n_components")
     if k > min(p, n - 3):
@@ -128,19 +129,19 @@ def _fit_components(data: DataSets, n_components: Any, *, robust: bool, asked: b
     data.require_two_rows()
     kept = data
     if robust:
-        x, weights = be.stop_gradient(_usable(data))
+        x, weights = be.stop_gradient(_rows_and_weights(data))
         choice = component_inliers(be, x, weights, k, tolerance)
-        if asked:
+        if warns:
             warn_of_too_few(be, choice)
         kept = only_inliers(data, choice.inliers)
         kept = replace(kept, x=present_rows(be, kept.x, kept.weights))
-    model, held_out = fit_components(be, *_usable(kept), k=k, tolerance=tolerance)
+    model, held_out = fit_components(be, *_rows_and_weights(kept), k=k, tolerance=tolerance)
     _warn_saturated(be, model.saturated(be), "fewer `n_components`")
     model = model._replace(rank=data.marked_rank(model.rank))
-    return Fitted(data, kept.weights, model, dropped=False, held_out=held_out)
+    return FittedRows(data, kept.weights, model, dropped=False, held_out=held_out)
 
 
-def _usable(data: DataSets) -> tuple[Array, Array]:
+def _rows_and_weights(data: DataSets) -> tuple[Array, Array]:
     """The rows, and weights ``(b, n)``. A data set that gets no result is a constant."""
     xp, x, weights = data.be.xp, data.x, or_ones(data.be, data.weights, data.x)[:, :, 0]
     if (invalid := data.invalid) is None:
@@ -153,7 +154,7 @@ def _needs_rounding(model: FullModel | ComponentModel) -> bool:
     return not isinstance(model, FullModel) or model.singular is not None
 
 
-def of_own_rows(fitted: Fitted, given: Received) -> tuple[Tests, Array]:
+def of_own_rows(fitted: FittedRows, given: Received) -> tuple[Tests, Array]:
     """The tests of the rows of `x`, and the inliers. The other rows are tested as new."""
     data, weights, model, dropped, held_out = fitted
     be, x = data.be, data.x
@@ -185,23 +186,26 @@ def against_whitener(whitener: Whitener, new: Any, nan_policy: RowPolicy) -> Tes
     call = whitener._read(new, "new", policy_for_fit(nan_policy), allow_vector=False)
     rows, x, whole, _ = call
     be, batch = rows.be, rows.model.batch
-    all_full, inflation = whitener._once(_for_tests, call)
-    if all_full is not None:
-        model = FullModel(whole.location, whole.transform, whole.rank, None, inflation)
+    if_regular, otherwise = whitener._once(_inflation, call)
+    if if_regular is not None:
+        model = FullModel(whole.location, whole.transform, whole.rank, None, if_regular)
         model = flatten_tree(be, model, batch, batch)
     else:
-        model = full_model(be, *flatten_tree(be, (whole, inflation), batch, batch))
+        model = full_model(be, *flatten_tree(be, (whole, otherwise), batch, batch))
         _warn_saturated(be, model.saturated(be, new=True), FOR_WIDE_DATA)
     return _of_new(
         rows.lacking(missing), x, model, known_moments=whitener._from_moments, dropped=True
     )
 
 
-def _for_tests(be: Backend, whole: Any) -> tuple[tuple[()] | None, Array]:
-    """A whitener caches ``()`` if all fits have full rank and rows to spare; and the inflation."""
-    p = whole.mean.shape[-1]
-    all_full = be.any((whole.rank != p) | (whole.count[..., 0, 0] <= p)) is False
-    return () if all_full else None, variance_inflation(be, whole)
+def _inflation(be: Backend, whole: Factorization) -> tuple[Array | None, Array | None]:
+    """`variance_inflation`: first if all fits have full rank and rows to spare, or else second.
+
+    A whitener keeps this, so that later calls need not look at the ranks on a device.
+    """
+    p, inflation = whole.mean.shape[-1], variance_inflation(be, whole)
+    regular = be.any((whole.rank != p) | (whole.count[..., 0, 0] <= p)) is False
+    return (inflation, None) if regular else (None, inflation)
 
 
 def _of_new(rows: NewRows, x: Array, model: FullModel | ComponentModel, **options: bool) -> Tests:

@@ -106,21 +106,21 @@ def robust_fit(
     """
     fraction = _check_fraction(support_fraction)
     options = {"weights": weights, "rtol": rtol, "nan_policy": nan_policy}
-    return fit_inliers(x, asked=True, fraction=fraction, **options)
+    return fit_inliers(x, warns=True, fraction=fraction, **options)
 
 
 @public
-def fit_inliers(x: Any, *, asked: bool, fraction: float | None = None, **options: Any) -> RobustFit:
-    """`robust_fit`, which warns of too few rows only if the user `asked` for a search."""
+def fit_inliers(x: Any, *, warns: bool, fraction: float | None = None, **options: Any) -> RobustFit:
+    """`robust_fit`, which `warns` of too few rows, or does not if the search is only a default."""
     defaults: dict[str, Any] = {"weights": None, "rtol": None, "nan_policy": "raise"}
     data = read_data(x, robust=True, **defaults | options)
     data.require_two_rows()
-    inliers, support, _ = choose_rows(data, asked=asked, fraction=fraction, with_support=True)
+    inliers, support, _ = choose_rows(data, warns=warns, fraction=fraction, with_support=True)
     whitener = whitener_of(only_inliers(data, inliers))
     return RobustFit(data.unflatten(support), data.unflatten(inliers), whitener)
 
 
-def choose_rows(data: DataSets, *, asked: bool, **options: Any) -> Choice:
+def choose_rows(data: DataSets, *, warns: bool, **options: Any) -> Choice:
     """Search data that were read with ``robust=True``."""
     be, weights = data.be, None if data.weights is None else data.weights[:, :, 0]
     if data.invalid is not None:
@@ -129,7 +129,7 @@ def choose_rows(data: DataSets, *, asked: bool, **options: Any) -> Choice:
         )
     origin = total(data.origin) if data.origin else None
     choice = search(be, data.x, weights, origin, tolerance=data.tolerance, **options)
-    if asked:
+    if warns:
         warn_of_too_few(be, choice)
     return choice
 

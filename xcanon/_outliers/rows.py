@@ -11,7 +11,9 @@ class Rows(NamedTuple):
     x: Array  # (b, m, p)
     stored: Array | None  # the rounding that the entries had when they arrived, if it matters
     weights: Array | None = None  # (b, m, 1), of the model's own rows in its fit; None for all 1
-    held_out: Array | None = None  # (b, m): their Q from fits without them, for components
+    held_out: Array | None = (
+        None  # (b, m): their squared residuals from components fitted without them
+    )
     missing: Array | None = None  # (b, m, p): flags for the entries that new rows lack
 
     @property

@@ -8,7 +8,7 @@ from .._core.location import mapped_rows
 from .._core.tolerances import precision
 
 
-class Sample(NamedTuple):
+class SearchSample(NamedTuple):
     """The rows that are searched. Its arrays after the first are ``(b, n)`` or ``(b, 1)``."""
 
     z: Array  # (b, n, k), whitened over all of them
@@ -52,7 +52,7 @@ def evenly_spaced(be: Backend, rows: Ranked, size: int) -> Ranked:
     return Ranked._make((be.take_rows(x, chosen), *others, order))
 
 
-def sample_of(be: Backend, ranked: Ranked, whitening: RowMap, rank: Array) -> Sample:
+def sample_of(be: Backend, ranked: Ranked, whitening: RowMap, rank: Array) -> SearchSample:
     """Whiten the rows, and find the equal ones, which lie side by side in order of leverage."""
     xp, (x, weights, present, leverage, order) = be.xp, ranked
     first, ascending = present, xp.take_along_axis(leverage, order, axis=1)
@@ -70,4 +70,4 @@ def sample_of(be: Backend, ranked: Ranked, whitening: RowMap, rank: Array) -> Sa
         z = be.overwrite(z, ~present[:, :, None], 0.0)
     count = count_of(be, first, x)
     half = xp.floor((count + rank + 1) / 2)
-    return Sample(z, present, xp.astype(first, x.dtype), weights, order, count, rank, half)
+    return SearchSample(z, present, xp.astype(first, x.dtype), weights, order, count, rank, half)

@@ -17,7 +17,7 @@ from .._core.tolerances import Tolerance, precision
 from .columns import without_far_rows
 from .ellipsoid import Ellipsoid, fit_subset
 from .growth import first_gap, shrink_and_grow
-from .sample import Ranked, Sample, count_of, evenly_spaced, least_rows, sample_of
+from .sample import Ranked, SearchSample, count_of, evenly_spaced, least_rows, sample_of
 from .splits import set_aside
 
 
@@ -69,6 +69,7 @@ def _choose(
     fraction: float | None = None,
     with_support: bool = False,
 ) -> Choice:
+    """The search itself, for a block of data sets. A long table is searched by a sample."""
     xp, (b, n, p) = be.xp, x.shape
     present = be.full((b, n), True) if weights is None else weights > 0
     if b == 0 or n < least_rows(1) or fraction == 1:
@@ -117,7 +118,7 @@ def _choose(
     return Choice(inliers, inliers & (support | ~searched) if with_support else None, too_few)
 
 
-def _clusters(be: Backend, sample: Sample, *, whitened: bool) -> tuple[Array, Array | None]:
+def _clusters(be: Backend, sample: SearchSample, *, whitened: bool) -> tuple[Array, Array | None]:
     """Flags for the rows that are split off, and any ties of the distinct rows."""
     if whitened and be.on_host(sample.z):
         return set_aside(be, sample), None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, has_kernels
 from .._core.moments import gram_of
-from .sample import Sample
+from .sample import SearchSample
 
 STEPS = 12
 
@@ -62,7 +62,7 @@ DIRECTIONS = (
 """Data of rank r take the first 4 r."""
 
 
-def set_aside(be: Backend, sample: Sample) -> Array:
+def set_aside(be: Backend, sample: SearchSample) -> Array:
     """Flags ``(b, n)`` for the rows on the smaller sides of the splits.
 
     The sample's distinct rows must be whitened, with divisor n.
@@ -101,7 +101,7 @@ def set_aside(be: Backend, sample: Sample) -> Array:
     return priority > xp.take_along_axis(ascending, xp.astype(place, order.dtype), axis=1)
 
 
-def _starts(be: Backend, sample: Sample, table: Array) -> Array:
+def _starts(be: Backend, sample: SearchSample, table: Array) -> Array:
     """The first directions ``(b, directions, k)``, none of which depends on the coordinates."""
     xp, z, order, place = be.xp, sample.z, sample.order, table[:, :1]
     n, rank = sample.count[:, :, None], sample.rank

@@ -7,7 +7,7 @@ from .._core.cholesky_qr import typical_mean
 from .._core.diagonal import Diagonal
 from .._core.distances import safe_root
 from .._core.factor import factor_within
-from .._core.factorization import Factorization, with_scale
+from .._core.factorization import Factorization, with_explicit_scale
 from .._core.factorize import factorize
 from .._core.grouping import centre_groups, of_own_group
 from .._core.location import Location
@@ -15,7 +15,7 @@ from .._core.moments import GroupMoments, moments, sums_and_products
 from .._core.parts import Parts, difference
 from .._core.rank_revealing import locate, without_constants
 from .._core.regression import column_squares
-from .._core.relations import for_any_rows
+from .._core.relations import with_derivatives_off_span
 from .._core.sums import present_rows, reciprocal
 from .._core.tolerances import Tolerance
 from .._core.wide_ridge import is_wide
@@ -93,13 +93,15 @@ def factor_residuals(
     found = factor_within(be, x, weights, codes, known, diagonal, tolerance=tolerance)
     if found.scale is None and not be.is_traced(found):
         return found
-    found = with_scale(be, found)
+    found = with_explicit_scale(be, found)
     if diagonal is not None or not be.is_differentiated(x, weights):
         return found
     # The noise of a column, and so the span's metric, moves with the size of its class means.
     means = (known.shift + known.mean) * found.scale
     size = safe_root(be, _shares(be, classes.counts) @ (means * means))
-    return for_any_rows(be, found.with_location(mean=size - be.stop_gradient(size)), tolerance)
+    return with_derivatives_off_span(
+        be, found.with_location(mean=size - be.stop_gradient(size)), tolerance
+    )
 
 
 @jit

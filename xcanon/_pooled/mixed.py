@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, Backend, Tree, jit, tree_map
-from .._core.factorization import Factorization, with_scale
+from .._core.factorization import Factorization, with_explicit_scale
 from .._core.location import Location
 from .._core.triangular import Triangular
 from .._core.wide_ridge import LowRankPlusDiagonal
@@ -49,7 +49,7 @@ class MixedRoot(NamedTuple):
 def merged(be: Backend, chosen: Array, shrunk: Tree, plain: Tree) -> Tree:
     """Of two `Pooled`: `shrunk` for the chosen data sets, and `plain` for the others."""
     shrunk, plain = (
-        own._replace(covariance=with_scale(be, own.covariance)) for own in (shrunk, plain)
+        own._replace(covariance=with_explicit_scale(be, own.covariance)) for own in (shrunk, plain)
     )
 
     def where(first: Array, second: Array) -> Array:

@@ -5,11 +5,11 @@ from typing import Any
 from .._backend import Array, Backend, DType, RowMap, Tree, copied, jit, tree_map
 from .._core.cholesky_qr import has_full_rank
 from .._core.diagonal import Diagonal
-from .._core.factorization import Factorization, of_full_rank, with_scale
+from .._core.factorization import Factorization, of_full_rank, with_explicit_scale
 from .._core.jvp import factorization_jvp
 from .._core.location import Location
 from .._core.rank_revealing import qr_of_located
-from .._core.relations import for_any_rows
+from .._core.relations import with_derivatives_off_span
 from .._core.tolerances import Tolerance, limits
 from .._core.triangular import Triangular
 from .sample import Sample, differential_of
@@ -65,8 +65,8 @@ def factorize_sample(
     found = factorize_fixed_sample(be, sample, diagonal, stored, rtol)
     if not be.is_differentiated(sample, diagonal):
         return found
-    found = following_sample(be, with_scale(be, found), sample, diagonal)
-    return for_any_rows(be, found, Tolerance(rtol)) if diagonal is None else found
+    found = following_sample(be, with_explicit_scale(be, found), sample, diagonal)
+    return with_derivatives_off_span(be, found, Tolerance(rtol)) if diagonal is None else found
 
 
 def factorize_fixed_sample(
@@ -94,7 +94,7 @@ def _factorize(
     full, needs_fallback = _of_full_rank(be, sample, diagonal, stored, rtol=rtol)
     if be.any(needs_fallback) is False:
         return full
-    full, arrays = with_scale(be, copied(full)), (sample, diagonal, stored)
+    full, arrays = with_explicit_scale(be, copied(full)), (sample, diagonal, stored)
     return be.recompute_where(needs_fallback, full, _of_any_rank, arrays, rtol=rtol)
 
 

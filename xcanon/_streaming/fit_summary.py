@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import HOST, Array, Backend, DType, tree_map
-from .._core.factorization import with_scale
+from .._core.factorization import with_explicit_scale
 from .._core.orientation import orientation_from_tail
 from .._core.parts import Parts, difference, split
 from .._geometry.whitener import Whitener
@@ -89,7 +89,7 @@ def fit_summaries(
             summary = measured_from(summary, kept_origin(summary.origin, only_integers))
             fitted = factorize_sample(HOST, summary.sample, data.ridge, stored, data.tolerance.rtol)
             fitted, rotation, last_rows = (
-                with_scale(HOST, fitted),
+                with_explicit_scale(HOST, fitted),
                 None,
                 summary.last_rows.astype(dtype),
             )

@@ -18,7 +18,7 @@ from .._backend import (
     static,
     tree_map,
 )
-from .._core.factorization import with_scale
+from .._core.factorization import with_explicit_scale
 from .._core.parts import split, total
 from .._core.tolerances import ROUNDING, at_most_one_row, precision
 from .._geometry.whitener import Whitener
@@ -318,7 +318,7 @@ class Moments(Record):
                     "frequencies."
                 ),
             )
-        fitted = with_scale(be, fitted)
+        fitted = with_explicit_scale(be, fitted)
         fitted = tree_map(lambda array: xp.reshape(array, (*batch, *array.shape[1:])), fitted)
         fitted = fitted._replace(rank=xp.where(either(few, invalid, bad), -1, fitted.rank))
         # A whitener that has no rotation, and is not from moments, is one with a ridge.

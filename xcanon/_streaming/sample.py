@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._backend import Array, Backend, DType, RowMap, Tree, jit, replayed
-from .._core.cholesky_qr import Sample as Rows
-from .._core.cholesky_qr import one_or_two_passes
+from .._core.cholesky_qr import FactorInput, one_or_two_passes
 from .._core.factor import factor
-from .._core.factorization import Factorization, with_scale
+from .._core.factorization import Factorization, with_explicit_scale
 from .._core.moments import tsqr
 from .._core.parts import Parts, difference, total
 from .._core.rank_revealing import locate
@@ -80,7 +79,7 @@ def one_pass_sample(be: Backend, x: Array, weights: Array | None) -> OnePassSamp
 def _by_cholesky(be: Backend, x: Array, weights: Array | None) -> tuple[Sample, Array | None]:
     options = {"by_variable": False, "centre": True, "mask": False}
     qr, needs_qr = one_or_two_passes(
-        be, Rows(x, weights, None), tolerance=Tolerance(0.0), **options
+        be, FactorInput(x, weights, None), tolerance=Tolerance(0.0), **options
     )
     return Sample(qr.count, qr.shift, qr.mean, qr.loadings / be.xp.sqrt(qr.count)), needs_qr
 
@@ -125,7 +124,7 @@ def mean_and_root(be: Backend, x: Array, weights: Array | None) -> tuple[Array, 
     the rows. The root keeps even the directions that this factor drops.
     """
     fitted = factor(be, x, weights, tolerance=Tolerance(0.0), by_variable=True)
-    sample = sample_of_fit(be, with_scale(be, fitted))
+    sample = sample_of_fit(be, with_explicit_scale(be, fitted))
     return sample.shift + sample.mean, sample.root
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from .._backend import Array, Backend, Tree, copied, tree_map
 from .._core.diagonal import Diagonal
-from .._core.factorization import Factorization, with_scale
+from .._core.factorization import Factorization, with_explicit_scale
 from .._core.factorize import factorize
 from .._core.moments import GroupMoments
 from .._core.parts import difference
-from .._core.relations import for_any_rows
+from .._core.relations import with_derivatives_off_span
 from .._core.tolerances import Tolerance
 from .._core.windows import Series, Windows, by_cholesky, window_moments
 from .factorize_sample import factorize_fixed_sample, following_sample
@@ -197,7 +197,7 @@ def _of_pairs(
             fits = _fall_back(be, flags, fits, pair, own, fixed, fixed_weights, diagonal, tolerance)
         if differentiable:
             fits = _following_moments(be, fits, x, partial(moments_of, weights=weights), ridge)
-            fits = for_any_rows(be, fits, tolerance) if ridge is None else fits
+            fits = with_derivatives_off_span(be, fits, tolerance) if ridge is None else fits
         found = fits, tuple(xp.take(part, pair, axis=0) for part in origin)
         if use:
             found = use(be, *found, _rows_at(be, following, (length * pair + own)[:, None]))
@@ -300,6 +300,8 @@ def _by_merging(
             middle = _rows_at(be, middles, twice // size * pair + first)
             sample = merge_samples(be, [sample, middle])
         stored = be.asarray(tolerance.stored, sample.mean.dtype) + xp.zeros_like(sample.mean)
-        return with_scale(be, factorize_fixed_sample(be, sample, ridge, stored, tolerance.rtol))
+        return with_explicit_scale(
+            be, factorize_fixed_sample(be, sample, ridge, stored, tolerance.rtol)
+        )
 
     return be.map_blocks(of_block, (pair, offset), cost=size * p // 4)

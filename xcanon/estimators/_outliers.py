@@ -150,7 +150,7 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
             complete = np.isfinite(receive(x, "X").parts[0]).all(axis=1)
             weights = complete if weights is None else complete * weights
         if robust:
-            found = fit_inliers(x, asked=self.robust is not None, weights=weights, **options)
+            found = fit_inliers(x, warns=self.robust is not None, weights=weights, **options)
             whitener, self.inliers_ = found.whitener, found.inliers
             weights = self.inliers_ if weights is None else self.inliers_ * weights
         else:
@@ -167,8 +167,8 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         """The same for a model of principal components."""
         given, k = receive(x, "X"), self.n_components
         options: dict[str, Any] = {"weights": weights, "rtol": self.rtol, "nan_policy": "raise"}
-        asked = self.robust is not None
-        fitted = fit_rows(given, None, robust=robust, asked=asked, n_components=k, **options)
+        warns = self.robust is not None
+        fitted = fit_rows(given, None, robust=robust, warns=warns, n_components=k, **options)
         count, rank = (size.item() for size in fitted.model.sizes(HOST))
         if rank < 1 or count < rank + 2.5:
             raise ValueError(

@@ -14,8 +14,7 @@ from ..._inputs.checks import NanPolicy
 from ..._inputs.datasets import DataSets
 from ..._inputs.dispatch import entry_point
 from ..._inputs.pairing import require_same_rows
-from ..._inputs.read_data import read_data
-from ..linear.arguments import receive_data
+from ..._inputs.read_data import read_data, receive_data
 from .coding import CodedDesign
 from .formula import evaluate
 from .model import LinearModel

@@ -10,7 +10,7 @@ The rows are read once, or twice if they are ill-conditioned. There is no deriva
 from typing import NamedTuple
 
 from ..._backend import Array, Backend
-from ..._core.group_roots import Rows, pooled_root
+from ..._core.group_roots import MomentInput, pooled_root
 from ..._core.moments import GroupMoments, moments
 from ..._core.tolerances import Tolerance
 from .terms import Factor, for_batch
@@ -43,9 +43,9 @@ def fit_by_moments(
     """
     k = 0 if design is None else design.shape[2]
     codes, levels = within or (None, 1)
-    rows = Rows(x, weights, codes)
+    rows = MomentInput(x, weights, codes)
     if k:
-        rows = Rows(for_batch(be, design, x.shape[0]), weights, codes, beside=x)
+        rows = MomentInput(for_batch(be, design, x.shape[0]), weights, codes, beside=x)
     known = moments(be, rows.x, weights, codes, levels, beside=rows.beside, pooled=pooled)
     summed = known if pooled else known._replace(gram=be.xp.sum(known.gram, axis=1))
     upper, inverse, flags = pooled_root(be, summed, tolerance, rows)

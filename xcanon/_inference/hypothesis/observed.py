@@ -45,7 +45,10 @@ class _Found(NamedTuple):
 def score_terms(
     data: DataSets, terms: Terms, test: str, *, with_bases: bool, with_residuals: bool
 ) -> Scored:
-    """The score of each data set. The `Residuals` are those of the tested groups."""
+    """The criterion `test` of each data set, with its degrees of freedom.
+
+    Permutations need the `Bases`, and the check of equal covariances the groups' `Residuals`.
+    """
     be, (_, n, p), full_rank, bases = data.be, data.x.shape, False, None
     hypothesis_df, model_df = terms.full_rank_df
     arrays = (data.x, data.weights, data.invalid, terms.arrays)
@@ -80,6 +83,7 @@ def _by_moments(
     test: str,
     with_residuals: bool,
 ) -> tuple[_Found, Array]:
+    """The fast path, and its flags. Only the fallback needs to know which sets are `invalid`."""
     xp, (b, n, p), terms = be.xp, x.shape, terms.with_arrays(arrays)
     groups: Any = terms.tested if with_residuals else None
     # Where some group must have too few rows for a covariance, its residuals would not be used.
@@ -128,6 +132,7 @@ def _by_bases(
     with_residuals: bool,
     with_rounding: bool,
 ) -> tuple[_Found, Bases]:
+    """From the angles between orthonormal bases of the responses and of the design."""
     xp, (b, _, p) = be.xp, x.shape
     data, terms = flagged_data(be, x, weights, tolerance), terms.with_arrays(arrays)
     # Indicators are exact, and the covariates' rounding is counted with that of the responses.

@@ -55,8 +55,13 @@ class Terms(NamedTuple):
     """Whether the tested factor is absorbed."""
 
     @property
+    def _each(self) -> tuple[Any, ...]:
+        """The four terms, with None for one that is not given."""
+        return self.tested, self.covariates, self.strata, self.others
+
+    @property
     def given(self) -> list[Regressors | Factor]:
-        return [term for term in self[:4] if term is not None]
+        return [term for term in self._each if term is not None]
 
     @property
     def nuisance(self) -> int:
@@ -86,18 +91,18 @@ class Terms(NamedTuple):
     @property
     def arrays(self) -> Tree:
         """Each term's values or codes."""
-        return tuple(term and term[0] for term in self[:4])
+        return tuple(term and term[0] for term in self._each)
 
     def with_arrays(self, arrays: Tree) -> "Terms":
         """The same terms, with other `arrays`."""
-        pairs: Any = zip(self[:4], arrays, strict=True)
+        pairs = zip(self._each, arrays, strict=True)
         terms = [term and type(term)(array, *term[1:]) for term, array in pairs]
-        return Terms._make([*terms, *self[4:]])
+        return Terms._make([*terms, self.intercept, self.absorbed])
 
     def without_arrays(self) -> "Terms":
         """What is left can be hashed, and so be an option of a compiled function."""
-        given: Any = self[:4]
-        return Terms._make([*(term and type(term)(None, term[1]) for term in given), *self[4:]])
+        terms = [term and type(term)(None, term[1]) for term in self._each]
+        return Terms._make([*terms, self.intercept, self.absorbed])
 
 
 def read_terms(

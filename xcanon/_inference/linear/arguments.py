@@ -9,7 +9,7 @@ import numpy as np
 from ..._backend import common_backend
 from ..._core.shared import Samples
 from ..._inputs.arrays import Received, receive, receive_optional
-from ..._inputs.checks import Index, NanPolicy, broadcast_batches, check_rows
+from ..._inputs.checks import Index, NanPolicy, broadcast_batches
 from ..._inputs.datasets import DataSets
 from ..._inputs.paired import broadcast_sets, may_share
 from ..._inputs.read_data import read_data
@@ -64,15 +64,6 @@ class Responses(NamedTuple):
     def pieces(self) -> Iterable[Piece]:
         """All the data sets or, with `column_sets`, those of each width in turn."""
         return [Piece(self.data)] if self.sets is None else self.sets.pieces(self.data)
-
-
-def receive_data(value: Any, name: str) -> Received:
-    """Require ``(..., n, p)``, with at least one row and one column."""
-    data = receive(value, name)
-    check_rows(data, name)
-    if 0 in data.shape[-2:]:
-        raise ValueError(f"`{name}` needs at least one row and one column; got shape {data.shape}.")
-    return data
 
 
 def receive_regressors(value: Any, name: str, n: int) -> Received:

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from ..._backend import Array, Backend, Tree, tree_map
-from ..._inputs.checks import Index
+from ..._backend import Array, Tree, tree_map
 from ..permutation.arrangements import Plan, permutations, plan_for, sign_flips
 from ..permutation.clusters import ClusterTally
 from ..permutation.panels import Prepared
@@ -46,21 +45,17 @@ def run_test(
         for piece in responses.pieces():
             batches.append(piece.data.batch)
             observed.append(observe(piece, plan))
-        counted = [()] * len(observed) if plan is None else _resampled(responses, observed, plan)
+        resampled = [()] * len(observed) if plan is None else _resampled(responses, observed, plan)
 
     pieces = [
-        tree_map(partial(_reshaped, be, batch), (one.fields, more))
-        for batch, one, more in zip(batches, observed, counted, strict=True)
+        tree_map(partial(be.xp.reshape, shape=batch), (one.fields, pvalues))
+        for batch, one, pvalues in zip(batches, observed, resampled, strict=True)
     ]
     fields, of_resamples = pieces[0] if sets is None else tree_map(sets.join, *pieces)
     of_resamples = tree_map(
         lambda p: be.without_derivative(p, fields.statistic, "a permutation p-value"), of_resamples
     )
     return fields.record(*of_resamples, test=test, _sets=sets and sets.labels())
-
-
-def _reshaped(be: Backend, batch: Index, field: Array) -> Array:
-    return be.xp.reshape(field, batch)
 
 
 def _resampled(responses: Responses, observed: list[Observed], plan: Plan) -> list[Tree]:

@@ -12,7 +12,8 @@ from ..._inputs.checks import NanPolicy, broadcast_batches, broadcast_tree
 from ..._inputs.dispatch import entry_point
 from ..._inputs.labels import Groups
 from ..._inputs.paired import refuse_missing
-from .arguments import Options, Resampling, is_pooled, receive_data
+from ..._inputs.read_data import receive_data
+from .arguments import Options, Resampling, is_pooled
 from .classical import classical_test
 from .column_sets import in_any_set, read_unordered_sets
 from .one_sample import one_sample_test

@@ -5,8 +5,9 @@ from typing import Any
 from ..._inputs.checks import NanPolicy, check_choice
 from ..._inputs.dispatch import entry_point
 from ..._inputs.labels import read_host_groups, require_several
+from ..._inputs.read_data import receive_data
 from ..hypothesis.criteria import TESTS, Test
-from .arguments import Options, Resampling, is_pooled, receive_data, receive_regressors
+from .arguments import Options, Resampling, is_pooled, receive_regressors
 from .classical import classical_test
 from .result import LinearTest
 from .unequal import unequal_covariance_test

@@ -112,7 +112,8 @@ class Fields(NamedTuple):
 
     def blanked(self, be: Backend, untested: Array | None, invalid: Array | None) -> "Fields":
         """Data sets that are `untested` keep only their rank and count, and `invalid` ones none."""
-        return Fields._make([*mark(be, self[:6], untested), *mark(be, self[6:], invalid)])
+        *of_test, rank, count = self
+        return Fields(*mark(be, tuple(of_test), untested), *mark(be, (rank, count), invalid))
 
     def record(self, *of_resamples: Any, **others: Any) -> LinearTest:
         """With the record's further fields."""

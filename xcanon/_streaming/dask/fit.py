@@ -74,9 +74,9 @@ def read_sets(arguments: dict[str, Any], *, needs_variance: bool, fitted: bool =
     if 0 in (n, p) or (weights is not None and tuple(weights.shape[-1:]) != (n,)):
         given = None if weights is None else shape_stub(weights, "weights")
         read_data(outline, weights=given, **every)  # raises
-    trial = read_data(shape_stub(x, "x", (min(n, p + 1), p)), weights=None, **every)
+    stub = read_data(shape_stub(x, "x", (min(n, p + 1), p)), weights=None, **every)
     if needs_variance and weights is None:
-        trial.require_two_rows()
+        stub.require_two_rows()
 
     if is_dask(x):
         x = graphs.unsplit(x, 1)
@@ -91,7 +91,7 @@ def read_sets(arguments: dict[str, Any], *, needs_variance: bool, fitted: bool =
         blocks["weights"] = blocks_of(weights, 0, rows=True)
     only_integers = np.array(outline.bits) == 0
     meta = Metadata(
-        n, p, trial.x.dtype, only_integers, trial.ridge, trial.tolerance, trial.columns, options
+        n, p, stub.x.dtype, only_integers, stub.ridge, stub.tolerance, stub.columns, options
     )
     sets = LazySets(blocks, Layout.of(blocks), meta)
     if not sets.whole:
