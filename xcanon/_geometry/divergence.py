@@ -78,7 +78,8 @@ def divergence(a: Whitener, b: Whitener, *, kind: Kind = "kl") -> Array:
 
     For close laws the terms cancel, which leaves an error of about p times the machine epsilon;
     for "frechet", the trace of A times it. "riemann" is free of that, and so is "kl" in an eager
-    call on fits of full rank whose variables are in one order.
+    call on fits of full rank whose variables are in one order. "riemann" can lose an eigenvalue
+    that is under the square of that epsilon times the largest.
 
     Examples
     --------

@@ -365,6 +365,11 @@ def test_the_result_is_a_record():
 HOLE = np.where(np.arange(200)[:, None] == 4, np.nan, X)
 
 
+def test_responses_with_every_row_omitted_give_nan_and_blame_no_predictor():
+    assert np.isnan(xc.linear_test(X * np.nan, X[:, 0], nan_policy="omit").pvalue)
+    assert np.isnan(xc.manova(X * np.nan, TWO, covariates=X[:, 0], nan_policy="omit").pvalue)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -23,6 +23,8 @@ def require_effect(data: DataSets, terms: Terms) -> None:
     if be.is_traced(data.weights, terms.arrays):
         return
     if data.weights is not None:
+        if data.omitted is not None and not be.any(data.weights > 0):
+            return  # the missing values are to blame, and give NaN
         # Rows that were omitted still count, unless the terms themselves lack their values.
         rows = either(data.weights[:, :, 0] > 0, data.omitted)
         for term in terms.given:
