@@ -8,7 +8,7 @@ If the rows are `Shared`, so is what the fast path gets, and the fallback gets p
 from collections.abc import Callable
 from typing import Any
 
-from .._backend import Backend, Tree, copied, tree_map
+from .._backend import Array, Backend, Tree, copied, tree_map
 from .blocks import over_data_sets
 from .shared import Shared, expanded, recompute_rows
 from .sums import SHORT
@@ -45,6 +45,40 @@ def with_fallback(
         return found, True
     again = (flags, copied(found), _of_blocks, (own,), (shared,))
     return be.recompute_where(*again, route=fallback, options=fixed), False
+
+
+def with_smooth_fast_path(
+    be: Backend, fast_path: Route, fallback: Route, arrays: Tree, **options: Any
+) -> tuple[Tree, bool]:
+    """`with_fallback` for a fast path that has a derivative, and so can serve under a trace too.
+
+    That compiles both. It is for a fast path that is the more accurate of the two where it answers.
+    """
+    _, n, p = arrays[0].shape
+    if n <= p or not be.is_differentiated(arrays):
+        return with_fallback(be, fast_path, fallback, arrays, **options)
+    arrays = expanded(be, arrays)
+    constants = be.stop_gradient(arrays)
+    flags = fast_path(be, *constants, **options)[1]
+    # A flagged data set may give NaN, which must not reach its gradient.
+    found = fast_path(be, *_where(be, flags, constants, arrays), **options)[0]
+    fixed = {"route": fallback, "options": tuple(options.items())}
+    return be.if_any(flags, found, _with_flagged_redone, flags, found, arrays, **fixed), False
+
+
+def _with_flagged_redone(
+    be: Backend, flags: Array, found: Tree, arrays: Tree, *, route: Route, options: Tree
+) -> Tree:
+    return _where(be, flags, fallback_alone(be, route, arrays, **dict(options)), found)
+
+
+def _where(be: Backend, flags: Array, flagged: Tree, others: Tree) -> Tree:
+    def chosen(one: Array, other: Array) -> Array:
+        if one is other:
+            return one
+        return be.xp.where(be.xp.reshape(flags, (-1,) + (1,) * (one.ndim - 1)), one, other)
+
+    return tree_map(chosen, flagged, others)
 
 
 def fallback_alone(be: Backend, fallback: Route, arrays: Tree, **options: Any) -> Tree:

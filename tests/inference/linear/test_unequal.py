@@ -120,7 +120,6 @@ def test_a_huge_effect_keeps_its_digits(xp):
     close(xp, found.permutation_pvalue, 0.01)
 
 
-@pytest.mark.only(*UNCOMPILED)
 @pytest.mark.parametrize("row", [0, 20])
 def test_one_far_entry_leaves_the_other_groups_their_digits(xp, row):
     """T tends to a limit as the entry grows, and is within 1e-4 of it at 1e5."""

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ..._backend import Array, Backend, Tree, jit
-from ..._core.fast_path import with_fallback
+from ..._core.fast_path import with_fallback, with_smooth_fast_path
 from ..._core.tolerances import Tolerance
 from ..._inputs.arrays import Received
 from ..._inputs.checks import mark
@@ -42,7 +42,8 @@ def _observe(responses: Responses, groups: Factor, piece: Piece, plan: Plan | No
     data, codes = piece.data, piece.repeat_unless_shared(groups.codes)
     be, arrays = data.be, (data.x, data.weights, codes)
     options: dict[str, Any] = {"groups": groups.levels, "tolerance": data.tolerance}
-    found, full_rank = with_fallback(be, by_precisions, _by_basis, arrays, **options)
+    # The fallback mixes the columns, so beside one far entry it takes other groups for constant.
+    found, full_rank = with_smooth_fast_path(be, by_precisions, _by_basis, arrays, **options)
     rank, count = be.xp.astype(found.rank, be.arange(0).dtype), data.count[:, 0, 0]
     data.validate_rank(None if full_rank else rank, saturation=False)
     f, df1, df2, log_p, testable = wald_test(be, found, full_rank=full_rank)
