@@ -235,7 +235,8 @@ def test_the_budget_on_a_gpu(xp, job, n, p):
         assert not found.loops
         return found.launches, found.syncs, found.bytes_to_host
 
-    assert cost(32) == cost(96)
+    # A reduction of over 4,096 entries takes a second launch, so both batches have more rows.
+    assert cost(96) == cost(288)
 
 
 @every_library
