@@ -130,6 +130,53 @@ def test_one_far_entry_leaves_the_other_groups_their_digits(xp, row):
     close(xp, run(xp, wald, x, groups, n_groups=3).statistic, expected, 1e-4, 2e-4)
 
 
+@every_library
+def test_one_far_entry_in_singular_or_collinear_data(xp):
+    (x,), groups = samples(1, (12, 20, 15), 4)
+    constant, rare = np.c_[np.ones(47), x[:, 1:]], np.c_[np.arange(47) == 20, x[:, 1:]]
+    summed = np.c_[x[:, 1] + x[:, 2], x[:, 1:]]
+    collinear = np.c_[x[:, 3] + x[:, 0] / 100, x[:, 1:]]
+    x = xp.stored(np.stack([constant, rare, summed, collinear]))
+    x[:, 3, 3] = 1e4  # as far as the textbook's pseudoinverse can follow
+    expected = [textbook(one, groups)[0] for one in (x[0, :, 1:], x[1], x[2, :, 1:])]
+    x[:, 3, 3] = 1e12
+    found = run(xp, wald, x, groups, n_groups=3)
+    assert found.df1.tolist() == [6, 7, 6, 8]
+    close(xp, found.statistic[:3], expected, 1e-3, 1e-3)
+
+
+@uncompiled_double
+def test_more_columns_than_rows_if_few_are_pivots(xp):
+    (x,), groups = samples(1, (8, 9, 12), 2)
+    found = run(xp, wald, np.c_[np.ones((29, 20)), x @ normal(2, 20, seed=1)], groups)
+    close(xp, fields(found), textbook(x, groups))
+
+
+@pytest.mark.only("numpy-float32")
+def test_a_constant_group_beside_collinear_ones(xp):
+    (x,), groups = samples(1, (12, 20, 15), 2)
+    x[groups == 0] = 0.3
+    found = run(xp, wald, x @ [[1, 1], [0, 1e-3]], groups)
+    close(xp, fields(found), textbook(x, groups), single=1e-2)
+
+
+@pytest.mark.only("jit-float64")
+def test_the_derivative_in_singular_data_with_a_far_entry(xp):
+    import jax
+
+    (x,), groups = samples(1, (12, 20, 15), 3)
+    x[:, 0], x[3, 2] = np.arange(47) == 20, 1e8
+    mixing = np.c_[np.eye(3), [1, 2, 0]]
+    # The step keeps the constant groups constant, and turns the direction in which they are.
+    step = normal(47, 3, seed=1) * [0, 0, 1] + x[:, 1:2] * [1, 0, 0]
+
+    def log_pvalue(t):
+        return wald((x + t * step) @ mixing, groups, n_groups=3).log_pvalue
+
+    slope = jax.jit(jax.grad(log_pvalue))(xp.array(np.zeros(())))
+    assert float(slope) == pytest.approx((log_pvalue(1e-4) - log_pvalue(-1e-4)) / 2e-4, rel=1e-5)
+
+
 def test_groups_that_differ_where_none_varies():
     (x,), groups = samples(1, (12, 20), 2)
     assert wald(np.c_[x, groups], groups).pvalue < 1e-50

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from ..._backend import Array, Backend, jit
 from ..._core.cholesky import cholesky
 from ..._core.group_roots import group_roots, pooled_root
-from ..._core.grouping import centre_groups
-from ..._core.moments import moments, tsqr
+from ..._core.moments import moments
 from ..._core.sums import reciprocal
 from ..._core.tolerances import Tolerance, precision
 from ..angles import live_columns
@@ -49,7 +48,7 @@ def by_precisions(
         known = known._replace(count=1 / (counts - 1), gram=first + second)
         root, flags = pooled_root(be, known, tolerance)[1:]
         value = be.squares(be.product(mean_gaps(known), root))[:, 0]
-        part = _traces(be, be.product(first, be.product(root, root.mT))[:, None, ...])
+        part = traces_of(be, be.product(first, be.product(root, root.mT))[:, None, ...])
         traces = [xp.concat(pair, axis=1) for pair in zip(part, _of_rest(p, *part), strict=True)]
         flags = flags | xp.any(counts[:, :, 0] <= 1, axis=1)
     else:
@@ -68,7 +67,7 @@ def by_precisions(
         gaps = less_common(less_common(shift) + mean)[:, :, None, :]
         value = _dot(be, be.product(gaps, precisions)[:, :, 0, :], gaps[:, :, 0, :])
         del precisions, stacked
-        traces = _of_rest(p, *_traces(be, xp.reshape(shares, (b, groups, p, p))))
+        traces = _of_rest(p, *traces_of(be, xp.reshape(shares, (b, groups, p, p))))
         flags = flags | ~xp.isfinite(value)
     return WaldStatistic(value, be.full((b,), float(p), x.dtype), counts[:, :, 0], *traces), flags
 
@@ -81,33 +80,25 @@ def by_pooling(
     codes: Array,
     *,
     groups: int,
-    rewhiten: bool = False,
     ridge: float = RIDGE,
     tolerance: Tolerance | None = None,
 ) -> WaldStatistic:
-    """The fallback, for a ``(b, n, k)`` basis of the responses. Any covariance may be singular.
+    """The fallback of permutations, for a ``(b, n, k)`` basis. Any covariance may be singular.
 
-    With `rewhiten`, the work is in coordinates that whiten the residuals. Without, a huge effect
-    leaves the covariances nearly singular, and the statistic too small. A basis needs no
-    `tolerance`, which is taken only because the fast path takes it.
+    It takes one pass over the rows, where `by_qr` takes two for each group, and it may make a huge
+    statistic too small. A basis needs no `tolerance`, which is taken only because the fast path
+    takes it.
     """
     xp, (n, k), eps = be.xp, z.shape[1:], precision(be, z).eps
     live, identity = xp.astype(live_columns(be, z, weights), z.dtype), be.eye(k, z.dtype)
-    padding, unit = (1 - live)[:, None, :] * identity, identity[None, ...]
-    if rewhiten:  # the test is invariant, so this map needs no derivative
-        residuals, shift, mean, _ = centre_groups(be, z, weights, codes, groups)
-        rows = [tsqr(be, *be.stop_gradient((residuals, weights))), padding + eps * identity]
-        transform = be.invert_upper(be.qr_r(xp.concat(rows, axis=1)))
-        known = moments(be, be.product(residuals, transform), weights, codes, groups, pooled=False)
-        means, unit = be.product(shift + mean, transform), be.product(transform.mT, transform)
-    else:
-        known = moments(be, z, weights, codes, groups, pooled=False)
-        means = known.shift + known.mean
+    padding = (1 - live)[:, None, :] * identity
+    known = moments(be, z, weights, codes, groups, pooled=False)
+    means = known.shift + known.mean
     counts, rank, present = known.count, xp.sum(live, axis=-1), known.count[..., None] > 0
     variances = known.gram * reciprocal(be, counts * (counts - 1), counts > 1)[..., None]
 
     # A group that is constant throughout has only the rounding of its mean to go by.
-    least = (eps**1.5 / n * unit)[:, None, ...]
+    least = eps**1.5 / n * identity[None, None, ...]
     size, floor = (_trace(be, be.stop_gradient(v))[..., None, None] for v in (variances, least))
     size, least = size + xp.where(size <= floor, floor, 0.0), xp.where(size <= floor, least, 0.0)
     variances = variances + size * padding[:, None, ...]
@@ -122,16 +113,16 @@ def by_pooling(
 
     parts = xp.where(present, (identity - shares) * live[:, None, None, :], 0.0)
     parts = be.if_any(singular, parts, _where_groups_vary, parts, variances, constant)
-    return WaldStatistic(value, rank, counts[:, :, 0], *_traces(be, parts))
+    return WaldStatistic(value, rank, counts[:, :, 0], *traces_of(be, parts))
 
 
-def _traces(be: Backend, parts: Array) -> list[Array]:
-    """Those of some matrices, and of their squares."""
+def traces_of(be: Backend, parts: Array) -> list[Array]:
+    """The traces of some matrices, and of their squares."""
     return [_trace(be, parts), _dot(be, parts, parts.mT)]
 
 
 def _of_rest(p: int, trace: Array, of_square: Array) -> list[Array]:
-    """The `_traces` of the identity less those matrices."""
+    """The same for the identity less those matrices."""
     return [p - trace, (p - 2 * trace) + of_square]
 
 

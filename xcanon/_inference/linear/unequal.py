@@ -11,13 +11,15 @@ from ..._inputs.checks import mark
 from ..._inputs.datasets import SaturatedWarning, warn
 from ..._inputs.labels import Groups
 from ..._inputs.paired import group_codes
+from ..angles import live_columns
 from ..arguments import as_count, cleared
 from ..hypothesis.column_basis import column_basis, flagged_data
 from ..hypothesis.criteria import Dimensions
 from ..hypothesis.design import Bases, Design
 from ..hypothesis.terms import Factor, Terms
 from ..hypothesis.untestable import require_effect
-from ..hypothesis.wald import WaldStatistic, by_pooling, by_precisions
+from ..hypothesis.wald import WaldStatistic, by_precisions
+from ..hypothesis.wald_by_qr import by_qr
 from ..hypothesis.wald_law import wald_test
 from ..permutation.arrangements import Plan
 from ..permutation.wald import prepare_wald
@@ -42,7 +44,6 @@ def _observe(responses: Responses, groups: Factor, piece: Piece, plan: Plan | No
     data, codes = piece.data, piece.repeat_unless_shared(groups.codes)
     be, arrays = data.be, (data.x, data.weights, codes)
     options: dict[str, Any] = {"groups": groups.levels, "tolerance": data.tolerance}
-    # The fallback mixes the columns, so beside one far entry it takes other groups for constant.
     found, full_rank = with_smooth_fast_path(be, by_precisions, _by_basis, arrays, **options)
     rank, count = be.xp.astype(found.rank, be.arange(0).dtype), data.count[:, 0, 0]
     data.validate_rank(None if full_rank else rank, saturation=False)
@@ -72,18 +73,30 @@ def _observe(responses: Responses, groups: Factor, piece: Piece, plan: Plan | No
 def _by_basis(
     be: Backend, x: Array, weights: Array | None, codes: Array, *, groups: int, tolerance: Tolerance
 ) -> WaldStatistic:
-    """The fallback, in an orthonormal basis of the responses."""
-    data = flagged_data(be, x, weights, tolerance)
-    z, rank, *_ = column_basis(be, data.x, data.weights, None, tolerance)
-    z = z if rank is None else be.xp.where(rank[:, None, None] < 0, 0.0, z)
-    # Variables that were only correlated are well-conditioned now.
-    options: dict[str, Any] = {"groups": groups, "tolerance": Tolerance(0.0)}
-    found = with_fallback(be, by_precisions, _rewhitened, (z, data.weights, codes), **options)[0]
-    return found if rank is None else found._replace(rank=be.xp.astype(rank, x.dtype))
+    """The fallback. Variables that are only correlated need no more than an orthonormal basis."""
+    xp, (b, _, p), data = be.xp, x.shape, flagged_data(be, x, weights, tolerance)
+    z, rank, *_ = column_basis(be, data.x, data.weights, None, tolerance, stepwise=True)
+    rank = be.full((b,), float(p), x.dtype) if rank is None else xp.astype(rank, x.dtype)
+    arrays = (xp.where(rank[:, None, None] < 0, 0.0, z), data.x, data.weights, codes, rank)
+    return with_fallback(be, _in_basis, _in_pivots, arrays, groups=groups, tolerance=tolerance)[0]
 
 
-def _rewhitened(be: Backend, *arrays: Tree, groups: int, **_: Any) -> WaldStatistic:
-    return by_pooling(be, *arrays, groups=groups, rewhiten=True)
+def _in_basis(be: Backend, z: Array, x: Array, *arrays: Tree, groups: int, **_: Any) -> Tree:
+    weights, codes, rank = arrays
+    found, flags = by_precisions(be, z, weights, codes, groups=groups, tolerance=Tolerance(0.0))
+    return found._replace(rank=rank), flags
+
+
+def _in_pivots(
+    be: Backend, z: Array, x: Array, *arrays: Tree, groups: int, tolerance: Tolerance
+) -> WaldStatistic:
+    """From the columns of x that add to those before them, which its stepwise basis z shows."""
+    xp, (_, n, p), pivots = be.xp, x.shape, live_columns(be, z, arrays[0])[:, None, :]
+    x = xp.where(pivots, x, 0.0)
+    if p > n:  # there are at most n
+        order = xp.argsort(xp.astype(~pivots, x.dtype), axis=-1, stable=True)
+        x, tolerance = xp.take_along_axis(x, order[:, :, :n], axis=2), tolerance.coarsest()
+    return by_qr(be, x, *arrays, groups=groups, tolerance=tolerance)
 
 
 def _hypothesis_df(be: Backend, found: WaldStatistic) -> Array:
